@@ -1,0 +1,165 @@
+"""TrainConfig: the one list of options. The flags, config files and the options page all derive from it."""
+
+import math
+import os
+from dataclasses import Field, dataclass, field, fields
+from numbers import Integral, Real
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+
+from ner_trainer.errors import InputError
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+Precision = Literal["no", "fp16", "bf16"]
+Sharding = Literal["none", "optimizer", "fsdp", "zero2", "zero3"]
+
+ALIASES = {"data_dir": "train_file", "epochs": "num_train_epochs"}
+DEFAULT_BATCH_SIZE = 32
+DEFAULT_PER_DEVICE_BATCH_SIZE = 8  # as in transformers' scripts
+
+# What a resume holds fixed: "data" options through a hash of what they read, "training" options by value.
+Group = Literal["data", "training", "output", "hardware"]
+
+
+def option(default: T, group: Group, help: str, **bounds: float) -> T:
+    """Declare an option. `bounds` may hold `least`, `above` and `below`."""
+    return field(default=default, metadata={"group": group, "help": help, **bounds})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """Everything that a run can be told. Invalid values are refused on construction."""
+
+    train_file: PathLike | None = option(None, "data", "The labelled sentences to train on.")
+    validation_file: PathLike | None = option(None, "data", "Sentences that choose the best model.")
+    test_file: PathLike | None = option(None, "data", "Sentences on which the best model is scored, once.")
+    dataset_name: str | None = option(None, "data", "A data set on the Hugging Face hub, in place of train_file.")
+    dataset_config_name: str | None = option(None, "data", "Which configuration of that data set.")
+    text_column_name: str | None = option(None, "data", "The column of words. Default: found by its name.")
+    label_column_name: str | None = option(None, "data", "The column of tags. Default: found by its name.")
+    holdout_fraction: float = option(
+        0.1, "data", "With training data alone, the share held out for validation, and again for test.",
+        least=0, below=0.5,
+    )  # fmt: skip
+
+    task: Literal["ner"] = option("ner", "training", "What the model learns.")
+    model_name_or_path: PathLike = option("FacebookAI/roberta-base", "training", "A model on the hub, or a folder.")
+    max_length: int | None = option(
+        None, "training", "Subwords in a window; longer inputs are split. Default: the model's limit, up to 512.",
+        least=8,
+    )  # fmt: skip
+    num_train_epochs: float = option(3.0, "training", "Passes over the training data.", above=0)
+    max_train_steps: int | None = option(None, "training", "Optimizer steps, in place of num_train_epochs.", least=1)
+    batch_size: int | None = option(
+        None, "training", f"Examples in one step over all processes. Default: {DEFAULT_BATCH_SIZE}.", least=1
+    )
+    per_device_train_batch_size: int | None = option(
+        None, "training", "Sets batch_size once, to this x gradient_accumulation_steps x processes.", least=1
+    )
+    gradient_accumulation_steps: int | None = option(None, "training", "See per_device_train_batch_size.", least=1)
+    optim: Literal["adamw", "sgd"] = option("adamw", "training", "The optimizer.")
+    learning_rate: float = option(5e-5, "training", "The peak learning rate.", above=0)
+    lr_scheduler_type: Literal["linear", "cosine", "constant"] = option(
+        "linear", "training", "How the learning rate decays after the warm-up."
+    )
+    warmup_ratio: float = option(0.1, "training", "The share of steps that warm up.", least=0, below=1)
+    num_warmup_steps: int | None = option(None, "training", "Warm-up steps, in place of warmup_ratio.", least=0)
+    weight_decay: float = option(0.01, "training", "Applied to matrices, not to biases or norms.", least=0)
+    max_grad_norm: float = option(1.0, "training", "Clip the gradient to this norm; 0 turns clipping off.", least=0)
+    dropout: float | None = option(None, "training", "Every dropout rate. Default: the model's own.", least=0, below=1)
+    lora_rank: int | None = option(None, "training", "Train LoRA adapters of this rank, merged on save.", least=1)
+    eval_steps: int | None = option(None, "training", "Validate every N steps. Default: every epoch.", least=1)
+    early_stopping_patience: int | None = option(
+        None, "training", "Stop after this many validations without a better score.", least=1
+    )
+    seed: int = option(42, "training", "Decides the split, the order, new weights and dropout.", least=0, below=2**32)
+
+    output_dir: PathLike = option("outputs", "output", "Where the model, the scores and the options go.")
+    overwrite_output_dir: bool = option(False, "output", "Delete the run that output_dir holds, and start again.")
+    checkpoint_dir: PathLike | None = option(None, "output", "Where checkpoints go. Default: output_dir/checkpoints.")
+    checkpointing_minutes: float = option(10.0, "output", "Save a checkpoint this often; 0 turns that off.", least=0)
+    checkpointing_steps: int | None = option(None, "output", "Also save a checkpoint every N steps.", least=1)
+    save_total_limit: int = option(2, "output", "How many checkpoints to keep.", least=1)
+
+    max_tokens: int | Literal["auto"] = option(
+        "auto", "hardware", "Subwords that a process holds in memory at once; auto: from the free memory.", least=1
+    )
+    mixed_precision: Precision | Literal["auto"] = option(
+        "auto", "hardware", "auto: bf16 where the hardware has it, fp16 on T4 and V100, else no (fp32)."
+    )
+    packing: bool = option(True, "hardware", "Put several sentences in a row, where that gives the same logits.")
+    pad_to_max_length: bool = option(False, "hardware", "Pad every row to max_length. Slow, but of one shape.")
+    gradient_checkpointing: bool = option(False, "hardware", "Recompute activations: less memory, more time.")
+    sharding: Sharding | Literal["auto"] = option(
+        "auto", "hardware", "What to split over the processes; auto: what the launch config says, else none."
+    )
+    use_cpu: bool = option(False, "hardware", "Train on the CPU even where there is a GPU.")
+    ddp_timeout: int = option(1800, "hardware", "Seconds to wait for another process before failing.", least=1)
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
+        if self.train_file and self.dataset_name:
+            raise InputError("Both --train_file and --dataset_name are given. Pass one of them.")
+        if self.dataset_config_name and not self.dataset_name:
+            raise InputError("--dataset_config_name needs --dataset_name. Add it, or drop the option.")
+        if self.batch_size and (self.per_device_train_batch_size or self.gradient_accumulation_steps):
+            raise InputError(
+                "--batch_size already counts the examples of one step over all processes, and accumulation is "
+                "automatic. Drop --per_device_train_batch_size and --gradient_accumulation_steps, or drop --batch_size."
+            )
+
+
+def global_batch_size(config: TrainConfig, world_size: int) -> int:
+    if config.per_device_train_batch_size or config.gradient_accumulation_steps:
+        per_device = config.per_device_train_batch_size or DEFAULT_PER_DEVICE_BATCH_SIZE
+        return per_device * (config.gradient_accumulation_steps or 1) * world_size
+    return config.batch_size or DEFAULT_BATCH_SIZE
+
+
+def options_in(config: TrainConfig, group: Group) -> dict[str, Any]:
+    return {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["group"] == group}
+
+
+def allowed_by(hint: Any) -> list[Any]:
+    """Flatten a type hint into the types and the literal strings that it admits."""
+    if get_origin(hint) in (Union, UnionType):
+        return [allowed for part in get_args(hint) for allowed in allowed_by(part)]
+    return list(get_args(hint)) if get_origin(hint) is Literal else [get_origin(hint) or hint]
+
+
+def describe_values(hint: Any) -> str:
+    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    return " or ".join(names.get(kind, kind) for kind in allowed_by(hint) if kind in names or isinstance(kind, str))
+
+
+def _checked(declared: Field[Any], value: Any) -> Any:
+    """The value as a plain Python one (paths and NumPy numbers are welcome), or an error that names the option."""
+    allowed = allowed_by(declared.type)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        if int in allowed and isinstance(value, Integral):
+            return _bounded(declared, int(value))
+        if float in allowed and math.isfinite(value):
+            return _bounded(declared, float(value))
+    elif isinstance(value, str):
+        if not value.strip():
+            raise InputError(f"--{declared.name} is empty. Give it a value, or drop it.")
+        if str in allowed or value in allowed:
+            return value
+    elif type(value) in (bool, NoneType) and type(value) in allowed:
+        return value
+    raise InputError(f"--{declared.name} cannot be {value!r}. It takes {describe_values(declared.type)}.")
+
+
+def _bounded(declared: Field[Any], value: float) -> float:
+    limits = declared.metadata
+    if value < limits.get("least", value):
+        raise InputError(f"--{declared.name} cannot be {value}. It must be at least {limits['least']}.")
+    if value <= limits.get("above", -math.inf):
+        raise InputError(f"--{declared.name} cannot be {value}. It must be above {limits['above']}.")
+    if value >= limits.get("below", math.inf):
+        raise InputError(f"--{declared.name} cannot be {value}. It must be below {limits['below']}.")
+    return value

@@ -1,0 +1,64 @@
+"""Messages for people, on standard error: rich on a terminal, plain timestamped lines in a log."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+log = logging.getLogger("ner_trainer")
+stderr = Console(stderr=True, highlight=False, markup=False, emoji=False)
+
+# Pass as `extra=` for what happens on one rank alone; other messages come from rank 0 only.
+EVERY_RANK = {"every_rank": True}
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        message = ("WARNING: " if warning else "") + record.getMessage()
+        if not stderr.is_terminal:
+            message = f"{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')} {message}"
+        stderr.print(Text(message, style="bold yellow" if warning else ""), soft_wrap=True)
+
+
+@contextmanager
+def showing_messages(*, even_if_configured: bool = False) -> Iterator[None]:
+    """Show our messages for a while, unless the application has set up logging and so decides for itself."""
+    if log.hasHandlers() and not even_if_configured:
+        yield
+        return
+    handler, level, propagate = _Handler(), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(level or logging.INFO)
+    log.propagate = False  # some libraries configure the root logger on import, which would repeat every line
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+@contextmanager
+def speaking_as(rank: int) -> Iterator[None]:
+    """Keep the other ranks from repeating what rank 0 says."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return rank == 0 or hasattr(record, "every_rank")
+
+    log.addFilter(passes)
+    try:
+        yield
+    finally:
+        log.removeFilter(passes)
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def counted(count: int, noun: str) -> str:
+    plural = noun[:-1] + "ies" if noun.endswith("y") else noun + ("es" if noun.endswith(("s", "ch")) else "s")
+    return f"{count:,} {noun if count == 1 else plural}"
