@@ -1,0 +1,120 @@
+"""From a task and a cluster to a worker that is ready to step: budget, model, packing and sharding."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from transformers import PreTrainedModel
+
+from ner_trainer.config import Sharding, TrainConfig
+from ner_trainer.console import gib, log
+from ner_trainer.engine.accelerator import own_accelerator
+from ner_trainer.engine.adapters import build_trainable, enable_gradient_checkpointing
+from ner_trainer.engine.batching import Layout
+from ner_trainer.engine.budget import TokenBudget
+from ner_trainer.engine.cluster import Cluster
+from ner_trainer.engine.forecast import Forecast, Forecaster, Target, choose_layout
+from ner_trainer.engine.memory import free_memory, is_out_of_memory
+from ner_trainer.engine.packing import packing_fault
+from ner_trainer.engine.precision import choose_precision, native_precision
+from ner_trainer.engine.replica import Replica
+from ner_trainer.engine.sharding import choose_sharding, launcher_asks, require_engine
+from ner_trainer.engine.sharding.lockstep import LockstepWorker
+from ner_trainer.engine.step import Worker
+from ner_trainer.engine.task import Task
+from ner_trainer.errors import InputError, TrainingError, require_extra
+
+SMALLER = "Try --sharding fsdp on several GPUs, --lora_rank 16 or a smaller model; `ner-trainer plan` compares them."
+
+
+def survey_hardware(config: TrainConfig, cluster: Cluster) -> Target:
+    """Settle the hardware options, alike on all ranks. This is quick, so it comes before the data is read."""
+    device = cluster.device
+
+    def survey() -> Target:
+        sharding = choose_sharding(config.sharding, cluster.world_size)
+        require_engine(sharding)
+        if config.lora_rank:
+            require_extra("peft", "lora", "--lora_rank")
+        precision = choose_precision(config.mixed_precision, native_precision(device), on_gpu=device.type == "cuda")
+        memory = free_memory(device, cluster.local_size)
+        return Target(device.type, memory, precision, cluster.world_size, sharding, started=True)
+
+    targets = cluster.gather(cluster.together(survey))
+    own = targets[cluster.rank]
+    if len({target.precision for target in targets}) > 1:  # unlike devices, and one gradient scale for all
+        own = replace(own, precision="no")
+    if _replica_class(own.sharding).lockstep:
+        own = replace(own, memory=min(target.memory for target in targets))
+    for variable, option in (("GRADIENT_ACCUMULATION_STEPS", "batch_size"), ("GRADIENT_CLIPPING", "max_grad_norm")):
+        if launcher_asks(f"ACCELERATE_{variable}"):
+            log.warning(f"The launch config's {variable.lower()} has no effect, since --{option} decides that.")
+    return own
+
+
+@contextmanager
+def assemble_worker(task: Task, config: TrainConfig, cluster: Cluster, target: Target) -> Iterator[Worker]:
+    if launcher_asks("FSDP_ACTIVATION_CHECKPOINTING"):
+        config = replace(config, gradient_checkpointing=True)
+    forecast, recompute = cluster.together(lambda: _forecast(task, config, target))
+    model = cluster.local_main_first(lambda: build_trainable(task, config))
+    if recompute:
+        enable_gradient_checkpointing(model)
+    layout = _checked_layout(task, config, model, cluster)
+    with own_accelerator(cluster, target.precision) as accelerator:
+        try:
+            replica = _replica_class(target.sharding)(model, config, cluster, accelerator)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise TrainingError(f"Out of memory before the first step ({forecast.breakdown}). {SMALLER}") from error
+            raise
+        worker = LockstepWorker if replica.lockstep else Worker
+        try:
+            yield worker(task, replica, layout, TokenBudget(forecast.max_tokens), str(forecast.breakdown))
+        finally:
+            replica.close()
+
+
+def _forecast(task: Task, config: TrainConfig, target: Target) -> tuple[Forecast, bool]:
+    """The forecast, and whether it needs gradient checkpointing though the options did not ask for it."""
+    forecaster = Forecaster(task, config, target)
+    if forecaster.fixed.total > target.memory:
+        raise InputError(
+            f"This model needs {gib(forecaster.fixed.total)} a process before it sees any data ({forecaster.fixed}), "
+            f"and {gib(target.memory)} are free. {SMALLER}"
+        )
+    forecast = forecaster.best()
+    if forecast.fits:
+        return forecast, False
+    if config.max_tokens != "auto":
+        log.warning(f"--max_tokens {config.max_tokens} is unlikely to fit ({forecast.breakdown}). Drop the option.")
+    elif forecaster.dry_run.model.supports_gradient_checkpointing and not config.gradient_checkpointing:
+        log.warning("The longest example would not fit in memory, so gradient checkpointing is turned on.")
+        return Forecaster(task, replace(config, gradient_checkpointing=True), target).best(), True
+    return forecast, False
+
+
+def _checked_layout(task: Task, config: TrainConfig, model: PreTrainedModel, cluster: Cluster) -> Layout:
+    layout = choose_layout(config, task.max_length, cluster.device.type)
+    longest = min(task.max_length, int(task.splits["train"].sizes.max()))
+    if layout.packing and (fault := cluster.on_main(lambda: packing_fault(model, longest))):
+        log.info(f"Rows are padded instead of packed for this model: {fault}.")
+        return replace(layout, packing=False)
+    return layout
+
+
+def _replica_class(sharding: Sharding) -> type[Replica]:
+    """Imported on demand, as each brings a large part of torch or DeepSpeed with it."""
+    if sharding == "none":
+        return Replica
+    if sharding == "optimizer":
+        from ner_trainer.engine.sharding.optimizer import OptimizerShardedReplica
+
+        return OptimizerShardedReplica
+    if sharding == "fsdp":
+        from ner_trainer.engine.sharding.fsdp import FsdpReplica
+
+        return FsdpReplica
+    from ner_trainer.engine.sharding.deepspeed import Zero2Replica, Zero3Replica
+
+    return Zero2Replica if sharding == "zero2" else Zero3Replica

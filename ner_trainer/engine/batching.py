@@ -1,0 +1,118 @@
+"""Which examples make a step, which of them a rank takes, and how it lays them out in memory."""
+
+import bisect
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Sizes = NDArray[np.int64]
+
+# At about this row length, attention costs as much as the rest of a layer.
+ATTENTION_PARITY = 1024
+ROW_LENGTHS_TRIED = 8
+
+
+class GlobalBatches:
+    """A step's examples depend on the seed and the step alone. Nothing about hardware enters here."""
+
+    def __init__(self, count: int, batch_size: int, seed: int) -> None:
+        self.count, self.batch_size, self.seed = count, batch_size, seed
+        self.steps_per_epoch = math.ceil(count / batch_size)
+        self._epoch: int | None = None
+
+    def __getitem__(self, step: int) -> list[int]:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            # RandomState's stream is frozen, so a checkpoint resumes under any NumPy.
+            self._epoch, self._order = epoch, np.random.RandomState([self.seed, epoch]).permutation(self.count)
+        batch: list[int] = self._order[position * self.batch_size : (position + 1) * self.batch_size].tolist()
+        return batch
+
+
+def split_into_shares(batch: Sequence[int], sizes: Sizes, world_size: int) -> list[list[int]]:
+    """Balance by tokens: longest first, each to the rank with the fewest so far. A share may be empty."""
+    shares: list[list[int]] = [[] for _ in range(world_size)]
+    loads = [(0, rank) for rank in range(world_size)]
+    for index in _longest_first(batch, sizes):
+        load, rank = loads[0]
+        shares[rank].append(index)
+        heapq.heapreplace(loads, (load + int(sizes[index]), rank))
+    return shares
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: list[list[int]]  # the examples in each row
+    length: int
+
+    @property
+    def examples(self) -> list[int]:
+        return [index for row in self.rows for index in row]
+
+    @property
+    def slots(self) -> int:
+        return len(self.rows) * self.length
+
+    @property
+    def cost(self) -> float:
+        """Roughly proportional to its time and its memory."""
+        return self.slots * (1 + self.length / ATTENTION_PARITY)
+
+
+@dataclass(frozen=True)
+class Layout:
+    packing: bool = False
+    multiple: int = 1  # rows are padded to a multiple of this
+
+    def cut(self, share: Sequence[int], sizes: Sizes, max_tokens: int) -> list[MicroBatch]:
+        """Micro-batches of at most `max_tokens` slots, the longest first. One row is never split, however long."""
+        order = _longest_first(share, sizes)
+        if not self.packing or not order:
+            return self._stack([[index] for index in order], sizes, max_tokens)
+        longest, total = int(sizes[order[0]]), int(sizes[order].sum())
+        # The shortest rows that would hold everything with no padding, if n of them were filled evenly.
+        most_rows = max(1, total // longest)
+        even = (math.ceil(total / rows) + 1 for rows in range(most_rows, max(0, most_rows - ROW_LENGTHS_TRIED), -1))
+        capacities = {min(self._padded(length), max_tokens) for length in (longest, *even) if length <= 2 * longest}
+        candidates = [self._stack(_pack(order, sizes, capacity), sizes, max_tokens) for capacity in sorted(capacities)]
+        return min(candidates, key=lambda micro_batches: sum(micro_batch.cost for micro_batch in micro_batches))
+
+    def _padded(self, length: int) -> int:
+        return math.ceil(length / self.multiple) * self.multiple
+
+    def _stack(self, rows: list[list[int]], sizes: Sizes, max_tokens: int) -> list[MicroBatch]:
+        filled = sorted(((sum(int(sizes[index]) for index in row), row) for row in rows), reverse=True)
+        micro_batches, start = [], 0
+        while start < len(filled):
+            length = self._padded(filled[start][0])
+            end = start + max(1, max_tokens // length)
+            micro_batches.append(MicroBatch([row for _, row in filled[start:end]], length))
+            start = end
+        return micro_batches
+
+
+def _longest_first(indices: Sequence[int], sizes: Sizes) -> list[int]:
+    chosen = np.asarray(indices, dtype=np.int64)
+    order: list[int] = chosen[np.argsort(-sizes[chosen], kind="stable")].tolist()
+    return order
+
+
+def _pack(longest_first: list[int], sizes: Sizes, capacity: int) -> list[list[int]]:
+    """Best fit: each example goes to the fullest row that still has room for it."""
+    rows: list[list[int]] = []
+    rooms: list[tuple[int, int]] = []
+    for index in longest_first:
+        size = int(sizes[index])
+        place = bisect.bisect_left(rooms, (size, 0))
+        if place == len(rooms):
+            room, row = capacity, len(rows)
+            rows.append([])
+        else:
+            room, row = rooms.pop(place)
+        rows[row].append(index)
+        bisect.insort(rooms, (room - size, row))
+    return rows

@@ -1,0 +1,134 @@
+"""The training loop. Every branch in it is taken on values that all ranks share."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ner_trainer.config import TrainConfig
+from ner_trainer.console import log
+from ner_trainer.engine.batching import GlobalBatches
+from ner_trainer.engine.keeper import Keeper
+from ner_trainer.engine.optimizer import learning_rate_schedule
+from ner_trainer.engine.progress import Progress
+from ner_trainer.engine.signals import catching_stop_signals
+from ner_trainer.engine.state import RunState
+from ner_trainer.engine.step import OutOfOptions, Worker
+from ner_trainer.engine.task import Scores
+from ner_trainer.errors import TrainingError
+
+MOST_BAD_LOSSES = 5
+MOST_SKIPPED_STEPS = 30  # the fp16 scaler may rightly skip a dozen while it finds its scale
+
+
+class Verdict(NamedTuple):
+    """How a step went, and what the ranks agreed to do next."""
+
+    loss: float
+    seconds: float
+    stop: bool
+    save: bool
+
+
+@dataclass
+class Loop:
+    config: TrainConfig
+    batches: GlobalBatches
+    worker: Worker
+    keeper: Keeper
+    state: RunState
+
+    def __post_init__(self) -> None:
+        self.cluster, self.task, self.replica = self.worker.cluster, self.worker.task, self.worker.replica
+        epochs = self.config.num_train_epochs
+        self.total_steps = self.config.max_train_steps or math.ceil(round(epochs * self.batches.steps_per_epoch, 6))
+        self.learning_rate = learning_rate_schedule(self.config, self.total_steps)
+
+    def train(self) -> None:
+        progress = Progress(self.total_steps, self.batches.steps_per_epoch, visible=self.cluster.is_main)
+        with catching_stop_signals() as stop_request, progress:
+            self.validate_if_due()  # a run may have been stopped just before one
+            while not self.finished():
+                verdict = self.train_step(bool(stop_request))
+                progress.show(self.state, verdict.loss, verdict.seconds)
+                self.fail_if_diverged()
+                if verdict.stop:
+                    self.keeper.save(self.state)
+                    raise self.shared_error(
+                        f"Stopped and saved at step {self.state.step}. Run the same command to go on."
+                    )
+                self.validate_if_due()
+                if verdict.save:
+                    self.keeper.try_to_save(self.state)
+
+    def train_step(self, wants_stop: bool) -> Verdict:
+        started, step = time.perf_counter(), self.state.step
+        batch = self.batches[step]
+        self.replica.model.train()
+        try:
+            loss, failure = self.worker.forward_backward(batch, step), None
+        except OutOfOptions as error:
+            loss, failure = 0.0, error
+        # The step's one control collective: no rank acts on its own clock, signal or failure.
+        votes = [loss, wants_stop, self.keeper.is_due(step + 1), failure is not None]
+        loss, stop, save, failed = self.cluster.sum(votes)
+        if failed:
+            self.cluster.share_failure(failure)
+        updated = self.replica.update(self.learning_rate(step))
+        seconds = time.perf_counter() - started
+        self.state.note_step(loss, updated, int(self.worker.examples.sizes[batch].sum()), seconds)
+        return Verdict(loss, seconds, bool(stop), bool(save))
+
+    def finished(self) -> bool:
+        patience = self.config.early_stopping_patience or math.inf
+        return self.state.step >= self.total_steps or self.state.validations_without_gain >= patience
+
+    def validate_if_due(self) -> None:
+        state, monitor = self.state, self.task.monitor
+        last = state.step == self.total_steps
+        if "validation" not in self.task.splits:
+            if last and state.best_step != state.step:
+                state.best_step = state.step
+                self.keeper.save_best(state)
+            return
+        due = last or state.step % (self.config.eval_steps or self.batches.steps_per_epoch) == 0
+        if not due or state.validated_step == state.step:
+            return
+        scores = self.evaluate("validation")
+        state.note_validation(scores, monitor)
+        best = f"{state.best_scores[monitor]:.4f} at step {state.best_step}"
+        log.info(f"Validation {monitor} at step {state.step}: {scores[monitor]:.4f} (best: {best})")
+        if state.best_step == state.step:
+            self.keeper.save_best(state)
+        if self.finished() and not last:
+            log.info(f"Stopping early: no gain in the last {state.validations_without_gain} validations.")
+
+    def evaluate(self, split: str) -> Scores:
+        """Each example is predicted once, by one rank, and rank 0 scores them all."""
+        examples = self.task.splits[split]
+        self.replica.model.eval()
+        found = {
+            index: value for part in self.cluster.gather(self.worker.predict(examples)) for index, value in part.items()
+        }
+        return self.cluster.on_main(lambda: examples.score([found[index] for index in range(len(found))]))
+
+    def fail_if_diverged(self) -> None:
+        state = self.state
+        if state.bad_losses_in_a_row >= min(MOST_BAD_LOSSES, self.total_steps):
+            symptom = f"The loss has not been finite for {state.bad_losses_in_a_row} steps"
+        elif state.skipped_in_a_row >= MOST_SKIPPED_STEPS:
+            symptom = f"The gradient has not been finite for {state.skipped_in_a_row} steps"
+        else:
+            return
+        if self.replica.accelerator.mixed_precision == "fp16":
+            cause = "this model overflows in fp16, as T5 does. Pass --mixed_precision no, or bf16 where the GPU has it"
+        elif not state.updates:
+            cause = "the model's weights hold NaN, since it never took a step. Try another --model_name_or_path"
+        else:
+            cause = f"--learning_rate {self.config.learning_rate:g} is too high. Lower it, and keep --max_grad_norm on"
+        raise self.shared_error(f"{symptom}, up to step {state.step}. Most likely {cause}.")
+
+    def shared_error(self, message: str) -> TrainingError:
+        error = TrainingError(message)
+        error.is_echo = not self.cluster.is_main
+        return error

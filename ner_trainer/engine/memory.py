@@ -1,0 +1,59 @@
+"""Memory as it is on this machine: what is free, what was used, and whether an error means that it ran out."""
+
+import gc
+import re
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+OUT_OF_MEMORY = re.compile(
+    "out of memory|can't allocate memory|not enough memory|bad_alloc|_STATUS_ALLOC_FAILED|could not create a primitive$"
+)
+CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def free_memory(device: torch.device, processes_on_node: int) -> int:
+    """What this process may still take."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + cached)
+    free = psutil.virtual_memory().available // processes_on_node
+    for path in CGROUP_LIMITS:  # in a container, the host's figure promises too much
+        if path.exists() and (limit := path.read_text().strip()).isdigit():
+            free = min(free, int(limit) // processes_on_node - psutil.Process().memory_info().rss)
+    return int(free)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # ru_maxrss would count the launcher's peak from before the exec
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def peak_memory_kind(device: torch.device) -> str:
+    return "device" if device.type == "cuda" else "resident"

@@ -1,0 +1,145 @@
+"""The output folder: whose run it holds, and whether this one may go on in it. Only rank 0 looks."""
+
+import hashlib
+import shutil
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ner_trainer.config import TrainConfig, global_batch_size, options_in
+from ner_trainer.engine.checkpoints import FORMAT_VERSION, check_format_version, list_checkpoints
+from ner_trainer.engine.storage import json_bytes, read_json, replace_files, writing_to
+from ner_trainer.engine.task import Task
+from ner_trainer.errors import InputError
+
+# What makes a run the same run: its training options, and hashes of its data and its starting model.
+Identity = dict[str, Any]
+
+BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+PATH_OPTIONS = ("train_file", "validation_file", "test_file", "model_name_or_path")
+SAMPLED_BYTES = 2**20
+
+
+def identify(config: TrainConfig, task: Task, world_size: int) -> Identity:
+    return {
+        **options_in(config, "training"),
+        "batch_size": global_batch_size(config, world_size),
+        "max_length": task.max_length,
+        "model_name_or_path": _identify_model(str(config.model_name_or_path)),
+        "data": {split: examples.content_hash for split, examples in task.splits.items()},
+    }
+
+
+def _identify_model(name: str) -> str:
+    """A folder is known by its content, since a mount's path changes between attempts."""
+    if not Path(name).is_dir():
+        return name
+    digest = hashlib.sha256()
+    for path in sorted(Path(name).iterdir()):
+        if path.name in ("config.json", "tokenizer.json") or path.suffix in (".safetensors", ".bin"):
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - SAMPLED_BYTES))
+                digest.update(file.read())
+    return f"a folder with hash {digest.hexdigest()[:16]}"
+
+
+class OutputFolder:
+    def __init__(self, config: TrainConfig) -> None:
+        self.config = config
+        self.root = Path(config.output_dir)
+        self.checkpoints = Path(config.checkpoint_dir or self.root / "checkpoints")
+        self.model = self.root / "model"
+        self.metrics, self.options, self.record = (
+            self.root / name for name in ("metrics.json", "config.yaml", "run.json")
+        )
+
+    def admit(self, identity: Identity) -> Identity:
+        """Refuse unless the folder is free or holds this same run. Returns the identity to go on under."""
+        if self.config.overwrite_output_dir:
+            self._refuse_deleting_inputs()
+            return identity
+        for place, earlier in self._earlier_runs():
+            if any(identity[name] for name in BATCH_FACTORS) and all(identity[n] == earlier[n] for n in BATCH_FACTORS):
+                identity = {**identity, "batch_size": earlier["batch_size"]}  # multiplied once, at the first start
+            if differences := _differences(earlier, identity):
+                raise self._refusal(f"{place} holds another run: {'; '.join(differences)}")
+        strangers = [path for path in (self.model, self.metrics, self.options) if _has_content(path)]
+        if strangers and not self.record.exists():
+            raise self._refusal(f"{strangers[0]} exists and is not from a run of ner_trainer")
+        return identity
+
+    def finished_metrics(self) -> dict[str, Any] | None:
+        """metrics.json is written last, so it marks a finished run."""
+        whole = not self.config.overwrite_output_dir and (self.model / "config.json").exists()
+        return read_json(self.metrics) if whole else None
+
+    def check_writable(self) -> None:
+        for folder, option in ((self.root, "output_dir"), (self.checkpoints, "checkpoint_dir")):
+            try:
+                nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+                tempfile.NamedTemporaryFile(dir=nearest).close()
+            except OSError as error:
+                raise InputError(f"Cannot write to {folder}: {error.strerror}. Pass another --{option}.") from None
+
+    def claim(self, identity: Identity) -> None:
+        """Call this once the model has loaded, so that a run that cannot start has deleted nothing."""
+        self.metrics.unlink(missing_ok=True)
+        if self.config.overwrite_output_dir:
+            for checkpoint in list_checkpoints(self.checkpoints):
+                checkpoint.delete()
+            shutil.rmtree(self.model, ignore_errors=True)
+        record = json_bytes({"format_version": FORMAT_VERSION, "identity": identity})
+        with writing_to(self.root):
+            replace_files(self.root, {self.record.name: record, self.options.name: self._options_yaml(identity)})
+
+    def finish(self, metrics: dict[str, Any]) -> None:
+        with writing_to(self.root):
+            replace_files(self.root, {self.metrics.name: json_bytes(metrics)})
+
+    def _earlier_runs(self) -> list[tuple[Path, Identity]]:
+        """A run that failed before it saved anything has nothing to lose, and does not count."""
+        runs = []
+        if (record := read_json(self.record)) and (_has_content(self.model) or self.metrics.exists()):
+            check_format_version(record, self.record)
+            runs.append((self.root, record.get("identity", {})))
+        # Checkpoints name their run too: they may sit on a mount that outlives the output folder.
+        states = (checkpoint.state() for checkpoint in list_checkpoints(self.checkpoints))
+        whole = [state for state in states if state and "identity" in state]
+        return runs + [(self.checkpoints, state["identity"]) for state in whole[:1]]
+
+    def _options_yaml(self, identity: Identity) -> bytes:
+        factors: dict[str, Any] = dict.fromkeys(BATCH_FACTORS)
+        options = asdict(replace(self.config, batch_size=identity["batch_size"], overwrite_output_dir=False, **factors))
+        for name in PATH_OPTIONS:
+            if options[name] and Path(options[name]).exists():
+                options[name] = str(Path(options[name]).absolute())
+        header = "# Repeat this run with: ner-trainer train --config config.yaml --output_dir ANOTHER_FOLDER\n"
+        return (header + yaml.safe_dump(options, sort_keys=False, allow_unicode=True)).encode()
+
+    def _refuse_deleting_inputs(self) -> None:
+        for name in PATH_OPTIONS:
+            if (value := getattr(self.config, name)) and Path(value).resolve().is_relative_to(self.model.resolve()):
+                raise InputError(f"--overwrite_output_dir would delete --{name} {value}. Pass another --output_dir.")
+
+    def _refusal(self, cause: str) -> InputError:
+        folders = "--output_dir and --checkpoint_dir" if self.config.checkpoint_dir else "--output_dir"
+        return InputError(f"{cause}. Pass another {folders}, or --overwrite_output_dir to delete it and start again.")
+
+
+def _has_content(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
+def _differences(earlier: Identity, now: Identity) -> list[str]:
+    """An option that the earlier release did not have cannot differ."""
+    data = earlier.get("data", {})
+    found = [
+        f"its {split} data differs" for split in {**data, **now["data"]} if data.get(split) != now["data"].get(split)
+    ]
+    for name in now:
+        if name not in ("data", *BATCH_FACTORS) and earlier.get(name, now[name]) != now[name]:
+            found.append(f"its --{name} is {earlier[name]}, not {now[name]}")
+    return found

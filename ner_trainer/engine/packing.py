@@ -1,0 +1,85 @@
+"""Several sequences a row: positions restart, and a block-diagonal mask keeps them from seeing each other."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ner_trainer.errors import first_line
+
+# Rounding differs by about 1e-6 of the largest logit; a wrong mask or position, by far more.
+TOLERANCE = 1e-4
+
+
+def lay_out(rows: Sequence[Sequence[ArrayLike]], length: int, pad_id: int) -> dict[str, Tensor]:
+    """Tensors for `run_model`, from each row's sequences of subword ids."""
+    input_ids = np.full((len(rows), length), pad_id, dtype=np.int64)
+    segments, positions = np.zeros_like(input_ids), np.zeros_like(input_ids)
+    for row, sequences in enumerate(rows):
+        start = 0
+        for segment, ids in enumerate(map(np.asarray, sequences), start=1):
+            span = row, slice(start, start + len(ids))
+            input_ids[span], segments[span], positions[span] = ids, segment, np.arange(len(ids))
+            start += len(ids)
+    packed = any(len(sequences) > 1 for sequences in rows)
+    arrays = {"segments": segments, "positions": positions} if packed else {"attention_mask": segments}
+    return {name: torch.from_numpy(array) for name, array in {"input_ids": input_ids, **arrays}.items()}
+
+
+def run_model(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
+    """The model's first output, a vector a slot, for packed and for padded rows."""
+    parameters = inspect.signature(model.forward).parameters
+    arguments: dict[str, Any] = {"use_cache": False} if "use_cache" in parameters else {}
+    if "segments" not in inputs:
+        arguments["attention_mask"] = inputs["attention_mask"]
+    else:
+        arguments["attention_mask"] = _block_mask(model, inputs["segments"])
+        if "position_ids" in parameters:  # T5's positions are relative, and need no restart
+            arguments["position_ids"] = inputs["positions"] + first_position(model)
+    output: Tensor = model(input_ids=inputs["input_ids"], **arguments)[0]
+    return output
+
+
+def first_position(model: PreTrainedModel) -> int:
+    """RoBERTa's family numbers positions from one past the padding index."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding_index = getattr(table, "padding_idx", None)
+    return 0 if padding_index is None else int(padding_index) + 1
+
+
+def _block_mask(model: PreTrainedModel, segments: Tensor) -> Tensor | dict[str, Tensor]:
+    def additive(allowed: Tensor) -> Tensor:  # a boolean mask is silently wrong under eager attention
+        blank = torch.zeros(allowed.shape, dtype=model.dtype, device=allowed.device)
+        return blank.masked_fill_(~allowed, torch.finfo(model.dtype).min)
+
+    slots = torch.arange(segments.shape[1], device=segments.device)
+    behind = slots[:, None] - slots[None, :]
+    allowed = segments[:, None, :, None] == segments[:, None, None, :]  # padding sees padding, so no row is empty
+    if any(getattr(module, "is_causal", False) for module in model.modules()):
+        allowed &= behind >= 0
+    if model.config.model_type == "modernbert":
+        near = behind.abs() <= model.config.sliding_window
+        return {"full_attention": additive(allowed), "sliding_attention": additive(allowed & near)}
+    return additive(allowed)
+
+
+@torch.no_grad()
+def packing_fault(model: PreTrainedModel, longest: int) -> str | None:
+    """Why packing would change this model's logits, or None. A long input shows windows that a short one hides."""
+    random = np.random.RandomState(0)
+    vocabulary = np.setdiff1d(np.arange(model.config.vocab_size), [getattr(model.config, "pad_token_id", None) or 0])
+    sequences = [random.choice(vocabulary, size) for size in (min(5, longest), longest, min(7, longest))]
+    length = sum(map(len, sequences))
+    model.eval()
+    expected = torch.cat([run_model(model, lay_out([[ids]], len(ids), 0))[0] for ids in sequences])
+    try:
+        packed = run_model(model, lay_out([sequences], length + 1, 0))[0, :length]
+    except Exception as error:  # each architecture rejects such a mask in its own way
+        return f"it rejects packed rows ({first_line(error)[:80]})"
+    difference = float((packed - expected).abs().max() / expected.abs().max())
+    return None if difference <= TOLERANCE else f"packed rows change its logits by {difference:.1e} of their size"

@@ -1,0 +1,120 @@
+"""Bind this process to its device, and form or adopt the process group."""
+
+import atexit
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ner_trainer.console import counted, log, speaking_as
+from ner_trainer.engine.cluster import Cluster
+from ner_trainer.engine.launch import REQUIRE_GPU, Launch, check_world_size, current_launch
+from ner_trainer.errors import InputError, TrainingError, first_line
+
+
+@contextmanager
+def join_cluster(use_cpu: bool, timeout: int) -> Iterator[Cluster]:
+    """The group stays open afterwards: under torchrun's store, a second one would read the first one's addresses."""
+    if dist.is_initialized():
+        check_world_size(dist.get_world_size())
+        local_rank = os.environ.get("LOCAL_RANK", "")
+        device = bind_device(int(local_rank) if local_rank.isdigit() else None, use_cpu)
+    else:
+        launch = current_launch()
+        check_world_size(launch.world_size)
+        device = bind_device(launch.local_rank if launch.world_size > 1 else None, use_cpu)
+        if launch.world_size > 1:
+            _form_group(launch, device, timedelta(seconds=timeout))
+    cluster = _locate(device)
+    threads = torch.get_num_threads()
+    if cluster.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, threads // cluster.local_size))
+    try:
+        with speaking_as(cluster.rank):
+            _introduce(cluster)
+            yield cluster
+    finally:
+        torch.set_num_threads(threads)
+
+
+def bind_device(local_rank: int | None, use_cpu: bool) -> torch.device:
+    """Call this before any other CUDA call, or every rank leaves a context on GPU 0."""
+    use_cpu = use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+    if use_cpu or not torch.cuda.is_available():
+        if os.environ.get(REQUIRE_GPU, "0").lower() not in ("", "0", "false"):
+            raise InputError(
+                f"This job needs a GPU ({REQUIRE_GPU}), but torch {torch.__version__} is using none. Check that the "
+                "VM size has GPUs, that torch is a CUDA build that the driver supports, and that --use_cpu is off."
+            )
+        return torch.device("cpu")
+    # The remainder serves schedulers that show each process only its own GPU.
+    index = torch.cuda.current_device() if local_rank is None else local_rank % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def refuse_clashing_devices(devices: list[str]) -> None:
+    """`devices` has each rank's GPU UUID, or "cpu"."""
+    if "cpu" in devices and set(devices) != {"cpu"}:
+        raise InputError(f"Rank {devices.index('cpu')} sees no GPU but others do. Check that node's driver.")
+    for rank, device in enumerate(devices):
+        if device != "cpu" and devices.index(device) != rank:
+            raise InputError(
+                f"Ranks {devices.index(device)} and {rank} are on the same GPU, and would run out of memory or hang. "
+                "Start at most one process a GPU, and give each its own LOCAL_RANK."
+            )
+
+
+def _form_group(launch: Launch, device: torch.device, timeout: timedelta) -> None:
+    """Call the roll over the store first: NCCL could not say who is missing, nor who shares a GPU."""
+    address = f"{launch.address}:{launch.port}"
+    serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        tcp = dist.TCPStore(launch.address, launch.port, is_master=serves, timeout=timeout, wait_for_workers=False)
+    except dist.DistError as error:
+        raise TrainingError(
+            f"Rank {launch.rank} could not {'listen on' if serves else 'reach rank 0 at'} {address} "
+            f"({first_line(error)}). Check MASTER_ADDR and MASTER_PORT, and that every node has started."
+        ) from None
+    store = dist.PrefixStore(f"ner_trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", tcp)
+    roll = [f"roll/{rank}" for rank in range(launch.world_size)]
+    store.set(roll[launch.rank], str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu")
+    try:
+        devices = [store.get(key).decode() for key in roll]
+    except dist.DistError as error:
+        timed_out = isinstance(error, dist.DistStoreError)
+        missing = [str(rank) for rank, key in enumerate(roll) if not store.check([key])] if timed_out else ["0"]
+        raise TrainingError(
+            f"No answer from rank {', '.join(missing)} of {launch.world_size} at {address} within "
+            f"{timeout.total_seconds():.0f} s. Read that rank's log; if it is only slow to start, raise --ddp_timeout."
+        ) from None
+    refuse_clashing_devices(devices)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.world_size, timeout=timeout)
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def _locate(device: torch.device) -> Cluster:
+    if not dist.is_initialized():
+        return Cluster(device)
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    # Host names tell who shares a node: Azure does not promise LOCAL_WORLD_SIZE.
+    hosts = Cluster(device, rank, world_size).gather(socket.gethostname())
+    return Cluster(device, rank, world_size, hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]))
+
+
+def _introduce(cluster: Cluster) -> None:
+    device = cluster.device
+    on_gpu = device.type == "cuda"
+    detail = torch.cuda.get_device_name(device) if on_gpu else counted(torch.get_num_threads(), "thread")
+    for rank, place in enumerate(cluster.gather(f"{socket.gethostname()}, {device} ({detail})")):
+        log.info(f"Rank {rank} of {cluster.world_size}: {place}")
+    if on_gpu and (idle := torch.cuda.device_count() - cluster.local_size) > 0:
+        log.warning(
+            f"{counted(idle, 'GPU')} on this node will stay idle. To use all, start with "
+            f"`accelerate launch --multi_gpu --num_processes {torch.cuda.device_count()} -m ner_trainer ...`."
+        )

@@ -1,0 +1,83 @@
+"""A whole run: admit it to its folder, assemble, resume, train, and report."""
+
+from typing import Any
+
+import torch
+
+from ner_trainer.config import TrainConfig
+from ner_trainer.console import counted, gib, log
+from ner_trainer.engine.assembly import assemble_worker
+from ner_trainer.engine.batching import GlobalBatches
+from ner_trainer.engine.cluster import Cluster
+from ner_trainer.engine.forecast import Target
+from ner_trainer.engine.keeper import Keeper
+from ner_trainer.engine.loop import Loop
+from ner_trainer.engine.memory import peak_memory, peak_memory_kind, release_memory, reset_peak_memory
+from ner_trainer.engine.output import Identity, OutputFolder, identify
+from ner_trainer.engine.task import Task
+from ner_trainer.errors import InputError
+
+Metrics = dict[str, Any]
+
+
+def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target) -> Metrics:
+    """Call this on every rank. It returns the contents of metrics.json."""
+    output = OutputFolder(config)
+    own_identity = identify(config, task, cluster.world_size)
+    if any(other != own_identity for other in cluster.gather(own_identity)):
+        raise InputError("The ranks have different data, models or options. Give every node the same ones.")
+    identity = cluster.on_main(lambda: output.admit(own_identity))
+    if metrics := cluster.on_main(output.finished_metrics):
+        log.info(f"{output.root} holds this run, finished. To train it again, pass --overwrite_output_dir.")
+        return metrics
+    cluster.on_main(output.check_writable)
+    reset_peak_memory(cluster.device)
+    try:
+        with torch.random.fork_rng([cluster.device] if cluster.device.type == "cuda" else []), torch.enable_grad():
+            return _train(task, output, identity, cluster, target)
+    finally:
+        release_memory(cluster.device)  # for the caller's next run
+
+
+def _train(task: Task, output: OutputFolder, identity: Identity, cluster: Cluster, target: Target) -> Metrics:
+    config = output.config
+    with assemble_worker(task, config, cluster, target) as worker:
+        cluster.on_main(lambda: output.claim(identity))
+        keeper = Keeper(output, identity, worker)
+        state = keeper.resume()
+        resumed_from_step = state.step
+        batches = GlobalBatches(len(worker.examples.sizes), identity["batch_size"], config.seed)
+        loop = Loop(config, batches, worker, keeper, state)
+        _describe(loop, target)
+        loop.train()
+
+        scores = {"validation": state.best_scores} if state.best_scores else {}
+        if "test" in task.splits:
+            keeper.load_best(state)
+            scores["test"] = loop.evaluate("test")
+        keeper.publish(state, scores)
+        peaks = cluster.gather(peak_memory(cluster.device))
+        training = {
+            "steps": state.step,
+            "world_size": cluster.world_size,
+            "tokens_per_second": state.tokens_per_second,
+            "peak_memory_bytes": max(peaks),
+            "peak_memory_kind": peak_memory_kind(cluster.device),
+            "oom_recoveries": keeper.count_recoveries(state),
+            "resumed_from_step": resumed_from_step,
+        }
+        log.info(f"Peak {training['peak_memory_kind']} memory by rank: {', '.join(map(gib, peaks))}")
+        metrics = {"train": training, **scores}
+        cluster.on_main(lambda: output.finish(metrics))
+        return metrics
+
+
+def _describe(loop: Loop, target: Target) -> None:
+    worker = loop.worker
+    trained = sum(getattr(p, "ds_numel", p.numel()) for p in worker.replica.parameters.values())
+    precision = "fp32" if target.precision == "no" else target.precision
+    log.info(
+        f"Training {trained:,} parameters of {loop.config.model_name_or_path} for {counted(loop.total_steps, 'step')}: "
+        f"global batch {loop.batches.batch_size}, precision {precision}, sharding {target.sharding}, "
+        f"{'packed' if worker.layout.packing else 'padded'} rows, up to {worker.budget.max_tokens:,} tokens at a time"
+    )

@@ -1,0 +1,48 @@
+"""FSDP2, through torch itself: Accelerate silently ignores its FSDP plugin on a CPU, where we must test it."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from ner_trainer.engine.replica import Replica, Work
+from ner_trainer.engine.sharding import layers_of
+from ner_trainer.engine.task import Inputs
+
+
+class FsdpReplica(Replica):
+    lockstep = True
+
+    def forward(self, work: Work, inputs: Inputs) -> Tensor:
+        with self.accelerator.autocast():
+            return super().forward(work, inputs)
+
+    def infer(self, work: Work, inputs: Inputs) -> Any:
+        found = self.forward(work, inputs)
+        self.wrapped.reshard()  # the root waits, whole, for a backward that is not coming
+        return found
+
+    def reducing(self, active: bool) -> Any:
+        return nullcontext()  # always: putting it off would keep whole gradients
+
+    def _wrap(self) -> nn.Module:
+        # Each layer moves to the device as it is sharded, so the whole model is never there.
+        mesh = init_device_mesh(self.cluster.device.type, (self.cluster.world_size,))
+        for module in (*layers_of(self.model), self.module):
+            fully_shard(module, mesh=mesh)
+        return self.module
+
+    def _allocate_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        local: Any = self._local(parameter, kind)
+        local.copy_(distribute_tensor(value, local.device_mesh, local.placements, src_data_rank=None))

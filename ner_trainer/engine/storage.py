@@ -1,0 +1,67 @@
+"""Writing that survives a kill or a full disk, also on a blob mount: it needs no rename, symlink, lock or fsync."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from ner_trainer.errors import TrainingError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise TrainingError(
+            f"Cannot write to {folder} ({error}). What was saved before is intact, and the same command goes on "
+            "from it once there is room."
+        ) from error
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        with suppress(OSError):  # wanted against a power cut, but mounts may lack it
+            os.fsync(file.fileno())
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None for a file that is missing or torn."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def replace_files(folder: Path, files: Mapping[str, Path | bytes]) -> None:
+    """Write every file beside its target first, so that a full disk leaves the old ones whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    drafts = {folder / name: folder / (name + PARTIAL) for name in files}
+    try:
+        for draft, source in zip(drafts.values(), files.values(), strict=True):
+            if isinstance(source, bytes):
+                write_bytes(draft, source)
+            else:
+                shutil.copyfile(source, draft)
+        for target, draft in drafts.items():
+            try:
+                draft.replace(target)
+            except OSError:  # no rename here; a kill during this copy is repaired from the checkpoint
+                shutil.copyfile(draft, target)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
