@@ -1,0 +1,72 @@
+"""The command line. Each command is one module with `add_arguments(parser)` and `run(arguments)`."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+
+from ner_trainer import __version__
+from ner_trainer.errors import InputError, NerTrainerError
+
+COMMANDS = {
+    "train": "Fine-tune a model. This is the default when only options are given.",
+    "evaluate": "Score a model on a labelled file.",
+    "score": "Score one tagged file against another.",
+    "predict": "Find the entities in raw text.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 when done, 2 for the user's input or options, and 1 for anything else."""
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except NerTrainerError as error:
+        if error.is_echo:
+            time.sleep(1)  # once a rank exits the launcher kills the rest, perhaps before the message is out
+        else:
+            print(f"Error: {error}", file=sys.stderr)
+        status = 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        status = 1
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    _leave_group_at_once(status)
+    return status
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+        print(f"usage: ner-trainer COMMAND [options]\n\n{listing}\n\n`ner-trainer COMMAND --help` lists the options.")
+        return 0
+    if argv[0] == "--version":
+        print(__version__)
+        return 0
+    name = "train" if argv[0].startswith("-") else argv.pop(0)
+    if name not in COMMANDS:
+        raise InputError(f'"{name}" is not a command. The commands are {", ".join(COMMANDS)}.')
+
+    from ner_trainer.cli.parsing import Parser
+    from ner_trainer.console import showing_messages
+
+    command = import_module(f"{__name__}.{name}")
+    parser = Parser(prog=f"ner-trainer {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    with showing_messages(even_if_configured=True):
+        return command.run(parser.parse(argv)) or 0
+
+
+def _leave_group_at_once(status: int) -> None:
+    """Closing a process group waits for its collectives, which may never end once a rank has failed."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)

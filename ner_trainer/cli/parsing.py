@@ -1,0 +1,122 @@
+"""Flags and config files. `--a-b` equals `--a_b`, and a boolean may stand alone or take a value."""
+
+import difflib
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Collection, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from ner_trainer.config import ALIASES, TrainConfig, allowed_by, describe_values
+from ner_trainer.data.sentence import ReadOptions
+from ner_trainer.errors import InputError
+
+OPTIONS = {declared.name: declared for declared in fields(TrainConfig)}
+READ_OPTIONS = [item.name for item in fields(ReadOptions)]
+TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class Parser(ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def add_flag(self, name: str, help: str) -> None:
+        self.add_argument(f"--{name}", nargs="?", const=True, default=False, type=_truth, help=help, metavar="BOOL")
+
+    def add_options(self, names: Collection[str] = tuple(OPTIONS)) -> None:
+        """Add these options of TrainConfig, which `config_from` then checks."""
+        titles = dict.fromkeys(OPTIONS[name].metadata["group"] for name in names)
+        groups = {title: self.add_argument_group(f"{title.capitalize()} options") for title in titles}
+        for name in names:
+            declared = OPTIONS[name]
+            allowed = allowed_by(declared.type)
+            aliases = [f"--{alias}" for alias, target in ALIASES.items() if target == name]
+            default = "" if declared.default is None else f" Default: {declared.default}."
+            bare: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in allowed else {}
+            groups[declared.metadata["group"]].add_argument(
+                f"--{name}",
+                *aliases,
+                help=declared.metadata["help"] + default,
+                metavar="|".join(_metavar(kind) for kind in allowed if _metavar(kind)),
+                **bare,
+            )
+
+    def add_train_options(self) -> None:
+        self.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags override it.")
+        self.add_options()
+
+    def parse(self, argv: Sequence[str]) -> Namespace:
+        known = [flag for action in self._actions for flag in action.option_strings]
+        return self.parse_args([_normalised(argument, known) for argument in argv])
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def config_from(arguments: Namespace) -> TrainConfig:
+    given = vars(arguments)
+    texts = _read_config_file(given["config"]) if given.get("config") else {}
+    flags = {name: given[name] for name in OPTIONS if given.get(name) is not None}
+    if flags.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
+        texts.pop("batch_size", None)  # a saved config.yaml always has one, and flags override
+    return TrainConfig(**{name: _value(name, text) for name, text in {**texts, **flags}.items()})
+
+
+def _normalised(argument: str, known: list[str]) -> str:
+    flag, equals, value = argument.partition("=")
+    if not flag.startswith("--") or flag == "--" or " " in flag:
+        return argument
+    flag = "--" + flag[2:].replace("-", "_")
+    if flag not in known:
+        raise InputError(f"There is no option {flag}. {_suggestion(flag, known)}")
+    return flag + equals + value
+
+
+def _suggestion(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]}?" if close else "--help lists the options."
+
+
+def _read_config_file(path: str) -> dict[str, str]:
+    """Values stay text, as flags are: YAML alone would read `no` as false and `5e-5` as a string."""
+    try:
+        document = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read the config file {path}: {' '.join(str(error).split())}. Fix it.") from None
+    if document is not None and not isinstance(document, yaml.MappingNode):
+        raise InputError(f"{path} is not a list of options. Write one a line, as in `learning_rate: 5e-5`.")
+    texts = {}
+    for key, value in document.value if document else ():
+        name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
+        name = ALIASES.get(name, name)
+        if name not in OPTIONS:
+            raise InputError(f"{place}: there is no option {name}. {_suggestion(name, OPTIONS)}")
+        if not isinstance(value, yaml.ScalarNode):
+            raise InputError(f"{place}: {name} takes one value: {describe_values(OPTIONS[name].type)}.")
+        if not value.tag.endswith(":null"):
+            texts[name] = value.value
+    return texts
+
+
+def _value(name: str, text: str) -> Any:
+    """Text that fits no type is passed on, for TrainConfig to refuse."""
+    allowed = allowed_by(OPTIONS[name].type)
+    for kind, convert in ((bool, _truth), (int, int), (float, float)):
+        if kind in allowed:
+            try:
+                return convert(text)
+            except (ValueError, ArgumentTypeError):
+                break
+    return text
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in TRUTH:
+        raise ArgumentTypeError(f"expected true or false, not {text}")
+    return TRUTH[text.lower()]
+
+
+def _metavar(kind: Any) -> str:
+    return kind if isinstance(kind, str) else {int: "N", float: "X", str: "TEXT", bool: "BOOL"}.get(kind, "")

@@ -1,0 +1,43 @@
+"""Results, on standard output."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """DeepSpeed and gloo log to standard output, from Python and from C++, where only results belong."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, ensure_ascii=False), flush=True)
+
+
+def print_table(table: Table) -> None:
+    Console(markup=False, emoji=False, highlight=False).print(table)  # users' text is never markup
+
+
+def print_scores(scores: dict[str, Any], title: str) -> None:
+    numbers = (Column(name, justify="right") for name in ("precision", "recall", "F1", "support"))
+    table = Table(Column(title, overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
+    for name, row in [*scores["per_type"].items(), ("all", scores)]:
+        cells = (f"{row[key]:.4f}" for key in ("precision", "recall", "f1"))
+        table.add_row(name, *cells, f"{row['support']:,}", style="bold" if row is scores else None)
+    print_table(table)

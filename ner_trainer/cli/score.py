@@ -1,0 +1,23 @@
+from argparse import Namespace
+
+from ner_trainer.cli.parsing import READ_OPTIONS, Parser, config_from
+from ner_trainer.cli.printing import print_json, print_scores
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("gold", help="The right tags.")
+    parser.add_argument("predicted", help="The same sentences, with the tags to score.")
+    parser.add_flag("json", "Print the scores as JSON.")
+    parser.add_options(READ_OPTIONS)
+
+
+def run(arguments: Namespace) -> None:
+    config = config_from(arguments)
+    from ner_trainer.data.sentence import ReadOptions
+    from ner_trainer.inference.scoring import score_files
+
+    scores = score_files(arguments.gold, arguments.predicted, ReadOptions.of(config))
+    if arguments.json:
+        print_json(scores)
+    else:
+        print_scores(scores, "type")

@@ -1,0 +1,55 @@
+"""Raw text in, entities with character offsets out."""
+
+import os
+from collections.abc import Iterable
+from typing import Self, TypedDict, overload
+
+from ner_trainer.config import PathLike
+from ner_trainer.data.words import split_sentences
+from ner_trainer.errors import InputError
+from ner_trainer.inference.predictor import Predictor
+
+
+class Entity(TypedDict):
+    start: int
+    end: int
+    text: str
+    label: str
+    score: float
+
+
+class Tagger:
+    """Finds entities in texts of any length. `text[entity["start"]:entity["end"]]` is always the entity."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+
+    @classmethod
+    def from_pretrained(
+        cls, model: PathLike, *, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
+    ) -> Self:
+        """Load a folder or a hub model, on the GPU if there is one. Windows are as long as in training."""
+        return cls(Predictor(os.fspath(model), device, max_length, mixed_precision))
+
+    @overload
+    def __call__(self, text: str) -> list[Entity]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, text: Iterable[str]) -> list[list[Entity]]: ...
+    def __call__(self, text: str | Iterable[str]) -> list[Entity] | list[list[Entity]]:
+        """The entities of one text, or a list of them for each of several texts, which is faster."""
+        if isinstance(text, str):
+            return self([text])[0]
+        texts = list(text) if isinstance(text, Iterable) else [text]
+        if wrong := [type(item).__name__ for item in texts if not isinstance(item, str)]:
+            raise InputError(f"A Tagger takes a string or a list of strings, not {wrong[0]}.")
+        sentences = [(number, words) for number, item in enumerate(texts) for words in split_sentences(item)]
+        scores = self._predictor.score_words([[texts[n][start:end] for start, end in words] for n, words in sentences])
+        entities: list[list[Entity]] = [[] for _ in texts]
+        for (number, words), sentence_scores in zip(sentences, scores, strict=True):
+            for span, score in self._predictor.decoder.entities(sentence_scores):
+                start, end = words[span.start][0], words[span.end - 1][1]
+                found = Entity(
+                    start=start, end=end, text=texts[number][start:end], label=span.type, score=round(score, 4)
+                )
+                entities[number].append(found)
+        return entities

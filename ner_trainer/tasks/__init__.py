@@ -1,0 +1,1 @@
+"""What a model learns, behind the engine's `Task` protocol."""

@@ -1,0 +1,42 @@
+"""Entity-level precision, recall and F1, by seqeval."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import datasets
+import evaluate
+from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fscore_support
+
+Tags = list[list[str]]
+
+
+class EntityMetric(evaluate.Metric):  # type: ignore[misc]
+    """Shipped here because `evaluate.load` fetches and runs a script, and clusters are often closed."""
+
+    def _info(self) -> Any:
+        tags = datasets.List(datasets.Value("string"))
+        return evaluate.MetricInfo(
+            description="An entity counts when its type and both its ends are right.",
+            citation="Hiroki Nakayama, 2018. seqeval: A Python framework for sequence labeling evaluation.",
+            features=datasets.Features({"predictions": tags, "references": tags}),
+        )
+
+    def _compute(self, predictions: Tags, references: Tags) -> dict[str, Any]:
+        predictions, references = list(predictions), list(references)
+        types = sorted({entity[0] for tags in (references, predictions) for entity in get_entities(tags)})
+        overall = precision_recall_fscore_support(references, predictions, average="micro", zero_division=0)
+        by_type = precision_recall_fscore_support(references, predictions, zero_division=0)
+        per_type = {name: _named(*row) for name, *row in zip(types, *by_type, strict=True)}
+        return {**_named(*overall), "per_type": per_type}
+
+
+def score_tags(gold: Iterable[list[str]], predicted: Iterable[list[str]]) -> dict[str, Any]:
+    """Both in IOB2."""
+    scores: dict[str, Any] = EntityMetric(keep_in_memory=True).compute(
+        references=list(gold), predictions=list(predicted)
+    )
+    return scores
+
+
+def _named(precision: float, recall: float, f1: float, support: int) -> dict[str, float]:
+    return {"precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(support)}

@@ -1,0 +1,77 @@
+"""Named-entity recognition as the engine sees it."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForTokenClassification, PreTrainedModel
+
+from ner_trainer.config import TrainConfig
+from ner_trainer.console import counted, log
+from ner_trainer.data.corpus import count_entities
+from ner_trainer.data.tags import labels_for
+from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, load_weights, set_dropout
+from ner_trainer.engine.task import Examples, Scores
+from ner_trainer.errors import InputError
+from ner_trainer.tasks.ner.card import model_card
+from ner_trainer.tasks.ner.examples import NerExamples
+from ner_trainer.tasks.ner.model import FORMAT_VERSION, SETTINGS_KEY, load_ner_config, summed_loss, word_scores
+from ner_trainer.tasks.ner.windows import Windower
+
+
+class NerTask:
+    monitor = "f1"
+    loss = staticmethod(summed_loss)
+    predict = staticmethod(word_scores)
+
+    def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
+        self.types = sorted(count_entities(corpora["train"]))
+        if not self.types:
+            raise InputError("The training data has no entities: every tag is O. Check the file and its tag column.")
+        labels = labels_for(self.types)
+        self.base_model = str(config.model_name_or_path)
+        self.model_config = load_ner_config(self.base_model)
+        self.tokenizer = load_tokenizer(self.base_model)
+        self.max_length = choose_max_length(config.max_length, self.model_config, self.tokenizer)
+
+        self.model_config.id2label = dict(enumerate(labels))
+        self.model_config.label2id = {label: number for number, label in enumerate(labels)}
+        setattr(self.model_config, SETTINGS_KEY, {"format_version": FORMAT_VERSION, "max_length": self.max_length})
+        if config.dropout is not None:
+            set_dropout(self.model_config, config.dropout)
+
+        windower = Windower(self.tokenizer, self.max_length)
+        encoded = {split: NerExamples(split, corpus, windower, labels) for split, corpus in corpora.items()}
+        for examples in encoded.values():
+            _describe(examples)
+        self.word_counts = encoded["train"].word_counts
+        self.splits: dict[str, Examples] = dict(encoded)
+
+    def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
+        config = copy.deepcopy(self.model_config)
+        if pretrained:
+            return load_weights(AutoModelForTokenClassification, self.base_model, config)
+        model: PreTrainedModel = AutoModelForTokenClassification.from_config(config, dtype=torch.float32)
+        return model
+
+    def begin_step(self, batch: Sequence[int]) -> float:
+        return float(self.word_counts[list(batch)].sum())
+
+    def save_model(self, model: PreTrainedModel, folder: Path, scores: dict[str, Scores]) -> None:
+        model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        (folder / "README.md").write_text(model_card(self.base_model, self.types, scores), encoding="utf-8")
+
+
+def _describe(examples: NerExamples) -> None:
+    counts = count_entities(examples.corpus)
+    sentences, windows = len(examples.corpus), len(examples.sizes)
+    log.info(
+        f"{examples.name.capitalize()} data: {counted(sentences, 'sentence')}"
+        + (f" in {windows:,} windows" if windows > sentences else "")
+        + f", {counted(int(examples.sizes.sum()), 'subword')}; "
+        + (", ".join(f"{name} {count:,}" for name, count in sorted(counts.items())) or "no entities")
+    )
+    examples.warn_of_unknown_types()

@@ -1,0 +1,40 @@
+"""`train`: from options to a saved model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from ner_trainer.config import TrainConfig
+from ner_trainer.console import showing_messages
+from ner_trainer.data.splits import load_splits
+from ner_trainer.engine.assembly import survey_hardware
+from ner_trainer.engine.output import OutputFolder
+from ner_trainer.engine.rendezvous import join_cluster
+from ner_trainer.engine.run import run
+from ner_trainer.tasks.ner.task import NerTask
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    model_dir: Path
+    metrics: dict[str, Any]  # as in metrics.json
+    is_main_process: bool  # only rank 0 is sure to see `model_dir`
+
+
+def train(
+    config: TrainConfig,
+    *,
+    train_dataset: Dataset | None = None,
+    validation_dataset: Dataset | None = None,
+    test_dataset: Dataset | None = None,
+) -> TrainResult:
+    """Train, or go on with the same run if `output_dir` holds it. Under a launcher, call this on every process."""
+    in_memory = {"train": train_dataset, "validation": validation_dataset, "test": test_dataset}
+    given = {split: dataset for split, dataset in in_memory.items() if dataset is not None}
+    with showing_messages(), join_cluster(config.use_cpu, config.ddp_timeout) as cluster:
+        target = survey_hardware(config, cluster)
+        task = cluster.local_main_first(lambda: NerTask(config, load_splits(config, given)))
+        metrics = run(task, config, cluster, target)
+    return TrainResult(OutputFolder(config).model, metrics, cluster.is_main)
