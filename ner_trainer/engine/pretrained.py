@@ -59,9 +59,6 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
             raise ValueError("it has no fast version, which is needed to map subwords to words")
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ValueError("its vocabulary is missing")
-        if getattr(tokenizer, "add_prefix_space", None) is False:
-            # Byte-level tokenizers would otherwise read each word as the tail of the one before.
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, add_prefix_space=True)
     return tokenizer
 
 

@@ -50,11 +50,10 @@ class Predictor:
         """No sentence may be empty."""
         by_sentence = list(self.windower(sentences)) if sentences else []
         windows = [window for sentence in by_sentence for window in sentence]
-        pad_id = self.windower.tokenizer.pad_token_id or 0
 
         def predict(micro_batch: MicroBatch) -> list[WordScores]:
             input_ids, _, word_starts = zip(*(windows[index] for index in micro_batch.examples), strict=True)
-            return self._run(collate_windows(input_ids, word_starts, micro_batch, pad_id))
+            return self._run(collate_windows(input_ids, word_starts, micro_batch, self.windower.pad_id))
 
         sizes = np.array([len(window.input_ids) for window in windows], dtype=np.int64)
         found = predict_examples(predict, range(len(windows)), sizes, self.budget, self.device)

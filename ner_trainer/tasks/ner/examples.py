@@ -14,7 +14,7 @@ from datasets import Dataset
 
 from ner_trainer.console import log
 from ner_trainer.data.corpus import column, content_hash, count_entities
-from ner_trainer.engine.batching import MicroBatch
+from ner_trainer.engine.batching import MicroBatch, Sizes
 from ner_trainer.engine.task import Inputs, Scores
 from ner_trainer.tasks.ner.decoding import Decoder
 from ner_trainer.tasks.ner.metric import score_tags
@@ -31,7 +31,7 @@ FEATURES = datasets.Features(
 class NerExamples:
     def __init__(self, name: str, corpus: Dataset, windower: Windower, labels: list[str]) -> None:
         self.name, self.corpus, self.decoder = name, corpus, Decoder(labels)
-        self.pad_id: int = windower.tokenizer.pad_token_id or 0  # GPT-2 has none, and padding is masked
+        self.pad_id = windower.pad_id
         self.content_hash = content_hash(corpus)
         self.windows = _encode(corpus, self.content_hash, windower, labels).with_format("arrow")
         self.sizes = self._lengths("input_ids")
@@ -68,8 +68,8 @@ class NerExamples:
                 "They count as missed."
             )
 
-    def _lengths(self, name: str) -> Any:
-        return pc.list_value_length(self.windows.data.column(name)).to_numpy().astype(np.int64)
+    def _lengths(self, name: str) -> Sizes:
+        return np.asarray(pc.list_value_length(self.windows.data.column(name)), dtype=np.int64)
 
 
 def _encode(corpus: Dataset, corpus_hash: str, windower: Windower, labels: list[str]) -> Dataset:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -24,13 +23,18 @@ class Window(NamedTuple):
     word_starts: list[int]  # where in input_ids each owned word begins
 
 
-@dataclass(frozen=True)
 class Windower:
-    tokenizer: PreTrainedTokenizerBase
-    max_length: int
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int) -> None:
+        self.tokenizer, self.max_length = tokenizer, max_length
+        self.pad_id: int = tokenizer.pad_token_id or 0  # GPT-2 has none, and padding is masked
+        probe = tokenizer(["a", "b"], is_split_into_words=True)
+        inside = [place for place, word in enumerate(probe.word_ids()) if word is not None]
+        self.prefix, self.suffix = probe["input_ids"][: inside[0]], probe["input_ids"][inside[-1] + 1 :]
+        # Byte-level tokenizers need the spaces between words, or they read each as the tail of the one before.
+        self.space = "" if probe["input_ids"] == tokenizer("a b")["input_ids"] else " "
 
     def __call__(self, sentences: Sequence[Sequence[str]]) -> Iterator[list[Window]]:
-        prefix, suffix = self._special_tokens()
+        prefix, suffix = self.prefix, self.suffix
         capacity = self.max_length - len(prefix) - len(suffix)
         for pieces in self._subwords(sentences):
             ids = [piece for word in pieces for piece in word]
@@ -46,7 +50,7 @@ class Windower:
     def _subwords(self, sentences: Sequence[Sequence[str]]) -> Iterator[list[list[int]]]:
         # A word such as "[SEP]" or "<pad>" is text like any other.
         encoded = self.tokenizer(
-            [list(words) for words in sentences],
+            [[words[0], *(self.space + word for word in words[1:])] for words in sentences],
             is_split_into_words=True,
             add_special_tokens=False,
             split_special_tokens=True,
@@ -60,11 +64,6 @@ class Windower:
                 if word is not None:
                     pieces[word].append(piece)
             yield [word or [stand_in] for word in pieces]
-
-    def _special_tokens(self) -> tuple[list[int], list[int]]:
-        probe = self.tokenizer(["a"], is_split_into_words=True)
-        inside = [place for place, word in enumerate(probe.word_ids()) if word is not None]
-        return probe["input_ids"][: inside[0]], probe["input_ids"][inside[-1] + 1 :]
 
 
 def place_windows(length: int, capacity: int) -> Iterator[tuple[int, int, int]]:
