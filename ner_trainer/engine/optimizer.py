@@ -9,6 +9,9 @@ from transformers import get_scheduler
 from ner_trainer.config import TrainConfig
 
 OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+# BERT's own epsilon. With torch's 1e-8, Adam blows the rounding noise in gradients that should be zero (attention's
+# key biases) up to whole steps, and those weights then depend on how the batch was cut.
+SETTINGS: dict[str, dict[str, Any]] = {"adamw": {"eps": 1e-6, "fused": True}, "sgd": {}}
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 
 
@@ -19,7 +22,7 @@ def optimizer_arguments(parameters: Iterable[torch.nn.Parameter], config: TrainC
         {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
     # The rate is set before each step.
-    return {"params": [group for group in groups if group["params"]], "lr": 0.0, "fused": True}
+    return {"params": [group for group in groups if group["params"]], "lr": 0.0, **SETTINGS[config.optim]}
 
 
 def learning_rate_schedule(config: TrainConfig, total_steps: int) -> Callable[[int], float]:
