@@ -80,6 +80,9 @@ class TrainConfig:
     checkpoint_dir: PathLike | None = option(None, "output", "Where checkpoints go. Default: output_dir/checkpoints.")
     checkpointing_minutes: float = option(10.0, "output", "Save a checkpoint this often; 0 turns that off.", least=0)
     checkpointing_steps: int | None = option(None, "output", "Also save a checkpoint every N steps.", least=1)
+    report_to: str = option(
+        "auto", "output", "Accelerate's trackers, comma-separated, or none; auto: mlflow inside Azure ML or Databricks."
+    )
     save_total_limit: int = option(2, "output", "How many checkpoints to keep.", least=1)
 
     max_tokens: int | Literal["auto"] = option(

@@ -15,6 +15,7 @@ COMMANDS = {
     "evaluate": "Score a model on a labelled file.",
     "score": "Score one tagged file against another.",
     "predict": "Find the entities in raw text.",
+    "plan": "Forecast the memory that a run needs on a GPU or an Azure VM size.",
 }
 
 

@@ -7,11 +7,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.engine.task import Task
+from ner_trainer.engine.task import Workload
 from ner_trainer.errors import InputError
 
 
-def build_trainable(task: Task, config: TrainConfig, *, pretrained: bool = True) -> PreTrainedModel:
+def build_trainable(task: Workload, config: TrainConfig, *, pretrained: bool = True) -> PreTrainedModel:
     torch.default_generator.manual_seed(config.seed)  # new weights are the same on every rank and in every build
     model = task.build_model(pretrained=pretrained)
     if config.lora_rank:

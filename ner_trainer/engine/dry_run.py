@@ -20,7 +20,7 @@ from ner_trainer.engine.adapters import build_trainable
 from ner_trainer.engine.batching import MicroBatch
 from ner_trainer.engine.precision import autocast
 from ner_trainer.engine.pretrained import quiet_transformers
-from ner_trainer.engine.task import Task
+from ner_trainer.engine.task import Workload
 from ner_trainer.errors import first_line
 
 # Floats kept for each token, layer and hidden unit in a plain transformer.
@@ -28,7 +28,7 @@ RULE_OF_THUMB = 24
 
 
 class DryRun:
-    def __init__(self, task: Task, config: TrainConfig, device_type: str, precision: Precision) -> None:
+    def __init__(self, task: Workload, config: TrainConfig, device_type: str, precision: Precision) -> None:
         self.task, self.on_gpu, self.precision = task, device_type == "cuda", precision
         with quiet_transformers(), torch.device("meta"), no_init_weights():
             self.model = build_trainable(task, config, pretrained=False).train()

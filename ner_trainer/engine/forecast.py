@@ -10,7 +10,7 @@ from ner_trainer.engine.batching import GlobalBatches, Layout, MicroBatch, split
 from ner_trainer.engine.dry_run import DryRun
 from ner_trainer.engine.optimizer import MOMENTS
 from ner_trainer.engine.sharding import DEEPSPEED_BUCKET, layers_of
-from ner_trainer.engine.task import Task
+from ner_trainer.engine.task import Workload
 
 # More tokens at once than these buy no speed.
 MOST_TOKENS = {"cpu": 4096, "cuda": 32768}
@@ -59,7 +59,7 @@ class Forecast:
 
 
 class Forecaster:
-    def __init__(self, task: Task, config: TrainConfig, target: Target) -> None:
+    def __init__(self, task: Workload, config: TrainConfig, target: Target) -> None:
         self.task, self.config, self.target = task, config, target
         self.layout = choose_layout(config, task.max_length, target.device_type)
         self.dry_run = DryRun(task, config, target.device_type, target.precision)

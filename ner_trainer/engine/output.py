@@ -66,8 +66,10 @@ class OutputFolder:
                 identity = {**identity, "batch_size": earlier["batch_size"]}  # multiplied once, at the first start
             if differences := _differences(earlier, identity):
                 raise self._refusal(f"{place} holds another run: {'; '.join(differences)}")
-        strangers = [path for path in (self.model, self.metrics, self.options) if _has_content(path)]
-        if strangers and not self.record.exists():
+        strangers = [path for path in (self.model, self.metrics, self.options, self.record) if _has_content(path)]
+        # A record that is there but unreadable is ours, torn by a kill.
+        record = read_json(self.record)
+        if strangers and not (self.record.exists() if record is None else "identity" in record):
             raise self._refusal(f"{strangers[0]} exists and is not from a run of ner_trainer")
         return identity
 

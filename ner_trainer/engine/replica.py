@@ -100,11 +100,14 @@ class Replica:
 
     @property
     def scaler_state(self) -> dict[str, Any] | None:
-        return self.accelerator.scaler.state_dict() if self.accelerator.scaler else None
+        state = self.accelerator.scaler.state_dict() if self.accelerator.scaler else None
+        return {"scale": state["scale"], "good_steps": state["_growth_tracker"]} if state else None
 
     def load_scaler_state(self, state: dict[str, Any]) -> None:
-        if self.accelerator.scaler:
-            self.accelerator.scaler.load_state_dict(state)
+        if scaler := self.accelerator.scaler:
+            scaler.load_state_dict(
+                {**scaler.state_dict(), "scale": state["scale"], "_growth_tracker": state["good_steps"]}
+            )
 
     def close(self) -> None:
         """Let go of whatever would outlive the run."""

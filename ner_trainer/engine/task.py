@@ -1,6 +1,6 @@
 """What a task gives the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,31 +15,45 @@ Inputs = dict[str, Tensor]
 Scores = dict[str, Any]
 
 
-class Examples(Protocol):
-    """One split, encoded."""
-
+class Batchable(Protocol):
     sizes: NDArray[np.int64]  # each example's subwords
-    content_hash: str  # a resume is refused when this has changed
 
     def collate(self, micro_batch: MicroBatch) -> Inputs: ...
+
+
+class Examples(Batchable, Protocol):
+    """One split, encoded."""
+
+    content_hash: str  # a resume is refused when this has changed
 
     def score(self, predictions: Sequence[Any]) -> Scores:
         """Score one prediction an example, in the examples' order."""
 
 
-class Task(Protocol):
-    splits: dict[str, Examples]  # "train", and perhaps "validation" and "test"
+class Workload(Protocol):
+    """As much of a task as a memory forecast needs."""
+
     max_length: int
-    monitor: str  # the key of the score that chooses the best model; higher is better
+
+    @property
+    def splits(self) -> Mapping[str, Batchable]: ...
 
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
-        """A float32 model on the CPU. Without `pretrained` it is built from the config alone, to forecast memory."""
-
-    def begin_step(self, batch: Sequence[int]) -> float:
-        """See the whole global batch before any micro-batch runs, and return what its summed loss is divided by."""
+        """A float32 model on the CPU. Without `pretrained` it is built from the config alone."""
 
     def loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
         """The micro-batch's loss as a sum, never a mean, so that no way of cutting the batch can change it."""
+
+
+class Task(Workload, Protocol):
+    monitor: str  # the key of the score that chooses the best model; higher is better
+
+    @property
+    def splits(self) -> Mapping[str, Examples]:
+        """Under "train", and perhaps "validation" and "test"."""
+
+    def begin_step(self, batch: Sequence[int]) -> float:
+        """See the whole global batch before any micro-batch runs, and return what its summed loss is divided by."""
 
     def predict(self, model: PreTrainedModel, inputs: Inputs) -> list[Any]:
         """One prediction an example, on the CPU, in the micro-batch's order."""

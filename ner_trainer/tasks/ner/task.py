@@ -13,7 +13,7 @@ from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities
 from ner_trainer.data.tags import labels_for
 from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, load_weights, set_dropout
-from ner_trainer.engine.task import Examples, Scores
+from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
 from ner_trainer.tasks.ner.card import model_card
 from ner_trainer.tasks.ner.examples import NerExamples
@@ -43,11 +43,9 @@ class NerTask:
             set_dropout(self.model_config, config.dropout)
 
         windower = Windower(self.tokenizer, self.max_length)
-        encoded = {split: NerExamples(split, corpus, windower, labels) for split, corpus in corpora.items()}
-        for examples in encoded.values():
+        self.splits = {split: NerExamples(split, corpus, windower, labels) for split, corpus in corpora.items()}
+        for examples in self.splits.values():
             _describe(examples)
-        self.word_counts = encoded["train"].word_counts
-        self.splits: dict[str, Examples] = dict(encoded)
 
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
         config = copy.deepcopy(self.model_config)
@@ -57,7 +55,7 @@ class NerTask:
         return model
 
     def begin_step(self, batch: Sequence[int]) -> float:
-        return float(self.word_counts[list(batch)].sum())
+        return float(self.splits["train"].word_counts[list(batch)].sum())
 
     def save_model(self, model: PreTrainedModel, folder: Path, scores: dict[str, Scores]) -> None:
         model.save_pretrained(folder)

@@ -1,0 +1,1 @@
+"""Azure ML: VM sizes, generated jobs, local rehearsal and submission."""

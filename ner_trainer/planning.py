@@ -1,0 +1,96 @@
+"""Whether a run fits its GPUs, and if not, the cheapest change that makes it fit. No GPU and no weights are needed."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from typing import Any
+
+from ner_trainer.config import Sharding, TrainConfig
+from ner_trainer.console import gib, log
+from ner_trainer.data.splits import load_splits
+from ner_trainer.engine.batching import Sizes
+from ner_trainer.engine.forecast import Forecast, Forecaster, Target
+from ner_trainer.engine.precision import choose_precision, gpu_precision
+from ner_trainer.engine.sharding import choose_sharding
+from ner_trainer.errors import InputError, require_extra
+from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
+
+USABLE_SHARE = 0.92  # of a GPU's nominal memory, after error correction and the driver: a "16 GB" T4 shows 14.7 GiB
+LORA_RANK = 16
+SHORT_WINDOW = 128
+
+
+@dataclass(frozen=True)
+class Plan:
+    forecast: Forecast
+    target: Target
+    change: dict[str, Any]  # options that make it fit; empty if it fits already, or if nothing does
+    advice: str
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "fits": self.forecast.fits,
+            "peak_bytes": self.forecast.breakdown.total,
+            "available_bytes": self.target.memory,
+            "max_tokens": self.forecast.max_tokens,
+            "breakdown": asdict(self.forecast.breakdown),
+            "world_size": self.target.world_size,
+            "mixed_precision": self.target.precision,
+            "sharding": self.target.sharding,
+            "change": self.change,
+            "advice": self.advice,
+        }
+
+
+def plan(config: TrainConfig, gib_per_gpu: float, capability: float, world_size: int) -> Plan:
+    if config.lora_rank:
+        require_extra("peft", "lora", "--lora_rank")
+    precision = choose_precision(config.mixed_precision, gpu_precision(capability), on_gpu=True)
+    sharding = choose_sharding(config.sharding, world_size)
+    target = Target("cuda", int(USABLE_SHARE * gib_per_gpu * 2**30), precision, world_size, sharding)
+    sizes = None
+    if config.train_file or config.dataset_name:
+        sizes = measure_sizes(config, load_splits(config, {})["train"])
+    else:
+        log.info("With no training data to measure, every example is taken to be --max_length long.")
+    workload = NerOutline(config, sizes)
+    forecast = Forecaster(workload, config, target).best()
+    if forecast.fits:
+        return Plan(forecast, target, {}, "It fits.")
+    for change in _changes(config, target, workload.max_length):
+        if changed := _forecast_if_it_fits(replace(config, **change), sizes, target):
+            flags = " ".join(f"--{name} {str(value).lower()}" for name, value in change.items())
+            advice = f"It does not fit. With {flags} it does, at {gib(changed.breakdown.total)}."
+            return Plan(forecast, target, change, advice)
+    return Plan(forecast, target, {}, "It does not fit with any setting. Use more or larger GPUs, or a smaller model.")
+
+
+def _changes(config: TrainConfig, target: Target, max_length: int) -> Iterator[dict[str, Any]]:
+    """The cheapest first: those that only cost time come before those that change what is learnt."""
+    learning = [{}, {"max_length": SHORT_WINDOW}] if max_length > SHORT_WINDOW else [{}]
+    if not config.lora_rank:
+        learning += [{**change, "lora_rank": LORA_RANK} for change in learning]
+    shardings: list[Sharding] = [target.sharding]
+    if target.world_size > 1:
+        shardings += [mode for mode in ("optimizer", "fsdp") if mode != target.sharding]
+    budget = {} if config.max_tokens == "auto" else {"max_tokens": "auto"}
+    for learnt, recompute, sharding in product(learning, (False, True), shardings):
+        change: dict[str, Any] = {**budget, **learnt}
+        if sharding != target.sharding:
+            change["sharding"] = sharding
+        if recompute and not config.gradient_checkpointing:
+            change["gradient_checkpointing"] = True
+        if change:
+            yield change
+
+
+def _forecast_if_it_fits(config: TrainConfig, sizes: Sizes | None, target: Target) -> Forecast | None:
+    target = replace(target, sharding=choose_sharding(config.sharding, target.world_size))
+    try:
+        forecaster = Forecaster(NerOutline(config, sizes), config, target)
+    except (InputError, ImportError):  # this model has no gradient checkpointing, or peft is not installed
+        return None
+    if forecaster.with_runtime().total > target.memory:  # spares the dry run
+        return None
+    forecast = forecaster.best()
+    return forecast if forecast.fits else None

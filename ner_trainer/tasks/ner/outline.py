@@ -1,0 +1,54 @@
+"""Enough of the NER task to forecast its memory: a model's config, and how long the sentences are."""
+
+import numpy as np
+import torch
+from datasets import Dataset
+from transformers import AutoModelForTokenClassification, PreTrainedModel
+
+from ner_trainer.config import TrainConfig
+from ner_trainer.console import log
+from ner_trainer.data.corpus import column
+from ner_trainer.engine.batching import MicroBatch, Sizes
+from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, set_dropout
+from ner_trainer.engine.task import Inputs
+from ner_trainer.errors import InputError
+from ner_trainer.tasks.ner.model import load_ner_config, summed_loss
+from ner_trainer.tasks.ner.task import NerTask
+from ner_trainer.tasks.ner.windows import collate_windows
+
+SUBWORDS_PER_WORD = 2  # on the safe side: English news has about 1.3, and tweets 1.8
+LABELS = 9
+EXAMPLES = 10_000
+
+
+class NerOutline:
+    loss = staticmethod(summed_loss)
+
+    def __init__(self, config: TrainConfig, sizes: Sizes | None) -> None:
+        """`sizes` is from `measure_sizes`. Without it, every window is taken to be full."""
+        self.model_config = load_ner_config(str(config.model_name_or_path))
+        self.model_config.num_labels = LABELS
+        if config.dropout is not None:
+            set_dropout(self.model_config, config.dropout)
+        self.max_length = choose_max_length(config.max_length, self.model_config, None)
+        self.sizes = np.full(EXAMPLES, self.max_length) if sizes is None else sizes.clip(max=self.max_length)
+        self.splits = {"train": self}
+
+    def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
+        model: PreTrainedModel = AutoModelForTokenClassification.from_config(self.model_config, dtype=torch.float32)
+        return model
+
+    def collate(self, micro_batch: MicroBatch) -> Inputs:
+        slots = [np.arange(size) for size in self.sizes[micro_batch.examples]]
+        inputs = collate_windows(slots, slots, micro_batch, pad_id=0)
+        return {**inputs, "labels": torch.zeros_like(inputs["word_slots"])}
+
+
+def measure_sizes(config: TrainConfig, corpus: Dataset) -> Sizes:
+    load_ner_config(str(config.model_name_or_path))  # so that an unknown model is not taken for a missing tokenizer
+    try:
+        load_tokenizer(str(config.model_name_or_path))
+    except InputError:
+        log.warning("The model's tokenizer cannot be loaded, so lengths are estimated from the counts of words.")
+        return SUBWORDS_PER_WORD * np.array([len(words) for words in column(corpus, "tokens")], dtype=np.int64)
+    return NerTask(config, {"train": corpus}).splits["train"].sizes
