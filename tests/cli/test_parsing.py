@@ -1,0 +1,57 @@
+import re
+
+import pytest
+
+from ner_trainer import InputError, TrainConfig
+from ner_trainer.cli import COMMANDS, main
+from ner_trainer.cli.parsing import Parser, config_from
+
+
+def parse(*arguments):
+    parser = Parser()
+    parser.add_train_options()
+    return config_from(parser.parse([str(argument) for argument in arguments]))
+
+
+def test_dashes_aliases_and_booleans():
+    found = parse("--data-dir", "a-b.csv", "--epochs=2", "--use_cpu", "--packing", "False", "--max-tokens", "64")
+    assert found == TrainConfig(train_file="a-b.csv", num_train_epochs=2, use_cpu=True, packing=False, max_tokens=64)
+
+
+@pytest.mark.parametrize("text", ["null", "007", "a: b", "true", "$HOME; ls"])
+def test_text_stays_text(text):
+    assert parse("--train_file", text).train_file == text
+
+
+def test_flags_override_a_config_file_wherever_they_stand(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text("learning-rate: 1e-4\nepochs: 5\nmixed_precision: no\nseed: 1\ndropout: null\npacking: false\n")
+    expected = TrainConfig(learning_rate=1e-4, num_train_epochs=5, mixed_precision="no", seed=2, packing=False)
+    assert parse("--seed", 2, "--config", path) == parse("--config", path, "--seed", 2) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seed: 1\nbatchsize: 2", "line 2: there is no option batchsize. Did you mean batch_size?"),
+        ("seed: [1, 2]", "line 1: seed takes one value"),
+        ("- seed", "not a list of options"),
+        ("seed: 'open", "Cannot read the config file"),
+    ],
+)
+def test_a_bad_config_file_is_explained(tmp_path, content, message):
+    (tmp_path / "run.yaml").write_text(content)
+    with pytest.raises(InputError, match=re.escape(message)):
+        parse("--config", tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"ner-trainer {command}" in capsys.readouterr().out
+
+
+def test_an_unknown_command_lists_the_known_ones(capsys):
+    assert main(["trian"]) == 2
+    assert "train, evaluate" in capsys.readouterr().err

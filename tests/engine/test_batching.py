@@ -1,0 +1,65 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ner_trainer.engine.batching import GlobalBatches, Layout, MicroBatch, split_into_shares
+from ner_trainer.engine.budget import TokenBudget
+
+seeded = settings(derandomize=True, deadline=None, database=None)
+sizes_lists = st.lists(st.integers(1, 200), max_size=60).map(lambda sizes: np.array(sizes, dtype=np.int64))
+
+
+def test_an_epoch_has_each_example_once_and_depends_on_the_seed_alone():
+    batches = GlobalBatches(10, 4, seed=1)
+    first, second = [batches[step] for step in range(3)], [batches[step] for step in range(3, 6)]
+    assert [len(batch) for batch in first] == [4, 4, 2]
+    assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(10))
+    assert first != second
+    assert GlobalBatches(10, 4, seed=1)[4] == second[1] != GlobalBatches(10, 4, seed=2)[4]
+
+
+@seeded
+@given(sizes_lists, st.integers(1, 9))
+def test_shares_hold_each_example_once_and_differ_by_one_example_at_most(sizes, world_size):
+    shares = split_into_shares(range(len(sizes)), sizes, world_size)
+    assert sorted(index for share in shares for index in share) == list(range(len(sizes)))
+    loads = [sizes[share].sum() for share in shares]
+    assert max(loads) - min(loads) <= sizes.max(initial=0)
+
+
+@seeded
+@given(sizes_lists, st.integers(1, 2000), st.booleans(), st.sampled_from([1, 8]))
+def test_micro_batches_hold_each_example_once_within_the_budget(sizes, max_tokens, packing, multiple):
+    micro_batches = Layout(packing, multiple).cut(range(len(sizes)), sizes, max_tokens)
+    assert sorted(index for found in micro_batches for index in found.examples) == list(range(len(sizes)))
+    for found in micro_batches:
+        assert found.slots <= max_tokens or len(found.examples) == 1
+        assert found.length % multiple == 0
+        assert all(sizes[row].sum() <= found.length and (packing or len(row) == 1) for row in found.rows)
+
+
+def test_packing_wastes_few_slots():
+    sizes = np.random.RandomState(0).gamma(3, 9, 3200).astype(np.int64) + 3
+    batches = GlobalBatches(len(sizes), 32, seed=0)
+
+    def slots_a_token(layout):
+        return sum(found.slots for step in range(100) for found in layout.cut(batches[step], sizes, 4096)) / sizes.sum()
+
+    assert slots_a_token(Layout(packing=True)) < 1.06
+    assert slots_a_token(Layout()) > 2
+
+
+def test_only_what_is_well_within_experience_is_safe():
+    def shaped(rows, length):
+        return MicroBatch([[row] for row in range(rows)], length)
+
+    budget = TokenBudget(4096)
+    assert not budget.is_safe(shaped(1, 8))
+    budget.note_fitted(shaped(10, 100))
+    assert budget.is_safe(shaped(8, 100))
+    assert not budget.is_safe(shaped(10, 100))
+    assert not budget.is_safe(shaped(2, 400))  # fewer slots, but a larger attention matrix
+    assert budget.shrink(shaped(10, 100))
+    assert budget.max_tokens == 500
+    assert not budget.is_safe(shaped(1, 8))
+    assert not budget.shrink(shaped(1, 100))

@@ -1,0 +1,98 @@
+"""The promise: processes, token budgets and packing change the time, and nothing else."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+
+from ner_trainer.engine.replica import Replica
+from tests.support.faults import around_loss, before_each_step
+from tests.support.ranks import outcomes_on, train_on, train_with
+from tests.support.sample import SAMPLE
+from tests.support.weights import PLAIN_SGD, TOLERANCE, assert_same_training, distance, reference_weights
+
+
+@pytest.mark.parametrize("max_tokens", [64, 4096])
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_unclipped_sgd_matches_an_independent_loop(options, world_size, max_tokens):
+    options |= PLAIN_SGD | {"max_tokens": max_tokens}
+    result = train_on(world_size, options)
+    assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
+
+
+@pytest.mark.parametrize(
+    "change", [{"packing": False}, {"pad_to_max_length": True, "max_length": 64}, {"gradient_checkpointing": True}]
+)
+def test_other_hardware_options_match_it_too(options, change):
+    options |= PLAIN_SGD | change | {"max_grad_norm": 0.5, "max_tokens": 256}
+    assert_same_training(train_on(1, options).model_dir, reference_weights(options), options["model_name_or_path"])
+
+
+def test_adamw_gives_the_same_weights_and_scores(options, trained_model, tmp_path):
+    options |= {"model_name_or_path": trained_model, "num_train_epochs": 3, "learning_rate": 3e-3}
+    # 50 sentences leave a last batch of 2.
+    options |= {"train_file": SAMPLE / "validation.csv", "validation_file": SAMPLE / "validation.csv"}
+    options |= {"test_file": SAMPLE / "test.csv"}
+    alone = train_on(1, options)
+    assert alone.metrics["validation"]["f1"] > 0
+    for world_size, max_tokens in [(1, 64), (2, 4096), (3, 64)]:
+        found = train_on(world_size, options | {"max_tokens": max_tokens, "output_dir": tmp_path / str(world_size)})
+        assert_same_training(found.model_dir, alone.model_dir, options["model_name_or_path"])
+        assert found.metrics["validation"] == alone.metrics["validation"]
+        assert found.metrics["test"] == alone.metrics["test"]
+
+
+def train_counting_flushes(options):
+    flushes, flush = [], Replica.flush
+    Replica.flush = lambda replica: flushes.append(flush(replica))
+    return train_with(options), len(flushes)
+
+
+def test_ranks_may_mix_the_usual_and_the_guarded_path(options):
+    options |= PLAIN_SGD | {"num_train_epochs": 4, "max_tokens": 128}
+    (result, first), (_, second) = outcomes_on(2, train_counting_flushes, options)
+    assert 2 <= first < second < result.metrics["train"]["steps"]  # rank 1 also has the empty shares
+    assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
+
+
+def overflow_on_rank_1(at_step):
+    # A low scale to start from, so that this is the only overflow.
+    before_each_step(lambda loop: loop.state.step or loop.replica.load_scaler_state({"scale": 1024, "good_steps": 0}))
+    around_loss(lambda step, loss, model, inputs: loss(model, inputs) * (1e6 if step == at_step else 1), rank=1)
+
+
+@pytest.mark.parametrize("sharding", ["none", "optimizer", "fsdp"])
+def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(options, sharding):
+    options |= PLAIN_SGD | {"mixed_precision": "fp16", "sharding": sharding, "learning_rate": 0.02}
+    result = train_on(2, options, partial(overflow_on_rank_1, 1))
+    expected = reference_weights(options, skipped_steps=[1])
+    assert_same_training(result.model_dir, expected, options["model_name_or_path"])
+    assert distance(result.model_dir, reference_weights(options)) > 10 * TOLERANCE
+
+
+def test_a_launch_configs_accumulation_cannot_scale_the_gradient(options, monkeypatch, caplog):
+    monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
+    options |= PLAIN_SGD
+    assert_same_training(train_on(1, options).model_dir, reference_weights(options), options["model_name_or_path"])
+    assert "gradient_accumulation_steps has no effect" in caplog.text
+
+
+def train_twice_in_own_group(options):
+    address = f"tcp://127.0.0.1:{os.environ['TEST_PORT']}"
+    torch.distributed.init_process_group("gloo", address, rank=int(os.environ["TEST_RANK"]), world_size=2)
+    first = train_with(options)
+    second = train_with(options | {"mixed_precision": "bf16", "output_dir": options["output_dir"] / "again"})
+    total = torch.ones(1)
+    torch.distributed.all_reduce(total)
+    return first, second, int(total)
+
+
+def test_an_existing_group_is_adopted_and_left_open(options):
+    options |= PLAIN_SGD
+    (first, second, total), _ = outcomes_on(
+        2, train_twice_in_own_group, options, variables=lambda rank, _, port: {"TEST_RANK": rank, "TEST_PORT": port}
+    )
+    assert total == first.metrics["train"]["world_size"] == second.metrics["train"]["world_size"] == 2
+    assert_same_training(first.model_dir, reference_weights(options), options["model_name_or_path"])
+    assert 0 < distance(first.model_dir, second.model_dir) < 0.02

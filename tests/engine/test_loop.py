@@ -1,0 +1,88 @@
+import json
+
+import pytest
+
+from ner_trainer import TrainConfig, read_corpus
+from ner_trainer.engine.checkpoints import list_checkpoints
+from ner_trainer.engine.optimizer import learning_rate_schedule
+from ner_trainer.errors import InputError, TrainingError
+from ner_trainer.inference.predictor import Predictor
+from ner_trainer.tasks.ner.examples import NerExamples
+from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
+from tests.support.sample import SAMPLE
+from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
+
+
+def test_the_rate_warms_up_and_decays():
+    rate = learning_rate_schedule(TrainConfig(learning_rate=1.0), total_steps=100)
+    assert [rate(step) for step in (0, 5, 10, 55, 100)] == [0, 0.5, 1, 0.5, 0]
+
+
+@pytest.mark.parametrize(("change", "steps"), [({}, 6), ({"num_train_epochs": 0.5}, 2), ({"max_train_steps": 7}, 7)])
+def test_metrics_describe_the_run(options, change, steps):
+    result = train_on(1, options | change)
+    assert json.loads((options["output_dir"] / "metrics.json").read_text()) == result.metrics
+    found = result.metrics["train"]
+    assert found.pop("tokens_per_second") > 0
+    assert found.pop("peak_memory_bytes") > 2**26
+    expected = {"world_size": 1, "peak_memory_kind": "resident", "oom_recoveries": 0, "resumed_from_step": 0}
+    assert found == {"steps": steps, **expected}
+
+
+def test_early_stopping_keeps_the_best_model_and_tests_it(options, monkeypatch):
+    scripted, score = iter([0.1, 0.5, 0.4, 0.3]), NerExamples.score
+    monkeypatch.setattr(
+        NerExamples,
+        "score",
+        lambda self, found: score(self, found) | ({"f1": next(scripted)} if self.name == "validation" else {}),
+    )
+    options |= PLAIN_SGD | {"validation_file": SAMPLE / "validation.csv", "test_file": SAMPLE / "test.csv"}
+    result = train_on(1, options | {"num_train_epochs": 20, "early_stopping_patience": 2})
+    assert result.metrics["train"]["steps"] == 12
+    assert result.metrics["validation"]["f1"] == 0.5
+    assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
+    assert [checkpoint.step for checkpoint in list_checkpoints(options["output_dir"] / "checkpoints")] == [6, 3]
+
+
+def test_the_test_scores_are_those_of_the_saved_model(options, trained_model, monkeypatch):
+    scripted, score = iter([0.9, 0.1]), NerExamples.score
+    monkeypatch.setattr(
+        NerExamples,
+        "score",
+        lambda self, found: score(self, found) | ({"f1": next(scripted)} if self.name == "validation" else {}),
+    )
+    options |= {"model_name_or_path": trained_model, "validation_file": SAMPLE / "test.csv"}
+    result = train_on(1, options | {"test_file": SAMPLE / "train.csv", "learning_rate": 0.02})
+    saved = Predictor(str(result.model_dir), mixed_precision="no").evaluate(read_corpus(SAMPLE / "train.csv"))
+    assert 0 < saved["f1"] < 1
+    assert result.metrics["test"] == saved
+
+
+def test_validation_runs_every_n_steps_and_at_the_end(options, caplog):
+    caplog.set_level("INFO", "ner_trainer")
+    train_on(1, options | {"validation_file": SAMPLE / "validation.csv", "eval_steps": 4})
+    assert [line.split(":")[0][-6:] for line in caplog.messages if "Validation f1" in line] == ["step 4", "step 6"]
+
+
+def test_a_loss_that_stays_not_finite_stops_every_rank(options):
+    errors = outcomes_on(2, train_with, options | PLAIN_SGD | {"learning_rate": 1e30, "num_train_epochs": 50})
+    assert all(
+        isinstance(error, TrainingError) and "--learning_rate 1e+30 is too high" in str(error) for error in errors
+    )
+    assert [error.is_echo for error in errors] == [False, True]
+
+
+def test_a_model_that_finds_nothing_is_warned_of(options, caplog):
+    train_on(1, options | {"validation_file": SAMPLE / "validation.csv", "num_train_epochs": 1})
+    assert "THE MODEL PREDICTS NO ENTITIES" in caplog.text
+    assert "--num_train_epochs" in caplog.text
+
+
+def train_with_other_file_on_rank_1(options, other):
+    return train_with(options | ({"train_file": other} if own_rank() == 1 else {}))
+
+
+@pytest.mark.parametrize(("other", "message"), [("missing.csv", "missing.csv"), ("test.csv", "different data")])
+def test_bad_input_on_one_rank_stops_all(options, other, message):
+    errors = outcomes_on(2, train_with_other_file_on_rank_1, options, SAMPLE / other)
+    assert all(isinstance(error, InputError) and message in str(error) for error in errors)

@@ -1,0 +1,62 @@
+import json
+import shutil
+
+import pytest
+
+from ner_trainer import InputError, Tagger, read_corpus
+from ner_trainer.inference.predictor import Predictor
+from tests.support.sample import sample_rows, write_csv
+
+TEXT = "Mara Quillon flew to Eldermouth for the talks."
+
+
+@pytest.fixture(scope="module")
+def tagger(trained_model):
+    return Tagger.from_pretrained(trained_model)
+
+
+def test_entities_have_offsets_labels_and_scores(tagger):
+    found = tagger(TEXT)
+    assert all(0.5 < entity.pop("score") <= 1 for entity in found)
+    assert found == [
+        {"start": 0, "end": 12, "text": "Mara Quillon", "label": "PER"},
+        {"start": 21, "end": 31, "text": "Eldermouth", "label": "LOC"},
+    ]
+
+
+def test_long_and_empty_texts_keep_their_order_and_offsets(tagger):
+    long = f"😀.\r\n\r\n{TEXT} " * 200
+    empty, many, blank = tagger(["", long, " \n"])
+    assert empty == blank == tagger([]) == []
+    assert [entity["text"] for entity in many].count("Mara Quillon") == 200
+    assert all(long[entity["start"] : entity["end"]] == entity["text"] for entity in many)
+
+
+def test_windows_lose_no_gold_entity_and_unknown_types_count_as_missed(trained_model, tmp_path, caplog):
+    rows = sample_rows("train")[:40]
+    words, tags = ([item for row in rows for item in row[side]] for side in (0, 1))
+    corpus = read_corpus(write_csv(tmp_path / "long.csv", [(words, tags), (["Gull"], ["B-SHIP"])]))
+    scores = Predictor(str(trained_model), max_length=16).evaluate(corpus)
+    assert scores["support"] == sum(tag.startswith("B-") for tag in tags) + 1
+    assert scores["f1"] > 0.3
+    assert scores["per_type"]["SHIP"] == {"precision": 0, "recall": 0, "f1": 0, "support": 1}
+    assert "SHIP (1)" in caplog.text
+
+
+def test_what_cannot_tag_is_refused(tagger, tiny_model, trained_model, tmp_path):
+    with pytest.raises(InputError, match="not been trained"):
+        Tagger.from_pretrained(tiny_model(head=False))
+    with pytest.raises(InputError, match="at most 512"):
+        Tagger.from_pretrained(trained_model, max_length=513)
+    with pytest.raises(InputError, match="not NoneType"):
+        tagger([TEXT, None])
+    config = shutil.copytree(trained_model, tmp_path / "newer") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"ner_trainer": {"format_version": 99}}))
+    with pytest.raises(InputError, match="Upgrade"):
+        Tagger.from_pretrained(config.parent)
+
+
+@pytest.mark.slow
+def test_a_model_from_the_hub_tags():
+    found = Tagger.from_pretrained("dslim/bert-base-NER")("Ada Lovelace lived in London.")
+    assert [(entity["text"], entity["label"]) for entity in found] == [("Ada Lovelace", "PER"), ("London", "LOC")]

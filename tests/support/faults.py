@@ -1,0 +1,58 @@
+"""Faults to inject. Each patches the process that calls it, so use them as `prepare` on ranks of their own."""
+
+import os
+import signal
+
+import torch
+
+from ner_trainer.engine.loop import Loop
+from ner_trainer.tasks.ner.task import NerTask
+from tests.support.ranks import own_rank
+
+current = {"step": None}
+
+
+def before_each_step(action):
+    train_step = Loop.train_step
+
+    def patched(loop, *arguments):
+        current["step"] = loop.state.step
+        action(loop)
+        return train_step(loop, *arguments)
+
+    Loop.train_step = patched
+
+
+def around_loss(wrapper, rank=None):
+    """Call `wrapper(step, loss_function, model, inputs)` in place of the loss during training."""
+    loss = NerTask.loss
+    before_each_step(lambda loop: None)
+
+    def patched(model, inputs):
+        if current["step"] is None or rank not in (None, own_rank()):
+            return loss(model, inputs)
+        return wrapper(current["step"], loss, model, inputs)
+
+    NerTask.loss = staticmethod(patched)
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory (injected)")
+
+
+def failing_mid_backward(loss, model, inputs):
+    """The last layer's gradients are in place when the error comes."""
+
+    def arm(module, arguments, output):
+        output.register_hook(out_of_memory)
+
+    with model.bert.encoder.layer[0].output.register_forward_hook(arm):
+        return loss(model, inputs)
+
+
+def signal_at_step(step, number=signal.SIGKILL, rank=None):
+    def send(loop):
+        if loop.state.step == step and rank in (None, own_rank()):
+            os.kill(os.getpid(), number)
+
+    before_each_step(send)

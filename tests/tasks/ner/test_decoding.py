@@ -1,0 +1,45 @@
+from itertools import product
+
+import numpy as np
+import pytest
+
+from ner_trainer.data.tags import to_iob2, to_spans
+from ner_trainer.tasks.ner.decoding import Decoder
+from ner_trainer.tasks.ner.metric import score_tags
+
+
+def in_bioes(spans, length):
+    tags = to_iob2(spans, length)
+    for start, end, name in spans:
+        tags[end - 1] = f"{'S' if end - start == 1 else 'E'}-{name}"
+    return tags
+
+
+@pytest.mark.parametrize(
+    ("labels", "write"), [(["B-A", "B-B", "I-A", "I-B", "O"], to_iob2), (["O", "B-A", "I-A", "E-A", "S-A"], in_bioes)]
+)
+def test_viterbi_finds_what_trying_every_valid_sequence_finds(labels, write):
+    def is_valid(path):
+        tags = [labels[label] for label in path]
+        return write(to_spans(tags), len(tags)) == tags
+
+    valid = [list(path) for path in product(range(len(labels)), repeat=4) if is_valid(path)]
+    for scores in np.random.RandomState(0).randn(100, 4, len(labels)).astype(np.float32):
+        assert Decoder(labels).path(scores) == max(valid, key=lambda path: scores[range(4), path].sum())
+
+
+def test_an_entity_counts_only_with_its_type_and_both_ends():
+    gold = [["B-PER", "I-PER", "O", "B-LOC"], ["B-a-b"], ["B-LOC"]]
+    scores = score_tags(gold, [["B-PER", "O", "O", "B-LOC"], ["B-ORG"], ["O"]])
+    assert (scores["precision"], scores["recall"], scores["support"]) == (1 / 3, 1 / 4, 4)
+    assert scores["per_type"]["LOC"] == {"precision": 1, "recall": 0.5, "f1": pytest.approx(2 / 3), "support": 2}
+    assert {name: row["support"] for name, row in scores["per_type"].items()} == {
+        "LOC": 2,
+        "ORG": 0,
+        "PER": 1,
+        "a-b": 1,
+    }
+
+
+def test_no_entities_at_all_score_zero():
+    assert score_tags([["O"]], [["O"]]) == {"precision": 0, "recall": 0, "f1": 0, "support": 0, "per_type": {}}

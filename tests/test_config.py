@@ -1,0 +1,45 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ner_trainer import InputError, TrainConfig
+from ner_trainer.config import global_batch_size
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"batch_size": 0}, "--batch_size cannot be 0. It must be at least 1."),
+        ({"batch_size": 1.5}, "--batch_size cannot be 1.5. It takes a whole number."),
+        ({"batch_size": True}, "--batch_size cannot be True"),
+        ({"learning_rate": 0}, "must be above 0"),
+        ({"learning_rate": float("nan")}, "--learning_rate cannot be nan"),
+        ({"learning_rate": None}, "--learning_rate cannot be None"),
+        ({"dropout": 1}, "must be below 1"),
+        ({"optim": "adam"}, "It takes adamw or sgd."),
+        ({"max_tokens": "many"}, "It takes a whole number or auto."),
+        ({"output_dir": ""}, "--output_dir is empty"),
+        ({"train_file": "a", "dataset_name": "b"}, "Pass one of them"),
+        ({"batch_size": 8, "gradient_accumulation_steps": 2}, "or drop --batch_size"),
+    ],
+)
+def test_bad_values_are_refused_by_name(given, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        TrainConfig(**given)
+
+
+def test_paths_and_numpy_numbers_become_plain_values():
+    config = TrainConfig(train_file=Path("a.csv"), seed=np.int64(3), learning_rate=np.float32(0.5))
+    assert [(value, type(value)) for value in (config.train_file, config.seed, config.learning_rate)] == [
+        ("a.csv", str),
+        (3, int),
+        (0.5, float),
+    ]
+
+
+def test_only_per_device_options_multiply_with_the_world_size():
+    assert global_batch_size(TrainConfig(), 4) == 32
+    assert global_batch_size(TrainConfig(batch_size=10), 4) == 10
+    assert global_batch_size(TrainConfig(per_device_train_batch_size=3, gradient_accumulation_steps=2), 4) == 24
