@@ -121,6 +121,15 @@ def global_batch_size(config: TrainConfig, world_size: int) -> int:
     return config.batch_size or DEFAULT_BATCH_SIZE
 
 
+def stated_max_tokens(config: TrainConfig, max_length: int) -> int | None:
+    """A per-device batch of padded rows states a shape in memory, as it does in transformers' scripts."""
+    if config.max_tokens != "auto":
+        return config.max_tokens
+    if config.pad_to_max_length and config.per_device_train_batch_size:
+        return config.per_device_train_batch_size * max_length
+    return None
+
+
 def options_in(config: TrainConfig, group: Group) -> dict[str, Any]:
     return {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["group"] == group}
 

@@ -16,6 +16,7 @@ from ner_trainer.errors import InputError, require_extra
 from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
 
 USABLE_SHARE = 0.92  # of a GPU's nominal memory, after error correction and the driver: a "16 GB" T4 shows 14.7 GiB
+FREE_CHANGES = {"max_tokens": "auto", "pad_to_max_length": False}
 LORA_RANK = 16
 SHORT_WINDOW = 128
 
@@ -73,9 +74,9 @@ def _changes(config: TrainConfig, target: Target, max_length: int) -> Iterator[d
     shardings: list[Sharding] = [target.sharding]
     if target.world_size > 1:
         shardings += [mode for mode in ("optimizer", "fsdp") if mode != target.sharding]
-    budget = {} if config.max_tokens == "auto" else {"max_tokens": "auto"}
+    free = {name: value for name, value in FREE_CHANGES.items() if getattr(config, name) != value}
     for learnt, recompute, sharding in product(learning, (False, True), shardings):
-        change: dict[str, Any] = {**budget, **learnt}
+        change: dict[str, Any] = {**free, **learnt}
         if sharding != target.sharding:
             change["sharding"] = sharding
         if recompute and not config.gradient_checkpointing:

@@ -57,6 +57,4 @@ def find_vm_size(
         raise InputError("No hardware is named. Pass --vm_size SIZE, or --gpu_memory GIB and --gpus N.")
     close = difflib.get_close_matches(name.lower(), vm_sizes(), n=1)
     hint = f" Did you mean {vm_sizes()[close[0]].name}?" if close else ""
-    raise InputError(
-        f"The VM size {name} is unknown here.{hint} If it is right, add --gpus N and --gpu_memory GIB."
-    )
+    raise InputError(f"The VM size {name} is unknown here.{hint} If it is right, add --gpus N and --gpu_memory GIB.")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedModel
 
-from ner_trainer.config import Sharding, TrainConfig
+from ner_trainer.config import Sharding, TrainConfig, stated_max_tokens
 from ner_trainer.console import gib, log
 from ner_trainer.engine.accelerator import own_accelerator
 from ner_trainer.engine.adapters import build_trainable, enable_gradient_checkpointing
@@ -86,8 +86,8 @@ def _forecast(task: Task, config: TrainConfig, target: Target) -> tuple[Forecast
     forecast = forecaster.best()
     if forecast.fits:
         return forecast, False
-    if config.max_tokens != "auto":
-        log.warning(f"--max_tokens {config.max_tokens} is unlikely to fit ({forecast.breakdown}). Drop the option.")
+    if stated_max_tokens(config, task.max_length):
+        log.warning(f"{forecast.max_tokens:,} tokens at a time may not fit ({forecast.breakdown}); see --max_tokens.")
     elif forecaster.dry_run.model.supports_gradient_checkpointing and not config.gradient_checkpointing:
         log.warning("The longest example would not fit in memory, so gradient checkpointing is turned on.")
         return Forecaster(task, replace(config, gradient_checkpointing=True), target).best(), True

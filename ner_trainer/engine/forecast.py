@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
-from ner_trainer.config import Precision, Sharding, TrainConfig, global_batch_size
+from ner_trainer.config import Precision, Sharding, TrainConfig, global_batch_size, stated_max_tokens
 from ner_trainer.console import gib
 from ner_trainer.engine.batching import GlobalBatches, Layout, MicroBatch, split_into_shares
 from ner_trainer.engine.dry_run import DryRun
@@ -99,8 +99,8 @@ class Forecaster:
 
     def best(self) -> Forecast:
         """At the budget that the options state, else at the largest that fits, else at the smallest there is."""
-        if self.config.max_tokens != "auto":
-            return self.at(self.config.max_tokens)
+        if stated := stated_max_tokens(self.config, self.task.max_length):
+            return self.at(stated)
         room = (self.target.memory - self.with_runtime().total) / (1 + FRAGMENTATION)
         forecast = self.at(MOST_TOKENS[self.target.device_type] if room > 0 else 1)
         while True:

@@ -15,8 +15,10 @@ from ner_trainer.engine.signals import catching_stop_signals
 from ner_trainer.engine.state import RunState
 from ner_trainer.engine.step import OutOfOptions, Worker
 from ner_trainer.engine.task import Scores
+from ner_trainer.engine.tracking import Trackers
 from ner_trainer.errors import TrainingError
 
+POINTS_TRACKED = 200
 MOST_BAD_LOSSES = 5
 MOST_SKIPPED_STEPS = 30  # the fp16 scaler may rightly skip a dozen while it finds its scale
 
@@ -36,6 +38,7 @@ class Loop:
     batches: GlobalBatches
     worker: Worker
     keeper: Keeper
+    trackers: Trackers
     state: RunState
 
     def __post_init__(self) -> None:
@@ -51,6 +54,7 @@ class Loop:
             while not self.finished():
                 verdict = self.train_step(bool(stop_request))
                 progress.show(self.state, verdict.loss, verdict.seconds)
+                self.track(verdict.loss)
                 self.fail_if_diverged()
                 if verdict.stop:
                     self.keeper.save(self.state)
@@ -78,6 +82,12 @@ class Loop:
         seconds = time.perf_counter() - started
         self.state.note_step(loss, updated, int(self.worker.examples.sizes[batch].sum()), seconds)
         return Verdict(loss, seconds, bool(stop), bool(save))
+
+    def track(self, loss: float) -> None:
+        step = self.state.step
+        if step % math.ceil(self.total_steps / POINTS_TRACKED) == 0 and math.isfinite(loss):
+            speed, rate = self.state.tokens_per_second, self.learning_rate(step - 1)
+            self.trackers.log("train", {"loss": loss, "learning_rate": rate, "tokens_per_second": speed}, step)
 
     def finished(self) -> bool:
         patience = self.config.early_stopping_patience or math.inf
@@ -110,7 +120,9 @@ class Loop:
         found = {
             index: value for part in self.cluster.gather(self.worker.predict(examples)) for index, value in part.items()
         }
-        return self.cluster.on_main(lambda: examples.score([found[index] for index in range(len(found))]))
+        scores = self.cluster.on_main(lambda: examples.score([found[index] for index in range(len(found))]))
+        self.trackers.log(split, scores, self.state.step)
+        return scores
 
     def fail_if_diverged(self) -> None:
         state = self.state

@@ -15,6 +15,7 @@ from ner_trainer.engine.loop import Loop
 from ner_trainer.engine.memory import peak_memory, peak_memory_kind, release_memory, reset_peak_memory
 from ner_trainer.engine.output import Identity, OutputFolder, identify
 from ner_trainer.engine.task import Task
+from ner_trainer.engine.tracking import choose_trackers, tracking
 from ner_trainer.errors import InputError
 
 Metrics = dict[str, Any]
@@ -41,13 +42,14 @@ def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target) -> Me
 
 def _train(task: Task, output: OutputFolder, identity: Identity, cluster: Cluster, target: Target) -> Metrics:
     config = output.config
-    with assemble_worker(task, config, cluster, target) as worker:
+    tracker_names = cluster.together(lambda: choose_trackers(config.report_to) if cluster.is_main else [])
+    with assemble_worker(task, config, cluster, target) as worker, tracking(tracker_names, config) as trackers:
         cluster.on_main(lambda: output.claim(identity))
         keeper = Keeper(output, identity, worker)
         state = keeper.resume()
         resumed_from_step = state.step
         batches = GlobalBatches(len(worker.examples.sizes), identity["batch_size"], config.seed)
-        loop = Loop(config, batches, worker, keeper, state)
+        loop = Loop(config, batches, worker, keeper, trackers, state)
         _describe(loop, target)
         loop.train()
 

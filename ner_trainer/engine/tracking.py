@@ -1,0 +1,110 @@
+"""Experiment trackers, fed from rank 0. One that is slow or broken never holds up training, nor ends it."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+
+from ner_trainer.config import TrainConfig
+from ner_trainer.console import log
+from ner_trainer.engine.mlflow_run import MlflowRun
+from ner_trainer.errors import InputError, first_line
+
+PROJECT = "ner_trainer"
+INSIDE_A_TRACKED_JOB = ("MLFLOW_RUN_ID", "AZUREML_RUN_ID", "DATABRICKS_RUNTIME_VERSION")
+MOST_FAILURES = 3
+SECONDS_TO_FINISH = 60
+
+
+def choose_trackers(report_to: str) -> list[str]:
+    installed = {str(tracker) for tracker in get_available_trackers()}
+    if report_to == "auto":
+        wanted = any(os.environ.get(name) for name in INSIDE_A_TRACKED_JOB)
+        if wanted and "mlflow" not in installed:
+            log.warning('This job has an MLflow run, but no metrics will reach it: pip install ".[mlflow]" is missing.')
+        return ["mlflow"] if wanted and "mlflow" in installed else []
+    names = [] if report_to == "none" else list(dict.fromkeys(name.strip() for name in report_to.split(",")))
+    for name in names:
+        if name not in LOGGER_TYPE_TO_CLASS:
+            raise InputError(
+                f"--report_to cannot be {name}. It takes auto, none, or {', '.join(LOGGER_TYPE_TO_CLASS)}."
+            )
+        if name not in installed:
+            package = '".[mlflow]" (in your clone of ner_trainer)' if name == "mlflow" else name
+            raise InputError(f"--report_to {name} is not installed. Run: pip install {package}")
+    return names
+
+
+class _Feed:
+    """Calls one tracker from a thread of its own."""
+
+    def __init__(self, name: str, tracker: Any) -> None:
+        self.name, self.tracker = name, tracker
+        self.calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, daemon=True)
+        self.thread.start()
+
+    def _serve(self) -> None:
+        failures = 0
+        while call := self.calls.get():
+            if failures == MOST_FAILURES:
+                continue
+            try:
+                call()
+                failures = 0
+            except Exception as error:
+                failures += 1
+                outcome = "It is turned off" if failures == MOST_FAILURES else "Training goes on"
+                log.warning(f"The {self.name} tracker failed: {first_line(error).rstrip('.')}. {outcome}.")
+
+
+class Trackers:
+    def __init__(self) -> None:
+        self.feeds: list[_Feed] = []
+
+    def log(self, prefix: str, values: Mapping[str, Any], step: int) -> None:
+        """Scores by type stay out: Azure takes only 50 metric names a run."""
+        numbers = {f"{prefix}_{name}": value for name, value in values.items() if isinstance(value, int | float)}
+        for feed in self.feeds:
+            feed.calls.put(partial(feed.tracker.log, numbers, step=step))
+
+
+@contextmanager
+def tracking(names: list[str], config: TrainConfig) -> Iterator[Trackers]:
+    trackers = Trackers()
+    options = {name: value for name, value in asdict(config).items() if value is not None}
+    for name in names:
+        try:
+            tracker = _create(name, Path(config.output_dir) / "logs")
+        except Exception as error:
+            log.warning(f"The {name} tracker could not start: {first_line(error).rstrip('.')}. Training goes on.")
+            continue
+        trackers.feeds.append(feed := _Feed(name, tracker))
+        feed.calls.put(tracker.start)
+        feed.calls.put(partial(tracker.store_init_configuration, options))
+    succeeded = False
+    try:
+        yield trackers
+        succeeded = True
+    finally:
+        for feed in trackers.feeds:
+            failed = isinstance(feed.tracker, MlflowRun) and not succeeded
+            feed.calls.put(partial(feed.tracker.finish, "FAILED") if failed else feed.tracker.finish)
+            feed.calls.put(None)
+            feed.thread.join(SECONDS_TO_FINISH)
+
+
+def _create(name: str, folder: Path) -> Any:
+    if name == "mlflow":
+        return MlflowRun(PROJECT)
+    kind = LOGGER_TYPE_TO_CLASS[name]
+    tracker = kind(PROJECT, str(folder)) if kind.requires_logging_directory else kind(PROJECT)
+    tracker.main_process_only = False  # only rank 0 gets here, and the check needs Accelerate's shared state
+    return tracker

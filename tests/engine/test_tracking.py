@@ -1,0 +1,95 @@
+import os
+import threading
+
+import pytest
+from accelerate import tracking as accelerate_tracking
+
+from ner_trainer import InputError
+from ner_trainer.engine import tracking
+from tests.support.ranks import train_on
+from tests.support.sample import SAMPLE
+
+
+@pytest.fixture
+def tracker(monkeypatch):
+    """A tracker class registered with Accelerate as "diary"."""
+
+    class Diary(accelerate_tracking.GeneralTracker):
+        name, requires_logging_directory, tracker = "diary", False, None
+        entries = []  # noqa: RUF012
+
+        def __init__(self, project):
+            super().__init__()
+
+        def store_init_configuration(self, values):
+            self.entries.append((None, values))
+
+        def log(self, values, step=None):
+            self.entries.append((step, values))
+
+    monkeypatch.setitem(accelerate_tracking.LOGGER_TYPE_TO_CLASS, "diary", Diary)
+    monkeypatch.setattr(tracking, "get_available_trackers", lambda: ["diary"])
+    return Diary
+
+
+def test_a_tracker_gets_the_options_the_loss_and_the_scores(options, tracker):
+    result = train_on(1, options | {"report_to": "diary", "test_file": SAMPLE / "test.csv"})
+    (_, given), *steps, (_, scores) = tracker.entries
+    assert given["batch_size"] == 16
+    assert [step for step, _ in steps] == [1, 2, 3, 4, 5, 6]
+    assert steps[-1][1]["train_loss"] < steps[0][1]["train_loss"]
+    assert scores == {f"test_{name}": result.metrics["test"][name] for name in ("precision", "recall", "f1", "support")}
+
+
+def test_a_broken_tracker_is_turned_off(options, tracker, caplog):
+    tracker.log = lambda *_, **__: 1 / 0
+    assert train_on(1, options | {"report_to": "diary"}).metrics["train"]["steps"] == 6
+    assert caplog.text.count("diary tracker failed") == 3
+    assert "turned off" in caplog.text
+
+
+def test_a_tracker_that_hangs_is_left_behind(options, tracker, monkeypatch):
+    release = threading.Event()
+    tracker.log = lambda *_, **__: release.wait()
+    monkeypatch.setattr(tracking, "SECONDS_TO_FINISH", 0.1)
+    assert train_on(1, options | {"report_to": "diary"}).metrics["train"]["steps"] == 6
+    release.set()
+
+
+@pytest.mark.parametrize(("name", "message"), [("wandb", "pip install wandb"), ("wand", "cannot be wand")])
+def test_a_tracker_that_is_not_there_is_refused(options, tracker, name, message):
+    with pytest.raises(InputError, match=message):
+        train_on(1, options | {"report_to": name})
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    from mlflow import MlflowClient
+
+    return MlflowClient()
+
+
+@pytest.mark.slow
+def test_a_jobs_mlflow_run_is_joined_by_rank_0_and_left_open(options, store, monkeypatch, tmp_path):
+    run_id = store.create_run(store.create_experiment("job")).info.run_id
+    monkeypatch.setenv("MLFLOW_RUN_ID", run_id)
+    result = train_on(2, options | {"validation_file": SAMPLE / "validation.csv", "test_file": SAMPLE / "test.csv"})
+    assert [metric.step for metric in store.get_metric_history(run_id, "train_loss")] == [1, 2, 3, 4, 5, 6]
+    train_on(1, options | {"output_dir": tmp_path / "restarted", "max_tokens": 64})
+    run = store.get_run(run_id)
+    assert len(store.get_metric_history(run_id, "train_loss")) == 12
+    assert run.data.metrics["test_support"] == result.metrics["test"]["support"]
+    assert (run.info.status, run.data.params["batch_size"], os.environ["MLFLOW_RUN_ID"]) == ("RUNNING", "16", run_id)
+    assert len(run.data.metrics) <= 50
+    assert len(run.data.params) <= 100
+    assert store.get_experiment_by_name("ner_trainer") is None
+
+
+@pytest.mark.slow
+def test_outside_a_job_mlflow_gets_a_run_of_its_own(options, store):
+    train_on(1, options | {"report_to": "mlflow"})
+    [run] = store.search_runs([store.get_experiment_by_name("ner_trainer").experiment_id])
+    assert run.info.status == "FINISHED"
+    assert "train_loss" in run.data.metrics

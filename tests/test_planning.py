@@ -1,0 +1,105 @@
+import json
+
+import pytest
+import transformers
+
+from ner_trainer import InputError, TrainConfig, read_corpus
+from ner_trainer.cli import main
+from ner_trainer.engine import assembly
+from ner_trainer.engine.forecast import Forecaster, Target
+from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
+from tests.support.commands import flags
+from tests.support.ranks import outcomes_on, train_on
+from tests.support.sample import SAMPLE
+from tests.support.tensor_memory import measured_peak
+from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
+
+
+def forecast_for(options, memory=2**40, **target):
+    config = TrainConfig(**options)
+    outline = NerOutline(config, measure_sizes(config, read_corpus(config.train_file)))
+    return Forecaster(outline, config, Target("cpu", memory, config.mixed_precision, **target)).best()
+
+
+@pytest.mark.parametrize("max_tokens", [256, 2048])
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("bert", {}),
+        ("gpt2", {}),
+        ("t5", {}),
+        ("bert", {"mixed_precision": "bf16"}),
+        ("bert", {"gradient_checkpointing": True, "lora_rank": 4}),
+    ],
+)
+def test_the_forecast_is_within_a_tenth_of_the_measured_peak(options, tiny_model, family, change, max_tokens):
+    options |= {"model_name_or_path": tiny_model(family), "train_file": SAMPLE / "train.csv", "dropout": 0.1}
+    options |= change | {"batch_size": 128, "max_train_steps": 3, "max_tokens": max_tokens}
+    breakdown = forecast_for(options).breakdown
+    [measured] = outcomes_on(1, measured_peak, options)
+    assert breakdown.total - breakdown.runtime == pytest.approx(measured, rel=0.1)
+
+
+@pytest.fixture
+def plan(capfd):
+    def run(*arguments):
+        assert main(["plan", *map(str, arguments), "--json"]) == 0
+        return json.loads(capfd.readouterr().out)
+
+    return run
+
+
+def test_bert_base_fits_four_m60s_unless_padded_to_512(plan, tmp_path):
+    transformers.BertConfig(vocab_size=28996).save_pretrained(tmp_path)
+    job = ["--model_name_or_path", tmp_path, "--vm_size", "standard_nv48s_v3", "--train_file", SAMPLE / "train.csv"]
+    padded = plan(*job, "--pad_to_max_length", "--per_device_train_batch_size", 32)
+    assert (padded["fits"], padded["mixed_precision"], padded["max_tokens"]) == (False, "no", 32 * 512)
+    assert padded["peak_bytes"] == sum(padded["breakdown"].values()) > 8 * 2**30
+    assert padded["change"] == {"pad_to_max_length": False}
+    assert plan(*job, "--per_device_train_batch_size", 32)["fits"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("size", "change"), [("Standard_NC64as_T4_v3", {"sharding": "fsdp"}), ("Standard_ND96asr_v4", {})]
+)
+def test_a_setting_is_found_for_gpt_neo_1_3b(plan, tmp_path, size, change):
+    transformers.GPTNeoConfig().save_pretrained(tmp_path)  # the defaults are this model's
+    job = ["--model_name_or_path", tmp_path, "--vm_size", size]
+    assert plan(*job)["change"] == change
+    found = plan(*job, *flags(change))
+    assert found["fits"]
+    assert found["breakdown"]["weights"] == pytest.approx(4 * 1.316e9 / (4 if change else 1), rel=0.01)
+
+
+def test_what_fits_nowhere_is_said_so(plan, tiny_model):
+    found = plan("--model_name_or_path", tiny_model(), "--gpu_memory", 0.1)
+    assert (found["fits"], found["change"]) == (False, {})
+    assert "larger GPUs" in found["advice"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "--vm_size SIZE"), (["--vm_size", "Standard_NC64as_T4"], "Did you mean Standard_NC64as_T4_v3?")],
+)
+def test_unknown_hardware_is_refused(capfd, arguments, message):
+    assert main(["plan", *arguments]) == 2
+    assert message in capfd.readouterr().err
+
+
+def test_train_takes_its_budget_from_the_free_memory(options, monkeypatch, caplog):
+    caplog.set_level("INFO", "ner_trainer")
+    options |= PLAIN_SGD
+    roomy = forecast_for(options).breakdown
+    monkeypatch.setattr(assembly, "free_memory", lambda *_: roomy.total - roomy.activations // 2)
+    result = train_on(1, options)
+    budget = int(caplog.text.split("up to ")[1].split()[0])
+    assert 50 < budget < forecast_for(options).heaviest.slots * 0.6
+    assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
+
+
+def test_train_refuses_a_model_whose_fixed_part_cannot_fit(options, monkeypatch):
+    monkeypatch.setattr(assembly, "free_memory", lambda *_: 100_000)
+    monkeypatch.delattr("ner_trainer.tasks.ner.task.load_weights")
+    with pytest.raises(InputError, match="before it sees any data"):
+        train_on(1, options)
