@@ -50,7 +50,7 @@ class Keeper:
             "max_tokens_option": self.config.max_tokens,
             "ranks": ranks,
         }
-        self.cluster.together(lambda: self._write(state.step, record))
+        self.cluster.share_failure(self._write(state.step, record))
         self.saved_step = state.step
 
     def try_to_save(self, state: RunState) -> None:
@@ -95,16 +95,19 @@ class Keeper:
     def _checkpoint(self, step: int) -> Checkpoint:
         return Checkpoint.at(self.output.checkpoints, step)
 
-    def _write(self, step: int, record: dict[str, Any]) -> None:
-        tensors = self.replica.tensors()
-        try:
-            if self.cluster.is_main:
+    def _write(self, step: int, record: dict[str, Any]) -> TrainingError | None:
+        """Returns the disk's failure, to be shared. After any other, the ranks are out of step and cannot talk."""
+        tensors, failure = self.replica.tensors(), None
+        if self.cluster.is_main:
+            try:
                 with writing_to(self.output.checkpoints):
                     self._checkpoint(step).write(record, tensors)
                     self.damaged.discard(step)
                     self._prune(step)
-        finally:
-            deque(tensors, maxlen=0)  # gathering shards is collective, so every rank goes through them all
+            except TrainingError as error:
+                failure = error
+        deque(tensors, maxlen=0)  # gathering shards is collective, so every rank goes through them all
+        return failure
 
     def _prune(self, newest: int) -> None:
         """Keep the newest few, and the best that each of those would go back to."""

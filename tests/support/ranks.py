@@ -1,5 +1,6 @@
 """Run a function on N real processes, which find each other over gloo on loopback."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -35,6 +36,7 @@ def _rank_main(environment, folder, rank, function, arguments):
     with (folder / f"{rank}.log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    faulthandler.dump_traceback_later(300)  # shows where a rank hangs
     try:
         outcome = function(*arguments)
     except Exception as error:

@@ -3,6 +3,7 @@
 import inspect
 from contextlib import nullcontext
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -75,7 +76,8 @@ class DeepSpeedReplica(Replica):
             },
         }
         arguments = optimizer_arguments(trainable_parameters(self.model).values(), self.config)
-        with restoring_environment():
+        # On a CPU this op needs a compiler, and then spins while it waits, which starves ranks that share cores.
+        with restoring_environment(), patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False):
             export_ranks(self.cluster)
             engine: nn.Module = deepspeed.initialize(
                 model=self.module, optimizer=OPTIMIZERS[self.config.optim](**arguments), config=settings
@@ -107,20 +109,33 @@ class DeepSpeedReplica(Replica):
             return torch.as_tensor(utils.safe_get_full_fp32_param(parameter))
         return torch.as_tensor(utils.safe_get_full_optimizer_state(parameter, kind))
 
-    def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
-        value = value.to(self.cluster.device)
-        if kind != WEIGHT:
-            utils.safe_set_full_optimizer_state(parameter, value, kind)
-            return
-        utils.safe_set_full_fp32_param(parameter, value)
-        # The working copy follows its master only at the next step, so it is set as well.
-        with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0, enabled=self.stage == 3):
-            parameter.copy_(value)
-
 
 class Zero2Replica(DeepSpeedReplica):
     stage = 2
 
+    def _allocate(self) -> None:
+        super()._allocate()
+        # DeepSpeed links moments to parameters once the first group has stepped, and so misses the second group's.
+        self.optimizer._relink_hp_params_optimizer_state()
+
+    def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        if kind == WEIGHT:
+            utils.safe_set_full_fp32_param(parameter, value)
+            parameter.copy_(value)  # the working copy would follow its master only at the next step
+        else:
+            utils.safe_set_full_optimizer_state(parameter, value, kind)
+
 
 class Zero3Replica(DeepSpeedReplica):
     stage = 3
+
+    def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        # DeepSpeed's setters for whole tensors fail where the ranks do not divide the size.
+        ranks = self.cluster.world_size
+        part = nn.functional.pad(value.flatten(), (0, -value.numel() % ranks)).chunk(ranks)[self.cluster.rank]
+        if kind == WEIGHT:
+            utils.safe_set_local_fp32_param(parameter, part)
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+                parameter.copy_(value)
+        else:
+            utils.safe_set_local_optimizer_state(parameter, part, kind)
