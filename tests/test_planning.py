@@ -9,6 +9,7 @@ from ner_trainer.engine import assembly
 from ner_trainer.engine.forecast import Forecaster, Target
 from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
 from tests.support.commands import flags
+from tests.support.models import download
 from tests.support.ranks import outcomes_on, train_on
 from tests.support.sample import SAMPLE
 from tests.support.tensor_memory import measured_peak
@@ -37,6 +38,20 @@ def test_the_forecast_is_within_a_tenth_of_the_measured_peak(options, tiny_model
     options |= change | {"batch_size": 128, "max_train_steps": 3, "max_tokens": max_tokens}
     breakdown = forecast_for(options).breakdown
     [measured] = outcomes_on(1, measured_peak, options)
+    assert breakdown.total - breakdown.runtime == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("max_tokens", [256, 1024])
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "google-t5/t5-small"]
+)
+def test_so_it_is_for_pretrained_models(options, name, max_tokens):
+    options |= {"model_name_or_path": download(name), "train_file": SAMPLE / "train.csv", "dropout": 0.1}
+    options |= {"batch_size": 96, "max_train_steps": 1, "max_tokens": max_tokens}
+    breakdown = forecast_for(options).breakdown
+    [measured] = outcomes_on(1, measured_peak, options)
+    print(f"forecast {(breakdown.total - breakdown.runtime) / 2**20:.0f} MiB, measured {measured / 2**20:.0f} MiB")
     assert breakdown.total - breakdown.runtime == pytest.approx(measured, rel=0.1)
 
 

@@ -96,7 +96,7 @@ def _forecast(task: Task, config: TrainConfig, target: Target) -> tuple[Forecast
 
 def _checked_layout(task: Task, config: TrainConfig, model: PreTrainedModel, cluster: Cluster) -> Layout:
     layout = choose_layout(config, task.max_length, cluster.device.type)
-    longest = min(task.max_length, int(task.splits["train"].sizes.max()))
+    longest = int(task.splits["train"].sizes.max())
     if layout.packing and (fault := cluster.on_main(lambda: packing_fault(model, longest))):
         log.info(f"Rows are padded instead of packed for this model: {fault}.")
         return replace(layout, packing=False)

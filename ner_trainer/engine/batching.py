@@ -3,6 +3,7 @@
 import bisect
 import heapq
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -67,6 +68,7 @@ class MicroBatch:
 class Layout:
     packing: bool = False
     multiple: int = 1  # rows are padded to a multiple of this
+    longest_row: int = sys.maxsize  # some models reject a row longer than their positions, however it is packed
 
     def cut(self, share: Sequence[int], sizes: Sizes, max_tokens: int) -> list[MicroBatch]:
         """Micro-batches of at most `max_tokens` slots, the longest first. One row is never split, however long."""
@@ -77,7 +79,12 @@ class Layout:
         # The shortest rows that would hold everything with no padding, if n of them were filled evenly.
         most_rows = max(1, total // longest)
         even = (math.ceil(total / rows) + 1 for rows in range(most_rows, max(0, most_rows - ROW_LENGTHS_TRIED), -1))
-        capacities = {min(self._padded(length), max_tokens) for length in (longest, *even) if length <= 2 * longest}
+        limit = min(max_tokens, self.longest_row)
+        capacities = {
+            min(self._padded(length), limit - limit % self.multiple)
+            for length in (longest, *even)
+            if length <= 2 * longest
+        }
         candidates = [self._stack(_pack(order, sizes, capacity), sizes, max_tokens) for capacity in sorted(capacities)]
         return min(candidates, key=lambda micro_batches: sum(micro_batch.cost for micro_batch in micro_batches))
 

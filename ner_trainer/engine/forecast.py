@@ -126,4 +126,4 @@ def choose_layout(config: TrainConfig, max_length: int, device_type: str) -> Lay
     if config.pad_to_max_length:
         return Layout(multiple=max_length)
     # Tensor cores want multiples of 8, but padding must not push a row past the model's positions.
-    return Layout(config.packing, multiple=8 if device_type == "cuda" and max_length % 8 == 0 else 1)
+    return Layout(config.packing, 8 if device_type == "cuda" and max_length % 8 == 0 else 1, max_length)

@@ -73,7 +73,8 @@ def packing_fault(model: PreTrainedModel, longest: int) -> str | None:
     """Why packing would change this model's logits, or None. A long input shows windows that a short one hides."""
     random = np.random.RandomState(0)
     vocabulary = np.setdiff1d(np.arange(model.config.vocab_size), [getattr(model.config, "pad_token_id", None) or 0])
-    sequences = [random.choice(vocabulary, size) for size in (min(5, longest), longest, min(7, longest))]
+    # The row is as long as the longest example, as in training, and ends in padding.
+    sequences = [random.choice(vocabulary, size) for size in (3, max(2, longest - 6), 2)]
     length = sum(map(len, sequences))
     model.eval()
     expected = torch.cat([run_model(model, lay_out([[ids]], len(ids), 0))[0] for ids in sequences])

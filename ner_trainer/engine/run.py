@@ -19,6 +19,7 @@ from ner_trainer.engine.tracking import choose_trackers, tracking
 from ner_trainer.errors import InputError
 
 Metrics = dict[str, Any]
+SMALL_CORPUS = 2000  # examples
 
 
 def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target) -> Metrics:
@@ -57,6 +58,10 @@ def _train(task: Task, output: OutputFolder, identity: Identity, cluster: Cluste
         if "test" in task.splits:
             keeper.load_best(state)
             scores["test"] = loop.evaluate("test")
+        if not scores and len(worker.examples.sizes) <= SMALL_CORPUS:
+            # A small corpus can leave a model that has learnt nothing, and scoring is where a task warns of that.
+            score = loop.evaluate("train")[task.monitor]
+            log.info(f"Nothing was held out. On its own training data, the model's {task.monitor} is {score:.4f}.")
         keeper.publish(state, scores)
         peaks = cluster.gather(peak_memory(cluster.device))
         training = {

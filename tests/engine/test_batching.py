@@ -30,11 +30,12 @@ def test_shares_hold_each_example_once_and_differ_by_one_example_at_most(sizes, 
 @seeded
 @given(sizes_lists, st.integers(1, 2000), st.booleans(), st.sampled_from([1, 8]))
 def test_micro_batches_hold_each_example_once_within_the_budget(sizes, max_tokens, packing, multiple):
-    micro_batches = Layout(packing, multiple).cut(range(len(sizes)), sizes, max_tokens)
+    micro_batches = Layout(packing, multiple, longest_row=200).cut(range(len(sizes)), sizes, max_tokens)
     assert sorted(index for found in micro_batches for index in found.examples) == list(range(len(sizes)))
     for found in micro_batches:
         assert found.slots <= max_tokens or len(found.examples) == 1
         assert found.length % multiple == 0
+        assert found.length <= 200
         assert all(sizes[row].sum() <= found.length and (packing or len(row) == 1) for row in found.rows)
 
 

@@ -72,8 +72,9 @@ def test_a_loss_that_stays_not_finite_stops_every_rank(options):
     assert [error.is_echo for error in errors] == [False, True]
 
 
-def test_a_model_that_finds_nothing_is_warned_of(options, caplog):
-    train_on(1, options | {"validation_file": SAMPLE / "validation.csv", "num_train_epochs": 1})
+@pytest.mark.parametrize("validation_file", [SAMPLE / "validation.csv", None], ids=["validated", "alone"])
+def test_a_model_that_finds_nothing_is_warned_of(options, caplog, validation_file):
+    train_on(1, options | {"validation_file": validation_file, "num_train_epochs": 1})
     assert "THE MODEL PREDICTS NO ENTITIES" in caplog.text
     assert "--num_train_epochs" in caplog.text
 

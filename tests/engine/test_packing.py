@@ -26,7 +26,7 @@ def test_a_lost_sliding_window_is_noticed_on_a_long_input_alone(tiny_model, monk
     block_mask = packing._block_mask
     monkeypatch.setattr(packing, "_block_mask", lambda *arguments: block_mask(*arguments)["full_attention"])
     model = load(tiny_model("modernbert"))
-    assert packing_fault(model, longest=8) is None
+    assert packing_fault(model, longest=12) is None
     assert "change its logits" in packing_fault(model, longest=100)
 
 

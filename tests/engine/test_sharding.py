@@ -2,13 +2,13 @@ import shutil
 from functools import partial
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from ner_trainer import InputError, read_corpus
 from ner_trainer.engine.sharding import choose_sharding
 from ner_trainer.inference.predictor import Predictor
 from tests.support.commands import accelerate_launch, flags
 from tests.support.faults import around_loss, out_of_memory, signal_at_step
+from tests.support.models import download
 from tests.support.ranks import outcomes_on, train_on, train_with
 from tests.support.sample import SAMPLE
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance, reference_weights, weights_of
@@ -120,7 +120,7 @@ def test_the_real_launcher_chooses_it(options, launcher, sharding):
 
 @pytest.mark.slow
 def test_fsdp_lowers_the_peak_of_a_real_model(options, tmp_path):
-    model = snapshot_download("EleutherAI/gpt-neo-125m", allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    model = download("EleutherAI/gpt-neo-125m")
     options |= {"model_name_or_path": model, "max_train_steps": 2, "batch_size": 4, "learning_rate": 1e-5}
     peaks = {
         mode: train_on(2, options | {"sharding": mode, "overwrite_output_dir": True}).metrics["train"][

@@ -4,6 +4,7 @@ import string
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.support.sample import LABELS, sample_rows
@@ -80,3 +81,9 @@ def save_tiny_model(family, folder, head=True, **settings):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def download(name):
+    """A pretrained model's folder, for ranks, which stay offline."""
+    wanted = ["*.json", "*.txt", "*.model", "model.safetensors"]
+    return snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"])

@@ -2,15 +2,19 @@
 
 from itertools import accumulate
 
+import pytest
 from torch.profiler import ProfilerActivity, profile
 
 from ner_trainer.engine.loop import Loop
 from tests.support.ranks import train_with
 
 
+class Measured(Exception):
+    pass
+
+
 def measured_peak(options):
     """Call this in a process of its own."""
-    train, peaks = Loop.train, []
 
     def profiled(loop):
         replica = loop.replica
@@ -21,9 +25,9 @@ def measured_peak(options):
                 loop.train_step(False)
         events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
         changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        peaks.append(sum(tensor.nbytes for tensor in held) + max(accumulate(changes)))
-        train(loop)
+        raise Measured(sum(tensor.nbytes for tensor in held) + max(accumulate(changes)))
 
     Loop.train = profiled
-    train_with(options)
-    return peaks[0]
+    with pytest.raises(Measured) as caught:
+        train_with(options)
+    return caught.value.args[0]
