@@ -16,6 +16,7 @@ COMMANDS = {
     "score": "Score one tagged file against another.",
     "predict": "Find the entities in raw text.",
     "plan": "Forecast the memory that a run needs on a GPU or an Azure VM size.",
+    "azure": "Write, rehearse and submit Azure ML jobs.",
 }
 
 
