@@ -1,0 +1,82 @@
+"""Job: what to train, on which machines, and how its processes start."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ner_trainer.azure.vm_sizes import VmSize
+from ner_trainer.config import Precision, Sharding, TrainConfig
+from ner_trainer.errors import InputError
+
+# accelerate: Azure starts `accelerate launch` once a node. pytorch and mpi: Azure starts plain Python once a GPU.
+Launcher = Literal["accelerate", "pytorch", "mpi"]
+
+NAME = r"[A-Za-z0-9][\w.-]*"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One that could only fail on Azure, or waste its GPUs, is refused on construction."""
+
+    config: TrainConfig
+    size: VmSize
+    instance_count: int = 1
+    compute: str | None = None  # a cluster's name; None is serverless
+    spot: bool = False
+    launcher: Launcher = "accelerate"
+    script: Path | None = None
+    script_arguments: tuple[str, ...] = ()
+    register: str | None = None  # NAME or NAME:VERSION
+    pipeline: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_names()
+        self._check_program()
+        if self.spot and self.compute:
+            raise InputError("--spot is for serverless jobs: a cluster has its own tier. Drop --spot or --compute.")
+        if self.config.use_cpu:
+            raise InputError("With --use_cpu the job would pay for GPUs and use none. Drop it: rehearsals need no GPU.")
+        if self.config.overwrite_output_dir:
+            raise InputError(
+                "With --overwrite_output_dir the job would delete its checkpoints whenever Azure restarts it. "
+                "Drop it. To replace the job's folder, pass --overwrite."
+            )
+
+    @property
+    def world_size(self) -> int:
+        return self.instance_count * self.size.gpus
+
+    @property
+    def precision(self) -> Precision:
+        from ner_trainer.engine.precision import choose_precision, gpu_precision  # loads torch
+
+        return choose_precision(self.config.mixed_precision, gpu_precision(self.size.capability), on_gpu=True)
+
+    @property
+    def sharding(self) -> Sharding:
+        from ner_trainer.engine.sharding import choose_sharding  # loads torch
+
+        return choose_sharding(self.config.sharding, self.world_size)
+
+    def _check_names(self) -> None:
+        for option, value, pattern in (
+            ("vm_size", self.size.name, NAME),
+            ("compute", self.compute, NAME),
+            ("register", self.register, rf"{NAME}(:{NAME})?"),
+        ):
+            if value is not None and not re.fullmatch(pattern, value, re.ASCII):
+                raise InputError(f"--{option} cannot be {value!r}. Azure's names have only letters, digits, - and _.")
+
+    def _check_program(self) -> None:
+        if self.script:
+            if not self.script.is_file():
+                raise InputError(f"There is no script {self.script}. Check the path.")
+            if self.script.stem == "ner_trainer":
+                raise InputError(f"A script named {self.script.name} could not import ner_trainer. Rename it.")
+        elif self.script_arguments:
+            raise InputError(f"{self.script_arguments[0]} is not an option. Only a --script takes other arguments.")
+        elif not (self.config.train_file or self.config.dataset_name):
+            raise InputError("There is nothing to train on. Pass --train_file, --dataset_name or --script.")
+        if self.pipeline and not (self.config.train_file and self.config.test_file):
+            raise InputError("--pipeline checks --train_file and evaluates on --test_file. Pass both.")

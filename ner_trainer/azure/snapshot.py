@@ -1,0 +1,27 @@
+"""Copy what a job needs, and nothing that only happens to lie beside it."""
+
+import shutil
+from pathlib import Path
+
+
+def copy_clean(source: Path, target: Path, *, without: Path) -> None:
+    """Copy a file or a folder, less hidden files (.git, .env), caches, virtual environments and `without`."""
+
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if is_private(Path(folder, name)) or Path(folder, name).resolve() == skipped]
+
+    skipped = without.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        shutil.copytree(source, target, ignore=left_out, copy_function=shutil.copyfile)
+    else:
+        shutil.copyfile(source, target)
+
+
+def is_private(path: Path) -> bool:
+    is_environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
+    return path.name.startswith(".") or path.name == "__pycache__" or is_environment
+
+
+def files_in(path: Path) -> list[Path]:
+    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
