@@ -1,0 +1,90 @@
+"""What a rehearsal shows. Most wrong launches exit with status 0, so the world that formed is judged too."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ner_trainer.azure.rehearsal.attempt import Attempt, Outcome
+from ner_trainer.azure.snapshot import files_in
+from ner_trainer.console import counted, gib
+
+INTRODUCTION = re.compile(r"\bRank 0 of (\d+): ")  # what each group's first rank logs once the group has formed
+
+
+@dataclass(frozen=True)
+class Verdict:
+    step: str
+    groups: list[int]  # the size of each process group that formed
+    training: dict[str, Any]  # "train" in metrics.json, if one was written
+    outputs: dict[str, Path]
+    logs: list[Path]
+    fault: str | None
+
+    def lines(self) -> list[str]:
+        lines = [f"{self.step}: {'FAILED' if self.fault else 'passed'}"]
+        if self.groups:
+            sizes = " and ".join(counted(size, "rank") for size in self.groups)
+            lines.append(f"  world: {counted(len(self.groups), 'group')} of {sizes}")
+        if training := self.training:
+            resumed = f", resumed from step {step}" if (step := training["resumed_from_step"]) else ""
+            peak = f"{gib(training['peak_memory_bytes'])} {training['peak_memory_kind']}"
+            lines.append(f"  trained: {counted(training['steps'], 'step')}{resumed}; the largest rank took {peak}")
+        for name, path in self.outputs.items():
+            files = files_in(path)
+            size = f"{sum(file.stat().st_size for file in files) / 2**20:,.1f} MiB"
+            content = f"{counted(len(files), 'file')}, {size}, in {path}" if files else "NOTHING WAS WRITTEN"
+            lines.append(f"  output {name}: {content}")
+        return [*lines, f"  logs: {self.logs[0].parent}"]
+
+
+def judge(attempt: Attempt, outcome: Outcome, *, must_resume: bool) -> Verdict:
+    outputs = dict(attempt.step.outputs)
+    if (history := attempt.working_folder(0) / "outputs").is_dir():  # Azure keeps this folder too
+        outputs["./outputs"] = history
+    texts = [log.read_text(encoding="utf-8", errors="replace") for log in outcome.logs]
+    training = _training_metrics(list(outputs.values()))
+    groups = [int(found[1]) for text in texts if (found := INTRODUCTION.search(text))]
+    if training and not groups:  # a script may have silenced the log
+        groups = [training["world_size"]]
+    fault = _exit_fault(outcome, texts) or _world_fault(attempt, groups)
+    if must_resume and not fault and not training.get("resumed_from_step"):
+        fault = (
+            "The job started over after the pre-emption. Point --checkpoint_dir at a named output."
+            if attempt.number > 1
+            else "The job ended before it could be pre-empted. Lower --preempt_at_step, or raise --max_train_steps."
+        )
+    return Verdict(attempt.step.name, groups, training, outputs, outcome.logs, fault)
+
+
+def _training_metrics(folders: list[Path]) -> dict[str, Any]:
+    for path in (path for folder in folders for path in folder.rglob("metrics.json")):
+        if path.with_name("run.json").exists():  # so it is ours, and not a script's
+            return dict(json.loads(path.read_bytes())["train"])
+    return {}
+
+
+def _exit_fault(outcome: Outcome, texts: list[str]) -> str | None:
+    if not outcome.failure:
+        return None
+    rank, status = outcome.failure
+    # A launcher buries our one-line message under its own traceback.
+    ours = [line for text in (texts[rank], *texts) for line in re.findall(r"(?m)^Error: (.+)", text)]
+    theirs = re.findall(r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception): .+|.*: error: .+)", texts[rank])
+    last = texts[rank].strip().splitlines()[-1:]
+    cause = next(iter([*ours, *theirs, *last]), "it said nothing")
+    return f"Process {rank} exited with status {status}: {cause.rstrip('.')}. Its log is {outcome.logs[rank]}"
+
+
+def _world_fault(attempt: Attempt, groups: list[int]) -> str | None:
+    step = attempt.step
+    if len(groups) > 1:
+        return (
+            f"{len(groups)} separate groups formed, and each trained alone. Give the job a `distribution`, and run "
+            "either one launcher a node or plain `python` once a GPU."
+        )
+    least = step.expected_world_size or step.nodes * step.copies_per_node
+    if groups and groups[0] < least:
+        return f"A group of {groups[0]} formed, though the job has {least} processes. Check its launch config."
+    return None
