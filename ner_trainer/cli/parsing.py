@@ -1,11 +1,11 @@
 """Flags and config files. `--a-b` equals `--a_b`, and a boolean may stand alone or take a value."""
 
 import difflib
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _SubParsersAction
 from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import yaml
 
@@ -21,6 +21,13 @@ TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0":
 class Parser(ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
+        self._commands: _SubParsersAction[Self] | None = None
+
+    def add_command(self, name: str, summary: str) -> Self:
+        """Add a subcommand, and return its parser. `command` in the result says which one was given."""
+        if self._commands is None:
+            self._commands = self.add_subparsers(dest="command", required=True)
+        return self._commands.add_parser(name, help=summary, description=summary)
 
     def add_flag(self, name: str, help: str) -> None:
         self.add_argument(f"--{name}", nargs="?", const=True, default=False, type=_truth, help=help, metavar="BOOL")
@@ -48,8 +55,10 @@ class Parser(ArgumentParser):
         self.add_options()
 
     def parse(self, argv: Sequence[str]) -> Namespace:
-        known = [flag for action in self._actions for flag in action.option_strings]
-        return self.parse_args([_normalised(argument, known) for argument in argv])
+        command = self._commands.choices.get(argv[0], self) if self._commands and argv else self
+        known = [flag for action in command._actions for flag in action.option_strings]
+        end = argv.index("--") if "--" in argv else len(argv)  # what follows is not ours to read
+        return self.parse_args([*(_normalised(argument, known) for argument in argv[:end]), *argv[end:]])
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")

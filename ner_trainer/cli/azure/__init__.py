@@ -1,0 +1,20 @@
+from argparse import Namespace
+
+from ner_trainer.cli.azure import job, rehearse, submit
+from ner_trainer.cli.parsing import Parser
+
+COMMANDS = {
+    "job": (job, "Write a folder with an Azure ML job and all that it refers to."),
+    "rehearse": (rehearse, "Run a job on this machine, as Azure would."),
+    "submit": (submit, "Submit a job, and stream its log."),
+}
+
+
+def add_arguments(parser: Parser) -> None:
+    for name, (command, summary) in COMMANDS.items():
+        command.add_arguments(parser.add_command(name, summary))
+
+
+def run(arguments: Namespace) -> None:
+    command, _ = COMMANDS[arguments.command]
+    command.run(arguments)

@@ -1,0 +1,23 @@
+from argparse import Namespace
+
+from ner_trainer.cli.parsing import Parser
+from ner_trainer.errors import require_extra
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("job_file", metavar="JOB.yml", help="The job.")
+    workspace = parser.add_argument_group("Workspace", "Default: the one in config.json, in this folder or above it.")
+    workspace.add_argument("--subscription_id", metavar="ID")
+    workspace.add_argument("--resource_group", metavar="NAME")
+    workspace.add_argument("--workspace_name", metavar="NAME")
+    parser.add_argument("--download", metavar="DIR", help="Fetch the model here when the job has completed.")
+    parser.add_flag("no_wait", "Return once the job is submitted.")
+
+
+def run(arguments: Namespace) -> None:
+    for module in ("azure.ai.ml", "azure.identity"):
+        require_extra(module, "azure", "Submitting a job")
+    from ner_trainer.azure.submission import connect, submit
+
+    client = connect(arguments.subscription_id, arguments.resource_group, arguments.workspace_name)
+    submit(client, arguments.job_file, wait=not arguments.no_wait, download=arguments.download)
