@@ -3,4 +3,4 @@ compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1
 num_processes: 2
-gpu_ids: '-1,-1'
+gpu_ids: -1,-1

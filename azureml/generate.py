@@ -1,0 +1,68 @@
+"""Write the examples in azureml/ and accelerate_configs/ again: `python azureml/generate.py`."""
+
+import os
+import shutil
+from pathlib import Path
+
+from ner_trainer import TrainConfig
+from ner_trainer.azure.arguments import Arguments
+from ner_trainer.azure.definition import Definition
+from ner_trainer.azure.folder import CHECKPOINT_ROOT, JOB_FILE, job_files
+from ner_trainer.azure.job import Job
+from ner_trainer.azure.launch_config import cpu_launch_config, launch_config
+from ner_trainer.azure.vm_sizes import find_vm_size
+
+ROOT = Path(__file__).resolve().parents[1]
+SAMPLE = ROOT / "ner_trainer" / "sample"
+
+
+def on_sample(**options):
+    data = {f"{split}_file": SAMPLE / f"{split}.csv" for split in ("train", "validation", "test")}
+    return TrainConfig(**data, **options)
+
+
+ONE_T4, FOUR_T4S, FOUR_M60S = map(find_vm_size, ("Standard_NC4as_T4_v3", "Standard_NC64as_T4_v3", "Standard_NV48s_v3"))
+JOBS = {
+    "m60_4_gpus": Job(
+        config=on_sample(model_name_or_path="google-bert/bert-base-cased", batch_size=128), size=FOUR_M60S
+    ),
+    "t4_4_gpus_zero3_mpi": Job(config=on_sample(sharding="zero3"), size=FOUR_T4S, launcher="mpi"),
+    "t4_2_nodes": Job(config=on_sample(batch_size=64), size=FOUR_T4S, instance_count=2, spot=True),
+    "t4_pipeline": Job(config=on_sample(), size=ONE_T4, pipeline=True, register="ner-sample"),
+}
+LAUNCH_CONFIGS = {
+    "cpu_2_processes": cpu_launch_config(2),
+    "m60_4_gpus": launch_config(1, 4, "no"),
+    "t4_1_gpu": launch_config(1, 1, "fp16"),
+    "t4_4_gpus": launch_config(1, 4, "fp16"),
+    "t4_4_gpus_zero3": launch_config(1, 4, "fp16", "zero3"),
+    "t4_2_nodes": launch_config(2, 4, "fp16"),
+    "a100_8_gpus_fsdp": launch_config(1, 8, "bf16", "fsdp"),
+}
+
+
+def examples():
+    """By path in the repository: the text of a file, or the target of a link."""
+    found = {f"accelerate_configs/{name}.yaml": text for name, text in LAUNCH_CONFIGS.items()}
+    for name, job in JOBS.items():
+        # Checkpoints go by the job's name, since the linked code and data may change under these files.
+        definition = Definition(job, Arguments(job), CHECKPOINT_ROOT + "/${{name}}")
+        files = {JOB_FILE: definition.as_yaml(), **job_files(job, pinned=False)}
+        found |= {f"azureml/{name}/{path}": content for path, content in files.items()}
+    return found
+
+
+def main():
+    for name in JOBS:
+        shutil.rmtree(ROOT / "azureml" / name, ignore_errors=True)
+    for name, content in examples().items():
+        path = ROOT / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            path.symlink_to(os.path.relpath(content, path.parent))
+        else:
+            path.write_text(content, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+# Written by `ner-trainer azure job`.
+$schema: https://azuremlschemas.azureedge.net/latest/commandJob.schema.json
+type: command
+experiment_name: ner_trainer
+tags:
+  vm_size: Standard_NC64as_T4_v3
+code: code
+command: >-
+  python
+  -m ner_trainer
+  --train_file '${{inputs.train_file}}'
+  --validation_file '${{inputs.validation_file}}'
+  --test_file '${{inputs.test_file}}'
+  --mixed_precision fp16
+  --sharding zero3
+  --output_dir '${{outputs.model}}'
+  --checkpoint_dir '${{outputs.checkpoints}}'
+inputs:
+  train_file:
+    type: uri_file
+    path: inputs/train_file/train.csv
+    mode: download
+  validation_file:
+    type: uri_file
+    path: inputs/validation_file/validation.csv
+    mode: download
+  test_file:
+    type: uri_file
+    path: inputs/test_file/test.csv
+    mode: download
+outputs:
+  model:
+    type: custom_model
+    mode: rw_mount
+  checkpoints:
+    type: uri_folder
+    mode: rw_mount
+    path: azureml://datastores/${{default_datastore}}/paths/ner_trainer/checkpoints/${{name}}
+environment:
+  image: mcr.microsoft.com/azureml/openmpi5.0-cuda12.6-ubuntu24.04
+  conda_file: environment.yml
+resources:
+  instance_count: 1
+  instance_type: Standard_NC64as_T4_v3
+distribution:
+  type: mpi
+  process_count_per_instance: 4
+environment_variables:
+  NER_TRAINER_EXPECTED_WORLD_SIZE: '4'
+  NER_TRAINER_REQUIRE_GPU: '1'
