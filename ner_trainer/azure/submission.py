@@ -139,7 +139,7 @@ def _follow(client: MLClient, name: str) -> None:
     still_running = f"The job goes on. Follow it with `az ml job stream -n {name}`, or end it with `az ml job cancel`."
     try:
         said = _stream(client, name)
-        while (status := client.jobs.get(name).status) not in FINAL_STATUSES:  # the stream may end before the job
+        while (status := _status(client, name)) not in FINAL_STATUSES:  # the stream may end before the job
             time.sleep(POLL_SECONDS)
     except KeyboardInterrupt:
         log.warning(still_running)
@@ -149,6 +149,11 @@ def _follow(client: MLClient, name: str) -> None:
     if status != "Completed":
         advice = QUOTA_ADVICE if "quota" in said.lower() else "Its logs are under Outputs + logs in the studio."
         raise TrainingError(" ".join(filter(None, (f"The job {name} ended as {status}.", said, advice))))
+
+
+def _status(client: MLClient, name: str) -> str:
+    status = client.jobs.get(name).status
+    return str(getattr(status, "value", status))  # an enum, for the statuses that the SDK knows
 
 
 def _stream(client: MLClient, name: str) -> str:

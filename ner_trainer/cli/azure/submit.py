@@ -1,3 +1,4 @@
+import logging
 from argparse import Namespace
 
 from ner_trainer.cli.parsing import Parser
@@ -19,5 +20,7 @@ def run(arguments: Namespace) -> None:
         require_extra(module, "azure", "Submitting a job")
     from ner_trainer.azure.submission import connect, submit
 
+    # It warns, six times a job, of experimental classes that only the SDK itself uses.
+    logging.getLogger("azure.ai.ml._utils._experimental").setLevel(logging.ERROR)
     client = connect(arguments.subscription_id, arguments.resource_group, arguments.workspace_name)
     submit(client, arguments.job_file, wait=not arguments.no_wait, download=arguments.download)

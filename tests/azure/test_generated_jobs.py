@@ -1,0 +1,98 @@
+"""Generated jobs, rehearsed with real launchers: each forms one group, and trains what one process would."""
+
+import json
+
+import pytest
+import yaml
+
+from ner_trainer.azure.rehearsal import rehearse
+from tests.support.sample import SAMPLE
+from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
+
+slow = pytest.mark.slow
+
+SCRIPT = """
+import argparse
+from pathlib import Path
+from ner_trainer import TrainConfig, train
+
+parser = argparse.ArgumentParser()
+for name in ("train_file", "model_name_or_path", "output_dir", "checkpoint_dir"):
+    parser.add_argument(f"--{{name}}")
+train(TrainConfig(**vars(parser.parse_args()), **{settings}))
+"""
+
+
+@pytest.fixture
+def options(options):
+    return options | PLAIN_SGD
+
+
+def assert_one_group_trained_as_one_process(verdict, world_size, options):
+    assert verdict.fault is None
+    assert verdict.groups == [world_size]
+    assert verdict.training["world_size"] == world_size
+    model = verdict.outputs["model"] / "model"
+    assert_same_training(model, reference_weights(options), options["model_name_or_path"])
+
+
+@pytest.mark.parametrize(
+    ("launcher", "nodes", "gpus", "sharding"),
+    [
+        ("accelerate", 1, 2, None),
+        pytest.param("accelerate", 2, 1, "fsdp", marks=slow),
+        pytest.param("accelerate", 2, 2, None, marks=slow),
+        pytest.param("mpi", 1, 2, "zero3", marks=slow),
+        pytest.param("mpi", 2, 1, None, marks=slow),
+    ],
+)
+def test_each_shape_runs_the_snapshot_as_one_group(generate, guarded, options, launcher, nodes, gpus, sharding):
+    job_file = guarded(generate(launcher=launcher, instance_count=nodes, gpus=gpus, sharding=sharding))
+    with (job_file.parent / "code" / "ner_trainer" / "__init__.py").open("a") as file:
+        file.write("\nprint('this is the snapshot')\n")
+    [verdict] = rehearse(job_file)
+    assert_one_group_trained_as_one_process(verdict, nodes * gpus, options)
+    assert sum(log.read_text().count("this is the snapshot") for log in verdict.logs) == nodes * gpus
+
+
+@slow
+def test_a_preempted_job_resumes_on_fresh_nodes(generate, guarded, options):
+    options |= {"num_train_epochs": 8, "learning_rate": 0.1}
+    job_file = guarded(generate(launcher="pytorch", instance_count=2, gpus=1))
+    [verdict] = rehearse(job_file, preempt_at_step=2)
+    assert 2 <= verdict.training["resumed_from_step"] < verdict.training["steps"]
+    assert_one_group_trained_as_one_process(verdict, 2, options)
+
+
+@slow
+def test_a_users_script_runs_the_same_way(generate, guarded, options, tmp_path):
+    settings = {name: value for name, value in options.items() if not name.endswith(("_file", "_path", "_dir"))}
+    (tmp_path / "mine.py").write_text(SCRIPT.format(settings=settings))
+    job_file = guarded(generate(script=tmp_path / "mine.py", gpus=2, launcher="pytorch", **dict.fromkeys(settings)))
+    [verdict] = rehearse(job_file)
+    assert_one_group_trained_as_one_process(verdict, 2, options)
+
+
+@slow
+def test_a_launcher_under_several_processes_a_node_fails_with_the_fix(generate, guarded):
+    job_file = guarded(generate(gpus=2))
+    job = yaml.safe_load(job_file.read_text())
+    job["distribution"]["process_count_per_instance"] = 2
+    job["command"] = job["command"].replace("${MASTER_PORT:-6105}", "0")  # else the two may race for the port
+    job_file.write_text(yaml.safe_dump(job))
+    [verdict] = rehearse(job_file)
+    assert "set process_count_per_instance to 1" in verdict.fault
+
+
+@slow
+def test_the_pipeline_checks_trains_and_evaluates(generate, guarded, trained_model):
+    changes = {"model_name_or_path": trained_model, "test_file": SAMPLE / "test.csv", "learning_rate": 0.01}
+    job_file = guarded(generate(pipeline=True, gpus=1, mixed_precision=None, **changes))
+    check, train, evaluate = rehearse(job_file, max_train_steps=2)
+    assert (check.fault, train.fault, evaluate.fault) == (None, None, None)
+    assert (train.groups, train.training["steps"]) == ([1], 2)
+    scores = json.loads((evaluate.outputs["scores"] / "scores.json").read_text())
+    trained = json.loads((train.outputs["model"] / "metrics.json").read_text())["test"]
+    assert scores["support"] == trained["support"]
+    assert scores["f1"] == pytest.approx(trained["f1"], abs=0.03)  # each step chooses its own precision
+    assert scores["f1"] > 0.1
