@@ -121,16 +121,17 @@ jobs:
       python -m ner_trainer evaluate
       '${{inputs.model}}/model'
       '${{inputs.test_file}}'
+      --mixed_precision fp16
       --json > '${{outputs.scores}}/scores.json'
     inputs:
-      model:
-        type: custom_model
-        mode: download
-        path: ${{parent.jobs.train.outputs.model}}
       test_file:
         type: uri_file
         mode: download
         path: ${{parent.inputs.test_file}}
+      model:
+        type: custom_model
+        mode: download
+        path: ${{parent.jobs.train.outputs.model}}
     outputs:
       scores:
         type: uri_folder

@@ -61,6 +61,9 @@ class Arguments:
             for number, text in enumerate(job.script_arguments, 1)
         ]
 
+    def flags_among(self, names: list[str]) -> list[str]:
+        return [flag for name, flag in self.flags.items() if name in names]
+
     def _literal(self, name: str, text: str) -> str:
         if SAFE_IN_COMMAND.fullmatch(text):
             return shlex.quote(text)
@@ -68,8 +71,11 @@ class Arguments:
         return f'"$(cat values/{name})"'
 
     def _local(self, name: str, path: Path) -> str:
+        path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
         if not path.exists():
-            raise InputError(f"--{name} {path} does not exist. Check the path, or name an asset: azureml:NAME:VERSION.")
+            raise InputError(
+                f"--{name} {path} does not exist. A job takes a file, a folder or azureml:NAME:VERSION, and no glob."
+            )
         place, below = f"inputs/{name}", ""
         if path.is_dir():
             kind, self.files[place] = "uri_folder", path
@@ -105,5 +111,7 @@ class Arguments:
 
 def _is_input(declared: Field[Any], value: Any) -> bool:
     if declared.name in ("model_name_or_path", "dataset_name"):  # any other value is a name on the hub
-        return is_remote(value) or value.startswith((".", "/")) or Path(value).is_dir()
+        return is_remote(value) or value.startswith((".", "/", "~")) or Path(value).is_dir()
+    if declared.name == "label_names":  # any other value is the list itself
+        return is_remote(value) or os.path.isfile(value)  # noqa: PTH113 (pathlib raises for a name that long)
     return os.PathLike in allowed_by(declared.type)

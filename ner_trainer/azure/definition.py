@@ -20,6 +20,7 @@ LAUNCH_CONFIG = "accelerate.yaml"
 CONDA_FILE = "environment.yml"
 MODEL_OUTPUT = "model"
 VM_SIZE_TAG = "vm_size"
+READ_OPTIONS = [item.name for item in fields(ReadOptions)]
 
 
 @dataclass(frozen=True)
@@ -47,30 +48,14 @@ class Definition:
 
     def _pipeline(self) -> Section:
         arguments, outputs = self.arguments, self._outputs() | {"scores": {"type": "uri_folder"}}
-        data = [name for name in ("train_file", "validation_file", "test_file") if name in arguments.inputs]
-        reading = [arguments.flags[item.name] for item in fields(ReadOptions) if item.name in arguments.flags]
-        window = [flag for name, flag in arguments.flags.items() if name == "max_length"]
         given = {name: _bound(f"inputs.{name}", port) for name, port in arguments.inputs.items()}
         kept = {name: _bound(f"outputs.{name}", port) for name, port in outputs.items()}
-        files = [arguments.paths[name] for name in data]
-        check = self._step(
-            ["python -m ner_trainer check", *files, *reading, f"&& touch {placeholder('outputs.checked', '/passed')}"],
-            {name: given[name] for name in data},
-            {"checked": {"type": "uri_folder"}},
-        )
-        train = self._training(
-            # A step waits only for the outputs that it takes.
-            given | {"checked": _bound("jobs.check.outputs.checked", {"type": "uri_folder"})},
-            {name: kept[name] for name in self._outputs()},
-        )
-        model = placeholder(f"inputs.{MODEL_OUTPUT}", "/model")
-        report = f"--json > {placeholder('outputs.scores', '/scores.json')}"
+        checked = _bound("jobs.check.outputs.checked", {"type": "uri_folder"})
         trained = _bound(f"jobs.train.outputs.{MODEL_OUTPUT}", {"type": "custom_model", "mode": "download"})
-        evaluate = self._step(
-            ["python -m ner_trainer evaluate", model, arguments.paths["test_file"], *reading, *window, report],
-            {MODEL_OUTPUT: trained, "test_file": given["test_file"]},
-            {"scores": kept["scores"]},
-        )
+        check = self._side_step(self._check_command(), given, {"checked": {"type": "uri_folder"}})
+        # Training reads nothing from `checked`, but a step waits only for the outputs that it takes.
+        train = self._training(given | {"checked": checked}, {name: kept[name] for name in self._outputs()})
+        evaluate = self._side_step(self._evaluate_command(), given | {"model": trained}, {"scores": kept["scores"]})
         steps = {"check": check, "train": train, "evaluate": evaluate}
         return {
             "settings": {"default_compute": f"azureml:{self.job.compute or 'serverless'}"},
@@ -78,6 +63,29 @@ class Definition:
             "outputs": outputs,
             "jobs": {name: {"type": "command", **step} for name, step in steps.items()},
         }
+
+    def _check_command(self) -> list[str]:
+        paths = self.arguments.paths
+        return [
+            "python -m ner_trainer check",
+            *(paths[name] for name in ("train_file", "validation_file", "test_file") if name in paths),
+            *self.arguments.flags_among(READ_OPTIONS),
+            f"&& touch {placeholder('outputs.checked', '/passed')}",
+        ]
+
+    def _evaluate_command(self) -> list[str]:
+        return [
+            "python -m ner_trainer evaluate",
+            placeholder("inputs.model", "/model"),
+            self.arguments.paths["test_file"],
+            *self.arguments.flags_among([*READ_OPTIONS, "max_length", "mixed_precision"]),
+            f"--json > {placeholder('outputs.scores', '/scores.json')}",
+        ]
+
+    def _side_step(self, command: list[str], offered: Section, outputs: Section) -> Section:
+        """A step of one process, which downloads only the inputs that its command names."""
+        used = {name: port for name, port in offered.items() if f"inputs.{name}}}" in " ".join(command)}
+        return self._step(command, used, outputs)
 
     def _training(self, inputs: Section, outputs: Section) -> Section:
         job = self.job

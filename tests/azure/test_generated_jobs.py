@@ -93,6 +93,5 @@ def test_the_pipeline_checks_trains_and_evaluates(generate, guarded, trained_mod
     assert (train.groups, train.training["steps"]) == ([1], 2)
     scores = json.loads((evaluate.outputs["scores"] / "scores.json").read_text())
     trained = json.loads((train.outputs["model"] / "metrics.json").read_text())["test"]
-    assert scores["support"] == trained["support"]
-    assert scores["f1"] == pytest.approx(trained["f1"], abs=0.03)  # each step chooses its own precision
+    assert scores == trained
     assert scores["f1"] > 0.1

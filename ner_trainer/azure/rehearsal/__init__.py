@@ -46,7 +46,7 @@ def rehearse(
 
 def _rehearse_step(step: Step, folder: Path, preempt_at_step: int | None) -> Verdict:
     world_size, gpus = step.expected_world_size or step.nodes * step.copies_per_node, local_gpus()
-    gpus = gpus[:world_size] if len(gpus) >= world_size else []
+    gpus = gpus[: step.expected_world_size] if len(gpus) >= world_size else []
     if not gpus:
         step = replace(step, command=_in_fp32(step.command))
     hardware = counted(len(gpus), "GPU") if gpus else "the CPU, in fp32"
