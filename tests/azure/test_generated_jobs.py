@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from ner_trainer.azure.rehearsal import rehearse
-from tests.support.sample import SAMPLE
+from tests.support.sample import LABELS, SAMPLE
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
 
 slow = pytest.mark.slow
@@ -42,6 +42,7 @@ def assert_one_group_trained_as_one_process(verdict, world_size, options):
         ("accelerate", 1, 2, None),
         pytest.param("accelerate", 2, 1, "fsdp", marks=slow),
         pytest.param("accelerate", 2, 2, None, marks=slow),
+        pytest.param("accelerate", 2, 1, "zero2", marks=slow),
         pytest.param("mpi", 1, 2, "zero3", marks=slow),
         pytest.param("mpi", 2, 1, None, marks=slow),
     ],
@@ -85,9 +86,12 @@ def test_a_launcher_under_several_processes_a_node_fails_with_the_fix(generate, 
 
 
 @slow
-def test_the_pipeline_checks_trains_and_evaluates(generate, guarded, trained_model):
+def test_the_pipeline_checks_trains_and_evaluates(generate, guarded, trained_model, tmp_path):
+    (tmp_path / "labels.txt").write_text("\n".join(LABELS))
     changes = {"model_name_or_path": trained_model, "test_file": SAMPLE / "test.csv", "learning_rate": 0.01}
+    changes["label_names"] = tmp_path / "labels.txt"
     job_file = guarded(generate(pipeline=True, gpus=1, mixed_precision=None, **changes))
+    assert all("label_names" in step["inputs"] for step in yaml.safe_load(job_file.read_text())["jobs"].values())
     check, train, evaluate = rehearse(job_file, max_train_steps=2)
     assert (check.fault, train.fault, evaluate.fault) == (None, None, None)
     assert (train.groups, train.training["steps"]) == ([1], 2)
