@@ -44,6 +44,7 @@ LAUNCH_CONFIGS = {
 def examples():
     """By path in the repository: the text of a file, or the target of a link."""
     found = {f"accelerate_configs/{name}.yaml": text for name, text in LAUNCH_CONFIGS.items()}
+    found["azureml/.gitignore"] = "rehearsal-*/\n"
     for name, job in JOBS.items():
         # Checkpoints go by the job's name, since the linked code and data may change under these files.
         definition = Definition(job, Arguments(job), CHECKPOINT_ROOT + "/${{name}}")

@@ -41,11 +41,12 @@ def listing(folder):
 
 
 def test_the_committed_examples_are_the_generators_output():
-    paths = (path for folder in ("azureml", "accelerate_configs") for path in (ROOT / folder).rglob("*"))
+    paths = (path.relative_to(ROOT) for name in ("azureml", "accelerate_configs") for path in (ROOT / name).rglob("*"))
+    kept = (ROOT / path for path in paths if not re.search(r"generate\.|/rehearsal-", str(path)))
     found = {
         str(path.relative_to(ROOT)): path.resolve() if path.is_symlink() else path.read_text()
-        for path in paths
-        if (path.is_symlink() or path.is_file()) and path.name != "generate.py" and path.suffix != ".pyc"
+        for path in kept
+        if path.is_symlink() or path.is_file()
     }
     assert found == EXAMPLES(), "run `python azureml/generate.py`"
     assert not (ROOT / "azureml" / "__init__.py").exists(), "it would hide Microsoft's azureml.mlflow"
