@@ -21,4 +21,4 @@ dependencies:
   - seqeval>=1.2.2
   - transformers>=5.27,<6
   - azureml-mlflow>=1.62
-  - deepspeed>=0.20
+  - deepspeed>=0.20.3,<0.21

@@ -32,7 +32,9 @@ def own_accelerator(cluster: Cluster, precision: Precision) -> Iterator[Accelera
     for state in states:
         state.clear()
     try:
-        yield _create(cluster, precision)
+        with _restoring_environment():
+            _export_ranks(cluster)  # for the whole run: DeepSpeed reads LOCAL_RANK in forward, and MPI sets none
+            yield _create(cluster, precision)
     finally:
         for state, contents in zip(states, saved, strict=True):
             state.clear()
@@ -40,7 +42,7 @@ def own_accelerator(cluster: Cluster, precision: Precision) -> Iterator[Accelera
 
 
 @contextmanager
-def restoring_environment() -> Iterator[None]:
+def _restoring_environment() -> Iterator[None]:
     before = dict(os.environ)
     try:
         yield
@@ -50,7 +52,7 @@ def restoring_environment() -> Iterator[None]:
         os.environ.update(before)
 
 
-def export_ranks(cluster: Cluster) -> None:
+def _export_ranks(cluster: Cluster) -> None:
     """Describe the group that has formed in the variables that Accelerate and DeepSpeed read."""
     for name in SETTLED_VARIABLES:
         os.environ.pop(name, None)
@@ -66,9 +68,7 @@ def _create(cluster: Cluster, precision: Precision) -> Accelerator:
     ddp = DistributedDataParallelKwargs(
         find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
     )
-    with restoring_environment():
-        export_ranks(cluster)
-        accelerator = Accelerator(cpu=cluster.device.type == "cpu", mixed_precision=precision, kwargs_handlers=[ddp])
+    accelerator = Accelerator(cpu=cluster.device.type == "cpu", mixed_precision=precision, kwargs_handlers=[ddp])
     if accelerator.num_processes != cluster.world_size:
         raise TrainingError(
             f"Accelerate sees {accelerator.num_processes} of {cluster.world_size} processes, so they would train "

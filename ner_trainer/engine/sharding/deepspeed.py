@@ -11,7 +11,6 @@ from deepspeed import utils
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ner_trainer.engine.accelerator import export_ranks, restoring_environment
 from ner_trainer.engine.adapters import trainable_parameters
 from ner_trainer.engine.optimizer import OPTIMIZERS, optimizer_arguments
 from ner_trainer.engine.replica import WEIGHT, Replica, Work
@@ -77,8 +76,7 @@ class DeepSpeedReplica(Replica):
         }
         arguments = optimizer_arguments(trainable_parameters(self.model).values(), self.config)
         # On a CPU this op needs a compiler, and then spins while it waits, which starves ranks that share cores.
-        with restoring_environment(), patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False):
-            export_ranks(self.cluster)
+        with patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False):
             engine: nn.Module = deepspeed.initialize(
                 model=self.module, optimizer=OPTIMIZERS[self.config.optim](**arguments), config=settings
             )[0]
