@@ -15,6 +15,8 @@ COMMANDS = {
     "evaluate": "Score a model on a labelled file.",
     "score": "Score one tagged file against another.",
     "predict": "Find the entities in raw text.",
+    "check": "List the faults and the statistics of labelled files.",
+    "convert": "Rewrite a labelled file as JSON Lines or CoNLL.",
     "plan": "Forecast the memory that a run needs on a GPU or an Azure VM size.",
     "azure": "Write, rehearse and submit Azure ML jobs.",
 }
