@@ -31,13 +31,19 @@ def option(default: T, group: Group, help: str, **bounds: float) -> T:
 class TrainConfig:
     """Everything that a run can be told. Invalid values are refused on construction."""
 
-    train_file: PathLike | None = option(None, "data", "The labelled sentences to train on.")
+    train_file: PathLike | None = option(None, "data", "A file, folder or glob of labelled sentences to train on.")
     validation_file: PathLike | None = option(None, "data", "Sentences that choose the best model.")
     test_file: PathLike | None = option(None, "data", "Sentences on which the best model is scored, once.")
     dataset_name: str | None = option(None, "data", "A data set on the Hugging Face hub, in place of train_file.")
     dataset_config_name: str | None = option(None, "data", "Which configuration of that data set.")
-    text_column_name: str | None = option(None, "data", "The column of words. Default: found by its name.")
-    label_column_name: str | None = option(None, "data", "The column of tags. Default: found by its name.")
+    format: str | None = option(None, "data", "The files' format, as in conll, csv or brat. Default: told by content.")
+    text_column_name: str | None = option(None, "data", "The column of words: a name or a number. Default: found.")
+    label_column_name: str | None = option(None, "data", "The column of tags: a name or a number. Default: found.")
+    label_names: str | None = option(
+        None, "data", "What integer tags stand for, from 0 up: O,B-PER,I-PER or a file with a name a line."
+    )
+    on_bad_rows: Literal["error", "skip"] = option("error", "data", "skip: leave out faulty sentences, and say which.")
+    on_overlap: Literal["error", "longest"] = option("error", "data", "longest: of spans that overlap, keep that one.")
     holdout_fraction: float = option(
         0.1, "data", "With training data alone, the share held out for validation, and again for test.",
         least=0, below=0.5,

@@ -5,39 +5,74 @@ import json
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 import datasets
 import pyarrow as pa
 from datasets import Dataset
 
-from ner_trainer.config import PathLike
-from ner_trainer.data.readers import read_sentences
-from ner_trainer.data.readers.records import from_dataset
+from ner_trainer.config import PathLike, TrainConfig
+from ner_trainer.console import showing_messages
+from ner_trainer.data.files import find_files, one_corpus
+from ner_trainer.data.findings import Findings
+from ner_trainer.data.reading import read_sentences
 from ner_trainer.data.sentence import ReadOptions, Sentence
 from ner_trainer.errors import InputError
 
+_STRINGS = pa.list_(pa.string())
 SCHEMA = pa.schema(
-    {"tokens": pa.list_(pa.string()), "ner_tags": pa.list_(pa.string()), "document": pa.int64(), "line": pa.int64()}
+    {"tokens": _STRINGS, "ner_tags": _STRINGS, "document": pa.int64(), "file": pa.string(), "line": pa.int64()}
 )
 ROWS_AT_ONCE = 2000
 
 
 def read_corpus(
-    source: PathLike | Dataset, *, text_column_name: str | None = None, label_column_name: str | None = None
+    source: PathLike | Dataset,
+    *,
+    format: str | None = None,
+    text_column_name: str | None = None,
+    label_column_name: str | None = None,
+    label_names: str | Sequence[str] | None = None,
+    on_bad_rows: Literal["error", "skip"] = "error",
+    on_overlap: Literal["error", "longest"] = "error",
 ) -> Dataset:
-    """Read a file or a data set to the columns `tokens`, `ner_tags` (in IOB2), `document` and `line`."""
-    return load_corpus(source, ReadOptions(text_column_name, label_column_name))
+    """Read a file, folder, glob or data set to the columns `tokens`, `ner_tags` (IOB2), `document`, `file` and `line`.
+
+    The options are TrainConfig's. Faults raise one InputError that lists them, and repairs are logged.
+    """
+    config = TrainConfig(
+        format=format,
+        text_column_name=text_column_name,
+        label_column_name=label_column_name,
+        label_names=label_names if isinstance(label_names, str | None) else ",".join(label_names),
+        on_bad_rows=on_bad_rows,
+        on_overlap=on_overlap,
+    )
+    with showing_messages():
+        return load_corpus(source, ReadOptions.of(config))
 
 
 def load_corpus(source: PathLike | Dataset, options: ReadOptions, name: str = "the data set") -> Dataset:
+    """`name` stands in messages for a data set, which has no path."""
+    findings = Findings()
+    data, name = locate(source, name, options, findings)
+    stored = store(read_sentences(data, name, options, findings))
+    findings.settle(options.on_bad_rows)
+    return Dataset.from_file(str(stored))
+
+
+def locate(
+    source: PathLike | Dataset, name: str, options: ReadOptions, findings: Findings, split: str | None = None
+) -> tuple[list[Path] | Dataset, str]:
+    """What to read, and what to call it."""
     if isinstance(source, Dataset):
-        return _store(from_dataset(source, name, options), name)
+        return source, name
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"{name} is a {type(source).__name__}. Pass a path, or one split as a datasets.Dataset.")
-    return _store(read_sentences(Path(source), options), str(source))
+    return one_corpus(source, find_files(source, options, findings), split), str(source)
 
 
 def column(corpus: Dataset, name: str) -> Iterator[list[str]]:
@@ -58,21 +93,17 @@ def content_hash(corpus: Dataset) -> str:
     return digest.hexdigest()
 
 
-def _store(sentences: Iterable[Sentence], name: str) -> Dataset:
+def store(sentences: Iterator[Sentence]) -> Path:
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "ner_trainer"
     folder.mkdir(parents=True, exist_ok=True)
-    filled = (sentence for sentence in sentences if sentence.tokens)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        draft, count = Path(scratch) / "corpus.arrow", 0
+        draft = Path(scratch) / "corpus.arrow"
         with pa.ipc.new_stream(str(draft), SCHEMA) as writer:
-            while batch := list(islice(filled, ROWS_AT_ONCE)):
+            while batch := list(islice(sentences, ROWS_AT_ONCE)):
                 writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA))
-                count += len(batch)
-        if not count:
-            raise InputError(f"{name} holds no sentences. Check that it is the right one.")
         with draft.open("rb") as file:
             stored = folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.arrow"
         # `datasets` keys its caches on the file's time too, so one that is there stays.
         if not stored.exists():
             draft.replace(stored)
-    return Dataset.from_file(str(stored))
+    return stored

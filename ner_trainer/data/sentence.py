@@ -1,19 +1,21 @@
-"""What every reader yields."""
+"""What every reader is told, and what it yields. The command line imports this before it parses, so it stays light."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.console import counted
-from ner_trainer.data.tags import to_iob2, to_spans
-from ner_trainer.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
+    """The options of TrainConfig that say how to read."""
+
+    format: str | None = None
     text_column_name: str | None = None
     label_column_name: str | None = None
+    label_names: str | None = None
+    on_bad_rows: Literal["error", "skip"] = "error"
+    on_overlap: Literal["error", "longest"] = "error"
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
@@ -24,18 +26,5 @@ class Sentence(NamedTuple):
     tokens: list[str]
     ner_tags: list[str]  # IOB2
     document: int  # the same for all sentences of a file that marks no documents
+    file: str
     line: int
-
-
-def make_sentence(words: Sequence[str], tags: Sequence[str], place: str, line: int, document: int = 0) -> Sentence:
-    """Check one sentence and rewrite its tags in IOB2. `place` says where it is, as in "train.csv, line 4"."""
-    if len(words) != len(tags):
-        excerpt = " ".join(words)[:60]
-        raise InputError(
-            f'{place}: {counted(len(words), "word")} but {counted(len(tags), "tag")} ("{excerpt}"). '
-            "Give each word one tag."
-        )
-    try:
-        return Sentence(list(words), to_iob2(to_spans(tags), len(tags)), document, line)
-    except ValueError as error:
-        raise InputError(f"{place}: {error}. Fix the tag.") from None

@@ -1,7 +1,17 @@
 """Tag schemes: any of them to entities, and entities to IOB2."""
 
+import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
+
+UNTYPED = "ENTITY"  # the type in a corpus that is tagged with B, I and O alone
+
+# BILOU's last and unit, and BMES's and BMEWO's middle and whole, are BIOES by other names.
+_PREFIXES = {"B": "B", "I": "I", "E": "E", "S": "S", "L": "E", "U": "S", "M": "I", "W": "S"}
+_PREFIXED = re.compile(r"(?P<prefix>[BIESLUMW])[-_] ?(?P<type>\S.*)", re.IGNORECASE | re.ASCII)
+_SUFFIXED = re.compile(r"(?P<type>.+)[-_](?P<prefix>[BIESLUMW])", re.IGNORECASE | re.ASCII)
+_BARE = re.compile(r"(?!(?:LABEL_\d+|nan?|n/a|null|none)$)[^\W\d_](?:.*[^-_])?", re.IGNORECASE)
 
 
 class Span(NamedTuple):
@@ -12,27 +22,41 @@ class Span(NamedTuple):
     type: str
 
 
-def parse_tag(tag: str) -> tuple[str, str]:
-    """Split a tag into its prefix (O, B, I, E or S) and its type, which may hold hyphens of its own."""
-    if tag == "O":
+@lru_cache(maxsize=4096)
+def split_prefix(tag: str) -> tuple[str, str] | None:
+    """The prefix and type of a tag that spells its prefix out, as O, B-PER, b_per and PER-B do."""
+    if tag in ("O", "o"):
         return "O", ""
-    prefix, _, entity_type = tag.partition("-")
-    if prefix not in ("B", "I", "E", "S") or not entity_type:
-        raise ValueError(f'"{tag}" is not a tag such as O, B-PER or I-PER')
-    return prefix, entity_type
+    match = _PREFIXED.fullmatch(tag) or _SUFFIXED.fullmatch(tag)
+    return (_PREFIXES[match["prefix"].upper()], match["type"]) if match else None
+
+
+@lru_cache(maxsize=4096)
+def parse_tag(tag: str) -> tuple[str, str]:
+    """Split a tag into its prefix (O, B, I, E or S) and its type. A bare type, such as PER, is I-PER."""
+    if parts := split_prefix(tag):
+        return parts
+    if tag.upper() in _PREFIXES:
+        return _PREFIXES[tag.upper()], UNTYPED
+    if _BARE.fullmatch(tag):
+        return "I", tag
+    raise ValueError(f'"{tag}" is not a tag such as O, B-PER or I-PER')
 
 
 def to_spans(tags: Sequence[str]) -> list[Span]:
-    """Read IOB1, IOB2 or BIOES by conlleval's rules: an I- that continues nothing opens an entity."""
+    """Read any scheme by conlleval's rules: an I- that continues nothing opens an entity."""
     spans: list[Span] = []
     open_type = None
     for position, tag in enumerate(tags):
+        if tag == "O":
+            open_type = None
+            continue
         prefix, entity_type = parse_tag(tag)
-        if prefix in ("I", "E") and entity_type == open_type:
-            spans[-1] = spans[-1]._replace(end=position + 1)
+        if prefix in "IE" and entity_type == open_type:
+            spans[-1] = Span(spans[-1].start, position + 1, entity_type)
         elif prefix != "O":
             spans.append(Span(position, position + 1, entity_type))
-        open_type = entity_type if prefix in ("B", "I") else None
+        open_type = entity_type if prefix in "BI" else None
     return spans
 
 

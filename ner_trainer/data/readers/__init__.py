@@ -1,18 +1,40 @@
-"""One reader a format. Each has `recognises(path)` and `read(path, options)`."""
+"""One reader a format: a module with `recognises(source)` and `read(source)`, and a line in FORMATS."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from importlib import import_module
+from typing import Protocol, cast
 
-from ner_trainer.data.readers import conll, json_lines, parquet, table
-from ner_trainer.data.sentence import ReadOptions, Sentence
+from ner_trainer.data.sentence import Sentence
+from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 
-READERS = (parquet, json_lines, table, conll)  # the first that recognises a file reads it
+# Each module, with its names for --format. The first that recognises a file reads it.
+FORMATS = {
+    "arrow": ("parquet", "arrow"),
+    "workbook": ("xlsx",),
+    "brat": ("brat",),
+    "azure": ("azure",),
+    "label_studio": ("label_studio",),
+    "prodigy": ("prodigy",),
+    "spacy": ("spacy",),
+    "objects": ("json", "jsonl", "doccano"),
+    "separated": ("csv", "tsv"),
+    "conll": ("conll",),
+}
 
 
-def read_sentences(path: Path, options: ReadOptions) -> Iterator[Sentence]:
-    try:
-        reader = next(reader for reader in READERS if reader.recognises(path))
-        yield from reader.read(path, options)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+class Reader(Protocol):
+    """One whose files label .txt files beside them also sets `STANDOFF = True`."""
+
+    def recognises(self, source: Source) -> bool: ...
+    def read(self, source: Source) -> Iterator[Sentence]: ...
+
+
+def reader_for(source: Source) -> Reader:
+    asked = (source.options.format or "auto").lower().replace("-", "_")
+    for module, names in FORMATS.items():
+        reader = cast(Reader, import_module(f"{__name__}.{module}"))
+        if asked in names or (asked == "auto" and reader.recognises(source)):
+            return reader
+    known = ", ".join(name for names in FORMATS.values() for name in names)
+    raise InputError(f"--format cannot be {source.options.format!r}. It takes one of {known}.")

@@ -1,37 +1,46 @@
-"""CoNLL columns: a word a line with its tag last, and a blank line between sentences."""
+"""CoNLL: a word a line, in columns divided by tabs or spaces, with a blank line between sentences."""
 
-from collections.abc import Iterator
-from itertools import chain
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import dropwhile, islice
 
-from ner_trainer.data.sentence import ReadOptions, Sentence, make_sentence
-from ner_trainer.data.tags import parse_tag
-from ner_trainer.data.textfile import read_lines
-from ner_trainer.errors import InputError
+from ner_trainer.data.cells import text_of
+from ner_trainer.data.layout import find_layout, no_layout
+from ner_trainer.data.rows import RowReader
+from ner_trainer.data.scheme import is_evident
+from ner_trainer.data.sentence import Sentence
+from ner_trainer.data.source import Source
+from ner_trainer.data.tables import HEAD_ROWS, Row
 
 
-def recognises(path: Path) -> bool:
+def recognises(source: Source) -> bool:
     return True
 
 
-def read(path: Path, options: ReadOptions) -> Iterator[Sentence]:
-    words: list[str] = []
-    tags: list[str] = []
-    document = 0
-    for number, line in enumerate(chain(read_lines(path), [""]), start=1):
-        cells = [cell for cell in line.strip(" \t\n").split("\t" if "\t" in line else " ") if cell]
-        if cells and cells[0] != "-DOCSTART-":
-            try:
-                if len(cells) == 1:
-                    raise ValueError(f'"{cells[0]}" has no tag')
-                parse_tag(cells[-1])
-            except ValueError as error:
-                raise InputError(f"{path}, line {number}: {error}. Put a word and its tag on each line.") from None
-            words.append(cells[0])
-            tags.append(cells[-1])
-            continue
-        if words:
-            first = number - len(words)
-            yield make_sentence(words, tags, f"{path}, line {first}", first, document)
-            words, tags = [], []
-        document += bool(cells)
+def read(source: Source) -> Iterator[Sentence]:
+    tabbed = [line.rstrip().split("\t") for line in islice(source.file.lines(), HEAD_ROWS) if "\t" in line.strip()]
+    # Runs of tabs either align the columns, or enclose empty ones.
+    aligned = len({sum(map(bool, cells)) for cells in tabbed}) < len(set(map(len, tabbed)))
+    head = list(islice(dropwhile(lambda row: not row[1], _rows(source.file.lines(), aligned)), HEAD_ROWS))
+    layout = find_layout(head, source)
+    if layout is None:
+        raise no_layout(head, source)
+    sample = [text_of(cells[layout.tags]) for _, cells in head if len(cells) == layout.width]
+    if layout.row_holds != "word":
+        layout = replace(layout, row_holds="word", sample=sample)
+    return RowReader(layout, source, "\t" if tabbed else " ").read(_rows(source.file.lines(), aligned))
+
+
+def _rows(lines: Iterable[str], aligned: bool) -> Iterator[Row]:
+    for number, raw in enumerate(lines, start=1):
+        line = raw.rstrip()
+        if "\t" in line:
+            cells = line.split("\t")
+            yield number, [cell for cell in cells if cell] if aligned else cells
+        elif (line.startswith("```") and line[3:].isalnum()) or line == "```":  # the fence around pasted text
+            yield number, []
+        elif line.startswith(" ") and is_evident(line.lstrip()) and " " not in line.lstrip():
+            yield number, ["", line.lstrip()]  # the word is a space
+        else:
+            cells = line.split(" ")  # not at no-break spaces, which belong to words
+            yield number, [cell for cell in cells if cell] if "" in cells else cells

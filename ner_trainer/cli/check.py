@@ -1,0 +1,79 @@
+import io
+import json
+import sys
+from argparse import Namespace
+from typing import Any, get_args
+
+from rich import box
+from rich.table import Column, Table
+
+from ner_trainer.cli.parsing import READ_OPTIONS, Parser, config_from
+from ner_trainer.cli.printing import print_table
+from ner_trainer.console import counted
+from ner_trainer.data.findings import Finding, Findings, Level
+from ner_trainer.errors import InputError
+
+MOST_COLUMNS = 4  # of corpora in the table of types; more are added up
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("files", nargs="+", metavar="file", help="Labelled files, folders or globs, training first.")
+    parser.add_flag("json", "Print the report as JSON.")
+    parser.add_options(READ_OPTIONS)
+
+
+def run(arguments: Namespace) -> None:
+    config = config_from(arguments)
+    from ner_trainer.data.check import check
+    from ner_trainer.data.sentence import ReadOptions
+
+    survey = check(arguments.files, ReadOptions.of(config))
+    findings, corpora = survey.findings, [corpus.summary() for corpus in survey.corpora]
+    refused = findings.stop_reading(config.on_bad_rows)
+    if arguments.json:
+        by_level = {f"{level}s": list(map(_as_json, findings.of(level))) for level in get_args(Level)}
+        print(json.dumps({"ok": not refused, **by_level, "corpora": corpora}))
+    else:
+        _print_report(findings, corpora)
+    if refused:
+        first = findings.of("fault")[0].examples[0]
+        raise InputError(f"{counted(findings.count('fault'), 'fault')} to fix. The first: {first}")
+
+
+def _as_json(finding: Finding) -> dict[str, Any]:
+    examples = [
+        {"file": example.place.file, "line": example.place.line, "message": str(example), "fix": example.fix or None}
+        for example in finding.examples
+    ]
+    return {"kind": finding.kind, "count": finding.count, "examples": examples}
+
+
+def _print_report(findings: Findings, corpora: list[dict[str, Any]]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack the data's script
+    for level in get_args(Level):
+        print(f"{level.capitalize()}s: {findings.count(level) or 'none'}")
+        for finding in findings.of(level):
+            print(*(f"  {line}" for line in finding.listing()), sep="\n")
+    corpora = [corpus for corpus in corpora if corpus["sentences"]]
+    for corpus in corpora:
+        counts = [counted(len(corpus["files"]), "file")] if len(corpus["files"]) > 1 else []
+        counts += [counted(corpus[f"{noun}s"], noun) for noun in ("document", "sentence", "word")]
+        print(f"\n{corpus['name']}: {', '.join(counts)}, {counted(corpus['entities'], 'entity')}")
+        print(
+            "  Words in a sentence: median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(
+                **corpus["lengths"]
+            )
+        )
+    if any(corpus["types"] for corpus in corpora):
+        print_table(_types_table(corpora))
+
+
+def _types_table(corpora: list[dict[str, Any]]) -> Table:
+    groups = [[corpus] for corpus in corpora] if len(corpora) <= MOST_COLUMNS else [corpora]
+    titles = ["entities"] if len(groups) == 1 else [corpus["split"] or corpus["name"] for corpus in corpora]
+    numbers = (Column(title, justify="right", overflow="fold") for title in titles)
+    table = Table(Column("type", overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
+    for name in sorted({name for corpus in corpora for name in corpus["types"]}):
+        table.add_row(name, *(f"{sum(corpus['types'].get(name, 0) for corpus in group):,}" for group in groups))
+    return table

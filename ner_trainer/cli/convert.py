@@ -1,0 +1,20 @@
+from argparse import Namespace
+from pathlib import Path
+
+from ner_trainer.cli.parsing import READ_OPTIONS, Parser, config_from
+from ner_trainer.console import counted, log
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("input", help="A labelled file, or a folder or glob of them.")
+    parser.add_argument("output", help="The file to write. Its name ends in .jsonl or .conll.")
+    parser.add_options(READ_OPTIONS)
+
+
+def run(arguments: Namespace) -> None:
+    config = config_from(arguments)
+    from ner_trainer.data.convert import convert
+    from ner_trainer.data.sentence import ReadOptions
+
+    count = convert(arguments.input, Path(arguments.output), ReadOptions.of(config))
+    log.info(f"Wrote {counted(count, 'sentence')} to {arguments.output}")

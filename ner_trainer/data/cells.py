@@ -1,0 +1,90 @@
+"""What a cell may hold: a list, a printed list, items with spaces between them, or spans."""
+
+import ast
+import json
+import re
+import reprlib
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from ner_trainer.data.findings import BadRow
+
+_ITEM = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d++(?:\.\d+)?""", re.DOTALL)
+# NumPy prints no commas, and `ast.literal_eval` would then join all the words into one.
+_PRINTED_LIST = re.compile(rf"\s*[\[(]\s*(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])]\s*", re.DOTALL)
+_PRINTED_SPANS = re.compile(r"\s*\[\s*(?:[\[(]\s*\d|\{\s*['\"])")
+
+
+def text_of(cell: Any) -> str:
+    return cell if isinstance(cell, str) else "" if cell is None else reprlib.repr(cell)
+
+
+def as_list(cell: Any) -> list[str] | None:
+    """The items of a list, or of one printed by Python, NumPy or JSON. None for anything else."""
+    if isinstance(cell, str):
+        return [_unquoted(item) for item in _ITEM.findall(cell)] if _PRINTED_LIST.fullmatch(cell) else None
+    if not isinstance(cell, list):
+        return None
+    kinds = set(map(type, cell))
+    if kinds <= {str}:
+        return cell
+    if kinds <= {str, int, float}:
+        return [str(item) for item in cell]
+    raise BadRow("invalid lists", f"{reprlib.repr(cell)} holds something other than words or tags")
+
+
+def tags_in(cell: Any) -> list[str]:
+    if (listed := as_list(cell)) is not None:
+        return listed
+    return text_of(cell).strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+
+
+def words_in(cell: Any, count: int) -> list[str]:
+    """Cut in the first way that gives `count` words, if there is one."""
+    usual = None
+    for words in _cuts(cell):
+        if len(words) == count:
+            return words
+        usual = words if usual is None else usual
+    return usual or []
+
+
+def _cuts(cell: Any) -> Iterator[list[str]]:
+    if (listed := as_list(cell)) is not None:
+        yield listed
+    if isinstance(cell, list | dict):
+        return
+    text = text_of(cell)
+    yield text.split()
+    yield re.findall(r"[^ \t\r\n]+", text)  # no-break spaces inside words
+    if re.search(r"[\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]", text):  # a tag a character
+        yield list("".join(text.split()))
+        yield list(text)
+
+
+def holds_spans(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return bool(_PRINTED_SPANS.match(cell))
+    first = cell[0] if isinstance(cell, list) and cell else None
+    return isinstance(first, dict) or (isinstance(first, list) and len({type(item) for item in first}) > 1)
+
+
+def spans_in(cell: Any) -> Any:
+    return _evaluated(cell.strip()) if isinstance(cell, str) else cell
+
+
+def _unquoted(item: str) -> str:
+    if item[0] not in "'\"":
+        return item
+    return item[1:-1] if "\\" not in item else _evaluated(item) or item[1:-1]
+
+
+def _evaluated(text: str) -> Any:
+    """The value that JSON or Python printed, or None."""
+    with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(text)
+    return None

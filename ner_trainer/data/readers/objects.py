@@ -1,0 +1,57 @@
+"""JSON and JSON Lines whose objects have words and tags, or a text and its spans, as doccano writes them."""
+
+import reprlib
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from ner_trainer.data.cells import text_of
+from ner_trainer.data.findings import BadRow
+from ner_trainer.data.jsonfile import Record, is_json
+from ner_trainer.data.layout import MOST_COLUMNS, find_layout, no_layout
+from ner_trainer.data.rows import RowReader
+from ner_trainer.data.sentence import Sentence
+from ner_trainer.data.source import Source
+from ner_trainer.data.tables import Row
+
+HEAD_RECORDS = 500
+
+
+def recognises(source: Source) -> bool:
+    return is_json(source.file)
+
+
+def read(source: Source) -> Iterator[Sentence]:
+    return read_objects(source.records(), source)
+
+
+def read_objects(records: Iterable[Record], source: Source) -> Iterator[Sentence]:
+    """Objects are the rows of a table, and their keys its header."""
+    objects = only_objects(records, source)
+    first = list(islice(objects, HEAD_RECORDS))
+    if not first:
+        return iter(())
+    header = list(dict.fromkeys(name for _, record in first for name in record))[:MOST_COLUMNS]
+    head = [(line, [record.get(name) for name in header]) for line, record in first]
+    if (layout := find_layout(head, source, header)) is None:
+        raise no_layout(head, source, header)
+    rows: Iterable[Row] = chain(head, ((line, list(map(record.get, header))) for line, record in objects))
+    if layout.row_holds == "word":
+        rows = ((line, list(map(text_of, cells))) for line, cells in rows)
+    return RowReader(layout, source).read(rows)
+
+
+def only_objects(records: Iterable[Record], source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
+    for line, record in records:
+        if isinstance(record, dict):
+            yield line, record
+        else:
+            source.fault(line, BadRow("invalid records", f"{reprlib.repr(record)} is not a JSON object"))
+
+
+def objects_in(record: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    """The list of objects under a key, which may be absent."""
+    value = record.get(name) or []
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise BadRow("invalid records", f'"{name}" is {reprlib.repr(value)}, not a list of objects')
+    return value

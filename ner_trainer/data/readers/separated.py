@@ -1,0 +1,46 @@
+"""CSV and TSV, with a sentence or a word a row."""
+
+from collections.abc import Iterator
+
+from ner_trainer.data.columns import TAG_NAMES, WORD_NAMES, named
+from ner_trainer.data.layout import MOST_TITLE_ROWS, Layout, find_layout, no_layout
+from ner_trainer.data.rows import RowReader
+from ner_trainer.data.sentence import Sentence
+from ner_trainer.data.source import Source
+from ner_trainer.data.tables import SEPARATORS, Table, open_tables
+
+
+def recognises(source: Source) -> bool:
+    tables = _tables(source)
+    if found := _understood(tables, source):
+        table, layout = found
+        return bool(table.quoted or layout.header or layout.row_holds != "word")  # else it is CoNLL with tabs
+    return source.file.path.suffix.lower() == ".csv" and bool(tables) and _fills_two_cells(tables[0])
+
+
+def read(source: Source) -> Iterator[Sentence]:
+    tables = _tables(source)
+    if (found := _understood(tables, source)) is None:
+        raise no_layout(tables[0].head if tables else [(1, [source.file.start.partition("\n")[0]])], source)
+    table, layout = found
+    return RowReader(layout, source, table.separator).read(table.rows())
+
+
+def _tables(source: Source) -> list[Table]:
+    return open_tables(source.file, "\t" if source.options.format == "tsv" else SEPARATORS)
+
+
+def _understood(tables: list[Table], source: Source) -> tuple[Table, Layout] | None:
+    for table in tables:
+        if _fills_two_cells(table) and (layout := find_layout(table.head, source)):
+            return table, layout
+    return None
+
+
+def _fills_two_cells(table: Table) -> bool:
+    """In most rows, or under a header: a CoNLL file has the odd comma too."""
+    rows = [cells for _, cells in table.head if cells]
+    if any(named(cells, WORD_NAMES) and named(cells, TAG_NAMES) for cells in rows[:MOST_TITLE_ROWS]):
+        return True
+    rows = [cells for cells in rows if not cells[0].startswith("#")] or rows
+    return sum(sum(bool(cell.strip()) for cell in cells) > 1 for cells in rows) > len(rows) / 2

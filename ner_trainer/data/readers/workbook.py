@@ -1,0 +1,30 @@
+"""Excel workbooks, with a sentence or a word a row on one sheet."""
+
+from collections.abc import Iterator
+
+from ner_trainer.data.findings import quoted
+from ner_trainer.data.layout import find_layout, no_layout
+from ner_trainer.data.rows import RowReader
+from ner_trainer.data.sentence import Sentence
+from ner_trainer.data.source import Source
+from ner_trainer.data.tables import is_workbook, open_tables
+from ner_trainer.errors import InputError
+
+
+def recognises(source: Source) -> bool:
+    return is_workbook(source.file)
+
+
+def read(source: Source) -> Iterator[Sentence]:
+    if not is_workbook(source.file):
+        raise InputError(f"{source.name} is not an Excel workbook. Drop --format.")
+    source.unit = "row"
+    sheets = open_tables(source.file)
+    labelled = [(sheet, layout) for sheet in sheets if (layout := find_layout(sheet.head, source))]
+    if not labelled:
+        raise no_layout([row for sheet in sheets for row in sheet.head], source)
+    if len(labelled) > 1:  # they may be splits, which must not be joined
+        names = " and ".join(quoted(sheet.sheet) for sheet, _ in labelled)
+        raise InputError(f"{source.name} has labelled data on the sheets {names}. Save each as a file of its own.")
+    sheet, layout = labelled[0]
+    return RowReader(layout, source).read(sheet.rows())

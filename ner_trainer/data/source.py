@@ -1,0 +1,116 @@
+"""One file or data set while it is read: where readers report, and the one place where sentences are made."""
+
+import unicodedata
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ner_trainer.data.findings import BadRow, Findings, Place, printable, quoted
+from ner_trainer.data.jsonfile import Record, is_json, read_records
+from ner_trainer.data.sentence import ReadOptions, Sentence
+from ner_trainer.data.tags import Span, to_iob2, to_spans
+from ner_trainer.data.textfile import TextFile, read_lines
+from ner_trainer.errors import InputError
+
+T = TypeVar("T")
+
+
+class Source:
+    def __init__(self, name: str, options: ReadOptions, findings: Findings, first_document: int = 0) -> None:
+        self.name, self.options, self.findings = printable(name), options, findings
+        self.file = TextFile(Path(name), partial(self._warn_of_encoding, self.name))
+        self.unit = "line"  # or "row", where there are no lines
+        self.label_names = _label_names(options.label_names) if options.label_names else []
+        self.document: Hashable = None  # any key: sentences made under equal keys share a number
+        self._documents: dict[Hashable, int] = {}
+        self._first_document = first_document
+
+    @property
+    def next_document(self) -> int:
+        return self._first_document + len(self._documents)
+
+    def start_document(self) -> None:
+        self.document = object()
+
+    def place(self, line: int | None) -> Place:
+        return Place(self.name, line, self.unit)
+
+    def fault(self, line: int, error: BadRow) -> None:
+        self.findings.add("fault", error.kind, self.place(error.line or line), error.cause, error.fix)
+
+    def repair(self, line: int, kind: str, text: str = "") -> None:
+        self.findings.add("repair", kind, self.place(line), text and quoted(text))
+
+    def text_beside(self, path: Path) -> str:
+        """The whole of a file that this one labels."""
+        return TextFile(path, partial(self._warn_of_encoding, printable(str(path)))).whole()
+
+    def records(self) -> Iterator[Record]:
+        return read_records(self.file, self.fault)
+
+    @cached_property
+    def first_record(self) -> Any:
+        """What the JSON formats are told by. None in any other file."""
+        records = read_records(self.file, lambda line, error: None) if is_json(self.file) else ()
+        return next((record for _, record in islice(records, 100) if record), None)
+
+    def each(self, rows: Iterable[tuple[int, T]], read: Callable[[T, int], list[Sentence]]) -> Iterator[Sentence]:
+        """Read every row, and go on past the faulty ones."""
+        for line, row in rows:
+            try:
+                yield from read(row, line)
+            except BadRow as error:
+                self.fault(line, error)
+
+    def sentence(self, words: list[str], tags: list[str], line: int) -> list[Sentence]:
+        """`tags` are in IOB2. The result is empty if no word is left."""
+        text = " ".join(words)
+        if not text.isascii():
+            words = self._normalised(words, text, line)
+        if text.split() != words:
+            words, tags = self._without_blanks(words, tags, line)
+        if not words:
+            return []
+        document = self._documents.setdefault(self.document, self.next_document)
+        return [Sentence(words, tags, document, self.name, line)]
+
+    def _normalised(self, words: list[str], text: str, line: int) -> list[str]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise BadRow("broken characters", f"half of an emoji's surrogate pair in {quoted(text)}") from None
+        if words[0].startswith("\ufeff") and len(words[0]) > 1:  # as where files were joined
+            self.repair(line, "byte-order marks dropped inside a file")
+            words = [words[0][1:], *words[1:]]
+        if not unicodedata.is_normalized("NFC", text):
+            self.repair(line, "sentences with accents joined to their letters (NFC)", text)
+            words = [unicodedata.normalize("NFC", word) for word in words]
+        return words
+
+    def _without_blanks(self, words: list[str], tags: list[str], line: int) -> tuple[list[str], list[str]]:
+        words = [word.strip() for word in words]
+        if all(words):
+            return words, tags
+        kept_before = [0, *accumulate(map(bool, words))]
+        spans = [Span(kept_before[start], kept_before[end], name) for start, end, name in to_spans(tags)]
+        if any(span.start == span.end for span in spans):
+            raise BadRow("missing words", f"an entity has no word in {quoted(' '.join(words))}", "Fill the word in")
+        self.repair(line, "sentences with blank words dropped", " ".join(words))
+        return [word for word in words if word], to_iob2(spans, kept_before[-1])
+
+    def _warn_of_encoding(self, name: str, guess: str) -> None:
+        self.findings.add("warning", "files whose encoding was guessed", Place(name), guess)
+
+
+def _label_names(option: str) -> list[str]:
+    with suppress(OSError):  # a long list of names is too long for a path
+        if Path(option).is_file():
+            option = ",".join(line for line in read_lines(Path(option)) if line.strip())
+    listed = option.strip().strip("[]").rstrip(",")
+    names = [name.strip().strip("'\"") for name in listed.split("," if "," in listed else None)]
+    if len(names) < 2 or not all(names):
+        raise InputError(f"--label_names {quoted(option)} is neither a file nor a list such as O,B-PER,I-PER.")
+    return names
