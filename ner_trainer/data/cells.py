@@ -68,7 +68,7 @@ def holds_spans(cell: Any) -> bool:
     if isinstance(cell, str):
         return bool(_PRINTED_SPANS.match(cell))
     first = cell[0] if isinstance(cell, list) and cell else None
-    return isinstance(first, dict) or (isinstance(first, list) and len({type(item) for item in first}) > 1)
+    return isinstance(first, dict) or (isinstance(first, list) and len(first) > 2 and isinstance(first[0], int))
 
 
 def spans_in(cell: Any) -> Any:

@@ -1,5 +1,6 @@
 """How a table holds its sentences, told from its first rows."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
@@ -42,7 +43,7 @@ def find_layout(head: list[Row], source: Source, header: list[str] | None = None
 
 def no_layout(head: list[Row], source: Source, header: list[str] | None = None) -> InputError:
     line, cells = next((row for row in head if row[1]), (None, []))
-    if line is None:
+    if line is None or (header is None and _named_header(head, source)[0] == max(n for n, row in head if row)):
         return InputError(f"{source.name} holds no sentences. Check that it is the right file.")
     asked = [quoted(name) for name in (source.options.text_column_name, source.options.label_column_name) if name]
     return InputError(
@@ -52,16 +53,17 @@ def no_layout(head: list[Row], source: Source, header: list[str] | None = None) 
     )
 
 
-def is_comment(cells: list[Any], width: int, tags: int | None = None) -> bool:
+def is_comment(cells: list[Any], width: int, tags: Container[str] = ()) -> bool:
     """A line that starts with # is a word if it has a word's cells: hashtags are words, and so is # itself."""
     first = text_of(cells[0])
     if not first.startswith("#"):
         return False
     if len(cells) == 1:
         return len(first.split()) > 1 or "=" in first or not first.strip("#")
-    candidates = cells[1:] if tags is None else cells[tags : tags + 1]
-    tagged = any(is_evident(tag) or is_integer(tag) or tag.isupper() for tag in map(text_of, candidates))
-    return "=" in cells[1:3] or len(cells) != width or (first == "#" and not tagged)
+    if "=" in cells[1:3]:
+        return True
+    tagged = any(tag in tags or is_evident(tag) or is_integer(tag) or tag.isupper() for tag in map(text_of, cells[1:]))
+    return len(cells) != width and not tagged if first.strip("#") else len(cells) != width or not tagged
 
 
 def _named_header(head: list[Row], source: Source) -> tuple[int, list[Any]]:

@@ -23,6 +23,7 @@ class RowReader:
         """`separator` is what stood between the cells, and may stand inside a word too."""
         self.layout, self.source, self.separator = layout, source, separator
         self.scheme = Scheme(source, [] if layout.row_holds == "spans" else layout.sample, layout.header_line + 1)
+        self.usual_tags = set(layout.sample)
 
     def read(self, rows: Iterable[Row]) -> Iterator[Sentence]:
         if self.layout.header_line:
@@ -108,7 +109,7 @@ class RowReader:
         rows: list[Row] = []
         faulty = False
         for line, cells in block:
-            if is_comment(cells, self.layout.width, self.layout.tags) and (not rows or " = " in " ".join(cells)):
+            if is_comment(cells, self.layout.width, self.usual_tags) and (not rows or " = " in " ".join(cells)):
                 if " ".join(cells).lstrip("# ").startswith(("newdoc", "begin document")):
                     self.source.start_document()
                 continue

@@ -70,6 +70,8 @@ class Source:
         text = " ".join(words)
         if not text.isascii():
             words = self._normalised(words, text, line)
+        if "\0" in text or "\x1b" in text:
+            self.findings.add("warning", "sentences with NULs or terminal codes", self.place(line), quoted(text))
         if text.split() != words:
             words, tags = self._without_blanks(words, tags, line)
         if not words:

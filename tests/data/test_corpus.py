@@ -40,6 +40,11 @@ def test_integer_tags_take_their_names_from_a_dataset_or_its_parquet_file(tmp_pa
     with_integer_tags().to_parquet(tmp_path / "a.parquet")
     assert_is_the_corpus(read_corpus(with_integer_tags()))
     assert_is_the_corpus(read_corpus(tmp_path / "a.parquet"))
+    with_integer_tags().save_to_disk(tmp_path / "saved")
+    assert_is_the_corpus(read_corpus(tmp_path / "saved"))
+    assert_is_the_corpus(read_corpus(with_integer_tags().select([1, 0]).select([1, 0]).with_format("numpy")))
+    renamed = read_corpus(with_integer_tags(), label_names=["O", "B-A", "I-A", "B-B", "B-C"])
+    assert renamed[0]["ner_tags"] == ["B-A", "I-A", "O", "B-B"]
 
 
 def test_a_data_set_in_the_hubs_layout_brings_its_splits(tmp_path):

@@ -13,6 +13,8 @@ from ner_trainer.data.words import split_sentences
         ("see https://a.example/b. #tag @me", ["see https://a.example/b .", "#tag @me"]),
         ("one\r\nline\r\n\r\ntwo", ["one line", "two"]),
         ("我在北京。好", ["我 在 北 京 。", "好"]),
+        ("見https://a.example/b。电a@b.example", ["見 https://a.example/b 。", "电 a@b.example"]),
+        ("مُحَمَّد दिल्ली गया। ที่นี่", ["مُحَمَّد दिल्ली गया ।", "ที่ นี่"]),
         (" \n", []),
     ],
 )

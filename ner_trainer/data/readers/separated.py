@@ -15,7 +15,9 @@ def recognises(source: Source) -> bool:
     if found := _understood(tables, source):
         table, layout = found
         return bool(table.quoted or layout.header or layout.row_holds != "word")  # else it is CoNLL with tabs
-    return source.file.path.suffix.lower() == ".csv" and bool(tables) and _fills_two_cells(tables[0])
+    # A table that is not understood is still refused as a table, which gives the better message.
+    named_csv = source.file.path.suffix.lower() == ".csv"
+    return any(_fills_two_cells(table) if named_csv else _has_header(table) for table in tables[:1])
 
 
 def read(source: Source) -> Iterator[Sentence]:
@@ -37,10 +39,12 @@ def _understood(tables: list[Table], source: Source) -> tuple[Table, Layout] | N
     return None
 
 
+def _has_header(table: Table) -> bool:
+    return any(named(cells, WORD_NAMES) and named(cells, TAG_NAMES) for _, cells in table.head[:MOST_TITLE_ROWS])
+
+
 def _fills_two_cells(table: Table) -> bool:
     """In most rows, or under a header: a CoNLL file has the odd comma too."""
     rows = [cells for _, cells in table.head if cells]
-    if any(named(cells, WORD_NAMES) and named(cells, TAG_NAMES) for cells in rows[:MOST_TITLE_ROWS]):
-        return True
     rows = [cells for cells in rows if not cells[0].startswith("#")] or rows
-    return sum(sum(bool(cell.strip()) for cell in cells) > 1 for cells in rows) > len(rows) / 2
+    return _has_header(table) or sum(sum(bool(cell.strip()) for cell in cells) > 1 for cells in rows) > len(rows) / 2

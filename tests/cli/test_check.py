@@ -1,0 +1,91 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from ner_trainer.cli import main
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run_check(files, *flags):
+        for name, content in files.items():
+            (tmp_path / name).write_text(content, encoding="utf-8")
+        return main(["check", *files, *flags]), *capsys.readouterr()
+
+    return run_check
+
+
+def counts(findings):
+    return {finding["kind"]: finding["count"] for finding in findings}
+
+
+def test_all_faults_are_listed_with_the_first_lines_of_each_kind(run):
+    files = {"a.csv": "text,labels\nAda left,B-PER O\n" + "Ada left,O\n" * 8 + "Oslo is,B- O\n", "b.csv": ""}
+    status, out, err = run(files)
+    assert (status, len(err.splitlines())) == (2, 1)
+    for expected in (
+        "Faults: 10",
+        "a.csv, line 7: 2 words but 1 tag",
+        "and 3 more",
+        "a.csv, line 11",
+        "b.csv holds no",
+    ):
+        assert expected in out
+    assert "line 8" not in out
+    report = json.loads(run(files, "--json")[1])
+    assert not report["ok"]
+    assert [example["line"] for example in report["faults"][0]["examples"]] == list(range(3, 11))
+
+
+def test_skipping_passes_faulty_rows_but_not_an_unreadable_file(run):
+    files = {"a.csv": "text,labels\nAda left,B-PER O\nAda left,O\n"}
+    assert run(files, "--on_bad_rows", "skip")[0] == 0
+    assert run(files, "absent.csv", "--on_bad_rows", "skip")[0] == 2
+
+
+def test_statistics_and_warnings(run):
+    train = "".join(f"Ada{number} I-PER\nleft O\n\n" for number in range(10)) + "Oslo B-LOC\n\nOslo B-per\n"
+    status, out, _ = run({"dev.txt": "Ada0 B-PER\nleft O\n\nGull B-SHIP\nis O\nhere O\n", "train.txt": train}, "--json")
+    report = json.loads(out)
+    assert (status, report["ok"], report["faults"]) == (0, True, [])
+    assert counts(report["repairs"]) == {"sentences in which I- opens an entity, as in IOB1": 10}
+    assert counts(report["warnings"]) == {
+        "sentences that are in two splits": 1,
+        "sentences labelled in two ways": 1,
+        "rare types": 2,
+        "types spelt in two ways": 1,
+        "types absent from training": 1,
+    }
+    assert report["warnings"][0]["examples"][0]["message"] == "dev.txt, line 1: the same words as train.txt, line 1"
+    assert report["corpora"][0] == {
+        "name": "train.txt",
+        "split": "train",
+        "files": {"train.txt": 12},
+        "documents": 1,
+        "sentences": 12,
+        "words": 22,
+        "entities": 12,
+        "types": {"LOC": 1, "PER": 10, "per": 1},
+        "lengths": {"median": 2, "p95": 2, "longest": 2},
+    }
+
+
+def test_users_text_is_not_markup(run):
+    out = run({"[red]a.txt": "Ada B-[bold]x\nleft O\n\n\x1b[2J\n"})[1]
+    assert "[red]a.txt" in out
+    assert "[bold]x" in out.splitlines()[-2]
+    assert "\x1b" not in out
+
+
+def test_check_and_convert_load_no_heavy_library_and_bear_an_ascii_terminal(tmp_path):
+    (tmp_path / "a.txt").write_text("北京 B-地\n好 O\n", encoding="utf-8")
+    script = (
+        "import sys; from ner_trainer.cli import main; sys.stdout.reconfigure(encoding='ascii');"
+        "assert main(['check', 'a.txt']) == main(['convert', 'a.txt', 'b.jsonl']) == 0;"
+        "assert not {'torch', 'datasets', 'pyarrow', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)

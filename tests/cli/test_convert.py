@@ -1,0 +1,52 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from ner_trainer.cli import main
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in.txt").write_text("Zoë S-PER\nleft O\n\n-DOCSTART- O\n\nOslo S-LOC\n", encoding="utf-8")
+
+
+def test_it_writes_iob2_and_reports_its_repairs(capsys):
+    assert main(["convert", "in.txt", "new/out.jsonl"]) == main(["convert", "in.txt", "out.conll"]) == 0
+    assert Path("new/out.jsonl").read_text(encoding="utf-8").splitlines() == [
+        '{"tokens": ["Zoë", "left"], "ner_tags": ["B-PER", "O"]}',
+        '{"tokens": ["Oslo"], "ner_tags": ["B-LOC"]}',
+    ]
+    assert Path("out.conll").read_text(encoding="utf-8") == "Zoë\tB-PER\nleft\tO\n\n-DOCSTART-\tO\n\nOslo\tB-LOC\n\n"
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert "rewritten in IOB2: 2" in err
+
+
+def test_a_fault_leaves_the_target_as_it_was(capsys):
+    Path("in.txt").write_text("Ada B-PER\nleft O\n\nOslo\n")
+    Path("out.jsonl").write_text("earlier")
+    assert main(["convert", "in.txt", "out.jsonl"]) == 2
+    assert sorted(path.name for path in Path().iterdir()) == ["in.txt", "out.jsonl"]
+    assert Path("out.jsonl").read_text() == "earlier"
+    capsys.readouterr()
+    assert main(["convert", "in.txt", "out.jsonl", "--on_bad_rows", "skip"]) == 0
+    assert json.loads(Path("out.jsonl").read_text())["tokens"] == ["Ada", "left"]
+    assert "in.txt, line 4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "message"),
+    [
+        ("in.txt", "out.csv", "End its name in .jsonl or .conll"),
+        ("in.txt", "in.txt/out.jsonl", "Cannot write"),
+        ("tab.jsonl", "./tab.jsonl", "is also the input"),
+        ("tab.jsonl", "out.conll", "tab.jsonl, line 1: CoNLL cannot hold"),
+    ],
+)
+def test_what_cannot_be_written_is_refused(capsys, source, target, message):
+    Path("tab.jsonl").write_text(json.dumps({"tokens": ["a\tb"], "ner_tags": ["B-X"]}))
+    assert main(["convert", source, target]) == 2
+    assert message in capsys.readouterr().err
+    assert sorted(path.name for path in Path().iterdir()) == ["in.txt", "tab.jsonl"]

@@ -1,0 +1,45 @@
+import pytest
+
+from ner_trainer.data.files import find_files, one_corpus
+from ner_trainer.data.findings import Findings
+from ner_trainer.data.reading import read_sentences
+from ner_trainer.data.sentence import ReadOptions
+from ner_trainer.data.tags import to_spans
+
+
+class Read:
+    """A file read without Arrow, which keeps thousands of them quick."""
+
+    def __init__(self, path, **settings):
+        options, self.findings = ReadOptions(**settings), Findings()
+        files = one_corpus(path, find_files(path, options, self.findings))
+        self.sentences = list(read_sentences(files, str(path), options, self.findings))
+        self.findings.settle(options.on_bad_rows)
+        self.entities = [(sentence.tokens, to_spans(sentence.ner_tags)) for sentence in self.sentences]
+        self.repairs = {finding.kind: finding.count for finding in self.findings.of("repair")}
+        self.warnings = {finding.kind: finding.count for finding in self.findings.of("warning")}
+
+    def __str__(self):
+        """As in "[Ada Quill](PER) left / It rained"."""
+        lines = []
+        for words, spans in self.entities:
+            shown = [word.replace(" ", "_") for word in words]
+            for start, end, name in spans:
+                shown[start] = "[" + shown[start]
+                shown[end - 1] += f"]({name})"
+            lines.append(" ".join(shown))
+        return " / ".join(lines)
+
+
+@pytest.fixture(scope="session")
+def read_path():
+    return Read
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_content(content, name="data.txt", **settings):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Read(tmp_path / name, **settings)
+
+    return read_content

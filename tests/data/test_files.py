@@ -1,0 +1,72 @@
+"""Folders and globs."""
+
+import pytest
+
+from ner_trainer import InputError, TrainConfig, read_corpus
+from ner_trainer.data.splits import load_splits
+
+
+def fill(folder, *names):
+    """Each file holds one sentence, whose first word is the file's name."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"{name}\tB-FILE\nexists\tO\n")
+    return folder
+
+
+def first_words(corpus):
+    return [words[0] for words in corpus["tokens"]]
+
+
+def splits(train_file, **options):
+    config = TrainConfig(train_file=train_file, holdout_fraction=0, **options)
+    return {split: first_words(corpus) for split, corpus in load_splits(config, {}).items()}
+
+
+def test_a_folder_or_glob_is_its_data_files_in_order(tmp_path):
+    folder = fill(tmp_path / "a [1]", "b.txt", "a/contest.tsv", "README", "LICENSE.txt", "SOURCE.md", ".git/HEAD")
+    corpus = read_corpus(folder)
+    assert (first_words(corpus), list(corpus["document"])) == (["a/contest.tsv", "b.txt"], [0, 1])
+    assert corpus[1]["file"] == str(folder / "b.txt")
+    assert first_words(read_corpus(tmp_path / "*" / "*.txt")) == ["b.txt"]
+    with pytest.raises(InputError, match="no file or folder"):
+        read_corpus(tmp_path / "*.csv")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train.conll", "dev.conll", "test.conll"),
+        ("eng.train", "eng.testa", "eng.testb"),
+        ("da-ud-train.iob2", "nerValid.txt", "TEST_1.tsv"),
+        ("train/a.txt", "val/a.txt", "test/a.txt"),
+    ],
+)
+def test_files_named_as_splits_become_them(tmp_path, names):
+    expected = {split: [name] for split, name in zip(("train", "validation", "test"), names, strict=True)}
+    assert splits(fill(tmp_path, *names)) == splits(tmp_path / "*") == expected
+    with pytest.raises(InputError, match="must not be joined"):
+        read_corpus(tmp_path)
+
+
+def test_a_split_named_on_its_own_wins_and_strays_are_left_out_aloud(tmp_path, caplog):
+    fill(tmp_path, "d/train.txt", "d/test.txt", "d/all.txt", "other.txt")
+    assert splits(tmp_path / "d", test_file=tmp_path / "other.txt") == {"train": ["d/train.txt"], "test": ["other.txt"]}
+    assert "all.txt" in caplog.text
+    assert splits(tmp_path / "other.txt", test_file=tmp_path / "d")["test"] == ["d/test.txt"]
+
+
+def test_held_out_files_are_never_trained_on_by_accident(tmp_path):
+    with pytest.raises(InputError, match=r"test\.txt, which is named as held-out"):
+        splits(fill(tmp_path, "data.txt", "test.txt"))
+    assert splits(tmp_path / "test.txt") == {"train": ["test.txt"]}
+
+
+def test_training_makes_the_checks_on_all_splits_at_once(tmp_path, caplog):
+    (tmp_path / "train.txt").write_text("Ada B-PER\nleft O\n\nOslo\nis O\n")
+    (tmp_path / "test.txt").write_text("Ada B-PER\nleft O\n\nAcme B-\nis O\n")
+    with pytest.raises(InputError, match=r"(?s)train\.txt, line 4.*test\.txt, line 4.*--on_bad_rows skip"):
+        splits(tmp_path)
+    assert splits(tmp_path, on_bad_rows="skip") == {"train": ["Ada"], "test": ["Ada"]}
+    for told in ("Left out", "train.txt, line 4", "test.txt, line 4", "in two splits"):
+        assert told in caplog.text

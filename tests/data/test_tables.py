@@ -1,0 +1,170 @@
+"""CoNLL, CSV, TSV and workbooks, as people save them."""
+
+import io
+import re
+
+import openpyxl
+import pytest
+
+from ner_trainer import InputError
+
+RIGHT = "[Ada Quill](PER) left [Oslo](LOC) / [NA](ORG) grew"
+ROWS = "Ada Quill left Oslo,B-PER I-PER O B-LOC\nNA grew,B-ORG O\n"
+WORDS = "Ada B-PER\nQuill I-PER\nleft O\nOslo B-LOC\n\nNA B-ORG\ngrew O\n"
+
+
+def word_rows(pattern, between=""):
+    """`pattern` takes s, the sentence's number; i, the word's in it; n, the word's in the file; word and tag."""
+    blocks = [[line.split() for line in block.splitlines()] for block in WORDS.split("\n\n")]
+    return between.join(
+        "".join(pattern.format(s=s, i=i, n=4 * s + i, word=word, tag=tag) + "\n" for i, (word, tag) in enumerate(block))
+        for s, block in enumerate(blocks)
+    )
+
+
+SAME = {
+    "title rows": "Export, 2024\nby,Ada\n\n Text ,NER Tags\n" + ROWS,
+    "a line for Excel": "sep=;\ntext;labels\n" + ROWS.replace(",", ";"),
+    "unknown names": "Satz,Etiketten\n" + ROWS,
+    "an unknown name for the tags": "text,gold\n" + ROWS,
+    "a repeated header": "text,labels\n" + ROWS.replace("\nNA", "\ntext,labels\nNA"),
+    "tags first": "B-PER I-PER O B-LOC|Ada Quill left Oslo\nB-ORG O|NA grew",
+    "ids and no header": "s1,Ada Quill left Oslo,B-PER I-PER O B-LOC\ns2,NA grew,B-ORG O",
+    "a class beside the tags": "text,label,tags\nAda Quill left Oslo,news,B-PER I-PER O B-LOC\nNA grew,ad,B-ORG O",
+    "spaces around quotes": 'text,labels\n"Ada Quill left Oslo" , "B-PER I-PER O B-LOC"\n"NA grew" ,B-ORG O',
+    "commas between tags": 'text,labels\nAda Quill left Oslo,"B-PER,I-PER,O,B-LOC"\nNA grew,"[B-ORG, O]"',
+    "a line break in a cell": "text,labels\n" + ROWS.replace("Ada Quill left Oslo", '"Ada Quill\n\nleft Oslo"'),
+    "no-break spaces between words": "text,labels\n" + ROWS.replace("Ada Q", "Ada\u00a0Q"),
+    "NumPy's lists": "tokens,tags\n\"['Ada' 'Quill'\n 'left' 'Oslo']\",['B-PER' 'I-PER' 'O' 'B-LOC']\n"
+    "['NA' 'grew'],['B-ORG' 'O']",
+    "a code fence": f"```csv\ntext,labels\n{ROWS}```\n",
+    "words with blank rows": "token,label\n" + word_rows("{word},{tag}", ",\n"),
+    "words with no header": word_rows("{word},{tag}", "\n"),
+    "words with an index and ids": ",sentence_id,words,labels\n" + word_rows("{n},{s},{word},{tag}", "\n"),
+    "words with ids under another name": "tweet,word,tag\n" + word_rows("t{s},{word},{tag}"),
+    "words with ids and no header": word_rows("{s}\t{word}\t{tag}"),
+    "words that are counted": "id,word,tag\n" + word_rows("{i},{word},{tag}"),
+    "CoNLL with a header": "word tag\n" + WORDS,
+    "CoNLL with a title": "Exported sentences of the year\n\nword\ttag\n" + WORDS.replace(" ", "\t"),
+    "CoNLL with the tag first": word_rows("{tag}\t{word}", "\n"),
+    "CoNLL with chunks last": word_rows("{word} {tag} B-NP", "\n"),
+    "CoNLL with an empty column": word_rows("{word}\t\t{tag}\tO", "\n"),
+    "CoNLL aligned by spaces": word_rows("  {word:10}{tag}", "\n"),
+    "CoNLL aligned by tabs": WORDS.replace(" ", "\t").replace("NA\t", "NA\t\t"),
+    "CoNLL with tabs and spaces": WORDS.replace(" ", "\t", 2),
+    "CoNLL with comments": "# Tags: O B-PER\n# one\n#id=1\n" + WORDS.replace("\nleft", "\n# a = b\nleft"),
+    "CoNLL joined to a file with a BOM": WORDS.replace("NA", "\ufeffNA"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_the_way_of_saving_changes_nothing(read, name):
+    assert str(read(SAME[name])) == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("New York B-LOC\nis O\nbig O\n", "[New_York](LOC) is big"),
+        ("text,labels\nPay 5\u00a0000 now,O B-SUM O\n", "Pay [5\u00a0000](SUM) now"),
+        ("text,labels\nOslo , then,B-LOC O O\nIt grew,O O\n", "[Oslo](LOC) , then / It grew"),
+        ('word,tag\n",O\nSalt,B-WORK\n",O\n,,O\n', '" [Salt](WORK) " ,'),
+        ('text,labels\n"Go home,O B-LOC\nIt rained,O O\n', '"Go [home](LOC) / It rained'),
+        ("text,labels\n我在北京,O O B-LOC I-LOC\n", "我 在 [北 京](LOC)"),
+        ("北 B-LOC\n\u3000 I-LOC\n京 I-LOC\n O\n好 O\n", "[北 京](LOC) 好"),
+        ("text,labels\nOslo,B-LOC\nAcme,B-ORG\n", "[Oslo](LOC) / [Acme](ORG)"),
+        ("p53 B\ngene I\nis O\nlost O\n", "[p53 gene](ENTITY) is lost"),
+        ("Mail O\na@b.c E-MAIL\nAda NAME\nQuill NAME\nnow O\n", "Mail [a@b.c](E-MAIL) [Ada Quill](NAME) now"),
+        ("Ma\u0301laga B-LOC\nis O\n", "[Málaga](LOC) is"),
+    ],
+)
+def test_awkward_words_stay_words(read, content, expected):
+    assert str(read(content)) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (WORDS.replace("B-LOC", "BLOC"), 'line 4: "BLOC" has no prefix'),
+        (WORDS.replace("B-LOC", "B-"), 'line 4: "B-" is not a tag'),
+        (WORDS.replace("B-LOC", "B-LOC,B-ORG"), 'line 4: "B-LOC,B-ORG" is several tags'),
+        (WORDS.replace("B-LOC", "5"), "line 4: the tag 5 is an integer"),
+        (WORDS.replace("\nOslo", " Oslo"), "line 3: 4 cells under 2 columns"),
+        (WORDS.replace("NA B-ORG", "#acme"), 'line 6: "#acme" has no tag'),
+        (WORDS.replace("Oslo B-LOC", "Oslo \x1b[2J"), r'"\x1b[2J" is not a tag'),
+        ("word,tag\nAda,B-PER\n,B-LOC\nleft,O\nnow,O\n", "an entity has no word"),
+        ("Acme grew,\n" + ROWS + ROWS, "line 1: 2 words but 0 tags"),
+        ("Ada B-PER B-ORG\nleft O O\n", "columns 2 and 3 hold tags. Choose one with --label_column_name"),
+        ("Ada NNP\nleft VBD\n", "line 1: found no columns of words and tags"),
+        ("It was a dark night.\nThe rain fell.\n", "line 1: found no columns of words and tags"),
+        ("Ada 1\nleft 0\n", "the tags are integers"),
+        ("text,labels\n", "holds no sentences"),
+    ],
+)
+def test_faults_name_their_line_and_cause(read, content, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(content)
+
+
+def test_options_overrule_what_is_found(read):
+    assert str(read("Ada ada B-PER B-ORG\nleft leave O O\n", text_column_name="2", label_column_name="4")) == (
+        "[ada](ORG) leave"
+    )
+    table = "text,Mine,labels,theirs\nAda left,Zoë went,B-PER O,O B-ACT\n"
+    assert str(read(table, text_column_name="mine", label_column_name="theirs")) == "Zoë [went](ACT)"
+    assert str(read("1,000 B-SUM\n2,000 B-SUM\nor O\n", format="conll")) == "[1,000](SUM) [2,000](SUM) or"
+    with pytest.raises(InputError, match='for "gold" among'):
+        read(table, "a.csv", label_column_name="gold")
+    with pytest.raises(InputError, match="--format cannot be 'xml'. It takes one of parquet"):
+        read(table, format="xml")
+
+
+def test_integer_tags_take_the_names_given(read, tmp_path):
+    (tmp_path / "names").write_text("O\nB-PER\nI-PER\n")
+    for content in (
+        "Ada 1\nQuill 2\nleft 0\n",
+        "text,tags\nAda Quill left,[1 2 0]",
+        "word,tag\nAda,1.0\nQuill,2\nleft,0",
+    ):
+        for names in ("O,B-PER,I-PER", "['O', 'B-PER', 'I-PER']", str(tmp_path / "names")):
+            assert str(read(content, label_names=names)) == "[Ada Quill](PER) left"
+    with pytest.raises(InputError, match="line 2: the integer tag 2 is not among 2 names"):
+        read("Ada 1\nQuill 2\nleft 0\n", label_names="O,B-PER")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "-DOCSTART- O\n\na B-X\n\nb O\n-DOCSTART- O\nc O\n",
+        "# newdoc id = 1\na\tB-X\n\nb\tO\n\n# newdoc\nc\tO\n",
+        "doc_id,sentence_id,word,tag\nx,1,a,B-X\n,2,b,O\ny,2,c,O\n",
+        "document,text,labels\nx,a a,B-X O\nx,b b,O O\ny,c c,O O\n",
+    ],
+)
+def test_documents_are_kept(read, content):
+    assert [sentence.document for sentence in read(content).sentences] == [0, 0, 1]
+
+
+def test_what_lies_beyond_the_first_rows_is_read_alike(read):
+    found = read("word\tO\n\n" * 3000 + '"\tO\nOslo\tB-LOC\n"\tO\nNew\tBLOC\n\n"\tO\n', on_bad_rows="skip")
+    assert (len(found.sentences), found.sentences[-1].tokens) == (3001, ['"'])
+    assert found.findings.of("fault")[0].examples[0].place.line == 6004
+
+
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+def test_a_workbook_is_read_from_its_one_labelled_sheet(read):
+    rows = [["Our data"], [], ["Word", "Tag"], ["Oslo", "B-LOC", "check"], [1999, "O"], [2.5, "O"], [], [True, "O"]]
+    assert str(read(workbook(notes=[["Ask Ada"]], data=rows))) == "[Oslo](LOC) 1999 2.5 / TRUE"
+    with pytest.raises(InputError, match='row 9: "Acme" has no tag'):
+        read(workbook(data=[*rows, ["Acme"]]))
+    with pytest.raises(InputError, match='sheets "train" and "test"'):
+        read(workbook(train=rows, test=rows))

@@ -1,0 +1,68 @@
+import gzip
+import io
+import re
+import zipfile
+
+import pytest
+
+from ner_trainer import InputError
+from ner_trainer.data.textfile import read_lines
+
+TEXTS = {
+    "cp1252": "Søren løb til Århus, og Zoë så på café\nÆrø’s bærbare kostede €5",
+    "cp1250": "Łukasz mieszka w Łodzi i często jeździ do Gdańska.\nZażółć gęślą jaźń, proszę pięknie.",
+    "cp1251": "Анна Петрова живёт в Москве и работает в большой компании.\nВчера она уехала в Казань.",
+    "gb18030": "我在北京工作，他在上海的一家公司上班。\n今天的天气很好，我们一起去公园。",
+    "cp932": "私は東京に住んでいます。\n山田さんは大阪の会社で働いています。",
+    "mac_roman": "Café Brûlé left Málaga\nZoë était à Genève",
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_unicode_needs_no_guess(tmp_path, caplog, encoding, end):
+    lines = ["Málaga is\u2028one\x85line", "", "😀 too"]
+    (tmp_path / "a").write_bytes(gzip.compress(end.join(lines).encode(encoding)))
+    assert (list(read_lines(tmp_path / "a")), caplog.text) == (lines, "")
+
+
+@pytest.mark.parametrize("encoding", TEXTS)
+@pytest.mark.parametrize("copies", [1, 100])
+def test_a_guess_is_right_and_is_told(tmp_path, caplog, encoding, copies):
+    text = "plain\n" * 200_000 * (copies > 1) + f"{TEXTS[encoding]}\n" * copies
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert list(read_lines(tmp_path / "a"))[-2:] == TEXTS[encoding].split("\n")
+    assert f"read as {encoding}" in caplog.text
+
+
+def zipped(name, content):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(name, content)
+    return file.getvalue()
+
+
+REFUSED = {
+    "line 3: these bytes are not utf-8": "Málaga B-LOC\nZoë B-PER\n".encode() + b"caf\xe9 O\n",
+    "damaged gzip file": gzip.compress(b"Oslo B-LOC\n" * 99)[:-12],
+    "is a zip archive": zipped("a.csv", "text,labels"),
+    "is a damaged workbook": zipped("xl/workbook.xml", "<"),
+    "is a web page": b"\n<!DOCTYPE html><html>",
+    "is not text": bytes(range(256)),
+    "nested too deeply": b'{"tokens":' + b"[" * 100_000,
+    "line 2: over 2,000,000 characters": b"a O\n" + b"x" * 4_000_000,
+    "a record of over 2,000,000 characters": b'[{"text": "' + b"x" * 9_000_000,
+    "unpacks to over 200 times": gzip.compress(b"a O\n" * 3_000_000, 6),
+    "unpacks to over 200 times its size": zipped("xl/workbook.xml", " " * 12_000_000),
+    "line 1: a sentence of over 5,000 words": b"a O\n" * 6000,
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_damaged_or_beyond_a_limit_is_refused(read, monkeypatch, message):
+    for module in ("textfile", "jsonfile"):
+        monkeypatch.setattr(f"ner_trainer.data.{module}.LONGEST_LINE", 2_000_000)
+    monkeypatch.setattr("ner_trainer.data.textfile.ALWAYS_UNPACKED", 10_000_000)
+    monkeypatch.setattr("ner_trainer.data.rows.LONGEST_SENTENCE", 5000)
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(REFUSED[message])
