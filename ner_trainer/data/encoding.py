@@ -11,7 +11,8 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_LATIN = ["cp1252", "cp1250", "cp1254", "mac_roman"]
+_LATIN = ["cp1252", "cp1250", "cp1254"]
+_MAC_LETTERS = re.compile(rb"[\x81\x87-\x8a\x8d-\x90\x9a\x9f]")  # its commonest accents, which Windows hardly uses
 _OTHERS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "koi8_r", "gb18030", "cp950", "cp932", "euc_jp", "cp949"]
 _BYTES_TO_TELL_LANGUAGES = 2000
 
@@ -40,7 +41,8 @@ def guess_encoding(sample: bytes) -> str | None:
     if in_long_runs > sum(map(len, runs)) / 3 and (best := from_bytes(sample, cp_isolation=_OTHERS).best()):
         return best.encoding
     # Lone accents among ASCII. The Latin code pages are hard to tell apart, so the commonest wins unless beaten.
-    matches = from_bytes(sample, cp_isolation=_LATIN, threshold=1)
+    latin = [*_LATIN, "mac_roman"] if len(_MAC_LETTERS.findall(sample)) > len(runs) / 4 else _LATIN
+    matches = from_bytes(sample, cp_isolation=latin, threshold=1)
     western = next((match for match in matches if "cp1252" in match.could_be_from_charset), None)
     if (best := matches.best()) is None:
         return "latin-1"

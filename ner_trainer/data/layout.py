@@ -136,7 +136,8 @@ def _tag_column(columns: cols.Columns, header: list[Any], source: Source, line: 
         evident = [number for number in filled if cols.evidence(columns[number])]
         if filled and cols.key(header[filled[0]]).startswith("ner"):
             return filled[0]
-        return (evident or filled or by_name)[0]
+        several = [number for number in filled if any(len(cols.sampled_tags(cell)) > 1 for cell in columns[number])]
+        return (evident or several or filled or by_name)[0]
     found = sorted(cols.tag_columns(columns))
     if len(found) > 1:
         choices = " and ".join(quoted(text_of(header[number])) if header else str(number + 1) for number in found[:5])
@@ -168,7 +169,7 @@ def _with_row_shape(layout: Layout, columns: cols.Columns, head: list[Row]) -> L
 
 
 def _is_sentence(words: Any, tags: Any) -> bool:
-    if isinstance(tags, list) or text_of(tags).lstrip().startswith("["):
+    if isinstance(words, list) or isinstance(tags, list) or text_of(tags).lstrip().startswith("["):
         return True
     several = cols.sampled_tags(tags)
     evident = sum(is_evident(tag) or is_integer(tag) for tag in several)

@@ -46,7 +46,10 @@ class RowReader:
             cells = self._fitted(cells, line)
         self._enter_document(cells)
         text, labels = cells[self.layout.words], cells[self.layout.tags]
-        if text in ("", None) and labels in ("", None):
+        if text is None and labels is None:
+            names = (quoted(text_of(self.layout.header[at])) for at in (self.layout.words, self.layout.tags))
+            raise BadRow("invalid records", f"this record has neither {' nor '.join(names)}", "Name its keys so")
+        if text == labels == "":
             self.source.repair(line, "rows without words or tags passed over")
             return []
         if self.layout.row_holds == "spans":
@@ -138,7 +141,7 @@ class RowReader:
         if self.separator is None or tagged:
             cause = f"{counted(len(cells), 'cell')} under {self.layout.width} columns in {quoted(' '.join(cells))}"
             raise BadRow("rows with too many cells", cause)
-        words = self.separator.join(pieces)
+        words = self.separator.replace("\t", " ").join(pieces)
         self.source.repair(line, "rows with a separator inside their words", words)
         return [*cells[:at], words, *cells[at + extra + 1 :]]
 

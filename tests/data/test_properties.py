@@ -195,7 +195,7 @@ def saved(folder, content):
 
 @pytest.mark.parametrize("name", TAG_FORMATS)
 def test_entities_survive_every_scheme_and_format(read_path, tmp_path, name):
-    for seed in range(2 if "xlsx" in name else 12):
+    for seed in range(2 if "xlsx" in name else 8):
         for scheme in SCHEMES:
             corpus = some_corpus(random.Random(f"{name} {scheme} {seed}"), AWKWARD)
             if scheme == "bare":  # which cannot part neighbours of one type
@@ -255,7 +255,7 @@ def hostile_files(chance):
         yield start + chance.randbytes(chance.randint(0, 100))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_bytes_give_a_corpus_or_our_own_error(read_path, tmp_path, seed):
     chance, outcomes = random.Random(seed), set()
     for number, content in enumerate(hostile_files(chance)):

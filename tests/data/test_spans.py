@@ -43,6 +43,11 @@ def test_shapes_of_json(read, content):
     assert str(read(content)) == "[Ada](PER) left / [Ada](PER) left"
 
 
+def test_the_class_of_a_sentence_is_not_taken_for_its_tags(read):
+    content = '{"tokens": ["Ada", "left"], "label": 1, "tags": [1, 0]}'
+    assert str(read(content, label_names="O,B-PER")) == "[Ada](PER) left"
+
+
 def test_an_array_is_streamed_across_chunks_with_its_lines(read, monkeypatch):
     for module in ("jsonfile", "textfile"):
         monkeypatch.setattr(f"ner_trainer.data.{module}.CHUNK", 64)
@@ -136,7 +141,7 @@ def test_azure_labels_name_only_texts_in_their_own_folder(read, tmp_path):
         (f"[\n{LINE},\n{LINE[:-1]}\n]", "line 4: invalid JSON"),
         (f"[\n{LINE},\n", "never closed"),
         (f"{LINE}\n3\n", "line 2: 3 is not a JSON object"),
-        (f'{LINE}\n{{"text": "Ada left"}}', "line 2"),
+        (f'{LINE}\n{{"text": "Ada left"}}', 'line 2: this record has neither "tokens" nor "ner_tags"'),
         (f'{LINE}\n{{"tokens": ["Ada", null], "ner_tags": ["O", "O"]}}', "line 2: ['Ada', None] holds something other"),
         (f'{LINE}\n{{"tokens": ["\\ud83d"], "ner_tags": ["O"]}}', "line 2: half of an emoji"),
         (doccano("Ada", [0, 3, "P"]) + '\n{"text": "Oslo"}', "line 2: no list of spans"),

@@ -35,6 +35,12 @@ def test_a_guess_is_right_and_is_told(tmp_path, caplog, encoding, copies):
     assert f"read as {encoding}" in caplog.text
 
 
+def test_curly_quotes_alone_are_windows(tmp_path):
+    lines = ["’\tO", "“\tO", "…\tO", "—\tO"]
+    (tmp_path / "a").write_bytes("\n".join(lines).encode("cp1252"))
+    assert list(read_lines(tmp_path / "a")) == lines
+
+
 def zipped(name, content):
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:

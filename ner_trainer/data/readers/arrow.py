@@ -36,7 +36,9 @@ def read(source: Source) -> Iterator[Sentence]:
             saved = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
             yield from _read_batches(batches, saved.get("info", {}).get("features", {}), source)
     except (pa.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{source.name} is not whole Parquet or Arrow: {first_line(error)} Fetch it again.") from None
+        raise InputError(
+            f"{source.name} is not whole Parquet or Arrow ({first_line(error)}). Fetch it again."
+        ) from None
 
 
 def read_dataset(dataset: "Dataset", source: Source) -> Iterator[Sentence]:
