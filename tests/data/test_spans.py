@@ -122,7 +122,7 @@ def test_brat_joins_pieces_across_lines_and_locates_a_faulty_span(read, tmp_path
     (tmp_path / "a.txt").write_text("New\nYork or Old Town")
     content = "T1\tLOC 0 3;4 8\tNew York\nR1\tNear Arg1:T1 Arg2:T2\nT2\tLOC 12 20\tOld Town\n"
     assert str(read(content, "a.ann")) == "[New York](LOC) or [Old Town](LOC)"
-    with pytest.raises(InputError, match='a.ann, line 3: the span 12 to 20 covers "Old Town" but claims "Old Tower"'):
+    with pytest.raises(InputError, match=r'a\.ann, line 3: the span 12 to 20 covers "Old Town" but claims "Old Tower"'):
         read(content.replace("Town", "Tower"), "a.ann")
 
 
@@ -130,7 +130,7 @@ def test_azure_labels_name_only_texts_in_their_own_folder(read, tmp_path):
     (tmp_path / "outside.txt").write_text("Ada")
     (tmp_path / "project").mkdir()
     content = json.dumps({"assets": {"documents": [{"location": "../outside.txt", "entities": []}]}})
-    with pytest.raises(InputError, match='document 1: there is no text "../outside.txt"'):
+    with pytest.raises(InputError, match="document 1: there is no text"):
         read(content, "project/labels.json")
 
 

@@ -115,7 +115,7 @@ def test_options_overrule_what_is_found(read):
     assert str(read("1,000 B-SUM\n2,000 B-SUM\nor O\n", format="conll")) == "[1,000](SUM) [2,000](SUM) or"
     with pytest.raises(InputError, match='for "gold" among'):
         read(table, "a.csv", label_column_name="gold")
-    with pytest.raises(InputError, match="--format cannot be 'xml'. It takes one of parquet"):
+    with pytest.raises(InputError, match=r"--format cannot be 'xml'\. It takes one of parquet"):
         read(table, format="xml")
 
 
