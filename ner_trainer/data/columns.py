@@ -21,6 +21,7 @@ TAG_NAMES = (
 )
 SENTENCE_NAMES = ("sentenceid", "sentid", "sentenceidx", "sentenceno", "sentencenumber", "sentenceindex", "sentence")
 DOCUMENT_NAMES = ("documentid", "docid", "document", "doc")
+OTHER_NAMES = ("pos", "postag", "postags", "upos", "xpos", "chunk", "chunktags", "lemma", "id", "index")
 
 _CHUNK_TYPES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC"}
 _INDEX = re.compile(r"\s*\d+(?:[-.]\d+)?\s*")

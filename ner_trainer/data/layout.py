@@ -118,6 +118,8 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
     else:
         by_name = [n for n in cols.named(header, cols.TEXT_NAMES if spans else cols.WORD_NAMES) if n != tags]
         words = by_name[0] if by_name else cols.word_column(columns, tags)
+        if words in cols.named(header, cols.OTHER_NAMES):
+            return None
     if words is None or words >= width or words == tags:
         return None
 

@@ -163,7 +163,9 @@ def _without_overlaps(text: str, marks: list[Mark], source: Source, line: int) -
 
 
 def _cut_at_edges(text: str, words: list[Offsets], marks: list[Mark], source: Source, line: int) -> list[Offsets]:
-    edges = sorted({edge for mark in marks for edge in (mark.start, mark.end)})
+    edges = sorted({edge for mark in marks for edge in (mark.start, mark.end)}.difference(*words))
+    if not edges:
+        return words
     pieces: list[Offsets] = []
     for start, end in words:
         if inside := edges[bisect_right(edges, start) : bisect_left(edges, end)]:

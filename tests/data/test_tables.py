@@ -97,6 +97,7 @@ def test_awkward_words_stay_words(read, content, expected):
         ("Ada B-PER B-ORG\nleft O O\n", "columns 2 and 3 hold tags. Choose one with --label_column_name"),
         ("Ada NNP\nleft VBD\n", "line 1: found no columns of words and tags"),
         ("It was a dark night.\nThe rain fell.\n", "line 1: found no columns of words and tags"),
+        ("pos,tag\nNNP,B-PER\nVBD,O\n", "line 1: found no columns of words and tags"),
         ("Ada 1\nleft 0\n", "the tags are integers"),
         ("text,labels\n", "holds no sentences"),
     ],
