@@ -13,10 +13,13 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 Precision = Literal["no", "fp16", "bf16"]
 Sharding = Literal["none", "optimizer", "fsdp", "zero2", "zero3"]
+Pooling = Literal["mean", "first", "last"]
 
 ALIASES = {"data_dir": "train_file", "epochs": "num_train_epochs"}
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_PER_DEVICE_BATCH_SIZE = 8  # as in transformers' scripts
+DEFAULT_CONTEXT = 64  # as in FLERT
+TASK_OPTIONS = {"ner": ("label_names", "context"), "pairs": ("score_range", "pooling", "normalize", "temperature")}
 
 # What a resume holds fixed: "data" options through a hash of what they read, "training" options by value.
 Group = Literal["data", "training", "output", "hardware"]
@@ -49,12 +52,24 @@ class TrainConfig:
         least=0, below=0.5,
     )  # fmt: skip
 
-    task: Literal["ner"] = option("ner", "training", "What the model learns.")
+    task: Literal["ner", "pairs"] = option("ner", "training", "To tag entities, or to embed texts from pairs of them.")
     model_name_or_path: PathLike = option("FacebookAI/roberta-base", "training", "A model on the hub, or a folder.")
     max_length: int | None = option(
         None, "training", "Subwords in a window; longer inputs are split. Default: the model's limit, up to 512.",
         least=8,
     )  # fmt: skip
+    context: int | bool = option(
+        0, "training", f"NER: subwords of the neighbouring sentences shown on each side; true: {DEFAULT_CONTEXT}.",
+        least=0,
+    )  # fmt: skip
+    score_range: str | None = option(
+        None, "training", "Pairs: the lowest and the highest possible score, as in 0,5. Default: told from the data."
+    )
+    pooling: Pooling | None = option(
+        None, "training", "Pairs: the subwords that make an embedding. Default: the model's own, else mean."
+    )
+    normalize: bool | None = option(None, "training", "Pairs: give embeddings length 1. Default: as the model does.")
+    temperature: float = option(0.05, "training", "Pairs without scores: what cosines are divided by.", above=0)
     num_train_epochs: float = option(3.0, "training", "Passes over the training data.", above=0)
     max_train_steps: int | None = option(None, "training", "Optimizer steps, in place of num_train_epochs.", least=1)
     batch_size: int | None = option(
@@ -109,6 +124,12 @@ class TrainConfig:
     def __post_init__(self) -> None:
         for declared in fields(self):
             object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
+        if isinstance(self.context, bool):
+            object.__setattr__(self, "context", DEFAULT_CONTEXT * self.context)
+        for task, names in TASK_OPTIONS.items():
+            for name in names:
+                if task != self.task and getattr(self, name) != getattr(TrainConfig, name):
+                    raise InputError(f"--{name} is for --task {task}, not {self.task}. Drop it, or change the task.")
         if self.train_file and self.dataset_name:
             raise InputError("Both --train_file and --dataset_name are given. Pass one of them.")
         if self.dataset_config_name and not self.dataset_name:

@@ -1,6 +1,7 @@
 """`train`: from options to a saved model."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ner_trainer.engine.assembly import survey_hardware
 from ner_trainer.engine.output import OutputFolder
 from ner_trainer.engine.rendezvous import join_cluster
 from ner_trainer.engine.run import run
+from ner_trainer.inference.report import training_report
 from ner_trainer.tasks.ner.task import NerTask
 
 
@@ -36,5 +38,5 @@ def train(
     with showing_messages(), join_cluster(config.use_cpu, config.ddp_timeout) as cluster:
         target = survey_hardware(config, cluster)
         task = cluster.local_main_first(lambda: NerTask(config, load_splits(config, given)))
-        metrics = run(task, config, cluster, target)
+        metrics = run(task, config, cluster, target, partial(training_report, task, config))
     return TrainResult(OutputFolder(config).model, metrics, cluster.is_main)

@@ -3,6 +3,7 @@
 import difflib
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, _SubParsersAction
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -112,12 +113,10 @@ def _read_config_file(path: str) -> dict[str, str]:
 def _value(name: str, text: str) -> Any:
     """Text that fits no type is passed on, for TrainConfig to refuse."""
     allowed = allowed_by(OPTIONS[name].type)
-    for kind, convert in ((bool, _truth), (int, int), (float, float)):
+    for kind, convert in ((int, int), (float, float), (bool, _truth)):
         if kind in allowed:
-            try:
+            with suppress(ValueError, ArgumentTypeError):
                 return convert(text)
-            except (ValueError, ArgumentTypeError):
-                break
     return text
 
 

@@ -10,9 +10,10 @@ from ner_trainer.console import log
 from ner_trainer.engine.batching import GlobalBatches
 from ner_trainer.engine.keeper import Keeper
 from ner_trainer.engine.optimizer import learning_rate_schedule
+from ner_trainer.engine.outcome import Evaluation
 from ner_trainer.engine.progress import Progress
 from ner_trainer.engine.signals import catching_stop_signals
-from ner_trainer.engine.state import RunState
+from ner_trainer.engine.state import RunState, shown
 from ner_trainer.engine.step import OutOfOptions, Worker
 from ner_trainer.engine.task import Scores
 from ner_trainer.engine.tracking import Trackers
@@ -40,6 +41,7 @@ class Loop:
     keeper: Keeper
     trackers: Trackers
     state: RunState
+    latest: Evaluation | None = None
 
     def __post_init__(self) -> None:
         self.cluster, self.task, self.replica = self.worker.cluster, self.worker.task, self.worker.replica
@@ -54,7 +56,7 @@ class Loop:
             while not self.finished():
                 verdict = self.train_step(bool(stop_request))
                 progress.show(self.state, verdict.loss, verdict.seconds)
-                self.track(verdict.loss)
+                self.track()
                 self.fail_if_diverged()
                 if verdict.stop:
                     self.keeper.save(self.state)
@@ -83,10 +85,10 @@ class Loop:
         self.state.note_step(loss, updated, int(self.worker.examples.sizes[batch].sum()), seconds)
         return Verdict(loss, seconds, bool(stop), bool(save))
 
-    def track(self, loss: float) -> None:
+    def track(self) -> None:
         step = self.state.step
-        if step % math.ceil(self.total_steps / POINTS_TRACKED) == 0 and math.isfinite(loss):
-            speed, rate = self.state.tokens_per_second, self.learning_rate(step - 1)
+        if step % math.ceil(self.total_steps / POINTS_TRACKED) == 0 and self.state.recent_losses:
+            loss, speed, rate = self.state.note_point(), self.state.tokens_per_second, self.learning_rate(step - 1)
             self.trackers.log("train", {"loss": loss, "learning_rate": rate, "tokens_per_second": speed}, step)
 
     def finished(self) -> bool:
@@ -94,35 +96,41 @@ class Loop:
         return self.state.step >= self.total_steps or self.state.validations_without_gain >= patience
 
     def validate_if_due(self) -> None:
-        state, monitor = self.state, self.task.monitor
-        last = state.step == self.total_steps
-        if "validation" not in self.task.splits:
-            if last and state.best_step != state.step:
-                state.best_step = state.step
-                self.keeper.save_best(state)
-            return
+        state, last = self.state, self.state.step == self.total_steps
         due = last or state.step % (self.config.eval_steps or self.batches.steps_per_epoch) == 0
-        if not due or state.validated_step == state.step:
-            return
-        scores = self.evaluate("validation")
-        state.note_validation(scores, monitor)
-        best = f"{state.best_scores[monitor]:.4f} at step {state.best_step}"
-        log.info(f"Validation {monitor} at step {state.step}: {scores[monitor]:.4f} (best: {best})")
+        scores: Scores = {}
+        if "validation" in self.task.splits and due and state.validated_step != state.step:
+            scores = self.validate()
+        if self.finished() and state.best_step is None:
+            if scores:
+                log.warning(f"The validation {self.task.monitor} was never defined, so the last model is kept.")
+            state.best_step, state.best_scores = state.step, scores
+            self.keeper.save_best(state)
+
+    def validate(self) -> Scores:
+        state, monitor = self.state, self.task.monitor
+        scores = self.evaluate("validation").scores
+        self.trackers.log("validation", scores, state.step)
+        state.note_validation(scores, monitor, self.task.greater_is_better)
+        best = f" (best: {shown(state.best_scores[monitor])} at step {state.best_step})" if state.best_scores else ""
+        log.info(f"Validation {monitor} at step {state.step}: {shown(scores[monitor])}{best}")
         if state.best_step == state.step:
             self.keeper.save_best(state)
-        if self.finished() and not last:
+        if self.finished() and state.step < self.total_steps:
             log.info(f"Stopping early: no gain in the last {state.validations_without_gain} validations.")
+        return scores
 
-    def evaluate(self, split: str) -> Scores:
+    def evaluate(self, split: str) -> Evaluation:
         """Each example is predicted once, by one rank, and rank 0 scores them all."""
         examples = self.task.splits[split]
         self.replica.model.eval()
         found = {
             index: value for part in self.cluster.gather(self.worker.predict(examples)) for index, value in part.items()
         }
-        scores = self.cluster.on_main(lambda: examples.score([found[index] for index in range(len(found))]))
-        self.trackers.log(split, scores, self.state.step)
-        return scores
+        predictions = [found[index] for index in range(len(found))]
+        scores = self.cluster.on_main(lambda: examples.score(predictions))
+        self.latest = Evaluation(split, self.state.step, scores, predictions)
+        return self.latest
 
     def fail_if_diverged(self) -> None:
         state = self.state

@@ -52,8 +52,8 @@ class OutputFolder:
         self.root = Path(config.output_dir)
         self.checkpoints = Path(config.checkpoint_dir or self.root / "checkpoints")
         self.model = self.root / "model"
-        self.metrics, self.options, self.record = (
-            self.root / name for name in ("metrics.json", "config.yaml", "run.json")
+        self.metrics, self.options, self.record, self.report = (
+            self.root / name for name in ("metrics.json", "config.yaml", "run.json", "report.html")
         )
 
     def admit(self, identity: Identity) -> Identity:
@@ -66,7 +66,7 @@ class OutputFolder:
                 identity = {**identity, "batch_size": earlier["batch_size"]}  # multiplied once, at the first start
             if differences := _differences(earlier, identity):
                 raise self._refusal(f"{place} holds another run: {'; '.join(differences)}")
-        strangers = [path for path in (self.model, self.metrics, self.options, self.record) if _has_content(path)]
+        strangers = list(filter(_has_content, (self.model, self.metrics, self.options, self.record, self.report)))
         # A record that is there but unreadable is ours, torn by a kill.
         record = read_json(self.record)
         if strangers and not (self.record.exists() if record is None else "identity" in record):
@@ -93,13 +93,14 @@ class OutputFolder:
             for checkpoint in list_checkpoints(self.checkpoints):
                 checkpoint.delete()
             shutil.rmtree(self.model, ignore_errors=True)
+            self.report.unlink(missing_ok=True)
         record = json_bytes({"format_version": FORMAT_VERSION, "identity": identity})
         with writing_to(self.root):
             replace_files(self.root, {self.record.name: record, self.options.name: self._options_yaml(identity)})
 
-    def finish(self, metrics: dict[str, Any]) -> None:
+    def finish(self, metrics: dict[str, Any], report: str) -> None:
         with writing_to(self.root):
-            replace_files(self.root, {self.metrics.name: json_bytes(metrics)})
+            replace_files(self.root, {self.report.name: report.encode(), self.metrics.name: json_bytes(metrics)})
 
     def _earlier_runs(self) -> list[tuple[Path, Identity]]:
         """A run that failed before it saved anything has nothing to lose, and does not count."""

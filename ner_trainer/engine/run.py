@@ -1,5 +1,6 @@
 """A whole run: admit it to its folder, assemble, resume, train, and report."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,16 +14,19 @@ from ner_trainer.engine.forecast import Target
 from ner_trainer.engine.keeper import Keeper
 from ner_trainer.engine.loop import Loop
 from ner_trainer.engine.memory import peak_memory, peak_memory_kind, release_memory, reset_peak_memory
+from ner_trainer.engine.outcome import Evaluation, Outcome
 from ner_trainer.engine.output import Identity, OutputFolder, identify
+from ner_trainer.engine.state import shown
 from ner_trainer.engine.task import Task
 from ner_trainer.engine.tracking import choose_trackers, tracking
 from ner_trainer.errors import InputError
 
 Metrics = dict[str, Any]
+Report = Callable[[Outcome], str]  # makes the HTML, on rank 0
 SMALL_CORPUS = 2000  # examples
 
 
-def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target) -> Metrics:
+def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target, report: Report) -> Metrics:
     """Call this on every rank. It returns the contents of metrics.json."""
     output = OutputFolder(config)
     own_identity = identify(config, task, cluster.world_size)
@@ -36,12 +40,14 @@ def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target) -> Me
     reset_peak_memory(cluster.device)
     try:
         with torch.random.fork_rng([cluster.device] if cluster.device.type == "cuda" else []), torch.enable_grad():
-            return _train(task, output, identity, cluster, target)
+            outcome = _train(task, output, identity, cluster, target)
     finally:
         release_memory(cluster.device)  # for the caller's next run
+    cluster.on_main(lambda: output.finish(outcome.metrics, report(outcome)))
+    return outcome.metrics
 
 
-def _train(task: Task, output: OutputFolder, identity: Identity, cluster: Cluster, target: Target) -> Metrics:
+def _train(task: Task, output: OutputFolder, identity: Identity, cluster: Cluster, target: Target) -> Outcome:
     config = output.config
     tracker_names = cluster.together(lambda: choose_trackers(config.report_to) if cluster.is_main else [])
     with assemble_worker(task, config, cluster, target) as worker, tracking(tracker_names, config) as trackers:
@@ -55,13 +61,10 @@ def _train(task: Task, output: OutputFolder, identity: Identity, cluster: Cluste
         loop.train()
 
         scores = {"validation": state.best_scores} if state.best_scores else {}
-        if "test" in task.splits:
-            keeper.load_best(state)
-            scores["test"] = loop.evaluate("test")
-        if not scores and len(worker.examples.sizes) <= SMALL_CORPUS:
-            # A small corpus can leave a model that has learnt nothing, and scoring is where a task warns of that.
-            score = loop.evaluate("train")[task.monitor]
-            log.info(f"Nothing was held out. On its own training data, the model's {task.monitor} is {score:.4f}.")
+        evaluation = _evaluate_best(loop)
+        if evaluation and evaluation.split == "test":
+            scores["test"] = evaluation.scores
+            trackers.log("test", evaluation.scores, state.step)
         keeper.publish(state, scores)
         peaks = cluster.gather(peak_memory(cluster.device))
         training = {
@@ -74,9 +77,22 @@ def _train(task: Task, output: OutputFolder, identity: Identity, cluster: Cluste
             "resumed_from_step": resumed_from_step,
         }
         log.info(f"Peak {training['peak_memory_kind']} memory by rank: {', '.join(map(gib, peaks))}")
-        metrics = {"train": training, **scores}
-        cluster.on_main(lambda: output.finish(metrics))
-        return metrics
+        return Outcome({"train": training, **scores}, state.losses, state.validations, state.best_step, evaluation)
+
+
+def _evaluate_best(loop: Loop) -> Evaluation | None:
+    task = loop.task
+    split = next(split for split in ("test", "validation", "train") if split in task.splits)
+    if split == "train" and len(loop.worker.examples.sizes) > SMALL_CORPUS:
+        return None
+    if loop.latest and (loop.latest.split, loop.latest.step) == (split, loop.state.best_step):
+        return loop.latest
+    loop.keeper.load_best(loop.state)
+    evaluation = loop.evaluate(split)
+    if split == "train":  # a small corpus can leave a model that has learnt nothing, and scoring warns of that
+        score = shown(evaluation.scores[task.monitor])
+        log.info(f"Nothing was held out. On its own training data, the model's {task.monitor} is {score}.")
+    return evaluation
 
 
 def _describe(loop: Loop, target: Target) -> None:

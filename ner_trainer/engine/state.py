@@ -1,6 +1,7 @@
 """Where a run stands. It is equal on all ranks, and a checkpoint holds it as JSON."""
 
 import math
+import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,10 @@ class RunState:
     best_step: int | None = None
     best_scores: dict[str, Any] = field(default_factory=dict)
 
+    losses: list[tuple[int, float]] = field(default_factory=list)
+    validations: list[tuple[int, dict[str, float]]] = field(default_factory=list)
+    recent_losses: list[float] = field(default_factory=list)  # since the last of `losses`
+
     def note_step(self, loss: float, updated: bool, tokens: int, seconds: float) -> None:
         self.step += 1
         self.updates += updated
@@ -27,13 +32,25 @@ class RunState:
         self.bad_losses_in_a_row = 0 if math.isfinite(loss) else self.bad_losses_in_a_row + 1
         self.tokens += tokens
         self.seconds += seconds
+        if math.isfinite(loss):
+            self.recent_losses.append(loss)
 
-    def note_validation(self, scores: dict[str, Any], monitor: str) -> None:
-        """A tie goes to the later model, which has trained longer, but counts as no gain."""
-        best = self.best_scores.get(monitor, -math.inf)
+    def note_point(self) -> float:
+        """Add the mean of the recent losses to the learning curve, and return it."""
+        self.losses.append((self.step, statistics.fmean(self.recent_losses)))
+        self.recent_losses.clear()
+        return self.losses[-1][1]
+
+    def note_validation(self, scores: dict[str, Any], monitor: str, greater_is_better: bool) -> None:
+        """A tie goes to the later model, but counts as no gain. A score that is undefined is never the best."""
+        defined = {name: value for name, value in scores.items() if is_defined(value)}
+        sign = 1 if greater_is_better else -1
+        found = sign * defined.get(monitor, math.nan)
+        best = sign * self.best_scores[monitor] if is_defined(self.best_scores.get(monitor)) else -math.inf
         self.validated_step = self.step
-        self.validations_without_gain = 0 if scores[monitor] > best else self.validations_without_gain + 1
-        if scores[monitor] >= best:
+        self.validations.append((self.step, defined))
+        self.validations_without_gain = 0 if found > best else self.validations_without_gain + 1
+        if found >= best:
             self.best_step, self.best_scores = self.step, scores
 
     def forget_best(self) -> None:
@@ -42,3 +59,11 @@ class RunState:
     @property
     def tokens_per_second(self) -> float:
         return self.tokens / self.seconds if self.seconds else 0.0
+
+
+def is_defined(score: Any) -> bool:
+    return isinstance(score, int | float) and math.isfinite(score)
+
+
+def shown(score: Any) -> str:
+    return f"{score:.4f}" if is_defined(score) else "undefined"

@@ -1,6 +1,6 @@
 """What a task gives the engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,10 +30,22 @@ class Examples(Batchable, Protocol):
         """Score one prediction an example, in the examples' order."""
 
 
+class Coupling(Protocol):
+    """A loss in which each example depends on the others of the global batch, as with in-batch negatives."""
+
+    def embed(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
+        """What the loss needs of each example, along the first axis, in the micro-batch's order."""
+
+    def losses(self, batch: Sequence[int], embeddings: Tensor) -> Iterator[Tensor]:
+        """The whole batch's summed loss, in as many parts as keep it small: each is back-propagated in turn."""
+
+
 class Workload(Protocol):
     """As much of a task as a memory forecast needs."""
 
     max_length: int
+    packs: bool = False  # whether `collate` can put several examples in a row, for `packing.run_model`
+    coupling: Coupling | None = None  # takes the place of `loss`
 
     @property
     def splits(self) -> Mapping[str, Batchable]: ...
@@ -46,7 +58,8 @@ class Workload(Protocol):
 
 
 class Task(Workload, Protocol):
-    monitor: str  # the key of the score that chooses the best model; higher is better
+    monitor: str  # the key of the score that chooses the best model; that score is None where it is undefined
+    greater_is_better: bool = True
 
     @property
     def splits(self) -> Mapping[str, Examples]:

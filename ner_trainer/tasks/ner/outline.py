@@ -10,7 +10,7 @@ from ner_trainer.console import log
 from ner_trainer.data.corpus import column
 from ner_trainer.engine.batching import MicroBatch, Sizes
 from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, set_dropout
-from ner_trainer.engine.task import Inputs
+from ner_trainer.engine.task import Coupling, Inputs
 from ner_trainer.errors import InputError
 from ner_trainer.tasks.ner.model import load_ner_config, summed_loss
 from ner_trainer.tasks.ner.task import NerTask
@@ -22,6 +22,8 @@ EXAMPLES = 10_000
 
 
 class NerOutline:
+    packs = True
+    coupling: Coupling | None = None
     loss = staticmethod(summed_loss)
 
     def __init__(self, config: TrainConfig, sizes: Sizes | None) -> None:

@@ -13,7 +13,7 @@ from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities
 from ner_trainer.data.tags import labels_for
 from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, load_weights, set_dropout
-from ner_trainer.engine.task import Scores
+from ner_trainer.engine.task import Coupling, Scores
 from ner_trainer.errors import InputError
 from ner_trainer.tasks.ner.card import model_card
 from ner_trainer.tasks.ner.examples import NerExamples
@@ -22,7 +22,8 @@ from ner_trainer.tasks.ner.windows import Windower
 
 
 class NerTask:
-    monitor = "f1"
+    monitor, greater_is_better, packs = "f1", True, True
+    coupling: Coupling | None = None
     loss = staticmethod(summed_loss)
     predict = staticmethod(word_scores)
 
