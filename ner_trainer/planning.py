@@ -1,9 +1,11 @@
 """Whether a run fits its GPUs, and if not, the cheapest change that makes it fit. No GPU and no weights are needed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
+
+from datasets import Dataset
 
 from ner_trainer.config import Sharding, TrainConfig
 from ner_trainer.console import gib, log
@@ -12,13 +14,21 @@ from ner_trainer.engine.batching import Sizes
 from ner_trainer.engine.forecast import Forecast, Forecaster, Target
 from ner_trainer.engine.precision import choose_precision, gpu_precision
 from ner_trainer.engine.sharding import choose_sharding
+from ner_trainer.engine.task import Workload
 from ner_trainer.errors import InputError, require_extra
 from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
+from ner_trainer.tasks.pairs.outline import PairsOutline, measure_lengths
 
 USABLE_SHARE = 0.92  # of a GPU's nominal memory, after error correction and the driver: a "16 GB" T4 shows 14.7 GiB
 FREE_CHANGES = {"max_tokens": "auto", "pad_to_max_length": False}
 LORA_RANK = 16
 SHORT_WINDOW = 128
+
+Outliner = Callable[[TrainConfig], Workload]
+OUTLINES: dict[str, tuple[Callable[[TrainConfig, Sizes | None], Workload], Callable[[TrainConfig, Dataset], Sizes]]] = {
+    "ner": (NerOutline, measure_sizes),
+    "pairs": (PairsOutline, measure_lengths),
+}
 
 
 @dataclass(frozen=True)
@@ -49,21 +59,27 @@ def plan(config: TrainConfig, gib_per_gpu: float, capability: float, world_size:
     precision = choose_precision(config.mixed_precision, gpu_precision(capability), on_gpu=True)
     sharding = choose_sharding(config.sharding, world_size)
     target = Target("cuda", int(USABLE_SHARE * gib_per_gpu * 2**30), precision, world_size, sharding)
-    sizes = None
-    if config.train_file or config.dataset_name:
-        sizes = measure_sizes(config, load_splits(config, {})["train"])
-    else:
-        log.info("With no training data to measure, every example is taken to be --max_length long.")
-    workload = NerOutline(config, sizes)
+    outline = _outliner(config)
+    workload = outline(config)
     forecast = Forecaster(workload, config, target).best()
     if forecast.fits:
         return Plan(forecast, target, {}, "It fits.")
     for change in _changes(config, target, workload.max_length):
-        if changed := _forecast_if_it_fits(replace(config, **change), sizes, target):
+        if changed := _forecast_if_it_fits(replace(config, **change), outline, target):
             flags = " ".join(f"--{name} {str(value).lower()}" for name, value in change.items())
             advice = f"It does not fit. With {flags} it does, at {gib(changed.breakdown.total)}."
             return Plan(forecast, target, change, advice)
     return Plan(forecast, target, {}, "It does not fit with any setting. Use more or larger GPUs, or a smaller model.")
+
+
+def _outliner(config: TrainConfig) -> Outliner:
+    """The data is measured once, for all the settings that are tried."""
+    outline, measure = OUTLINES[config.task]
+    if config.train_file or config.dataset_name:
+        sizes = measure(config, load_splits(config, {})["train"])
+        return lambda changed: outline(changed, sizes)
+    log.info("With no training data to measure, every example is taken to be --max_length long.")
+    return lambda changed: outline(changed, None)
 
 
 def _changes(config: TrainConfig, target: Target, max_length: int) -> Iterator[dict[str, Any]]:
@@ -85,10 +101,10 @@ def _changes(config: TrainConfig, target: Target, max_length: int) -> Iterator[d
             yield change
 
 
-def _forecast_if_it_fits(config: TrainConfig, sizes: Sizes | None, target: Target) -> Forecast | None:
+def _forecast_if_it_fits(config: TrainConfig, outline: Outliner, target: Target) -> Forecast | None:
     target = replace(target, sharding=choose_sharding(config.sharding, target.world_size))
     try:
-        forecaster = Forecaster(NerOutline(config, sizes), config, target)
+        forecaster = Forecaster(outline(config), config, target)
     except (InputError, ImportError):  # this model has no gradient checkpointing, or peft is not installed
         return None
     if forecaster.with_runtime().total > target.memory:  # spares the dry run

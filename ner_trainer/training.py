@@ -1,5 +1,6 @@
 """`train`: from options to a saved model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,8 +15,13 @@ from ner_trainer.engine.assembly import survey_hardware
 from ner_trainer.engine.output import OutputFolder
 from ner_trainer.engine.rendezvous import join_cluster
 from ner_trainer.engine.run import run
+from ner_trainer.engine.task import Task
+from ner_trainer.errors import InputError
 from ner_trainer.inference.report import training_report
 from ner_trainer.tasks.ner.task import NerTask
+from ner_trainer.tasks.pairs.task import PairsTask
+
+TASKS: dict[str, Callable[[TrainConfig, dict[str, Dataset]], Task]] = {"ner": NerTask, "pairs": PairsTask}
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,18 @@ def train(
     train_dataset: Dataset | None = None,
     validation_dataset: Dataset | None = None,
     test_dataset: Dataset | None = None,
+    task: Task | None = None,
 ) -> TrainResult:
-    """Train, or go on with the same run if `output_dir` holds it. Under a launcher, call this on every process."""
+    """Train, or go on with the same run if `output_dir` holds it. Under a launcher, call this on every process.
+
+    `task` is provisional: it takes the place of `config.task`, and brings its own data.
+    """
     in_memory = {"train": train_dataset, "validation": validation_dataset, "test": test_dataset}
     given = {split: dataset for split, dataset in in_memory.items() if dataset is not None}
+    if task and given:
+        raise InputError(f"A task brings its own data, so {next(iter(given))}_dataset would be ignored. Drop it.")
     with showing_messages(), join_cluster(config.use_cpu, config.ddp_timeout) as cluster:
         target = survey_hardware(config, cluster)
-        task = cluster.local_main_first(lambda: NerTask(config, load_splits(config, given)))
+        task = task or cluster.local_main_first(lambda: TASKS[config.task](config, load_splits(config, given)))
         metrics = run(task, config, cluster, target, partial(training_report, task, config))
     return TrainResult(OutputFolder(config).model, metrics, cluster.is_main)

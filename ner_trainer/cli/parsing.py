@@ -65,13 +65,13 @@ class Parser(ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
-def config_from(arguments: Namespace) -> TrainConfig:
+def config_from(arguments: Namespace, **defaults: Any) -> TrainConfig:
     given = vars(arguments)
     texts = _read_config_file(given["config"]) if given.get("config") else {}
     flags = {name: given[name] for name in OPTIONS if given.get(name) is not None}
     if flags.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
         texts.pop("batch_size", None)  # a saved config.yaml always has one, and flags override
-    return TrainConfig(**{name: _value(name, text) for name, text in {**texts, **flags}.items()})
+    return TrainConfig(**defaults | {name: _value(name, text) for name, text in {**texts, **flags}.items()})
 
 
 def _normalised(argument: str, known: list[str]) -> str:

@@ -13,6 +13,7 @@ from ner_trainer.engine.adapters import build_trainable, enable_gradient_checkpo
 from ner_trainer.engine.batching import Layout
 from ner_trainer.engine.budget import TokenBudget
 from ner_trainer.engine.cluster import Cluster
+from ner_trainer.engine.coupled import CoupledLockstepWorker, CoupledWorker
 from ner_trainer.engine.forecast import Forecast, Forecaster, Target, choose_layout
 from ner_trainer.engine.memory import free_memory, is_out_of_memory
 from ner_trainer.engine.packing import packing_fault
@@ -25,6 +26,13 @@ from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError, TrainingError, require_extra
 
 SMALLER = "Try --sharding fsdp on several GPUs, --lora_rank 16 or a smaller model; `ner-trainer plan` compares them."
+# By whether forward passes communicate, and whether the loss couples the examples.
+WORKERS = {
+    (False, False): Worker,
+    (True, False): LockstepWorker,
+    (False, True): CoupledWorker,
+    (True, True): CoupledLockstepWorker,
+}
 
 
 def survey_hardware(config: TrainConfig, cluster: Cluster) -> Target:
@@ -68,7 +76,7 @@ def assemble_worker(task: Task, config: TrainConfig, cluster: Cluster, target: T
             if is_out_of_memory(error):
                 raise TrainingError(f"Out of memory before the first step ({forecast.breakdown}). {SMALLER}") from error
             raise
-        worker = LockstepWorker if replica.lockstep else Worker
+        worker = WORKERS[replica.lockstep, task.coupling is not None]
         try:
             yield worker(task, replica, layout, TokenBudget(forecast.max_tokens), str(forecast.breakdown))
         finally:
@@ -95,8 +103,8 @@ def _forecast(task: Task, config: TrainConfig, target: Target) -> tuple[Forecast
 
 
 def _checked_layout(task: Task, config: TrainConfig, model: PreTrainedModel, cluster: Cluster) -> Layout:
-    layout = choose_layout(config, task.max_length, cluster.device.type)
-    longest = int(task.splits["train"].sizes.max())
+    layout = choose_layout(config, task, cluster.device.type)
+    longest = min(int(task.splits["train"].sizes.max()), task.max_length)
     if layout.packing and (fault := cluster.on_main(lambda: packing_fault(model, longest))):
         log.info(f"Rows are padded instead of packed for this model: {fault}.")
         return replace(layout, packing=False)

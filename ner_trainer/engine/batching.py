@@ -46,31 +46,12 @@ def split_into_shares(batch: Sequence[int], sizes: Sizes, world_size: int) -> li
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    rows: list[list[int]]  # the examples in each row
-    length: int
-
-    @property
-    def examples(self) -> list[int]:
-        return [index for row in self.rows for index in row]
-
-    @property
-    def slots(self) -> int:
-        return len(self.rows) * self.length
-
-    @property
-    def cost(self) -> float:
-        """Roughly proportional to its time and its memory."""
-        return self.slots * (1 + self.length / ATTENTION_PARITY)
-
-
-@dataclass(frozen=True)
 class Layout:
     packing: bool = False
     multiple: int = 1  # rows are padded to a multiple of this
     longest_row: int = sys.maxsize  # some models reject a row longer than their positions, however it is packed
 
-    def cut(self, share: Sequence[int], sizes: Sizes, max_tokens: int) -> list[MicroBatch]:
+    def cut(self, share: Sequence[int], sizes: Sizes, max_tokens: int) -> "list[MicroBatch]":
         """Micro-batches of at most `max_tokens` slots, the longest first. One row is never split, however long."""
         order = _longest_first(share, sizes)
         if not self.packing or not order:
@@ -91,15 +72,35 @@ class Layout:
     def _padded(self, length: int) -> int:
         return math.ceil(length / self.multiple) * self.multiple
 
-    def _stack(self, rows: list[list[int]], sizes: Sizes, max_tokens: int) -> list[MicroBatch]:
+    def _stack(self, rows: list[list[int]], sizes: Sizes, max_tokens: int) -> "list[MicroBatch]":
         filled = sorted(((sum(int(sizes[index]) for index in row), row) for row in rows), reverse=True)
         micro_batches, start = [], 0
         while start < len(filled):
             length = self._padded(filled[start][0])
             end = start + max(1, max_tokens // length)
-            micro_batches.append(MicroBatch([row for _, row in filled[start:end]], length))
+            micro_batches.append(MicroBatch([row for _, row in filled[start:end]], length, self))
             start = end
         return micro_batches
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: list[list[int]]  # the examples in each row
+    length: int
+    layout: Layout = Layout()  # for a task whose examples are several sequences, which it lays out again
+
+    @property
+    def examples(self) -> list[int]:
+        return [index for row in self.rows for index in row]
+
+    @property
+    def slots(self) -> int:
+        return len(self.rows) * self.length
+
+    @property
+    def cost(self) -> float:
+        """Roughly proportional to its time and its memory."""
+        return self.slots * (1 + self.length / ATTENTION_PARITY)
 
 
 def _longest_first(indices: Sequence[int], sizes: Sizes) -> list[int]:

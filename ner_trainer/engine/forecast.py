@@ -61,7 +61,7 @@ class Forecast:
 class Forecaster:
     def __init__(self, task: Workload, config: TrainConfig, target: Target) -> None:
         self.task, self.config, self.target = task, config, target
-        self.layout = choose_layout(config, task.max_length, target.device_type)
+        self.layout = choose_layout(config, task, target.device_type)
         self.dry_run = DryRun(task, config, target.device_type, target.precision)
 
     @cached_property
@@ -122,8 +122,9 @@ class Forecaster:
         yield from self.layout.cut([int(sizes.argmax())], sizes, max_tokens)
 
 
-def choose_layout(config: TrainConfig, max_length: int, device_type: str) -> Layout:
+def choose_layout(config: TrainConfig, task: Workload, device_type: str) -> Layout:
     if config.pad_to_max_length:
-        return Layout(multiple=max_length)
+        return Layout(multiple=task.max_length)
     # Tensor cores want multiples of 8, but padding must not push a row past the model's positions.
-    return Layout(config.packing, 8 if device_type == "cuda" and max_length % 8 == 0 else 1, max_length)
+    multiple = 8 if device_type == "cuda" and task.max_length % 8 == 0 else 1
+    return Layout(config.packing and task.packs, multiple, task.max_length)

@@ -152,5 +152,5 @@ class Keeper:
         with writing_to(self.output.model), tempfile.TemporaryDirectory() as scratch, quiet_transformers():
             self.worker.task.save_model(model, Path(scratch), scores)
             # config.json goes last: without it, a first model that is half written does not load.
-            files = sorted(Path(scratch).iterdir(), key=lambda path: path.name == "config.json")
-            replace_files(self.output.model, {path.name: path for path in files})
+            files = {path.relative_to(scratch).as_posix(): path for path in Path(scratch).rglob("*") if path.is_file()}
+            replace_files(self.output.model, dict(sorted(files.items(), key=lambda file: file[0] == "config.json")))

@@ -69,7 +69,8 @@ def load_weights(auto_class: Any, name: str, config: PreTrainedConfig) -> PreTra
             name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
         )
     new = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    if body := sorted(key for key in new if key.startswith(f"{model.base_model_prefix}.")):
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    if body := sorted(key for key in new if key.startswith(prefix) and "pooler" not in key):
         log.warning(f"{name} lacks {len(body)} of its encoder's weights, such as {body[0]}; they start at random.")
     return cast(PreTrainedModel, model)
 
@@ -91,7 +92,7 @@ def choose_max_length(asked: int | None, config: PreTrainedConfig, tokenizer: Pr
     if asked and limit and asked > limit:
         raise InputError(
             f"--max_length is {asked}, but this model takes at most {limit} subwords. "
-            "Lower it: longer inputs are split into windows, so nothing is lost."
+            "Lower it. For NER nothing is lost, since longer inputs are split into windows."
         )
     stated = tokenizer.model_max_length if tokenizer is not None else LONGEST_DEFAULT
     return asked or int(min(limit or LONGEST_DEFAULT, stated, LONGEST_DEFAULT))

@@ -90,7 +90,7 @@ def _evaluate_best(loop: Loop) -> Evaluation | None:
     loop.keeper.load_best(loop.state)
     evaluation = loop.evaluate(split)
     if split == "train":  # a small corpus can leave a model that has learnt nothing, and scoring warns of that
-        score = shown(evaluation.scores[task.monitor])
+        score = shown(evaluation.scores.get(task.monitor))
         log.info(f"Nothing was held out. On its own training data, the model's {task.monitor} is {score}.")
     return evaluation
 

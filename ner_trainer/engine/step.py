@@ -1,7 +1,7 @@
 """One rank's part of a step: micro-batches under its own budget, and exactly one synchronising backward."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ner_trainer.console import EVERY_RANK, log
 from ner_trainer.engine.adapters import enable_gradient_checkpointing
-from ner_trainer.engine.batching import Layout, MicroBatch, split_into_shares
+from ner_trainer.engine.batching import Layout, MicroBatch, Sizes, split_into_shares
 from ner_trainer.engine.budget import TokenBudget
 from ner_trainer.engine.memory import is_out_of_memory, release_memory
 from ner_trainer.engine.predicting import predict_examples
@@ -24,6 +24,11 @@ class OutOfOptions(TrainingError):
     """Memory ran out and nothing more can be tried. The ranks are still in step, so they can all stop in order."""
 
 
+class Turn(NamedTuple):
+    micro_batch: MicroBatch
+    counts: bool = True  # else it is a filler, which only keeps this rank in step with the others
+
+
 class Worker:
     def __init__(self, task: Task, replica: Replica, layout: Layout, budget: TokenBudget, breakdown: str) -> None:
         self.task, self.replica, self.layout, self.budget, self.breakdown = task, replica, layout, budget, breakdown
@@ -32,15 +37,22 @@ class Worker:
 
     def forward_backward(self, batch: Sequence[int], step: int) -> float:
         """Leave the global batch's gradient on every rank, and return this rank's part of its loss."""
-        share = split_into_shares(batch, self.examples.sizes, self.cluster.world_size)[self.cluster.rank]
         divisor = self.task.begin_step(batch)
         while True:
-            self.begin_attempt(step)
-            outcome = self._attempt(self.layout.cut(share, self.examples.sizes, self.budget.max_tokens), divisor)
+            self.seed_dropout(step)
+            turns = self.turns(batch, self.examples.sizes, self.layout)
+            outcome = self._attempt([turn.micro_batch for turn in turns], divisor)
             if not isinstance(outcome, MicroBatch):
                 self.guarded_steps = max(0, self.guarded_steps - 1)
                 return outcome
-            self._recover(outcome)
+            if not self.recover(outcome):
+                self.replica.flush()  # the other ranks are waiting in theirs
+                raise self.out_of_options(outcome)
+
+    def turns(self, indices: Sequence[int], sizes: Sizes, layout: Layout) -> list[Turn]:
+        """This rank's micro-batches."""
+        share = split_into_shares(indices, sizes, self.cluster.world_size)[self.cluster.rank]
+        return [Turn(micro_batch) for micro_batch in layout.cut(share, sizes, self.budget.max_tokens)]
 
     def _attempt(self, micro_batches: list[MicroBatch], divisor: float) -> float | MicroBatch:
         """The loss, or the micro-batch that did not fit. Returning lets the traceback free the activations."""
@@ -72,8 +84,8 @@ class Worker:
             self.replica.flush()
         return float(total)
 
-    def _recover(self, failed: MicroBatch) -> None:
-        """Drop this rank's gradients and ask for less. No other rank notices."""
+    def recover(self, failed: MicroBatch) -> bool:
+        """Drop this rank's gradients and ask for less, if there is less to ask for. No other rank notices."""
         self.replica.zero_grad()
         release_memory(self.cluster.device)
         if self.budget.shrink(failed):
@@ -82,17 +94,13 @@ class Worker:
             enable_gradient_checkpointing(self.replica.model)
             change = "gradient checkpointing"
         else:
-            self.replica.flush()  # the other ranks are waiting in theirs
-            raise OutOfOptions(
-                f"Rank {self.cluster.rank} has no memory for one example of {failed.length} subwords. "
-                f"Forecast: {self.breakdown}. "
-                "Try a lower --max_length, --sharding fsdp, --lora_rank 16 or a larger GPU."
-            )
+            return False
         self.budget.recoveries += 1
         self.guarded_steps = GUARDED_STEPS
         log.warning(
             f"Rank {self.cluster.rank} ran out of memory, and redoes its share with {change}.", extra=EVERY_RANK
         )
+        return True
 
     def predict(self, examples: Examples) -> dict[int, Any]:
         """This rank's share of the predictions, by example."""
@@ -119,18 +127,27 @@ class Worker:
         if recomputes:
             enable_gradient_checkpointing(self.replica.model)
 
-    def begin_attempt(self, step: int) -> None:
+    def seed_dropout(self, step: int, number: int = 0) -> None:
         """Dropout depends on the seed, the step and the rank, so a resume needs no generator's state."""
-        torch.manual_seed(
-            np.random.SeedSequence([self.replica.config.seed, step, self.cluster.rank]).generate_state(1)[0]
-        )
+        entropy = [self.replica.config.seed, step, self.cluster.rank, number]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.cluster.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def loss(self, micro_batch: MicroBatch) -> Tensor:
-        return self.replica.forward(self.task.loss, self._inputs(self.examples, micro_batch))
+        return self.replica.forward(self.task.loss, self.inputs(self.examples, micro_batch))
 
     def infer(self, examples: Examples, micro_batch: MicroBatch) -> list[Any]:
-        predictions: list[Any] = self.replica.infer(self.task.predict, self._inputs(examples, micro_batch))
+        predictions: list[Any] = self.replica.infer(self.task.predict, self.inputs(examples, micro_batch))
         return predictions
+
+    def out_of_options(self, failed: MicroBatch) -> OutOfOptions:
+        return OutOfOptions(
+            f"Rank {self.cluster.rank} has no memory for one example of {failed.length} subwords. "
+            f"Forecast: {self.breakdown}. "
+            "Try a lower --max_length, --sharding fsdp, --lora_rank 16 or a larger GPU."
+        )
 
     def fatal(self, failed: MicroBatch) -> TrainingError:
         return TrainingError(
@@ -138,5 +155,5 @@ class Worker:
             f"Run the same command with --max_tokens {max(1, failed.slots // 2)}; it goes on from the last checkpoint."
         )
 
-    def _inputs(self, examples: Examples, micro_batch: MicroBatch) -> Inputs:
+    def inputs(self, examples: Examples, micro_batch: MicroBatch) -> Inputs:
         return {name: tensor.to(self.cluster.device) for name, tensor in examples.collate(micro_batch).items()}

@@ -49,10 +49,10 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 def replace_files(folder: Path, files: Mapping[str, Path | bytes]) -> None:
     """Write every file beside its target first, so that a full disk leaves the old ones whole."""
-    folder.mkdir(parents=True, exist_ok=True)
     drafts = {folder / name: folder / (name + PARTIAL) for name in files}
     try:
         for draft, source in zip(drafts.values(), files.values(), strict=True):
+            draft.parent.mkdir(parents=True, exist_ok=True)
             if isinstance(source, bytes):
                 write_bytes(draft, source)
             else:

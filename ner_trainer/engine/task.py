@@ -1,5 +1,6 @@
 """What a task gives the engine."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ Scores = dict[str, Any]
 class Batchable(Protocol):
     sizes: NDArray[np.int64]  # each example's subwords
 
+    @abstractmethod
     def collate(self, micro_batch: MicroBatch) -> Inputs: ...
 
 
@@ -26,6 +28,7 @@ class Examples(Batchable, Protocol):
 
     content_hash: str  # a resume is refused when this has changed
 
+    @abstractmethod
     def score(self, predictions: Sequence[Any]) -> Scores:
         """Score one prediction an example, in the examples' order."""
 
@@ -33,9 +36,11 @@ class Examples(Batchable, Protocol):
 class Coupling(Protocol):
     """A loss in which each example depends on the others of the global batch, as with in-batch negatives."""
 
+    @abstractmethod
     def embed(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
         """What the loss needs of each example, along the first axis, in the micro-batch's order."""
 
+    @abstractmethod
     def losses(self, batch: Sequence[int], embeddings: Tensor) -> Iterator[Tensor]:
         """The whole batch's summed loss, in as many parts as keep it small: each is back-propagated in turn."""
 
@@ -44,32 +49,32 @@ class Workload(Protocol):
     """As much of a task as a memory forecast needs."""
 
     max_length: int
+    splits: Mapping[str, Batchable]
     packs: bool = False  # whether `collate` can put several examples in a row, for `packing.run_model`
     coupling: Coupling | None = None  # takes the place of `loss`
 
-    @property
-    def splits(self) -> Mapping[str, Batchable]: ...
-
+    @abstractmethod
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
         """A float32 model on the CPU. Without `pretrained` it is built from the config alone."""
 
+    @abstractmethod
     def loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
         """The micro-batch's loss as a sum, never a mean, so that no way of cutting the batch can change it."""
 
 
 class Task(Workload, Protocol):
+    splits: Mapping[str, Examples]  # under "train", and perhaps "validation" and "test"
     monitor: str  # the key of the score that chooses the best model; that score is None where it is undefined
     greater_is_better: bool = True
 
-    @property
-    def splits(self) -> Mapping[str, Examples]:
-        """Under "train", and perhaps "validation" and "test"."""
-
+    @abstractmethod
     def begin_step(self, batch: Sequence[int]) -> float:
         """See the whole global batch before any micro-batch runs, and return what its summed loss is divided by."""
 
+    @abstractmethod
     def predict(self, model: PreTrainedModel, inputs: Inputs) -> list[Any]:
         """One prediction an example, on the CPU, in the micro-batch's order."""
 
+    @abstractmethod
     def save_model(self, model: PreTrainedModel, folder: Path, scores: dict[str, Scores]) -> None:
         """Write plain Hugging Face files, and a card with the scores by split."""

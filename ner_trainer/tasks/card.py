@@ -1,0 +1,67 @@
+"""The README.md that is saved with a model: what it is, its data, its settings, its scores and how to load it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ner_trainer import __version__
+from ner_trainer.config import TASK_OPTIONS, TrainConfig, options_in
+from ner_trainer.engine.state import shown
+from ner_trainer.engine.task import Examples, Scores
+
+
+def model_card(
+    config: TrainConfig,
+    splits: Mapping[str, Examples],
+    scores: dict[str, Scores],
+    *,
+    metadata: dict[str, Any],
+    purpose: str,
+    usage: str,
+) -> str:
+    base = str(config.model_name_or_path)
+    if Path(base).is_dir():
+        base = Path(base).resolve().name  # a local path is nobody else's business
+    else:
+        metadata = {**metadata, "base_model": base}
+    parts = [
+        f"---\n{yaml.safe_dump({**metadata, 'tags': ['ner_trainer']})}---",
+        f"# {as_code(base)}, fine-tuned",
+        f"Trained with ner_trainer {__version__} to {purpose}.",
+        f"## Use\n\n{usage.strip()}",
+    ]
+    if scores:
+        names = [name for name, value in next(iter(scores.values())).items() if not isinstance(value, dict)]
+        rows = ([split, *(_cell(found.get(name)) for name in names)] for split, found in scores.items())
+        parts.append("## Scores\n\n" + _table(["Data", *names], rows))
+    data = ([split, _source(config, split), len(found.sizes), found.content_hash] for split, found in splits.items())
+    parts.append("## Data\n\n" + _table(["Split", "From", "Examples", "SHA-256 of the content"], data))
+    foreign = {name for task, names in TASK_OPTIONS.items() if task != config.task for name in names}
+    options = {**options_in(config, "training"), "model_name_or_path": base}
+    settings = ([name, as_code(value)] for name, value in options.items() if value is not None and name not in foreign)
+    parts.append("## Settings\n\n" + _table(["Option", "Value"], settings))
+    return "\n\n".join(parts) + "\n"
+
+
+def as_code(value: Any) -> str:
+    """Inside a code span, users' text is neither Markdown nor HTML."""
+    text = " ".join(str(value).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _source(config: TrainConfig, split: str) -> str:
+    path = getattr(config, f"{split}_file") or config.train_file
+    return as_code(Path(path).name if path else config.dataset_name) if path or config.dataset_name else "memory"
+
+
+def _cell(score: Any) -> str:
+    return str(score) if isinstance(score, int) else shown(score)
+
+
+def _table(header: list[str], rows: Iterable[list[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines)
