@@ -23,6 +23,7 @@ from ner_trainer.engine.sharding import choose_sharding, launcher_asks, require_
 from ner_trainer.engine.sharding.lockstep import LockstepWorker
 from ner_trainer.engine.step import Worker
 from ner_trainer.engine.task import Task
+from ner_trainer.engine.tuning import tune_model
 from ner_trainer.errors import InputError, TrainingError, require_extra
 
 SMALLER = "Try --sharding fsdp on several GPUs, --lora_rank 16 or a smaller model; `ner-trainer plan` compares them."
@@ -68,6 +69,7 @@ def assemble_worker(task: Task, config: TrainConfig, cluster: Cluster, target: T
     model = cluster.local_main_first(lambda: build_trainable(task, config))
     if recompute:
         enable_gradient_checkpointing(model)
+    tune_model(model, cluster.device.type)
     layout = _checked_layout(task, config, model, cluster)
     with own_accelerator(cluster, target.precision) as accelerator:
         try:

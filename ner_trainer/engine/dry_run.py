@@ -21,6 +21,7 @@ from ner_trainer.engine.batching import MicroBatch
 from ner_trainer.engine.precision import autocast
 from ner_trainer.engine.pretrained import quiet_transformers
 from ner_trainer.engine.task import Workload
+from ner_trainer.engine.tuning import tune_model
 from ner_trainer.errors import first_line
 
 # Floats kept for each token, layer and hidden unit in a plain transformer.
@@ -33,6 +34,7 @@ class DryRun:
         with quiet_transformers(), torch.device("meta"), no_init_weights():
             self.model = build_trainable(task, config, pretrained=False).train()
             self.model.tie_weights()
+        tune_model(self.model, device_type)
 
     def activation_bytes(self, micro_batch: MicroBatch) -> int:
         """The peak above weights, gradients and optimizer state."""

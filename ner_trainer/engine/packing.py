@@ -53,9 +53,13 @@ def first_position(model: PreTrainedModel) -> int:
 
 
 def _block_mask(model: PreTrainedModel, segments: Tensor) -> Tensor | dict[str, Tensor]:
+    # A GPU's fused attention takes a mask only in the queries' type, and autocast would cast it in every layer.
+    casts = segments.is_cuda and torch.is_autocast_enabled("cuda")
+    dtype = torch.get_autocast_dtype("cuda") if casts else model.dtype
+
     def additive(allowed: Tensor) -> Tensor:  # a boolean mask is silently wrong under eager attention
-        blank = torch.zeros(allowed.shape, dtype=model.dtype, device=allowed.device)
-        return blank.masked_fill_(~allowed, torch.finfo(model.dtype).min)
+        blank = torch.zeros(allowed.shape, dtype=dtype, device=allowed.device)
+        return blank.masked_fill_(~allowed, torch.finfo(dtype).min)
 
     slots = torch.arange(segments.shape[1], device=segments.device)
     behind = slots[:, None] - slots[None, :]

@@ -16,6 +16,7 @@ from ner_trainer.engine.adapters import trainable_parameters
 from ner_trainer.engine.cluster import Cluster
 from ner_trainer.engine.optimizer import MOMENTS, OPTIMIZERS, optimizer_arguments
 from ner_trainer.engine.task import Inputs
+from ner_trainer.engine.tuning import add_embedding_gradients_in_place
 
 Work = Callable[[PreTrainedModel, Inputs], Any]
 WEIGHT = "weight"  # a parameter's value, beside the optimizer's moments for it
@@ -67,9 +68,9 @@ class Replica:
         if scaler:
             scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        finite = math.isfinite(self._whole(norm))
-        if finite:
-            if self.config.max_grad_norm:
+        size = float(self._whole(norm))
+        if finite := math.isfinite(size):
+            if 0 < self.config.max_grad_norm < size:
                 nn.utils.clip_grads_with_norm_(parameters, self.config.max_grad_norm, norm)
             self._set_learning_rate(learning_rate)
             self.optimizer.step()
@@ -132,6 +133,7 @@ class Replica:
 
     def _allocate_gradients(self) -> None:
         self.forward(lambda *_: sum(p.sum() for p in self.parameters.values()) * 0, {}).backward()
+        add_embedding_gradients_in_place(self.model)
 
     def _set_learning_rate(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:

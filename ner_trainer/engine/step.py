@@ -156,4 +156,8 @@ class Worker:
         )
 
     def inputs(self, examples: Examples, micro_batch: MicroBatch) -> Inputs:
-        return {name: tensor.to(self.cluster.device) for name, tensor in examples.collate(micro_batch).items()}
+        inputs, device = examples.collate(micro_batch), self.cluster.device
+        if device.type == "cpu":
+            return inputs
+        # From pinned memory the copy does not wait for the micro-batch before, so the next is laid out meanwhile.
+        return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in inputs.items()}
