@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> None:
     from ner_trainer.data.sentence import ReadOptions
 
     survey = check(arguments.files, ReadOptions.of(config))
-    findings, corpora = survey.findings, [corpus.summary() for corpus in survey.corpora]
+    findings, corpora = survey.findings, [corpus.summary(config.task) for corpus in survey.corpora]
     refused = findings.stop_reading(config.on_bad_rows)
     if arguments.json:
         by_level = {f"{level}s": list(map(_as_json, findings.of(level))) for level in get_args(Level)}
@@ -55,17 +55,19 @@ def _print_report(findings: Findings, corpora: list[dict[str, Any]]) -> None:
         print(f"{level.capitalize()}s: {findings.count(level) or 'none'}")
         for finding in findings.of(level):
             print(*(f"  {line}" for line in finding.listing()), sep="\n")
-    corpora = [corpus for corpus in corpora if corpus["sentences"]]
+    corpora = [corpus for corpus in corpora if corpus["files"]]
     for corpus in corpora:
         counts = [counted(len(corpus["files"]), "file")] if len(corpus["files"]) > 1 else []
-        counts += [counted(corpus[f"{noun}s"], noun) for noun in ("document", "sentence", "word")]
-        print(f"\n{corpus['name']}: {', '.join(counts)}, {counted(corpus['entities'], 'entity')}")
-        print(
-            "  Words in a sentence: median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(
-                **corpus["lengths"]
-            )
-        )
-    if any(corpus["types"] for corpus in corpora):
+        if "pairs" in corpus:
+            scores = "scores from {:g} to {:g}".format(*corpus["scores"]) if corpus["scores"] else "no scores"
+            counts += [counted(corpus["pairs"], "pair"), scores]
+        else:
+            counts += [counted(corpus[f"{noun}s"], noun) for noun in ("document", "sentence", "word")]
+            counts += [counted(corpus["entities"], "entity")]
+        lengths = "median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(**corpus["lengths"])
+        print(f"\n{corpus['name']}: {', '.join(counts)}")
+        print(f"  Words in {'the longer text' if 'pairs' in corpus else 'a sentence'}: {lengths}")
+    if any(corpus.get("types") for corpus in corpora):
         print_table(_types_table(corpora))
 
 

@@ -16,5 +16,6 @@ def run(arguments: Namespace) -> None:
     from ner_trainer.data.convert import convert
     from ner_trainer.data.sentence import ReadOptions
 
-    count = convert(arguments.input, Path(arguments.output), ReadOptions.of(config))
-    log.info(f"Wrote {counted(count, 'sentence')} to {arguments.output}")
+    options = ReadOptions.of(config)
+    count = convert(arguments.input, Path(arguments.output), options)
+    log.info(f"Wrote {counted(count, options.noun)} to {arguments.output}")

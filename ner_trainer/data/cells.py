@@ -1,7 +1,8 @@
-"""What a cell may hold: a list, a printed list, items with spaces between them, or spans."""
+"""What a cell may hold: a list, a printed list, items with spaces between them, spans, or a score."""
 
 import ast
 import json
+import math
 import re
 import reprlib
 import warnings
@@ -15,6 +16,8 @@ _ITEM = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d++(?:\.\d+)
 # NumPy prints no commas, and `ast.literal_eval` would then join all the words into one.
 _PRINTED_LIST = re.compile(rf"\s*[\[(]\s*(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])]\s*", re.DOTALL)
 _PRINTED_SPANS = re.compile(r"\s*\[\s*(?:[\[(]\s*\d|\{\s*['\"])")
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*+|\.\d+)(?:e[-+]?\d+)?")
+_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
 def text_of(cell: Any) -> str:
@@ -73,6 +76,14 @@ def holds_spans(cell: Any) -> bool:
 
 def spans_in(cell: Any) -> Any:
     return _evaluated(cell.strip()) if isinstance(cell, str) else cell
+
+
+def as_score(cell: Any) -> float | None:
+    """A finite number, with a decimal point or comma, or true or false. None for anything else."""
+    text = str(cell).strip().lower().replace(",", ".").replace("\N{MINUS SIGN}", "-")
+    if len(text) < 100 and _NUMBER.fullmatch(text) and math.isfinite(score := float(text)):
+        return score
+    return _TRUTH.get(text)
 
 
 def _unquoted(item: str) -> str:

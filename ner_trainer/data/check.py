@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ner_trainer.data.files import find_files, split_named
 from ner_trainer.data.findings import UNREADABLE, Findings, Place, printable
-from ner_trainer.data.reading import read_sentences
+from ner_trainer.data.reading import read_items
 from ner_trainer.data.sentence import ReadOptions
 from ner_trainer.data.survey import Survey
 from ner_trainer.errors import InputError
@@ -14,7 +14,7 @@ from ner_trainer.errors import InputError
 
 def check(sources: Sequence[str], options: ReadOptions) -> Survey:
     """Each source is a corpus, or several if it is a folder of splits."""
-    survey = Survey(Findings())
+    survey = Survey(Findings(), options)
     corpora: list[tuple[str, str | None, list[Path]]] = []
     for source in dict.fromkeys(sources):
         try:
@@ -27,6 +27,6 @@ def check(sources: Sequence[str], options: ReadOptions) -> Survey:
             corpora.append((printable(name), split or split_named(Path(Path(source).name)), files))
     # The training data goes first, so that a leak is reported where it should be removed.
     for name, split, files in sorted(corpora, key=lambda corpus: corpus[1] != "train"):
-        deque(survey.watch(read_sentences(files, name, options, survey.findings), name, split), maxlen=0)
+        deque(survey.watch(read_items(files, name, options, survey.findings), name, split), maxlen=0)
     survey.finish()
     return survey

@@ -5,19 +5,22 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from ner_trainer.data.files import find_files, one_corpus
 from ner_trainer.data.findings import Findings, Place
 from ner_trainer.data.layout import DOCSTART
-from ner_trainer.data.reading import read_sentences
-from ner_trainer.data.sentence import ReadOptions, Sentence
+from ner_trainer.data.reading import read_items
+from ner_trainer.data.sentence import Item, Pair, ReadOptions, Sentence
 from ner_trainer.errors import InputError
 
 
 def convert(source: str, target: Path, options: ReadOptions) -> int:
-    """Returns the number of sentences written."""
+    """Returns the number of sentences or pairs written."""
     if (write := _WRITERS.get(target.suffix.lower())) is None:
         raise InputError(f"Cannot tell which format to write to {target}. End its name in {' or '.join(_WRITERS)}.")
+    if options.task == "pairs" and write is _conll:
+        raise InputError(f"CoNLL cannot hold pairs. End the name of {target} in .jsonl.")
     findings = Findings()
     files = one_corpus(source, find_files(source, options, findings))
     draft, count = target.with_name(f".{target.name}.{os.getpid()}"), 0
@@ -27,7 +30,7 @@ def convert(source: str, target: Path, options: ReadOptions) -> int:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("w", encoding="utf-8", newline="\n") as file:
-                for text in write(read_sentences(files, source, options, findings)):
+                for text in write(read_items(files, source, options, findings)):
                     file.write(text)
                     count += 1
             findings.settle(options.on_bad_rows)
@@ -39,10 +42,11 @@ def convert(source: str, target: Path, options: ReadOptions) -> int:
     return count
 
 
-def _json_lines(sentences: Iterable[Sentence]) -> Iterator[str]:
+def _json_lines(items: Iterable[Item]) -> Iterator[str]:
     encode = json.JSONEncoder(ensure_ascii=False).encode
-    for sentence in sentences:
-        yield encode({"tokens": sentence.tokens, "ner_tags": sentence.ner_tags}) + "\n"
+    for item in items:
+        kept = item[:3] if isinstance(item, Pair) and item.score is not None else item[:2]
+        yield encode(dict(zip(item._fields, kept, strict=False))) + "\n"
 
 
 def _conll(sentences: Iterable[Sentence]) -> Iterator[str]:
@@ -58,4 +62,4 @@ def _conll(sentences: Iterable[Sentence]) -> Iterator[str]:
         yield opening + "\n".join(map("\t".join, zip(sentence.tokens, sentence.ner_tags, strict=True))) + "\n\n"
 
 
-_WRITERS: dict[str, Callable[[Iterable[Sentence]], Iterator[str]]] = {".jsonl": _json_lines, ".conll": _conll}
+_WRITERS: dict[str, Callable[[Iterable[Any]], Iterator[str]]] = {".jsonl": _json_lines, ".conll": _conll}

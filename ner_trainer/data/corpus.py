@@ -1,14 +1,14 @@
-"""A corpus: sentences streamed into a memory-mapped Arrow file that is named by its content."""
+"""A corpus: sentences or pairs streamed into a memory-mapped Arrow file that is named by its content."""
 
 import hashlib
 import json
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import datasets
 import pyarrow as pa
@@ -18,20 +18,20 @@ from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import showing_messages
 from ner_trainer.data.files import find_files, one_corpus
 from ner_trainer.data.findings import Findings
-from ner_trainer.data.reading import read_sentences
-from ner_trainer.data.sentence import ReadOptions, Sentence
+from ner_trainer.data.reading import read_items
+from ner_trainer.data.sentence import Item, ReadOptions
 from ner_trainer.errors import InputError
 
-_STRINGS = pa.list_(pa.string())
-SCHEMA = pa.schema(
-    {"tokens": _STRINGS, "ner_tags": _STRINGS, "document": pa.int64(), "file": pa.string(), "line": pa.int64()}
-)
+_TEXT, _TEXTS = pa.string(), pa.list_(pa.string())
+_CONTENT = {"tokens": _TEXTS, "ner_tags": _TEXTS, "sentence1": _TEXT, "sentence2": _TEXT, "score": pa.float64()}
+_TYPES = {**_CONTENT, "document": pa.int64(), "file": _TEXT, "line": pa.int64()}
 ROWS_AT_ONCE = 2000
 
 
 def read_corpus(
     source: PathLike | Dataset,
     *,
+    task: Literal["ner", "pairs"] = "ner",
     format: str | None = None,
     text_column_name: str | None = None,
     label_column_name: str | None = None,
@@ -41,9 +41,11 @@ def read_corpus(
 ) -> Dataset:
     """Read a file, folder, glob or data set to the columns `tokens`, `ner_tags` (IOB2), `document`, `file` and `line`.
 
+    Pairs have the columns `sentence1`, `sentence2`, `score` (as written; absent if there are none), `file` and `line`.
     The options are TrainConfig's. Faults raise one InputError that lists them, and repairs are logged.
     """
     config = TrainConfig(
+        task=task,
         format=format,
         text_column_name=text_column_name,
         label_column_name=label_column_name,
@@ -59,7 +61,7 @@ def load_corpus(source: PathLike | Dataset, options: ReadOptions, name: str = "t
     """`name` stands in messages for a data set, which has no path."""
     findings = Findings()
     data, name = locate(source, name, options, findings)
-    stored = store(read_sentences(data, name, options, findings))
+    stored = store(read_items(data, name, options, findings))
     findings.settle(options.on_bad_rows)
     return Dataset.from_file(str(stored))
 
@@ -75,8 +77,8 @@ def locate(
     return one_corpus(source, find_files(source, options, findings), split), str(source)
 
 
-def column(corpus: Dataset, name: str) -> Iterator[list[str]]:
-    """Stream `tokens` or `ner_tags`, a sentence at a time."""
+def column(corpus: Dataset, name: str) -> Iterator[Any]:
+    """Stream a column, a row at a time."""
     for batch in corpus.select_columns(name).iter(ROWS_AT_ONCE):
         yield from batch[name]
 
@@ -86,21 +88,34 @@ def count_entities(corpus: Dataset) -> Counter[str]:
 
 
 def content_hash(corpus: Dataset) -> str:
-    """Depends on the words and tags alone, so a corpus may move or change its format under a resumed run."""
+    """Depends on the texts and labels alone, so a corpus may move or change its format under a resumed run."""
     digest = hashlib.sha256()
-    for sentence in zip(column(corpus, "tokens"), column(corpus, "ner_tags"), strict=True):
-        digest.update(json.dumps(sentence).encode())
+    for row in zip(*(column(corpus, name) for name in _CONTENT if name in corpus.column_names), strict=True):
+        digest.update(json.dumps(row).encode())
     return digest.hexdigest()
 
 
-def store(sentences: Iterator[Sentence]) -> Path:
+def store(items: Iterator[Item]) -> Path:
+    def batches() -> Iterator[pa.RecordBatch]:
+        while rows := list(islice(items, ROWS_AT_ONCE)):
+            columns = zip(rows[0]._fields, zip(*rows, strict=True), strict=True)
+            yield pa.record_batch(
+                {name: pa.array(cells, _TYPES[name]) for name, cells in columns if cells[0] is not None}
+            )
+
+    return store_batches(batches())
+
+
+def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
+    batches = iter(batches)
+    first = next(batches, pa.record_batch({}))
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "ner_trainer"
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch) / "corpus.arrow"
-        with pa.ipc.new_stream(str(draft), SCHEMA) as writer:
-            while batch := list(islice(sentences, ROWS_AT_ONCE)):
-                writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA))
+        with pa.ipc.new_stream(str(draft), first.schema) as writer:
+            for batch in chain([first], batches):
+                writer.write(batch)
         with draft.open("rb") as file:
             stored = folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.arrow"
         # `datasets` keys its caches on the file's time too, so one that is there stays.

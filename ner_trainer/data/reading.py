@@ -1,12 +1,15 @@
-"""Files and data sets to one stream of sentences. Faults are collected on the way, so that all are told at once."""
+"""Files and data sets to one stream of sentences or pairs. Faults are collected, so that all are told at once."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ner_trainer.data.findings import UNREADABLE, Findings
-from ner_trainer.data.readers import arrow, reader_for
-from ner_trainer.data.sentence import ReadOptions, Sentence
+from ner_trainer.data import pairs
+from ner_trainer.data.findings import UNREADABLE, Findings, Place, printable
+from ner_trainer.data.readers import arrow, objects, reader_for
+from ner_trainer.data.sentence import Item, Pair, ReadOptions
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 
@@ -14,21 +17,54 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 
-def read_sentences(
-    data: "list[Path] | Dataset", name: str, options: ReadOptions, findings: Findings
-) -> Iterator[Sentence]:
-    """The sound sentences of one corpus. `findings` is complete when they run out, and must then be settled."""
-    document, faults_before, any_read = 0, findings.count("fault"), False
-    for path in data if isinstance(data, list) else [name]:
-        source = Source(str(path), options, findings, document)
+def read_items(data: "list[Path] | Dataset", name: str, options: ReadOptions, findings: Findings) -> Iterator[Item]:
+    """The sound sentences or pairs of one corpus. `findings` is complete when they run out, and is then to settle."""
+    document, faults_before = 0, findings.count("fault")
+    first: Item | None = None
+    dataset, paths = (None, list(map(str, data))) if isinstance(data, list) else (data, [name])
+    for path in paths:
+        source, sound, earlier_faults = Source(path, options, findings, document), 0, findings.count("fault")
+        refusal = ""
         try:
-            yield from reader_for(source).read(source) if isinstance(data, list) else arrow.read_dataset(data, source)
+            for item in _read(source, dataset):
+                first = first or item
+                if not sound:
+                    _refuse_mixture(first, item)
+                sound += 1
+                yield item
         except InputError as error:
-            findings.add("fault", UNREADABLE, source.place(None), str(error))
-        any_read |= source.next_document > document
+            refusal = str(error)
+        failed = findings.count("fault") - earlier_faults + bool(refusal) > sound
+        if failed and options.task == "ner" and _holds_pairs(path, dataset, options):
+            refusal = f"{source.name} looks like pairs of texts, for which pass --task pairs. {refusal}".strip()
+        if refusal:
+            findings.add("fault", UNREADABLE, source.place(None), refusal)
         document = source.next_document
     only_faults = findings.count("fault") > faults_before
-    if not any_read and not (only_faults and findings.stop_reading(options.on_bad_rows)):
-        whole = Source(name, options, findings)
-        cause = "has no sentence without a fault" if only_faults else "holds no sentences. Check the path"
-        findings.add("fault", UNREADABLE, whole.place(None), f"{whole.name} {cause}.")
+    if first is None and not (only_faults and findings.stop_reading(options.on_bad_rows)):
+        cause = f"has no {options.noun} without a fault" if only_faults else f"holds no {options.noun}s. Check the path"
+        findings.add("fault", UNREADABLE, Place(printable(name)), f"{printable(name)} {cause}.")
+
+
+def _read(source: Source, dataset: "Dataset | None") -> Iterator[Item]:
+    if source.options.task == "pairs":
+        return pairs.read_pairs(source) if dataset is None else arrow.read_dataset(dataset, source, pairs.read_records)
+    if dataset is None:
+        return reader_for(source).read(source)
+    return arrow.read_dataset(dataset, source, objects.read_objects)
+
+
+def _refuse_mixture(first: Item, item: Item) -> None:
+    if isinstance(first, Pair) and isinstance(item, Pair) and (first.score is None) != (item.score is None):
+        scored, unscored = (item, first) if first.score is None else (first, item)
+        raise InputError(
+            f"{scored.file} has scores and {unscored.file} has none, so they cannot be one corpus. "
+            "Name one of them, or pass --label_column_name none to leave the scores out."
+        )
+
+
+def _holds_pairs(path: str, dataset: "Dataset | None", options: ReadOptions) -> bool:
+    source = Source(path, ReadOptions(task="pairs", format=options.format), Findings())
+    with suppress(InputError):
+        return len(list(islice(_read(source, dataset), 100))) > 4 * source.findings.count("fault")
+    return False

@@ -18,6 +18,14 @@ from ner_trainer.errors import InputError
 LONGEST_SENTENCE = 1_000_000  # words
 
 
+def below_header(rows: Iterable[Row], header: list[Any], header_line: int, source: Source) -> Iterator[Row]:
+    for line, cells in rows:
+        if line > header_line and cells != header:
+            yield line, cells
+        elif cells and line != header_line:
+            source.repair(line, "title rows and repeated headers passed over", " ".join(map(text_of, cells)))
+
+
 class RowReader:
     def __init__(self, layout: Layout, source: Source, separator: str | None = None) -> None:
         """`separator` is what stood between the cells, and may stand inside a word too."""
@@ -27,17 +35,10 @@ class RowReader:
 
     def read(self, rows: Iterable[Row]) -> Iterator[Sentence]:
         if self.layout.header_line:
-            rows = self._below_header(rows)
+            rows = below_header(rows, self.layout.header, self.layout.header_line, self.source)
         if self.layout.row_holds == "word":
             return self.source.each(self._blocks(rows), self._read_block)
         return self.source.each(rows, self._read_row)
-
-    def _below_header(self, rows: Iterable[Row]) -> Iterator[Row]:
-        for line, cells in rows:
-            if line > self.layout.header_line and cells != self.layout.header:
-                yield line, cells
-            elif cells and line != self.layout.header_line:
-                self.source.repair(line, "title rows and repeated headers passed over", " ".join(cells))
 
     def _read_row(self, cells: list[Any], line: int) -> list[Sentence]:
         if not cells:

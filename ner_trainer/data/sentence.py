@@ -10,12 +10,17 @@ from ner_trainer.config import TrainConfig
 class ReadOptions:
     """The options of TrainConfig that say how to read."""
 
+    task: Literal["ner", "pairs"] = "ner"
     format: str | None = None
     text_column_name: str | None = None
     label_column_name: str | None = None
     label_names: str | None = None
     on_bad_rows: Literal["error", "skip"] = "error"
     on_overlap: Literal["error", "longest"] = "error"
+
+    @property
+    def noun(self) -> str:
+        return "pair" if self.task == "pairs" else "sentence"
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
@@ -28,3 +33,14 @@ class Sentence(NamedTuple):
     document: int  # the same for all sentences of a file that marks no documents
     file: str
     line: int
+
+
+class Pair(NamedTuple):
+    sentence1: str
+    sentence2: str
+    score: float | None  # as the file has it. None throughout a corpus, or nowhere in it
+    file: str
+    line: int
+
+
+Item = Sentence | Pair

@@ -1,4 +1,4 @@
-"""One file or data set while it is read: where readers report, and the one place where sentences are made."""
+"""One file or data set while it is read: where readers report, and where sentences and pairs are made."""
 
 import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from ner_trainer.data.findings import BadRow, Findings, Place, printable, quoted
 from ner_trainer.data.jsonfile import Record, is_json, read_records
-from ner_trainer.data.sentence import ReadOptions, Sentence
+from ner_trainer.data.sentence import Pair, ReadOptions, Sentence
 from ner_trainer.data.tags import Span, to_iob2, to_spans
 from ner_trainer.data.textfile import TextFile, read_lines
 from ner_trainer.errors import InputError
 
 T = TypeVar("T")
+Made = TypeVar("Made")
 
 
 class Source:
@@ -57,7 +58,7 @@ class Source:
         records = read_records(self.file, lambda line, error: None) if is_json(self.file) else ()
         return next((record for _, record in islice(records, 100) if record), None)
 
-    def each(self, rows: Iterable[tuple[int, T]], read: Callable[[T, int], list[Sentence]]) -> Iterator[Sentence]:
+    def each(self, rows: Iterable[tuple[int, T]], read: Callable[[T, int], list[Made]]) -> Iterator[Made]:
         """Read every row, and go on past the faulty ones."""
         for line, row in rows:
             try:
@@ -78,6 +79,11 @@ class Source:
             return []
         document = self._documents.setdefault(self.document, self.next_document)
         return [Sentence(words, tags, document, self.name, line)]
+
+    def pair(self, texts: list[str], score: float | None, line: int) -> Pair:
+        if not (text := " ".join(texts)).isascii():
+            texts = self._normalised(texts, text, line)
+        return Pair(texts[0], texts[1], score, self.name, line)
 
     def _normalised(self, words: list[str], text: str, line: int) -> list[str]:
         try:

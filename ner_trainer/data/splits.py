@@ -1,21 +1,22 @@
 """The training, validation and test corpora of a run: as given, or held out from the training data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 from numpy.typing import NDArray
 
 from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import counted, log
-from ner_trainer.data.corpus import column, locate, store
+from ner_trainer.data.corpus import ROWS_AT_ONCE, column, locate, store, store_batches
 from ner_trainer.data.files import SPLIT_NAMES, find_files
 from ner_trainer.data.findings import Findings
-from ner_trainer.data.reading import read_sentences
+from ner_trainer.data.reading import read_items
 from ner_trainer.data.sentence import ReadOptions
-from ner_trainer.data.survey import Survey
+from ner_trainer.data.survey import Survey, first_copies
 from ner_trainer.errors import InputError, first_line
 
 SPLITS = tuple(SPLIT_NAMES)
@@ -26,17 +27,21 @@ Located = dict[str, tuple[list[Path] | Dataset, str]]  # by split: what to read,
 
 def load_splits(config: TrainConfig, given: Mapping[str, Dataset]) -> dict[str, Dataset]:
     """Read the splits under the same checks as `check` makes. `given` holds the in-memory data sets, by split."""
-    options, findings = ReadOptions.of(config), Findings()
-    located, survey, stored = _locate_splits(config, given, options, findings), Survey(findings), {}
-    for split in filter(located.__contains__, SPLITS):
-        data, name = located[split]
-        stored[split] = store(survey.watch(read_sentences(data, name, options, findings), name, split))
-    survey.finish()
-    findings.settle(options.on_bad_rows)
-    corpora = {split: Dataset.from_file(str(path)) for split, path in stored.items()}
+    corpora = _read_splits(config, given)
     if len(corpora) == 1 and config.holdout_fraction:
         return hold_out(corpora["train"], config.holdout_fraction, config.seed)
     return corpora
+
+
+def _read_splits(config: TrainConfig, given: Mapping[str, Dataset]) -> dict[str, Dataset]:
+    options, findings = ReadOptions.of(config), Findings()
+    located, survey, stored = _locate_splits(config, given, options, findings), Survey(findings, options), {}
+    for split in filter(located.__contains__, SPLITS):
+        data, name = located[split]
+        stored[split] = store(survey.watch(read_items(data, name, options, findings), name, split))
+    survey.finish()
+    findings.settle(options.on_bad_rows)
+    return {split: Dataset.from_file(str(path)) for split, path in stored.items()}
 
 
 def _locate_splits(
@@ -89,41 +94,67 @@ def _hub_splits(config: TrainConfig) -> dict[str, Dataset]:
         ) from error
     if "train" not in found:
         raise InputError(f"{config.dataset_name} has no train split, only {', '.join(found)}. Pass --train_file.")
+    for name in list(found):
+        # As in GLUE, whose test labels are secret.
+        if (
+            name != "train"
+            and "label" in found[name].column_names
+            and all(x == -1 for x in column(found[name], "label"))
+        ):
+            log.warning(f"The {name} split of {config.dataset_name} is left out, since every label in it is -1.")
+            del found[name]
     return {split: found[name] for split, names in SPLIT_NAMES.items() for name in reversed(names) if name in found}
 
 
 def hold_out(corpus: Dataset, fraction: float, seed: int) -> dict[str, Dataset]:
-    """Split by document where there are enough, else by sentence. Equal sentences always land on one side."""
-    first_seen: dict[int, int] = {}
-    first_copy = np.array(
-        [first_seen.setdefault(hash(" ".join(words).casefold()), i) for i, words in enumerate(column(corpus, "tokens"))]
-    )
-    documents = np.unique(corpus.data.column("document").to_numpy(), return_inverse=True)[1]
-    by_document = documents.max() + 1 >= ENOUGH_DOCUMENTS
-    # A repeated sentence follows its first copy. Joining their documents instead would let one stock phrase
-    # fuse the whole corpus.
-    sides = _deal(documents[first_copy] if by_document else first_copy, fraction, seed)
-    members = {split: np.flatnonzero(sides == side) for side, split in enumerate(SPLITS)}
-    if not all(len(indices) for indices in members.values()):
-        log.warning(f"{counted(len(corpus), 'sentence')} are too few to hold any out, so the model gets no scores.")
+    """Split by document where there are enough, else by sentence or pair. Equal ones always land on one side."""
+    noun = unit = "sentence" if "tokens" in corpus.column_names else "pair"
+    groups = first_copies(np.fromiter(_identities(corpus), np.int64, len(corpus)))
+    if noun == "sentence":
+        documents = np.fromiter(column(corpus, "document"), np.int32, len(corpus))
+        if np.count_nonzero(np.bincount(documents)) >= ENOUGH_DOCUMENTS:
+            # A repeated sentence follows its first copy. Joining their documents instead would let one stock phrase
+            # fuse the whole corpus.
+            unit, groups = "document", documents[groups]
+    sides = _deal(groups, fraction, seed)
+    sizes = {split: np.count_nonzero(sides == side) for side, split in enumerate(SPLITS)}
+    if not all(sizes.values()):
+        log.warning(f"{counted(len(corpus), noun)} are too few to hold any out, so the model gets no scores.")
         return {"train": corpus}
     log.info(
-        f"No validation or test data was given, so the training data is split by "
-        f"{'document' if by_document else 'sentence'} with seed {seed}, duplicates kept together: "
-        + ", ".join(f"{len(indices):,} {split}" for split, indices in members.items())
-        + ". To train on all of it, pass --holdout_fraction 0."
+        f"No validation or test data was given, so the training data is split by {unit} with seed {seed}, "
+        f"duplicates kept together: {', '.join(f'{size:,} {split}' for split, size in sizes.items())}. "
+        "To train on all of it, pass --holdout_fraction 0."
     )
-    return {split: corpus.select(indices) for split, indices in members.items()}
+    return {
+        split: Dataset.from_file(str(store_batches(_rows(corpus, sides == side)))) for side, split in enumerate(SPLITS)
+    }
 
 
-def _deal(groups: NDArray[np.int64], fraction: float, seed: int) -> NDArray[np.int64]:
-    """Each sentence's index in SPLITS. A group is held out while that brings a side nearer to its size."""
-    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+def _identities(corpus: Dataset) -> Iterator[int]:
+    if "tokens" in corpus.column_names:
+        return (hash(" ".join(words).casefold()) for words in column(corpus, "tokens"))
+    pairs = zip(column(corpus, "sentence1"), column(corpus, "sentence2"), strict=True)
+    return (hash(frozenset(" ".join(text.casefold().split()) for text in pair)) for pair in pairs)
+
+
+def _rows(corpus: Dataset, wanted: NDArray[np.bool_]) -> Iterator[pa.Table]:
+    """For a file of their own: `Dataset.select` would make a Python object of every index."""
+    for number, batch in enumerate(corpus.with_format("arrow").iter(ROWS_AT_ONCE)):
+        yield batch.filter(wanted[number * ROWS_AT_ONCE :][: len(batch)])
+
+
+def _deal(groups: NDArray[np.int32], fraction: float, seed: int) -> NDArray[np.int8]:
+    """Each row's index in SPLITS. A group is held out while that brings a side nearer to its size."""
+    sizes = np.bincount(groups).astype(np.int32)
+    np.random.RandomState(seed).shuffle(shuffled := np.flatnonzero(sizes))
     room = {1: fraction * len(groups), 2: fraction * len(groups)}
-    side_of = np.zeros(len(sizes), dtype=np.int64)
-    for group in np.random.RandomState(seed).permutation(len(sizes)):
+    side_of = np.zeros(len(sizes), dtype=np.int8)
+    for group in shuffled:
         side = max(room, key=room.__getitem__)
+        if room[side] <= 0.5:
+            break
         if sizes[group] < 2 * room[side]:
             side_of[group] = side
             room[side] -= sizes[group]
-    return side_of[group_of]
+    return side_of[groups]

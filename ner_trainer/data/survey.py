@@ -2,89 +2,112 @@
 
 import re
 from array import array
+from bisect import bisect
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ner_trainer.data.findings import Findings, Place, quoted
-from ner_trainer.data.sentence import Sentence
+from ner_trainer.data.sentence import Item, ReadOptions, Sentence
 
 RARE = 10  # entities of a type
 SUSPICIOUSLY_LONG = 2000  # words
+_AT_ONCE = 2**16
 
 
 @dataclass
 class Statistics:
     name: str
     split: str | None
-    files: Counter[str] = field(default_factory=Counter)  # sentences in each
-    documents: set[int] = field(default_factory=set)
-    lengths: "array[int]" = field(default_factory=lambda: array("i"))
+    files: Counter[str] = field(default_factory=Counter)  # sentences or pairs in each
+    lengths: "array[int]" = field(default_factory=lambda: array("i"))  # of a pair, its longer text's
+    documents: int = 0
     tags: Counter[str] = field(default_factory=Counter)
+    scores: tuple[float, float] | None = None  # the lowest and the highest
 
     @property
     def types(self) -> dict[str, int]:
         return {tag[2:]: count for tag, count in sorted(self.tags.items()) if tag.startswith("B-")}
 
-    def summary(self) -> dict[str, Any]:
+    def add(self, item: Item) -> tuple[Hashable, Hashable]:
+        """Returns what makes two items the same, and how this one is labelled."""
+        self.files[item.file] += 1
+        if isinstance(item, Sentence):
+            self.documents = max(self.documents, item.document + 1)
+            self.lengths.append(len(item.tokens))
+            self.tags.update(item.ner_tags)
+            return tuple(item.tokens), tuple(item.ner_tags)
+        self.lengths.append(max(len(item.sentence1.split()), len(item.sentence2.split())))
+        if item.score is not None:
+            known = (item.score, *(self.scores or ()))
+            self.scores = min(known), max(known)
+        return frozenset(item[:2]), str(item.score)
+
+    def summary(self, task: str) -> dict[str, Any]:
         lengths = np.asarray(self.lengths or [0])
         median, p95, longest = np.percentile(lengths, [50, 95, 100], method="higher").tolist()
-        return {
-            "name": self.name,
-            "split": self.split,
-            "files": dict(self.files),
-            "documents": len(self.documents),
-            "sentences": len(self.lengths),
-            "words": int(lengths.sum()),
-            "entities": sum(self.types.values()),
-            "types": self.types,
-            "lengths": {"median": median, "p95": p95, "longest": longest},
-        }
+        counts: dict[str, Any] = {"pairs": len(self.lengths), "scores": self.scores}
+        if task == "ner":
+            counts = {"documents": self.documents, "sentences": len(self.lengths), "words": int(lengths.sum())}
+            counts |= {"entities": sum(self.types.values()), "types": self.types}
+        spread = {"median": median, "p95": p95, "longest": longest}
+        return {"name": self.name, "split": self.split, "files": dict(self.files), **counts, "lengths": spread}
+
+
+def first_copies(hashes: NDArray[np.int64]) -> NDArray[np.int32]:
+    """For each, the index of the first that equals it. `np.unique` would take twice the memory."""
+    order = np.argsort(hashes, kind="stable").astype(np.int32)
+    ordered, first = hashes[order], np.empty_like(order)
+    for start in range(0, len(order), _AT_ONCE):
+        first[order[start : start + _AT_ONCE]] = order[np.searchsorted(ordered, ordered[start : start + _AT_ONCE])]
+    return first
 
 
 class Survey:
-    def __init__(self, findings: Findings) -> None:
-        self.findings = findings
+    def __init__(self, findings: Findings, options: ReadOptions) -> None:
+        self.findings, self.options = findings, options
         self.corpora: list[Statistics] = []
-        self._files: dict[str, int] = {}
-        # Five numbers a sentence, so that millions fit: hashes of its words and its tags, its corpus, file and line.
-        self._seen = array("q")
+        # 16 bytes an item, so that millions fit: hashes of its text and of its labels, and its line.
+        self._texts, self._labels, self._lines = array("q"), array("I"), array("I")
 
-    def watch(self, sentences: Iterable[Sentence], name: str, split: str | None) -> Iterator[Sentence]:
-        corpus, statistics = len(self.corpora), Statistics(name, split)
-        self.corpora.append(statistics)
-        for sentence in sentences:
-            words, tags, document, file, line = sentence
-            statistics.files[file] += 1
-            statistics.documents.add(document)
-            statistics.lengths.append(len(words))
-            statistics.tags.update(tags)
-            file_number = self._files.setdefault(file, len(self._files))
-            self._seen.extend((hash(tuple(words)), hash(tuple(tags)), corpus, file_number, line))
-            if len(words) > SUSPICIOUSLY_LONG:
-                self._warn("very long sentences", Place(file, line), f"{len(words):,} words. Are breaks missing?")
-            yield sentence
+    def watch(self, items: Iterable[Item], name: str, split: str | None) -> Iterator[Item]:
+        self.corpora.append(statistics := Statistics(name, split))
+        for item in items:
+            text, labels = statistics.add(item)
+            self._texts.append(hash(text))
+            self._labels.append(hash(labels) % 2**32)
+            self._lines.append(item.line)
+            if (length := statistics.lengths[-1]) > SUSPICIOUSLY_LONG and isinstance(item, Sentence):
+                self._warn("very long sentences", Place(item.file, item.line), f"{length:,} words. Are breaks missing?")
+            yield item
 
     def finish(self) -> None:
         """Add the warnings that take all the corpora to see."""
-        if self._seen:
-            self._compare_sentences()
+        if self._texts:
+            self._compare_items()
+        if self._texts and self.options.task == "ner":
             self._compare_types()
 
-    def _compare_sentences(self) -> None:
-        words, tags, corpus, file, line = np.asarray(self._seen).reshape(-1, 5).T
-        _, firsts, group = np.unique(words, return_index=True, return_inverse=True)
-        first, files = firsts[group], list(self._files)
-        for kind, differs in (
-            ("sentences that are in two splits", corpus != corpus[first]),
-            ("sentences labelled in two ways", tags != tags[first]),
-        ):
+    def _compare_items(self) -> None:
+        first, labels = first_copies(np.asarray(self._texts)), np.asarray(self._labels)
+        sizes = [len(corpus.lengths) for corpus in self.corpora]
+        numbers = np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes)))
+        corpus = np.repeat(numbers, sizes)
+        leaked, relabelled = corpus != corpus[first], labels != labels[first]
+        if self.options.task == "pairs":  # another split may have another scale, or no scores
+            relabelled &= ~leaked
+        files = [(file, count) for corpus in self.corpora for file, count in corpus.files.items()]
+        ends = list(accumulate(count for _, count in files))
+        same = "texts" if self.options.task == "pairs" else "words"
+        for kind, differs in (("that are in two splits", leaked), ("labelled in two ways", relabelled)):
             for index in np.flatnonzero(differs):
-                here, there = (Place(files[file[at]], int(line[at])) for at in (index, first[index]))
-                self._warn(kind, here, f"the same words as {there}")
+                here, there = (Place(files[bisect(ends, at)][0], self._lines[at]) for at in (index, first[index]))
+                self._warn(f"{self.options.noun}s {kind}", here, f"the same {same} as {there}")
 
     def _compare_types(self) -> None:
         training = next((corpus for corpus in self.corpora if corpus.split == "train"), self.corpora[0])

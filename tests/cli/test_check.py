@@ -89,3 +89,13 @@ def test_check_and_convert_load_no_heavy_library_and_bear_an_ascii_terminal(tmp_
         "assert not {'torch', 'datasets', 'pyarrow', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
+
+
+def test_pairs_have_their_own_statistics(run):
+    files = {"train.csv": "A boat.,A big ship.,4.5\nA big ship.,A boat.,1\n", "dev.csv": "It rains.,Cats nap.\n"}
+    status, out, _ = run(files, "--task", "pairs")
+    assert status == 0
+    for expected in ("Pairs labelled in two ways: 1", "2 pairs, scores from 1 to 4.5", "1 pair, no scores"):
+        assert expected in out
+    corpora = json.loads(run(files, "--task", "pairs", "--json")[1])["corpora"]
+    assert [(corpus["pairs"], corpus["scores"]) for corpus in corpora] == [(2, [1, 4.5]), (1, None)]

@@ -50,3 +50,14 @@ def test_what_cannot_be_written_is_refused(capsys, source, target, message):
     assert main(["convert", source, target]) == 2
     assert message in capsys.readouterr().err
     assert sorted(path.name for path in Path().iterdir()) == ["in.txt", "tab.jsonl"]
+
+
+def test_pairs_keep_their_raw_scores_or_have_none(capsys):
+    Path("in.csv").write_text("sentA;sentB;score\nA boat.;A ship.;4,5\n")
+    arguments = ["convert", "in.csv", "out.jsonl", "--task", "pairs"]
+    assert main(arguments) == 0
+    assert json.loads(Path("out.jsonl").read_text()) == {"sentence1": "A boat.", "sentence2": "A ship.", "score": 4.5}
+    assert main([*arguments, "--label_column_name", "none"]) == 0
+    assert json.loads(Path("out.jsonl").read_text()) == {"sentence1": "A boat.", "sentence2": "A ship."}
+    assert main(["convert", "in.csv", "out.conll", "--task", "pairs"]) == 2
+    assert "CoNLL cannot hold pairs" in capsys.readouterr().err

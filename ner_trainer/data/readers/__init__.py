@@ -1,6 +1,6 @@
 """One reader a format: a module with `recognises(source)` and `read(source)`, and a line in FORMATS."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Protocol, cast
 
@@ -30,11 +30,12 @@ class Reader(Protocol):
     def read(self, source: Source) -> Iterator[Sentence]: ...
 
 
-def reader_for(source: Source) -> Reader:
+def reader_for(source: Source, among: Sequence[str] = tuple(FORMATS)) -> Reader:
+    """The last of the modules `among` reads what no other recognises."""
     asked = (source.options.format or "auto").lower().replace("-", "_")
-    for module, names in FORMATS.items():
+    for module in among:
         reader = cast(Reader, import_module(f"{__name__}.{module}"))
-        if asked in names or (asked == "auto" and reader.recognises(source)):
+        if asked in FORMATS[module] or (asked == "auto" and (module == among[-1] or reader.recognises(source))):
             return reader
-    known = ", ".join(name for names in FORMATS.values() for name in names)
+    known = ", ".join(name for module in among for name in FORMATS[module])
     raise InputError(f"--format cannot be {source.options.format!r}. It takes one of {known}.")

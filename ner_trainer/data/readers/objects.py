@@ -22,23 +22,35 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Iterator[Sentence]:
-    return read_objects(source.records(), source)
+    return read_objects(source.records(), {}, source)
 
 
-def read_objects(records: Iterable[Record], source: Source) -> Iterator[Sentence]:
-    """Objects are the rows of a table, and their keys its header."""
+def as_table(records: Iterable[Record], source: Source) -> tuple[list[str], list[Row], Iterable[Row]]:
+    """Objects are the rows of a table, and their keys its header. Gives that, the first rows, and all the rows."""
     objects = only_objects(records, source)
     first = list(islice(objects, HEAD_RECORDS))
-    if not first:
-        return iter(())
     header = list(dict.fromkeys(name for _, record in first for name in record))[:MOST_COLUMNS]
     head = [(line, [record.get(name) for name in header]) for line, record in first]
+    return header, head, chain(head, ((line, list(map(record.get, header))) for line, record in objects))
+
+
+def read_objects(records: Iterable[Record], features: dict[str, Any], source: Source) -> Iterator[Sentence]:
+    """`features` are those that `datasets` saved."""
+    header, head, rows = as_table(records, source)
+    if not head:
+        return iter(())
     if (layout := find_layout(head, source, header)) is None:
         raise no_layout(head, source, header)
-    rows: Iterable[Row] = chain(head, ((line, list(map(record.get, header))) for line, record in objects))
+    source.label_names = source.label_names or class_names(features, header[layout.tags])
     if layout.row_holds == "word":
         rows = ((line, list(map(text_of, cells))) for line, cells in rows)
     return RowReader(layout, source).read(rows)
+
+
+def class_names(features: dict[str, Any], column: str) -> list[str]:
+    feature = features.get(column) or {}
+    inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+    return list(inner.get("names") or [])
 
 
 def only_objects(records: Iterable[Record], source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
