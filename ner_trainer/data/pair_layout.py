@@ -85,9 +85,11 @@ def header_row(head: list[Row], source: Source) -> tuple[int, list[Any]]:
 
 
 def _are_names(cells: list[str], rows: list[list[str]]) -> bool:
-    """Names that we do not know: short words, above numbers or above longer texts."""
+    """Short words, of which one is a usual name, or which stand above numbers or longer texts."""
     if not all(map(_NAME.fullmatch, cells)) or any(map(_is_number, cells)):
         return False
+    if cols.named(cells, (*cols.TEXT_NAMES, *cols.TAG_NAMES, "score")):
+        return True
     below = [[row[n] for row in rows if n < len(row)] for n, name in enumerate(cells) if name]
     return any(_mostly(column, _is_number) for column in below) or (
         all(len(name.split()) < 2 for name in cells) and any(_is_prose(column, 3) for column in below)

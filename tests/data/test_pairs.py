@@ -55,7 +55,7 @@ def pairs(tmp_path):
         ("pair_ID\tsentence_A\tsentence_B\trelatedness_score\tlabel\n1\t$A\t$B\t4.5\tYES\n2\t$C\t$D\t0\tNO\n", SCORED),
         ("id,qid1,qid2,question1,question2,is_duplicate\n0,1,2,$A,$B,TRUE\n1,3,4,$C,$D,false\n", BINARY),
         ("Quality\t#1 ID\t#2 ID\t#1 String\t#2 String\n1\t70\t71\t$A\t$B\n0\t72\t73\t$C\t$D\n", BINARY),
-        ('{"sentence1": "$A", "sentence2": "$B", "label": true}\n{"sentence1": "$C", "sentence2": "$D", "label": 0}', BINARY),
+        ('{"text1": "$A", "text2": "$B", "label": true}\n{"text1": "$C", "text2": "$D", "label": 0}', BINARY),
         ("anchor,positive\n$A,$B\n$C,$D\n", UNSCORED),
         ("id,answer,question,topic\n1,$B,$A,sea\n2,$D,$C,home\n", UNSCORED),
         ("english,german\n$A,$B\n$C,$D\n", UNSCORED),
