@@ -1,53 +1,90 @@
-"""Training speed against a plain Accelerate loop: each in its own process, in alternation, as a ratio."""
+"""Training speed and memory against the usual ways to train, on the same sentences, in alternation.
+
+On a machine with several GPUs, choose one with CUDA_VISIBLE_DEVICES.
+"""
 
 import argparse
 import json
-import statistics
-import subprocess
-import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
+from harness import ratios, run_python, spread
+from transformers import AutoConfig, AutoModel
 
-from ner_trainer.engine.precision import native_precision
+from ner_trainer import read_corpus
+from ner_trainer.engine.precision import DTYPES, native_precision
+
+TITLES = {
+    "padded": "Plain loop, padded to 512",
+    "plain": "Plain loop, dynamic padding",
+    "trainer": "`Trainer`, tuned",
+    "library": "ner_trainer, `train()`",
+    "command": "ner_trainer, command line",
+}
 
 
-def last_line(*command: str) -> str:
-    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout.splitlines()[-1]
+def ceiling(model_name, device, precision):
+    """Tokens a second if the weights' products, 6 operations a weight, were all there is and ran at their best rate."""
+    config = AutoConfig.from_pretrained(model_name)
+    with torch.device("meta"):
+        layers = AutoModel.from_config(config).named_parameters()
+    weights = sum(p.numel() for name, p in layers if not any(part in name for part in ("embed", "pooler", "wte", "wpe")))
+    best, width = 0, config.hidden_size
+    for rows in (1024, 4096) if device.type == "cpu" else (4096, 32768):
+        for columns in (width, 4 * width):
+            left, right = (torch.randn(n, width, device=device, dtype=DTYPES[precision]) for n in (rows, columns))
+            for _ in range(5):
+                started = time.perf_counter()
+                float([left @ right.T for _ in range(4)][-1][0, 0])  # float() waits for the device
+                best = max(best, 4 * 2 * rows * width * columns / (time.perf_counter() - started))
+    return best / (6 * weights)
 
 
-def main() -> None:
+def main():
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train_file")
     parser.add_argument("--model", default="google-bert/bert-base-cased")
     parser.add_argument("--mixed_precision", default=native_precision(device))
-    parser.add_argument("--batch_size", default="32")
-    parser.add_argument("--steps", default="8" if device.type == "cpu" else "200")
+    parser.add_argument("--batch_size", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=26 if device.type == "cpu" else 200, help="At most an epoch.")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=TITLES, default=list(TITLES), help="Of the contenders.")
     options = parser.parse_args()
-    print(f"{options.model} on {device}, precision {options.mixed_precision}, batch {options.batch_size}")
+    corpus = read_corpus(options.train_file).select_columns(["tokens", "ner_tags"])
+    grouped = max(1, min(len(corpus) // (4 * options.batch_size), 50))  # what Trainer chooses on the whole corpus
 
-    ratios = []
+    def measure(contender, seed, traced=False):
+        sample = corpus.shuffle(seed, keep_in_memory=True).to_list()[: options.steps * options.batch_size]
+        with tempfile.TemporaryDirectory() as folder:
+            for name, sentences in (("sample", sample), ("few", sample[:8])):
+                Path(folder, f"{name}.jsonl").write_text("".join(json.dumps(item) + "\n" for item in sentences))
+            settings = {"train_file": f"{folder}/sample.jsonl", "seed": seed, "traced": traced}
+            settings = vars(options) | settings | {"batches_grouped": grouped}
+            found = run_python(Path(__file__).with_name("contenders.py"), contender, json.dumps(settings))
+        print(f"round {seed}, {contender}{', traced' * traced}: {found}", flush=True)
+        return found
+
+    ceilings, rounds = [], []
     for seed in range(options.rounds):
-        shared = [
-            *("--train_file", options.train_file, "--model_name_or_path", options.model, "--seed", str(seed)),
-            *("--mixed_precision", options.mixed_precision, "--batch_size", options.batch_size),
-            *("--max_train_steps", options.steps),
-        ]
-        plain = float(last_line(str(Path(__file__).with_name("plain_loop.py")), *shared))
-        with tempfile.TemporaryDirectory() as output:
-            metrics = last_line(
-                "-m", "ner_trainer", *shared, "--holdout_fraction=0", f"--output_dir={output}", "--json"
-            )
-        ours = json.loads(metrics)["train"]["tokens_per_second"]
-        ratios.append(ours / plain)
-        print(f"plain loop {plain:,.0f} tokens/s, ner_trainer {ours:,.0f} tokens/s: {ratios[-1]:.2f}x", flush=True)
-    print(f"median {statistics.median(ratios):.2f}x, from {min(ratios):.2f}x to {max(ratios):.2f}x")
+        ceilings.append(ceiling(options.model, device, options.mixed_precision))
+        rounds.append({contender: measure(contender, seed) for contender in options.only})
+    speeds = {contender: [found[contender]["speed"] for found in rounds] for contender in options.only}
+    baselines = [name for name in ("plain", "trainer") if name in speeds]
+    traced = [name for name in ("trainer", "command") if name in speeds and device.type == "cpu"]
+    tensors = {name: f"{measure(name, 0, traced=True)['peak'] / 2**30:.2f}" for name in traced}
+
+    print(f"\n{options.model} on {device}, precision {options.mixed_precision}, batch {options.batch_size}")
+    print(f"Ceiling: {spread(ceilings, ',.0f')} tokens/s. Each cell is the median of the rounds, and their range.\n")
+    kind = "Resident" if device.type == "cpu" else "Device"
+    header = ["", "Tokens/s", *(f"x {name}" for name in baselines), "Of the ceiling", f"{kind} GiB", "Tensor GiB"]
+    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    for contender, own in speeds.items():
+        peak = max(found[contender]["peak"] for found in rounds)
+        cells = [TITLES[contender], spread(own, ",.0f"), *(ratios(own, speeds[name]) for name in baselines)]
+        print("| " + " | ".join([*cells, ratios(own, ceilings), f"{peak / 2**30:.2f}", tensors.get(contender, "")]) + " |")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ COMMANDS = {
     "plan": "Forecast the memory that a run needs on a GPU or an Azure VM size.",
     "azure": "Write, rehearse and submit Azure ML jobs.",
 }
+RUN_A_MODEL = ("train", "evaluate", "predict")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,12 +58,15 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f'"{name}" is not a command. The commands are {", ".join(COMMANDS)}.')
 
+    from ner_trainer.cli.allocator import keep_freed_memory
     from ner_trainer.cli.parsing import Parser
     from ner_trainer.console import showing_messages
 
     command = import_module(f"{__name__}.{name}")
     parser = Parser(prog=f"ner-trainer {name}", description=COMMANDS[name])
     command.add_arguments(parser)
+    if name in RUN_A_MODEL:
+        keep_freed_memory()
     with showing_messages(even_if_configured=True):
         return command.run(parser.parse(argv)) or 0
 

@@ -14,7 +14,11 @@ class Measured(Exception):
 
 
 def measured_peak(options):
-    """Call this in a process of its own."""
+    return sum(measured_memory(options))
+
+
+def measured_memory(options):
+    """The bytes of weights, gradients and optimizer state, and the peak above them. It needs a process of its own."""
 
     def profiled(loop):
         replica = loop.replica
@@ -25,9 +29,9 @@ def measured_peak(options):
                 loop.train_step(False)
         events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
         changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        raise Measured(sum(tensor.nbytes for tensor in held) + max(accumulate(changes)))
+        raise Measured(sum(tensor.nbytes for tensor in held), max(accumulate(changes)))
 
     Loop.train = profiled
     with pytest.raises(Measured) as caught:
         train_with(options)
-    return caught.value.args[0]
+    return caught.value.args

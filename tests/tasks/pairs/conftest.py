@@ -1,0 +1,20 @@
+import pytest
+
+from tests.support.pairs import sample_pairs, write_pairs
+
+
+@pytest.fixture
+def scored():
+    return False
+
+
+@pytest.fixture
+def pairs(scored):
+    """33, so that batches of 16 end each epoch with a single one."""
+    return sample_pairs(33, scored)
+
+
+@pytest.fixture
+def options(options, tiny_model, pairs, tmp_path):
+    train_file = write_pairs(tmp_path / "pairs.csv", pairs)
+    return options | {"task": "pairs", "train_file": train_file, "model_name_or_path": tiny_model(head=False)}

@@ -1,0 +1,105 @@
+"""What is saved is what sentence-transformers loads, and what it saved is respected."""
+
+import json
+
+import numpy as np
+import pytest
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from ner_trainer import InputError, read_corpus
+from ner_trainer.cli import main
+from ner_trainer.inference.embedder import Embedder
+from tests.support.commands import flags
+from tests.support.models import FAMILIES, download
+from tests.support.pairs import sample_pairs, write_pairs
+from tests.support.ranks import train_with
+from tests.support.weights import distance
+
+TEXTS = ["Ada met Bo in Oslo .", "No", "a much longer text , " * 30]
+
+
+def assert_same_embeddings(folder):
+    ours, theirs = Embedder(str(folder), "cpu", mixed_precision="no").embed(TEXTS), SentenceTransformer(str(folder))
+    np.testing.assert_allclose(ours, theirs.encode(TEXTS), atol=1e-4)
+    return theirs
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_trains_and_loads_in_sentence_transformers(options, tiny_model, family):
+    options |= {"model_name_or_path": tiny_model(family, head=False), "max_train_steps": 2, "max_length": 64}
+    loaded = assert_same_embeddings(train_with(options).model_dir)
+    assert loaded[1].pooling_mode == ("lasttoken" if family == "gpt2" else "mean")
+
+
+def test_pooling_normalisation_and_lora_are_saved(options):
+    loaded = assert_same_embeddings(train_with(options | {"pooling": "first", "normalize": True, "lora_rank": 2}).model_dir)
+    assert loaded[1].pooling_mode == "cls"
+    assert np.linalg.norm(loaded.encode("No")) == pytest.approx(1)
+
+
+def saved_by_them(options, folder, *steps):
+    encoder = modules.Transformer(str(options["model_name_or_path"]), max_seq_length=24)
+    SentenceTransformer(modules=[encoder, *steps]).save(str(folder), create_model_card=False)
+    return options | {"model_name_or_path": folder, "max_train_steps": 1}
+
+
+def test_an_existing_models_pipeline_is_kept_and_cut_texts_are_counted(options, pairs, tmp_path, caplog):
+    options = saved_by_them(options, tmp_path / "theirs", modules.Pooling(32, "cls"), modules.Normalize())
+    loaded = assert_same_embeddings(train_with(options).model_dir)
+    assert (loaded[1].pooling_mode, len(loaded), loaded.max_seq_length) == ("cls", 3, 24)
+    cut = sum(len(loaded.tokenizer(text)["input_ids"]) > 24 for pair in pairs for text in pair)
+    assert f"{cut} texts of 66 had to be cut at 24 subwords" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("steps", "named"),
+    [([modules.Pooling(32, "max")], "pooling max"), ([modules.Pooling(32), modules.Dense(32, 8)], "a Dense step")],
+)
+def test_a_step_that_cannot_be_trained_is_dropped_only_on_request(options, tmp_path, steps, named):
+    options = saved_by_them(options, tmp_path / "theirs", *steps)
+    with pytest.raises(InputError, match=f"{named}.*pass --pooling"):
+        train_with(options)
+    assert len(assert_same_embeddings(train_with(options | {"pooling": "mean"}).model_dir)) == 2
+
+
+def test_scores_on_any_scale_train_the_same_model(options, tmp_path, caplog):
+    pairs = sample_pairs(33, scored=True)
+    to_five = train_with(options | {"train_file": write_pairs(tmp_path / "five.csv", pairs)})
+    assert "Scores from 0 to 5 are rescaled" in caplog.text
+    shifted = write_pairs(tmp_path / "shifted.csv", [[*texts, 10 + 4 * score] for *texts, score in pairs])
+    stated = train_with(options | {"train_file": shifted, "score_range": "10,30", "output_dir": tmp_path / "stated"})
+    assert distance(to_five.model_dir, stated.model_dir) < 1e-5
+
+
+def test_a_batch_without_negatives_is_refused(options):
+    with pytest.raises(InputError, match="larger --batch_size"):
+        train_with(options | {"batch_size": 1})
+
+
+@pytest.mark.parametrize(("scored", "score"), [(True, "spearman"), (False, "mrr")])
+def test_the_commands_recognise_a_pairs_model(options, pairs, tmp_path, capsys, score):
+    def run(*arguments):
+        assert main(list(map(str, arguments))) == 0
+        return capsys.readouterr().out
+
+    assert score in run("train", *flags(options | {"test_file": options["train_file"], "num_train_epochs": 8}))
+    model, file, exact = options["output_dir"] / "model", options["train_file"], "--mixed_precision=no"
+    scores = json.loads(run("evaluate", model, file, exact, "--json", "--report", tmp_path / "report.html"))
+    assert scores == pytest.approx(json.loads((options["output_dir"] / "metrics.json").read_text())["test"], abs=1e-4)
+    assert scores[score] > 0.7
+    assert score in (tmp_path / "report.html").read_text().lower()
+    rows = list(map(json.loads, run("predict", model, file, exact).splitlines()))
+    assert [[row["sentence1"], row["sentence2"]] for row in rows] == [pair[:2] for pair in pairs]
+    first, second = (np.array(json.loads(run("predict", model, "--text", text, exact))["embedding"]) for text in pairs[0][:2])
+    assert rows[0]["score"] == pytest.approx(first @ second / np.linalg.norm(first) / np.linalg.norm(second), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_gpt_neo_learns_from_pairs(options):
+    name = download("EleutherAI/gpt-neo-125m")
+    before = Embedder(name, "cpu", mixed_precision="no").evaluate(read_corpus(options["train_file"], task="pairs"))
+    options |= {"model_name_or_path": name, "learning_rate": 1e-4, "batch_size": 8, "max_train_steps": 8}
+    result = train_with(options | {"test_file": options["train_file"]})
+    assert result.metrics["test"]["mrr"] > before["mrr"] + 0.1
+    assert assert_same_embeddings(result.model_dir)[1].pooling_mode == "lasttoken"

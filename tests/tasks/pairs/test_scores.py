@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import torch
+
+from ner_trainer.engine.state import RunState
+from ner_trainer.tasks.pairs import losses, metrics
+from tests.support.pairs import sample_pairs, textbook_loss, write_pairs
+from tests.support.ranks import train_with
+
+
+def at_angles(*pairs):
+    """Unit vectors in a plane, by degrees."""
+    radians = np.radians(np.array(pairs, dtype=np.float32))
+    return np.stack([np.cos(radians), np.sin(radians)], axis=-1)
+
+
+def test_correlations():
+    scores = metrics.correlations("test", at_angles((0, 90), (0, 60), (0, 0)), np.array([1.0, 2.0, 10.0]))
+    assert scores == {"spearman": pytest.approx(1), "pearson": pytest.approx(0.9122, abs=1e-4), "support": 3}
+
+
+@pytest.mark.parametrize(
+    ("angles", "gold", "cause"), [([(0, 10), (0, 50)], [3, 3], "one score"), ([(0, 10), (5, 15)], [1, 3], "one cosine")]
+)
+def test_an_undefined_correlation_is_explained(angles, gold, cause, caplog):
+    assert metrics.correlations("test", at_angles(*angles), np.array(gold))["spearman"] is None
+    assert cause in caplog.text
+
+
+@pytest.mark.parametrize("cosines_at_once", [4, 100])
+def test_retrieval_ranks_distinct_texts_and_accepts_any_partner(monkeypatch, cosines_at_once):
+    monkeypatch.setattr(metrics, "COSINES_AT_ONCE", cosines_at_once)
+    # Text 1 has two partners, text 10 is two texts' partner, and text 3 prefers both others to its own.
+    ids = np.array([(1, 10), (1, 11), (2, 10), (3, 12)])
+    scores = metrics.retrieval("test", at_angles((0, 5), (0, 40), (10, 5), (20, 170)), ids)
+    assert scores == {"recall_at_1": 0.75, "mrr": pytest.approx((3 + 1 / 3) / 4), "support": 4}
+
+
+def test_a_collapsed_model_ranks_last():
+    assert metrics.retrieval("test", at_angles(*[(0, 0)] * 4), np.arange(8).reshape(4, 2))["mrr"] == 0.25
+
+
+def contrastive_loss(text_ids, embeddings):
+    parts = losses.InBatchNegatives(np.array(text_ids), 0.05).losses(range(len(text_ids)), embeddings)
+    return float(sum(parts))
+
+
+def test_the_loss_in_parts_is_the_textbooks(monkeypatch):
+    monkeypatch.setattr(losses, "ANCHORS_AT_ONCE", 3)
+    embeddings = torch.tensor(at_angles(*np.random.RandomState(0).uniform(0, 90, (8, 2))))
+    expected = 8 * textbook_loss(*embeddings.unbind(1), None)
+    assert contrastive_loss(np.arange(16).reshape(8, 2), embeddings) == pytest.approx(float(expected), rel=1e-5)
+
+
+@pytest.mark.parametrize("text_ids", [[(1, 9), (2, 9)], [(1, 8), (1, 9)], [(1, 2), (2, 1)]])
+def test_duplicate_texts_are_not_each_others_negatives(text_ids):
+    embeddings = torch.tensor(at_angles((0, 20), (10, 15)))
+    assert contrastive_loss(text_ids, embeddings) == 0
+    assert contrastive_loss([(1, 2), (3, 4)], embeddings) > 0.5
+
+
+@pytest.mark.parametrize(("greater_is_better", "best_step"), [(True, 4), (False, 2)])
+def test_an_undefined_score_is_never_the_best(greater_is_better, best_step):
+    state = RunState()
+    for state.step, score in enumerate([None, -0.5, float("nan"), 0.25, None], start=1):
+        state.note_validation({"score": score}, "score", greater_is_better)
+    assert state.best_step == best_step
+
+
+def test_a_run_whose_score_is_never_defined_keeps_its_last_model(options, tmp_path, caplog):
+    options["validation_file"] = write_pairs(tmp_path / "flat.csv", [[*pair, 3] for pair in sample_pairs(4, False, "test")])
+    result = train_with(options)
+    assert result.metrics["validation"]["spearman"] is None
+    assert (result.model_dir / "model.safetensors").exists()
+    assert "never defined, so the last model is kept" in caplog.text
