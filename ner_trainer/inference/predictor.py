@@ -60,7 +60,8 @@ class Predictor:
         in_order = (found[index] for index in range(len(windows)))
         return [np.concatenate(list(islice(in_order, len(sentence)))) for sentence in by_sentence]
 
-    def evaluate(self, corpus: Dataset) -> Scores:
+    def predict(self, corpus: Dataset) -> tuple[NerExamples, list[WordScores]]:
+        """The corpus as windows, and one prediction for each."""
         examples = NerExamples("evaluation", corpus, self.windower, self.decoder.labels)
         examples.warn_of_unknown_types()
         indices = range(len(examples.sizes))
@@ -71,7 +72,11 @@ class Predictor:
             self.budget,
             self.device,
         )
-        return examples.score([found[index] for index in indices])
+        return examples, [found[index] for index in indices]
+
+    def evaluate(self, corpus: Dataset) -> Scores:
+        examples, predictions = self.predict(corpus)
+        return examples.score(predictions)
 
     def _run(self, inputs: Inputs) -> list[WordScores]:
         with autocast(self.device, self.precision):

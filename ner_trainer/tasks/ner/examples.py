@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import datasets
@@ -45,11 +46,14 @@ class NerExamples:
             "labels": labels,
         }
 
+    def by_sentence(self, predictions: Sequence[WordScores]) -> list[WordScores]:
+        """From one prediction a window to one for each sentence of the corpus."""
+        opens_sentence = np.flatnonzero(self.windows.data.column("first_word").to_numpy() == 0).tolist()
+        return [np.concatenate(predictions[start:end]) for start, end in pairwise([*opens_sentence, len(predictions)])]
+
     def score(self, predictions: Sequence[WordScores]) -> Scores:
         """Against the corpus itself, so no gold entity can be lost on the way to subwords."""
-        opens_sentence = np.flatnonzero(self.windows.data.column("first_word").to_numpy() == 0).tolist()
-        sentences = zip(opens_sentence, [*opens_sentence[1:], len(predictions)], strict=True)
-        predicted = [self.decoder.tags(np.concatenate(predictions[start:end])) for start, end in sentences]
+        predicted = [self.decoder.tags(sentence) for sentence in self.by_sentence(predictions)]
         scores = score_tags(column(self.corpus, "ner_tags"), predicted)
         if scores["support"] and all(tag == "O" for tags in predicted for tag in tags):
             log.warning(
