@@ -1,27 +1,75 @@
+import tempfile
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from ner_trainer.cli.parsing import READ_OPTIONS, Parser, config_from
 from ner_trainer.cli.printing import print_json, print_scores
+from ner_trainer.console import log
+from ner_trainer.errors import InputError
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("model", help="A trained model's folder, or its name on the hub.")
     parser.add_argument("file", help="The labelled sentences.")
     parser.add_flag("json", "Print the scores as JSON.")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="Also write an HTML report of the model's errors.")
+    parser.add_argument(
+        "--train_file",
+        metavar="FILE",
+        help="The model's training data, for the report's recall on seen and unseen names. Default: that of its run.",
+    )
     parser.add_options([*READ_OPTIONS, "max_length", "mixed_precision", "use_cpu"])
 
 
 def run(arguments: Namespace) -> None:
     config = config_from(arguments)
+    if arguments.report:
+        _check_report_path(arguments.report)
+    elif config.train_file:
+        raise InputError("--train_file is only read for the report. Add --report FILE, or drop it.")
     from ner_trainer.data.corpus import load_corpus
     from ner_trainer.data.sentence import ReadOptions
 
     corpus = load_corpus(arguments.file, ReadOptions.of(config))
     from ner_trainer.inference.predictor import Predictor
+    from ner_trainer.inference.report import analyse_examples, scores_report
+    from ner_trainer.inference.report.training_data import training_data
 
+    training = training_data(arguments.model, config) if arguments.report else None
     predictor = Predictor(arguments.model, "cpu" if config.use_cpu else None, config.max_length, config.mixed_precision)
-    scores = predictor.evaluate(corpus)
+    examples, predictions = predictor.predict(corpus)
+    scores = examples.score(predictions)
     if arguments.json:
         print_json(scores)
     else:
         print_scores(scores, "type")
+    if arguments.report:
+        analysis = analyse_examples(examples, predictions, training)
+        _write_report(arguments.report, scores_report(arguments.model, arguments.file, scores, analysis))
+
+
+def _check_report_path(path: Path) -> None:
+    with _writing(path):
+        if not path.exists():
+            tempfile.NamedTemporaryFile(dir=next(filter(Path.exists, path.absolute().parents))).close()
+        elif path.is_file() and path.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"--report would overwrite {path}, which is not an HTML file. Pass another --report.")
+        else:
+            path.open("a").close()
+
+
+def _write_report(path: Path, page: str) -> None:
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8", newline="\n")
+    log.info(f"The report is in {path}")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Pass another --report.") from None

@@ -1,0 +1,45 @@
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from datasets import Dataset
+
+from ner_trainer.data.tags import labels_for
+from ner_trainer.inference.report.analysis import analyse
+from ner_trainer.tasks.ner.decoding import Decoder
+
+
+def corpus_of(words, tags):
+    lines = range(1, len(words) + 1)
+    return Dataset.from_dict(
+        {"tokens": words, "ner_tags": tags, "file": ["data/gold.csv" for _ in lines], "line": lines}
+    )
+
+
+@pytest.fixture(scope="session")
+def analysis_of():
+    """A function from gold and predicted tags to their analysis. `sure` has the model's probability by sentence."""
+
+    def analysis(gold, predicted, *, words=None, sure=None, training=None, labels=None):
+        labels = labels or labels_for({tag[2:] for tags in gold + predicted for tag in tags if tag != "O"})
+        words = words or [[f"w{number}" for number in range(len(tags))] for tags in gold]
+        scores = [
+            np.log(np.where(np.array(tags)[:, None] == labels, probability, 1e-3), dtype=np.float32)
+            for tags, probability in zip(predicted, sure or [0.9] * len(gold), strict=True)
+        ]
+        return analyse(corpus_of(words, gold), scores, Decoder(labels), training and corpus_of(*training))
+
+    return analysis
+
+
+@pytest.fixture(scope="session")
+def rows_of():
+    """A function from a page, and the id of a table or of its section, to the text of the table's cells."""
+
+    def rows(page, name):
+        table = re.search(rf'<table id="{name}".*?</table>|(?<=id="{name}">).*?</table>', page, re.DOTALL)[0]
+        tree = ElementTree.fromstring(table[table.index("<table") :].replace("<br>", " "))
+        return [[" ".join("".join(cell.itertext()).split()) for cell in row] for row in tree.iter("tr")][1:]
+
+    return rows

@@ -1,0 +1,67 @@
+import json
+import shutil
+
+import pytest
+
+from ner_trainer import TrainConfig, train
+from ner_trainer.cli import main
+from tests.support.sample import SAMPLE, sample_rows, write_csv
+
+
+@pytest.fixture
+def evaluate(tmp_path, capfd):
+    def report(*arguments):
+        capfd.readouterr()
+        path = tmp_path / "new folder" / "out.html"
+        assert main(["evaluate", *map(str, arguments), "--json", "--report", str(path)]) == 0
+        out, err = capfd.readouterr()
+        return json.loads(out), path.read_text(), err
+
+    return report
+
+
+def test_the_training_split_of_the_run_is_found_while_it_is_unchanged(options, tmp_path, evaluate, rows_of):
+    rows = [([f"Name{number}", "left"], ["B-PER", "O"]) for number in range(30)]
+    data, copy = (write_csv(tmp_path / name, rows) for name in ("data.csv", "copy.csv"))
+    model = train(TrainConfig(**options | {"train_file": data, "holdout_fraction": 0.1})).model_dir
+
+    def seen_and_unseen(*more):
+        _, page, err = evaluate(model, copy, *more)
+        assert "holdout_fraction" not in err
+        assert ("--train_file" in page) == ("--train_file" in err) == ("Recall, seen" not in page)
+        return rows_of(page, "types")[-1][10::2]
+
+    assert seen_and_unseen() == ["of 24", "of 6"]
+    write_csv(data, rows[1:])
+    assert seen_and_unseen() == []
+    data.unlink()
+    assert seen_and_unseen() == []
+    assert seen_and_unseen("--train_file", copy) == ["of 30", "of 0"]
+
+
+def test_a_model_on_its_own_gets_all_the_rest(trained_model, tmp_path, evaluate, rows_of):
+    words, tags = next((words, tags) for words, tags in sample_rows("train") if tags.count("B-PER") == 1)
+    mislabelled = write_csv(tmp_path / "gold.csv", [(words, tags), (words, [t.replace("PER", "LOC") for t in tags])])
+    (tmp_path / "config.yaml").write_text("another: tool")
+    scores, page, _ = evaluate(shutil.copytree(trained_model, tmp_path / "model"), mislabelled)
+    assert rows_of(page, "types")[-1][6] == f"{scores['f1']:.3f}"
+    [(kind, _, gold, predicted, _, place)] = rows_of(page, "disputes")
+    assert (kind, gold[-3:], predicted[-3:], place) == ("wrong type", "LOC", "PER", "gold.csv:3")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--report", "."], "Cannot write .: Is a directory"),
+        (["--report", "data.csv/out.html"], "Cannot write data.csv/out.html: Not a directory"),
+        (["--report", "data.csv"], "would overwrite data.csv"),
+        (["--train_file", "data.csv"], "Add --report"),
+        (["--report", "out.html", "--train_file", "gone.csv"], "gone.csv"),
+    ],
+)
+def test_refusals_come_before_the_model_loads(tmp_path, monkeypatch, capfd, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(SAMPLE / "test.csv", "data.csv")
+    assert main(["evaluate", "./no-model", "data.csv", *arguments]) == 2
+    assert message in capfd.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["data.csv"]

@@ -1,0 +1,92 @@
+"""Users' text stays text, and the filter works in a real browser."""
+
+import os
+import shutil
+
+import pytest
+
+from ner_trainer.inference.report import scores_report
+from ner_trainer.tasks.ner.metric import score_tags
+
+SCRIPT = "<script>document.title='ran'</script>"
+ODD_TYPE = "\"'><img/src=x/onerror=document.title='ran'>"
+CHROMIUM_FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+]
+
+
+@pytest.fixture(scope="module")
+def page(analysis_of):
+    words = [[SCRIPT, "left"], ["Ada", "Quill"], ["Oslo", SCRIPT], ["Bo", "ran"], ["Cy", "sang"]]
+    gold = [["B-PER", "O"], ["B-PER", "I-PER"], [f"B-{ODD_TYPE}", "O"], ["O", "O"], ["B-LOC", "O"]]
+    predicted = [["O", "O"], ["B-PER", "O"], ["B-PER", "O"], ["B-PER", "O"], ["O", "O"]]
+    return scores_report(SCRIPT, SCRIPT, score_tags(gold, predicted), analysis_of(gold, predicted, words=words))
+
+
+@pytest.fixture
+def browser(monkeypatch):
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the Debian packages chromium and chromium-driver")
+    monkeypatch.setenv("SE_OFFLINE", "true")
+    monkeypatch.setenv("SE_AVOID_STATS", "true")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    options.arguments.extend(CHROMIUM_FLAGS + ["--no-sandbox"] * (os.geteuid() == 0))  # root cannot have one
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        opened.set_window_size(1280, 900)
+        yield opened
+
+
+def test_users_text_is_escaped(page, rows_of):
+    assert (page.count("<script"), page.count("<img")) == (1, 0)
+    assert rows_of(page, "examples")[2][1:3] == [f"Oslo {SCRIPT}", f"Oslo {ODD_TYPE}"]
+
+
+@pytest.mark.slow
+def test_the_filter_works_and_a_script_token_is_inert(page, browser, tmp_path):
+    from selenium.webdriver.support.ui import Select, WebDriverWait
+
+    def find(selector):
+        return browser.find_element("css selector", selector)
+
+    def expect(*marked):
+        def shown(_):
+            marks = browser.find_elements("css selector", "#examples mark")
+            return tuple(mark.text for mark in marks if mark.is_displayed()) == marked
+
+        WebDriverWait(browser, 10, 0.05).until(shown, f"expected {marked}")
+        assert find("[role=status]").text == f"{len(marked)} of 5"
+
+    (tmp_path / "report.html").write_text(page, encoding="utf-8")
+    browser.get((tmp_path / "report.html").as_uri())
+    expect(SCRIPT, "Ada Quill", "Oslo", "Bo", "Cy")
+    Select(find("[name=kind]")).select_by_visible_text("missed")
+    expect(SCRIPT, "Cy")
+    Select(find("[name=gold]")).select_by_visible_text("LOC")
+    expect("Cy")
+    find("[type=reset]").click()
+    expect(SCRIPT, "Ada Quill", "Oslo", "Bo", "Cy")
+    find("[name=text]").send_keys("<SCRIPT\n")
+    expect(SCRIPT, "Oslo")
+    for link, marked in [("#confusion [data-kind='wrong type']", "Oslo"), ("#kinds [data-kind=spurious]", "Bo")]:
+        browser.execute_script("scrollTo(0, 0)")  # the driver would scroll the link under the sticky menu
+        find(link).click()
+        expect(marked)
+    assert browser.title == f"{SCRIPT}: evaluation report"
+    assert browser.get_log("browser") == []  # so the policy has refused none of our own style and script
+
+    # Were the escaping ever to fail, the policy would still hold.
+    (tmp_path / "unescaped.html").write_text(page.replace("<main>", f"<main>{SCRIPT}"), encoding="utf-8")
+    browser.get((tmp_path / "unescaped.html").as_uri())
+    assert browser.title != "ran"
+    assert "Content Security Policy" in browser.get_log("browser")[0]["message"]
