@@ -28,7 +28,7 @@ def read_spans(text: Any, spans: Any, source: Source, line: int, *, utf16: bool 
         raise BadRow("missing words", f"character spans need a text, not {reprlib.repr(text)}")
     if not isinstance(spans, list):
         raise BadRow("missing tags", f"no list of spans for {quoted(text)}", "Label it, with [] if it has no entity")
-    sentences = split_sentences(text)
+    sentences = list(split_sentences(text))
     words = list(chain.from_iterable(sentences))
     marks = [_mark(span, source) for span in spans]
     marks = _in_code_points(text, words, marks, source, line, utf16) if marks else []

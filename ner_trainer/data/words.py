@@ -2,22 +2,24 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 
 Offsets = tuple[int, int]
 
 # Kana, Han, Thai, Lao, Burmese and Khmer are written without spaces: there, a word is a character.
-_UNSPACED = (
+UNSPACED = (
     r"\u3005\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af"
     r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 )
 # Accents and vowel signs, which \w leaves out, and the joiner inside Persian words.
 _MARKS = "".join(mark for mark in map(chr, range(0x300, 0x10000)) if unicodedata.category(mark)[0] == "M") + "\u200c"
-_LETTER = rf"(?:[^\W{_UNSPACED}][{_MARKS}]*+)"
+_LETTER = rf"(?:[^\W{UNSPACED}][{_MARKS}]*+)"
 _WORD = re.compile(
-    rf"""https?://[^\s\u3000-\u303f\uff00-\uff65{_UNSPACED}]*(?:{_LETTER}|/)
+    rf"""https?://[^\s\u3000-\u303f\uff00-\uff65{UNSPACED}]*(?:{_LETTER}|/)
     | [A-Za-z0-9_][A-Za-z0-9_.+-]{{0,63}}@[A-Za-z0-9-]++(?:\.[A-Za-z0-9-]+)+
     | (?:[A-Za-z]\.){{2,}}
-    | (?:Mr|Mrs|Ms|Dr|Prof|St|[A-Z])\.(?=\ )
+    | (?:Mr|Mrs|Ms|Dr|Prof|Rev|Gen|Col|Lt|Capt|Sgt|Gov|Sen|Rep|St|Mt|vs|[A-Z])\.(?=\s)
+    | (?:Inc|Corp|Co|Ltd|Bros|Jr|Sr|No|Jan|Feb|Aug|Sept?|Oct|Nov|Dec)\.(?=[,;:)'’]|\s[a-z\d(])
     | \d++(?:[.,:]\d+)+
     | (?<=\w)['’](?:s|re|ve|ll|d|m)\b
     | [@\#]?{_LETTER}+(?:(?:[-&]|['’](?!(?:s|re|ve|ll|d|m)\b)){_LETTER}+)*
@@ -27,21 +29,23 @@ _WORD = re.compile(
 )
 _SENTENCE_ENDS = frozenset(".!?。！？।؟")
 _CLOSERS = frozenset("\"'”’)]»」")
+_OPENS_NO_SENTENCE = frozenset(",;:")
 
 
-def split_words(text: str) -> list[Offsets]:
-    return [match.span() for match in _WORD.finditer(text)]
-
-
-def split_sentences(text: str) -> list[list[Offsets]]:
+def split_sentences(text: str) -> Iterator[list[Offsets]]:
     """A sentence ends at a blank line, and after final punctuation unless a lower-case word follows."""
-    sentences: list[list[Offsets]] = []
+    sentence: list[Offsets] = []
     ended, previous_end = False, 0
-    for start, end in split_words(text):
-        word, gap = text[start:end], text[previous_end:start]
+    for match in _WORD.finditer(text):
+        word, gap = match[0], text[previous_end : match.start()]
         trails = word in _SENTENCE_ENDS or (word in _CLOSERS and not gap)
-        if not sentences or gap.count("\n") > 1 or (ended and not trails and not word[0].islower()):
-            sentences.append([])
-        sentences[-1].append((start, end))
-        ended, previous_end = word in _SENTENCE_ENDS or (ended and trails), end
-    return sentences
+        stops = ended and not (trails or word[0].islower() or word in _OPENS_NO_SENTENCE)
+        if stops and not gap:  # as in ASP.NET, where the script has spaces
+            stops = not text[previous_end - 1 : match.end()].isascii()
+        if sentence and (stops or gap.count("\n") > 1):
+            yield sentence
+            sentence = []
+        sentence.append(match.span())
+        ended, previous_end = word in _SENTENCE_ENDS or (ended and trails), match.end()
+    if sentence:
+        yield sentence

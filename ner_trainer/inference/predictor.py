@@ -1,90 +1,95 @@
 """A trained model on one device: sentences of words in, a score for each word and label out."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
-import torch
 from datasets import Dataset
-from transformers import AutoModelForTokenClassification
+from transformers import PreTrainedConfig
 
-from ner_trainer.engine.batching import MicroBatch
+from ner_trainer.data.splitting import SplittingRule
+from ner_trainer.engine.batching import MicroBatch, Sizes
 from ner_trainer.engine.budget import TokenBudget
-from ner_trainer.engine.forecast import MOST_TOKENS
-from ner_trainer.engine.precision import autocast, choose_precision, native_precision
 from ner_trainer.engine.predicting import predict_examples
-from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, load_weights
+from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer
 from ner_trainer.engine.task import Inputs, Scores
 from ner_trainer.errors import InputError
+from ner_trainer.inference.batches import batches_of
+from ner_trainer.inference.onnx_runtime import EXPORTED_AS, OnnxRuntime
+from ner_trainer.inference.torch_runtime import TorchRuntime
 from ner_trainer.tasks.ner.decoding import Decoder
 from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.model import SETTINGS_KEY, WordScores, load_ner_config, word_scores
-from ner_trainer.tasks.ner.windows import Windower, collate_windows
+from ner_trainer.tasks.ner.head import labels_of
+from ner_trainer.tasks.ner.model import SETTINGS_KEY, WordScores, load_ner_config
+from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
+
+# The more are sorted by length together, the less is padding; fewer would keep less in memory.
+SUBWORDS_AT_ONCE = 2**16
+# Some models have labels for padding and special tokens, or write a zero for O.
+_NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
 
 
 class Predictor:
     def __init__(
         self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
     ) -> None:
-        config = load_ner_config(name)
-        if not any(kind.endswith("ForTokenClassification") for kind in config.architectures or ()):
-            raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
-        names = {int(number): label for number, label in (config.id2label or {}).items()}
-        try:
-            self.decoder = Decoder([names[number] for number in sorted(names)])
-        except ValueError as error:
+        self.config = config = load_ner_config(name)
+        self.settings: dict[str, Any] = getattr(config, SETTINGS_KEY, {})
+        if self.settings.get("task") == "pairs":
             raise InputError(
-                f"The labels of {name} cannot be read: {error}. Fix id2label in its config.json."
-            ) from None
+                f"{name} embeds sentence pairs, and tags no words. Name a model that was trained with --task ner, "
+                "or load this one with sentence-transformers."
+            )
+        # Of the models that were trained elsewhere, only the labels are known, and not their scheme.
+        self.decoder = _decoder(name, config, maybe_iob1="splitting" not in self.settings)
+        self.splitting = SplittingRule(**self.settings.get("splitting", {}))
         tokenizer = load_tokenizer(name)
-        trained_length = getattr(config, SETTINGS_KEY, {}).get("max_length")
-        self.windower = Windower(tokenizer, choose_max_length(max_length or trained_length, config, tokenizer))
-        self.device = _choose_device(device)
-        on_gpu = self.device.type == "cuda"
-        self.precision = choose_precision(mixed_precision, native_precision(self.device), on_gpu=on_gpu)
-        self.budget = TokenBudget(MOST_TOKENS["cuda" if on_gpu else "cpu"])
-        self.model = load_weights(AutoModelForTokenClassification, name, config).eval()
-        torch.nn.Module.to(self.model, self.device)
+        max_length = choose_max_length(max_length or self.settings.get("max_length"), config, tokenizer)
+        self.windower = Windower(tokenizer, max_length, self.settings.get("context", 0))
+        runtime = OnnxRuntime if EXPORTED_AS in self.settings else TorchRuntime
+        self.runtime = runtime(name, config, device, mixed_precision)
+        self.budget = TokenBudget(self.runtime.max_tokens)
 
-    def score_words(self, sentences: Sequence[Sequence[str]]) -> list[WordScores]:
-        """No sentence may be empty."""
-        by_sentence = list(self.windower(sentences)) if sentences else []
-        windows = [window for sentence in by_sentence for window in sentence]
-
-        def predict(micro_batch: MicroBatch) -> list[WordScores]:
-            input_ids, _, word_starts = zip(*(windows[index] for index in micro_batch.examples), strict=True)
-            return self._run(collate_windows(input_ids, word_starts, micro_batch, self.windower.pad_id))
-
-        sizes = np.array([len(window.input_ids) for window in windows], dtype=np.int64)
-        found = predict_examples(predict, range(len(windows)), sizes, self.budget, self.device)
-        in_order = (found[index] for index in range(len(windows)))
-        return [np.concatenate(list(islice(in_order, len(sentence)))) for sentence in by_sentence]
+    def score_words(
+        self, sentences: Iterable[Sequence[str]], follows: Iterable[bool] | None = None
+    ) -> Iterator[WordScores]:
+        """No sentence may be empty. `follows` says of each whether it goes on from the one before it."""
+        by_sentence = self.windower(sentences, follows)
+        for batch in batches_of(by_sentence, lambda windows: sum(len(w.input_ids) for w in windows), SUBWORDS_AT_ONCE):
+            found = iter(self._predict_windows([window for windows in batch for window in windows]))
+            yield from (np.concatenate(list(islice(found, len(windows)))) for windows in batch)
 
     def predict(self, corpus: Dataset) -> tuple[NerExamples, list[WordScores]]:
         """The corpus as windows, and one prediction for each."""
-        examples = NerExamples("evaluation", corpus, self.windower, self.decoder.labels)
+        examples = NerExamples("evaluation", corpus, self.windower, self.decoder.labels, maybe_iob1=self.decoder.iob1)
         examples.warn_of_unknown_types()
-        indices = range(len(examples.sizes))
-        found = predict_examples(
-            lambda micro_batch: self._run(examples.collate(micro_batch)),
-            indices,
-            examples.sizes,
-            self.budget,
-            self.device,
-        )
-        return examples, [found[index] for index in indices]
+        return examples, self._run(examples.collate, examples.sizes)
 
     def evaluate(self, corpus: Dataset) -> Scores:
         examples, predictions = self.predict(corpus)
         return examples.score(predictions)
 
-    def _run(self, inputs: Inputs) -> list[WordScores]:
-        with autocast(self.device, self.precision):
-            return word_scores(self.model, {name: tensor.to(self.device) for name, tensor in inputs.items()})
+    def _predict_windows(self, windows: list[Window]) -> list[WordScores]:
+        def collate(micro_batch: MicroBatch) -> Inputs:
+            input_ids, _, word_starts = zip(*(windows[index] for index in micro_batch.examples), strict=True)
+            return collate_windows(input_ids, word_starts, micro_batch, self.windower.pad_id)
+
+        return self._run(collate, np.array([len(window.input_ids) for window in windows], dtype=np.int64))
+
+    def _run(self, collate: Callable[[MicroBatch], Inputs], sizes: Sizes) -> list[WordScores]:
+        indices = range(len(sizes))
+        found = predict_examples(
+            lambda micro_batch: self.runtime(collate(micro_batch)), indices, sizes, self.budget, self.runtime.device
+        )
+        return [found[index] for index in indices]
 
 
-def _choose_device(asked: str | None) -> torch.device:
+def _decoder(name: str, config: PreTrainedConfig, maybe_iob1: bool) -> Decoder:
+    if not (labels := labels_of(config)):
+        raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
     try:
-        return torch.empty(0, device=asked or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError):  # torch asserts when it was built without CUDA
-        raise InputError(f"There is no device {asked} here. Use cpu, or cuda where there is a GPU.") from None
+        return Decoder(["O" if _NO_TAG.fullmatch(label) else label for label in labels], maybe_iob1=maybe_iob1)
+    except ValueError as error:
+        raise InputError(f"The labels of {name} cannot be read: {error}. Fix id2label in its config.json.") from None

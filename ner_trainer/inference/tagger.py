@@ -1,13 +1,18 @@
 """Raw text in, entities with character offsets out."""
 
 import os
+import re
+import unicodedata
 from collections.abc import Iterable
+from itertools import tee
 from typing import Self, TypedDict, overload
 
 from ner_trainer.config import PathLike
-from ner_trainer.data.words import split_sentences
+from ner_trainer.data.words import Offsets
 from ner_trainer.errors import InputError
 from ner_trainer.inference.predictor import Predictor
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Entity(TypedDict):
@@ -28,7 +33,7 @@ class Tagger:
     def from_pretrained(
         cls, model: PathLike, *, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
     ) -> Self:
-        """Load a folder or a hub model, on the GPU if there is one. Windows are as long as in training."""
+        """Load a folder, an exported folder or a hub model. Splitting, windows and context are as in training."""
         return cls(Predictor(os.fspath(model), device, max_length, mixed_precision))
 
     @overload
@@ -42,10 +47,17 @@ class Tagger:
         texts = list(text) if isinstance(text, Iterable) else [text]
         if wrong := [type(item).__name__ for item in texts if not isinstance(item, str)]:
             raise InputError(f"A Tagger takes a string or a list of strings, not {wrong[0]}.")
-        sentences = [(number, words) for number, item in enumerate(texts) for words in split_sentences(item)]
-        scores = self._predictor.score_words([[texts[n][start:end] for start, end in words] for n, words in sentences])
+        # Streamed, so that a long text is never in memory as words or subwords all at once.
+        split = self._predictor.splitting.split
+        sentences, for_words, for_context = tee(
+            ((number, place, words) for number, item in enumerate(texts) for place, words in enumerate(split(item))), 3
+        )
+        scores = self._predictor.score_words(
+            (_as_in_training(texts[number], words) for number, _, words in for_words),
+            (place > 0 for _, place, _ in for_context),
+        )
         entities: list[list[Entity]] = [[] for _ in texts]
-        for (number, words), sentence_scores in zip(sentences, scores, strict=True):
+        for (number, _, words), sentence_scores in zip(sentences, scores, strict=True):
             for span, score in self._predictor.decoder.entities(sentence_scores):
                 start, end = words[span.start][0], words[span.end - 1][1]
                 found = Entity(
@@ -53,3 +65,9 @@ class Tagger:
                 )
                 entities[number].append(found)
         return entities
+
+
+def _as_in_training(text: str, offsets: list[Offsets]) -> list[str]:
+    """Reading joins accents to their letters. Half an emoji, left where a text was cut, would stop a tokenizer."""
+    words = (text[start:end] for start, end in offsets)
+    return [word if word.isascii() else unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", word)) for word in words]

@@ -96,7 +96,7 @@ def test_a_long_document_is_cut_as_predict_cuts_it_but_never_inside_an_entity(re
     found = read("\n".join([doccano("Short. Kept."), doccano(text, [14, 26, "ORG"]), doccano("After")]))
     assert str(found).startswith("Short . Kept . / We sold it to [Yahoo ! Japan](ORG) in May . / It rained all day . /")
     assert [row.tokens for row in found.sentences[2:-1]] == [
-        [text[a:b] for a, b in s] for s in split_sentences(text)[2:]
+        [text[a:b] for a, b in s] for s in list(split_sentences(text))[2:]
     ]
     assert [row.document for row in found.sentences] == [0, *[1] * 31, 2]
 

@@ -15,6 +15,7 @@ from ner_trainer.data.words import split_sentences
         ("我在北京。好", ["我 在 北 京 。", "好"]),
         ("見https://a.example/b。电a@b.example", ["見 https://a.example/b 。", "电 a@b.example"]),
         ("مُحَمَّد दिल्ली गया। ที่นี่", ["مُحَمَّد दिल्ली गया ।", "ที่ นี่"]),
+        ("Acme Inc., of ASP.NET, is No. 1 at Yahoo!, too", ["Acme Inc. , of ASP . NET , is No. 1 at Yahoo ! , too"]),
         (" \n", []),
     ],
 )

@@ -1,10 +1,12 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
-from ner_trainer import InputError, Tagger, read_corpus
+from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
 from ner_trainer.inference.predictor import Predictor
+from tests.support.models import FAMILIES
 from tests.support.sample import sample_rows, write_csv
 
 TEXT = "Mara Quillon flew to Eldermouth for the talks."
@@ -54,6 +56,42 @@ def test_what_cannot_tag_is_refused(tagger, tiny_model, trained_model, tmp_path)
     config.write_text(json.dumps(json.loads(config.read_text()) | {"ner_trainer": {"format_version": 99}}))
     with pytest.raises(InputError, match="Upgrade"):
         Tagger.from_pretrained(config.parent)
+
+
+def test_words_are_cut_by_the_rule_that_training_saved(options, tmp_path):
+    rows = [(["In", "(Quenby),", "they", "left."], ["O", "B-LOC", "O", "O"])] * 8
+    options |= {"train_file": write_csv(tmp_path / "spaced.csv", rows), "num_train_epochs": 10}
+    tagger = Tagger.from_pretrained(train(TrainConfig(**options)).model_dir)
+    assert [entity["text"] for entity in tagger("In (Quenby), they left.")] == ["(Quenby),"]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "I-LOC <s> B-PER B-LOC [PAD] I-PER O",  # IOB1 opens entities with I-
+        "LOC ORG PER LOC ORG PER 0",
+    ],
+)
+def test_other_schemes_are_read(trained_model, tmp_path, labels):
+    config = shutil.copytree(trained_model, tmp_path / "hub") / "config.json"
+    names = labels.split()
+    foreign = {"id2label": dict(enumerate(names)), "label2id": None, "ner_trainer": {}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | foreign))
+    found = Tagger.from_pretrained(config.parent)(TEXT)
+    assert [(entity["text"], entity["label"], entity["score"] > 0.5) for entity in found] == [
+        ("Mara Quillon", "PER", True),
+        ("Eldermouth", "LOC", True),
+    ]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_half_precision_stays_near_full(tiny_model, family, precision):
+    full, half = (
+        np.concatenate(list(Predictor(tiny_model(family), "cpu", None, kind).score_words([TEXT.split(), ["a"]])))
+        for kind in ("no", precision)
+    )
+    assert 0 < np.abs(full - half).max() < 0.05 * np.ptp(full)
 
 
 @pytest.mark.slow

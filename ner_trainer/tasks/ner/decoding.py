@@ -9,13 +9,15 @@ from ner_trainer.tasks.ner.model import WordScores
 
 
 class Decoder:
-    def __init__(self, labels: Sequence[str]) -> None:
+    def __init__(self, labels: Sequence[str], *, maybe_iob1: bool = False) -> None:
+        """A model trained on IOB1 has the labels of IOB2, but opens its entities with I-."""
         self.labels = list(labels)
         tags = [parse_tag(label) for label in labels]
+        self.iob1 = maybe_iob1 and not any(prefix == "E" for prefix, _ in tags)
 
         def may_follow(before: tuple[str, str], after: tuple[str, str]) -> bool:
             continues = after[0] in "IE" and before[0] in "BI" and after[1] == before[1]
-            needs_opening = after[0] in "IE" and ("B", after[1]) in tags
+            needs_opening = after[0] in "IE" and ("B", after[1]) in tags and not self.iob1
             needs_closing = before[0] in "BI" and ("E", before[1]) in tags
             return continues or not (needs_opening or needs_closing)
 

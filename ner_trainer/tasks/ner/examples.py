@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import datasets
@@ -12,11 +12,14 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 from datasets import Dataset
+from numpy.typing import NDArray
 
 from ner_trainer.console import log
 from ner_trainer.data.corpus import column, content_hash, count_entities
+from ner_trainer.data.tags import parse_tag
 from ner_trainer.engine.batching import MicroBatch, Sizes
 from ner_trainer.engine.task import Inputs, Scores
+from ner_trainer.tasks.ner.context import find_neighbours
 from ner_trainer.tasks.ner.decoding import Decoder
 from ner_trainer.tasks.ner.metric import score_tags
 from ner_trainer.tasks.ner.model import WordScores
@@ -30,11 +33,16 @@ FEATURES = datasets.Features(
 
 
 class NerExamples:
-    def __init__(self, name: str, corpus: Dataset, windower: Windower, labels: list[str]) -> None:
-        self.name, self.corpus, self.decoder = name, corpus, Decoder(labels)
+    def __init__(
+        self, name: str, corpus: Dataset, windower: Windower, labels: list[str], *, maybe_iob1: bool = False
+    ) -> None:
+        self.name, self.corpus, self.decoder = name, corpus, Decoder(labels, maybe_iob1=maybe_iob1)
         self.pad_id = windower.pad_id
         self.content_hash = content_hash(corpus)
-        self.windows = _encode(corpus, self.content_hash, windower, labels).with_format("arrow")
+        self.follows = find_neighbours(corpus) if windower.context else np.zeros(len(corpus), dtype=bool)
+        if windower.context:  # only then do the bounds of documents change what the model sees
+            self.content_hash = hashlib.sha256(self.content_hash.encode() + self.follows.tobytes()).hexdigest()
+        self.windows = _encode(corpus, self.content_hash, self.follows, windower, labels).with_format("arrow")
         self.sizes = self._lengths("input_ids")
         self.word_counts = self._lengths("word_starts")
 
@@ -65,7 +73,7 @@ class NerExamples:
 
     def warn_of_unknown_types(self) -> None:
         counts = count_entities(self.corpus)
-        known = {label[2:] for label in self.decoder.labels}
+        known = {parse_tag(label)[1] for label in self.decoder.labels}
         if unknown := [f"{name} ({counts[name]:,})" for name in sorted(counts.keys() - known)]:
             log.warning(
                 f"The {self.name} data has types that are not in the model's training data: {', '.join(unknown)}. "
@@ -76,12 +84,18 @@ class NerExamples:
         return np.asarray(pc.list_value_length(self.windows.data.column(name)), dtype=np.int64)
 
 
-def _encode(corpus: Dataset, corpus_hash: str, windower: Windower, labels: list[str]) -> Dataset:
+def _encode(
+    corpus: Dataset, corpus_hash: str, follows: NDArray[np.bool_], windower: Windower, labels: list[str]
+) -> Dataset:
     label_ids = {label: number for number, label in enumerate(labels)}
+    words = corpus.select_columns("tokens")
 
-    def to_windows(tokens: list[list[str]], ner_tags: list[list[str]]) -> dict[str, list[Any]]:
+    def to_windows(ner_tags: list[list[str]], rows: list[int]) -> dict[str, list[Any]]:
+        # A sentence has at least one subword, so this many more of them hold all the context.
+        margin = slice(max(0, rows[0] - windower.context), rows[-1] + 1 + windower.context)
+        by_sentence = islice(windower(words[margin]["tokens"], follows[margin]), rows[0] - margin.start, None)
         columns: dict[str, list[Any]] = {name: [] for name in FEATURES}
-        for windows, tags in zip(windower(tokens), ner_tags, strict=True):
+        for tags, windows in zip(ner_tags, by_sentence, strict=False):
             for window in windows:
                 owned = tags[window.first_word : window.first_word + len(window.word_starts)]
                 # Only evaluation data has unknown tags, and it is scored against the corpus, not against these.
@@ -90,12 +104,13 @@ def _encode(corpus: Dataset, corpus_hash: str, windower: Windower, labels: list[
         return columns
 
     tokenizer = windower.tokenizer.backend_tokenizer.to_str()
-    key = json.dumps([ENCODING_VERSION, corpus_hash, tokenizer, windower.max_length, labels])
+    key = json.dumps([ENCODING_VERSION, corpus_hash, tokenizer, windower.max_length, windower.context, labels])
     with _no_progress_bars():
         return corpus.map(
             to_windows,
             batched=True,
-            input_columns=["tokens", "ner_tags"],
+            with_indices=True,
+            input_columns="ner_tags",
             remove_columns=corpus.column_names,
             features=FEATURES,
             new_fingerprint=hashlib.sha256(key.encode()).hexdigest()[:32],

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -11,14 +12,18 @@ from transformers import AutoModelForTokenClassification, PreTrainedModel
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities
+from ner_trainer.data.splitting import SplittingRule
 from ner_trainer.data.tags import labels_for
 from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, load_weights, set_dropout
 from ner_trainer.engine.task import Coupling, Scores
 from ner_trainer.errors import InputError
 from ner_trainer.tasks.ner.card import model_card
 from ner_trainer.tasks.ner.examples import NerExamples
+from ner_trainer.tasks.ner.head import labels_of, relabel, set_labels
 from ner_trainer.tasks.ner.model import FORMAT_VERSION, SETTINGS_KEY, load_ner_config, summed_loss, word_scores
 from ner_trainer.tasks.ner.windows import Windower
+
+SENTENCES_SAMPLED = 2000  # for the splitting rule
 
 
 class NerTask:
@@ -31,28 +36,43 @@ class NerTask:
         self.types = sorted(count_entities(corpora["train"]))
         if not self.types:
             raise InputError("The training data has no entities: every tag is O. Check the file and its tag column.")
-        labels = labels_for(self.types)
+        self.labels = labels = labels_for(self.types)
         self.base_model = str(config.model_name_or_path)
         self.model_config = load_ner_config(self.base_model)
         self.tokenizer = load_tokenizer(self.base_model)
         self.max_length = choose_max_length(config.max_length, self.model_config, self.tokenizer)
 
-        self.model_config.id2label = dict(enumerate(labels))
-        self.model_config.label2id = {label: number for number, label in enumerate(labels)}
-        setattr(self.model_config, SETTINGS_KEY, {"format_version": FORMAT_VERSION, "max_length": self.max_length})
+        self.earlier_labels = labels_of(self.model_config)
+        set_labels(self.model_config, labels)
+        sample = corpora["train"][:: 1 + len(corpora["train"]) // SENTENCES_SAMPLED]["tokens"]
+        settings = {
+            "format_version": FORMAT_VERSION,
+            "max_length": self.max_length,
+            "context": config.context,
+            "splitting": asdict(SplittingRule.of(sample)),
+        }
+        setattr(self.model_config, SETTINGS_KEY, settings)
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
 
-        windower = Windower(self.tokenizer, self.max_length)
+        windower = Windower(self.tokenizer, self.max_length, config.context)
         self.splits = {split: NerExamples(split, corpus, windower, labels) for split, corpus in corpora.items()}
         for examples in self.splits.values():
             _describe(examples)
+        if config.context:
+            _warn_of_doubtful_context(self.splits["train"])
 
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
         config = copy.deepcopy(self.model_config)
-        if pretrained:
-            return load_weights(AutoModelForTokenClassification, self.base_model, config)
-        model: PreTrainedModel = AutoModelForTokenClassification.from_config(config, dtype=torch.float32)
+        model: PreTrainedModel
+        if not pretrained:
+            model = AutoModelForTokenClassification.from_config(config, dtype=torch.float32)
+        elif self.earlier_labels in ([], self.labels):
+            model = load_weights(AutoModelForTokenClassification, self.base_model, config)
+        else:
+            set_labels(config, self.earlier_labels)
+            model = load_weights(AutoModelForTokenClassification, self.base_model, config)
+            relabel(model, self.labels)
         return model
 
     def begin_step(self, batch: Sequence[int]) -> float:
@@ -74,3 +94,13 @@ def _describe(examples: NerExamples) -> None:
         + (", ".join(f"{name} {count:,}" for name, count in sorted(counts.items())) or "no entities")
     )
     examples.warn_of_unknown_types()
+
+
+def _warn_of_doubtful_context(examples: NerExamples) -> None:
+    if not examples.follows.any():
+        log.warning("--context has no effect: no document of the training data has two sentences in a row.")
+    elif examples.corpus[0]["document"] == examples.corpus[-1]["document"]:
+        log.warning(
+            "The training data marks no documents, so --context takes it for one running text. If it is not, "
+            "mark them with -DOCSTART- lines or a document_id column, or drop --context."
+        )

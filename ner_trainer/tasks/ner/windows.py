@@ -1,8 +1,9 @@
 """Words to windows of subwords. Long inputs overlap, and each word belongs to exactly one window."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, islice, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,10 @@ from transformers import PreTrainedTokenizerBase
 from ner_trainer.engine.batching import MicroBatch
 from ner_trainer.engine.packing import lay_out
 from ner_trainer.engine.task import Inputs
+from ner_trainer.tasks.ner.context import Subwords, last, surround
 
 OVERLAP = 0.25  # so a word has an eighth of a window of context on either side, wherever the sentence has it
+SENTENCES_AT_ONCE = 256
 
 
 class Window(NamedTuple):
@@ -24,8 +27,8 @@ class Window(NamedTuple):
 
 
 class Windower:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int) -> None:
-        self.tokenizer, self.max_length = tokenizer, max_length
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, context: int = 0) -> None:
+        self.tokenizer, self.max_length, self.context = tokenizer, max_length, context
         self.pad_id: int = tokenizer.pad_token_id or 0  # GPT-2 has none, and padding is masked
         probe = tokenizer(["a", "b"], is_split_into_words=True)
         inside = [place for place, word in enumerate(probe.word_ids()) if word is not None]
@@ -33,37 +36,48 @@ class Windower:
         # Byte-level tokenizers need the spaces between words, or they read each as the tail of the one before.
         self.space = "" if probe["input_ids"] == tokenizer("a b")["input_ids"] else " "
 
-    def __call__(self, sentences: Sequence[Sequence[str]]) -> Iterator[list[Window]]:
-        prefix, suffix = self.prefix, self.suffix
-        capacity = self.max_length - len(prefix) - len(suffix)
-        for pieces in self._subwords(sentences):
-            ids = [piece for word in pieces for piece in word]
-            starts = np.cumsum([0, *map(len, pieces[:-1])])
+    def __call__(
+        self, sentences: Iterable[Sequence[str]], follows: Iterable[bool] | None = None
+    ) -> Iterator[list[Window]]:
+        """Each sentence's windows. `follows` says of each whether it goes on from the one before it."""
+        capacity = self.max_length - len(self.prefix) - len(self.suffix)
+        marks = repeat(False) if follows is None else (mark and self.context > 0 for mark in follows)
+        for before, (ids, starts, _), after in surround(
+            self._subwords(zip(sentences, marks, strict=False)), self.context
+        ):
+            # Context takes only the room that the sentence leaves, so it never adds a window.
+            room = max(0, capacity - len(ids))
+            before = last(before, max(room // 2, room - len(after)))
+            prefix, suffix = self.prefix + before, after[: room - len(before)] + self.suffix
             windows = []
             for begin, own_from, own_until in place_windows(len(ids), capacity):
-                first, last = np.searchsorted(starts, [own_from, own_until]).tolist()
-                if first < last:  # else it is the inside of one very long word
-                    owned = starts[first:last] - begin + len(prefix)
-                    windows.append(Window(prefix + ids[begin : begin + capacity] + suffix, first, owned.tolist()))
+                first, stop = bisect_left(starts, own_from), bisect_left(starts, own_until)
+                if first < stop:  # else it is the inside of one very long word
+                    owned = [start - begin + len(prefix) for start in starts[first:stop]]
+                    windows.append(Window(prefix + ids[begin : begin + capacity] + suffix, first, owned))
             yield windows
 
-    def _subwords(self, sentences: Sequence[Sequence[str]]) -> Iterator[list[list[int]]]:
-        # A word such as "[SEP]" or "<pad>" is text like any other.
-        encoded = self.tokenizer(
-            [[words[0], *(self.space + word for word in words[1:])] for words in sentences],
-            is_split_into_words=True,
-            add_special_tokens=False,
-            split_special_tokens=True,
-            verbose=False,
-        )
+    def _subwords(self, sentences: Iterator[tuple[Sequence[str], bool]]) -> Iterator[Subwords]:
         # A word that yields no subwords, such as a zero-width space, keeps its place as the unknown token.
-        stand_in = self.tokenizer.unk_token_id or 0
-        for index, words in enumerate(sentences):
-            pieces: list[list[int]] = [[] for _ in words]
-            for piece, word in zip(encoded["input_ids"][index], encoded.word_ids(index), strict=True):
-                if word is not None:
-                    pieces[word].append(piece)
-            yield [word or [stand_in] for word in pieces]
+        stand_in = [self.tokenizer.unk_token_id or 0]
+        while batch := list(islice(sentences, SENTENCES_AT_ONCE)):
+            encoded = self.tokenizer(
+                [
+                    [self.space + word if place or follows else word for place, word in enumerate(words)]
+                    for words, follows in batch
+                ],
+                is_split_into_words=True,
+                add_special_tokens=False,
+                split_special_tokens=True,  # a word such as "[SEP]" or "<pad>" is text like any other
+                verbose=False,
+            )
+            for index, (words, follows) in enumerate(batch):
+                pieces: list[list[int]] = [[] for _ in words]
+                for piece, word in zip(encoded["input_ids"][index], encoded.word_ids(index), strict=True):
+                    if word is not None:
+                        pieces[word].append(piece)
+                pieces = [word or stand_in for word in pieces]
+                yield Subwords(list(chain.from_iterable(pieces)), [0, *accumulate(map(len, pieces[:-1]))], follows)
 
 
 def place_windows(length: int, capacity: int) -> Iterator[tuple[int, int, int]]:

@@ -1,0 +1,96 @@
+import json
+from itertools import groupby
+
+import numpy as np
+import pytest
+from datasets import Dataset
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
+from ner_trainer.data.splits import hold_out
+from ner_trainer.engine.pretrained import load_tokenizer
+from ner_trainer.inference.predictor import Predictor
+from ner_trainer.tasks.ner.context import Subwords, surround
+from ner_trainer.tasks.ner.examples import NerExamples
+from ner_trainer.tasks.ner.windows import Windower
+from tests.support.sample import LABELS, sample_rows
+
+
+def corpus_of(sentences, documents):
+    tags = [["O"] * len(words) for words in sentences]
+    return read_corpus(Dataset.from_dict({"tokens": sentences, "ner_tags": tags, "document_id": documents}))
+
+
+@settings(derandomize=True, database=None)
+@given(st.lists(st.lists(st.integers(1, 6), min_size=1, max_size=6), max_size=4), st.integers(0, 9))
+def test_a_sentence_is_surrounded_by_its_own_document(documents, context):
+    sentences, expected = [], []
+    for number, lengths in enumerate(documents):
+        ids = [100 * number + place for place in range(sum(lengths))]
+        for end, length in zip(np.cumsum(lengths), lengths, strict=True):
+            start = end - length
+            sentences.append(Subwords(ids[start:end], [0], start > 0))
+            expected.append((ids[max(0, start - context) : start], sentences[-1], ids[end : end + context]))
+    assert list(surround(sentences, context)) == expected
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "t5"])
+def test_a_window_is_the_running_text_and_owns_only_its_sentence(tiny_model, family):
+    tokenizer = load_tokenizer(tiny_model(family))
+    windows = Windower(tokenizer, 64, 30)([["Mara", "left"], ["the", "mill"], ["then"]], [False, True, True])
+    running = tokenizer("Mara left the mill then")
+    starts = [running.char_to_token(start) for start in (0, 5, 10, 14, 19)]
+    assert [(window.input_ids, window.word_starts) for [window] in windows] == [
+        (running["input_ids"], owned) for owned in (starts[:2], starts[2:4], starts[4:])
+    ]
+
+
+def test_context_takes_only_the_room_that_is_left(tiny_model):
+    tokenizer = load_tokenizer(tiny_model())
+    sentences = [list("abcdef"), list("XY"), list("ghijklmnop"), list("Z")]
+    windows = Windower(tokenizer, 10, 64)(sentences, [False, True, True, True])
+    shown = [["".join(tokenizer.convert_ids_to_tokens(w.input_ids[1:-1])) for w in its] for its in windows]
+    assert shown == [["abcdefXY"], ["defXYghi"], ["ghijklmn", "ijklmnop"], ["jklmnopZ"]]
+
+
+def test_context_crosses_the_encoders_batches_but_no_document_and_no_gap(tiny_model):
+    tokenizer = load_tokenizer(tiny_model())
+    corpus = corpus_of([[f"{number:04}"] for number in range(1400)], [number // 700 for number in range(1400)])
+    for part in (corpus, *hold_out(corpus, 0.1, 0).values()):
+        numbers = [int(words[0]) for words in part[:]["tokens"]]
+        runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda it: (it[1] - it[0], it[1] // 700))]
+        expected = [[n for n in run if abs(n - own) <= 2] for run in runs for own in run]
+        windows = NerExamples("a", part, Windower(tokenizer, 64, 8), LABELS).windows[:]["input_ids"].to_pylist()
+        assert [list(map(int, tokenizer.decode(ids[1:-1]).split())) for ids in windows] == expected
+
+
+def test_context_is_saved_used_again_and_guards_a_resume(options, tmp_path, caplog):
+    rows = [(words, tags) for words, tags in sample_rows("train") if words[-1] == "." and words[0].istitle()][:12]
+
+    def write(per_document):
+        records = [{"tokens": w, "ner_tags": t, "doc_id": n // per_document} for n, (w, t) in enumerate(rows)]
+        options["train_file"] = tmp_path / f"{per_document}.jsonl"
+        options["train_file"].write_text("\n".join(map(json.dumps, records)))
+
+    write(12)
+    model = train(TrainConfig(**options, context=16)).model_dir
+    assert "marks no documents" in caplog.text
+    predictor = Predictor(str(model), mixed_precision="no")
+    examples, predictions = predictor.predict(read_corpus(options["train_file"]))
+    evaluated = np.concatenate(examples.by_sentence(predictions))
+    alone = np.concatenate(list(predictor.score_words(words for words, _ in rows)))
+    assert not np.allclose(evaluated, alone, atol=1e-4)
+
+    seen = []
+    predictor.decoder.entities = lambda scores: seen.append(scores) or []
+    text = " ".join(word for words, _ in rows for word in words)
+    Tagger(predictor)([text, text])
+    assert np.allclose(np.concatenate(seen), np.tile(evaluated, (2, 1)), atol=1e-5)
+
+    plain = {"output_dir": tmp_path / "plain"}
+    train(TrainConfig(**options | plain))
+    write(4)
+    train(TrainConfig(**options | plain))
+    with pytest.raises(InputError, match=r"another run.*data"):
+        train(TrainConfig(**options, context=16))
