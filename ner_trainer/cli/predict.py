@@ -1,47 +1,68 @@
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext
 
 from ner_trainer.cli.parsing import Parser, config_from
-from ner_trainer.cli.printing import print_json
-from ner_trainer.data.textfile import read_lines
+from ner_trainer.data.sentence import ReadOptions
+from ner_trainer.data.texts import TABLES, Text, Texts, open_texts
 from ner_trainer.errors import InputError
+from ner_trainer.inference.batches import batches_of
+from ner_trainer.inference.progress import showing_progress
 
-TEXTS_AT_ONCE = 256
+CHARACTERS_AT_ONCE = 2**18
+RECORD_OVERHEAD = 32  # in characters, so that a batch of empty texts ends too
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("model", help="A trained model's folder, or its name on the hub.")
-    parser.add_argument("file", nargs="?", help="A text a line. Default: standard input.")
+    parser.add_argument("model", help="A trained or exported model's folder, or a model's name on the hub.")
+    parser.add_argument("file", nargs="?", help="Text, a table or JSON Lines. Default: standard input.")
     parser.add_argument("--text", help="One text, in place of a file.")
-    parser.add_options(["max_length", "mixed_precision", "use_cpu"])
+    parser.add_argument(
+        "--format",
+        choices=["lines", "document", "jsonl", *TABLES],
+        help="lines: a text a line; document: all of it is one text. Default: a table or JSON if it is, else lines.",
+    )
+    parser.add_argument("--text_column_name", metavar="TEXT", help="The column or key of the texts. Default: found.")
+    parser.add_argument(
+        "--threshold", type=float, default=0.0, metavar="X", help="Leave out entities that score below this, 0 to 1."
+    )
+    parser.add_flag("pretty", "Show the texts with their entities highlighted, in place of JSON Lines.")
+    parser.add_options(["on_bad_rows", "max_length", "mixed_precision", "use_cpu"])
 
 
 def run(arguments: Namespace) -> None:
-    config, texts = config_from(arguments), _texts(arguments.file, arguments.text)
-    from ner_trainer.inference.tagger import Tagger
+    config = config_from(arguments)
+    if not 0 <= arguments.threshold <= 1:
+        raise InputError(f"--threshold is {arguments.threshold:g}, but scores run from 0 to 1. Try 0.9.")
+    with _open(arguments.file, arguments.text, ReadOptions.of(config)) as texts:
+        from ner_trainer.inference.output import print_highlighted, print_records
+        from ner_trainer.inference.tagger import Tagger
 
-    tagger = Tagger.from_pretrained(
-        arguments.model,
-        device="cpu" if config.use_cpu else None,
-        max_length=config.max_length,
-        mixed_precision=config.mixed_precision,
-    )
-    while batch := list(islice(texts, TEXTS_AT_ONCE)):
-        for text, entities in zip(batch, tagger(batch), strict=True):
-            print_json({"text": text, "entities": entities})
+        tagger = Tagger.from_pretrained(
+            arguments.model,
+            device="cpu" if config.use_cpu else None,
+            max_length=config.max_length,
+            mixed_precision=config.mixed_precision,
+        )
+        show = print_highlighted if arguments.pretty else print_records
+        with showing_progress(texts.lines) as advance:
+            for batch in batches_of(texts.items, _size, CHARACTERS_AT_ONCE):
+                found = tagger(item.text for item in batch)
+                sure = ([entity for entity in its if entity["score"] >= arguments.threshold] for its in found)
+                show(zip(batch, sure, strict=True))
+                advance(len(batch), batch[-1].line)
 
 
-def _texts(file: str | None, text: str | None) -> Iterator[str]:
+def _open(file: str | None, text: str | None, options: ReadOptions) -> AbstractContextManager[Texts]:
     if text is not None:
         if file:
             raise InputError("Both a file and --text are given. Pass one of them.")
-        return iter([text])
+        return nullcontext(Texts(iter([Text(text, {}, 1)])))
     if file in (None, "-") and sys.stdin.isatty():
         raise InputError("There is no text to tag. Pass a file or --text, or pipe text in.")
-    if file and file != "-" and not Path(file).is_file():
-        raise InputError(f"There is no file {file}. Check the path, or pass a text with --text.")
-    lines = read_lines(Path(file)) if file and file != "-" else sys.stdin
-    return (line.rstrip("\r\n") for line in lines)
+    return open_texts(None if file == "-" else file, options)
+
+
+def _size(item: Text) -> int:
+    """The other fields wait in memory too, but take far less of it than a text that is being tagged."""
+    return len(item.text) + len(str(item.fields)) // 16 + RECORD_OVERHEAD
