@@ -47,7 +47,9 @@ def theirs(options, seed):
             report_to="none",
             **SETTINGS,
         )
-        st.SentenceTransformerTrainer(model, arguments, pairs, loss=CosineSimilarityLoss(model), callbacks=[Clock]).train()
+        st.SentenceTransformerTrainer(
+            model, arguments, pairs, loss=CosineSimilarityLoss(model), callbacks=[Clock]
+        ).train()
     speed = (options.epochs * len(pairs) - options.batch_size) / (times[-1] - times[0])
     return {"speed": speed, "spearman": spearman(model, options.test_file)}
 

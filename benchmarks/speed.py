@@ -30,7 +30,9 @@ def ceiling(model_name, device, precision):
     config = AutoConfig.from_pretrained(model_name)
     with torch.device("meta"):
         layers = AutoModel.from_config(config).named_parameters()
-    weights = sum(p.numel() for name, p in layers if not any(part in name for part in ("embed", "pooler", "wte", "wpe")))
+    weights = sum(
+        p.numel() for name, p in layers if not any(part in name for part in ("embed", "pooler", "wte", "wpe"))
+    )
     best, width = 0, config.hidden_size
     for rows in (1024, 4096) if device.type == "cpu" else (4096, 32768):
         for columns in (width, 4 * width):
@@ -84,7 +86,9 @@ def main():
     for contender, own in speeds.items():
         peak = max(found[contender]["peak"] for found in rounds)
         cells = [TITLES[contender], spread(own, ",.0f"), *(ratios(own, speeds[name]) for name in baselines)]
-        print("| " + " | ".join([*cells, ratios(own, ceilings), f"{peak / 2**30:.2f}", tensors.get(contender, "")]) + " |")
+        print(
+            "| " + " | ".join([*cells, ratios(own, ceilings), f"{peak / 2**30:.2f}", tensors.get(contender, "")]) + " |"
+        )
 
 
 if __name__ == "__main__":

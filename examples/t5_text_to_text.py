@@ -77,7 +77,7 @@ class TextToText(Task):
     def predict(self, model: PreTrainedModel, inputs: dict[str, Tensor]) -> list[float]:
         return example_losses(model, inputs).tolist()
 
-    def save_model(self, model: PreTrainedModel, folder: Path, scores: dict[str, Any]) -> None:
+    def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         model.config.use_cache = model.generation_config.use_cache = True
         model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)

@@ -18,6 +18,7 @@ Pooling = Literal["mean", "first", "last"]
 ALIASES = {"data_dir": "train_file", "epochs": "num_train_epochs"}
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_PER_DEVICE_BATCH_SIZE = 8  # as in transformers' scripts
+DEFAULT_EPOCHS, LEAST_STEPS, MOST_EPOCHS = 3, 300, 30
 DEFAULT_CONTEXT = 64  # as in FLERT
 TASK_OPTIONS = {"ner": ("label_names", "context"), "pairs": ("score_range", "pooling", "normalize", "temperature")}
 
@@ -70,7 +71,11 @@ class TrainConfig:
     )
     normalize: bool | None = option(None, "training", "Pairs: give embeddings length 1. Default: as the model does.")
     temperature: float = option(0.05, "training", "Pairs without scores: what cosines are divided by.", above=0)
-    num_train_epochs: float = option(3.0, "training", "Passes over the training data.", above=0)
+    num_train_epochs: float | None = option(
+        None, "training",
+        f"Passes over the data. Default: {DEFAULT_EPOCHS}, or as many as make {LEAST_STEPS} steps, up to {MOST_EPOCHS}.",
+        above=0,
+    )  # fmt: skip
     max_train_steps: int | None = option(None, "training", "Optimizer steps, in place of num_train_epochs.", least=1)
     batch_size: int | None = option(
         None, "training", f"Examples in one step over all processes. Default: {DEFAULT_BATCH_SIZE}.", least=1
@@ -80,7 +85,12 @@ class TrainConfig:
     )
     gradient_accumulation_steps: int | None = option(None, "training", "See per_device_train_batch_size.", least=1)
     optim: Literal["adamw", "sgd"] = option("adamw", "training", "The optimizer.")
-    learning_rate: float = option(5e-5, "training", "The peak learning rate.", above=0)
+    learning_rate: float | None = option(
+        None, "training", "The peak rate. Default: by the model's size, 5e-5 for a base model.", above=0
+    )
+    head_lr_multiplier: float = option(
+        1.0, "training", "Under AdamW, the head learns this many times as fast.", above=0
+    )
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = option(
         "linear", "training", "How the learning rate decays after the warm-up."
     )

@@ -50,5 +50,5 @@ def train(
     with showing_messages(), join_cluster(config.use_cpu, config.ddp_timeout) as cluster:
         target = survey_hardware(config, cluster)
         task = task or cluster.local_main_first(lambda: TASKS[config.task](config, load_splits(config, given)))
-        metrics = run(task, config, cluster, target, partial(training_report, task, config))
+        metrics = run(task, config, cluster, target, partial(training_report, task))
     return TrainResult(OutputFolder(config).model, metrics, cluster.is_main)

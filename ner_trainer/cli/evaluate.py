@@ -29,24 +29,19 @@ def run(arguments: Namespace) -> None:
         _check_report_path(arguments.report)
     elif config.train_file:
         raise InputError("--train_file is only read for the report. Add --report FILE, or drop it.")
-    from ner_trainer.data.corpus import load_corpus
-    from ner_trainer.data.sentence import ReadOptions
+    from ner_trainer.inference.embedder import is_pairs_model
+    from ner_trainer.inference.evaluation import evaluate_entities, evaluate_pairs
+    from ner_trainer.inference.report import scores_report
 
-    corpus = load_corpus(arguments.file, ReadOptions.of(config))
-    from ner_trainer.inference.predictor import Predictor
-    from ner_trainer.inference.report import analyse_examples, scores_report
-    from ner_trainer.inference.report.training_data import training_data
-
-    training = training_data(arguments.model, config) if arguments.report else None
-    predictor = Predictor(arguments.model, "cpu" if config.use_cpu else None, config.max_length, config.mixed_precision)
-    examples, predictions = predictor.predict(corpus)
-    scores = examples.score(predictions)
+    if config.task == "pairs" or is_pairs_model(arguments.model):
+        scores, analysis = evaluate_pairs(arguments.model, arguments.file, config), None
+    else:
+        scores, analysis = evaluate_entities(arguments.model, arguments.file, config, analysed=bool(arguments.report))
     if arguments.json:
         print_json(scores)
     else:
-        print_scores(scores, "type")
+        print_scores(scores, "type" if "per_type" in scores else "score")
     if arguments.report:
-        analysis = analyse_examples(examples, predictions, training)
         _write_report(arguments.report, scores_report(arguments.model, arguments.file, scores, analysis))
 
 

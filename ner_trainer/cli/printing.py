@@ -35,9 +35,22 @@ def print_table(table: Table) -> None:
 
 
 def print_scores(scores: dict[str, Any], title: str) -> None:
+    print_table(_by_type(scores, title) if "per_type" in scores else _by_name(scores, title))
+
+
+def _by_name(scores: dict[str, Any], title: str) -> Table:
+    table = Table(title, Column(justify="right"), box=box.SIMPLE_HEAD)
+    for name, value in scores.items():
+        table.add_row(
+            name, "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+        )
+    return table
+
+
+def _by_type(scores: dict[str, Any], title: str) -> Table:
     numbers = (Column(name, justify="right") for name in ("precision", "recall", "F1", "support"))
     table = Table(Column(title, overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
     for name, row in [*scores["per_type"].items(), ("all", scores)]:
         cells = (f"{row[key]:.4f}" for key in ("precision", "recall", "f1"))
         table.add_row(name, *cells, f"{row['support']:,}", style="bold" if row is scores else None)
-    print_table(table)
+    return table

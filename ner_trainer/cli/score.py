@@ -8,7 +8,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("gold", help="The right tags.")
     parser.add_argument("predicted", help="The same sentences, with the tags to score.")
     parser.add_flag("json", "Print the scores as JSON.")
-    parser.add_options(READ_OPTIONS)
+    parser.add_options([name for name in READ_OPTIONS if name != "task"])
 
 
 def run(arguments: Namespace) -> None:

@@ -31,6 +31,11 @@ def trainable_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+def head_parameters(model: PreTrainedModel) -> list[torch.nn.Parameter]:
+    body = set(model.base_model.parameters())
+    return [parameter for parameter in model.parameters() if parameter not in body]
+
+
 def merge_adapters(model: PreTrainedModel) -> None:
     """Fold the adapters, if any, into the weights, and leave a plain transformers model."""
     if not hasattr(model, "peft_config"):
@@ -48,8 +53,7 @@ def merge_adapters(model: PreTrainedModel) -> None:
 def _add_lora(model: PreTrainedModel, rank: int) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
-    body = set(model.base_model.modules())
-    head = [p for module in model.modules() if module not in body for p in module.parameters(recurse=False)]
+    body, head = set(model.base_model.modules()), head_parameters(model)
     linear = {name: m for name, m in model.named_modules() if m in body and isinstance(m, torch.nn.Linear | Conv1D)}
     transposed = any(isinstance(module, Conv1D) for module in linear.values())
     settings = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(linear), fan_in_fan_out=transposed)

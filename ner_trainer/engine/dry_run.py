@@ -53,7 +53,9 @@ class DryRun:
             inputs = {name: mode.from_tensor(tensor) for name, tensor in inputs.items()}
             with _LiveBytes(fixed) as live, _GpuKernels() if self.on_gpu else nullcontext():
                 with autocast(torch.device("cpu"), self.precision):
-                    loss = (self.task.coupling.embed if self.task.coupling else self.task.loss)(self.model, inputs).sum()
+                    loss = (self.task.coupling.embed if self.task.coupling else self.task.loss)(
+                        self.model, inputs
+                    ).sum()
                 loss.backward()
         return int(live.peak)
 

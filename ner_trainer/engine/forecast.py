@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
-from ner_trainer.config import Precision, Sharding, TrainConfig, global_batch_size, stated_max_tokens
+from ner_trainer.config import MOST_EPOCHS, Precision, Sharding, TrainConfig, global_batch_size, stated_max_tokens
 from ner_trainer.console import gib
 from ner_trainer.engine.batching import GlobalBatches, Layout, MicroBatch, split_into_shares
 from ner_trainer.engine.dry_run import DryRun
@@ -114,7 +114,7 @@ class Forecaster:
         """Those of the first steps, as training will cut them, and the longest example's."""
         sizes, ranks = self.task.splits["train"].sizes, self.target.world_size
         batches = GlobalBatches(len(sizes), global_batch_size(self.config, ranks), self.config.seed)
-        epochs_steps = int(self.config.num_train_epochs * batches.steps_per_epoch) + 1
+        epochs_steps = int((self.config.num_train_epochs or MOST_EPOCHS) * batches.steps_per_epoch) + 1
         steps = min(self.config.max_train_steps or epochs_steps, max(1, STEPS_SAMPLED // ranks))
         for step in range(steps):
             for share in split_into_shares(batches[step], sizes, ranks):

@@ -11,6 +11,7 @@ import torch
 
 from ner_trainer.console import log
 from ner_trainer.engine.adapters import build_trainable, merge_adapters, trainable_parameters
+from ner_trainer.engine.card import model_card
 from ner_trainer.engine.checkpoints import Checkpoint, list_checkpoints
 from ner_trainer.engine.output import Identity, OutputFolder
 from ner_trainer.engine.pretrained import quiet_transformers
@@ -150,7 +151,8 @@ class Keeper:
         merge_adapters(model)
         # Through a local folder, since transformers and safetensors rename what they write.
         with writing_to(self.output.model), tempfile.TemporaryDirectory() as scratch, quiet_transformers():
-            self.worker.task.save_model(model, Path(scratch), scores)
+            Path(scratch, "README.md").write_text(model_card(self.worker.task, self.config, scores), encoding="utf-8")
+            self.worker.task.save_model(model, Path(scratch))
             # config.json goes last: without it, a first model that is half written does not load.
             files = {path.relative_to(scratch).as_posix(): path for path in Path(scratch).rglob("*") if path.is_file()}
             replace_files(self.output.model, dict(sorted(files.items(), key=lambda file: file[0] == "config.json")))

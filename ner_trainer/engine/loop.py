@@ -3,7 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
@@ -45,7 +45,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.cluster, self.task, self.replica = self.worker.cluster, self.worker.task, self.worker.replica
-        epochs = self.config.num_train_epochs
+        epochs = cast(float, self.config.num_train_epochs)
         self.total_steps = self.config.max_train_steps or math.ceil(round(epochs * self.batches.steps_per_epoch, 6))
         self.learning_rate = learning_rate_schedule(self.config, self.total_steps)
 

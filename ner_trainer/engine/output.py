@@ -19,6 +19,7 @@ from ner_trainer.errors import InputError
 Identity = dict[str, Any]
 
 BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+DERIVED = ("num_train_epochs", "learning_rate")
 PATH_OPTIONS = ("train_file", "validation_file", "test_file", "model_name_or_path")
 SAMPLED_BYTES = 2**20
 
@@ -64,6 +65,8 @@ class OutputFolder:
         for place, earlier in self._earlier_runs():
             if any(identity[name] for name in BATCH_FACTORS) and all(identity[n] == earlier[n] for n in BATCH_FACTORS):
                 identity = {**identity, "batch_size": earlier["batch_size"]}  # multiplied once, at the first start
+            # So are the defaults that follow from it, and a later release may have others.
+            identity = identity | {n: earlier[n] for n in DERIVED if getattr(self.config, n) is None and n in earlier}
             if differences := _differences(earlier, identity):
                 raise self._refusal(f"{place} holds another run: {'; '.join(differences)}")
         strangers = list(filter(_has_content, (self.model, self.metrics, self.options, self.record, self.report)))

@@ -123,7 +123,7 @@ class Replica:
         return wrapped
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
-        return OPTIMIZERS[self.config.optim](**optimizer_arguments(self.parameters.values(), self.config))
+        return OPTIMIZERS[self.config.optim](**optimizer_arguments(self.model, self.config))
 
     def _allocate(self) -> None:
         """Take an empty step, so that gradients and moments claim their memory now, before activations can."""
@@ -137,7 +137,7 @@ class Replica:
 
     def _set_learning_rate(self, learning_rate: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = learning_rate * group["lr_multiplier"]
 
     def _optimizer_state(self) -> dict[Tensor, dict[str, Tensor]]:
         state: dict[Tensor, dict[str, Tensor]] = self.optimizer.state

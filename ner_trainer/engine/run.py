@@ -1,6 +1,7 @@
 """A whole run: admit it to its folder, assemble, resume, train, and report."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,29 +11,31 @@ from ner_trainer.console import counted, gib, log
 from ner_trainer.engine.assembly import assemble_worker
 from ner_trainer.engine.batching import GlobalBatches
 from ner_trainer.engine.cluster import Cluster
+from ner_trainer.engine.defaults import with_defaults
 from ner_trainer.engine.forecast import Target
 from ner_trainer.engine.keeper import Keeper
 from ner_trainer.engine.loop import Loop
 from ner_trainer.engine.memory import peak_memory, peak_memory_kind, release_memory, reset_peak_memory
 from ner_trainer.engine.outcome import Evaluation, Outcome
-from ner_trainer.engine.output import Identity, OutputFolder, identify
+from ner_trainer.engine.output import DERIVED, Identity, OutputFolder, identify
 from ner_trainer.engine.state import shown
 from ner_trainer.engine.task import Task
 from ner_trainer.engine.tracking import choose_trackers, tracking
 from ner_trainer.errors import InputError
 
 Metrics = dict[str, Any]
-Report = Callable[[Outcome], str]  # makes the HTML, on rank 0
+Report = Callable[[TrainConfig, Outcome], str]  # makes the HTML, on rank 0
 SMALL_CORPUS = 2000  # examples
 
 
 def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target, report: Report) -> Metrics:
     """Call this on every rank. It returns the contents of metrics.json."""
-    output = OutputFolder(config)
-    own_identity = identify(config, task, cluster.world_size)
+    own_identity = identify(with_defaults(config, task, cluster.world_size), task, cluster.world_size)
     if any(other != own_identity for other in cluster.gather(own_identity)):
         raise InputError("The ranks have different data, models or options. Give every node the same ones.")
-    identity = cluster.on_main(lambda: output.admit(own_identity))
+    identity = cluster.on_main(lambda: OutputFolder(config).admit(own_identity))
+    config = replace(config, **{name: identity[name] for name in DERIVED})
+    output = OutputFolder(config)
     if metrics := cluster.on_main(output.finished_metrics):
         log.info(f"{output.root} holds this run, finished. To train it again, pass --overwrite_output_dir.")
         return metrics
@@ -43,7 +46,7 @@ def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target, repor
             outcome = _train(task, output, identity, cluster, target)
     finally:
         release_memory(cluster.device)  # for the caller's next run
-    cluster.on_main(lambda: output.finish(outcome.metrics, report(outcome)))
+    cluster.on_main(lambda: output.finish(outcome.metrics, report(config, outcome)))
     return outcome.metrics
 
 
@@ -101,6 +104,6 @@ def _describe(loop: Loop, target: Target) -> None:
     precision = "fp32" if target.precision == "no" else target.precision
     log.info(
         f"Training {trained:,} parameters of {loop.config.model_name_or_path} for {counted(loop.total_steps, 'step')}: "
-        f"global batch {loop.batches.batch_size}, precision {precision}, sharding {target.sharding}, "
-        f"{'packed' if worker.layout.packing else 'padded'} rows, up to {worker.budget.max_tokens:,} tokens at a time"
+        f"global batch {loop.batches.batch_size}, learning rate {loop.config.learning_rate:g}, precision {precision}, "
+        f"sharding {target.sharding}, {'packed' if worker.layout.packing else 'padded'} rows, up to {worker.budget.max_tokens:,} tokens at a time"
     )

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,14 @@ from ner_trainer.engine.batching import MicroBatch
 
 Inputs = dict[str, Tensor]
 Scores = dict[str, Any]
+
+
+class Card(NamedTuple):
+    """What a model card says beyond the data, the settings and the scores."""
+
+    purpose: str  # in Markdown; it completes "Trained to"
+    usage: str = ""
+    metadata: Mapping[str, str] = {"library_name": "transformers"}
 
 
 class Batchable(Protocol):
@@ -66,6 +74,7 @@ class Task(Workload, Protocol):
     splits: Mapping[str, Examples]  # under "train", and perhaps "validation" and "test"
     monitor: str  # the key of the score that chooses the best model; that score is None where it is undefined
     greater_is_better: bool = True
+    card: Card = Card("do a task of its user's own")
 
     @abstractmethod
     def begin_step(self, batch: Sequence[int]) -> float:
@@ -76,5 +85,5 @@ class Task(Workload, Protocol):
         """One prediction an example, on the CPU, in the micro-batch's order."""
 
     @abstractmethod
-    def save_model(self, model: PreTrainedModel, folder: Path, scores: dict[str, Scores]) -> None:
-        """Write plain Hugging Face files, and a card with the scores by split."""
+    def save_model(self, model: PreTrainedModel, folder: Path) -> None:
+        """Write plain Hugging Face files."""

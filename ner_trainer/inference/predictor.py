@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 import numpy as np
 from datasets import Dataset
@@ -22,8 +21,9 @@ from ner_trainer.inference.torch_runtime import TorchRuntime
 from ner_trainer.tasks.ner.decoding import Decoder
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.head import labels_of
-from ner_trainer.tasks.ner.model import SETTINGS_KEY, WordScores, load_ner_config
+from ner_trainer.tasks.ner.model import WordScores, load_ner_config
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
+from ner_trainer.tasks.settings import saved_settings
 
 # The more are sorted by length together, the less is padding; fewer would keep less in memory.
 SUBWORDS_AT_ONCE = 2**16
@@ -36,7 +36,7 @@ class Predictor:
         self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
     ) -> None:
         self.config = config = load_ner_config(name)
-        self.settings: dict[str, Any] = getattr(config, SETTINGS_KEY, {})
+        self.settings = saved_settings(config)
         if self.settings.get("task") == "pairs":
             raise InputError(
                 f"{name} embeds sentence pairs, and tags no words. Name a model that was trained with --task ner, "

@@ -5,9 +5,9 @@ from transformers import AutoModelForTokenClassification, PreTrainedConfig
 
 from ner_trainer.engine.forecast import MOST_TOKENS
 from ner_trainer.engine.precision import DTYPES, autocast, choose_precision, native_precision
+from ner_trainer.engine.predicting import choose_device
 from ner_trainer.engine.pretrained import load_weights
 from ner_trainer.engine.task import Inputs
-from ner_trainer.errors import InputError
 from ner_trainer.tasks.ner.model import WordScores, word_scores
 
 # On a CPU, activations should stay in the cache; and the smaller a batch of sorted rows, the less of it is padding.
@@ -16,7 +16,7 @@ CPU_TOKENS = 1024
 
 class TorchRuntime:
     def __init__(self, name: str, config: PreTrainedConfig, device: str | None, mixed_precision: str) -> None:
-        self.device = _choose_device(device)
+        self.device = choose_device(device)
         on_gpu = self.device.type == "cuda"
         self.max_tokens = MOST_TOKENS["cuda"] if on_gpu else CPU_TOKENS
         self.precision = choose_precision(mixed_precision, native_precision(self.device), on_gpu=on_gpu)
@@ -33,10 +33,3 @@ class TorchRuntime:
     def __call__(self, inputs: Inputs) -> list[WordScores]:
         with autocast(self.device, self.precision):
             return word_scores(self.model, {name: tensor.to(self.device) for name, tensor in inputs.items()})
-
-
-def _choose_device(asked: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=asked or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError):  # torch asserts when it was built without CUDA
-        raise InputError(f"There is no device {asked} here. Use cpu, or cuda where there is a GPU.") from None

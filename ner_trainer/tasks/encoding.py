@@ -15,7 +15,9 @@ from ner_trainer.engine.batching import Sizes
 NUMBERS = datasets.List(datasets.Value("int32"))
 
 
-def encode_cached(corpus: Dataset, encode: Callable[..., Any], features: dict[str, Any], key: Any, **how: Any) -> Dataset:
+def encode_cached(
+    corpus: Dataset, encode: Callable[..., Any], features: dict[str, Any], key: Any, **how: Any
+) -> Dataset:
     """Map batches through `encode`. `key` must hold, as JSON, all that the result depends on."""
     shown = not datasets.are_progress_bars_disabled()
     datasets.disable_progress_bars()

@@ -11,7 +11,6 @@ from deepspeed import utils
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ner_trainer.engine.adapters import trainable_parameters
 from ner_trainer.engine.optimizer import OPTIMIZERS, optimizer_arguments
 from ner_trainer.engine.replica import WEIGHT, Replica, Work
 from ner_trainer.engine.sharding import DEEPSPEED_BUCKET
@@ -74,7 +73,7 @@ class DeepSpeedReplica(Replica):
                 "stage3_max_reuse_distance": DEEPSPEED_BUCKET,
             },
         }
-        arguments = optimizer_arguments(trainable_parameters(self.model).values(), self.config)
+        arguments = optimizer_arguments(self.model, self.config)
         # On a CPU this op needs a compiler, and then spins while it waits, which starves ranks that share cores.
         with patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False):
             engine: nn.Module = deepspeed.initialize(

@@ -21,7 +21,7 @@ class OptimizerShardedReplica(Replica):
                 yield from self.cluster.stream(mine, owner)
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
-        arguments = optimizer_arguments(self.parameters.values(), self.config)
+        arguments = optimizer_arguments(self.model, self.config)
         return ZeroRedundancyOptimizer(optimizer_class=OPTIMIZERS[self.config.optim], **arguments)
 
     def _optimizer_state(self) -> dict[Tensor, dict[str, Tensor]]:

@@ -1,15 +1,12 @@
 """A corpus as the engine's examples: one a window, tokenized once and cached by `datasets`."""
 
 import hashlib
-import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import islice, pairwise
 from typing import Any
 
 import datasets
 import numpy as np
-import pyarrow.compute as pc
 import torch
 from datasets import Dataset
 from numpy.typing import NDArray
@@ -17,8 +14,9 @@ from numpy.typing import NDArray
 from ner_trainer.console import log
 from ner_trainer.data.corpus import column, content_hash, count_entities
 from ner_trainer.data.tags import parse_tag
-from ner_trainer.engine.batching import MicroBatch, Sizes
+from ner_trainer.engine.batching import MicroBatch
 from ner_trainer.engine.task import Inputs, Scores
+from ner_trainer.tasks.encoding import NUMBERS, encode_cached, lengths_of
 from ner_trainer.tasks.ner.context import find_neighbours
 from ner_trainer.tasks.ner.decoding import Decoder
 from ner_trainer.tasks.ner.metric import score_tags
@@ -26,10 +24,7 @@ from ner_trainer.tasks.ner.model import WordScores
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
 
 ENCODING_VERSION = 1  # part of the cache key: raise it when the same inputs would give other windows
-_NUMBERS = datasets.List(datasets.Value("int32"))
-FEATURES = datasets.Features(
-    {"input_ids": _NUMBERS, "word_starts": _NUMBERS, "labels": _NUMBERS, "first_word": datasets.Value("int32")}
-)
+FEATURES = {"input_ids": NUMBERS, "word_starts": NUMBERS, "labels": NUMBERS, "first_word": datasets.Value("int32")}
 
 
 class NerExamples:
@@ -42,9 +37,9 @@ class NerExamples:
         self.follows = find_neighbours(corpus) if windower.context else np.zeros(len(corpus), dtype=bool)
         if windower.context:  # only then do the bounds of documents change what the model sees
             self.content_hash = hashlib.sha256(self.content_hash.encode() + self.follows.tobytes()).hexdigest()
-        self.windows = _encode(corpus, self.content_hash, self.follows, windower, labels).with_format("arrow")
-        self.sizes = self._lengths("input_ids")
-        self.word_counts = self._lengths("word_starts")
+        self.windows = _encode(corpus, self.content_hash, self.follows, windower, labels)
+        self.sizes = lengths_of(self.windows, "input_ids")
+        self.word_counts = lengths_of(self.windows, "word_starts")
 
     def collate(self, micro_batch: MicroBatch) -> Inputs:
         windows = self.windows[micro_batch.examples].to_pydict()
@@ -80,9 +75,6 @@ class NerExamples:
                 "They count as missed."
             )
 
-    def _lengths(self, name: str) -> Sizes:
-        return np.asarray(pc.list_value_length(self.windows.data.column(name)), dtype=np.int64)
-
 
 def _encode(
     corpus: Dataset, corpus_hash: str, follows: NDArray[np.bool_], windower: Windower, labels: list[str]
@@ -104,25 +96,5 @@ def _encode(
         return columns
 
     tokenizer = windower.tokenizer.backend_tokenizer.to_str()
-    key = json.dumps([ENCODING_VERSION, corpus_hash, tokenizer, windower.max_length, windower.context, labels])
-    with _no_progress_bars():
-        return corpus.map(
-            to_windows,
-            batched=True,
-            with_indices=True,
-            input_columns="ner_tags",
-            remove_columns=corpus.column_names,
-            features=FEATURES,
-            new_fingerprint=hashlib.sha256(key.encode()).hexdigest()[:32],
-        )
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    shown = not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if shown:
-            datasets.enable_progress_bars()
+    key = [ENCODING_VERSION, corpus_hash, tokenizer, windower.max_length, windower.context, labels]
+    return encode_cached(corpus, to_windows, FEATURES, key, with_indices=True, input_columns="ner_tags")

@@ -10,10 +10,7 @@ from ner_trainer.engine.packing import run_model
 from ner_trainer.engine.pretrained import load_config
 from ner_trainer.engine.task import Inputs
 from ner_trainer.errors import InputError
-
-# What ner_trainer adds to a saved model's config.json.
-SETTINGS_KEY = "ner_trainer"
-FORMAT_VERSION = 1
+from ner_trainer.tasks.settings import saved_settings
 
 WordScores = NDArray[np.float32]  # log-probabilities, words x labels
 
@@ -25,10 +22,7 @@ def load_ner_config(name: str) -> PreTrainedConfig:
             f"{name} is a {config.model_type} model, which transformers cannot give a token-classification head. "
             "Choose a text encoder such as FacebookAI/roberta-base."
         )
-    if (version := getattr(config, SETTINGS_KEY, {}).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-        raise InputError(
-            f"{name} has format version {version}, and this ner_trainer reads up to {FORMAT_VERSION}. Upgrade it."
-        )
+    saved_settings(config)  # refuses a newer format
     return config
 
 

@@ -6,24 +6,20 @@ from datasets import Dataset
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.console import log
 from ner_trainer.data.corpus import column
 from ner_trainer.engine.batching import MicroBatch, Sizes
-from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, set_dropout
-from ner_trainer.engine.task import Coupling, Inputs
-from ner_trainer.errors import InputError
+from ner_trainer.engine.pretrained import choose_max_length, set_dropout
+from ner_trainer.engine.task import Inputs, Workload
+from ner_trainer.tasks.estimates import EXAMPLES, SUBWORDS_PER_WORD, has_tokenizer
 from ner_trainer.tasks.ner.model import load_ner_config, summed_loss
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.ner.windows import collate_windows
 
-SUBWORDS_PER_WORD = 2  # on the safe side: English news has about 1.3, and tweets 1.8
 LABELS = 9
-EXAMPLES = 10_000
 
 
-class NerOutline:
+class NerOutline(Workload):
     packs = True
-    coupling: Coupling | None = None
     loss = staticmethod(summed_loss)
 
     def __init__(self, config: TrainConfig, sizes: Sizes | None) -> None:
@@ -47,10 +43,6 @@ class NerOutline:
 
 
 def measure_sizes(config: TrainConfig, corpus: Dataset) -> Sizes:
-    load_ner_config(str(config.model_name_or_path))  # so that an unknown model is not taken for a missing tokenizer
-    try:
-        load_tokenizer(str(config.model_name_or_path))
-    except InputError:
-        log.warning("The model's tokenizer cannot be loaded, so lengths are estimated from the counts of words.")
-        return SUBWORDS_PER_WORD * np.array([len(words) for words in column(corpus, "tokens")], dtype=np.int64)
-    return NerTask(config, {"train": corpus}).splits["train"].sizes
+    if has_tokenizer(str(config.model_name_or_path)):
+        return NerTask(config, {"train": corpus}).splits["train"].sizes
+    return SUBWORDS_PER_WORD * np.array([len(words) for words in column(corpus, "tokens")], dtype=np.int64)

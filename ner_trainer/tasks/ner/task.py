@@ -14,21 +14,38 @@ from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities
 from ner_trainer.data.splitting import SplittingRule
 from ner_trainer.data.tags import labels_for
+from ner_trainer.engine.card import as_code
 from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, load_weights, set_dropout
-from ner_trainer.engine.task import Coupling, Scores
+from ner_trainer.engine.task import Card, Task
 from ner_trainer.errors import InputError
-from ner_trainer.tasks.ner.card import model_card
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.head import labels_of, relabel, set_labels
-from ner_trainer.tasks.ner.model import FORMAT_VERSION, SETTINGS_KEY, load_ner_config, summed_loss, word_scores
+from ner_trainer.tasks.ner.model import load_ner_config, summed_loss, word_scores
 from ner_trainer.tasks.ner.windows import Windower
+from ner_trainer.tasks.settings import record_settings
 
 SENTENCES_SAMPLED = 2000  # for the splitting rule
+METADATA = {"library_name": "transformers", "pipeline_tag": "token-classification"}
+USAGE = """
+```python
+from ner_trainer import Tagger
+
+Tagger.from_pretrained("path/to/this/folder")("Ada Lovelace lived in London.")
+```
+
+It also loads in plain transformers. Only a word's first subword is trained, so aggregate by that:
+
+```python
+from transformers import pipeline
+
+pipeline("token-classification", "path/to/this/folder", aggregation_strategy="first")
+```
+"""
 
 
-class NerTask:
-    monitor, greater_is_better, packs = "f1", True, True
-    coupling: Coupling | None = None
+class NerTask(Task):
+    monitor, packs = "f1", True
+    splits: dict[str, NerExamples]
     loss = staticmethod(summed_loss)
     predict = staticmethod(word_scores)
 
@@ -37,6 +54,7 @@ class NerTask:
         if not self.types:
             raise InputError("The training data has no entities: every tag is O. Check the file and its tag column.")
         self.labels = labels = labels_for(self.types)
+        self.card = Card(f"tag named entities with the labels {', '.join(map(as_code, labels))}", USAGE, METADATA)
         self.base_model = str(config.model_name_or_path)
         self.model_config = load_ner_config(self.base_model)
         self.tokenizer = load_tokenizer(self.base_model)
@@ -45,13 +63,8 @@ class NerTask:
         self.earlier_labels = labels_of(self.model_config)
         set_labels(self.model_config, labels)
         sample = corpora["train"][:: 1 + len(corpora["train"]) // SENTENCES_SAMPLED]["tokens"]
-        settings = {
-            "format_version": FORMAT_VERSION,
-            "max_length": self.max_length,
-            "context": config.context,
-            "splitting": asdict(SplittingRule.of(sample)),
-        }
-        setattr(self.model_config, SETTINGS_KEY, settings)
+        splitting = asdict(SplittingRule.of(sample))
+        record_settings(self.model_config, max_length=self.max_length, context=config.context, splitting=splitting)
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
 
@@ -78,10 +91,9 @@ class NerTask:
     def begin_step(self, batch: Sequence[int]) -> float:
         return float(self.splits["train"].word_counts[list(batch)].sum())
 
-    def save_model(self, model: PreTrainedModel, folder: Path, scores: dict[str, Scores]) -> None:
+    def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-        (folder / "README.md").write_text(model_card(self.base_model, self.types, scores), encoding="utf-8")
 
 
 def _describe(examples: NerExamples) -> None:

@@ -37,7 +37,9 @@ class PairExamples:
 
     def collate(self, micro_batch: MicroBatch) -> Inputs:
         pairs = self.encoded[micro_batch.examples]
-        texts = [ids for pair in zip(*(pairs[f"{side}_ids"].to_pylist() for side in SIDES), strict=True) for ids in pair]
+        texts = [
+            ids for pair in zip(*(pairs[f"{side}_ids"].to_pylist() for side in SIDES), strict=True) for ids in pair
+        ]
         inputs = collate_texts(texts, micro_batch.layout, self.encoder.pipeline.pooling, self.encoder.pad_id)
         if self.targets is not None:
             inputs["targets"] = torch.from_numpy(self.targets[micro_batch.examples])

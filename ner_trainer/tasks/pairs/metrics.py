@@ -30,7 +30,9 @@ def retrieval(name: str, embeddings: Embeddings, text_ids: NDArray[np.int64]) ->
     count = len(text_ids)
     candidate_ids, first_copies, candidate_of = np.unique(text_ids[:, 1], return_index=True, return_inverse=True)
     if len(candidate_ids) < 2 or not np.isfinite(embeddings).all():
-        cause = "it has one second text, so there is nothing to rank" if len(candidate_ids) < 2 else "the model gives NaN"
+        cause = (
+            "it has one second text, so there is nothing to rank" if len(candidate_ids) < 2 else "the model gives NaN"
+        )
         log.warning(f"Recall and MRR are undefined on the {name} data, since {cause}.")
         return {"recall_at_1": None, "mrr": None, "support": count}
     query_of = np.unique(text_ids[:, 0], return_inverse=True)[1]

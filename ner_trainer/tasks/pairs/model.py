@@ -23,7 +23,9 @@ POOLED = {"mean": slice(None), "first": slice(1), "last": slice(-1, None)}
 def build_encoder(name: str, config: PreTrainedConfig, *, pretrained: bool = True) -> PreTrainedModel:
     auto_class = AutoModelForTextEncoding if config.is_encoder_decoder or "t5" in config.model_type else AutoModel
     config = copy.deepcopy(config)
-    model = load_weights(auto_class, name, config) if pretrained else auto_class.from_config(config, dtype=torch.float32)
+    model = (
+        load_weights(auto_class, name, config) if pretrained else auto_class.from_config(config, dtype=torch.float32)
+    )
     if isinstance(pooler := getattr(model, "pooler", None), torch.nn.Module):
         pooler.requires_grad_(False)  # unused, but loaders expect it
     return model

@@ -11,15 +11,15 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log
 from ner_trainer.data.scores import score_range
 from ner_trainer.engine.pretrained import load_config, set_dropout
-from ner_trainer.engine.task import Scores, Task
+from ner_trainer.engine.task import Card, Task
 from ner_trainer.errors import InputError
-from ner_trainer.tasks.card import model_card
 from ner_trainer.tasks.pairs.examples import PairExamples
 from ner_trainer.tasks.pairs.losses import InBatchNegatives, cosine_regression
 from ner_trainer.tasks.pairs.model import build_encoder, pair_embeddings
 from ner_trainer.tasks.pairs.texts import TextEncoder
 from ner_trainer.tasks.settings import record_settings, saved_settings
 
+METADATA = {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
 USAGE = """
 ```python
 from sentence_transformers import SentenceTransformer
@@ -31,6 +31,8 @@ SentenceTransformer("path/to/this/folder").encode(["A man is cooking.", "Someone
 
 class PairsTask(Task):
     packs = True
+    splits: dict[str, PairExamples]
+    card = Card("embed texts, so that similar ones have a high cosine", USAGE, METADATA)
     loss = staticmethod(cosine_regression)
     predict = staticmethod(pair_embeddings)
 
@@ -46,7 +48,7 @@ class PairsTask(Task):
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
 
-        self.splits: dict[str, PairExamples] = {}
+        self.splits = {}
         for split, corpus in corpora.items():
             examples = self.splits[split] = PairExamples(split, corpus, self.encoder)
             subwords = counted(int(examples.sizes.sum()), "subword")
@@ -61,32 +63,27 @@ class PairsTask(Task):
     def begin_step(self, batch: Sequence[int]) -> float:
         return len(batch)
 
-    def save_model(self, model: PreTrainedModel, folder: Path, scores: dict[str, Scores]) -> None:
+    def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         model.save_pretrained(folder)
         self.encoder.tokenizer.backend_tokenizer.no_truncation()
         self.encoder.tokenizer.save_pretrained(folder)
         self.encoder.pipeline.save(folder, model.config.hidden_size)
-        card = model_card(
-            self.config,
-            self.splits,
-            scores,
-            metadata={"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"},
-            purpose=f"embed texts, by {self.encoder.pipeline.pooling} pooling, so that similar ones have a high cosine",
-            usage=USAGE,
-        )
-        (folder / "README.md").write_text(card, encoding="utf-8")
 
     def _choose_loss(self, training: PairExamples) -> None:
         pooling = f"with {self.encoder.pipeline.pooling} pooling"
         if training.gold is not None:
             low, high = score_range(training.corpus, self.config.score_range)
             are_cosines = (low, high) in ((0, 1), (-1, 1))
-            training.targets = (training.gold if are_cosines else (training.gold - low) / (high - low)).astype(np.float32)
+            training.targets = (training.gold if are_cosines else (training.gold - low) / (high - low)).astype(
+                np.float32
+            )
             treatment = "are taken as cosines" if are_cosines else "are rescaled to cosines from 0 to 1"
             log.info(f"Loss: cosine regression, {pooling}. Scores from {low:g} to {high:g} {treatment}.")
             return
         if self.config.score_range:
-            raise InputError("--score_range is given, but the training data has no scores. Check it, or drop the option.")
+            raise InputError(
+                "--score_range is given, but the training data has no scores. Check it, or drop the option."
+            )
         if self.config.batch_size == 1 or len(training.sizes) == 1:
             raise InputError(
                 "Without scores, a pair's negatives are the other pairs of its batch, and here it would be alone. "

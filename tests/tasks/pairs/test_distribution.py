@@ -88,18 +88,27 @@ def gradients_with_dropout(options, prepare=None):
         plain = copy.deepcopy(worker.replica.model).train()
         worker.replica.model.train()
         worker.forward_backward(batch, 1)
-        embedded, cuts = {}, worker.cluster.gather([turn.micro_batch for turn in worker.turns(batch, worker.examples.sizes, worker.layout)])
+        embedded, cuts = (
+            {},
+            worker.cluster.gather(
+                [turn.micro_batch for turn in worker.turns(batch, worker.examples.sizes, worker.layout)]
+            ),
+        )
         for rank, micro_batches in enumerate(cuts):
             peer = copy.copy(worker)
             peer.cluster = replace(worker.cluster, rank=rank)
             for number, micro_batch in enumerate(micro_batches):
                 peer.seed_dropout(1, number)
-                embedded.update(zip(micro_batch.examples, embed_pairs(plain, worker.examples.collate(micro_batch)), strict=True))
+                embedded.update(
+                    zip(micro_batch.examples, embed_pairs(plain, worker.examples.collate(micro_batch)), strict=True)
+                )
         plain.get_input_embeddings().sparse = False
         plain.zero_grad()
         textbook_loss(*torch.stack([embedded[index] for index in batch]).unbind(1), None).backward()
         cached = {name: parameter.grad.clone() for name, parameter in worker.replica.parameters.items()}
-        raise Found(cached, {name: plain.get_parameter(name).grad for name in cached}, len(cuts[-1]), worker.budget.recoveries)
+        raise Found(
+            cached, {name: plain.get_parameter(name).grad for name in cached}, len(cuts[-1]), worker.budget.recoveries
+        )
 
     Loop.train = compare
     with pytest.raises(Found) as caught:

@@ -33,7 +33,9 @@ def test_every_family_trains_and_loads_in_sentence_transformers(options, tiny_mo
 
 
 def test_pooling_normalisation_and_lora_are_saved(options):
-    loaded = assert_same_embeddings(train_with(options | {"pooling": "first", "normalize": True, "lora_rank": 2}).model_dir)
+    loaded = assert_same_embeddings(
+        train_with(options | {"pooling": "first", "normalize": True, "lora_rank": 2}).model_dir
+    )
     assert loaded[1].pooling_mode == "cls"
     assert np.linalg.norm(loaded.encode("No")) == pytest.approx(1)
 
@@ -91,7 +93,9 @@ def test_the_commands_recognise_a_pairs_model(options, pairs, tmp_path, capsys, 
     assert score in (tmp_path / "report.html").read_text().lower()
     rows = list(map(json.loads, run("predict", model, file, exact).splitlines()))
     assert [[row["sentence1"], row["sentence2"]] for row in rows] == [pair[:2] for pair in pairs]
-    first, second = (np.array(json.loads(run("predict", model, "--text", text, exact))["embedding"]) for text in pairs[0][:2])
+    first, second = (
+        np.array(json.loads(run("predict", model, "--text", text, exact))["embedding"]) for text in pairs[0][:2]
+    )
     assert rows[0]["score"] == pytest.approx(first @ second / np.linalg.norm(first) / np.linalg.norm(second), abs=1e-4)
 
 

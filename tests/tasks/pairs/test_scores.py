@@ -68,7 +68,9 @@ def test_an_undefined_score_is_never_the_best(greater_is_better, best_step):
 
 
 def test_a_run_whose_score_is_never_defined_keeps_its_last_model(options, tmp_path, caplog):
-    options["validation_file"] = write_pairs(tmp_path / "flat.csv", [[*pair, 3] for pair in sample_pairs(4, False, "test")])
+    options["validation_file"] = write_pairs(
+        tmp_path / "flat.csv", [[*pair, 3] for pair in sample_pairs(4, False, "test")]
+    )
     result = train_with(options)
     assert result.metrics["validation"]["spearman"] is None
     assert (result.model_dir / "model.safetensors").exists()

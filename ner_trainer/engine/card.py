@@ -1,7 +1,7 @@
 """The README.md that is saved with a model: what it is, its data, its settings, its scores and how to load it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,11 @@ import yaml
 from ner_trainer import __version__
 from ner_trainer.config import TASK_OPTIONS, TrainConfig, options_in
 from ner_trainer.engine.state import shown
-from ner_trainer.engine.task import Examples, Scores
+from ner_trainer.engine.task import Scores, Task
 
 
-def model_card(
-    config: TrainConfig,
-    splits: Mapping[str, Examples],
-    scores: dict[str, Scores],
-    *,
-    metadata: dict[str, Any],
-    purpose: str,
-    usage: str,
-) -> str:
+def model_card(task: Task, config: TrainConfig, scores: dict[str, Scores]) -> str:
+    (purpose, usage, metadata), splits = task.card, task.splits
     base = str(config.model_name_or_path)
     if Path(base).is_dir():
         base = Path(base).resolve().name  # a local path is nobody else's business
@@ -31,8 +24,9 @@ def model_card(
         f"---\n{yaml.safe_dump({**metadata, 'tags': ['ner_trainer']})}---",
         f"# {as_code(base)}, fine-tuned",
         f"Trained with ner_trainer {__version__} to {purpose}.",
-        f"## Use\n\n{usage.strip()}",
     ]
+    if usage:
+        parts.append(f"## Use\n\n{usage.strip()}")
     if scores:
         names = [name for name, value in next(iter(scores.values())).items() if not isinstance(value, dict)]
         rows = ([split, *(_cell(found.get(name)) for name in names)] for split, found in scores.items())

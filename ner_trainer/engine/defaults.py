@@ -1,0 +1,33 @@
+"""The options whose defaults depend on the model and on the data. docs/performance.md has the evidence."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from ner_trainer.config import DEFAULT_EPOCHS, LEAST_STEPS, MOST_EPOCHS, TrainConfig, global_batch_size
+from ner_trainer.engine.pretrained import quiet_transformers
+from ner_trainer.engine.sharding import layers_of
+from ner_trainer.engine.task import Workload
+
+# By the weights in a model's layers: MiniLM has 11 million, distilbert 43, bert-base 85 and bert-large 302.
+LEARNING_RATES = {20e6: 3e-4, 60e6: 1e-4, 200e6: 5e-5, 600e6: 2e-5, math.inf: 1e-5}
+LORA_FACTOR = 5
+
+
+def with_defaults(config: TrainConfig, task: Workload, world_size: int) -> TrainConfig:
+    steps_per_epoch = math.ceil(len(task.splits["train"].sizes) / global_batch_size(config, world_size))
+    epochs = min(max(DEFAULT_EPOCHS, math.ceil(LEAST_STEPS / steps_per_epoch)), MOST_EPOCHS)
+    return replace(
+        config,
+        num_train_epochs=config.num_train_epochs or epochs,
+        learning_rate=config.learning_rate or _learning_rate(task, bool(config.lora_rank)),
+    )
+
+
+def _learning_rate(task: Workload, lora: bool) -> float:
+    with quiet_transformers(), torch.device("meta"), torch.random.fork_rng([]):
+        layers = layers_of(task.build_model(pretrained=False))
+    size = sum(parameter.numel() for layer in layers for parameter in layer.parameters())
+    rate = next(rate for limit, rate in LEARNING_RATES.items() if size < limit)
+    return round(rate * (LORA_FACTOR if lora else 1), 10)

@@ -1,0 +1,28 @@
+"""`evaluate`: a saved model on a labelled file. The file is read first, so its faults come before the model loads."""
+
+from dataclasses import replace
+
+from ner_trainer.config import TrainConfig
+from ner_trainer.data.corpus import load_corpus
+from ner_trainer.data.sentence import ReadOptions
+from ner_trainer.engine.task import Scores
+from ner_trainer.inference.embedder import Embedder
+from ner_trainer.inference.predictor import Predictor
+from ner_trainer.inference.report import analyse_examples
+from ner_trainer.inference.report.analysis import Analysis
+from ner_trainer.inference.report.training_data import training_data
+
+
+def evaluate_entities(model: str, file: str, config: TrainConfig, *, analysed: bool) -> tuple[Scores, Analysis | None]:
+    corpus = load_corpus(file, ReadOptions.of(config))
+    training = training_data(model, config) if analysed else None
+    predictor = Predictor(model, "cpu" if config.use_cpu else None, config.max_length, config.mixed_precision)
+    examples, predictions = predictor.predict(corpus)
+    return examples.score(predictions), analyse_examples(examples, predictions, training) if analysed else None
+
+
+def evaluate_pairs(model: str, file: str, config: TrainConfig) -> Scores:
+    corpus = load_corpus(file, ReadOptions.of(replace(config, task="pairs")))
+    return Embedder(model, "cpu" if config.use_cpu else None, config.max_length, config.mixed_precision).evaluate(
+        corpus
+    )
