@@ -73,7 +73,7 @@ class TrainConfig:
     temperature: float = option(0.05, "training", "Pairs without scores: what cosines are divided by.", above=0)
     num_train_epochs: float | None = option(
         None, "training",
-        f"Passes over the data. Default: {DEFAULT_EPOCHS}, or as many as make {LEAST_STEPS} steps, up to {MOST_EPOCHS}.",
+        f"Passes over the data. Default: {DEFAULT_EPOCHS}, or enough for {LEAST_STEPS} steps, up to {MOST_EPOCHS}.",
         above=0,
     )  # fmt: skip
     max_train_steps: int | None = option(None, "training", "Optimizer steps, in place of num_train_epochs.", least=1)

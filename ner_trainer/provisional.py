@@ -1,4 +1,4 @@
-"""Tasks of your own: `train(config, task=...)`. Unlike the package's other names, these may change in a later release."""
+"""Tasks of your own: `train(config, task=...)`. Unlike the public names, these may change in a later release."""
 
 import sys
 from collections.abc import Sequence

@@ -14,7 +14,7 @@ COMMANDS = {
     "train": "Fine-tune a model. This is the default when only options are given.",
     "evaluate": "Score a model on a labelled file.",
     "score": "Score one tagged file against another.",
-    "predict": "Find the entities in raw text.",
+    "predict": "Find the entities in raw text, or score pairs of texts.",
     "check": "List the faults and the statistics of labelled files.",
     "convert": "Rewrite a labelled file as JSON Lines or CoNLL.",
     "plan": "Forecast the memory that a run needs on a GPU or an Azure VM size.",

@@ -13,7 +13,7 @@ from ner_trainer.engine.state import shown
 from ner_trainer.engine.task import Scores, Task
 
 
-def model_card(task: Task, config: TrainConfig, scores: dict[str, Scores]) -> str:
+def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[str, Scores]) -> str:
     (purpose, usage, metadata), splits = task.card, task.splits
     base = str(config.model_name_or_path)
     if Path(base).is_dir():
@@ -34,7 +34,8 @@ def model_card(task: Task, config: TrainConfig, scores: dict[str, Scores]) -> st
     data = ([split, _source(config, split), len(found.sizes), found.content_hash] for split, found in splits.items())
     parts.append("## Data\n\n" + _table(["Split", "From", "Examples", "SHA-256 of the content"], data))
     foreign = {name for task, names in TASK_OPTIONS.items() if task != config.task for name in names}
-    options = {**options_in(config, "training"), "model_name_or_path": base}
+    options = {**options_in(config, "training"), "model_name_or_path": base, "batch_size": batch_size}
+    options["max_length"] = task.max_length
     settings = ([name, as_code(value)] for name, value in options.items() if value is not None and name not in foreign)
     parts.append("## Settings\n\n" + _table(["Option", "Value"], settings))
     return "\n\n".join(parts) + "\n"

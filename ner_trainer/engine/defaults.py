@@ -10,6 +10,7 @@ from ner_trainer.engine.pretrained import quiet_transformers
 from ner_trainer.engine.sharding import layers_of
 from ner_trainer.engine.task import Workload
 
+DERIVED = ("num_train_epochs", "learning_rate")
 # By the weights in a model's layers: MiniLM has 11 million, distilbert 43, bert-base 85 and bert-large 302.
 LEARNING_RATES = {20e6: 3e-4, 60e6: 1e-4, 200e6: 5e-5, 600e6: 2e-5, math.inf: 1e-5}
 LORA_FACTOR = 5

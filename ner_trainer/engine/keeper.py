@@ -151,7 +151,8 @@ class Keeper:
         merge_adapters(model)
         # Through a local folder, since transformers and safetensors rename what they write.
         with writing_to(self.output.model), tempfile.TemporaryDirectory() as scratch, quiet_transformers():
-            Path(scratch, "README.md").write_text(model_card(self.worker.task, self.config, scores), encoding="utf-8")
+            card = model_card(self.worker.task, self.config, self.identity["batch_size"], scores)
+            Path(scratch, "README.md").write_text(card, encoding="utf-8")
             self.worker.task.save_model(model, Path(scratch))
             # config.json goes last: without it, a first model that is half written does not load.
             files = {path.relative_to(scratch).as_posix(): path for path in Path(scratch).rglob("*") if path.is_file()}

@@ -11,6 +11,7 @@ import yaml
 
 from ner_trainer.config import TrainConfig, global_batch_size, options_in
 from ner_trainer.engine.checkpoints import FORMAT_VERSION, check_format_version, list_checkpoints
+from ner_trainer.engine.defaults import DERIVED, with_defaults
 from ner_trainer.engine.storage import json_bytes, read_json, replace_files, writing_to
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError
@@ -19,14 +20,14 @@ from ner_trainer.errors import InputError
 Identity = dict[str, Any]
 
 BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
-DERIVED = ("num_train_epochs", "learning_rate")
 PATH_OPTIONS = ("train_file", "validation_file", "test_file", "model_name_or_path")
 SAMPLED_BYTES = 2**20
 
 
 def identify(config: TrainConfig, task: Task, world_size: int) -> Identity:
     return {
-        **options_in(config, "training"),
+        **options_in(with_defaults(config, task, world_size), "training"),
+        "derived": [name for name in DERIVED if getattr(config, name) is None],
         "batch_size": global_batch_size(config, world_size),
         "max_length": task.max_length,
         "model_name_or_path": _identify_model(str(config.model_name_or_path)),
@@ -65,8 +66,10 @@ class OutputFolder:
         for place, earlier in self._earlier_runs():
             if any(identity[name] for name in BATCH_FACTORS) and all(identity[n] == earlier[n] for n in BATCH_FACTORS):
                 identity = {**identity, "batch_size": earlier["batch_size"]}  # multiplied once, at the first start
-            # So are the defaults that follow from it, and a later release may have others.
-            identity = identity | {n: earlier[n] for n in DERIVED if getattr(self.config, n) is None and n in earlier}
+            # Defaults are derived once as well: they follow from the batch size, and a later release may have others.
+            identity = identity | {
+                name: earlier[name] for name in identity["derived"] if name in earlier.get("derived", ())
+            }
             if differences := _differences(earlier, identity):
                 raise self._refusal(f"{place} holds another run: {'; '.join(differences)}")
         strangers = list(filter(_has_content, (self.model, self.metrics, self.options, self.record, self.report)))
@@ -146,6 +149,6 @@ def _differences(earlier: Identity, now: Identity) -> list[str]:
         f"its {split} data differs" for split in {**data, **now["data"]} if data.get(split) != now["data"].get(split)
     ]
     for name in now:
-        if name not in ("data", *BATCH_FACTORS) and earlier.get(name, now[name]) != now[name]:
+        if name not in ("data", "derived", *BATCH_FACTORS) and earlier.get(name, now[name]) != now[name]:
             found.append(f"its --{name} is {earlier[name]}, not {now[name]}")
     return found

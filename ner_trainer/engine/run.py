@@ -11,13 +11,12 @@ from ner_trainer.console import counted, gib, log
 from ner_trainer.engine.assembly import assemble_worker
 from ner_trainer.engine.batching import GlobalBatches
 from ner_trainer.engine.cluster import Cluster
-from ner_trainer.engine.defaults import with_defaults
 from ner_trainer.engine.forecast import Target
 from ner_trainer.engine.keeper import Keeper
 from ner_trainer.engine.loop import Loop
 from ner_trainer.engine.memory import peak_memory, peak_memory_kind, release_memory, reset_peak_memory
 from ner_trainer.engine.outcome import Evaluation, Outcome
-from ner_trainer.engine.output import DERIVED, Identity, OutputFolder, identify
+from ner_trainer.engine.output import Identity, OutputFolder, identify
 from ner_trainer.engine.state import shown
 from ner_trainer.engine.task import Task
 from ner_trainer.engine.tracking import choose_trackers, tracking
@@ -30,11 +29,11 @@ SMALL_CORPUS = 2000  # examples
 
 def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target, report: Report) -> Metrics:
     """Call this on every rank. It returns the contents of metrics.json."""
-    own_identity = identify(with_defaults(config, task, cluster.world_size), task, cluster.world_size)
+    own_identity = identify(config, task, cluster.world_size)
     if any(other != own_identity for other in cluster.gather(own_identity)):
         raise InputError("The ranks have different data, models or options. Give every node the same ones.")
     identity = cluster.on_main(lambda: OutputFolder(config).admit(own_identity))
-    config = replace(config, **{name: identity[name] for name in DERIVED})
+    config = replace(config, **{name: identity[name] for name in identity["derived"]})
     output = OutputFolder(config)
     if metrics := cluster.on_main(output.finished_metrics):
         log.info(f"{output.root} holds this run, finished. To train it again, pass --overwrite_output_dir.")
@@ -105,5 +104,6 @@ def _describe(loop: Loop, target: Target) -> None:
     log.info(
         f"Training {trained:,} parameters of {loop.config.model_name_or_path} for {counted(loop.total_steps, 'step')}: "
         f"global batch {loop.batches.batch_size}, learning rate {loop.config.learning_rate:g}, precision {precision}, "
-        f"sharding {target.sharding}, {'packed' if worker.layout.packing else 'padded'} rows, up to {worker.budget.max_tokens:,} tokens at a time"
+        f"sharding {target.sharding}, {'packed' if worker.layout.packing else 'padded'} rows, "
+        f"up to {worker.budget.max_tokens:,} tokens at a time"
     )

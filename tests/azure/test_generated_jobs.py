@@ -1,11 +1,15 @@
 """Generated jobs, rehearsed with real launchers: each forms one group, and trains what one process would."""
 
 import json
+import re
 
 import pytest
 import yaml
 
 from ner_trainer.azure.rehearsal import rehearse
+from tests.support.commands import ROOT
+from tests.support.models import download
+from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
 from tests.support.sample import LABELS, SAMPLE
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
 
@@ -99,3 +103,28 @@ def test_the_pipeline_checks_trains_and_evaluates(generate, guarded, trained_mod
     trained = json.loads((train.outputs["model"] / "metrics.json").read_text())["test"]
     assert scores == trained
     assert scores["f1"] > 0.1
+
+
+@slow
+def test_pairs_train_on_two_nodes(generate, guarded, options, tiny_model, tmp_path):
+    pairs = sample_pairs(33, scored=False)
+    options |= {"task": "pairs", "train_file": write_pairs(tmp_path / "pairs.csv", pairs), "learning_rate": 0.005}
+    options["model_name_or_path"] = start = tiny_model(head=False)
+    [verdict] = rehearse(guarded(generate(instance_count=2, gpus=1, skip_checks=None, max_tokens=256)))
+    assert (verdict.fault, verdict.groups) == (None, [2])
+    assert_same_training(verdict.outputs["model"] / "model", reference_pair_weights(options, pairs), start)
+
+
+@slow
+def test_the_t5_example_trains_under_mpi_and_zero3(generate, guarded, options, tmp_path):
+    file = write_pairs(tmp_path / "texts.csv", sample_pairs(8, scored=False))
+    options |= {"task": "pairs", "train_file": file, "validation_file": file, "batch_size": 8, "num_train_epochs": 3}
+    options |= {"model_name_or_path": download("google-t5/t5-small"), "optim": "adamw", "learning_rate": 1e-3}
+    script = ROOT / "examples" / "t5_text_to_text.py"
+    [verdict] = rehearse(guarded(generate(script=script, launcher="mpi", gpus=2, sharding="zero3", eval_steps=2)))
+    assert (verdict.fault, verdict.groups) == (None, [2])
+    log = verdict.logs[0].read_text()
+    assert "sharding zero3" in log
+    first, last = map(float, re.findall(r"Validation loss at step \d: (\S+)", log))
+    assert last < first
+    assert (verdict.outputs["model"] / "model" / "model.safetensors").exists()

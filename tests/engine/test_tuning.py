@@ -1,0 +1,42 @@
+"""Tuning changes the time, and neither the mathematics nor any other model."""
+
+import pytest
+import torch
+from transformers import AutoModelForTokenClassification
+
+from ner_trainer.engine.packing import lay_out, run_model
+from ner_trainer.engine.tuning import attention, tune_model
+from ner_trainer.engine.tuning.dropout import cpu_dropout
+from tests.support.models import FAMILIES
+from tests.support.ranks import train_with
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.1, 0.5])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    ones = torch.ones(999, 1001, requires_grad=True)
+    found = cpu_dropout(ones, rate)
+    dropped = (found == 0).flatten().float()
+    assert float(dropped.mean()) == pytest.approx(rate, rel=0.03)
+    assert float((dropped[1:] * dropped[:-1]).mean()) == pytest.approx(rate**2, rel=0.3)
+    assert float(found.detach().mean()) == pytest.approx(1, abs=0.005)
+    assert torch.equal(torch.autograd.grad(found.sum(), ones)[0], found)
+
+
+@pytest.mark.parametrize("rows", [[[range(5, 45), range(9, 12)]], [[range(5, 48)], [range(9, 12)]], [[range(5, 48)]]])
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"deberta-v2"}))
+def test_attention_is_torchs_for_packed_padded_and_unmasked_rows(tiny_model, monkeypatch, family, rows):
+    model = AutoModelForTokenClassification.from_pretrained(tiny_model(family)).eval()
+    inputs = lay_out(rows, 43, model.config.pad_token_id or 0)
+    expected, attend = run_model(model, inputs), attention._attend
+    # A rate that drops nothing takes the path for dropout, with a result that can be compared.
+    monkeypatch.setattr(attention, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
+    tune_model(model, "cpu")
+    assert model.config._attn_implementation == attention.NAME
+    torch.testing.assert_close(run_model(model, inputs), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_the_saved_model_is_plain(options):
+    folder = train_with(options | {"dropout": 0.1}).model_dir
+    assert attention.NAME not in (folder / "config.json").read_text()
+    assert AutoModelForTokenClassification.from_pretrained(folder).config._attn_implementation == "sdpa"
