@@ -5,6 +5,7 @@ import json
 import math
 import re
 import reprlib
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -80,7 +81,7 @@ def spans_in(cell: Any) -> Any:
 
 def as_score(cell: Any) -> float | None:
     """A finite number, with a decimal point or comma, or true or false. None for anything else."""
-    text = str(cell).strip().lower().replace(",", ".").replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", str(cell)).strip().lower().replace(",", ".").replace("\N{MINUS SIGN}", "-")
     if len(text) < 100 and _NUMBER.fullmatch(text) and math.isfinite(score := float(text)):
         return score
     return _TRUTH.get(text)

@@ -45,6 +45,7 @@ def no_layout(head: list[Row], source: Source, header: list[str] | None = None) 
     line, cells = next((row for row in head if row[1]), (None, []))
     if line is None or (header is None and _named_header(head, source)[0] == max(n for n, row in head if row)):
         return InputError(f"{source.name} holds no sentences. Check that it is the right file.")
+    line, cells = next((row for row in head if row[1] and row[1][0] != "#"), (line, cells))
     asked = [quoted(name) for name in (source.options.text_column_name, source.options.label_column_name) if name]
     return InputError(
         f"{source.place(line)}: found no columns of words and tags{' for ' * bool(asked)}{' and '.join(asked)} among "

@@ -25,8 +25,9 @@ _NAMES = (
 )
 _FIRST = ("anchor", "query", "question", "premise", "left", "source", "src")
 _SECOND = ("positive", "pos", "answer", "passage", "hypothesis", "right", "target", "tgt", "document")
-_SCORE = re.compile(r".*(?:score|similarity|relatedness)s?|sim")
+_SCORE = re.compile(r"(?!.*dis[st]).*(?:score|similarity|relatedness)s?|sim")
 _LABEL = re.compile(r".*labels?|is(?:duplicate|paraphrase|similar|match)|duplicate|quality|rating|relevance|gold")
+_VERDICT = re.compile(r"(?:no[nt]?.?)?(?:entail|contradict|paraphrase|duplicate|similar|match)\w*", re.IGNORECASE)
 _NEGATIVE = re.compile(r"(?:hard)?neg(?:ative)?s?\d*")
 _ID = re.compile(r"|unnamed\d+|.*(?:id|idx|index)\d?|indexlevel\d|no|nr|row")
 _CODE = re.compile(r"(?=.*\d)[!-~]+")
@@ -52,8 +53,10 @@ def find_pair_layout(head: list[Row], source: Source, header: list[str] | None =
     table = _Columns(rows, names, width, source, next(number for number, cells in head if cells))
     if (texts := table.texts()) is None:
         return None
-    if line and not _named_texts(names) and not source.options.text_column_name:
+    if line and names and not _named_texts(names) and not source.options.text_column_name:
         source.repair(line, "first rows taken for a header", ", ".join(names))
+    if not line and not names and width > 2:  # under two columns, a lone cell is as likely half a pair as a title
+        line = next(number for number, cells in head if len(cells) > 1) - 1
     return PairLayout(names, line, width, texts, table.score(texts))
 
 
@@ -174,8 +177,8 @@ class _Columns:
         is_score = asked or _SCORE.fullmatch(self.keys[found])
         if values and found not in self.numbers and not (is_score and any(map(_is_number, values))):
             raise not_scores(self.source, self._name(found), values)
-        if not is_score and set(values) - {"-1"} == {"0", "1", "2"}:
-            raise self._doubt(found, "holds 0, 1 and 2, which may be classes, as for entailment")
+        if not is_score and (set(values) - {"-1"} == {"0", "1", "2"} or "hypothesis" in self.keys):
+            raise self._doubt(found, "may number classes, such as entailment and contradiction")
         return found
 
     def _likely_score(self, texts: tuple[int, int]) -> int | None:
@@ -190,9 +193,11 @@ class _Columns:
             return self._only(
                 [n for n in numbers if re.search(r"[.,]", "".join(map(text_of, self.columns[n])))] or numbers
             )
-        # Without a name to go by, words beside the texts may be labels, and then not every pair belongs together.
-        unnamed = [n for n in self.words if n not in texts and not self.header and not _is_prose(self.columns[n], 3)]
-        return next((n for n in unnamed if not self._holds_ids(n)), None)
+        # Words beside the texts may be labels, and then not every pair belongs together.
+        others = [n for n in self.words if n not in texts and not _is_prose(self.columns[n], 3)]
+        if self.header:
+            return next((n for n in others if any(map(_VERDICT.fullmatch, map(text_of, self.columns[n])))), None)
+        return next((n for n in others if not self._holds_ids(n)), None)
 
     def _only(self, candidates: list[int]) -> int:
         if len(candidates) > 1:
@@ -203,8 +208,8 @@ class _Columns:
     def _doubt(self, number: int, cause: str) -> InputError:
         return InputError(
             f"{self.place}: column {quoted(self._name(number))} {cause}. If higher means more alike, pass "
-            f"--label_column_name {self._name(number)}. If every pair belongs together, pass --label_column_name "
-            f"{NO_SCORES}."
+            f"--label_column_name {self._name(number)}. Otherwise keep only the pairs that belong together, and pass "
+            f"--label_column_name {NO_SCORES}."
         )
 
     def _chosen(self, option: str) -> int | None:
@@ -221,15 +226,15 @@ class _Columns:
 
     def _holds_classes(self, number: int) -> bool:
         column = self.columns[number]
-        return len(set(map(text_of, column))) <= len(column) / 10 and not _is_prose(column, 3)
+        return len(set(map(text_of, column))) <= len(column) / 10 and not _is_prose(column)
 
     def _holds_ids(self, number: int) -> bool:
         return _mostly(self.columns[number], lambda cell: _CODE.fullmatch(text_of(cell)))
 
     def _is_index(self, number: int, leading: bool) -> bool:
-        if self.header:
-            return bool(_ID.fullmatch(self.keys[number]))
         cells = [text_of(cell).strip() for cell in self.columns[number]]
+        if self.header:  # "valid" ends as "qid" does
+            return bool(_ID.fullmatch(self.keys[number])) and (len(cells) < 10 or len(set(cells)) > 2)
         if not all(map(str.isdecimal, cells)):
             return False
         values = [as_score(cell) or 0 for cell in cells]

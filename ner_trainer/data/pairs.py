@@ -94,7 +94,7 @@ def _read_rows(rows: Iterable[Row], layout: PairLayout, source: Source, cut_at: 
     def read_row(cells: list[Any], line: int) -> list[Pair]:
         if not cells:
             return []
-        if len(cells) > layout.width and cut_at and (layout, cut_at) != (_STS, "\t"):
+        if len(cells) > layout.width and cut_at and (replace(layout, header_line=0), cut_at) != (_STS, "\t"):
             cause = f"{counted(len(cells), 'cell')} under {layout.width} columns in {_shown(cells)}"
             raise BadRow("rows with too many cells", cause, "Quote each text that holds the separator")
         cells = cells + [None] * (layout.width - len(cells))

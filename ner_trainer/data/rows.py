@@ -22,7 +22,7 @@ def below_header(rows: Iterable[Row], header: list[Any], header_line: int, sourc
     for line, cells in rows:
         if line > header_line and cells != header:
             yield line, cells
-        elif cells and line != header_line:
+        elif cells and (line != header_line or cells != header):
             source.repair(line, "title rows and repeated headers passed over", " ".join(map(text_of, cells)))
 
 

@@ -15,6 +15,8 @@ from ner_trainer.data.tags import Span, to_iob2, to_spans
 from ner_trainer.data.textfile import TextFile, read_lines
 from ner_trainer.errors import InputError
 
+DOCUMENTS_REMEMBERED = 50_000  # so that memory stays bounded where each row names a document of its own
+
 T = TypeVar("T")
 Made = TypeVar("Made")
 
@@ -26,12 +28,8 @@ class Source:
         self.unit = "line"  # or "row", where there are no lines
         self.label_names = _label_names(options.label_names) if options.label_names else []
         self.document: Hashable = None  # any key: sentences made under equal keys share a number
+        self.next_document = first_document
         self._documents: dict[Hashable, int] = {}
-        self._first_document = first_document
-
-    @property
-    def next_document(self) -> int:
-        return self._first_document + len(self._documents)
 
     def start_document(self) -> None:
         self.document = object()
@@ -69,23 +67,27 @@ class Source:
     def sentence(self, words: list[str], tags: list[str], line: int) -> list[Sentence]:
         """`tags` are in IOB2. The result is empty if no word is left."""
         text = " ".join(words)
-        if not text.isascii():
-            words = self._normalised(words, text, line)
-        if "\0" in text or "\x1b" in text:
-            self.findings.add("warning", "sentences with NULs or terminal codes", self.place(line), quoted(text))
+        words = self._normalised(words, text, line)
         if text.split() != words:
             words, tags = self._without_blanks(words, tags, line)
         if not words:
             return []
-        document = self._documents.setdefault(self.document, self.next_document)
-        return [Sentence(words, tags, document, self.name, line)]
+        if self.document not in self._documents:
+            if len(self._documents) == DOCUMENTS_REMEMBERED:
+                self._documents.clear()
+            self._documents[self.document] = self.next_document
+            self.next_document += 1
+        return [Sentence(words, tags, self._documents[self.document], self.name, line)]
 
     def pair(self, texts: list[str], score: float | None, line: int) -> Pair:
-        if not (text := " ".join(texts)).isascii():
-            texts = self._normalised(texts, text, line)
-        return Pair(texts[0], texts[1], score, self.name, line)
+        first, second = self._normalised(texts, " ".join(texts), line)
+        return Pair(first, second, score, self.name, line)
 
     def _normalised(self, words: list[str], text: str, line: int) -> list[str]:
+        if "\0" in text or "\x1b" in text:
+            self.findings.add("warning", "sentences with NULs or terminal codes", self.place(line), quoted(text))
+        if text.isascii():
+            return words
         try:
             text.encode()
         except UnicodeEncodeError:

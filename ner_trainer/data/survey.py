@@ -92,6 +92,7 @@ class Survey:
             self._compare_items()
         if self._texts and self.options.task == "ner":
             self._compare_types()
+            self._doubt_offsets()
 
     def _compare_items(self) -> None:
         first, labels = first_copies(np.asarray(self._texts)), np.asarray(self._labels)
@@ -123,6 +124,13 @@ class Survey:
                     self._warn("types absent from training", place, f"{quoted(name)} has {count:,}")
                 if (usual := spellings.setdefault(re.sub(r"[\W_]", "", name.casefold()), name)) != name:
                     self._warn("types spelt in two ways", place, f"{quoted(name)} and {quoted(usual)}")
+
+    def _doubt_offsets(self) -> None:
+        entities = sum(sum(corpus.types.values()) for corpus in self.corpora)
+        for repair in self.findings.of("repair"):
+            if repair.kind == "words split at the edge of a span" and repair.count > max(entities / 2, RARE):
+                detail = "most spans cut a word. Offsets count characters from 0, and an end is the one after the last"
+                self._warn("offsets that seem to be wrong", repair.examples[0].place, detail)
 
     def _warn(self, kind: str, place: Place, detail: str) -> None:
         self.findings.add("warning", kind, place, detail)

@@ -48,6 +48,7 @@ def pairs(tmp_path):
         (",sentA,sentB,score\n0,$A,$B,4.5\n1,$C,$D,0\n", SCORED),
         (",0,1,2\n0,$A,$B,4.5\n1,$C,$D,0\n", SCORED),
         ("satz,vergleich,score\n$A,$B,4.5\n$C,$D,0\n", SCORED),
+        ("sep=,\nMy pairs\n$A,$B,4.5\n$C,$D,0\n", SCORED),
         ("4.5|$A|$B\n0|$C|$D\n", SCORED),
         ("$A;$B;4,5\n$C;$D;0,0\n", SCORED),
         ("p-1,$A,$B,4.5\np-2,$C,$D,0\n", SCORED),
@@ -104,7 +105,12 @@ def test_options_overrule(pairs):
         ("$A,$B,$C\n$B,$C,$D\n", "--text_column_name 1,2"),
         ("premise,hypothesis,label\n$A,$B,entailment\n$C,$D,neutral\n", '"label" holds classes ("entailment"'),
         ("$A,$B,entailment\n$C,$D,neutral\n", '"3" holds classes'),
-        ("premise,hypothesis,label\n$A,$B,0\n$C,$D,2\n$A,$D,1\n", "holds 0, 1 and 2"),
+        ("premise,hypothesis,label\n$A,$B,0\n$C,$D,2\n$A,$D,1\n", "may number classes"),
+        ("premise,hypothesis,label\n$A,$B,0\n$C,$D,1\n", "may number classes"),
+        ("$A,$B,0\n$C,$D,2\n$A,$D,1\n", "may number classes"),
+        ("a,b,relation\n$A,$B,entailment\n$C,$D,neutral\n", '"relation" holds classes'),
+        ("a,b,dissimilarity\n$A,$B,0.1\n", "--label_column_name dissimilarity"),
+        ("a,b,valid\n" + "$A,$B,1\n$C,$D,0\n" * 5, "--label_column_name valid"),
         ("question,answer,year\n$A,$B,1999\n", "--label_column_name none"),
         ("$A,$B,4,5\n$C,$D,0,2\n", '"3" and "4" may be the scores'),
         ("a,b,score\n$A,$B,4.5\n$C,$D,nan\n$C,$D,1\n", 'line 3: the score "nan" is not a number'),
@@ -135,13 +141,18 @@ def test_pairs_read_as_ner_name_the_task(read, content):
 
 def test_class_labels_are_scores_only_if_they_rise_with_likeness():
     def labelled(*names):
-        dataset = datasets.Dataset.from_dict({"premise": [A, C], "hypothesis": [B, D], "label": [1, 0]})
+        dataset = datasets.Dataset.from_dict({"text1": [A, C], "text2": [B, D], "label": [1, 0]})
         return dataset.cast_column("label", datasets.ClassLabel(names=list(names)))
 
     assert rows_of(read_corpus(labelled("not_equivalent", "equivalent"), task="pairs")) == BINARY
     for names in (("entailment", "not_entailment"), ("entailment", "neutral", "contradiction")):
         with pytest.raises(InputError, match="holds classes"):
             read_corpus(labelled(*names), task="pairs", label_column_name="label")
+
+
+def test_scores_that_begin_after_the_first_records_are_not_dropped_in_silence(pairs, caplog):
+    pairs('{"a": "$A", "b": "$B"}\n' * 500 + '{"a": "$C", "b": "$D", "score": 0}')
+    assert 'line 501: "score", ignored' in caplog.text
 
 
 def test_faults_are_told_at_once_or_skipped(pairs):

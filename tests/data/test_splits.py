@@ -1,9 +1,11 @@
+import tracemalloc
 from itertools import combinations
 
 import datasets
+import pytest
 
-from ner_trainer import read_corpus
-from ner_trainer.data.splits import hold_out
+from ner_trainer import TrainConfig, read_corpus
+from ner_trainer.data.splits import hold_out, load_splits
 
 
 def corpus_of(words, documents=None):
@@ -48,3 +50,25 @@ def test_a_stock_phrase_in_every_document_does_not_prevent_a_split():
 def test_too_few_sentences_all_go_to_training(caplog):
     assert list(hold_out(corpus_of(["a", "b", "c"]), 0.1, seed=1)) == ["train"]
     assert "too few" in caplog.text
+
+
+@pytest.mark.parametrize("row", ["d{0},w{0} left,B-X O\n", "a boat {0},a ship {0}\n"], ids=["ner", "pairs"])
+def test_memory_grows_by_a_few_tens_of_bytes_a_row(tmp_path, monkeypatch, row):
+    # Small buffers, or they would hide the growth at sizes that are quick to test.
+    for name in ("textfile.CHUNK", "source.DOCUMENTS_REMEMBERED", "survey._AT_ONCE"):
+        monkeypatch.setattr(f"ner_trainer.data.{name}", 1000)
+    for module in ("tables.HEAD_ROWS", "corpus.ROWS_AT_ONCE"):
+        monkeypatch.setattr(f"ner_trainer.data.{module}", 50)
+    task, header = ("ner", "doc_id,text,labels\n") if "B-X" in row else ("pairs", "anchor,positive\n")
+
+    def peak(count):
+        (tmp_path / "a.csv").write_text(header + "".join(map(row.format, range(count))))
+        tracemalloc.start()
+        try:
+            load_splits(TrainConfig(task=task, train_file=tmp_path / "a.csv"), {})
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(100)  # imports and caches
+    assert peak(12_000) - peak(2000) < 70 * 10_000

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from ner_trainer.data.cells import text_of
-from ner_trainer.data.findings import BadRow
+from ner_trainer.data.findings import BadRow, quoted
 from ner_trainer.data.jsonfile import Record, is_json
 from ner_trainer.data.layout import MOST_COLUMNS, find_layout, no_layout
 from ner_trainer.data.rows import RowReader
@@ -31,7 +31,18 @@ def as_table(records: Iterable[Record], source: Source) -> tuple[list[str], list
     first = list(islice(objects, HEAD_RECORDS))
     header = list(dict.fromkeys(name for _, record in first for name in record))[:MOST_COLUMNS]
     head = [(line, [record.get(name) for name in header]) for line, record in first]
-    return header, head, chain(head, ((line, list(map(record.get, header))) for line, record in objects))
+
+    def later_rows() -> Iterator[Row]:
+        known = set(header)
+        for line, record in objects:
+            if not known.issuperset(record):
+                unknown = quoted(", ".join(sorted(record.keys() - known)))
+                source.findings.add(
+                    "warning", "records with keys that the first ones lack", source.place(line), f"{unknown}, ignored"
+                )
+            yield line, list(map(record.get, header))
+
+    return header, head, chain(head, later_rows())
 
 
 def read_objects(records: Iterable[Record], features: dict[str, Any], source: Source) -> Iterator[Sentence]:
