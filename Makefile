@@ -42,5 +42,5 @@ $(VENV)/installed-dev: $(VENV)/installed
 	touch $@
 
 $(VENV)/installed-all: $(VENV)/installed-dev
-	$(PIP) --editable ".[deepspeed,mlflow]" pyspark
+	$(PIP) --editable ".[deepspeed,mlflow,onnx]" pyspark
 	touch $@

@@ -1,0 +1,95 @@
+import json
+import os
+import shutil
+from itertools import chain
+
+import numpy as np
+import pytest
+
+from ner_trainer import InputError, NerTrainerError, Tagger, read_corpus
+from ner_trainer.cli import main
+from ner_trainer.inference.export import export
+from ner_trainer.inference.onnx_runtime import OnnxRuntime
+from ner_trainer.inference.predictor import Predictor
+from tests.support.sample import SAMPLE, sample_rows
+
+TEXTS = [" ".join(words) for words, _ in sample_rows("train")[:50]]
+
+
+@pytest.fixture(autouse=True)
+def _no_telemetry(monkeypatch):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+
+
+@pytest.fixture
+def _extra_installed(monkeypatch):
+    """For the refusals that come before onnx is used."""
+    monkeypatch.setattr("ner_trainer.errors.find_spec", lambda module: object())
+
+
+def with_settings(model, folder, **settings):
+    config = shutil.copytree(model, folder) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"ner_trainer": settings}))
+    return folder
+
+
+def test_a_missing_extra_gives_the_install_command(trained_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("ner_trainer.errors.find_spec", lambda module: None)
+    with pytest.raises(InputError, match=r'pip install ".\[onnx\]"'):
+        export(str(trained_model), tmp_path / "out")
+    with pytest.raises(InputError, match=r'pip install ".\[onnx\]"'):
+        Tagger.from_pretrained(with_settings(trained_model, tmp_path / "exported", onnx="fp32"))
+
+
+@pytest.mark.usefixtures("_extra_installed")
+def test_a_pairs_model_and_a_used_folder_are_refused(trained_model, tiny_model, tmp_path):
+    pairs = with_settings(tiny_model(head=False), tmp_path / "pairs", task="pairs")
+    with pytest.raises(InputError, match="sentence pairs"):
+        Tagger.from_pretrained(pairs)
+    with pytest.raises(InputError, match="sentence pairs"):
+        export(str(pairs), tmp_path / "out")
+    with pytest.raises(InputError, match="not an empty folder"):
+        export(str(trained_model), pairs)
+    assert list(tmp_path.iterdir()) == [pairs]
+
+
+@pytest.mark.slow
+def test_an_export_tags_and_scores_as_its_source(trained_model, tmp_path):
+    source = with_settings(trained_model, tmp_path / "source", context=8, max_length=48, splitting={"cut": ["hyphens"]})
+    (out := tmp_path / "out").mkdir()
+    assert main(["export", str(source), str(out)]) == 0
+    assert not list(out.glob("*.safetensors"))
+    texts, corpus = [*TEXTS, " ".join(TEXTS)], read_corpus(SAMPLE / "test.csv")
+    expected, found = ([*chain(*Tagger.from_pretrained(m, mixed_precision="no")(texts))] for m in (source, out))
+    assert len(found) > 50
+    assert found == [pytest.approx(entity, abs=2e-4) for entity in expected]
+    assert Predictor(str(out)).evaluate(corpus) == Predictor(str(source), mixed_precision="no").evaluate(corpus)
+
+    with pytest.raises(InputError, match="exported model already"):
+        export(str(out), tmp_path / "again")
+    with pytest.raises(InputError, match="runs on the CPU"):
+        Tagger.from_pretrained(out, device="cuda")
+    os.truncate(out / "model.onnx", 1000)
+    with pytest.raises(InputError, match="export it again"):
+        Tagger.from_pretrained(out)
+
+
+@pytest.mark.slow
+def test_int8_is_smaller_and_nearly_as_good(trained_model, tmp_path):
+    assert 1e-4 < export(str(trained_model), tmp_path / "out", int8=True) < 0.1
+    import onnx
+
+    weights = onnx.load(tmp_path / "out" / "model.onnx").graph.initializer
+    assert sum(len(w.raw_data) for w in weights) < (trained_model / "model.safetensors").stat().st_size / 1.5
+    assert Predictor(str(tmp_path / "out")).evaluate(read_corpus(SAMPLE / "train.csv"))["f1"] > 0.95
+
+
+@pytest.mark.slow
+def test_an_export_that_is_wrong_at_one_shape_leaves_nothing(tiny_model, tmp_path, monkeypatch):
+    def wrong_when_full(self, inputs, run=OnnxRuntime.__call__):
+        return [np.flip(s, -1) if inputs["input_ids"].shape == (3, 512) else s for s in run(self, inputs)]
+
+    monkeypatch.setattr(OnnxRuntime, "__call__", wrong_when_full)
+    with pytest.raises(NerTrainerError, match="On 3 x 512 subwords"):
+        export(tiny_model("roberta"), tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
