@@ -11,6 +11,7 @@ dependencies:
   - charset-normalizer>=3.4
   - datasets>=5.2,<6
   - evaluate>=0.4.6,<0.5
+  - jinja2>=3.1.6
   - numpy>=2
   - openpyxl>=3.1
   - psutil>=6
@@ -18,6 +19,7 @@ dependencies:
   - pyyaml>=6
   - rich>=14
   - safetensors>=0.8
+  - scipy>=1.13
   - seqeval>=1.2.2
   - transformers>=5.27,<6
   - azureml-mlflow>=1.62

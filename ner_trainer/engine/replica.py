@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Replica:
     def backward(self, loss: Tensor) -> None:
         self.accelerator.backward(loss)
 
-    def reducing(self, active: bool) -> Any:
+    def reducing(self, active: bool) -> AbstractContextManager[None]:
         """A context for one forward and backward, which averages the gradients over the ranks if `active`."""
         return nullcontext() if active else self.accelerator.no_sync(self.wrapped)
 

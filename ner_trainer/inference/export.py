@@ -21,8 +21,8 @@ from ner_trainer.errors import InputError, NerTrainerError, first_line, require_
 from ner_trainer.inference.onnx_runtime import EXPORTED_AS, GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
 from ner_trainer.inference.predictor import Predictor
 from ner_trainer.inference.torch_runtime import TorchRuntime
-from ner_trainer.tasks.ner.model import FORMAT_VERSION, SETTINGS_KEY
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
+from ner_trainer.tasks.settings import FORMAT_VERSION, SETTINGS_KEY
 
 # The error that is allowed in the labels' scores, as a share of their spread (both are root mean squares).
 TOLERANCE = {"fp32": 1e-3, "int8": 0.25}

@@ -47,7 +47,8 @@ def relabel(model: PreTrainedModel, labels: Sequence[str]) -> None:
             if sources := rows.get((prefix, name)) or rows.get(("I", name)) or rows.get(("B", name)):
                 fresh[part][row] = old[sources].mean(0)
         setattr(head, part, torch.nn.Parameter(fresh[part]))
-    head.out_features = model.num_labels = len(labels)
+    head.out_features = len(labels)
+    model.num_labels = len(labels)  # type: ignore[assignment]
     set_labels(model.config, labels)
 
     had, has = {name for _, name in rows} - {""}, {parse_tag(label)[1] for label in labels} - {""}

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,9 +22,9 @@ POOLED = {"mean": slice(None), "first": slice(1), "last": slice(-1, None)}
 
 
 def build_encoder(name: str, config: PreTrainedConfig, *, pretrained: bool = True) -> PreTrainedModel:
-    auto_class = AutoModelForTextEncoding if config.is_encoder_decoder or "t5" in config.model_type else AutoModel
+    auto_class: Any = AutoModelForTextEncoding if config.is_encoder_decoder or "t5" in config.model_type else AutoModel
     config = copy.deepcopy(config)
-    model = (
+    model: PreTrainedModel = (
         load_weights(auto_class, name, config) if pretrained else auto_class.from_config(config, dtype=torch.float32)
     )
     if isinstance(pooler := getattr(model, "pooler", None), torch.nn.Module):
@@ -58,7 +59,7 @@ def embed_texts(model: PreTrainedModel, inputs: Inputs) -> Tensor:
 
 def embed_pairs(model: PreTrainedModel, inputs: Inputs) -> Tensor:
     """Pairs x 2 x width, of length 1: every loss and score is made of cosines."""
-    return torch.nn.functional.normalize(embed_texts(model, inputs), dim=-1).unflatten(0, (-1, 2))
+    return torch.unflatten(torch.nn.functional.normalize(embed_texts(model, inputs), dim=-1), 0, (-1, 2))
 
 
 def pair_embeddings(model: PreTrainedModel, inputs: Inputs) -> list[Embeddings]:

@@ -43,4 +43,4 @@ def measure_lengths(config: TrainConfig, corpus: Dataset) -> Sizes:
     """Pairs x 2."""
     if has_tokenizer(str(config.model_name_or_path)):
         return PairsTask(config, {"train": corpus}).splits["train"].lengths
-    return SUBWORDS_PER_WORD * np.array([[len(text.split()) for text in column(corpus, side)] for side in SIDES]).T
+    return np.array([[SUBWORDS_PER_WORD * len(text.split()) for text in column(corpus, side)] for side in SIDES]).T
