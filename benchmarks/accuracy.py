@@ -1,25 +1,32 @@
-"""Mean test F1 over several seeds. Every other option goes to `ner-trainer train`."""
+"""F1 over several seeds, for each of several settings. Every other option goes to `ner-trainer train`."""
 
 import argparse
-import json
+import logging
+import shlex
 import statistics
-import subprocess
-import sys
 import tempfile
 
+from ner_trainer import train
+from ner_trainer.cli.allocator import keep_freed_memory
+from ner_trainer.provisional import parse_options
 
-def main() -> None:
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", nargs="+", default=["1", "2", "3"])
-    options, train_options = parser.parse_known_args()
-    scores = []
-    for seed in options.seeds:
-        with tempfile.TemporaryDirectory() as output:
-            command = [sys.executable, "-m", "ner_trainer", *train_options, "--seed", seed, "--output_dir", output]
-            metrics = json.loads(subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=True).stdout)
-        scores.append(100 * metrics["test"]["f1"])
-        print(f"seed {seed}: test F1 {scores[-1]:.2f}", flush=True)
-    print(f"mean {statistics.mean(scores):.2f}")
+    parser.add_argument("--split", choices=["validation", "test"], default="validation", help="Choose by validation.")
+    parser.add_argument("--compare", nargs="+", default=[""], help='Settings, as in "--epochs 2" "--epochs 4".')
+    options, shared = parser.parse_known_args()
+    logging.basicConfig(level=logging.WARNING)
+    keep_freed_memory()
+    for setting in options.compare:
+        scores = []
+        for seed in options.seeds:
+            with tempfile.TemporaryDirectory() as output:
+                config = parse_options([*shared, *shlex.split(setting), "--seed", seed, "--output_dir", output])
+                scores.append(100 * train(config).metrics[options.split]["f1"])
+        by_seed = ", ".join(f"{score:.2f}" for score in scores)
+        print(f"{setting or 'as given'}: {options.split} F1 {statistics.mean(scores):.2f} ({by_seed})", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@ Each side has its own process, in alternation. Neither is timed while it imports
 import argparse
 import json
 import os
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from harness import run_python, spread
 
 from ner_trainer import Tagger, cli, read_corpus
 from ner_trainer.engine.precision import DTYPES, native_precision
@@ -55,13 +54,6 @@ def time_predict(options: argparse.Namespace, texts: list[str]) -> float:
         return time.perf_counter() - start
 
 
-def measure(side: str, *more: str) -> float | dict[str, float]:
-    done = subprocess.run([sys.executable, *sys.argv, "--side", side, *more], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
@@ -80,12 +72,13 @@ def main() -> None:
     print(f"{options.model} on {DEVICE}, precision {options.mixed_precision}, {len(texts):,} texts")
     ratios, batch_sizes = [], options.batch_sizes
     for _ in range(options.rounds):
-        theirs, ours = measure("pipeline", "--batch_sizes", *batch_sizes), measure("predict")
+        theirs = run_python(*sys.argv, "--side", "pipeline", "--batch_sizes", *batch_sizes)
+        ours = run_python(*sys.argv, "--side", "predict")
         batch_sizes = sorted(theirs, key=theirs.get)[:2]  # later rounds repeat the best two
         ratios.append(min(theirs.values()) / ours)
         rates = ", ".join(f"{len(texts) / seconds:.0f} at batch {size}" for size, seconds in theirs.items())
         print(f"texts/s: pipeline {rates}; predict {len(texts) / ours:.0f}: {ratios[-1]:.2f}x", flush=True)
-    print(f"median {statistics.median(ratios):.2f}x, from {min(ratios):.2f}x to {max(ratios):.2f}x")
+    print(f"speed ratio: {spread(ratios)}")
 
 
 if __name__ == "__main__":

@@ -171,6 +171,11 @@ def options_in(config: TrainConfig, group: Group) -> dict[str, Any]:
     return {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["group"] == group}
 
 
+def foreign_options(config: TrainConfig) -> set[str]:
+    """Those of the other tasks."""
+    return {name for task, names in TASK_OPTIONS.items() if task != config.task for name in names}
+
+
 def allowed_by(hint: Any) -> list[Any]:
     """Flatten a type hint into the types and the literal strings that it admits."""
     if get_origin(hint) in (Union, UnionType):

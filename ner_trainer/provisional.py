@@ -7,9 +7,9 @@ from typing import Any
 from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.config import TrainConfig
 from ner_trainer.engine.batching import MicroBatch
-from ner_trainer.engine.task import Coupling, Examples, Task
+from ner_trainer.engine.task import Card, Coupling, Examples, Task
 
-__all__ = ["Coupling", "Examples", "MicroBatch", "Task", "parse_options"]
+__all__ = ["Card", "Coupling", "Examples", "MicroBatch", "Task", "parse_options"]
 
 
 def parse_options(argv: Sequence[str] | None = None, **defaults: Any) -> TrainConfig:

@@ -16,7 +16,7 @@ from ner_trainer.config import global_batch_size
         ({"batch_size": True}, "--batch_size cannot be True"),
         ({"learning_rate": 0}, "must be above 0"),
         ({"learning_rate": float("nan")}, "--learning_rate cannot be nan"),
-        ({"learning_rate": None}, "--learning_rate cannot be None"),
+        ({"weight_decay": None}, "--weight_decay cannot be None"),
         ({"dropout": 1}, "must be below 1"),
         ({"optim": "adam"}, "It takes adamw or sgd."),
         ({"max_tokens": "many"}, "It takes a whole number or auto."),

@@ -34,6 +34,7 @@ def options(options, tmp_path):
 
 
 def test_it_stops_early_and_keeps_the_lowest_loss(options, monkeypatch, caplog):
+    caplog.set_level("INFO", "ner_trainer")
     monkeypatch.setattr(sys, "argv", [EXAMPLE, *flags(options | {"num_train_epochs": 100})])
     result = runpy.run_path(EXAMPLE, run_name="__main__")["result"]
     losses = [float(line.split(": ")[1].split()[0]) for line in caplog.messages if line.startswith("Validation loss")]

@@ -7,7 +7,7 @@ from ner_trainer.cli.printing import print_json
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.data.sentence import ReadOptions
-from ner_trainer.data.texts import TABLES, Text, Texts, open_texts
+from ner_trainer.data.texts import TABLES, Text, Texts, open_texts, require_file
 from ner_trainer.errors import InputError
 from ner_trainer.inference.batches import batches_of
 from ner_trainer.inference.progress import showing_progress
@@ -39,6 +39,10 @@ def run(arguments: Namespace) -> None:
     config = config_from(arguments)
     if not 0 <= arguments.threshold <= 1:
         raise InputError(f"--threshold is {arguments.threshold:g}, but scores run from 0 to 1. Try 0.9.")
+    if arguments.file and arguments.text is not None:
+        raise InputError("Both a file and --text are given. Pass one of them.")
+    if arguments.file not in (None, "-"):
+        require_file(arguments.file)
     from ner_trainer.inference.embedder import is_pairs_model
 
     (_compare_pairs if is_pairs_model(arguments.model) else _tag_texts)(arguments, config)
@@ -70,7 +74,7 @@ def _compare_pairs(arguments: Namespace, config: TrainConfig) -> None:
 
     if arguments.pretty or arguments.threshold:
         raise InputError(f"{arguments.model} embeds texts and finds no entities. Drop --pretty and --threshold.")
-    if (arguments.file in (None, "-")) == (arguments.text is None):
+    if arguments.file in (None, "-") and arguments.text is None:
         raise InputError(f"{arguments.model} embeds texts. Pass either a file of pairs to score, or --text to embed.")
     embedder = Embedder(arguments.model, "cpu" if config.use_cpu else None, config.max_length, config.mixed_precision)
     if arguments.text is not None:
@@ -86,8 +90,6 @@ def _compare_pairs(arguments: Namespace, config: TrainConfig) -> None:
 
 def _open(file: str | None, text: str | None, options: ReadOptions) -> AbstractContextManager[Texts]:
     if text is not None:
-        if file:
-            raise InputError("Both a file and --text are given. Pass one of them.")
         return nullcontext(Texts(iter([Text(text, {}, 1)])))
     if file in (None, "-") and sys.stdin.isatty():
         raise InputError("There is no text to tag. Pass a file or --text, or pipe text in.")

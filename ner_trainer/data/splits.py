@@ -21,6 +21,7 @@ from ner_trainer.errors import InputError, first_line
 
 SPLITS = tuple(SPLIT_NAMES)
 ENOUGH_DOCUMENTS = 20
+SOURCE_ROW = "source_row"  # a column of the parts of a hold-out, which shows where rows are missing between two
 
 Located = dict[str, tuple[list[Path] | Dataset, str]]  # by split: what to read, and what to call it
 
@@ -141,7 +142,8 @@ def _identities(corpus: Dataset) -> Iterator[int]:
 def _rows(corpus: Dataset, wanted: NDArray[np.bool_]) -> Iterator[pa.Table]:
     """For a file of their own: `Dataset.select` would make a Python object of every index."""
     for number, batch in enumerate(corpus.with_format("arrow").iter(ROWS_AT_ONCE)):
-        yield batch.filter(wanted[number * ROWS_AT_ONCE :][: len(batch)])
+        rows = number * ROWS_AT_ONCE + np.arange(len(batch))
+        yield batch.append_column(SOURCE_ROW, pa.array(rows)).filter(wanted[rows])
 
 
 def _deal(groups: NDArray[np.int32], fraction: float, seed: int) -> NDArray[np.int8]:

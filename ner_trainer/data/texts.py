@@ -57,11 +57,15 @@ def open_texts(path: str | None, options: ReadOptions) -> Iterator[Texts]:
 
 
 def _named_file(path: str) -> TextFile:
-    file = TextFile(Path(path), lambda guess: log.warning(f"{path} is not UTF-8, and was {guess}."))
+    require_file(path)
+    return TextFile(Path(path), lambda guess: log.warning(f"{path} is not UTF-8, and was {guess}."))
+
+
+def require_file(path: str) -> None:
     try:
-        if file.path.is_file():
-            return file
-        if file.path.exists():
+        if Path(path).is_file():
+            return
+        if Path(path).exists():
             raise InputError(f"{path} is a folder or a pipe. Name one file, or pipe the texts to standard input.")
     except OSError:  # a text, which is too long for a name
         pass

@@ -10,10 +10,6 @@ from tests.support.commands import ROOT, flags
 FOUR_T4S = "Standard_NC64as_T4_v3"
 
 
-def pytest_configure(config):
-    config.addinivalue_line("filterwarnings", "ignore::marshmallow.warnings.Marshmallow4Warning")  # the SDK's
-
-
 @pytest.fixture
 def generate(tmp_path, options):
     """Run `azure job` on the short run of `options`, with changes. Returns the path of job.yml."""

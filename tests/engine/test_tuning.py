@@ -33,7 +33,8 @@ def test_attention_is_torchs_for_packed_padded_and_unmasked_rows(tiny_model, mon
     monkeypatch.setattr(attention, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
     tune_model(model, "cpu")
     assert model.config._attn_implementation == attention.NAME
-    torch.testing.assert_close(run_model(model, inputs), expected, atol=1e-5, rtol=1e-4)
+    real = inputs.get("segments", inputs.get("attention_mask")) > 0
+    torch.testing.assert_close(run_model(model, inputs)[real], expected[real], atol=1e-5, rtol=1e-4)
 
 
 def test_the_saved_model_is_plain(options):

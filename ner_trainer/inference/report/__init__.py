@@ -6,7 +6,7 @@ from dataclasses import fields
 
 from datasets import Dataset
 
-from ner_trainer.config import TASK_OPTIONS, TrainConfig
+from ner_trainer.config import TrainConfig, foreign_options
 from ner_trainer.console import log
 from ner_trainer.engine.outcome import Outcome
 from ner_trainer.engine.task import Scores, Task
@@ -46,8 +46,9 @@ def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
         if isinstance(examples, NerExamples) and isinstance(training, NerExamples):
             known = None if examples is training else training.corpus
             analysis = analyse_examples(examples, evaluation.predictions, known)
-    foreign = {name for other, names in TASK_OPTIONS.items() if other != config.task for name in names}
-    options = [(item, getattr(config, item.name)) for item in fields(config) if item.name not in foreign]
+    options = [
+        (item, getattr(config, item.name)) for item in fields(config) if item.name not in foreign_options(config)
+    ]
     return render(
         model=config.model_name_or_path,
         data=config.train_file or config.dataset_name,

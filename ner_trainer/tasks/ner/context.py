@@ -9,6 +9,8 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
+from ner_trainer.data.splits import SOURCE_ROW
+
 
 class Subwords(NamedTuple):
     ids: list[int]
@@ -18,10 +20,10 @@ class Subwords(NamedTuple):
 
 def find_neighbours(corpus: Dataset) -> NDArray[np.bool_]:
     """For each sentence, whether it comes right after the one before it in one document."""
-    # A hold-out selects rows, and `datasets` has no public way to ask which.
-    rows = np.arange(len(corpus)) if corpus._indices is None else corpus._indices.column(0).to_numpy()
-    documents = corpus.data.column("document").to_numpy()[rows]
-    return np.append(False, (np.diff(rows) == 1) & (np.diff(documents) == 0))
+    follows = np.diff(corpus.data.column("document").to_numpy()) == 0
+    if SOURCE_ROW in corpus.column_names:
+        follows &= np.diff(corpus.data.column(SOURCE_ROW).to_numpy()) == 1
+    return np.append(False, follows)
 
 
 def surround(sentences: Iterable[Subwords], context: int) -> Iterator[tuple[list[int], Subwords, list[int]]]:

@@ -59,9 +59,10 @@ def test_a_model_on_its_own_gets_all_the_rest(trained_model, tmp_path, evaluate,
         (["--report", "out.html", "--train_file", "gone.csv"], "gone.csv"),
     ],
 )
-def test_refusals_come_before_the_model_loads(tmp_path, monkeypatch, capfd, arguments, message):
+def test_refusals_come_before_the_model_loads(tiny_model, tmp_path, monkeypatch, capfd, arguments, message):
+    monkeypatch.delattr("ner_trainer.inference.evaluation.Predictor")
     monkeypatch.chdir(tmp_path)
     shutil.copy(SAMPLE / "test.csv", "data.csv")
-    assert main(["evaluate", "./no-model", "data.csv", *arguments]) == 2
+    assert main(["evaluate", tiny_model(), "data.csv", *arguments]) == 2
     assert message in capfd.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["data.csv"]

@@ -86,14 +86,11 @@ def gradients_with_dropout(options, prepare=None):
     def compare(loop):
         worker, batch, current["step"] = loop.worker, loop.batches[1], 1
         plain = copy.deepcopy(worker.replica.model).train()
+        plain.get_input_embeddings().sparse = False
         worker.replica.model.train()
         worker.forward_backward(batch, 1)
-        embedded, cuts = (
-            {},
-            worker.cluster.gather(
-                [turn.micro_batch for turn in worker.turns(batch, worker.examples.sizes, worker.layout)]
-            ),
-        )
+        turns = worker.turns(batch, worker.examples.sizes, worker.layout)
+        embedded, cuts = {}, worker.cluster.gather([turn.micro_batch for turn in turns])
         for rank, micro_batches in enumerate(cuts):
             peer = copy.copy(worker)
             peer.cluster = replace(worker.cluster, rank=rank)
@@ -102,7 +99,6 @@ def gradients_with_dropout(options, prepare=None):
                 embedded.update(
                     zip(micro_batch.examples, embed_pairs(plain, worker.examples.collate(micro_batch)), strict=True)
                 )
-        plain.get_input_embeddings().sparse = False
         plain.zero_grad()
         textbook_loss(*torch.stack([embedded[index] for index in batch]).unbind(1), None).backward()
         cached = {name: parameter.grad.clone() for name, parameter in worker.replica.parameters.items()}

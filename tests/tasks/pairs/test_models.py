@@ -66,6 +66,7 @@ def test_a_step_that_cannot_be_trained_is_dropped_only_on_request(options, tmp_p
 
 
 def test_scores_on_any_scale_train_the_same_model(options, tmp_path, caplog):
+    caplog.set_level("INFO", "ner_trainer")
     pairs = sample_pairs(33, scored=True)
     to_five = train_with(options | {"train_file": write_pairs(tmp_path / "five.csv", pairs)})
     assert "Scores from 0 to 5 are rescaled" in caplog.text
