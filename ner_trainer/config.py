@@ -167,6 +167,12 @@ def stated_max_tokens(config: TrainConfig, max_length: int) -> int | None:
     return None
 
 
+def inference_options(config: TrainConfig) -> dict[str, Any]:
+    """As `Tagger.from_pretrained` takes them."""
+    device = "cpu" if config.use_cpu else None
+    return {"device": device, "max_length": config.max_length, "mixed_precision": config.mixed_precision}
+
+
 def options_in(config: TrainConfig, group: Group) -> dict[str, Any]:
     return {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["group"] == group}
 

@@ -1,7 +1,7 @@
 """job.yml. It is written directly: the SDK's builder drops misspelt keys, and dumps YAML that it cannot load."""
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -9,7 +9,7 @@ import yaml
 from ner_trainer.azure.arguments import Arguments, placeholder, safe_name
 from ner_trainer.azure.environment import cuda_build
 from ner_trainer.azure.job import Job
-from ner_trainer.data.sentence import ReadOptions
+from ner_trainer.data.sentence import READ_OPTIONS
 from ner_trainer.engine.launch import DEFAULT_PORT, EXPECTED_WORLD_SIZE, LOOPBACK, REQUIRE_GPU
 
 Section = dict[str, Any]
@@ -20,7 +20,6 @@ LAUNCH_CONFIG = "accelerate.yaml"
 CONDA_FILE = "environment.yml"
 MODEL_OUTPUT = "model"
 VM_SIZE_TAG = "vm_size"
-READ_OPTIONS = [item.name for item in fields(ReadOptions)]
 
 
 @dataclass(frozen=True)

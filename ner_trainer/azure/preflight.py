@@ -24,6 +24,13 @@ def warn_if_retired(size: VmSize) -> None:
 
 def check_job(job: Job) -> None:
     config = _without_remote_data(job.config)
+    if job.script:
+        log.info(f"The checks take the script to train --task {config.task}. For any other, pass --skip_checks.")
+        try:
+            _check_files(config)
+        except InputError as error:
+            log.warning(f"Unless the script reads its data in its own way, it will fail: {error}")
+            return
     if is_remote(config.model_name_or_path):
         log.warning("The model is stored on Azure, so its memory is not forecast. `ner-trainer plan` takes a copy.")
     elif job.script and config.model_name_or_path == TrainConfig.model_name_or_path:
@@ -32,6 +39,11 @@ def check_job(job: Job) -> None:
         _check_memory(job, config)
         if config.train_file or config.dataset_name:
             return  # the forecast has read every split
+    if not job.script:
+        _check_files(config)
+
+
+def _check_files(config: TrainConfig) -> None:
     for split in SPLITS:
         if path := getattr(config, f"{split}_file"):
             alone = replace(config, train_file=path, validation_file=None, test_file=None, dataset_name=None,

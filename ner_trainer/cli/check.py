@@ -7,10 +7,11 @@ from typing import Any, get_args
 from rich import box
 from rich.table import Column, Table
 
-from ner_trainer.cli.parsing import READ_OPTIONS, Parser, config_from
+from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.cli.printing import print_table
 from ner_trainer.console import counted
 from ner_trainer.data.findings import Finding, Findings, Level
+from ner_trainer.data.sentence import READ_OPTIONS
 from ner_trainer.errors import InputError
 
 MOST_COLUMNS = 4  # of corpora in the table of types; more are added up

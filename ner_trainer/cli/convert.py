@@ -1,8 +1,9 @@
 from argparse import Namespace
 from pathlib import Path
 
-from ner_trainer.cli.parsing import READ_OPTIONS, Parser, config_from
+from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.console import counted, log
+from ner_trainer.data.sentence import READ_OPTIONS
 
 
 def add_arguments(parser: Parser) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ner_trainer.cli.parsing import READ_OPTIONS, Parser, config_from
+from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.cli.printing import print_json, print_scores
 from ner_trainer.console import log
+from ner_trainer.data.sentence import READ_OPTIONS
 from ner_trainer.errors import InputError
 
 

@@ -1,21 +1,21 @@
 """Flags and config files. `--a-b` equals `--a_b`, and a boolean may stand alone or take a value."""
 
 import difflib
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, _SubParsersAction
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import yaml
 
 from ner_trainer.config import ALIASES, TrainConfig, allowed_by, describe_values
-from ner_trainer.data.sentence import ReadOptions
 from ner_trainer.errors import InputError
 
 OPTIONS = {declared.name: declared for declared in fields(TrainConfig)}
-READ_OPTIONS = [item.name for item in fields(ReadOptions)]
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -23,6 +23,7 @@ class Parser(ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
         self._commands: _SubParsersAction[Self] | None = None
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -5,5 is a value, as from Python 3.14 on
 
     def add_command(self, name: str, summary: str) -> Self:
         """Add a subcommand, and return its parser. `command` in the result says which one was given."""
@@ -59,7 +60,14 @@ class Parser(ArgumentParser):
         command = self._commands.choices.get(argv[0], self) if self._commands and argv else self
         known = [flag for action in command._actions for flag in action.option_strings]
         end = argv.index("--") if "--" in argv else len(argv)  # what follows is not ours to read
-        return self.parse_args([*(_normalised(argument, known) for argument in argv[:end]), *argv[end:]])
+        ours = [_normalised(argument, known) for argument in argv[:end]]
+        if self._commands or end < len(argv) or not self._get_positional_actions():
+            return self.parse_args([*ours, *argv[end:]])
+        # Flags may stand anywhere, and a bare boolean must not take the model or the file for its value.
+        booleans = [flag for action in self._actions if action.nargs == "?" for flag in action.option_strings]
+        return self.parse_intermixed_args(
+            [f"{a}=true" if a in booleans and after.lower() not in TRUTH else a for a, after in pairwise([*ours, ""])]
+        )
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")

@@ -1,7 +1,8 @@
 from argparse import Namespace
 
-from ner_trainer.cli.parsing import READ_OPTIONS, Parser, config_from
+from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.cli.printing import print_json, print_scores
+from ner_trainer.data.sentence import READ_OPTIONS
 
 
 def add_arguments(parser: Parser) -> None:

@@ -133,6 +133,8 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
 def _tag_column(columns: cols.Columns, header: list[Any], source: Source, line: int) -> int | None:
     if source.options.label_column_name:
         return cols.chosen(source.options.label_column_name, header)
+    if header[:2] == ["text", "entities"] and all(cell == [] or holds_spans(cell) for cell in columns[1]):
+        return 1  # as `predict` writes; any other labels came with its input
     if by_name := cols.named(header, cols.TAG_NAMES):
         # A "label" may be the class of the whole sentence, and "tags" its parts of speech.
         filled = [number for number in by_name if any(cell not in ([], "[]", "", None) for cell in columns[number])]

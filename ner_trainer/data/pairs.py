@@ -26,14 +26,14 @@ _UNLIKE = re.compile(r"no.*|un.*|dis.*|neg.*|irrelevant|different|false")  # the
 _STS = PairLayout([], 0, 7, (5, 6), 4)  # the original benchmark, where some rows go on to name their sources
 
 
-def read_text_pairs(path: PathLike, options: ReadOptions) -> Iterator[tuple[str, str]]:
+def read_text_pairs(path: PathLike, options: ReadOptions) -> Iterator[Pair]:
     """Any scores are ignored. A fault raises before the next pair is given, so that results stay in step with rows."""
     options, findings = replace(options, task="pairs", label_column_name=NO_SCORES), Findings()
     for file in one_corpus(path, find_files(path, options, findings)):
         for pair in read_pairs(Source(str(file), options, findings)):
             if findings.stop_reading(options.on_bad_rows):
                 break
-            yield pair.sentence1, pair.sentence2
+            yield pair
     findings.settle(options.on_bad_rows)
 
 

@@ -27,6 +27,9 @@ class ReadOptions:
         return cls(**{item.name: getattr(config, item.name) for item in fields(cls)})
 
 
+READ_OPTIONS = [item.name for item in fields(ReadOptions)]
+
+
 class Sentence(NamedTuple):
     tokens: list[str]
     ner_tags: list[str]  # IOB2

@@ -43,6 +43,7 @@ class SplittingRule:
     cut: Sequence[str] = ()
     join: Sequence[str] = ()
     passage_words: int = 0  # sentences stay together up to this many words, where examples held several
+    cased: bool = True  # else a sentence may start in lower case
 
     @classmethod
     def of(cls, examples: Sequence[Sequence[str]]) -> Self:
@@ -58,15 +59,16 @@ class SplittingRule:
             ]
 
         # Where numbers are cut at their points, those would pass for the ends of sentences.
-        several = sum(len(list(islice(split_sentences(re.sub(r"(?<=\d) \. (?=\d)", ".", t)), 2))) > 1 for t in texts)
+        cased, joined = not whole.islower(), (re.sub(r"(?<=\d) \. (?=\d)", ".", text) for text in texts)
+        several = sum(len(list(islice(split_sentences(text, cased=cased), 2))) > 1 for text in joined)
         in_passages = several >= LEAST_SHARE_OF_PASSAGES * len(texts)
-        return cls(shown(_CUTS), shown(_JOINS), max(map(len, examples)) if in_passages else 0)
+        return cls(shown(_CUTS), shown(_JOINS), max(map(len, examples)) if in_passages else 0, cased)
 
     def split(self, text: str) -> Iterator[list[Offsets]]:
         """The examples in a text, each as the offsets of its words."""
         cuts, joins = _places(_CUTS, self.cut), _places(_JOINS, self.join)
         passage: list[Offsets] = []
-        for words in split_sentences(text):
+        for words in split_sentences(text, cased=self.cased):
             if self.join:
                 words = _joined(text, words, joins)
             if self.cut:

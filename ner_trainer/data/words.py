@@ -32,14 +32,14 @@ _CLOSERS = frozenset("\"'”’)]»」")
 _OPENS_NO_SENTENCE = frozenset(",;:")
 
 
-def split_sentences(text: str) -> Iterator[list[Offsets]]:
-    """A sentence ends at a blank line, and after final punctuation unless a lower-case word follows."""
+def split_sentences(text: str, *, cased: bool = True) -> Iterator[list[Offsets]]:
+    """A sentence ends at a blank line, and after final punctuation unless, in `cased` text, lower case follows."""
     sentence: list[Offsets] = []
     ended, previous_end = False, 0
     for match in _WORD.finditer(text):
         word, gap = match[0], text[previous_end : match.start()]
         trails = word in _SENTENCE_ENDS or (word in _CLOSERS and not gap)
-        stops = ended and not (trails or word[0].islower() or word in _OPENS_NO_SENTENCE)
+        stops = ended and not (trails or (cased and word[0].islower()) or word in _OPENS_NO_SENTENCE)
         if stops and not gap:  # as in ASP.NET, where the script has spaces
             stops = not text[previous_end - 1 : match.end()].isascii()
         if sentence and (stops or gap.count("\n") > 1):

@@ -67,10 +67,12 @@ def assemble_worker(task: Task, config: TrainConfig, cluster: Cluster, target: T
         config = replace(config, gradient_checkpointing=True)
     forecast, recompute = cluster.together(lambda: _forecast(task, config, target))
     model = cluster.local_main_first(lambda: build_trainable(task, config))
-    if recompute:
-        enable_gradient_checkpointing(model)
     tune_model(model, cluster.device.type)
     layout = _checked_layout(task, config, model, cluster)
+    if layout != choose_layout(config, task, cluster.device.type):  # padded rows are heavier
+        forecast, recompute = cluster.together(lambda: _forecast(task, replace(config, packing=False), target))
+    if recompute:
+        enable_gradient_checkpointing(model)
     with own_accelerator(cluster, target.precision) as accelerator:
         try:
             replica = _replica_class(target.sharding)(model, config, cluster, accelerator)

@@ -47,7 +47,7 @@ class CoupledWorker(Worker):
 
     def _attempt_coupled(self, batch: Sequence[int], step: int, divisor: float) -> float | MicroBatch:
         """The loss, or the micro-batch that did not fit. Every rank gathers exactly once, whatever happens to it."""
-        turns, gathered = self.turns(batch, self.examples.sizes, self.layout), False
+        turns, gathering, gathered = self.turns(batch, self.examples.sizes, self.layout), False, False
         try:
             embedded: Embedded = []
             for number, (micro_batch, counts) in enumerate(turns):
@@ -55,8 +55,9 @@ class CoupledWorker(Worker):
                 output = self._embed(micro_batch, step, number, tracked=number == len(turns) - 1)
                 if counts:
                     embedded.append((micro_batch.examples, output.detach().cpu()))
-            gathered = True
+            gathering = True
             parts = self.cluster.gather(cast(Embedded | None, embedded))
+            gathering, gathered = False, True
             if None in parts or not turns:
                 return 0.0
             places = {example: place for place, example in enumerate(batch)}
@@ -71,8 +72,8 @@ class CoupledWorker(Worker):
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            if self.replica.lockstep:
-                raise self.fatal(micro_batch) from error
+            if self.replica.lockstep or gathering:
+                raise self.fatal(turns[-1].micro_batch if turns else MicroBatch([], 0)) from error
         if not gathered:
             self.cluster.gather(None)
         return micro_batch

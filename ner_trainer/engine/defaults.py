@@ -28,7 +28,9 @@ def with_defaults(config: TrainConfig, task: Workload, world_size: int) -> Train
 
 def _learning_rate(task: Workload, lora: bool) -> float:
     with quiet_transformers(), torch.device("meta"), torch.random.fork_rng([]):
-        layers = layers_of(task.build_model(pretrained=False))
+        model = task.build_model(pretrained=False)
+    layers = layers_of(model) or [model]
     size = sum(parameter.numel() for layer in layers for parameter in layer.parameters())
+    size *= max(1, getattr(model.config, "num_hidden_layers", 1) // len(layers))  # ALBERT runs one layer many times
     rate = next(rate for limit, rate in LEARNING_RATES.items() if size < limit)
     return round(rate * (LORA_FACTOR if lora else 1), 10)

@@ -13,7 +13,8 @@ from ner_trainer.console import log
 from ner_trainer.engine.adapters import build_trainable, merge_adapters, trainable_parameters
 from ner_trainer.engine.card import model_card
 from ner_trainer.engine.checkpoints import Checkpoint, list_checkpoints
-from ner_trainer.engine.output import Identity, OutputFolder
+from ner_trainer.engine.identity import Identity
+from ner_trainer.engine.output import OutputFolder
 from ner_trainer.engine.pretrained import quiet_transformers
 from ner_trainer.engine.replica import WEIGHT
 from ner_trainer.engine.state import RunState

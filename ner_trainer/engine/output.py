@@ -1,51 +1,21 @@
 """The output folder: whose run it holds, and whether this one may go on in it. Only rank 0 looks."""
 
-import hashlib
+import os
 import shutil
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ner_trainer.config import TrainConfig, global_batch_size, options_in
+from ner_trainer.config import TrainConfig
 from ner_trainer.engine.checkpoints import FORMAT_VERSION, check_format_version, list_checkpoints
-from ner_trainer.engine.defaults import DERIVED, with_defaults
+from ner_trainer.engine.identity import BATCH_FACTORS, Identity, differences, going_on_from
 from ner_trainer.engine.storage import json_bytes, read_json, replace_files, writing_to
-from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError
 
-# What makes a run the same run: its training options, and hashes of its data and its starting model.
-Identity = dict[str, Any]
-
-BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
-PATH_OPTIONS = ("train_file", "validation_file", "test_file", "model_name_or_path")
-SAMPLED_BYTES = 2**20
-
-
-def identify(config: TrainConfig, task: Task, world_size: int) -> Identity:
-    return {
-        **options_in(with_defaults(config, task, world_size), "training"),
-        "derived": [name for name in DERIVED if getattr(config, name) is None],
-        "batch_size": global_batch_size(config, world_size),
-        "max_length": task.max_length,
-        "model_name_or_path": _identify_model(str(config.model_name_or_path)),
-        "data": {split: examples.content_hash for split, examples in task.splits.items()},
-    }
-
-
-def _identify_model(name: str) -> str:
-    """A folder is known by its content, since a mount's path changes between attempts."""
-    if not Path(name).is_dir():
-        return name
-    digest = hashlib.sha256()
-    for path in sorted(Path(name).iterdir()):
-        if path.name in ("config.json", "tokenizer.json") or path.suffix in (".safetensors", ".bin"):
-            with path.open("rb") as file:
-                file.seek(max(0, path.stat().st_size - SAMPLED_BYTES))
-                digest.update(file.read())
-    return f"a folder with hash {digest.hexdigest()[:16]}"
+PATH_OPTIONS = ("train_file", "validation_file", "test_file", "dataset_name", "label_names", "model_name_or_path")
 
 
 class OutputFolder:
@@ -64,14 +34,9 @@ class OutputFolder:
             self._refuse_deleting_inputs()
             return identity
         for place, earlier in self._earlier_runs():
-            if any(identity[name] for name in BATCH_FACTORS) and all(identity[n] == earlier[n] for n in BATCH_FACTORS):
-                identity = {**identity, "batch_size": earlier["batch_size"]}  # multiplied once, at the first start
-            # Defaults are derived once as well: they follow from the batch size, and a later release may have others.
-            identity = identity | {
-                name: earlier[name] for name in identity["derived"] if name in earlier.get("derived", ())
-            }
-            if differences := _differences(earlier, identity):
-                raise self._refusal(f"{place} holds another run: {'; '.join(differences)}")
+            identity = going_on_from(earlier, identity)
+            if found := differences(earlier, identity):
+                raise self._refusal(f"{place} holds another run: {'; '.join(found)}")
         strangers = list(filter(_has_content, (self.model, self.metrics, self.options, self.record, self.report)))
         # A record that is there but unreadable is ours, torn by a kill.
         record = read_json(self.record)
@@ -120,10 +85,11 @@ class OutputFolder:
         return runs + [(self.checkpoints, state["identity"]) for state in whole[:1]]
 
     def _options_yaml(self, identity: Identity) -> bytes:
-        factors: dict[str, Any] = dict.fromkeys(BATCH_FACTORS)
-        options = asdict(replace(self.config, batch_size=identity["batch_size"], overwrite_output_dir=False, **factors))
+        # With this run's checkpoint_dir, a repeat would resume it.
+        options: dict[str, Any] = asdict(self.config) | dict.fromkeys([*BATCH_FACTORS, "checkpoint_dir"])
+        options |= {"batch_size": identity["batch_size"], "overwrite_output_dir": False}
         for name in PATH_OPTIONS:
-            if options[name] and Path(options[name]).exists():
+            if options[name] and (name.endswith("_file") or os.path.exists(options[name])):  # noqa: PTH110 (too long is False)
                 options[name] = str(Path(options[name]).absolute())
         header = "# Repeat this run with: ner-trainer train --config config.yaml --output_dir ANOTHER_FOLDER\n"
         return (header + yaml.safe_dump(options, sort_keys=False, allow_unicode=True)).encode()
@@ -140,15 +106,3 @@ class OutputFolder:
 
 def _has_content(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
-
-
-def _differences(earlier: Identity, now: Identity) -> list[str]:
-    """An option that the earlier release did not have cannot differ."""
-    data = earlier.get("data", {})
-    found = [
-        f"its {split} data differs" for split in {**data, **now["data"]} if data.get(split) != now["data"].get(split)
-    ]
-    for name in now:
-        if name not in ("data", "derived", *BATCH_FACTORS) and earlier.get(name, now[name]) != now[name]:
-            found.append(f"its --{name} is {earlier[name]}, not {now[name]}")
-    return found

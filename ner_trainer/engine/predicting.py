@@ -10,7 +10,7 @@ from ner_trainer.console import EVERY_RANK, log
 from ner_trainer.engine.batching import Layout, MicroBatch, Sizes
 from ner_trainer.engine.budget import TokenBudget
 from ner_trainer.engine.memory import is_out_of_memory, release_memory
-from ner_trainer.errors import InputError, TrainingError
+from ner_trainer.errors import TrainingError
 
 
 @torch.no_grad()
@@ -42,10 +42,3 @@ def predict_examples(
         log.warning(f"Out of memory while predicting; going on with {budget.max_tokens} tokens.", extra=EVERY_RANK)
         pending = deque(Layout().cut([i for i in indices if i not in predictions], sizes, budget.max_tokens))
     return predictions
-
-
-def choose_device(asked: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=asked or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError):  # torch asserts when it was built without CUDA
-        raise InputError(f"There is no device {asked} here. Use cpu, or cuda where there is a GPU.") from None

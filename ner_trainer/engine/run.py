@@ -12,11 +12,12 @@ from ner_trainer.engine.assembly import assemble_worker
 from ner_trainer.engine.batching import GlobalBatches
 from ner_trainer.engine.cluster import Cluster
 from ner_trainer.engine.forecast import Target
+from ner_trainer.engine.identity import Identity, identify
 from ner_trainer.engine.keeper import Keeper
 from ner_trainer.engine.loop import Loop
 from ner_trainer.engine.memory import peak_memory, peak_memory_kind, release_memory, reset_peak_memory
 from ner_trainer.engine.outcome import Evaluation, Outcome
-from ner_trainer.engine.output import Identity, OutputFolder, identify
+from ner_trainer.engine.output import OutputFolder
 from ner_trainer.engine.state import shown
 from ner_trainer.engine.task import Task
 from ner_trainer.engine.tracking import choose_trackers, tracking
@@ -33,6 +34,11 @@ def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target, repor
     if any(other != own_identity for other in cluster.gather(own_identity)):
         raise InputError("The ranks have different data, models or options. Give every node the same ones.")
     identity = cluster.on_main(lambda: OutputFolder(config).admit(own_identity))
+    if task.coupling and min(identity["batch_size"], len(task.splits["train"].sizes)) == 1:
+        raise InputError(
+            "This loss compares each example with the others of its batch, and here it would be alone. "
+            "Use more examples and a larger --batch_size."
+        )
     config = replace(config, **{name: identity[name] for name in identity["derived"]})
     output = OutputFolder(config)
     if metrics := cluster.on_main(output.finished_metrics):

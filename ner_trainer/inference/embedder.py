@@ -1,22 +1,23 @@
 """A model of sentence pairs on one device: one that was trained here, or one from sentence-transformers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from datasets import Dataset
 from transformers import PreTrainedModel
 
-from ner_trainer.engine.batching import MicroBatch, Sizes
+from ner_trainer.data.corpus import ROWS_AT_ONCE
+from ner_trainer.engine.batching import Layout, MicroBatch
 from ner_trainer.engine.budget import TokenBudget
-from ner_trainer.engine.forecast import MOST_TOKENS
-from ner_trainer.engine.precision import autocast, choose_precision, native_precision
-from ner_trainer.engine.predicting import choose_device, predict_examples
+from ner_trainer.engine.predicting import predict_examples
 from ner_trainer.engine.pretrained import load_config
 from ner_trainer.engine.task import Inputs, Scores
+from ner_trainer.inference.torch_runtime import TorchRuntime
 from ner_trainer.tasks.ner.head import labels_of
-from ner_trainer.tasks.pairs.examples import PairExamples
-from ner_trainer.tasks.pairs.model import Embeddings, build_encoder, collate_texts, embed_pairs, embed_texts
+from ner_trainer.tasks.pairs.examples import SIDES, PairExamples
+from ner_trainer.tasks.pairs.model import Embeddings, build_encoder, collate_texts, embed_texts
 from ner_trainer.tasks.pairs.pipeline import has_pipeline
 from ner_trainer.tasks.pairs.texts import TextEncoder
 from ner_trainer.tasks.settings import saved_settings
@@ -32,48 +33,41 @@ class Embedder:
         self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
     ) -> None:
         config = load_config(name)
-        self.encoder, self.device = TextEncoder(name, config, max_length), choose_device(device)
-        on_gpu = self.device.type == "cuda"
-        self.precision = choose_precision(mixed_precision, native_precision(self.device), on_gpu=on_gpu)
-        self.budget = TokenBudget(MOST_TOKENS["cuda" if on_gpu else "cpu"])
-        self.model = build_encoder(name, config).eval()
-        torch.nn.Module.to(self.model, self.device)
+        self.encoder = TextEncoder(name, config, max_length)
+        self.runtime = TorchRuntime(partial(build_encoder, name, config), _embeddings, device, mixed_precision)
+        self.budget = TokenBudget(self.runtime.max_tokens)
         self.texts_cut = 0
 
     def embed(self, texts: Sequence[str]) -> Embeddings:
         ids, cut = self.encoder(texts)
         self.texts_cut += sum(cut)
 
-        def collate(micro_batch: MicroBatch) -> Inputs:
+        def predict(micro_batch: MicroBatch) -> list[Embeddings]:
             chosen = [ids[index] for index in micro_batch.examples]
-            return collate_texts(chosen, micro_batch.layout, self.encoder.pipeline.pooling, self.encoder.pad_id)
+            return self.runtime(collate_texts(chosen, Layout(), self.encoder.pipeline.pooling, self.encoder.pad_id))
 
-        found = np.stack(self._run(embed_texts, collate, np.array(list(map(len, ids)))))
-        return _of_length_one(found) if self.encoder.pipeline.normalize else found
+        found = predict_examples(
+            predict, range(len(ids)), np.array(list(map(len, ids))), self.budget, self.runtime.device
+        )
+        embeddings = np.stack([found[index] for index in range(len(ids))])
+        return _of_length_one(embeddings) if self.encoder.pipeline.normalize else embeddings
 
     def cosines(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
-        embeddings = _of_length_one(self.embed([text for pair in pairs for text in pair]))
-        cosines: list[float] = (embeddings[::2] * embeddings[1::2]).sum(-1).tolist()
+        cosines: list[float] = self._embed_pairs(pairs).prod(1).sum(-1).tolist()
         return cosines
 
     def evaluate(self, corpus: Dataset) -> Scores:
         examples = PairExamples("evaluation", corpus, self.encoder)
         examples.warn_of_cut_texts()
-        return examples.score(self._run(embed_pairs, examples.collate, examples.sizes))
+        batches = (list(zip(*map(batch.get, SIDES), strict=True)) for batch in corpus.iter(ROWS_AT_ONCE))
+        return examples.score([pair for batch in batches for pair in self._embed_pairs(batch)])
 
-    def _run(
-        self,
-        embed: Callable[[PreTrainedModel, Inputs], torch.Tensor],
-        collate: Callable[[MicroBatch], Inputs],
-        sizes: Sizes,
-    ) -> list[Embeddings]:
-        def predict(micro_batch: MicroBatch) -> list[Embeddings]:
-            inputs = {name: tensor.to(self.device) for name, tensor in collate(micro_batch).items()}
-            with autocast(self.device, self.precision):
-                return list(embed(self.model, inputs).cpu().numpy())
+    def _embed_pairs(self, pairs: Sequence[tuple[str, str]]) -> Embeddings:
+        return _of_length_one(self.embed([text for pair in pairs for text in pair])).reshape(len(pairs), 2, -1)
 
-        found = predict_examples(predict, range(len(sizes)), sizes, self.budget, self.device)
-        return [found[index] for index in range(len(sizes))]
+
+def _embeddings(model: PreTrainedModel, inputs: Inputs) -> list[Embeddings]:
+    return list(embed_texts(model, inputs).cpu().numpy())
 
 
 def _of_length_one(embeddings: Embeddings) -> Embeddings:

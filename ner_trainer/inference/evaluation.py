@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ner_trainer.config import TrainConfig
+from ner_trainer.config import TrainConfig, inference_options
 from ner_trainer.data.corpus import load_corpus
 from ner_trainer.data.sentence import ReadOptions
 from ner_trainer.engine.task import Scores
@@ -16,13 +16,13 @@ from ner_trainer.inference.report.training_data import training_data
 def evaluate_entities(model: str, file: str, config: TrainConfig, *, analysed: bool) -> tuple[Scores, Analysis | None]:
     corpus = load_corpus(file, ReadOptions.of(config))
     training = training_data(model, config) if analysed else None
-    predictor = Predictor(model, "cpu" if config.use_cpu else None, config.max_length, config.mixed_precision)
+    predictor = Predictor(model, **inference_options(config))
+    if not analysed:
+        return predictor.evaluate(corpus), None
     examples, predictions = predictor.predict(corpus)
-    return examples.score(predictions), analyse_examples(examples, predictions, training) if analysed else None
+    return examples.score(predictions), analyse_examples(examples, predictions, training)
 
 
 def evaluate_pairs(model: str, file: str, config: TrainConfig) -> Scores:
     corpus = load_corpus(file, ReadOptions.of(replace(config, task="pairs")))
-    return Embedder(model, "cpu" if config.use_cpu else None, config.max_length, config.mixed_precision).evaluate(
-        corpus
-    )
+    return Embedder(model, **inference_options(config)).evaluate(corpus)

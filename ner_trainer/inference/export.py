@@ -27,6 +27,17 @@ from ner_trainer.tasks.settings import FORMAT_VERSION, SETTINGS_KEY
 # The error that is allowed in the labels' scores, as a share of their spread (both are root mean squares).
 TOLERANCE = {"fp32": 1e-3, "int8": 0.25}
 PROBE = "On 3 May , Ada Lovelace of the Royal Society left London for a meeting with Siemens in Berlin ."
+CARD = """# A named-entity model, exported to ONNX ({kind})
+
+```python
+from ner_trainer import Tagger
+
+Tagger.from_pretrained("path/to/this/folder")("Ada Lovelace lived in London.")
+```
+
+`model.onnx` maps `input_ids` and `attention_mask` to `logits`. Read a word's label at its first subword; `config.json`
+names the labels. `SOURCE.md`, if it is here, is the card of the PyTorch model, whose scores are not this export's.
+"""
 
 
 def export(name: str, target: Path, *, int8: bool = False) -> float:
@@ -46,10 +57,11 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
         setattr(config, SETTINGS_KEY, {"format_version": FORMAT_VERSION, **source.settings, EXPORTED_AS: kind})
         config.save_pretrained(draft)
         source.windower.tokenizer.save_pretrained(draft)
+        (draft / "README.md").write_text(CARD.format(kind=kind), encoding="utf-8")
         if (card := Path(name) / "README.md").is_file():
-            shutil.copyfile(card, draft / card.name)
+            shutil.copyfile(card, draft / "SOURCE.md")
 
-        exported = OnnxRuntime(str(draft), config, "cpu", "no")
+        exported = OnnxRuntime(str(draft))
         return max(_checked_error(source.runtime, exported, inputs, kind) for inputs in probes)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig
 
 from ner_trainer.engine.task import Inputs
 from ner_trainer.errors import InputError, first_line, require_extra
@@ -23,7 +22,7 @@ _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 class OnnxRuntime:
     device, max_tokens = torch.device("cpu"), CPU_TOKENS
 
-    def __init__(self, name: str, config: PreTrainedConfig, device: str | None, mixed_precision: str) -> None:
+    def __init__(self, name: str, device: str | None = None, mixed_precision: str = "auto") -> None:
         if device not in (None, "cpu") or mixed_precision not in ("auto", "no"):
             raise InputError(
                 f"{name} is an exported model, which runs on the CPU at the precision that it was exported in. "

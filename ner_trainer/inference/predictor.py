@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 import numpy as np
 from datasets import Dataset
-from transformers import PreTrainedConfig
+from transformers import AutoModelForTokenClassification, PreTrainedConfig
 
 from ner_trainer.data.splitting import SplittingRule
 from ner_trainer.engine.batching import MicroBatch, Sizes
 from ner_trainer.engine.budget import TokenBudget
 from ner_trainer.engine.predicting import predict_examples
-from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer
+from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, load_weights
 from ner_trainer.engine.task import Inputs, Scores
 from ner_trainer.errors import InputError
 from ner_trainer.inference.batches import batches_of
@@ -21,7 +22,7 @@ from ner_trainer.inference.torch_runtime import TorchRuntime
 from ner_trainer.tasks.ner.decoding import Decoder
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.head import labels_of
-from ner_trainer.tasks.ner.model import WordScores, load_ner_config
+from ner_trainer.tasks.ner.model import WordScores, load_ner_config, word_scores
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
 from ner_trainer.tasks.settings import saved_settings
 
@@ -48,8 +49,12 @@ class Predictor:
         tokenizer = load_tokenizer(name)
         max_length = choose_max_length(max_length or self.settings.get("max_length"), config, tokenizer)
         self.windower = Windower(tokenizer, max_length, self.settings.get("context", 0))
-        runtime = OnnxRuntime if EXPORTED_AS in self.settings else TorchRuntime
-        self.runtime = runtime(name, config, device, mixed_precision)
+        load = partial(load_weights, AutoModelForTokenClassification, name, config)
+        self.runtime = (
+            OnnxRuntime(name, device, mixed_precision)
+            if EXPORTED_AS in self.settings
+            else TorchRuntime(load, word_scores, device, mixed_precision)
+        )
         self.budget = TokenBudget(self.runtime.max_tokens)
 
     def score_words(

@@ -25,7 +25,7 @@ def showing_progress(total_lines: int | None) -> Iterator[Callable[[int, int], N
         done += texts
         bar.update(task, completed=line, description=counted(done, "text"))
         if not stderr.is_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            log.info(f"Tagged {counted(done, 'text')}" + (f" ({line / total_lines:.0%})" if total_lines else ""))
+            log.info(f"Done with {counted(done, 'text')}" + (f" ({line / total_lines:.0%})" if total_lines else ""))
             last_line = time.monotonic()
 
     with bar if visible else nullcontext():

@@ -238,6 +238,13 @@ def test_faulty_data_is_refused_with_its_line(generate, tmp_path, capsys, model)
     assert "test.csv, line 2" in capsys.readouterr().err
 
 
+def test_a_script_may_read_its_data_in_its_own_way(generate, tmp_path, capsys):
+    (tmp_path / "mine.py").touch()
+    (tmp_path / "train.csv").write_text("source,target\nGood day to you,Guten Tag\n")
+    assert generate(script=tmp_path / "mine.py", train_file=tmp_path / "train.csv", skip_checks=False).exists()
+    assert "in its own way" in capsys.readouterr().err
+
+
 def test_a_job_that_cannot_fit_is_refused_with_what_would(generate, tmp_path, capsys):
     BertConfig(num_hidden_layers=2).save_pretrained(tmp_path / "wide")
     job = {"vm_size": "Standard_NV48s_v3", "model_name_or_path": tmp_path / "wide", "skip_checks": False}

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from ner_trainer import InputError, TrainConfig
-from ner_trainer.cli import COMMANDS, main
+from ner_trainer.cli import COMMANDS, main, predict
 from ner_trainer.cli.parsing import Parser, config_from
 
 
@@ -55,3 +55,16 @@ def test_every_command_has_help(command, capsys):
 def test_an_unknown_command_lists_the_known_ones(capsys):
     assert main(["trian"]) == 2
     assert "train, evaluate" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line", ["--pretty m f --threshold .5", "m --threshold .5 --pretty f", "m --pretty true f --threshold=.5"]
+)
+def test_flags_stand_anywhere_among_the_arguments(line):
+    predict.add_arguments(parser := Parser())
+    found = parser.parse(line.split())
+    assert (found.model, found.file, found.pretty, found.threshold) == ("m", "f", True, 0.5)
+
+
+def test_a_value_may_start_with_a_minus():
+    assert parse("--task", "pairs", "--score_range", "-5,5").score_range == "-5,5"

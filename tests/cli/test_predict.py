@@ -22,7 +22,7 @@ def predict(trained_model, capfd):
 
 
 def test_output_keeps_order_and_fields_and_reads_back_as_training_data(predict, tmp_path, monkeypatch):
-    monkeypatch.setattr("ner_trainer.cli.predict.CHARACTERS_AT_ONCE", 200)
+    monkeypatch.setattr("ner_trainer.inference.streams.CHARACTERS_AT_ONCE", 200)
     texts = [f"😀 {'So. ' * (number % 5)}\r\n\r\n{TEXT}" for number in range(20)]
     records = [{"id": n, "body": text, "label": "good", "entities": {"urls": []}} for n, text in enumerate(texts)]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -46,7 +46,7 @@ def test_results_come_before_the_input_ends(trained_model, monkeypatch):
             return super().read(len(TEXT) + 1)
 
     written = []
-    monkeypatch.setattr("ner_trainer.cli.predict.CHARACTERS_AT_ONCE", 1)
+    monkeypatch.setattr("ner_trainer.inference.streams.CHARACTERS_AT_ONCE", 1)
     monkeypatch.setattr("sys.stdin", Pipe(f"{TEXT}\n" * 3))
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO()))
     assert main(["predict", str(trained_model)]) == 0
@@ -80,3 +80,10 @@ def test_pretty_marks_entities_and_disarms_terminal_codes(predict):
 def test_bad_input_is_refused_before_the_model_loads(arguments, message, capsys):
     assert main(["predict", "./no-model", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("old", [{"tokens": ["Mara"], "ner_tags": ["B-OLD"]}, {"label": [[0, 4, "OLD"]]}])
+def test_the_inputs_own_labels_do_not_hide_the_predictions(predict, tmp_path, old):
+    (tmp_path / "in.jsonl").write_text(json.dumps({**old, "text": TEXT}))
+    (tmp_path / "out.jsonl").write_text(predict(tmp_path / "in.jsonl"))
+    assert [span.type for span in to_spans(read_corpus(tmp_path / "out.jsonl")[0]["ner_tags"])] == ["PER", "LOC"]

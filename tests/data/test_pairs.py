@@ -196,7 +196,7 @@ def test_swapped_duplicates_are_held_out_together():
 def test_texts_to_predict_ignore_scores_and_stop_at_a_fault(tmp_path):
     (tmp_path / "a.csv").write_text(filled("a,b,label\n$A,$B,entailment\n$C,$D,\n$A\n$B,$C,neutral\n"))
     stream = read_text_pairs(tmp_path / "a.csv", ReadOptions())
-    assert [next(stream), next(stream)] == UNSCORED
+    assert [next(stream)[:2], next(stream)[:2]] == UNSCORED
     with pytest.raises(InputError, match="line 4"):
         next(stream)
 

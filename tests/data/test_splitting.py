@@ -34,6 +34,11 @@ def test_sentences_stay_together_where_the_examples_held_several():
     assert split(rule, "One. Two. Three four. Five.") == ["One . Two .", "Three four . Five ."]
 
 
+@pytest.mark.parametrize(("example", "count"), [("ada left .", 2), ("Ada left .", 1)])
+def test_a_corpus_in_lower_case_lets_sentences_start_so(example, count):
+    assert len(split(SplittingRule.of([example.split()]), "ada left. bob came.")) == count
+
+
 def test_joining_leaves_text_without_spaces_in_characters():
     assert split(SplittingRule(join=["punctuation"]), "我在Oslo, 北京。") == ["我 在 Oslo, 北 京 。"]
 

@@ -8,6 +8,7 @@ import torch
 from ner_trainer import InputError, Tagger
 from ner_trainer.engine.launch import REQUIRE_GPU
 from tests.support.faults import before_each_step, signal_at_step
+from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
 from tests.support.ranks import outcomes_on, own_rank, torch_variables, train_on, train_with
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance, reference_weights
@@ -35,6 +36,15 @@ def test_mixed_precision_learns_and_tags(options, precision):
     result = train_on(1, options | {"mixed_precision": precision})
     assert result.metrics["test"]["f1"] > 0.8
     assert Tagger.from_pretrained(result.model_dir)("Mara Quillon flew to Eldermouth for the talks.")
+
+
+@pytest.mark.parametrize("scored", [True, False])
+def test_pairs_match_an_independent_loop_too(options, tiny_model, tmp_path, scored):
+    pairs = sample_pairs(33, scored)
+    options |= PLAIN_SGD | {"task": "pairs", "learning_rate": 0.05 if scored else 0.005, "max_tokens": 256}
+    options |= {"train_file": write_pairs(tmp_path / "pairs.csv", pairs), "model_name_or_path": tiny_model(head=False)}
+    expected = reference_pair_weights(options, pairs)
+    assert_same_training(train_on(1, options).model_dir, expected, options["model_name_or_path"])
 
 
 def cap_memory_after_the_first_step():

@@ -2,8 +2,10 @@ import shutil
 
 import pytest
 
-from ner_trainer import InputError
+from ner_trainer import InputError, read_corpus, train
+from ner_trainer.data.corpus import content_hash
 from ner_trainer.errors import TrainingError
+from ner_trainer.provisional import parse_options
 from tests.support.ranks import train_on
 from tests.support.sample import SAMPLE
 from tests.support.weights import PLAIN_SGD, distance
@@ -64,3 +66,21 @@ def test_a_run_that_saved_nothing_does_not_block_its_folder(options):
 def test_a_folder_that_cannot_be_made_is_refused(options):
     with pytest.raises(InputError, match="another --output_dir"):
         train_on(1, options | {"output_dir": options["train_file"] / "out"})
+
+
+def test_the_saved_options_repeat_the_run_from_any_folder(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(options["train_file"].parent)
+    first = train_on(1, options | {"train_file": "trai*.csv", "checkpoint_dir": tmp_path / "mount"})
+    monkeypatch.chdir(tmp_path)
+    again = train(parse_options(["--config", "out/config.yaml", "--output_dir", "again"]))
+    assert again.metrics["train"]["resumed_from_step"] == 0
+    assert distance(first.model_dir, again.model_dir) == 0
+
+
+def test_the_card_has_the_data_the_labels_the_settings_and_the_scores(options):
+    result = train_on(1, options | {"test_file": SAMPLE / "test.csv"})
+    card = (result.model_dir / "README.md").read_text()
+    assert f"| train | `train.csv` | 33 | {content_hash(read_corpus(options['train_file']))} |" in card
+    assert all(part in card for part in ("`B-PER`", "| learning_rate | `0.01` |", "Tagger.from_pretrained"))
+    assert f"{result.metrics['test']['f1']:.4f} | {result.metrics['test']['support']} |" in card
+    assert str(options["train_file"].parent) not in card

@@ -8,7 +8,6 @@ from ner_trainer.engine.packing import lay_out, run_model
 from ner_trainer.engine.tuning import attention, tune_model
 from ner_trainer.engine.tuning.dropout import cpu_dropout
 from tests.support.models import FAMILIES
-from tests.support.ranks import train_with
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.1, 0.5])
@@ -24,7 +23,7 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
 
 
 @pytest.mark.parametrize("rows", [[[range(5, 45), range(9, 12)]], [[range(5, 48)], [range(9, 12)]], [[range(5, 48)]]])
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"deberta-v2"}))
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"deberta-v2", "t5"}))  # these keep their own
 def test_attention_is_torchs_for_packed_padded_and_unmasked_rows(tiny_model, monkeypatch, family, rows):
     model = AutoModelForTokenClassification.from_pretrained(tiny_model(family)).eval()
     inputs = lay_out(rows, 43, model.config.pad_token_id or 0)
@@ -37,7 +36,8 @@ def test_attention_is_torchs_for_packed_padded_and_unmasked_rows(tiny_model, mon
     torch.testing.assert_close(run_model(model, inputs)[real], expected[real], atol=1e-5, rtol=1e-4)
 
 
-def test_the_saved_model_is_plain(options):
-    folder = train_with(options | {"dropout": 0.1}).model_dir
-    assert attention.NAME not in (folder / "config.json").read_text()
-    assert AutoModelForTokenClassification.from_pretrained(folder).config._attn_implementation == "sdpa"
+def test_other_models_are_left_alone(tiny_model):
+    tuned, other = (AutoModelForTokenClassification.from_pretrained(tiny_model()) for _ in range(2))
+    tune_model(tuned, "cpu")
+    assert [model.config._attn_implementation for model in (tuned, other)] == [attention.NAME, "sdpa"]
+    assert [type(model.dropout) is torch.nn.Dropout for model in (tuned, other)] == [False, True]

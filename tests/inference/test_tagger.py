@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
 from ner_trainer.inference.predictor import Predictor
@@ -98,3 +99,12 @@ def test_half_precision_stays_near_full(tiny_model, family, precision):
 def test_a_model_from_the_hub_tags():
     found = Tagger.from_pretrained("dslim/bert-base-NER")("Ada Lovelace lived in London.")
     assert [(entity["text"], entity["label"]) for entity in found] == [("Ada Lovelace", "PER"), ("London", "LOC")]
+
+
+def test_an_overflow_is_an_error_and_not_an_empty_result(trained_model, tmp_path):
+    weights = load_file(file := shutil.copytree(trained_model, tmp_path / "loud") / "model.safetensors")
+    weights["bert.encoder.layer.0.intermediate.dense.weight"] *= 1e7
+    save_file(weights, file, {"format": "pt"})
+    assert isinstance(Tagger.from_pretrained(file.parent, mixed_precision="no")(TEXT), list)
+    with pytest.raises(InputError, match="--mixed_precision no"):
+        Tagger.from_pretrained(file.parent, mixed_precision="fp16")(TEXT)

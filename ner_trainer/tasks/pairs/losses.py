@@ -28,10 +28,12 @@ class InBatchNegatives:
         self.text_ids, self.temperature = text_ids, temperature
 
     def losses(self, batch: Sequence[int], embeddings: Tensor) -> Iterator[Tensor]:
-        first, second = torch.from_numpy(self.text_ids[list(batch)]).to(embeddings.device).unbind(1)
+        ids = torch.from_numpy(self.text_ids[list(batch)]).unique(return_inverse=True)[1]
+        first, second = ids.to(embeddings.device).unbind(1)
+        first_code = first * ids.numel()  # plus a second text's number, it names a pair
         for own in torch.arange(len(batch), device=embeddings.device).split(ANCHORS_AT_ONCE):
-            # No negative: a copy of either of this pair's texts, or another partner of the same first text.
-            related = (second == second[own, None]) | (second == first[own, None]) | (first == first[own, None])
+            # No negative: a copy of the first text, or of any partner that it has in this batch.
+            related = (second == first[own, None]) | torch.isin(first_code[own, None] + second, first_code + second)
             related.scatter_(1, own[:, None], False)
             logits = embeddings[own, 0] @ embeddings[:, 1].T / self.temperature
             yield torch.nn.functional.cross_entropy(logits.masked_fill(related, -torch.inf), own, reduction="sum")

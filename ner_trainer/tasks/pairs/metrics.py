@@ -1,5 +1,8 @@
 """Correlation with the gold scores, or retrieval where there are none. A score that is undefined is None."""
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse, stats
@@ -9,6 +12,7 @@ from ner_trainer.engine.task import Scores
 from ner_trainer.tasks.pairs.model import Embeddings
 
 COSINES_AT_ONCE = 2**22
+PAIRS_RANKED_TOGETHER = 10_000  # the time grows with the square, and the other ranks are waiting
 ROUNDING = 1e-6
 
 
@@ -26,22 +30,28 @@ def correlations(name: str, embeddings: Embeddings, gold: NDArray[np.float64]) -
 
 
 def retrieval(name: str, embeddings: Embeddings, text_ids: NDArray[np.int64]) -> Scores:
+    count = len(text_ids)
+    if len(np.unique(text_ids[:, 1])) < 2:
+        cause = "it has one second text, so there is nothing to rank"
+    elif not np.isfinite(embeddings).all():
+        cause = "the model gives NaN"
+    else:
+        groups = np.array_split(np.arange(count), math.ceil(count / PAIRS_RANKED_TOGETHER))
+        ranks = np.concatenate([part for rows in groups for part in _ranks(embeddings[rows], text_ids[rows])])
+        return {"recall_at_1": float((ranks == 1).mean()), "mrr": float((1 / ranks).mean()), "support": count}
+    log.warning(f"Recall and MRR are undefined on the {name} data, since {cause}.")
+    return {"recall_at_1": None, "mrr": None, "support": count}
+
+
+def _ranks(embeddings: Embeddings, text_ids: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
     """Each first text ranks the distinct second texts. Any of its partners is right, and a tie counts against it."""
     count = len(text_ids)
     candidate_ids, first_copies, candidate_of = np.unique(text_ids[:, 1], return_index=True, return_inverse=True)
-    if len(candidate_ids) < 2 or not np.isfinite(embeddings).all():
-        cause = (
-            "it has one second text, so there is nothing to rank" if len(candidate_ids) < 2 else "the model gives NaN"
-        )
-        log.warning(f"Recall and MRR are undefined on the {name} data, since {cause}.")
-        return {"recall_at_1": None, "mrr": None, "support": count}
     query_of = np.unique(text_ids[:, 0], return_inverse=True)[1]
     partners = sparse.csr_array((np.ones(count, dtype=bool), (query_of, candidate_of)))
-    candidates, ranks = embeddings[first_copies, 1], []
+    candidates = embeddings[first_copies, 1]
     for rows in np.array_split(np.arange(count), 1 + count * len(candidates) // COSINES_AT_ONCE):
         cosines, right = embeddings[rows, 0] @ candidates.T, partners[query_of[rows]].toarray()
         best = np.where(right, cosines, -np.inf).max(1, keepdims=True)
         wrong = ~right & (candidate_ids != text_ids[rows, :1])  # a text does not compete with its own partners
-        ranks.append(1 + (wrong & (cosines >= best - ROUNDING)).sum(1))
-    rank = np.concatenate(ranks)
-    return {"recall_at_1": float((rank == 1).mean()), "mrr": float((1 / rank).mean()), "support": count}
+        yield 1 + (wrong & (cosines >= best - ROUNDING)).sum(1)

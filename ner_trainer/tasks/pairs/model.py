@@ -16,6 +16,7 @@ from ner_trainer.engine.batching import Layout, MicroBatch
 from ner_trainer.engine.packing import lay_out, run_model
 from ner_trainer.engine.pretrained import load_weights
 from ner_trainer.engine.task import Inputs
+from ner_trainer.errors import InputError
 
 Embeddings = NDArray[np.float32]
 POOLED = {"mean": slice(None), "first": slice(1), "last": slice(-1, None)}
@@ -23,6 +24,11 @@ POOLED = {"mean": slice(None), "first": slice(1), "last": slice(-1, None)}
 
 def build_encoder(name: str, config: PreTrainedConfig, *, pretrained: bool = True) -> PreTrainedModel:
     auto_class: Any = AutoModelForTextEncoding if config.is_encoder_decoder or "t5" in config.model_type else AutoModel
+    if type(config) not in auto_class._model_mapping:
+        raise InputError(
+            f"transformers has no text encoder for {config.model_type} models. "
+            "Choose another, such as sentence-transformers/all-MiniLM-L6-v2."
+        )
     config = copy.deepcopy(config)
     model: PreTrainedModel = (
         load_weights(auto_class, name, config) if pretrained else auto_class.from_config(config, dtype=torch.float32)

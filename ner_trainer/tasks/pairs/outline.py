@@ -14,6 +14,7 @@ from ner_trainer.tasks.estimates import EXAMPLES, SUBWORDS_PER_WORD, has_tokeniz
 from ner_trainer.tasks.pairs.examples import SIDES
 from ner_trainer.tasks.pairs.losses import cosine_regression
 from ner_trainer.tasks.pairs.model import build_encoder, collate_texts
+from ner_trainer.tasks.pairs.pipeline import load_pipeline
 from ner_trainer.tasks.pairs.task import PairsTask
 
 
@@ -23,10 +24,11 @@ class PairsOutline(Workload):
 
     def __init__(self, config: TrainConfig, lengths: Sizes | None) -> None:
         """`lengths` is from `measure_lengths`. Without it, every text is taken to be of full length."""
-        self.model_config = load_config(str(config.model_name_or_path))
+        self.model_config = load_config(name := str(config.model_name_or_path))
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
-        self.max_length = choose_max_length(config.max_length, self.model_config, None)
+        asked = config.max_length or load_pipeline(name, self.model_config, config.pooling).max_length
+        self.max_length = choose_max_length(asked, self.model_config, None)
         self.lengths = np.full((EXAMPLES, 2), self.max_length) if lengths is None else lengths.clip(1, self.max_length)
         self.sizes = self.lengths.sum(1)
         self.splits = {"train": self}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig
 
@@ -52,6 +52,8 @@ def has_pipeline(name: str) -> bool:
 def load_pipeline(name: str, config: PreTrainedConfig, pooling: Pooling | None = None) -> Pipeline:
     """The model's own, if it has one. `pooling` overrules it, and then drops the steps that cannot be trained here."""
     if (modules := _read(name, "modules.json")) is None:
+        if not pooling and not Path(name).is_dir() and try_to_load_from_cache(name, "modules.json") is None:
+            log.warning(f"The hub could not be asked whether {name} has a pooling of its own. If so, pass --pooling.")
         is_decoder = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) not in MODEL_FOR_MASKED_LM_MAPPING
         if is_decoder and pooling == "first":
             raise InputError(f"The first subword of a {config.model_type} model sees no other. Pass --pooling last.")

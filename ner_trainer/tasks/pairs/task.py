@@ -84,10 +84,5 @@ class PairsTask(Task):
             raise InputError(
                 "--score_range is given, but the training data has no scores. Check it, or drop the option."
             )
-        if self.config.batch_size == 1 or len(training.sizes) == 1:
-            raise InputError(
-                "Without scores, a pair's negatives are the other pairs of its batch, and here it would be alone. "
-                "Use more pairs and a larger --batch_size, or add a score column."
-            )
         self.coupling = InBatchNegatives(training.text_ids, self.config.temperature)
         log.info(f"Loss: contrastive, {pooling}. The data has no scores, so the rest of a batch gives the negatives.")

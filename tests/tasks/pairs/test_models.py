@@ -1,15 +1,19 @@
 """What is saved is what sentence-transformers loads, and what it saved is respected."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from transformers import BartConfig
 
 from ner_trainer import InputError, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.inference.embedder import Embedder
+from ner_trainer.tasks.pairs.model import build_encoder
+from ner_trainer.tasks.pairs.pipeline import Pipeline
 from tests.support.commands import flags
 from tests.support.models import FAMILIES, download
 from tests.support.pairs import sample_pairs, write_pairs
@@ -75,9 +79,25 @@ def test_scores_on_any_scale_train_the_same_model(options, tmp_path, caplog):
     assert distance(to_five.model_dir, stated.model_dir) < 1e-5
 
 
-def test_a_batch_without_negatives_is_refused(options):
+@pytest.mark.parametrize("change", [{"batch_size": 1}, {"batch_size": None, "per_device_train_batch_size": 1}])
+def test_a_batch_without_negatives_is_refused(options, change):
     with pytest.raises(InputError, match="larger --batch_size"):
-        train_with(options | {"batch_size": 1})
+        train_with(options | change)
+
+
+def test_a_model_without_a_text_encoder_is_refused():
+    with pytest.raises(InputError, match="no text encoder for bart"):
+        build_encoder("", BartConfig(), pretrained=False)
+
+
+def test_a_plan_is_for_the_models_own_length(options, tmp_path, capsys):
+    def activations(max_length):
+        Pipeline("mean", max_length=max_length).save(folder, 32)
+        assert main(["plan", "--task=pairs", f"--model_name_or_path={folder}", "--gpu_memory=16", "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["breakdown"]["activations"]
+
+    folder = shutil.copytree(options["model_name_or_path"], tmp_path / "model")
+    assert activations(256) > 3 * activations(64)
 
 
 @pytest.mark.parametrize(("scored", "score"), [(True, "spearman"), (False, "mrr")])
@@ -90,10 +110,12 @@ def test_the_commands_recognise_a_pairs_model(options, pairs, tmp_path, capsys, 
     model, file, exact = options["output_dir"] / "model", options["train_file"], "--mixed_precision=no"
     scores = json.loads(run("evaluate", model, file, exact, "--json", "--report", tmp_path / "report.html"))
     assert scores == pytest.approx(json.loads((options["output_dir"] / "metrics.json").read_text())["test"], abs=1e-4)
-    assert scores[score] > 0.7
+    untrained = json.loads(run("evaluate", options["model_name_or_path"], file, "--task=pairs", "--json"))
+    assert scores[score] > untrained[score] + 0.03
     assert score in (tmp_path / "report.html").read_text().lower()
     rows = list(map(json.loads, run("predict", model, file, exact).splitlines()))
     assert [[row["sentence1"], row["sentence2"]] for row in rows] == [pair[:2] for pair in pairs]
+    assert [row["line"] for row in rows] == list(range(2, 35))
     first, second = (
         np.array(json.loads(run("predict", model, "--text", text, exact))["embedding"]) for text in pairs[0][:2]
     )

@@ -6,6 +6,7 @@ from ner_trainer.engine.state import RunState
 from ner_trainer.tasks.pairs import losses, metrics
 from tests.support.pairs import sample_pairs, textbook_loss, write_pairs
 from tests.support.ranks import train_with
+from tests.support.weights import distance
 
 
 def at_angles(*pairs):
@@ -59,6 +60,19 @@ def test_duplicate_texts_are_not_each_others_negatives(text_ids):
     assert contrastive_loss([(1, 2), (3, 4)], embeddings) > 0.5
 
 
+def test_a_partner_is_no_negative_in_another_texts_pair():
+    embeddings = torch.tensor(at_angles((0, 20), (0, 15), (90, 15)), requires_grad=True)
+    sum(losses.InBatchNegatives(np.array([(1, 8), (1, 9), (2, 9)]), 0.05).losses(range(3), embeddings)).backward()
+    assert [bool(gradient.any()) for gradient in embeddings.grad[:, 0]] == [False, False, True]
+
+
+def test_many_pairs_are_ranked_in_groups(monkeypatch):
+    embeddings, ids = at_angles((0, 10), (90, 100), (5, 1), (95, 91)), np.arange(8).reshape(4, 2)
+    assert metrics.retrieval("test", embeddings, ids)["recall_at_1"] == 0.5
+    monkeypatch.setattr(metrics, "PAIRS_RANKED_TOGETHER", 3)
+    assert metrics.retrieval("test", embeddings, ids) == {"recall_at_1": 1, "mrr": 1, "support": 4}
+
+
 @pytest.mark.parametrize(("greater_is_better", "best_step"), [(True, 4), (False, 2)])
 def test_an_undefined_score_is_never_the_best(greater_is_better, best_step):
     state = RunState()
@@ -68,10 +82,11 @@ def test_an_undefined_score_is_never_the_best(greater_is_better, best_step):
 
 
 def test_a_run_whose_score_is_never_defined_keeps_its_last_model(options, tmp_path, caplog):
+    last = train_with(options | {"output_dir": tmp_path / "unvalidated"})
     options["validation_file"] = write_pairs(
         tmp_path / "flat.csv", [[*pair, 3] for pair in sample_pairs(4, False, "test")]
     )
     result = train_with(options)
     assert result.metrics["validation"]["spearman"] is None
-    assert (result.model_dir / "model.safetensors").exists()
+    assert distance(result.model_dir, last.model_dir) == 0
     assert "never defined, so the last model is kept" in caplog.text
