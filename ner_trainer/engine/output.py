@@ -1,8 +1,8 @@
 """The output folder: whose run it holds, and whether this one may go on in it. Only rank 0 looks."""
 
-import os
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -89,8 +89,9 @@ class OutputFolder:
         options: dict[str, Any] = asdict(self.config) | dict.fromkeys([*BATCH_FACTORS, "checkpoint_dir"])
         options |= {"batch_size": identity["batch_size"], "overwrite_output_dir": False}
         for name in PATH_OPTIONS:
-            if options[name] and (name.endswith("_file") or os.path.exists(options[name])):  # noqa: PTH110 (too long is False)
-                options[name] = str(Path(options[name]).absolute())
+            with suppress(OSError):  # a list of labels may be too long for a file's name
+                if options[name] and (name.endswith("_file") or Path(options[name]).exists()):
+                    options[name] = str(Path(options[name]).absolute())
         header = "# Repeat this run with: ner-trainer train --config config.yaml --output_dir ANOTHER_FOLDER\n"
         return (header + yaml.safe_dump(options, sort_keys=False, allow_unicode=True)).encode()
 
