@@ -1,0 +1,49 @@
+"""The rate follows the model, and the epochs the data."""
+
+import json
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+from transformers import AlbertConfig, AutoModel, BertConfig
+
+from ner_trainer import TrainConfig
+from ner_trainer.engine.defaults import with_defaults
+from tests.support.faults import signal_at_step
+from tests.support.ranks import outcomes_on, train_on, train_with
+
+MINI = BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
+
+
+def derived(model_config=MINI, examples=10_000, **options):
+    splits = {"train": SimpleNamespace(sizes=range(examples))}
+    task = SimpleNamespace(splits=splits, build_model=lambda pretrained: AutoModel.from_config(model_config))
+    return with_defaults(TrainConfig(**options), task, 1)
+
+
+@pytest.mark.parametrize(
+    ("model_config", "rate"),
+    [(MINI, 3e-4), (BertConfig(), 5e-5), (BertConfig(**LARGE), 2e-5), (AlbertConfig(**LARGE), 2e-5)],
+)
+def test_larger_models_learn_more_slowly(model_config, rate):
+    assert derived(model_config).learning_rate == rate
+    assert derived(model_config, lora_rank=4).learning_rate == pytest.approx(5 * rate)
+
+
+@pytest.mark.parametrize(("examples", "epochs"), [(10_000, 3), (1600, 6), (400, 24), (40, 30)])
+def test_a_small_corpus_gets_more_epochs(examples, epochs):
+    assert derived(examples=examples).num_train_epochs == epochs
+
+
+def test_what_is_stated_stays():
+    found = derived(examples=40, num_train_epochs=1, learning_rate=0.5)
+    assert (found.num_train_epochs, found.learning_rate) == (1, 0.5)
+
+
+def test_a_resume_keeps_what_its_first_start_derived(options, monkeypatch):
+    options |= {"learning_rate": None, "checkpointing_steps": 1}
+    outcomes_on(1, train_with, options, partial(signal_at_step, 2))
+    monkeypatch.setattr("ner_trainer.engine.defaults.LEARNING_RATES", {1e12: 0.5})  # as a later release may
+    assert train_on(1, options).metrics["train"]["resumed_from_step"] == 2
+    assert json.loads((options["output_dir"] / "run.json").read_text())["identity"]["learning_rate"] == 3e-4

@@ -1,0 +1,35 @@
+"""What a release saved opens in every later one. Add a folder to tests/formats for each new version; change none."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from ner_trainer import Tagger
+from ner_trainer.cli import main
+from tests.support.weights import assert_same_training
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("formats").iterdir()), ids=lambda path: path.name)
+def saved(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "saved"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_stopped_run_goes_on_from_its_options_and_its_checkpoint(saved):
+    assert main(["train", "--config", "stopped/config.yaml"]) == 0
+    assert json.loads(Path("stopped/metrics.json").read_text())["train"]["resumed_from_step"] == saved["stopped_at"]
+    assert_same_training("stopped/model", "tagger", load_file("base/model.safetensors"))
+
+
+def test_a_tagger_finds_the_same_entities(saved):
+    found = Tagger.from_pretrained("tagger", mixed_precision="no")(saved["text"])
+    assert found
+    assert found == [pytest.approx(entity, abs=1e-3) for entity in saved["entities"]]
+
+
+def test_a_pairs_model_gives_the_same_embedding(saved, capsys):
+    assert main(["predict", "embedder", "--text", saved["text"], "--mixed_precision", "no"]) == 0
+    assert json.loads(capsys.readouterr().out)["embedding"] == pytest.approx(saved["embedding"], abs=1e-4)
