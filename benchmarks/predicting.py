@@ -17,6 +17,7 @@ import torch
 from harness import run_python, spread
 
 from ner_trainer import Tagger, cli, read_corpus
+from ner_trainer.cli.allocator import keep_freed_memory
 from ner_trainer.engine.precision import DTYPES, native_precision
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -39,6 +40,7 @@ def time_pipeline(options: argparse.Namespace, texts: list[str]) -> dict[str, fl
 
 def time_predict(options: argparse.Namespace, texts: list[str]) -> float:
     """The whole command, from reading the file to writing JSON, with the model loaded beforehand."""
+    keep_freed_memory()  # as the command does before it loads a model
     tagger = Tagger.from_pretrained(options.model, mixed_precision=options.mixed_precision)
     tagger(texts[:WARM_UP_TEXTS])
     with (
