@@ -2,8 +2,10 @@ import shutil
 from functools import partial
 
 import pytest
+import torch
 
 from ner_trainer import InputError, read_corpus
+from ner_trainer.engine.memory import peak_memory
 from ner_trainer.engine.sharding import choose_sharding
 from ner_trainer.inference.predictor import Predictor
 from tests.support.commands import accelerate_launch, flags
@@ -118,15 +120,19 @@ def test_the_real_launcher_chooses_it(options, launcher, sharding):
     assert_same_training(options["output_dir"] / "model", reference_weights(options), options["model_name_or_path"])
 
 
+def peak_of_training(options):
+    assert train_with(options).metrics["train"]["world_size"] == 2
+    return peak_memory(torch.device("cpu"))
+
+
 @pytest.mark.slow
 def test_fsdp_lowers_the_peak_of_a_real_model(options, tmp_path):
     model = download("EleutherAI/gpt-neo-125m")
     options |= {"model_name_or_path": model, "max_train_steps": 2, "batch_size": 4, "learning_rate": 1e-5}
-    peaks = {
-        mode: train_on(2, options | {"sharding": mode, "overwrite_output_dir": True}).metrics["train"][
-            "peak_memory_bytes"
-        ]
+    whole, sharded = (
+        outcomes_on(2, peak_of_training, options | {"sharding": mode, "output_dir": tmp_path / mode})
         for mode in ("none", "fsdp")
-    }
-    print(peaks)
-    assert peaks["fsdp"] < peaks["none"]
+    )
+    print(f"peak bytes by rank: {whole} whole, {sharded} under fsdp")
+    assert sharded[0] < whole[0]
+    assert sharded[1] < whole[1]

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ner_trainer.engine.memory import return_freed_pages
 from ner_trainer.engine.replica import Replica, Work
 from ner_trainer.engine.sharding import layers_of
 from ner_trainer.engine.task import Inputs
@@ -34,13 +35,22 @@ class FsdpReplica(Replica):
         mesh = init_device_mesh(self.cluster.device.type, (self.cluster.world_size,))
         for module in (*layers_of(self.model), self.module):
             fully_shard(module, mesh=mesh)
+            module.register_forward_hook(self._trim_heap)
+            if trained := [parameter for parameter in module.parameters() if parameter.requires_grad]:
+                trained[0].register_post_accumulate_grad_hook(self._trim_heap)
         return self.module
+
+    def _trim_heap(self, *_: Any) -> None:
+        """On a CPU, the holes that gathered tensors leave behind would cost more memory than sharding saves."""
+        if self.cluster.device.type == "cpu":
+            return_freed_pages()
 
     def _allocate_gradients(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = torch.zeros_like(parameter)
 
     def _whole(self, tensor: Tensor) -> Tensor:
+        self._trim_heap()
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
