@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel, logging
 
 from ner_trainer import InputError, TrainConfig, read_corpus, train
 from ner_trainer.provisional import Examples, MicroBatch, Task, parse_options
@@ -92,6 +92,7 @@ def example_losses(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Tensor:
 
 
 if __name__ == "__main__":
+    logging.disable_progress_bar()  # the model is loaded anew for every save
     config = parse_options(
         model_name_or_path="google-t5/t5-small", learning_rate=3e-4, num_train_epochs=20, early_stopping_patience=2
     )

@@ -17,6 +17,20 @@ from ner_trainer.errors import InputError
 
 OPTIONS = {declared.name: declared for declared in fields(TrainConfig)}
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+# Options of transformers' example scripts, for which the nearest name here would be bad advice.
+ADVICE = {
+    "with_tracking": "--report_to alone turns on the trackers that it names.",
+    "task_name": "Name the column of tags with --label_column_name.",
+    "per_device_eval_batch_size": "Drop it: --max_tokens bounds the memory of evaluation too, and is chosen for you.",
+    "resume_from_checkpoint": "Drop it: the same command, run again, resumes.",
+    "return_entity_level_metrics": "Drop it: scores by type are always given.",
+    "ignore_mismatched_sizes": "Drop it: the head is always fitted to the data's labels.",
+    "label_all_tokens": "Drop it: a word is trained and read at its first subword.",
+    **dict.fromkeys(
+        ("config_name", "tokenizer_name", "model_type"),
+        "Save the config, the tokenizer and the weights into one folder, and pass that as --model_name_or_path.",
+    ),
+}
 
 
 class Parser(ArgumentParser):
@@ -93,6 +107,8 @@ def _normalised(argument: str, known: list[str]) -> str:
 
 
 def _suggestion(name: str, known: Collection[str]) -> str:
+    if advice := ADVICE.get(name.lstrip("-")):
+        return advice
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else "--help lists the options."
 

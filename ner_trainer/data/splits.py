@@ -31,6 +31,8 @@ def load_splits(config: TrainConfig, given: Mapping[str, Dataset]) -> dict[str, 
     corpora = _read_splits(config, given)
     if len(corpora) == 1 and config.holdout_fraction:
         return hold_out(corpora["train"], config.holdout_fraction, config.seed)
+    if "test" in corpora and "validation" not in corpora:
+        log.warning("There is no validation data, so the last model is kept. For the best one, pass --validation_file.")
     return corpora
 
 

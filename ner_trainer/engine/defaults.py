@@ -21,7 +21,7 @@ def with_defaults(config: TrainConfig, task: Workload, world_size: int) -> Train
     epochs = min(max(DEFAULT_EPOCHS, math.ceil(LEAST_STEPS / steps_per_epoch)), MOST_EPOCHS)
     return replace(
         config,
-        num_train_epochs=config.num_train_epochs or epochs,
+        num_train_epochs=config.num_train_epochs or (None if config.max_train_steps else epochs),
         learning_rate=config.learning_rate or _learning_rate(task, bool(config.lora_rank)),
     )
 

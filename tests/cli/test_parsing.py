@@ -45,6 +45,14 @@ def test_a_bad_config_file_is_explained(tmp_path, content, message):
         parse("--config", tmp_path / "run.yaml")
 
 
+@pytest.mark.parametrize(
+    ("flag", "advice"), [("--per_device_eval_batch_size", "Drop it"), ("--with-tracking", "--report_to")]
+)
+def test_an_option_of_transformers_scripts_is_not_taken_for_a_typo(flag, advice):
+    with pytest.raises(InputError, match=advice):
+        parse(flag)
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):

@@ -26,6 +26,12 @@ def test_it_splits_80_10_10_by_the_seed_and_says_so(caplog):
     assert "by sentence with seed 1" in caplog.text
 
 
+def test_with_test_data_alone_nothing_is_held_out_and_it_says_so(caplog):
+    splits = load_splits(TrainConfig(), {"train": corpus_of([f"w{n}" for n in range(50)]), "test": corpus_of(["x"])})
+    assert {name: len(split) for name, split in splits.items()} == {"train": 50, "test": 1}
+    assert "no validation data, so the last model is kept" in caplog.text
+
+
 def test_duplicates_stay_on_one_side():
     splits = hold_out(corpus_of([f"{letter}{number}" for letter in "wW" for number in range(100)]), 0.1, seed=1)
     assert sum(map(len, splits.values())) == 200

@@ -36,6 +36,10 @@ def test_a_small_corpus_gets_more_epochs(examples, epochs):
     assert derived(examples=examples).num_train_epochs == epochs
 
 
+def test_a_number_of_steps_leaves_no_epochs_to_misreport():
+    assert derived(max_train_steps=5).num_train_epochs is None
+
+
 def test_what_is_stated_stays():
     found = derived(examples=40, num_train_epochs=1, learning_rate=0.5)
     assert (found.num_train_epochs, found.learning_rate) == (1, 0.5)

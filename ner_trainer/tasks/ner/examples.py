@@ -60,8 +60,8 @@ class NerExamples:
         scores = score_tags(column(self.corpus, "ner_tags"), predicted)
         if scores["support"] and all(tag == "O" for tags in predicted for tag in tags):
             log.warning(
-                f"THE MODEL PREDICTS NO ENTITIES in the {self.name} data, which has {scores['support']:,}. If that is "
-                "still so when training ends, it has learnt too little: try more --num_train_epochs, a smaller "
+                f"THE MODEL PREDICTS NO ENTITIES in the {self.name} data, which has {scores['support']:,}. If this is "
+                "the final model, it has learnt too little: try more --num_train_epochs, a smaller "
                 "--batch_size, or another --learning_rate (1e-4 to 3e-4 for small models, 2e-5 for large ones)."
             )
         return scores
