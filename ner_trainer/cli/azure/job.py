@@ -58,7 +58,7 @@ def run(arguments: Namespace) -> None:
     print(job_file)
     quoted = shlex.quote(str(job_file))
     log.info(
-        f"{counted(job.instance_count, 'node')} of {job.size.gpus} x {job.size.gpu}, --mixed_precision {job.precision}. "
+        f"{counted(job.instance_count, 'node')} of {job.size.gpus} x {job.size.gpu}, mixed_precision {job.precision}. "
         f"Try it with `ner-trainer azure rehearse {quoted} --max_train_steps 3`, "
         f"then run it with `ner-trainer azure submit {quoted}`."
     )
