@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 		--train_file $(SAMPLE)/train.csv --validation_file $(SAMPLE)/validation.csv --test_file $(SAMPLE)/test.csv \
 		--model_name_or_path sentence-transformers/all-MiniLM-L6-v2 --learning_rate 2e-4 --batch_size 16 --epochs 4 \
 		--output_dir $(DEMO) --overwrite_output_dir
-	$(BIN)/ner-trainer predict $(DEMO)/model --text "Ada Lovelace left Marlin Engines and moved to London."
+	$(BIN)/ner-trainer predict $(DEMO)/model --text "Ada Lovelace, who works for Marlin Engines, lives in Thornwick."
 
 install: $(VENV)/installed
 
