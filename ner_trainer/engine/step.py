@@ -51,8 +51,10 @@ class Worker:
 
     def turns(self, indices: Sequence[int], sizes: Sizes, layout: Layout) -> list[Turn]:
         """This rank's micro-batches."""
-        share = split_into_shares(indices, sizes, self.cluster.world_size)[self.cluster.rank]
-        return [Turn(micro_batch) for micro_batch in layout.cut(share, sizes, self.budget.max_tokens)]
+        return list(map(Turn, layout.cut(self._share(indices, sizes), sizes, self.budget.max_tokens)))
+
+    def _share(self, indices: Sequence[int], sizes: Sizes) -> list[int]:
+        return split_into_shares(indices, sizes, self.cluster.world_size)[self.cluster.rank]
 
     def _attempt(self, micro_batches: list[MicroBatch], divisor: float) -> float | MicroBatch:
         """The loss, or the micro-batch that did not fit. Returning lets the traceback free the activations."""
@@ -105,9 +107,7 @@ class Worker:
     def predict(self, examples: Examples) -> dict[int, Any]:
         """This rank's share of the predictions, by example."""
         self.guarded_steps = GUARDED_STEPS
-        share = split_into_shares(range(len(examples.sizes)), examples.sizes, self.cluster.world_size)[
-            self.cluster.rank
-        ]
+        share = self._share(range(len(examples.sizes)), examples.sizes)
         budget = TokenBudget(self.budget.max_tokens)  # its own, so that evaluation cannot change how training is cut
         predictions = self.cluster.together(
             lambda: predict_examples(

@@ -8,8 +8,7 @@ from contextlib import contextmanager, nullcontext
 from rich import progress
 
 from ner_trainer.console import counted, log, stderr
-
-SECONDS_BETWEEN_LINES = 30
+from ner_trainer.engine.progress import SECONDS_BETWEEN_LINES
 
 
 @contextmanager

@@ -46,9 +46,8 @@ def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
         if isinstance(examples, NerExamples) and isinstance(training, NerExamples):
             known = None if examples is training else training.corpus
             analysis = analyse_examples(examples, evaluation.predictions, known)
-    options = [
-        (item, getattr(config, item.name)) for item in fields(config) if item.name not in foreign_options(config)
-    ]
+    foreign = foreign_options(config)
+    options = [(item, getattr(config, item.name)) for item in fields(config) if item.name not in foreign]
     return render(
         model=config.model_name_or_path,
         data=config.train_file or config.dataset_name,

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from ner_trainer.data.corpus import ROWS_AT_ONCE, column
-from ner_trainer.data.tags import parse_tag, to_spans
+from ner_trainer.data.tags import to_spans
 from ner_trainer.inference.report.excerpts import Excerpt, excerpt
 from ner_trainer.inference.report.intervals import Bootstrap, Intervals
 from ner_trainer.inference.report.mistakes import KINDS, WRONG_TYPE, Mistake, find_mistakes
@@ -111,10 +111,9 @@ def _sample(cases: list[Case]) -> Iterable[Case]:
 
 def _disputes(cases: list[Case], decoder: Decoder) -> list[Case]:
     """By kind, since a model is nearly always surest of O. It has no opinion on a type that it was never taught."""
-    known = {parse_tag(label)[1] for label in decoder.labels}
     by_kind = defaultdict(list)
     for case in cases:
-        if all(span.type in known for span in case.mistake.gold):
+        if all(span.type in decoder.types for span in case.mistake.gold):
             by_kind[case.mistake.kind].append(case)
     surest = (heapq.nlargest(DISPUTES_OF_A_KIND, by_kind[kind], key=lambda case: case.confidence) for kind in KINDS)
     return sorted(chain.from_iterable(surest), key=lambda case: -case.confidence)

@@ -13,6 +13,7 @@ class Decoder:
         """A model trained on IOB1 has the labels of IOB2, but opens its entities with I-."""
         self.labels = list(labels)
         tags = [parse_tag(label) for label in labels]
+        self.types = {name for _, name in tags} - {""}
         self.iob1 = maybe_iob1 and not any(prefix == "E" for prefix, _ in tags)
 
         def may_follow(before: tuple[str, str], after: tuple[str, str]) -> bool:

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from ner_trainer.console import log
 from ner_trainer.data.corpus import column, content_hash, count_entities
-from ner_trainer.data.tags import parse_tag
 from ner_trainer.engine.batching import MicroBatch
 from ner_trainer.engine.task import Inputs, Scores
 from ner_trainer.tasks.encoding import NUMBERS, encode_cached, lengths_of
@@ -68,8 +67,7 @@ class NerExamples:
 
     def warn_of_unknown_types(self) -> None:
         counts = count_entities(self.corpus)
-        known = {parse_tag(label)[1] for label in self.decoder.labels}
-        if unknown := [f"{name} ({counts[name]:,})" for name in sorted(counts.keys() - known)]:
+        if unknown := [f"{name} ({counts[name]:,})" for name in sorted(counts.keys() - self.decoder.types)]:
             log.warning(
                 f"The {self.name} data has types that are not in the model's training data: {', '.join(unknown)}. "
                 "They count as missed."
