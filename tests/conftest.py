@@ -17,7 +17,7 @@ CONNECTION_LOG = SCRATCH / "connections.txt"
 atexit.register(shutil.rmtree, SCRATCH, ignore_errors=True)
 
 os.environ.update(
-    PYTHONPATH=os.pathsep.join([str(GUARD), str(ROOT)]),
+    PYTHONPATH=os.pathsep.join([str(GUARD), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
     TESTS_CONNECTION_LOG=str(CONNECTION_LOG),
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",

@@ -14,6 +14,7 @@ from ner_trainer.azure.snapshot import copy_clean, files_in
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.errors import InputError
+from ner_trainer.hashing import file_sha256
 
 JOB_FILE = "job.yml"
 ENTRIES = ("code", "inputs", CONDA_FILE, JOB_FILE)
@@ -76,8 +77,7 @@ def _checkpoint_path(job: Job, draft: Path) -> str:
         return str(job.config.checkpoint_dir)
     digest = hashlib.sha256(Definition(job, Arguments(job), CHECKPOINT_ROOT).as_yaml().encode())
     for path in files_in(draft):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(file_sha256(path))
     return f"{CHECKPOINT_ROOT}/{digest.hexdigest()[:16]}"
 
 

@@ -11,13 +11,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import regex  # for possessive quantifiers, which re lacks before Python 3.11
+
 from ner_trainer.data.findings import BadRow
 
-_ITEM = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d++(?:\.\d+)?""", re.DOTALL)
+_ITEM = regex.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d++(?:\.\d+)?""", regex.DOTALL)
 # NumPy prints no commas, and `ast.literal_eval` would then join all the words into one.
-_PRINTED_LIST = re.compile(rf"\s*[\[(]\s*(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])]\s*", re.DOTALL)
+_PRINTED_LIST = regex.compile(rf"\s*[\[(]\s*(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])]\s*", regex.DOTALL)
 _PRINTED_SPANS = re.compile(r"\s*\[\s*(?:[\[(]\s*\d|\{\s*['\"])")
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*+|\.\d+)(?:e[-+]?\d+)?")
+_NUMBER = regex.compile(r"[-+]?(?:\d+\.?\d*+|\.\d+)(?:e[-+]?\d+)?")
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -95,7 +97,8 @@ def _unquoted(item: str) -> str:
 
 def _evaluated(text: str) -> Any:
     """The value that JSON or Python printed, or None."""
-    with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about unknown escapes
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(text)

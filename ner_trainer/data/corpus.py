@@ -21,6 +21,7 @@ from ner_trainer.data.findings import Findings
 from ner_trainer.data.reading import read_items
 from ner_trainer.data.sentence import Item, ReadOptions
 from ner_trainer.errors import InputError
+from ner_trainer.hashing import file_sha256
 
 _TEXT, _TEXTS = pa.string(), pa.list_(pa.string())
 _CONTENT = {"tokens": _TEXTS, "ner_tags": _TEXTS, "sentence1": _TEXT, "sentence2": _TEXT, "score": pa.float64()}
@@ -116,8 +117,7 @@ def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
         with pa.ipc.new_stream(str(draft), first.schema) as writer:
             for batch in chain([first], batches):
                 writer.write(batch)
-        with draft.open("rb") as file:
-            stored = folder / f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.arrow"
+        stored = folder / f"{file_sha256(draft).hex()[:32]}.arrow"
         # `datasets` keys its caches on the file's time too, so one that is there stays.
         if not stored.exists():
             draft.replace(stored)

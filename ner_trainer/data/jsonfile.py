@@ -1,10 +1,11 @@
 """The records of a JSON file, one at a time and with their lines, whether it has one a line or an array of them."""
 
 import json
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
+
+import regex  # for possessive quantifiers, which re lacks before Python 3.11
 
 from ner_trainer.data.findings import BadRow, quoted
 from ner_trainer.data.textfile import CHUNK, LONGEST_LINE, TextFile
@@ -13,17 +14,17 @@ from ner_trainer.errors import InputError
 Record = tuple[int, Any]
 
 _FILLER = r"(?:[\s,\ufeff]|//.*|```.*)*+"  # with the comments and code fences of pasted text
-_BETWEEN_RECORDS = re.compile(_FILLER)
-_ARRAY_OF_RECORDS = re.compile(r"\[\s*[\[{\]]")
+_BETWEEN_RECORDS = regex.compile(_FILLER)
+_ARRAY_OF_RECORDS = regex.compile(r"\[\s*[\[{\]]")
 # More than a bracket, which may be the first word of a CoNLL file or open a printed list in a table.
-_JSON = re.compile(_FILLER + r"""(?:\[\s*)*+(?:\{\s*"[^"\n]*"\s*:|(?<=[\[\s])"(?:[^"\\\n]|\\.)*+"\s*,\s*\{)""")
+_JSON = regex.compile(_FILLER + r"""(?:\[\s*)*+(?:\{\s*"[^"\n]*"\s*:|(?<=[\[\s])"(?:[^"\\\n]|\\.)*+"\s*,\s*\{)""")
 _WRAPPERS = ("data", "annotations", "examples", "records", "rows", "sentences", "items")
 _TEXTS = ("text", "content", "data", "sentence")
 
 
 def is_json(file: TextFile) -> bool:
     named_so = any(suffix.lower() in (".json", ".jsonl", ".ndjson") for suffix in file.path.suffixes)
-    return bool(_JSON.match(file.start) or (named_so and re.match(_FILLER + r"[\[{]", file.start)))
+    return bool(_JSON.match(file.start) or (named_so and regex.match(_FILLER + r"[\[{]", file.start)))
 
 
 def read_records(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[Record]:

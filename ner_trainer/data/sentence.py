@@ -1,7 +1,9 @@
 """What every reader is told, and what it yields. The command line imports this before it parses, so it stays light."""
 
 from dataclasses import dataclass, fields
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
+
+from typing_extensions import Self
 
 from ner_trainer.config import TrainConfig
 

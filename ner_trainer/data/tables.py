@@ -1,6 +1,5 @@
 """The one way to open a table: rows of cells from CSV with any separator, or from a workbook. It knows no task."""
 
-import re
 import warnings
 import zipfile
 from collections import deque
@@ -10,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, dropwhile, islice
 from typing import Any
+
+import regex  # for possessive quantifiers, which re lacks before Python 3.11
 
 from ner_trainer.data.textfile import TextFile
 from ner_trainer.errors import InputError, first_line
@@ -71,19 +72,19 @@ def _quotes_its_cells(file: TextFile) -> bool:
     """Between tabs a quote is mostly a word. A spreadsheet's quotes enclose whole cells, and for a reason."""
     chunks = dropwhile(lambda chunk: '"' not in chunk, file.chunks())
     text = "".join(islice(chunks, 2))
-    cell = re.compile(r'(?<![^\t\n])"(?! )(?:[^"\t]++|"")++"(?![^\t\n])')
+    cell = regex.compile(r'(?<![^\t\n])"(?! )(?:[^"\t]++|"")++"(?![^\t\n])')
     stray = cell.sub("", text).strip("\n").split("\n")[1:-1] if len(text) > 2**20 else [cell.sub("", text)]
     if any('"' in line for line in stray):
         return False
-    return '"\t"' in text or any(re.search(r'[",\s]', found[1:-1]) for found in cell.findall(text))
+    return '"\t"' in text or any(regex.search(r'[",\s]', found[1:-1]) for found in cell.findall(text))
 
 
 def _text_rows(file: TextFile, separator: str, quoted: bool) -> Iterator[Row]:
     """The csv module would let one stray quote swallow the rows below it. Here such a quote stays text."""
-    between = re.escape(separator)
-    cell = re.compile(rf' *"({_QUOTED})" *(?:{between}|\Z)|([^{between}]*)(?:{between}|\Z)')
-    left_open = re.compile(rf'(?: *"{_QUOTED}" *{between}|(?! *")[^{between}]*+{between})*+ *"{_QUOTED}\Z')
-    closed = re.compile(rf'{_QUOTED}" *(?:{between}|\Z)')
+    between = regex.escape(separator)
+    cell = regex.compile(rf' *"({_QUOTED})" *(?:{between}|\Z)|([^{between}]*)(?:{between}|\Z)')
+    left_open = regex.compile(rf'(?: *"{_QUOTED}" *{between}|(?! *")[^{between}]*+{between})*+ *"{_QUOTED}\Z')
+    closed = regex.compile(rf'{_QUOTED}" *(?:{between}|\Z)')
     lines = enumerate(file.lines(), start=1)
     ahead: deque[tuple[int, str]] = deque()
 
@@ -119,7 +120,8 @@ def _workbook(file: TextFile) -> Iterator[Any]:
 
     try:
         with file.path.open("rb") as stream:  # given a path, openpyxl would go by its extension
-            with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about styles and extensions, which are not read
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             yield book
     except Exception as error:  # zip, XML and openpyxl each raise their own kinds

@@ -13,14 +13,14 @@ UNSPACED = (
 )
 # Accents and vowel signs, which \w leaves out, and the joiner inside Persian words.
 _MARKS = "".join(mark for mark in map(chr, range(0x300, 0x10000)) if unicodedata.category(mark)[0] == "M") + "\u200c"
-_LETTER = rf"(?:[^\W{UNSPACED}][{_MARKS}]*+)"
+_LETTER = rf"(?:[^\W{UNSPACED}][{_MARKS}]*)"
 _WORD = re.compile(
     rf"""https?://[^\s\u3000-\u303f\uff00-\uff65{UNSPACED}]*(?:{_LETTER}|/)
-    | [A-Za-z0-9_][A-Za-z0-9_.+-]{{0,63}}@[A-Za-z0-9-]++(?:\.[A-Za-z0-9-]+)+
+    | [A-Za-z0-9_][A-Za-z0-9_.+-]{{0,63}}@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+
     | (?:[A-Za-z]\.){{2,}}
     | (?:Mr|Mrs|Ms|Dr|Prof|Rev|Gen|Col|Lt|Capt|Sgt|Gov|Sen|Rep|St|Mt|vs|[A-Z])\.(?=\s)
     | (?:Inc|Corp|Co|Ltd|Bros|Jr|Sr|No|Jan|Feb|Aug|Sept?|Oct|Nov|Dec)\.(?=[,;:)'’]|\s[a-z\d(])
-    | \d++(?:[.,:]\d+)+
+    | \d+(?:[.,:]\d+)+
     | (?<=\w)['’](?:s|re|ve|ll|d|m)\b
     | [@\#]?{_LETTER}+(?:(?:[-&]|['’](?!(?:s|re|ve|ll|d|m)\b)){_LETTER}+)*
     | \.{{2,}}

@@ -14,6 +14,7 @@ from torch import Tensor
 from ner_trainer.engine.cluster import NamedTensors
 from ner_trainer.engine.storage import json_bytes, read_json, write_bytes
 from ner_trainer.errors import InputError
+from ner_trainer.hashing import file_sha256
 
 FORMAT_VERSION = 1
 MARKER = "complete.json"
@@ -57,9 +58,8 @@ class Checkpoint:
             return "it was never completed"
         for name, expected in hashes.items():
             try:
-                with (self.folder / name).open("rb") as file:
-                    if hashlib.file_digest(file, "sha256").hexdigest() != expected:
-                        return f"{name} is corrupt"
+                if file_sha256(self.folder / name).hex() != expected:
+                    return f"{name} is corrupt"
             except FileNotFoundError:
                 return f"{name} is missing"
         return None

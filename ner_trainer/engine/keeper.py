@@ -13,6 +13,7 @@ from ner_trainer.console import log
 from ner_trainer.engine.adapters import build_trainable, merge_adapters, trainable_parameters
 from ner_trainer.engine.card import model_card
 from ner_trainer.engine.checkpoints import Checkpoint, list_checkpoints
+from ner_trainer.engine.compat import checkpoints_activations
 from ner_trainer.engine.identity import Identity
 from ner_trainer.engine.output import OutputFolder
 from ner_trainer.engine.pretrained import quiet_transformers
@@ -43,7 +44,7 @@ class Keeper:
             return
         self.saved_at = time.monotonic()
         ranks = self.cluster.gather(
-            {"max_tokens": self.worker.budget.max_tokens, "recomputes": self.replica.model.is_activation_checkpointing}
+            {"max_tokens": self.worker.budget.max_tokens, "recomputes": checkpoints_activations(self.replica.model)}
         )
         record = {
             "identity": self.identity,

@@ -4,9 +4,9 @@ import logging
 import time
 from datetime import timedelta
 from types import TracebackType
-from typing import Self
 
 from rich import progress
+from typing_extensions import Self
 
 from ner_trainer.console import log, stderr
 from ner_trainer.engine.state import RunState

@@ -11,6 +11,7 @@ from ner_trainer.console import EVERY_RANK, log
 from ner_trainer.engine.adapters import enable_gradient_checkpointing
 from ner_trainer.engine.batching import Layout, MicroBatch, Sizes, split_into_shares
 from ner_trainer.engine.budget import TokenBudget
+from ner_trainer.engine.compat import checkpoints_activations
 from ner_trainer.engine.memory import is_out_of_memory, release_memory
 from ner_trainer.engine.predicting import predict_examples
 from ner_trainer.engine.replica import Replica
@@ -92,7 +93,7 @@ class Worker:
         release_memory(self.cluster.device)
         if self.budget.shrink(failed):
             change = f"{self.budget.max_tokens} tokens at a time"
-        elif self.replica.model.supports_gradient_checkpointing and not self.replica.model.is_activation_checkpointing:
+        elif self.replica.model.supports_gradient_checkpointing and not checkpoints_activations(self.replica.model):
             enable_gradient_checkpointing(self.replica.model)
             change = "gradient checkpointing"
         else:

@@ -110,6 +110,7 @@ def _write_graph(name: str, model: PreTrainedModel, example: Inputs, path: Path)
             input_names=INPUT_NAMES,
             output_names=["logits"],
             dynamic_shapes={key: {0: "batch", 1: "sequence"} for key in INPUT_NAMES},
+            dynamo=True,
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
@@ -134,7 +135,8 @@ def _quietly() -> Iterator[None]:
     disabled, handlers = root.manager.disable, root.handlers[:]
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             yield
     finally:
         logging.disable(disabled)

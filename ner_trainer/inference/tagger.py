@@ -5,7 +5,9 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from itertools import tee
-from typing import Self, TypedDict, overload
+from typing import TypedDict, overload
+
+from typing_extensions import Self
 
 from ner_trainer.config import PathLike
 from ner_trainer.data.words import Offsets

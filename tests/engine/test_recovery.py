@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ner_trainer.engine.budget import TokenBudget
+from ner_trainer.engine.compat import checkpoints_activations
 from ner_trainer.engine.memory import is_out_of_memory
 from ner_trainer.errors import TrainingError
 from ner_trainer.tasks.ner.task import NerTask
@@ -56,7 +57,7 @@ def test_its_backward_is_fatal_and_names_a_budget(options):
 
 def fail_without_recomputation():
     around_loss(
-        lambda _, loss, model, inputs: (loss if model.is_activation_checkpointing else out_of_memory)(model, inputs),
+        lambda _, loss, model, inputs: (loss if checkpoints_activations(model) else out_of_memory)(model, inputs),
         rank=1,
     )
 

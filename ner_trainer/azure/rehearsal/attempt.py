@@ -55,7 +55,7 @@ class Attempt:
             for rank, log in enumerate(logs):
                 node = rank // step.copies_per_node
                 process = subprocess.Popen(
-                    [sys.executable, "-P", WARDEN, commands[node]],
+                    [sys.executable, WARDEN, commands[node]],
                     cwd=self.working_folder(node),
                     env=process_variables(step, rank, port, self.gpus[node * gpus_per_node :][:gpus_per_node]),
                     stdin=subprocess.PIPE,

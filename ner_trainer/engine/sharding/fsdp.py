@@ -1,14 +1,16 @@
 """FSDP2, through torch itself: Accelerate silently ignores its FSDP plugin on a CPU, where we must test it."""
 
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from ner_trainer.engine.compat import reduce_scatter_sums
 from ner_trainer.engine.memory import return_freed_pages
 from ner_trainer.engine.replica import Replica, Work
 from ner_trainer.engine.sharding import layers_of
@@ -22,6 +24,9 @@ class FsdpReplica(Replica):
         with self.accelerator.autocast():
             return super().forward(work, inputs)
 
+    def backward(self, loss: Tensor) -> None:
+        super().backward(loss / self.cluster.world_size if self.sums else loss)
+
     def infer(self, work: Work, inputs: Inputs) -> Any:
         found = self.forward(work, inputs)
         self.wrapped.reshard()  # the root waits, whole, for a backward that is not coming
@@ -31,8 +36,10 @@ class FsdpReplica(Replica):
         return nullcontext()  # always: putting it off would keep whole gradients
 
     def _wrap(self) -> nn.Module:
+        self.sums = reduce_scatter_sums(self.cluster.device)
+        # From our own group: for GPUs under gloo, `init_device_mesh` would form another with NCCL.
+        mesh = DeviceMesh.from_group(cast(Any, dist.group.WORLD), self.cluster.device.type)
         # Each layer moves to the device as it is sharded, so the whole model is never there.
-        mesh = init_device_mesh(self.cluster.device.type, (self.cluster.world_size,))
         for module in (*layers_of(self.model), self.module):
             fully_shard(module, mesh=mesh)
             module.register_forward_hook(self._trim_heap)

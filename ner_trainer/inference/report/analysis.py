@@ -105,7 +105,8 @@ def _sample(cases: list[Case]) -> Iterable[Case]:
     alike = defaultdict(list)
     for index in np.random.default_rng(0).permutation(len(cases)):
         mistake = cases[index].mistake
-        alike[mistake.kind, *(span.type for span in mistake.gold[:1] + mistake.predicted[:1])].append(cases[index])
+        types = (span.type for span in mistake.gold[:1] + mistake.predicted[:1])
+        alike[(mistake.kind, *types)].append(cases[index])
     return islice(filter(None, chain.from_iterable(zip_longest(*alike.values()))), MOST_EXAMPLES)
 
 

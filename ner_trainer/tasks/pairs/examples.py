@@ -79,4 +79,6 @@ def _encode(corpus: Dataset, corpus_hash: str, encoder: TextEncoder) -> Dataset:
 
 
 def _hash(ids: list[int]) -> int:
-    return int.from_bytes(hashlib.blake2b(np.array(ids, np.int32).tobytes(), digest_size=8).digest(), signed=True)
+    return int.from_bytes(
+        hashlib.blake2b(np.array(ids, np.int32).tobytes(), digest_size=8).digest(), "big", signed=True
+    )
