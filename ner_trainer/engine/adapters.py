@@ -7,13 +7,19 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ner_trainer.config import TrainConfig
+from ner_trainer.engine.compat import checkpoint_activations
+from ner_trainer.engine.launch import without_launch_config
+from ner_trainer.engine.pretrained import quiet_transformers
 from ner_trainer.engine.task import Workload
 from ner_trainer.errors import InputError
 
 
 def build_trainable(task: Workload, config: TrainConfig, *, pretrained: bool = True) -> PreTrainedModel:
     torch.default_generator.manual_seed(config.seed)  # new weights are the same on every rank and in every build
-    model = task.build_model(pretrained=pretrained)
+    with without_launch_config():  # a task of the user's own calls transformers by itself
+        model = task.build_model(pretrained=pretrained)
+    if pretrained:
+        _require_whole(model)
     if config.lora_rank:
         _add_lora(model, config.lora_rank)
     if config.gradient_checkpointing:
@@ -21,10 +27,16 @@ def build_trainable(task: Workload, config: TrainConfig, *, pretrained: bool = T
     return model
 
 
+def build_skeleton(task: Workload) -> PreTrainedModel:
+    """The task's model with shapes and no values, which costs no memory."""
+    with quiet_transformers(), torch.device("meta"), torch.random.fork_rng([]):
+        return task.build_model(pretrained=False)
+
+
 def enable_gradient_checkpointing(model: PreTrainedModel) -> None:
     if not model.supports_gradient_checkpointing:
         raise InputError(f"{model.config.model_type} models have no gradient checkpointing. Drop the option.")
-    model.activation_checkpointing_enable({"use_reentrant": False})  # the reentrant kind hides parameters from DDP
+    checkpoint_activations(model, use_reentrant=False)  # the reentrant kind hides parameters from DDP
 
 
 def trainable_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
@@ -48,6 +60,15 @@ def merge_adapters(model: PreTrainedModel) -> None:
             layer.merge()
             model.set_submodule(name, layer.get_base_layer())
     del model.peft_config
+
+
+def _require_whole(model: PreTrainedModel) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta or hasattr(tensor, "ds_id"):
+            raise InputError(
+                f"The model was loaded without the values of {name}, as under a device_map or DeepSpeed's zero.Init. "
+                "Load it whole, and create no Accelerator or TrainingArguments before `train`: --sharding splits it."
+            )
 
 
 def _add_lora(model: PreTrainedModel, rank: int) -> None:

@@ -3,10 +3,8 @@
 import math
 from dataclasses import replace
 
-import torch
-
 from ner_trainer.config import DEFAULT_EPOCHS, LEAST_STEPS, MOST_EPOCHS, TrainConfig, global_batch_size
-from ner_trainer.engine.pretrained import quiet_transformers
+from ner_trainer.engine.adapters import build_skeleton
 from ner_trainer.engine.sharding import layers_of
 from ner_trainer.engine.task import Workload
 
@@ -27,8 +25,7 @@ def with_defaults(config: TrainConfig, task: Workload, world_size: int) -> Train
 
 
 def _learning_rate(task: Workload, lora: bool) -> float:
-    with quiet_transformers(), torch.device("meta"), torch.random.fork_rng([]):
-        model = task.build_model(pretrained=False)
+    model = build_skeleton(task)
     layers = layers_of(model) or [model]
     size = sum(parameter.numel() for layer in layers for parameter in layer.parameters())
     size *= max(1, getattr(model.config, "num_hidden_layers", 1) // len(layers))  # ALBERT runs one layer many times

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.utils import logging as transformers_logging
 
 from ner_trainer.console import log
+from ner_trainer.engine.launch import without_launch_config
 from ner_trainer.errors import InputError, first_line
 
 LONGEST_DEFAULT = 512
@@ -33,7 +34,7 @@ def quiet_transformers() -> Iterator[None]:
 @contextmanager
 def _loading(part: str, name: str) -> Iterator[None]:
     try:
-        with quiet_transformers():
+        with quiet_transformers(), without_launch_config():
             yield
     except MemoryError:
         raise

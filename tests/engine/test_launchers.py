@@ -1,6 +1,5 @@
-"""Launchers that Accelerate does not know, for real: Open MPI's mpirun and Spark's TorchDistributor."""
+"""Spark's TorchDistributor, for real. test_launch_matrix.py has the other launchers."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -9,16 +8,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.support.commands import ROOT, flags
-from tests.support.ranks import free_port
+from tests.support.commands import ROOT, flags, require
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
 
 pytestmark = pytest.mark.slow
-
-
-def require(found, what):
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 def run(command, folder, **variables):
@@ -26,15 +19,6 @@ def run(command, folder, **variables):
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def test_mpirun_forms_one_group(options, tmp_path):
-    require(shutil.which("mpirun"), "mpirun, from the Debian package openmpi-bin")
-    options |= PLAIN_SGD
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-n", "2"]
-    command = [*mpirun, sys.executable, "-m", "ner_trainer", *flags(options), "--json"]
-    assert json.loads(run(command, tmp_path, MASTER_PORT=str(free_port())))["train"]["world_size"] == 2
-    assert_same_training(options["output_dir"] / "model", reference_weights(options), options["model_name_or_path"])
 
 
 def test_the_spark_example_forms_one_group(options, tmp_path):

@@ -8,7 +8,6 @@ from ner_trainer import InputError, read_corpus
 from ner_trainer.engine.memory import peak_memory
 from ner_trainer.engine.sharding import choose_sharding
 from ner_trainer.inference.predictor import Predictor
-from tests.support.commands import accelerate_launch, flags
 from tests.support.faults import around_loss, out_of_memory, signal_at_step
 from tests.support.models import download
 from tests.support.ranks import outcomes_on, train_on, train_with
@@ -106,18 +105,6 @@ def test_the_launch_config_may_choose_but_is_never_ignored(monkeypatch):
     monkeypatch.setenv("ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE", "cpu")
     with pytest.raises(InputError, match="offload_param_device"):
         choose_sharding("auto", 2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("launcher", "sharding"), [(["--use_fsdp"], "fsdp"), (["--use_deepspeed", "--zero_stage", 3], "zero3")]
-)
-def test_the_real_launcher_chooses_it(options, launcher, sharding):
-    options |= PLAIN_SGD
-    done = accelerate_launch(*launcher, "--num_processes", 2, "-m", "ner_trainer", *flags(options), "--json")
-    assert done.returncode == 0, done.stderr
-    assert f"sharding {sharding}" in done.stderr
-    assert_same_training(options["output_dir"] / "model", reference_weights(options), options["model_name_or_path"])
 
 
 def peak_of_training(options):

@@ -79,11 +79,11 @@ class Ranks:
         path = self.folder / f"{rank}.log"
         return path.read_text() if path.exists() else ""
 
-    def wait_until(self, condition, seconds=120):
+    def wait_until(self, condition, seconds=120, while_running=True):
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, "timed out"
-            assert self.processes[0].is_alive() or condition(), "rank 0 has ended"
+            assert self.processes[0].is_alive() or not while_running or condition(), "rank 0 has ended"
             time.sleep(0.001)
 
     def outcomes(self, seconds=400):
