@@ -129,6 +129,9 @@ class TrainConfig:
         "auto", "hardware", "What to split over the processes; auto: what the launch config says, else none."
     )
     use_cpu: bool = option(False, "hardware", "Train on the CPU even where there is a GPU.")
+    ddp_backend: Literal["auto", "nccl", "gloo"] = option(
+        "auto", "hardware", "How processes talk; auto: nccl where it can serve every GPU, else gloo."
+    )
     ddp_timeout: int = option(1800, "hardware", "Seconds to wait for another process before failing.", least=1)
 
     def __post_init__(self) -> None:

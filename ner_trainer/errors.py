@@ -2,6 +2,8 @@
 
 from importlib.util import find_spec
 
+LOST_CONTACT = "lost contact with the other ranks"  # a rehearsal looks past such errors, for the one that caused them
+
 
 class NerTrainerError(Exception):
     """The base of every error that ner_trainer raises on purpose."""

@@ -47,7 +47,7 @@ def train(
     given = {split: dataset for split, dataset in in_memory.items() if dataset is not None}
     if task and given:
         raise InputError(f"A task brings its own data, so {next(iter(given))}_dataset would be ignored. Drop it.")
-    with showing_messages(), join_cluster(config.use_cpu, config.ddp_timeout) as cluster:
+    with showing_messages(), join_cluster(config) as cluster:
         target = survey_hardware(config, cluster)
         task = task or cluster.local_main_first(lambda: TASKS[config.task](config, load_splits(config, given)))
         metrics = run(task, config, cluster, target, partial(training_report, task))

@@ -3,7 +3,6 @@
 import re
 import sys
 from configparser import ConfigParser
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
@@ -11,38 +10,26 @@ import yaml
 
 import ner_trainer
 from ner_trainer.azure.job import Job
-from ner_trainer.errors import InputError
+from ner_trainer.engine.builds import build_for
 
 PACKAGE = Path(ner_trainer.__file__).parent
-OLDEST_PYTHON = "3.11"  # the images ship 3.10, which accelerate and transformers have left
-TORCH = "2.13.0"
-TORCH_INDEX = "https://download.pytorch.org/whl"
+DEFAULT_PYTHON = "3.11"  # the one that constraints.txt is for
 TRACKER_PACKAGES = ("aim", "clearml", "comet_ml", "dvclive", "swanlab", "tensorboard", "trackio", "wandb")
+IMAGES = {
+    "cu126": "mcr.microsoft.com/azureml/openmpi5.0-cuda12.6-ubuntu24.04",
+    "cu130": "mcr.microsoft.com/azureml/openmpi5.0-cuda13.1-ubuntu24.04",
+}
 
 
-@dataclass(frozen=True)
-class CudaBuild:
-    tag: str
-    image: str
-
-
-# CUDA 12.6 has the last torch builds for the M60 and the V100, and asks least of the node's driver.
-CUDA_12 = CudaBuild("cu126", "mcr.microsoft.com/azureml/openmpi5.0-cuda12.6-ubuntu24.04")
-CUDA_13 = CudaBuild("cu130", "mcr.microsoft.com/azureml/openmpi5.0-cuda13.1-ubuntu24.04")
-
-
-def cuda_build(capability: float) -> CudaBuild:
-    if capability < 5:
-        raise InputError(f"torch {TORCH} has no build for compute capability {capability}. Choose a newer GPU.")
-    return CUDA_12 if capability < 10 else CUDA_13
+def image_for(job: Job) -> str:
+    return IMAGES[build_for(job.size.capability).cuda]
 
 
 def conda_file(job: Job, *, pinned: bool) -> str:
     """`pinned` takes the versions that are installed here, so that Azure runs what was rehearsed."""
-    tag = cuda_build(job.size.capability).tag
     packages = [line for line in _requirements(job) if _name(line) != "torch"]
-    python = "{}.{}".format(*sys.version_info) if pinned else OLDEST_PYTHON
-    pip = [f"--extra-index-url {TORCH_INDEX}/{tag}", f"torch=={TORCH}+{tag}"]
+    python = "{}.{}".format(*sys.version_info) if pinned else DEFAULT_PYTHON
+    pip = build_for(job.size.capability).pip_arguments
     pip += map(_as_installed, packages) if pinned else packages
     environment = {
         "name": "ner_trainer",

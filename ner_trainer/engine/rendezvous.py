@@ -1,6 +1,6 @@
-"""Bind this process to its device, and form or adopt the process group."""
+"""Form or adopt the process group."""
 
-import atexit
+import json
 import os
 import socket
 from collections.abc import Iterator
@@ -10,51 +10,37 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log, speaking_as
 from ner_trainer.engine.cluster import Cluster
-from ner_trainer.engine.launch import REQUIRE_GPU, Launch, check_world_size, current_launch
+from ner_trainer.engine.devices import describe_device, nccl_obstacle, own_device
+from ner_trainer.engine.launch import Launch, check_world_size, current_launch
+from ner_trainer.engine.peers import among_peers, close_group_at_exit
 from ner_trainer.errors import InputError, TrainingError, first_line
 
 
 @contextmanager
-def join_cluster(use_cpu: bool, timeout: int) -> Iterator[Cluster]:
+def join_cluster(config: TrainConfig) -> Iterator[Cluster]:
     """The group stays open afterwards: under torchrun's store, a second one would read the first one's addresses."""
+    device = own_device(config.use_cpu)
     if dist.is_initialized():
         check_world_size(dist.get_world_size())
-        local_rank = os.environ.get("LOCAL_RANK", "")
-        device = bind_device(int(local_rank) if local_rank.isdigit() else None, use_cpu)
     else:
         launch = current_launch()
         check_world_size(launch.world_size)
-        device = bind_device(launch.local_rank if launch.world_size > 1 else None, use_cpu)
         if launch.world_size > 1:
-            _form_group(launch, device, timedelta(seconds=timeout))
-    cluster = _locate(device)
+            _form_group(launch, device, config)
     threads = torch.get_num_threads()
-    if cluster.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, threads // cluster.local_size))
-    try:
-        with speaking_as(cluster.rank):
-            _introduce(cluster)
-            yield cluster
-    finally:
-        torch.set_num_threads(threads)
-
-
-def bind_device(local_rank: int | None, use_cpu: bool) -> torch.device:
-    """Call this before any other CUDA call, or every rank leaves a context on GPU 0."""
-    use_cpu = use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-    if use_cpu or not torch.cuda.is_available():
-        if os.environ.get(REQUIRE_GPU, "0").lower() not in ("", "0", "false"):
-            raise InputError(
-                f"This job needs a GPU ({REQUIRE_GPU}), but torch {torch.__version__} is using none. Check that the "
-                "VM size has GPUs, that torch is a CUDA build that the driver supports, and that --use_cpu is off."
-            )
-        return torch.device("cpu")
-    # The remainder serves schedulers that show each process only its own GPU.
-    index = torch.cuda.current_device() if local_rank is None else local_rank % torch.cuda.device_count()
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    with among_peers(config.ddp_timeout):
+        cluster = _locate(device)
+        if cluster.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, threads // cluster.local_size))
+        try:
+            with speaking_as(cluster.rank):
+                _introduce(cluster)
+                yield cluster
+        finally:
+            torch.set_num_threads(threads)
 
 
 def refuse_clashing_devices(devices: list[str]) -> None:
@@ -69,8 +55,21 @@ def refuse_clashing_devices(devices: list[str]) -> None:
             )
 
 
-def _form_group(launch: Launch, device: torch.device, timeout: timedelta) -> None:
+def choose_backend(asked: str, obstacles: list[str | None], *, on_gpu: bool) -> str:
+    """`obstacles` has each rank's reason against NCCL, if any. One is enough, since all must choose alike."""
+    reason = next((f"rank {rank}: {obstacle}" for rank, obstacle in enumerate(obstacles) if obstacle), None)
+    if reason is None:
+        return "nccl" if asked == "auto" else asked
+    if asked == "nccl":
+        raise InputError(f"NCCL cannot serve {reason}. Drop --ddp_backend, and gloo is taken.")
+    if asked == "auto" and on_gpu:
+        log.warning(f"NCCL cannot serve {reason}. The ranks talk through gloo, which is slower and learns the same.")
+    return "gloo"
+
+
+def _form_group(launch: Launch, device: torch.device, config: TrainConfig) -> None:
     """Call the roll over the store first: NCCL could not say who is missing, nor who shares a GPU."""
+    timeout, on_gpu = timedelta(seconds=config.ddp_timeout), device.type == "cuda"
     address = f"{launch.address}:{launch.port}"
     serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
@@ -82,9 +81,10 @@ def _form_group(launch: Launch, device: torch.device, timeout: timedelta) -> Non
         ) from None
     store = dist.PrefixStore(f"ner_trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", tcp)
     roll = [f"roll/{rank}" for rank in range(launch.world_size)]
-    store.set(roll[launch.rank], str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu")
+    identity = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else "cpu"
     try:
-        devices = [store.get(key).decode() for key in roll]
+        store.set(roll[launch.rank], json.dumps([identity, nccl_obstacle(device)]))
+        answers = [json.loads(store.get(key)) for key in roll]
     except dist.DistError as error:
         timed_out = isinstance(error, dist.DistStoreError)
         missing = [str(rank) for rank, key in enumerate(roll) if not store.check([key])] if timed_out else ["0"]
@@ -92,10 +92,11 @@ def _form_group(launch: Launch, device: torch.device, timeout: timedelta) -> Non
             f"No answer from rank {', '.join(missing)} of {launch.world_size} at {address} within "
             f"{timeout.total_seconds():.0f} s. Read that rank's log; if it is only slow to start, raise --ddp_timeout."
         ) from None
-    refuse_clashing_devices(devices)
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    refuse_clashing_devices([identity for identity, _ in answers])
+    with speaking_as(launch.rank):
+        backend = choose_backend(config.ddp_backend, [obstacle for _, obstacle in answers], on_gpu=on_gpu)
     dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.world_size, timeout=timeout)
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    close_group_at_exit()
 
 
 def _locate(device: torch.device) -> Cluster:
@@ -108,12 +109,9 @@ def _locate(device: torch.device) -> Cluster:
 
 
 def _introduce(cluster: Cluster) -> None:
-    device = cluster.device
-    on_gpu = device.type == "cuda"
-    detail = torch.cuda.get_device_name(device) if on_gpu else counted(torch.get_num_threads(), "thread")
-    for rank, place in enumerate(cluster.gather(f"{socket.gethostname()}, {device} ({detail})")):
+    for rank, place in enumerate(cluster.gather(f"{socket.gethostname()}, {describe_device(cluster.device)}")):
         log.info(f"Rank {rank} of {cluster.world_size}: {place}")
-    if on_gpu and (idle := torch.cuda.device_count() - cluster.local_size) > 0:
+    if cluster.device.type == "cuda" and (idle := torch.cuda.device_count() - cluster.local_size) > 0:
         log.warning(
             f"{counted(idle, 'GPU')} on this node will stay idle. To use all, start with "
             f"`accelerate launch --multi_gpu --num_processes {torch.cuda.device_count()} -m ner_trainer ...`."

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import deepspeed
 import torch
 from deepspeed import utils
+from deepspeed.utils import groups
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -74,6 +75,8 @@ class DeepSpeedReplica(Replica):
             },
         }
         arguments = optimizer_arguments(self.model, self.config)
+        # DeepSpeed would copy the group, and the copy would have torch's default timeout in place of --ddp_timeout.
+        groups._WORLD_GROUP = torch.distributed.group.WORLD
         # On a CPU this op needs a compiler, and then spins while it waits, which starves ranks that share cores.
         with patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False):
             engine: nn.Module = deepspeed.initialize(

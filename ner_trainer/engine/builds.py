@@ -1,0 +1,49 @@
+"""Which build of torch, and of NCCL, has code for which GPU. docs/install.md says how that was read from the wheels."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ner_trainer.errors import InputError
+
+TORCH_INDEX = "https://download.pytorch.org/whl"
+FIRST_NCCL_WITHOUT_MAXWELL = (2, 28)
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    version: str
+    cuda: str
+
+    @property
+    def pip_arguments(self) -> list[str]:
+        return [f"--extra-index-url {TORCH_INDEX}/{self.cuda}", f"torch=={self.version}+{self.cuda}"]
+
+
+# By the least compute capability. CUDA 12.6 is the last with the V100, and asks least of a node's driver.
+BUILDS = {
+    10: TorchBuild("2.13.0", "cu130"),
+    6: TorchBuild("2.13.0", "cu126"),
+    5: TorchBuild("2.7.0", "cu126"),  # 2.13 has kernels for an M60, but the NCCL that it brings has none
+}
+
+
+def build_for(capability: float) -> TorchBuild:
+    if capability < min(BUILDS):
+        raise InputError(f"torch has no build for compute capability {capability}. Choose a newer GPU.")
+    return next(build for least, build in BUILDS.items() if capability >= least)
+
+
+def has_kernels(architectures: Sequence[str], capability: float) -> bool:
+    """Machine code (sm_80) runs on later GPUs of its own generation, and PTX (compute_80) on all later ones."""
+    own = round(10 * capability)
+    for kind, number, exact in re.findall(r"(sm|compute)_(\d+)(a?)", " ".join(architectures)):
+        code = int(number)
+        if code == own or (code < own and not exact and (kind == "compute" or code // 10 == own // 10)):
+            return True
+    return False
+
+
+def nccl_has_kernels(version: Sequence[int], capability: float) -> bool:
+    """NCCL cannot be asked. But for this one gap, it has code for the GPUs of the torch that brings it."""
+    return capability >= 6 or tuple(version) < FIRST_NCCL_WITHOUT_MAXWELL

@@ -1,0 +1,78 @@
+"""When a rank dies, freezes or fails, the others say so in a few lines, and none waits at its exit."""
+
+import atexit
+import os
+import signal
+import sys
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+
+from ner_trainer.cli import main
+from tests.support.commands import flags
+from tests.support.faults import around_loss, before_each_step, signal_at_step
+from tests.support.ranks import Ranks, outcomes_on, own_rank, train_with
+
+slow = pytest.mark.slow
+
+
+def command_line(options, prepare):
+    prepare()
+    main(flags(options))
+
+
+def shorten_the_timeout_and_freeze_rank_1():
+    def freeze(loop):
+        if loop.state.step == 2:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))  # from the start, a slow import would pass it
+            if own_rank() == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+    before_each_step(freeze)
+
+
+@pytest.mark.parametrize("sharding", ["none", "fsdp", pytest.param("zero3", marks=slow)])
+@pytest.mark.parametrize("fault", [partial(signal_at_step, 2, rank=1), shorten_the_timeout_and_freeze_rank_1])
+def test_a_lost_peer_is_explained_and_the_same_command_resumes(options, monkeypatch, sharding, fault):
+    """Under zero3 this also shows that DeepSpeed waits no longer than our own group."""
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    options |= {"sharding": sharding, "checkpointing_steps": 2}
+    with Ranks(2, command_line, options, fault) as ranks:
+        ranks.processes[0].join(120)
+        assert ranks.processes[0].exitcode == 1
+        log = ranks.log(0)
+    assert "Traceback" not in log
+    for part in ("Error: Rank 0 of 2 lost contact", "log of the rank that does not say this", "same command resumes"):
+        assert part in log.splitlines()[-1]
+    assert outcomes_on(2, train_with, options)[0].metrics["train"]["resumed_from_step"] == 2
+
+
+def test_a_rank_that_is_aborted_as_nccl_does_it_still_has_last_words(options):
+    with Ranks(2, train_with, options, partial(signal_at_step, 2, signal.SIGABRT, rank=0)) as ranks:
+        ranks.outcomes()
+        ranks.wait_until(lambda: "Rank 0 of 2 was ended from outside" in ranks.log(0), while_running=False)
+        assert "ended from outside" not in ranks.log(1)
+
+
+def fail(*_):
+    raise ValueError("a bug in the user's task")
+
+
+def closes_the_group_at_exit(options, failing):
+    """Under NCCL, closing would wait for the other rank."""
+    closed = []
+    dist.destroy_process_group = lambda: closed.append(True)
+    with suppress(Exception):
+        train_with(options, partial(around_loss, fail, rank=0) if failing == "train" else None)
+    if failing == "script":
+        sys.last_value = ValueError()
+    atexit._run_exitfuncs()
+    return bool(closed)
+
+
+@pytest.mark.parametrize("failing", [None, "train", "script"])
+def test_the_group_is_closed_at_exit_only_if_nothing_failed(options, failing):
+    assert outcomes_on(2, closes_the_group_at_exit, options, failing) == [failing is None] * 2
