@@ -11,7 +11,7 @@ from ner_trainer.config import Sharding, TrainConfig
 from ner_trainer.console import gib, log
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.batching import Sizes
-from ner_trainer.engine.forecast import Forecast, Forecaster, Target
+from ner_trainer.engine.forecast import Forecast, Forecaster, Target, suited_to_model
 from ner_trainer.engine.precision import choose_precision, gpu_precision
 from ner_trainer.engine.sharding import choose_sharding
 from ner_trainer.engine.task import Workload
@@ -61,6 +61,7 @@ def plan(config: TrainConfig, gib_per_gpu: float, capability: float, world_size:
     target = Target("cuda", int(USABLE_SHARE * gib_per_gpu * 2**30), precision, world_size, sharding)
     outline = _outliner(config)
     workload = outline(config)
+    target = suited_to_model(target, workload, config)
     forecast = Forecaster(workload, config, target).best()
     if forecast.fits:
         return Plan(forecast, target, {}, "It fits.")

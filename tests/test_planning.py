@@ -1,6 +1,10 @@
 import json
+import shutil
+import subprocess
+import sys
 
 import pytest
+import torch
 import transformers
 
 from ner_trainer import InputError, TrainConfig, read_corpus
@@ -8,9 +12,9 @@ from ner_trainer.cli import main
 from ner_trainer.engine import assembly
 from ner_trainer.engine.forecast import Forecaster, Target
 from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
-from tests.support.commands import flags
-from tests.support.models import download
-from tests.support.ranks import outcomes_on, train_on
+from tests.support.commands import ROOT, flags, require
+from tests.support.models import FAMILIES, download
+from tests.support.ranks import Ranks, outcomes_on, train_on, train_with
 from tests.support.sample import SAMPLE
 from tests.support.tensor_memory import measured_peak
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
@@ -118,3 +122,47 @@ def test_train_refuses_a_model_whose_fixed_part_cannot_fit(options, monkeypatch)
     monkeypatch.delattr("ner_trainer.tasks.ner.task.load_weights")
     with pytest.raises(InputError, match="before it sees any data"):
         train_on(1, options)
+
+
+@pytest.mark.slow
+def test_the_gpu_forecast_is_within_a_tenth_of_fake_cuda_tensors():
+    require(shutil.which("c++"), "a C++ compiler")
+    if torch.version.cuda:
+        pytest.skip("needs a CPU build of torch")
+    command = [sys.executable, ROOT / "benchmarks" / "gpu_memory.py", "--json", "--precisions", "fp16"]
+    rows = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert len(rows) == 8
+    for family, [cell] in rows.items():
+        assert cell["forecast"] == pytest.approx(cell["reference"], rel=0.1), family
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_dry_run_for_a_gpu_also_with_checkpointing(plan, tiny_model, family):
+    job = ["--model_name_or_path", tiny_model(family), "--gpu_memory", 16]
+    plain, checkpointed = (plan(*job, "--gradient_checkpointing", on)["breakdown"] for on in (False, True))
+    assert plain["activations"] / 4 < checkpointed["activations"] < plain["activations"]
+
+
+def test_zero3_must_hold_the_whole_model_for_a_moment(plan, tmp_path):
+    transformers.BertConfig(num_hidden_layers=96).save_pretrained(tmp_path)  # 704 million weights: 1.3 GiB in fp16
+    job = ["--model_name_or_path", tmp_path, "--max_length", 8, "--sharding", "zero3", "--gpus", 64]
+    found = plan(*job, "--gpu_memory", 4)
+    assert found["fits"]
+    assert found["peak_bytes"] - found["breakdown"]["runtime"] == pytest.approx(2 * 704e6, rel=0.01)
+    assert found["breakdown"]["loading"] > 0
+    config = TrainConfig(model_name_or_path=tmp_path, max_length=8)
+    small = Target("cuda", int(1.2e9), "fp16", 64, "zero3", started=True)  # enough for the steps
+    assert not Forecaster(NerOutline(config, None), config, small).best().fits
+
+
+def move_a_private_module():
+    assert "ner_trainer.engine.tracing" not in sys.modules
+    del torch.utils._python_dispatch.TorchDispatchMode
+
+
+def test_a_private_api_that_has_moved_costs_a_warning_and_not_the_run(options):
+    options |= PLAIN_SGD
+    with Ranks(1, train_with, options, move_a_private_module) as ranks:
+        [result] = ranks.outcomes()
+        assert ranks.log().count("WARNING: The dry run failed (cannot import name") == 1
+    assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])

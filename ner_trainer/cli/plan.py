@@ -47,7 +47,8 @@ def run(arguments: Namespace) -> None:
     )
     table = Table("on each GPU", Column(justify="right"), box=box.SIMPLE_HEAD)
     for name, needed in found["breakdown"].items():
-        table.add_row(name, gib(needed))
+        if needed or name != "loading":
+            table.add_row(name, gib(needed))
     table.add_row("peak", gib(found["peak_bytes"]), style="bold")
     table.add_row("available", gib(found["available_bytes"]))
     print_table(table)

@@ -1,5 +1,6 @@
 """From a task and a cluster to a worker that is ready to step: budget, model, packing and sharding."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -56,7 +57,8 @@ def survey_hardware(config: TrainConfig, cluster: Cluster) -> Target:
     if _replica_class(own.sharding).lockstep:
         own = replace(own, memory=min(target.memory for target in targets))
     for variable, option in (("GRADIENT_ACCUMULATION_STEPS", "batch_size"), ("GRADIENT_CLIPPING", "max_grad_norm")):
-        if launcher_asks(f"ACCELERATE_{variable}"):
+        # `accelerate config` writes 1 unasked, which is what happens here too.
+        if launcher_asks(f"ACCELERATE_{variable}") and os.environ[f"ACCELERATE_{variable}"] != "1":
             log.warning(f"The launch config's {variable.lower()} has no effect, since --{option} decides that.")
     return own
 
@@ -90,9 +92,10 @@ def assemble_worker(task: Task, config: TrainConfig, cluster: Cluster, target: T
 def _forecast(task: Task, config: TrainConfig, target: Target) -> tuple[Forecast, bool]:
     """The forecast, and whether it needs gradient checkpointing though the options did not ask for it."""
     forecaster = Forecaster(task, config, target)
-    if forecaster.fixed.total > target.memory:
+    if forecaster.least > target.memory:
+        parts = replace(forecaster.with_runtime(), runtime=0)
         raise InputError(
-            f"This model needs {gib(forecaster.fixed.total)} a process before it sees any data ({forecaster.fixed}), "
+            f"This model needs {gib(forecaster.least)} a process before it sees any data ({parts}), "
             f"and {gib(target.memory)} are free. {SMALLER}"
         )
     forecast = forecaster.best()

@@ -6,9 +6,11 @@ from functools import cached_property
 
 from ner_trainer.config import MOST_EPOCHS, Precision, Sharding, TrainConfig, global_batch_size, stated_max_tokens
 from ner_trainer.console import gib
+from ner_trainer.engine.adapters import build_skeleton
 from ner_trainer.engine.batching import GlobalBatches, Layout, MicroBatch, split_into_shares
 from ner_trainer.engine.dry_run import DryRun
 from ner_trainer.engine.optimizer import MOMENTS
+from ner_trainer.engine.precision import precision_for_model
 from ner_trainer.engine.sharding import DEEPSPEED_BUCKET, layers_of
 from ner_trainer.engine.task import Workload
 
@@ -41,6 +43,7 @@ class Breakdown:
     optimizer: int
     activations: int = 0
     runtime: int = 0
+    loading: int = 0  # how far the start passes the peak of a step
 
     @property
     def total(self) -> int:
@@ -80,17 +83,31 @@ class Forecaster:
         gathered = total - sum(layers) + 2 * max(layers, default=0)
         if sharding == "fsdp":
             return Breakdown(4 * total // ranks, gradients // ranks, 2 * 4 * gathered, moments // ranks)
-        width = 4 if self.target.precision == "no" else 2  # DeepSpeed keeps float32 masters with the optimizer
+        width = self._deepspeed_width
         weights, buckets = width * total, 2 * width * min(DEEPSPEED_BUCKET, total)
         if sharding == "zero3":
             weights, buckets = weights // ranks, buckets + 2 * width * gathered
         return Breakdown(weights, gradients // ranks, buckets, (moments + gradients) // ranks)
 
+    @cached_property
+    def least(self) -> int:
+        """What a rank needs before it sees any data. ZeRO-3 moves the whole model to each GPU, and then splits it."""
+        if self.target.sharding != "zero3":
+            return self.fixed.total
+        sizes = [parameter.numel() for parameter in self.dry_run.model.parameters()]
+        return max(self.fixed.total, self._deepspeed_width * (sum(sizes) + max(sizes) // self.target.world_size))
+
+    @property
+    def _deepspeed_width(self) -> int:
+        """Bytes a working weight. DeepSpeed keeps float32 masters with the optimizer."""
+        return 4 if self.target.precision == "no" else 2
+
     def with_runtime(self, activations: int = 0) -> Breakdown:
-        runtime = int(FRAGMENTATION * (self.fixed.total + activations))
+        loading = max(0, self.least - self.fixed.total - activations)
+        runtime = int(FRAGMENTATION * (self.fixed.total + activations + loading))
         if self.target.device_type == "cuda" and not self.target.started:
             runtime += CUDA_CONTEXT_BYTES + NCCL_BYTES * (self.target.world_size > 1)
-        return replace(self.fixed, activations=activations, runtime=runtime)
+        return replace(self.fixed, activations=activations, runtime=runtime, loading=loading)
 
     def at(self, max_tokens: int) -> Forecast:
         heaviest = max(self._micro_batches(max_tokens), key=lambda micro_batch: micro_batch.cost)
@@ -101,7 +118,9 @@ class Forecaster:
         """At the budget that the options state, else at the largest that fits, else at the smallest there is."""
         if stated := stated_max_tokens(self.config, self.task.max_length):
             return self.at(stated)
-        room = (self.target.memory - self.with_runtime().total) / (1 + FRAGMENTATION)
+        idle = self.with_runtime()
+        spare = self.target.memory - idle.total
+        room = spare / (1 + FRAGMENTATION) + idle.loading if spare > 0 else 0
         forecast = self.at(MOST_TOKENS[self.target.device_type] if room > 0 else 1)
         while True:
             affordable = max(1, int(forecast.heaviest.slots * room / forecast.breakdown.activations))
@@ -128,3 +147,11 @@ def choose_layout(config: TrainConfig, task: Workload, device_type: str) -> Layo
     # Tensor cores want multiples of 8, but padding must not push a row past the model's positions.
     multiple = 8 if device_type == "cuda" and task.max_length % 8 == 0 else 1
     return Layout(config.packing and task.packs, multiple, task.max_length)
+
+
+def suited_to_model(target: Target, task: Workload, config: TrainConfig) -> Target:
+    """The hardware's precision is settled before the model is known, which may not bear it."""
+    if target.precision != "fp16":
+        return target
+    model_type = build_skeleton(task).config.model_type
+    return replace(target, precision=precision_for_model(target.precision, config.mixed_precision, model_type))

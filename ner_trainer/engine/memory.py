@@ -5,10 +5,15 @@ import gc
 import platform
 import re
 import sys
+from collections.abc import Callable
+from itertools import accumulate
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import psutil
 import torch
+
+T = TypeVar("T")
 
 OUT_OF_MEMORY = re.compile(
     "out of memory|can't allocate memory|not enough memory|bad_alloc|_STATUS_ALLOC_FAILED|could not create a primitive$"
@@ -65,3 +70,17 @@ def peak_memory(device: torch.device) -> int:
 
 def peak_memory_kind(device: torch.device) -> str:
     return "device" if device.type == "cuda" else "resident"
+
+
+def tensor_peak(action: Callable[[], T], device: torch.device) -> tuple[T, int]:
+    """The result of `action`, and the most bytes that the tensors made by it held at once."""
+    if device.type == "cuda":
+        release_memory(device)
+        reset_peak_memory(device)
+        before = torch.cuda.memory_allocated(device)
+        return action(), torch.cuda.max_memory_allocated(device) - before
+    # A CPU keeps no count of its tensors, so add up what its allocator tells the profiler.
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as recording:
+        result = action()
+    events = [event for event in cast(Any, recording.kineto_results).events() if event.name() == "[memory]"]
+    return result, max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

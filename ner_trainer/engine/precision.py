@@ -6,9 +6,13 @@ from typing import cast
 import torch
 
 from ner_trainer.config import Precision
+from ner_trainer.console import log
+from ner_trainer.engine.compat import cpu_has_bf16
 from ner_trainer.errors import InputError
 
 DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# Parts of model types. These were pretrained in bf16, and their activations pass fp16's largest number, 65,504.
+OVERFLOW_IN_FP16 = ("t5", "gemma")
 
 
 def gpu_precision(capability: float) -> Precision:
@@ -19,8 +23,7 @@ def gpu_precision(capability: float) -> Precision:
 def native_precision(device: torch.device) -> Precision:
     if device.type == "cuda":
         return gpu_precision(torch.cuda.get_device_capability(device)[0])
-    features = torch.cpu.get_capabilities()
-    return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "no"
+    return "bf16" if cpu_has_bf16() else "no"
 
 
 def choose_precision(asked: Precision | str, native: Precision, *, on_gpu: bool) -> Precision:
@@ -33,6 +36,14 @@ def choose_precision(asked: Precision | str, native: Precision, *, on_gpu: bool)
     if asked not in ("no", "fp16", "bf16"):
         raise InputError(f"The precision {asked} is not supported. Pass --mixed_precision no, fp16 or bf16.")
     return cast(Precision, asked)
+
+
+def precision_for_model(chosen: Precision, asked: str, model_type: str) -> Precision:
+    """Only the option itself gives fp16 to a model that overflows in it: a launch config describes the hardware."""
+    if chosen == "fp16" and asked == "auto" and any(part in model_type for part in OVERFLOW_IN_FP16):
+        log.info(f"The precision is fp32, since {model_type} models overflow in fp16.")
+        return "no"
+    return chosen
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:

@@ -11,7 +11,7 @@ from ner_trainer.console import counted, gib, log
 from ner_trainer.engine.assembly import assemble_worker
 from ner_trainer.engine.batching import GlobalBatches
 from ner_trainer.engine.cluster import Cluster
-from ner_trainer.engine.forecast import Target
+from ner_trainer.engine.forecast import Target, suited_to_model
 from ner_trainer.engine.identity import Identity, identify
 from ner_trainer.engine.keeper import Keeper
 from ner_trainer.engine.loop import Loop
@@ -21,6 +21,7 @@ from ner_trainer.engine.output import OutputFolder
 from ner_trainer.engine.state import shown
 from ner_trainer.engine.task import Task
 from ner_trainer.engine.tracking import choose_trackers, tracking
+from ner_trainer.engine.tuning.cudnn import without_cudnn_attention
 from ner_trainer.errors import InputError
 
 Metrics = dict[str, Any]
@@ -47,8 +48,9 @@ def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target, repor
     cluster.on_main(output.check_writable)
     reset_peak_memory(cluster.device)
     try:
-        with torch.random.fork_rng([cluster.device] if cluster.device.type == "cuda" else []), torch.enable_grad():
-            outcome = _train(task, output, identity, cluster, target)
+        gpus = [cluster.device] if cluster.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), torch.enable_grad(), without_cudnn_attention():
+            outcome = _train(task, output, identity, cluster, suited_to_model(target, task, config))
     finally:
         release_memory(cluster.device)  # for the caller's next run
     cluster.on_main(lambda: output.finish(outcome.metrics, report(config, outcome)))

@@ -7,9 +7,11 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
+from ner_trainer.engine.devices import require_kernels
 from ner_trainer.engine.forecast import MOST_TOKENS
-from ner_trainer.engine.precision import DTYPES, autocast, choose_precision, native_precision
+from ner_trainer.engine.precision import DTYPES, autocast, choose_precision, native_precision, precision_for_model
 from ner_trainer.engine.task import Inputs
+from ner_trainer.engine.tuning.cudnn import without_cudnn_attention
 from ner_trainer.errors import InputError
 
 # On a CPU, activations should stay in the cache; and the smaller a batch of sorted rows, the less of it is padding.
@@ -23,8 +25,9 @@ class TorchRuntime:
         self.device, self.work = _choose_device(device), work
         on_gpu = self.device.type == "cuda"
         self.max_tokens = MOST_TOKENS["cuda"] if on_gpu else CPU_TOKENS
-        self.precision = choose_precision(precision, native_precision(self.device), on_gpu=on_gpu)
+        chosen = choose_precision(precision, native_precision(self.device), on_gpu=on_gpu)
         self.model = load().eval()
+        self.precision = precision_for_model(chosen, precision, self.model.config.model_type)
         # Autocast alone would cast the weights anew for every batch, and the activations between every two layers.
         # fp16 lacks the range for more than the matrices; buffers, such as rotary frequencies, need their precision.
         for layer in self.model.modules():
@@ -35,7 +38,7 @@ class TorchRuntime:
 
     @torch.inference_mode()
     def __call__(self, inputs: Inputs) -> list[NDArray[np.float32]]:
-        with autocast(self.device, self.precision):
+        with autocast(self.device, self.precision), without_cudnn_attention():
             results = self.work(self.model, {name: tensor.to(self.device) for name, tensor in inputs.items()})
         if all(np.isfinite(result).all() for result in results):
             return results
@@ -46,6 +49,8 @@ class TorchRuntime:
 
 def _choose_device(asked: str | None) -> torch.device:
     try:
-        return torch.empty(0, device=asked or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        device = torch.empty(0, device=asked or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError):  # torch asserts when it was built without CUDA
         raise InputError(f"There is no device {asked} here. Use cpu, or cuda where there is a GPU.") from None
+    require_kernels(device)
+    return device

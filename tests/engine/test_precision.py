@@ -1,0 +1,53 @@
+"""`auto` never gives fp16 to a model that overflows in it."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from ner_trainer import NerTrainerError, Tagger
+from ner_trainer.cli import main
+from tests.support.models import save_tiny_model
+from tests.support.ranks import train_on
+
+
+@pytest.fixture(params=["hardware", "launch config"])
+def fp16_is_offered(request, monkeypatch):
+    if request.param == "launch config":
+        monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+        return
+    for module in ("engine.assembly", "inference.torch_runtime"):
+        monkeypatch.setattr(f"ner_trainer.{module}.native_precision", lambda device: "fp16")
+
+
+@pytest.fixture
+def overflowing_t5(tmp_path):
+    """As in the pretrained ones, the feed-forward layers' outputs pass 65,504."""
+    folder = save_tiny_model("t5", tmp_path / "t5")
+    weights = load_file(folder / "model.safetensors")
+    for name in weights:
+        weights[name] *= 1000 if "DenseReluDense" in name else 1
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def test_t5_trains_and_tags_where_fp16_would_overflow(options, overflowing_t5, fp16_is_offered, tmp_path):
+    options |= {"model_name_or_path": overflowing_t5, "mixed_precision": "auto"}
+    model = train_on(1, options).model_dir
+    assert isinstance(Tagger.from_pretrained(model)("Ada left."), list)
+    with pytest.raises(NerTrainerError, match="overflows in fp16"):
+        train_on(1, options | {"mixed_precision": "fp16", "output_dir": tmp_path / "forced"})
+
+
+def test_other_models_keep_fp16(options, fp16_is_offered, caplog):
+    caplog.set_level("INFO", "ner_trainer")
+    train_on(1, options | {"mixed_precision": "auto", "max_train_steps": 1})
+    assert "precision fp16" in caplog.text
+
+
+@pytest.mark.parametrize(("family", "precision"), [("t5", "no"), ("bert", "fp16")])
+def test_plan_chooses_alike(tiny_model, capfd, family, precision):
+    assert (
+        main(["plan", "--model_name_or_path", tiny_model(family), "--vm_size", "Standard_NC4as_T4_v3", "--json"]) == 0
+    )
+    assert json.loads(capfd.readouterr().out)["mixed_precision"] == precision
