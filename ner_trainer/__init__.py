@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ner_trainer.config import TrainConfig
     from ner_trainer.data.corpus import read_corpus
+    from ner_trainer.diagnosis import doctor
     from ner_trainer.errors import InputError, NerTrainerError
     from ner_trainer.inference.tagger import Tagger
     from ner_trainer.training import TrainResult, train
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "NerTrainerError", "Tagger", "TrainConfig", "TrainResult", "read_corpus", "train"]
+__all__ = ["InputError", "NerTrainerError", "Tagger", "TrainConfig", "TrainResult", "doctor", "read_corpus", "train"]
 
 # Names load on first use, so that importing the package loads no torch.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Tagger": "inference.tagger",
     "TrainConfig": "config",
     "TrainResult": "training",
+    "doctor": "diagnosis",
     "read_corpus": "data.corpus",
     "train": "training",
 }

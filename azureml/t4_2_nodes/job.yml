@@ -15,7 +15,7 @@ command: >-
   --validation_file '${{inputs.validation_file}}'
   --test_file '${{inputs.test_file}}'
   --batch_size 64
-  --mixed_precision fp16
+  --mixed_precision auto
   --output_dir '${{outputs.model}}'
   --checkpoint_dir '${{outputs.checkpoints}}'
 inputs:

@@ -7,20 +7,25 @@ dependencies:
 - pip:
   - --extra-index-url https://download.pytorch.org/whl/cu126
   - torch==2.13.0+cu126
-  - accelerate>=1.16,<2
-  - charset-normalizer>=3.4
-  - datasets>=5.2,<6
-  - evaluate>=0.4.6,<0.5
-  - jinja2>=3.1.6
-  - numpy>=2
+  - accelerate>=1.11,<2
+  - charset-normalizer>=3.5
+  - datasets>=4.0,<6
+  - evaluate>=0.4.3,<0.5
+  - huggingface_hub>=1.5
+  - jinja2>=3.1
+  - numpy>=1.23.5
   - openpyxl>=3.1
-  - psutil>=6
-  - pyarrow>=21
+  - protobuf>=4.21.1
+  - psutil>=5.9
+  - pyarrow>=18
   - pyyaml>=6
-  - rich>=14
+  - regex>=2025.10.22
+  - rich>=13.8
   - safetensors>=0.8
-  - scipy>=1.13
+  - scipy>=1.10
+  - sentencepiece>=0.2
   - seqeval>=1.2.2
-  - transformers>=5.27,<6
+  - transformers>=5.15,<6
+  - typing_extensions>=4.12
   - azureml-mlflow>=1.62
   - deepspeed>=0.20.3,<0.21

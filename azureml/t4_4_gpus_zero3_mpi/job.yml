@@ -11,7 +11,7 @@ command: >-
   --train_file '${{inputs.train_file}}'
   --validation_file '${{inputs.validation_file}}'
   --test_file '${{inputs.test_file}}'
-  --mixed_precision fp16
+  --mixed_precision auto
   --sharding zero3
   --output_dir '${{outputs.model}}'
   --checkpoint_dir '${{outputs.checkpoints}}'

@@ -74,7 +74,7 @@ jobs:
       --train_file '${{inputs.train_file}}'
       --validation_file '${{inputs.validation_file}}'
       --test_file '${{inputs.test_file}}'
-      --mixed_precision fp16
+      --mixed_precision auto
       --output_dir '${{outputs.model}}'
       --checkpoint_dir '${{outputs.checkpoints}}'
     inputs:
@@ -121,7 +121,7 @@ jobs:
       python -m ner_trainer evaluate
       '${{inputs.model}}/model'
       '${{inputs.test_file}}'
-      --mixed_precision fp16
+      --mixed_precision auto
       --json > '${{outputs.scores}}/scores.json'
     inputs:
       test_file:

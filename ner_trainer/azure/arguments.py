@@ -9,6 +9,7 @@ from typing import Any
 
 from ner_trainer.azure.job import Job
 from ner_trainer.config import allowed_by
+from ner_trainer.diagnosis import OPTIONS as DOCTOR_OPTIONS
 from ner_trainer.errors import InputError
 
 # By path in the job's folder: the text to write, or the file or folder to copy.
@@ -45,9 +46,12 @@ class Arguments:
         self.flags: dict[str, str] = {}
         for declared in fields(job.config):
             name, value = declared.name, getattr(job.config, declared.name)
-            if name == "mixed_precision" and not job.script:
+            # Stated, so that a rehearsal can replace it. Where it means fp16, `auto` stays: T5 would overflow.
+            stated = name == "mixed_precision" and not job.script
+            if stated and job.precision != "fp16":
                 value = job.precision
-            if value == declared.default or name in OUTPUT_OPTIONS:
+            unwanted = name in OUTPUT_OPTIONS or (job.doctor and name not in DOCTOR_OPTIONS)
+            if unwanted or (value == declared.default and not stated):
                 continue
             if _is_input(declared, value):
                 self.paths[name] = self._remote(name, value) if is_remote(value) else self._local(name, Path(value))

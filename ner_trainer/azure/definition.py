@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from ner_trainer.azure.arguments import Arguments, placeholder, safe_name
-from ner_trainer.azure.environment import cuda_build
+from ner_trainer.azure.environment import image_for
 from ner_trainer.azure.job import Job
 from ner_trainer.data.sentence import READ_OPTIONS
 from ner_trainer.engine.launch import DEFAULT_PORT, EXPECTED_WORLD_SIZE, LOOPBACK, REQUIRE_GPU
@@ -20,6 +20,7 @@ LAUNCH_CONFIG = "accelerate.yaml"
 CONDA_FILE = "environment.yml"
 MODEL_OUTPUT = "model"
 VM_SIZE_TAG = "vm_size"
+DOCTOR_COMMAND = "-m ner_trainer doctor"
 
 
 @dataclass(frozen=True)
@@ -89,13 +90,16 @@ class Definition:
     def _training(self, inputs: Section, outputs: Section) -> Section:
         job = self.job
         by_accelerate = job.launcher == "accelerate"
+        program = safe_name(job.script) if job.script else "-m ner_trainer"
+        folders = {"output_dir": MODEL_OUTPUT, "checkpoint_dir": "checkpoints"}
+        if job.doctor:  # it proves the mount that checkpoints will go to
+            program, folders = DOCTOR_COMMAND, {"output_dir": "checkpoints"}
         command = [
             *(self._accelerate_launch() if by_accelerate else ["python"]),
-            safe_name(job.script) if job.script else "-m ner_trainer",
+            program,
             *self.arguments.for_script,
             *self.arguments.flags.values(),
-            f"--output_dir {placeholder(f'outputs.{MODEL_OUTPUT}')}",
-            f"--checkpoint_dir {placeholder('outputs.checkpoints')}",
+            *(f"--{option} {placeholder(f'outputs.{output}')}" for option, output in folders.items()),
         ]
         return {
             **self._step(command, inputs, outputs, job.instance_count),
@@ -125,7 +129,7 @@ class Definition:
             "command": "\n".join(command),
             "inputs": inputs,
             "outputs": outputs,
-            "environment": {"image": cuda_build(job.size.capability).image, "conda_file": CONDA_FILE},
+            "environment": {"image": image_for(job), "conda_file": CONDA_FILE},
             "resources": {"instance_count": instance_count} | ({} if job.compute else {"instance_type": job.size.name}),
             "queue_settings": {"job_tier": "spot"} if job.spot else {},
         }
@@ -139,7 +143,7 @@ class Definition:
         if self.job.register:
             model |= zip(("name", "version"), self.job.register.split(":"), strict=False)
         checkpoints = {"type": "uri_folder", "mode": "rw_mount", "path": self.checkpoint_path}
-        return {MODEL_OUTPUT: model, "checkpoints": checkpoints}
+        return ({} if self.job.doctor else {MODEL_OUTPUT: model}) | {"checkpoints": checkpoints}
 
 
 def _bound(reference: str, port: Section) -> Section:

@@ -29,6 +29,7 @@ class Job:
     script_arguments: tuple[str, ...] = ()
     register: str | None = None  # NAME or NAME:VERSION
     pipeline: bool = False
+    doctor: bool = False  # run `doctor` in place of training
 
     def __post_init__(self) -> None:
         self._check_names()
@@ -69,13 +70,16 @@ class Job:
                 raise InputError(f"--{option} cannot be {value!r}. Azure's names have only letters, digits, - and _.")
 
     def _check_program(self) -> None:
-        if self.script:
+        if self.script_arguments and not self.script:
+            raise InputError(f"{self.script_arguments[0]} is not an option. Only a --script takes other arguments.")
+        if self.doctor:
+            if other := next((name for name in ("script", "pipeline", "register") if getattr(self, name)), None):
+                raise InputError(f"--doctor trains no model of yours, so --{other} has nothing to do. Drop one.")
+        elif self.script:
             if not self.script.is_file():
                 raise InputError(f"There is no script {self.script}. Check the path.")
             if self.script.stem == "ner_trainer":
                 raise InputError(f"A script named {self.script.name} could not import ner_trainer. Rename it.")
-        elif self.script_arguments:
-            raise InputError(f"{self.script_arguments[0]} is not an option. Only a --script takes other arguments.")
         elif not (self.config.train_file or self.config.dataset_name):
             raise InputError("There is nothing to train on. Pass --train_file, --dataset_name or --script.")
         if self.pipeline and not (self.config.train_file and self.config.test_file):

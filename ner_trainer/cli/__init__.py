@@ -18,6 +18,7 @@ COMMANDS = {
     "check": "List the faults and the statistics of labelled files.",
     "convert": "Rewrite a labelled file as JSON Lines or CoNLL.",
     "plan": "Forecast the memory that a run needs on a GPU or an Azure VM size.",
+    "doctor": "Check that training works on this machine or cluster, under any launcher.",
     "export": "Write a model as ONNX, to run on onnxruntime.",
     "azure": "Write, rehearse and submit Azure ML jobs.",
 }

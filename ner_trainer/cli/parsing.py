@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import fields
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import yaml
+from typing_extensions import Self
 
 from ner_trainer.config import ALIASES, TrainConfig, allowed_by, describe_values
 from ner_trainer.errors import InputError
@@ -48,15 +49,15 @@ class Parser(ArgumentParser):
     def add_flag(self, name: str, help: str) -> None:
         self.add_argument(f"--{name}", nargs="?", const=True, default=False, type=_truth, help=help, metavar="BOOL")
 
-    def add_options(self, names: Collection[str] = tuple(OPTIONS)) -> None:
-        """Add these options of TrainConfig, which `config_from` then checks."""
+    def add_options(self, names: Collection[str] = tuple(OPTIONS), **defaults: Any) -> None:
+        """Add these options of TrainConfig, which `config_from` then checks. Give both the same `defaults`."""
         titles = dict.fromkeys(OPTIONS[name].metadata["group"] for name in names)
         groups = {title: self.add_argument_group(f"{title.capitalize()} options") for title in titles}
         for name in names:
             declared = OPTIONS[name]
             allowed = allowed_by(declared.type)
             aliases = [f"--{alias}" for alias, target in ALIASES.items() if target == name]
-            default = "" if declared.default is None else f" Default: {declared.default}."
+            default = "" if declared.default is None else f" Default: {defaults.get(name, declared.default)}."
             bare: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in allowed else {}
             groups[declared.metadata["group"]].add_argument(
                 f"--{name}",

@@ -5,11 +5,13 @@ import re
 
 import pytest
 import yaml
+from azure.ai.ml import load_job
 
 from ner_trainer.azure.rehearsal import rehearse
 from tests.support.commands import ROOT
 from tests.support.models import download
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
+from tests.support.ranks import train_on
 from tests.support.sample import LABELS, SAMPLE
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
 
@@ -58,6 +60,25 @@ def test_each_shape_runs_the_snapshot_as_one_group(generate, guarded, options, l
     [verdict] = rehearse(job_file)
     assert_one_group_trained_as_one_process(verdict, nodes * gpus, options)
     assert sum(log.read_text().count("this is the snapshot") for log in verdict.logs) == nodes * gpus
+
+
+@slow
+def test_fsdp_under_the_default_launcher_trains_a_new_head(generate, guarded, options, tiny_model, tmp_path):
+    options["model_name_or_path"] = tiny_model(head=False)
+    [verdict] = rehearse(guarded(generate(gpus=2, sharding="fsdp")))
+    assert (verdict.fault, verdict.groups) == (None, [2])
+    start, alone = (train_on(1, options | {"output_dir": tmp_path / str(r), "learning_rate": r}) for r in (1e-9, 0.3))
+    assert_same_training(verdict.outputs["model"] / "model", alone.model_dir, start.model_dir)
+
+
+@slow
+def test_doctor_runs_as_a_job_on_two_nodes_without_the_data(generate, guarded):
+    job_file = guarded(generate(doctor=True, instance_count=2, gpus=1, mixed_precision=None))
+    assert load_job(job_file)._validate().passed
+    assert not (job_file.parent / "inputs").exists()
+    [verdict] = rehearse(job_file, max_train_steps=3)
+    assert (verdict.fault, verdict.groups) == (None, [2])
+    assert "ner-trainer doctor, 2 processes: passed" in verdict.logs[0].read_text()
 
 
 @slow

@@ -17,6 +17,7 @@ from transformers import BertConfig
 from ner_trainer.azure import environment
 from ner_trainer.azure.rehearsal import rehearse
 from ner_trainer.azure.vm_sizes import vm_sizes
+from ner_trainer.engine.builds import build_for
 from tests.support.commands import ROOT
 
 EXAMPLES = runpy.run_path(str(ROOT / "azureml" / "generate.py"))["examples"]
@@ -87,25 +88,27 @@ def test_each_launcher_starts_one_process_a_gpu(generate, launcher, program, dis
 @pytest.mark.parametrize(
     ("hardware", "precision", "build"),
     [
-        ({"vm_size": "standard_nv48s_v3"}, "no", "cu126"),
-        ({"vm_size": "Standard_NC4as_T4_v3"}, "fp16", "cu126"),
-        ({"vm_size": "Standard_ND96asr_v4"}, "bf16", "cu126"),
-        ({"vm_size": "Standard_New_v9", "gpus": 4, "gpu_memory": 180, "gpu_capability": 10}, "bf16", "cu130"),
+        ({"vm_size": "standard_nv48s_v3"}, "no", "2.7.0+cu126"),
+        ({"vm_size": "Standard_NC4as_T4_v3"}, "fp16", "2.13.0+cu126"),
+        ({"vm_size": "Standard_ND96asr_v4"}, "bf16", "2.13.0+cu126"),
+        ({"vm_size": "Standard_New_v9", "gpus": 4, "gpu_memory": 180, "gpu_capability": 10}, "bf16", "2.13.0+cu130"),
     ],
 )
 def test_the_precision_and_the_torch_build_follow_the_gpu(generate, capsys, hardware, precision, build):
     job_file = generate(**hardware, mixed_precision=None)
     assert load_job(job_file).resources.instance_type.lower() == hardware["vm_size"].lower()
-    assert option(job_file, "mixed_precision") == precision
+    assert option(job_file, "mixed_precision") == precision.replace("fp16", "auto")  # which spares T5 fp16
     assert read(job_file.parent / "code" / "accelerate.yaml")["mixed_precision"] == precision
-    assert f"torch=={environment.TORCH}+{build}" in pip_lines(job_file)
+    assert f"torch=={build}" in pip_lines(job_file)
     assert ("2026-09-30" in capsys.readouterr().err) == (precision == "no")
 
 
 def test_torch_says_that_its_build_has_code_for_every_gpu_in_the_table():
-    assert torch.__version__.startswith(environment.TORCH), "the job's torch should be the one that is tested"
-    for capability in {size.capability for size in vm_sizes().values()} | {10.0, 12.0}:
-        tag = environment.cuda_build(capability).tag
+    """The M60's build is that of the floors, where tests/engine/test_devices.py reads its wheels."""
+    for capability in {size.capability for size in vm_sizes().values() if size.capability >= 6} | {10.0, 12.0}:
+        build = build_for(capability)
+        assert torch.__version__.startswith(build.version), "the job's torch should be the one that is tested"
+        tag = build.cuda
         built = torch.cuda.PYTORCH_RELEASES_CODE_CC[f"{tag[2:4]}.{tag[4:]}"]["x86_64"]
         assert any(code // 10 == int(capability) and code <= 10 * capability for code in built), capability
 
@@ -273,6 +276,7 @@ def test_a_job_that_cannot_fit_is_refused_with_what_would(generate, tmp_path, ca
         ({"script": "missing.py"}, "There is no script"),
         ({"pipeline": True}, "--test_file"),
         ({"overwrite_output_dir": True}, "whenever Azure restarts it"),
+        ({"doctor": True, "register": "ner"}, "--doctor trains no model"),
         ({"use_cpu": True}, "pay for GPUs"),
         ({"vm-sise": "x"}, "Did you mean --vm_size"),
     ],

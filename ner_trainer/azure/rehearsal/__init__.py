@@ -62,7 +62,7 @@ def _rehearse_step(step: Step, folder: Path, preempt_at_step: int | None) -> Ver
 
 def _in_fp32(command: str) -> str:
     """Most CPUs only emulate the GPU's half precision, which is many times slower."""
-    command = re.sub(r"(--mixed[_-]precision[ =])(fp16|bf16)", r"\1no", command)
+    command = re.sub(r"(--mixed[_-]precision[ =])(fp16|bf16|auto)", r"\1no", command)
     return command.replace("accelerate launch ", "accelerate launch --mixed_precision no ")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from ner_trainer.azure.arguments import is_remote
+from ner_trainer.azure.definition import DOCTOR_COMMAND
 from ner_trainer.engine.launch import EXPECTED_WORLD_SIZE
 from ner_trainer.errors import InputError
 
@@ -103,7 +104,7 @@ def _step(name: str, job: dict[str, Any], base: Path, inputs: Values, outputs: d
         distribution=distribution["type"].lower() if distribution else None,
         nodes=int((job.get("resources") or {}).get("instance_count", 1)),
         copies_per_node=int(distribution.get("process_count_per_instance", 1)),
-        trains=trains,
+        trains=trains and DOCTOR_COMMAND not in job["command"],
     )
 
 

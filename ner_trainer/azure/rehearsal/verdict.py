@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ner_trainer.azure.definition import DOCTOR_COMMAND
 from ner_trainer.azure.rehearsal.attempt import Attempt, Outcome
 from ner_trainer.azure.snapshot import files_in
 from ner_trainer.console import counted, gib
+from ner_trainer.errors import LOST_CONTACT
 
 INTRODUCTION = re.compile(r"\bRank 0 of (\d+): ")  # what each group's first rank logs once the group has formed
 
@@ -40,7 +42,7 @@ class Verdict:
 
 
 def judge(attempt: Attempt, outcome: Outcome, *, must_resume: bool) -> Verdict:
-    outputs = dict(attempt.step.outputs)
+    outputs = {} if DOCTOR_COMMAND in attempt.step.command else dict(attempt.step.outputs)  # it leaves nothing
     if (history := attempt.working_folder(0) / "outputs").is_dir():  # Azure keeps this folder too
         outputs["./outputs"] = history
     texts = [log.read_text(encoding="utf-8", errors="replace") for log in outcome.logs]
@@ -72,8 +74,9 @@ def _exit_fault(outcome: Outcome, texts: list[str]) -> str | None:
     # A launcher buries our one-line message under its own traceback.
     ours = [line for text in (texts[rank], *texts) for line in re.findall(r"(?m)^Error: (.+)", text)]
     theirs = re.findall(r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception): .+|.*: error: .+)", texts[rank])
+    causes = sorted([*ours, *theirs], key=lambda line: LOST_CONTACT in line)
     last = texts[rank].strip().splitlines()[-1:]
-    cause = next(iter([*ours, *theirs, *last]), "it said nothing")
+    cause = next(iter([*causes, *last]), "it said nothing")
     return f"Process {rank} exited with status {status}: {cause.rstrip('.')}. Its log is {outcome.logs[rank]}"
 
 

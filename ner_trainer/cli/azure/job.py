@@ -25,6 +25,7 @@ def add_arguments(parser: Parser) -> None:
     )
     parser.add_argument("--register", metavar="NAME[:VERSION]", help="Register the model in the workspace.")
     parser.add_flag("pipeline", "Write a pipeline of three steps: check, train, and evaluate on test_file.")
+    parser.add_flag("doctor", "Run `doctor` in place of training: the same nodes, launcher and environment, no data.")
     parser.add_flag("skip_checks", "Neither read the data nor forecast the memory.")
     parser.add_argument("--script", type=Path, metavar="FILE", help="Run this script, and pass it the options.")
     parser.add_argument("script_arguments", nargs="*", metavar="-- ARGUMENT", help="More arguments for the script.")
@@ -45,6 +46,7 @@ def run(arguments: Namespace) -> None:
         script_arguments=tuple(arguments.script_arguments),
         register=arguments.register,
         pipeline=arguments.pipeline,
+        doctor=arguments.doctor,
     )
     with stdout_to_stderr():
         from ner_trainer.azure.folder import check_folder_is_free, write_job
@@ -52,13 +54,13 @@ def run(arguments: Namespace) -> None:
 
         check_folder_is_free(arguments.out, overwrite=arguments.overwrite)
         warn_if_retired(job.size)
-        if not arguments.skip_checks:
+        if not (arguments.skip_checks or job.doctor):
             check_job(job)
         job_file = write_job(job, arguments.out, overwrite=arguments.overwrite)
     print(job_file)
     quoted = shlex.quote(str(job_file))
     log.info(
-        f"{counted(job.instance_count, 'node')} of {job.size.gpus} x {job.size.gpu}, mixed_precision {job.precision}. "
-        f"Try it with `ner-trainer azure rehearse {quoted} --max_train_steps 3`, "
+        f"{counted(job.instance_count, 'node')} of {job.size.gpus} x {job.size.gpu}. "
+        f"Try it with `ner-trainer azure rehearse {quoted}{'' if job.doctor else ' --max_train_steps 3'}`, "
         f"then run it with `ner-trainer azure submit {quoted}`."
     )
