@@ -2,11 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+PYTEST := -m pytest --numprocesses 2 --dist worksteal
+FLOORS := .venv-floors
+FLOORS_PYTHON ?= python3.10
 SAMPLE := ner_trainer/sample
 DEMO := outputs/demo
 
-.PHONY: demo install test test-slow test-all lint
+.PHONY: demo install test test-slow test-floors test-all gpu-check lint
 
 demo: $(VENV)/installed
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -19,12 +21,19 @@ demo: $(VENV)/installed
 install: $(VENV)/installed
 
 test: $(VENV)/installed-dev
-	$(PYTEST) -m "not slow"
+	$(BIN)/python $(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/installed-all
-	$(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m slow
+
+test-floors: $(FLOORS)/installed
+	$(FLOORS)/bin/python $(PYTEST) -m "not slow" tests/engine tests/tasks tests/data tests/test_formats.py
 
 test-all: test test-slow
+
+# It installs nothing: the point is to check the environment that is there.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py outputs/gpu-check.md
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -43,4 +52,9 @@ $(VENV)/installed-dev: $(VENV)/installed
 
 $(VENV)/installed-all: $(VENV)/installed-dev
 	$(PIP) --editable ".[deepspeed,mlflow,onnx]" pyspark
+	touch $@
+
+$(FLOORS)/installed: setup.cfg constraints-floors.txt
+	$(FLOORS_PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints-floors.txt --editable ".[test,lora]"
 	touch $@

@@ -54,6 +54,7 @@ def main():
     parser.add_argument("--steps", type=int, default=26 if device.type == "cpu" else 200, help="At most an epoch.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=TITLES, default=list(TITLES), help="Of the contenders.")
+    parser.add_argument("--untraced", action="store_true", help="On a CPU, skip the runs that count tensor memory.")
     options = parser.parse_args()
     corpus = read_corpus(options.train_file).select_columns(["tokens", "ner_tags"])
     grouped = max(1, min(len(corpus) // (4 * options.batch_size), 50))  # what Trainer chooses on the whole corpus
@@ -75,7 +76,9 @@ def main():
         rounds.append({contender: measure(contender, seed) for contender in options.only})
     speeds = {contender: [found[contender]["speed"] for found in rounds] for contender in options.only}
     baselines = [name for name in ("plain", "trainer") if name in speeds]
-    traced = [name for name in ("trainer", "command") if name in speeds and device.type == "cpu"]
+    traced = [
+        name for name in ("trainer", "command") if name in speeds and device.type == "cpu" and not options.untraced
+    ]
     tensors = {name: f"{measure(name, 0, traced=True)['peak'] / 2**30:.2f}" for name in traced}
 
     print(f"\n{options.model} on {device}, precision {options.mixed_precision}, batch {options.batch_size}")

@@ -37,13 +37,17 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) else None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--dry_run_gpu_tests", action="store_true", help="With no GPU, run those that can on the CPU.")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if markers := list(item.iter_markers("gpu")):
         import torch
 
-        needed = item.get_closest_marker("gpu").kwargs.get("count", 1)
-        if torch.cuda.device_count() < needed:
-            pytest.skip(f"needs {needed} CUDA device(s)")
+        dry_run = item.config.getoption("dry_run_gpu_tests") and all(m.kwargs.get("dry_run", True) for m in markers)
+        if not (torch.cuda.device_count() or dry_run):
+            pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """What a rank says when another dies or freezes, and how it leaves without waiting for ranks that may never come."""
 
 import atexit
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from ner_trainer.errors import LOST_CONTACT, TrainingError, first_line
 
 RESUME = "The same command resumes from the last checkpoint."
+# gloo raises plain RuntimeErrors. Most name its source file, but not the one that follows a timeout.
+GLOO_FAILURE = re.compile(r"gloo[/\\]transport|timeout caused pair closure")
 # It prints its argument if its standard input closes before a byte has come.
 WITNESS = "import sys; sys.stdin.read(1) or print(sys.argv[1], file=sys.stderr)"
 
@@ -58,8 +61,7 @@ def among_peers(timeout: int) -> Iterator[None]:
 
 
 def is_lost_contact(error: BaseException) -> bool:
-    """gloo raises a plain RuntimeError, which only the name of its source file tells from any other."""
-    return isinstance(error, dist.DistError) or "gloo/transport" in str(error).replace("\\", "/")
+    return isinstance(error, dist.DistError) or bool(GLOO_FAILURE.search(str(error)))
 
 
 @contextmanager

@@ -1,24 +1,33 @@
-"""What only CUDA can show. These need no download."""
+"""What only CUDA can show. These need no download, and one GPU: where there is no second, two ranks share it."""
 
+import os
+import subprocess
+import sys
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from ner_trainer import InputError, Tagger
+from ner_trainer.engine import rendezvous
 from ner_trainer.engine.launch import REQUIRE_GPU
-from tests.support.faults import before_each_step, signal_at_step
+from tests.support.commands import flags
+from tests.support.faults import before_each_step, freeze_at_step, signal_at_step
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
-from tests.support.ranks import outcomes_on, own_rank, torch_variables, train_on, train_with
+from tests.support.ranks import Ranks, free_port, outcomes_on, torch_variables, train_on, train_with
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance, reference_weights
 
 pytestmark = pytest.mark.gpu
+cuda_only = pytest.mark.gpu(dry_run=False)
+
+GPUS = torch.cuda.device_count()
 
 
 @pytest.fixture(autouse=True)
 def _never_on_the_cpu(monkeypatch):
-    monkeypatch.setenv(REQUIRE_GPU, "1")
+    monkeypatch.setenv(REQUIRE_GPU, "1" if GPUS else "0")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
 
 
@@ -26,7 +35,7 @@ def _never_on_the_cpu(monkeypatch):
 def test_a_gpu_matches_an_independent_loop_on_the_cpu(options, max_tokens):
     options |= PLAIN_SGD | {"max_tokens": max_tokens}
     result = train_on(1, options)
-    assert result.metrics["train"]["peak_memory_kind"] == "device"
+    assert result.metrics["train"]["peak_memory_kind"] == ("device" if GPUS else "resident")
     assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
 
 
@@ -58,6 +67,7 @@ def cap_memory_after_the_first_step():
     before_each_step(cap)
 
 
+@cuda_only
 def test_the_real_allocator_running_out_is_survived(options, tiny_model, tmp_path):
     options |= PLAIN_SGD | {"model_name_or_path": tiny_model(intermediate_size=4096), "max_tokens": 256}
     options |= {"train_file": write_csv(tmp_path / "all.csv", sample_rows("train")), "batch_size": 400}
@@ -74,21 +84,75 @@ def test_a_gpus_checkpoint_resumes_on_the_cpu(options, tmp_path, monkeypatch):
     assert distance(train_on(1, options | {"use_cpu": True}).model_dir, expected.model_dir) < 1e-3
 
 
+@cuda_only
 def test_two_ranks_on_one_gpu_are_refused(options):
     errors = outcomes_on(2, train_with, options, variables=lambda *place: torch_variables(*place) | {"LOCAL_RANK": 0})
     assert any(isinstance(error, InputError) and "same GPU" in str(error) for error in errors)
 
 
-def train_and_list_contexts(options):
-    train_with(options)
-    return own_rank(), [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+@cuda_only
+def test_attention_never_runs_in_cudnn(options, tiny_model):
+    options |= {"model_name_or_path": tiny_model(hidden_size=128), "mixed_precision": "fp16", "max_train_steps": 1}
+    with torch.autograd.profiler.profile() as recording:
+        Tagger.from_pretrained(train_on(1, options).model_dir)(["Ada left.", "Mara Quillon flew to Eldermouth."])
+    kernels = {event.name for event in recording.function_events if "_scaled_dot_product_" in event.name}
+    assert kernels
+    assert not [name for name in kernels if "cudnn" in name]
 
 
-@pytest.mark.gpu(count=2)
+def as_if_on_two_hosts(rank, world_size, port):
+    """NCCL refuses two ranks of one host on one GPU."""
+    return torch_variables(rank, world_size, port) | ({"NCCL_HOSTID": rank, "NCCL_IB_DISABLE": 1} if GPUS == 1 else {})
+
+
+def allow_a_shared_gpu():
+    rendezvous.refuse_clashing_devices = lambda devices: None
+
+
+def train_and_list_contexts(options, prepare=None):
+    allow_a_shared_gpu()
+    train_with(options, prepare)
+    return torch.distributed.get_backend(), [index for index in range(GPUS) if torch._C._cuda_hasPrimaryContext(index)]
+
+
+@pytest.mark.parametrize("backend", [pytest.param("nccl", marks=cuda_only), "gloo"])
 @pytest.mark.parametrize("sharding", ["none", "optimizer", "fsdp", "zero2", "zero3"])
-def test_two_gpus_match_it_and_each_rank_touches_only_its_own(options, sharding):
-    if sharding.startswith("zero"):
-        pytest.importorskip("deepspeed")
-    options |= PLAIN_SGD | {"sharding": sharding, "max_tokens": 64}
-    assert outcomes_on(2, train_and_list_contexts, options) == [(0, [0]), (1, [1])]
+def test_two_ranks_match_it_and_each_touches_only_its_own_gpu(options, sharding, backend):
+    if sharding.startswith("zero") and not find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
+    options |= PLAIN_SGD | {"sharding": sharding, "max_tokens": 64, "ddp_backend": backend, "ddp_timeout": 60}
+    found = outcomes_on(2, train_and_list_contexts, options, variables=as_if_on_two_hosts)
+    assert found == [(backend, [rank % GPUS] if GPUS else []) for rank in (0, 1)]
     assert_same_training(options["output_dir"] / "model", reference_weights(options), options["model_name_or_path"])
+
+
+@cuda_only
+def test_a_frozen_peer_is_explained_though_nccl_aborts(options):
+    with Ranks(2, train_and_list_contexts, options, partial(freeze_at_step, 2), variables=as_if_on_two_hosts) as ranks:
+        ranks.wait_until(lambda: "same command resumes" in ranks.log(0), while_running=False)
+
+
+FAILING_SCRIPT = """
+import time
+from ner_trainer import train
+from ner_trainer.provisional import parse_options
+from tests.engine.test_gpu import allow_a_shared_gpu
+from tests.support.faults import before_each_step
+from tests.support.ranks import own_rank
+
+allow_a_shared_gpu()
+before_each_step(lambda loop: loop.state.step == 2 and (time.sleep(600) if own_rank() else 1 / 0))
+train(parse_options())
+"""
+
+
+def test_a_script_that_fails_on_one_rank_exits_without_the_other(options):
+    port, command = free_port(), [sys.executable, "-c", FAILING_SCRIPT, *flags(options)]
+    variables = [{name: str(value) for name, value in as_if_on_two_hosts(rank, 2, port).items()} for rank in (0, 1)]
+    with subprocess.Popen(command, env=os.environ | variables[1]) as other:
+        try:
+            done = subprocess.run(command, env=os.environ | variables[0], capture_output=True, text=True, timeout=120)
+        finally:
+            other.kill()
+    assert done.returncode
+    assert "ZeroDivisionError" in done.stderr

@@ -1,11 +1,9 @@
 """When a rank dies, freezes or fails, the others say so in a few lines, and none waits at its exit."""
 
 import atexit
-import os
 import signal
 import sys
 from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -13,8 +11,8 @@ import torch.distributed as dist
 
 from ner_trainer.cli import main
 from tests.support.commands import flags
-from tests.support.faults import around_loss, before_each_step, signal_at_step
-from tests.support.ranks import Ranks, outcomes_on, own_rank, train_with
+from tests.support.faults import around_loss, freeze_at_step, signal_at_step
+from tests.support.ranks import Ranks, outcomes_on, train_with
 
 slow = pytest.mark.slow
 
@@ -24,18 +22,8 @@ def command_line(options, prepare):
     main(flags(options))
 
 
-def shorten_the_timeout_and_freeze_rank_1():
-    def freeze(loop):
-        if loop.state.step == 2:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))  # from the start, a slow import would pass it
-            if own_rank() == 1:
-                os.kill(os.getpid(), signal.SIGSTOP)
-
-    before_each_step(freeze)
-
-
 @pytest.mark.parametrize("sharding", ["none", "fsdp", pytest.param("zero3", marks=slow)])
-@pytest.mark.parametrize("fault", [partial(signal_at_step, 2, rank=1), shorten_the_timeout_and_freeze_rank_1])
+@pytest.mark.parametrize("fault", [partial(signal_at_step, 2, rank=1), partial(freeze_at_step, 2)])
 def test_a_lost_peer_is_explained_and_the_same_command_resumes(options, monkeypatch, sharding, fault):
     """Under zero3 this also shows that DeepSpeed waits no longer than our own group."""
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from datetime import timedelta
 
 import torch
 
@@ -56,3 +57,15 @@ def signal_at_step(step, number=signal.SIGKILL, rank=None):
             os.kill(os.getpid(), number)
 
     before_each_step(send)
+
+
+def freeze_at_step(step):
+    """Rank 1 stops, and the group's timeout is cut only then: from the start, a slow import would pass it."""
+
+    def freeze(loop):
+        if loop.state.step == step:
+            torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+            if own_rank() == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+    before_each_step(freeze)
