@@ -29,7 +29,7 @@ test-slow: $(VENV)/installed-all
 test-floors: $(FLOORS)/installed
 	$(FLOORS)/bin/python $(PYTEST) -m "not slow" tests/engine tests/tasks tests/data tests/test_formats.py
 
-test-all: test test-slow
+test-all: test test-slow test-floors
 
 # It installs nothing: the point is to check the environment that is there.
 gpu-check:
