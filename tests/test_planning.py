@@ -155,6 +155,13 @@ def test_zero3_must_hold_the_whole_model_for_a_moment(plan, tmp_path):
     assert not Forecaster(NerOutline(config, None), config, small).best().fits
 
 
+def test_only_autocast_keeps_a_second_copy_of_the_weights(plan, tmp_path):
+    transformers.BertConfig().save_pretrained(tmp_path)  # 85 million weights in its layers
+    job = ["--model_name_or_path", tmp_path, "--max_length", 8, "--gpus", 32, "--gpu_memory", 16]
+    cast, half = (plan(*job, "--sharding", mode)["breakdown"]["activations"] for mode in ("fsdp", "zero2"))
+    assert half < 2 * 85e6 < cast
+
+
 def move_a_private_module():
     assert "ner_trainer.engine.tracing" not in sys.modules
     del torch.utils._python_dispatch.TorchDispatchMode

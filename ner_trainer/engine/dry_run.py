@@ -17,7 +17,10 @@ RULE_OF_THUMB = 24
 
 
 class DryRun:
-    def __init__(self, task: Workload, config: TrainConfig, device_type: str, precision: Precision) -> None:
+    def __init__(
+        self, task: Workload, config: TrainConfig, device_type: str, precision: Precision, autocasts: bool = True
+    ) -> None:
+        self.autocasts = autocasts
         self.task, self.on_gpu, self.precision = task, device_type == "cuda", precision
         with quiet_transformers(), torch.device("meta"), no_init_weights():
             self.model = build_trainable(task, config, pretrained=False).train()
@@ -42,4 +45,4 @@ class DryRun:
         work = self.task.coupling.embed if self.task.coupling else self.task.loss
         inputs = self.task.splits["train"].collate(micro_batch)
         with quiet_transformers():
-            return peak_bytes(self.model, work, inputs, self.precision, on_gpu=self.on_gpu)
+            return peak_bytes(self.model, work, inputs, self.precision, on_gpu=self.on_gpu, autocasts=self.autocasts)

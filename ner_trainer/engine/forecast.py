@@ -65,7 +65,8 @@ class Forecaster:
     def __init__(self, task: Workload, config: TrainConfig, target: Target) -> None:
         self.task, self.config, self.target = task, config, target
         self.layout = choose_layout(config, task, target.device_type)
-        self.dry_run = DryRun(task, config, target.device_type, target.precision)
+        autocasts = target.sharding not in ("zero2", "zero3")
+        self.dry_run = DryRun(task, config, target.device_type, target.precision, autocasts)
 
     @cached_property
     def fixed(self) -> Breakdown:

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from ner_trainer.config import Precision
 from ner_trainer.engine.compat import checkpoint_activations, checkpoints_activations
-from ner_trainer.engine.precision import autocast
+from ner_trainer.engine.precision import DTYPES, autocast
 from ner_trainer.engine.task import Inputs
 
 CPU = torch.device("cpu")
@@ -29,27 +29,37 @@ IN_FLOAT32 = frozenset(
 
 
 def peak_bytes(
-    model: PreTrainedModel, work: Callable[[Any, Inputs], Tensor], inputs: Inputs, precision: Precision, *, on_gpu: bool
+    model: PreTrainedModel,
+    work: Callable[[Any, Inputs], Tensor],
+    inputs: Inputs,
+    precision: Precision,
+    *,
+    on_gpu: bool,
+    autocasts: bool = True,
 ) -> int:
+    """Without `autocasts`, the weights themselves are in `precision`, as under DeepSpeed."""
     if on_gpu and checkpoints_activations(model):  # a mode is off during backward, when those layers run again
         checkpoint_activations(model, use_reentrant=False, context_fn=lambda: (nullcontext(), _AsOnCuda()))
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        fixed = give_fake_tensors(model, CPU)  # autocast would pass the meta device by
+        fixed = give_fake_tensors(
+            model, CPU, None if autocasts else DTYPES[precision]
+        )  # autocast passes meta tensors by
         inputs = {name: mode.from_tensor(tensor) for name, tensor in inputs.items()}
         with LiveBytes(fixed) as live, _AsOnCuda() if on_gpu else nullcontext():
-            with autocast(CPU, precision):
+            with autocast(CPU, precision if autocasts else "no"):
                 loss = work(model, inputs).sum()
             loss.backward()
     return int(live.peak)
 
 
-def give_fake_tensors(model: torch.nn.Module, device: torch.device) -> list[Tensor]:
+def give_fake_tensors(model: torch.nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> list[Tensor]:
     """With gradients in place, as in training. Returns them all."""
     made: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if old not in made:  # tied weights stay tied
-                made[old] = torch.empty(old.shape, dtype=old.dtype, device=device)
+                kind = dtype if dtype and old.is_floating_point() else old.dtype
+                made[old] = torch.empty(old.shape, dtype=kind, device=device)
                 if isinstance(old, torch.nn.Parameter):
                     made[old] = torch.nn.Parameter(made[old], old.requires_grad)
                     made[old].grad = torch.empty_like(made[old]) if old.requires_grad else None
