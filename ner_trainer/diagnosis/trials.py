@@ -24,7 +24,7 @@ from ner_trainer.engine.forecast import FRAGMENTATION, Forecaster
 from ner_trainer.engine.launch import without_launch_config
 from ner_trainer.engine.memory import tensor_peak
 from ner_trainer.engine.output import OutputFolder
-from ner_trainer.engine.precision import DTYPES
+from ner_trainer.engine.precision import DTYPES, native_precision
 from ner_trainer.errors import InputError
 from ner_trainer.training import TrainResult, train
 
@@ -114,12 +114,15 @@ class Trials:
             "max_tokens": MANY_TOKENS,
             "sharding": "none",
         }
-        changes |= {"mixed_precision": self.target.precision, "dropout": None, "max_train_steps": 1}
+        hardware = replace(self.target, sharding="none")
+        if hardware.device_type == "cpu" and hardware.precision != native_precision(self.cluster.device):
+            hardware = replace(hardware, precision="no")  # emulated bf16 takes scratch memory that no GPU would
+        changes |= {"mixed_precision": hardware.precision, "dropout": None, "max_train_steps": 1}
         with without_launch_config():
             (_, task), peak = tensor_peak(lambda: self._train("forecast", **changes), self.cluster.device)
             task.training = False
             with _quietly():
-                parts = Forecaster(task, replace(self.config, **changes), replace(self.target, sharding="none")).best()
+                parts = Forecaster(task, replace(self.config, **changes), hardware).best()
         peak, forecast = max(self.cluster.gather(peak)), parts.breakdown.total - parts.breakdown.runtime
         return judged(
             FORECAST_RANGE[0] <= peak / forecast <= FORECAST_RANGE[1],

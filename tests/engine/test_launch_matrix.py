@@ -90,7 +90,7 @@ def answer_accelerate_config(path, answers, monkeypatch):
 
     def choose(menu, default_choice=0):
         chosen = answer(menu.prompt)
-        return menu.choices.index(chosen) if chosen else default_choice
+        return list(map(str, menu.choices)).index(chosen) if chosen else default_choice
 
     monkeypatch.setattr("builtins.input", answer)
     monkeypatch.setattr(config_utils.BulletMenu, "run", choose)

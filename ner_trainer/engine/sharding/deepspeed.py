@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO stages 2 and 3, called directly: through Accelerate each CPU rank takes itself for rank 0 of 1."""
 
 import inspect
+import warnings
 from contextlib import nullcontext
 from typing import Any, ClassVar
 from unittest.mock import patch
@@ -17,6 +18,9 @@ from ner_trainer.engine.replica import WEIGHT, Replica, Work
 from ner_trainer.engine.sharding import DEEPSPEED_BUCKET
 from ner_trainer.engine.task import Inputs
 from ner_trainer.errors import InputError
+
+# DeepSpeed calls collectives by names that torch 2.13 has deprecated, and the log would say so many times a step.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
 
 
 class DeepSpeedReplica(Replica):
