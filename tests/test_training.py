@@ -30,6 +30,7 @@ def test_the_public_names_exist_and_importing_loads_no_torch():
         "Tagger",
         "TrainConfig",
         "TrainResult",
+        "doctor",
         "read_corpus",
         "train",
     ]
