@@ -15,13 +15,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import AutoConfig
 
 from ner_trainer import TrainConfig
-from ner_trainer.engine.adapters import build_trainable
-from ner_trainer.engine.batching import MicroBatch
-from ner_trainer.engine.dry_run import DryRun
-from ner_trainer.engine.memory import tensor_peak
-from ner_trainer.engine.precision import autocast
-from ner_trainer.engine.tracing import LiveBytes, give_fake_tensors
-from ner_trainer.engine.tuning.cudnn import without_cudnn_attention
+from ner_trainer.engine.forecast.dry_run import DryRun
+from ner_trainer.engine.forecast.tracing import LiveBytes, give_fake_tensors
+from ner_trainer.engine.model import build_trainable
+from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
+from ner_trainer.runtime.memory import tensor_peak
+from ner_trainer.runtime.precision import autocast
 from ner_trainer.tasks.ner.outline import NerOutline
 
 BASE = {"num_hidden_layers": 2, "hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}

@@ -14,7 +14,7 @@ from harness import ratios, run_python, spread
 from transformers import AutoConfig, AutoModel
 
 from ner_trainer import read_corpus
-from ner_trainer.engine.precision import DTYPES, native_precision
+from ner_trainer.runtime.precision import DTYPES, native_precision
 
 TITLES = {
     "padded": "Plain loop, padded to 512",

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from ner_trainer.data.corpus import read_corpus
     from ner_trainer.diagnosis import doctor
     from ner_trainer.errors import InputError, NerTrainerError
-    from ner_trainer.inference.tagger import Tagger
+    from ner_trainer.tasks.ner.tagger import Tagger
     from ner_trainer.training import TrainResult, train
 
 __version__ = "0.1.0"
@@ -18,7 +18,7 @@ __all__ = ["InputError", "NerTrainerError", "Tagger", "TrainConfig", "TrainResul
 _HOMES = {
     "InputError": "errors",
     "NerTrainerError": "errors",
-    "Tagger": "inference.tagger",
+    "Tagger": "tasks.ner.tagger",
     "TrainConfig": "config",
     "TrainResult": "training",
     "doctor": "diagnosis",

@@ -10,12 +10,12 @@ from datasets import Dataset
 from ner_trainer.config import Sharding, TrainConfig
 from ner_trainer.console import gib, log
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine.batching import Sizes
-from ner_trainer.engine.forecast import Forecast, Forecaster, Target, suited_to_model
-from ner_trainer.engine.precision import choose_precision, gpu_precision
-from ner_trainer.engine.sharding import choose_sharding
+from ner_trainer.engine.distributed.sharding import choose_sharding
+from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, Target, suited_to_model
 from ner_trainer.engine.task import Workload
 from ner_trainer.errors import InputError, require_extra
+from ner_trainer.runtime.batching import Sizes
+from ner_trainer.runtime.precision import choose_precision, gpu_precision
 from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
 from ner_trainer.tasks.pairs.outline import PairsOutline, measure_lengths
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.config import TrainConfig
-from ner_trainer.engine.batching import MicroBatch
 from ner_trainer.engine.task import Card, Coupling, Examples, Task
+from ner_trainer.runtime.batching import MicroBatch
 
 __all__ = ["Card", "Coupling", "Examples", "MicroBatch", "Task", "parse_options"]
 

@@ -11,13 +11,13 @@ from datasets import Dataset
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import showing_messages
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine.assembly import survey_hardware
-from ner_trainer.engine.output import OutputFolder
-from ner_trainer.engine.rendezvous import join_cluster
+from ner_trainer.engine.distributed.process_group import join_cluster
 from ner_trainer.engine.run import run
+from ner_trainer.engine.saving.output_dir import OutputFolder
+from ner_trainer.engine.setup import survey_hardware
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError
-from ner_trainer.inference.report import training_report
+from ner_trainer.report import training_report
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.pairs.task import PairsTask
 

@@ -12,11 +12,11 @@ import torch.distributed as dist
 import ner_trainer
 from ner_trainer.cli import main
 from ner_trainer.diagnosis import CHECKS, NOT_RUN, hardware, versions
-from ner_trainer.engine import assembly
-from ner_trainer.engine.checkpoints import Checkpoint
-from ner_trainer.engine.dry_run import DryRun
-from ner_trainer.engine.replica import Replica
-from ner_trainer.engine.step import Worker
+from ner_trainer.engine import setup as assembly
+from ner_trainer.engine.forecast.dry_run import DryRun
+from ner_trainer.engine.replica.ddp import Replica
+from ner_trainer.engine.saving.checkpoint import Checkpoint
+from ner_trainer.engine.step.worker import Worker
 from tests.support.commands import accelerate_launch
 from tests.support.ranks import outcomes_on, own_rank
 

@@ -9,8 +9,8 @@ import transformers
 
 from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.cli import main
-from ner_trainer.engine import assembly
-from ner_trainer.engine.forecast import Forecaster, Target
+from ner_trainer.engine import setup as assembly
+from ner_trainer.engine.forecast.forecaster import Forecaster, Target
 from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
 from tests.support.commands import ROOT, flags, require
 from tests.support.models import FAMILIES, download
@@ -163,7 +163,7 @@ def test_only_autocast_keeps_a_second_copy_of_the_weights(plan, tmp_path):
 
 
 def move_a_private_module():
-    assert "ner_trainer.engine.tracing" not in sys.modules
+    assert "ner_trainer.engine.forecast.tracing" not in sys.modules
     del torch.utils._python_dispatch.TorchDispatchMode
 
 

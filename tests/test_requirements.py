@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from ner_trainer.diagnosis.versions import FLOORS
-from ner_trainer.engine.builds import BUILDS
+from ner_trainer.runtime.builds import BUILDS
 from tests.support.commands import ROOT
 
 SETUP = ConfigParser()

@@ -9,8 +9,8 @@ import yaml
 from ner_trainer.azure.arguments import Arguments, placeholder, safe_name
 from ner_trainer.azure.environment import image_for
 from ner_trainer.azure.job import Job
-from ner_trainer.data.sentence import READ_OPTIONS
-from ner_trainer.engine.launch import DEFAULT_PORT, EXPECTED_WORLD_SIZE, LOOPBACK, REQUIRE_GPU
+from ner_trainer.data.records import READ_OPTIONS
+from ner_trainer.engine.distributed.launch import DEFAULT_PORT, EXPECTED_WORLD_SIZE, LOOPBACK, REQUIRE_GPU
 
 Section = dict[str, Any]
 

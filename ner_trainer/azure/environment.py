@@ -10,7 +10,7 @@ import yaml
 
 import ner_trainer
 from ner_trainer.azure.job import Job
-from ner_trainer.engine.builds import build_for
+from ner_trainer.runtime.builds import build_for
 
 PACKAGE = Path(ner_trainer.__file__).parent
 DEFAULT_PYTHON = "3.11"  # the one that constraints.txt is for

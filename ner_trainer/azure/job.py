@@ -50,13 +50,16 @@ class Job:
 
     @property
     def precision(self) -> Precision:
-        from ner_trainer.engine.precision import choose_precision, gpu_precision  # loads torch
+        from ner_trainer.runtime.precision import (
+            choose_precision,  # loads torch
+            gpu_precision,  # loads torch
+        )
 
         return choose_precision(self.config.mixed_precision, gpu_precision(self.size.capability), on_gpu=True)
 
     @property
     def sharding(self) -> Sharding:
-        from ner_trainer.engine.sharding import choose_sharding  # loads torch
+        from ner_trainer.engine.distributed.sharding import choose_sharding  # loads torch
 
         return choose_sharding(self.config.sharding, self.world_size)
 

@@ -60,9 +60,9 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f'"{name}" is not a command. The commands are {", ".join(COMMANDS)}.')
 
-    from ner_trainer.cli.allocator import keep_freed_memory
     from ner_trainer.cli.parsing import Parser
     from ner_trainer.console import showing_messages
+    from ner_trainer.runtime.allocator import keep_freed_memory
 
     command = import_module(f"{__name__}.{name}")
     parser = Parser(prog=f"ner-trainer {name}", description=COMMANDS[name])

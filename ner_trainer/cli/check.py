@@ -11,7 +11,7 @@ from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.cli.printing import print_table
 from ner_trainer.console import counted
 from ner_trainer.data.findings import Finding, Findings, Level
-from ner_trainer.data.sentence import READ_OPTIONS
+from ner_trainer.data.records import READ_OPTIONS
 from ner_trainer.errors import InputError
 
 MOST_COLUMNS = 4  # of corpora in the table of types; more are added up
@@ -26,7 +26,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     config = config_from(arguments)
     from ner_trainer.data.check import check
-    from ner_trainer.data.sentence import ReadOptions
+    from ner_trainer.data.records import ReadOptions
 
     survey = check(arguments.files, ReadOptions.of(config))
     findings, corpora = survey.findings, [corpus.summary(config.task) for corpus in survey.corpora]

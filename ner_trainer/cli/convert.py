@@ -3,7 +3,7 @@ from pathlib import Path
 
 from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.console import counted, log
-from ner_trainer.data.sentence import READ_OPTIONS
+from ner_trainer.data.records import READ_OPTIONS
 
 
 def add_arguments(parser: Parser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     config = config_from(arguments)
     from ner_trainer.data.convert import convert
-    from ner_trainer.data.sentence import ReadOptions
+    from ner_trainer.data.records import ReadOptions
 
     options = ReadOptions.of(config)
     count = convert(arguments.input, Path(arguments.output), options)

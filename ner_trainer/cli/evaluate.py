@@ -7,7 +7,7 @@ from pathlib import Path
 from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.cli.printing import print_json, print_scores
 from ner_trainer.console import log
-from ner_trainer.data.sentence import READ_OPTIONS
+from ner_trainer.data.records import READ_OPTIONS
 from ner_trainer.errors import InputError
 
 
@@ -30,9 +30,9 @@ def run(arguments: Namespace) -> None:
         _check_report_path(arguments.report)
     elif config.train_file:
         raise InputError("--train_file is only read for the report. Add --report FILE, or drop it.")
-    from ner_trainer.inference.embedder import is_pairs_model
-    from ner_trainer.inference.evaluation import evaluate_entities, evaluate_pairs
-    from ner_trainer.inference.report import scores_report
+    from ner_trainer.evaluation import evaluate_entities, evaluate_pairs
+    from ner_trainer.report import scores_report
+    from ner_trainer.tasks.pairs.predictor import is_pairs_model
 
     if config.task == "pairs" or is_pairs_model(arguments.model):
         scores, analysis = evaluate_pairs(arguments.model, arguments.file, config), None

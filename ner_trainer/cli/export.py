@@ -12,7 +12,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from ner_trainer.inference.export import export
+    from ner_trainer.tasks.ner.export import export
 
     error = export(arguments.model, Path(arguments.out), int8=arguments.int8)
     log.info(f"Wrote {arguments.out}. At several shapes, its scores are within {error:.1e} of PyTorch's (relative).")

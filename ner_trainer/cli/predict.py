@@ -3,7 +3,7 @@ from argparse import Namespace
 
 from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.cli.printing import print_json
-from ner_trainer.data.texts import TABLES, require_file
+from ner_trainer.data.unlabelled import TABLES, require_file
 from ner_trainer.errors import InputError
 
 
@@ -36,9 +36,9 @@ def run(arguments: Namespace) -> None:
         raise InputError("Both a file and --text are given. Pass one of them.")
     if arguments.file not in (None, "-"):
         require_file(arguments.file)
-    from ner_trainer.inference import streams
-    from ner_trainer.inference.embedder import is_pairs_model
-    from ner_trainer.inference.output import print_highlighted, print_records
+    from ner_trainer.cli.predictions import print_highlighted, print_records
+    from ner_trainer.tasks import streams
+    from ner_trainer.tasks.pairs.predictor import is_pairs_model
 
     file = None if arguments.file == "-" else arguments.file
     if not is_pairs_model(arguments.model):

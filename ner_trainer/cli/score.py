@@ -2,7 +2,7 @@ from argparse import Namespace
 
 from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.cli.printing import print_json, print_scores
-from ner_trainer.data.sentence import READ_OPTIONS
+from ner_trainer.data.records import READ_OPTIONS
 
 
 def add_arguments(parser: Parser) -> None:
@@ -14,8 +14,8 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> None:
     config = config_from(arguments)
-    from ner_trainer.data.sentence import ReadOptions
-    from ner_trainer.inference.scoring import score_files
+    from ner_trainer.data.records import ReadOptions
+    from ner_trainer.scoring import score_files
 
     scores = score_files(arguments.gold, arguments.predicted, ReadOptions.of(config))
     if arguments.json:

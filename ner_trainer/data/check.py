@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from ner_trainer.data.files import find_files, split_named
+from ner_trainer.data.discovery import find_files, split_named
 from ner_trainer.data.findings import UNREADABLE, Findings, Place, printable
 from ner_trainer.data.reading import read_items
-from ner_trainer.data.sentence import ReadOptions
+from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.survey import Survey
 from ner_trainer.errors import InputError
 

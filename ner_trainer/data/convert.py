@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ner_trainer.data.files import find_files, one_corpus
+from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import Findings, Place
-from ner_trainer.data.layout import DOCSTART
 from ner_trainer.data.reading import read_items
-from ner_trainer.data.sentence import Item, Pair, ReadOptions, Sentence
+from ner_trainer.data.records import Item, Pair, ReadOptions, Sentence
+from ner_trainer.data.tabular.layout import DOCSTART
 from ner_trainer.errors import InputError
 
 

@@ -16,10 +16,10 @@ from datasets import Dataset
 
 from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import showing_messages
-from ner_trainer.data.files import find_files, one_corpus
+from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import Findings
 from ner_trainer.data.reading import read_items
-from ner_trainer.data.sentence import Item, ReadOptions
+from ner_trainer.data.records import Item, ReadOptions
 from ner_trainer.errors import InputError
 from ner_trainer.hashing import file_sha256
 

@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ner_trainer.data import pairs
 from ner_trainer.data.findings import UNREADABLE, Findings, Place, printable
-from ner_trainer.data.readers import arrow, objects, reader_for
-from ner_trainer.data.sentence import Item, Pair, ReadOptions
+from ner_trainer.data.formats import arrow, objects, reader_for
+from ner_trainer.data.pairs import reader as pairs
+from ner_trainer.data.records import Item, Pair, ReadOptions
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 

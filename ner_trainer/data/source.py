@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ner_trainer.data.findings import BadRow, Findings, Place, printable, quoted
-from ner_trainer.data.jsonfile import Record, is_json, read_records
-from ner_trainer.data.sentence import Pair, ReadOptions, Sentence
-from ner_trainer.data.tags import Span, to_iob2, to_spans
-from ner_trainer.data.textfile import TextFile, read_lines
+from ner_trainer.data.io.json import Record, is_json, read_records
+from ner_trainer.data.io.text import TextFile, read_lines
+from ner_trainer.data.records import Pair, ReadOptions, Sentence
+from ner_trainer.data.text.tags import Span, to_iob2, to_spans
 from ner_trainer.errors import InputError
 
 DOCUMENTS_REMEMBERED = 50_000  # so that memory stays bounded where each row names a document of its own

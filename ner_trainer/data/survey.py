@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ner_trainer.data.findings import Findings, Place, quoted
-from ner_trainer.data.sentence import Item, ReadOptions, Sentence
+from ner_trainer.data.records import Item, ReadOptions, Sentence
 
 RARE = 10  # entities of a type
 SUSPICIOUSLY_LONG = 2000  # words

@@ -9,7 +9,7 @@ from ner_trainer.config import PathLike, Precision, Sharding, TrainConfig
 from ner_trainer.console import EVERY_RANK, log, showing_messages
 from ner_trainer.diagnosis.finding import Finding
 from ner_trainer.diagnosis.versions import check_versions
-from ner_trainer.engine.launch import Launch, current_launch
+from ner_trainer.engine.distributed.launch import Launch, current_launch
 from ner_trainer.errors import InputError, NerTrainerError, first_line
 
 CHECKS = (
@@ -95,8 +95,8 @@ def _findings(config: TrainConfig, diagnosis: Diagnosis, stack: ExitStack) -> It
 
     from ner_trainer.diagnosis.hardware import check_all_reduce, check_group, check_kernels
     from ner_trainer.diagnosis.trials import Trials
-    from ner_trainer.engine.devices import own_device
-    from ner_trainer.engine.rendezvous import join_cluster
+    from ner_trainer.engine.distributed.process_group import join_cluster
+    from ner_trainer.runtime.devices import own_device
 
     yield check_kernels(own_device(config.use_cpu), config.use_cpu)
     cluster = stack.enter_context(join_cluster(config))

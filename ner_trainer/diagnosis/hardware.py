@@ -10,10 +10,10 @@ import torch.distributed as dist
 from ner_trainer.console import counted, gib
 from ner_trainer.diagnosis.finding import Finding, judged
 from ner_trainer.diagnosis.versions import installed_versions
-from ner_trainer.engine.cluster import Cluster
-from ner_trainer.engine.devices import capability_of, describe_device, wants_cpu
-from ner_trainer.engine.memory import free_memory
+from ner_trainer.engine.distributed.cluster import Cluster
 from ner_trainer.errors import InputError
+from ner_trainer.runtime.devices import capability_of, describe_device, wants_cpu
+from ner_trainer.runtime.memory import free_memory
 
 MESSAGE_BYTES = 25 * 2**20  # one of DDP's buckets
 ROUNDS = 5

@@ -12,11 +12,11 @@ from transformers import BertConfig, BertForTokenClassification, BertTokenizer, 
 from ner_trainer.config import TrainConfig
 from ner_trainer.data.corpus import column, read_corpus
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine.adapters import build_trainable
-from ner_trainer.engine.batching import GlobalBatches, Layout
-from ner_trainer.engine.pretrained import quiet_transformers
+from ner_trainer.engine.model import build_trainable
 from ner_trainer.engine.task import Inputs
-from ner_trainer.tasks.ner.model import summed_loss
+from ner_trainer.runtime.batching import GlobalBatches, Layout
+from ner_trainer.runtime.pretrained import quiet_transformers
+from ner_trainer.tasks.ner.tagging.head import summed_loss
 from ner_trainer.tasks.ner.task import NerTask
 
 SENTENCES = Path(__file__).parents[1] / "sample" / "train.csv"

@@ -17,15 +17,15 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.diagnosis.finding import Finding, judged
 from ner_trainer.diagnosis.subject import SENTENCES, WatchedTask, Weights, distance, model_files, textbook_weights
-from ner_trainer.engine.assembly import survey_hardware
-from ner_trainer.engine.checkpoints import Checkpoint
-from ner_trainer.engine.cluster import Cluster
-from ner_trainer.engine.forecast import FRAGMENTATION, Forecaster
-from ner_trainer.engine.launch import without_launch_config
-from ner_trainer.engine.memory import tensor_peak
-from ner_trainer.engine.output import OutputFolder
-from ner_trainer.engine.precision import DTYPES, native_precision
+from ner_trainer.engine.distributed.cluster import Cluster
+from ner_trainer.engine.distributed.launch import without_launch_config
+from ner_trainer.engine.forecast.forecaster import FRAGMENTATION, Forecaster
+from ner_trainer.engine.saving.checkpoint import Checkpoint
+from ner_trainer.engine.saving.output_dir import OutputFolder
+from ner_trainer.engine.setup import survey_hardware
 from ner_trainer.errors import InputError
+from ner_trainer.runtime.memory import tensor_peak
+from ner_trainer.runtime.precision import DTYPES, native_precision
 from ner_trainer.training import TrainResult, train
 
 STEPS = 8

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from ner_trainer.config import DEFAULT_EPOCHS, LEAST_STEPS, MOST_EPOCHS, TrainConfig, global_batch_size
-from ner_trainer.engine.adapters import build_skeleton
-from ner_trainer.engine.sharding import layers_of
+from ner_trainer.engine.distributed.sharding import layers_of
+from ner_trainer.engine.model import build_skeleton
 from ner_trainer.engine.task import Workload
 
 DERIVED = ("num_train_epochs", "learning_rate")

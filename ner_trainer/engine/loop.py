@@ -7,17 +7,17 @@ from typing import NamedTuple, cast
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
-from ner_trainer.engine.batching import GlobalBatches
-from ner_trainer.engine.keeper import Keeper
-from ner_trainer.engine.optimizer import learning_rate_schedule
+from ner_trainer.engine.distributed.signals import catching_stop_signals
 from ner_trainer.engine.outcome import Evaluation
 from ner_trainer.engine.progress import Progress
-from ner_trainer.engine.signals import catching_stop_signals
+from ner_trainer.engine.replica.optimizer import learning_rate_schedule
+from ner_trainer.engine.saving.checkpointer import Keeper
 from ner_trainer.engine.state import RunState, shown
-from ner_trainer.engine.step import OutOfOptions, Worker
+from ner_trainer.engine.step.worker import OutOfOptions, Worker
 from ner_trainer.engine.task import Scores
 from ner_trainer.engine.tracking import Trackers
 from ner_trainer.errors import TrainingError
+from ner_trainer.runtime.batching import GlobalBatches
 
 POINTS_TRACKED = 200
 MOST_BAD_LOSSES = 5

@@ -8,21 +8,21 @@ import torch
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, gib, log
-from ner_trainer.engine.assembly import assemble_worker
-from ner_trainer.engine.batching import GlobalBatches
-from ner_trainer.engine.cluster import Cluster
-from ner_trainer.engine.forecast import Target, suited_to_model
-from ner_trainer.engine.identity import Identity, identify
-from ner_trainer.engine.keeper import Keeper
+from ner_trainer.engine.distributed.cluster import Cluster
+from ner_trainer.engine.forecast.forecaster import Target, suited_to_model
 from ner_trainer.engine.loop import Loop
-from ner_trainer.engine.memory import peak_memory, peak_memory_kind, release_memory, reset_peak_memory
 from ner_trainer.engine.outcome import Evaluation, Outcome
-from ner_trainer.engine.output import OutputFolder
+from ner_trainer.engine.saving.checkpointer import Keeper
+from ner_trainer.engine.saving.identity import Identity, identify
+from ner_trainer.engine.saving.output_dir import OutputFolder
+from ner_trainer.engine.setup import assemble_worker
 from ner_trainer.engine.state import shown
 from ner_trainer.engine.task import Task
 from ner_trainer.engine.tracking import choose_trackers, tracking
-from ner_trainer.engine.tuning.cudnn import without_cudnn_attention
 from ner_trainer.errors import InputError
+from ner_trainer.runtime.batching import GlobalBatches
+from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
+from ner_trainer.runtime.memory import peak_memory, peak_memory_kind, release_memory, reset_peak_memory
 
 Metrics = dict[str, Any]
 Report = Callable[[TrainConfig, Outcome], str]  # makes the HTML, on rank 0

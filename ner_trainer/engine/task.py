@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ner_trainer.engine.batching import MicroBatch
+from ner_trainer.runtime.batching import MicroBatch
 
 Inputs = dict[str, Tensor]
 Scores = dict[str, Any]

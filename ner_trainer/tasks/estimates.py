@@ -1,8 +1,8 @@
 """What a memory forecast assumes where it has no data, or no tokenizer."""
 
 from ner_trainer.console import log
-from ner_trainer.engine.pretrained import load_config, load_tokenizer
 from ner_trainer.errors import InputError
+from ner_trainer.runtime.pretrained import load_config, load_tokenizer
 
 SUBWORDS_PER_WORD = 2  # on the safe side: English news has about 1.3, and tweets 1.8
 EXAMPLES = 10_000

@@ -17,7 +17,7 @@ from transformers import BertConfig
 from ner_trainer.azure import environment
 from ner_trainer.azure.rehearsal import rehearse
 from ner_trainer.azure.vm_sizes import vm_sizes
-from ner_trainer.engine.builds import build_for
+from ner_trainer.runtime.builds import build_for
 from tests.support.commands import ROOT
 
 EXAMPLES = runpy.run_path(str(ROOT / "azureml" / "generate.py"))["examples"]

@@ -1,10 +1,10 @@
 import pytest
 
-from ner_trainer.data.files import find_files, one_corpus
+from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import Findings
 from ner_trainer.data.reading import read_items
-from ner_trainer.data.sentence import ReadOptions
-from ner_trainer.data.tags import to_spans
+from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.text.tags import to_spans
 
 
 class Read:

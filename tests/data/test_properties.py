@@ -15,7 +15,7 @@ import pytest
 
 from ner_trainer import InputError
 from ner_trainer.data.convert import convert
-from ner_trainer.data.sentence import ReadOptions
+from ner_trainer.data.records import ReadOptions
 
 PLAIN = ["Ada", "left", "Oslo", "NA", "null", "007", "1.50", "Málaga", "#", "#tag", '"', "'", ",", ";", "|", "北", "😀"]
 PLAIN += ["O", "I", "[", "]", "{", "\\", "=", "text", "-", "0"]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from ner_trainer import InputError
-from ner_trainer.data.words import split_sentences
+from ner_trainer.data.text.words import split_sentences
 
 RECORD = {"tokens": ["Ada", "left"], "ner_tags": ["B-PER", "O"]}
 LINE = json.dumps(RECORD)
@@ -49,7 +49,7 @@ def test_the_class_of_a_sentence_is_not_taken_for_its_tags(read):
 
 
 def test_an_array_is_streamed_across_chunks_with_its_lines(read, monkeypatch):
-    for module in ("jsonfile", "textfile"):
+    for module in ("io.json", "io.text"):
         monkeypatch.setattr(f"ner_trainer.data.{module}.CHUNK", 64)
     records = [{"tokens": ["é\\" * number, "x"], "ner_tags": ["B-X", "O"]} for number in range(1, 100)]
     found = read(json.dumps(records, indent=0)).sentences

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ner_trainer.data.splitting import SplittingRule
+from ner_trainer.data.text.rule import SplittingRule
 
 RAW = "@ann didn't see Bob's well-known 3.5 tons (Oslo), sadly."
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ner_trainer.data.tags import labels_for, parse_tag, to_iob2, to_spans
+from ner_trainer.data.text.tags import labels_for, parse_tag, to_iob2, to_spans
 
 ENTITIES = [(1, 2, "LOC"), (2, 4, "LOC"), (5, 8, "creative-work")]
 IOB2 = "O B-LOC B-LOC I-LOC O B-creative-work I-creative-work I-creative-work"

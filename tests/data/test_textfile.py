@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from ner_trainer import InputError
-from ner_trainer.data.textfile import read_lines
+from ner_trainer.data.io.text import read_lines
 
 TEXTS = {
     "cp1252": "Søren løb til Århus, og Zoë så på café\nÆrø’s bærbare kostede €5",
@@ -66,9 +66,9 @@ REFUSED = {
 
 @pytest.mark.parametrize("message", REFUSED)
 def test_what_is_damaged_or_beyond_a_limit_is_refused(read, monkeypatch, message):
-    for module in ("textfile", "jsonfile"):
+    for module in ("io.text", "io.json"):
         monkeypatch.setattr(f"ner_trainer.data.{module}.LONGEST_LINE", 2_000_000)
-    monkeypatch.setattr("ner_trainer.data.textfile.ALWAYS_UNPACKED", 10_000_000)
-    monkeypatch.setattr("ner_trainer.data.rows.LONGEST_SENTENCE", 5000)
+    monkeypatch.setattr("ner_trainer.data.io.text.ALWAYS_UNPACKED", 10_000_000)
+    monkeypatch.setattr("ner_trainer.data.tabular.rows.LONGEST_SENTENCE", 5000)
     with pytest.raises(InputError, match=re.escape(message)):
         read(REFUSED[message])

@@ -5,8 +5,8 @@ import openpyxl
 import pytest
 
 from ner_trainer import InputError
-from ner_trainer.data.sentence import ReadOptions
-from ner_trainer.data.texts import open_texts
+from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.unlabelled import open_texts
 
 TWO = [("Ada, é", {"id": "1"}), ("", {"id": "2"})]
 JSONL = '{"id": "1", "Text": "Ada, é"}\n{"id": "2", "Text": null}\n'

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ner_trainer.data.words import split_sentences
+from ner_trainer.data.text.words import split_sentences
 
 
 @pytest.mark.parametrize(

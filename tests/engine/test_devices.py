@@ -10,11 +10,12 @@ import torch
 from torch.backends import cuda
 
 from ner_trainer import InputError, Tagger
-from ner_trainer.engine import devices, rendezvous
-from ner_trainer.engine.builds import build_for, has_kernels, nccl_has_kernels
-from ner_trainer.engine.rendezvous import choose_backend
-from ner_trainer.engine.tuning.cudnn import without_cudnn_attention
-from ner_trainer.tasks.ner import model
+from ner_trainer.engine.distributed import process_group as rendezvous
+from ner_trainer.engine.distributed.process_group import choose_backend
+from ner_trainer.runtime import devices
+from ner_trainer.runtime.builds import build_for, has_kernels, nccl_has_kernels
+from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
+from ner_trainer.tasks.ner.tagging import head as model
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 
 CUDA_12 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]

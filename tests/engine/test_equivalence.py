@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from ner_trainer.engine.replica import Replica
+from ner_trainer.engine.replica.ddp import Replica
 from tests.support.faults import around_loss, before_each_step
 from tests.support.ranks import outcomes_on, train_on, train_with
 from tests.support.sample import SAMPLE

@@ -1,8 +1,8 @@
 import pytest
 from transformers import AutoModelForTokenClassification
 
-from ner_trainer.engine import packing
-from ner_trainer.engine.packing import packing_fault
+from ner_trainer.runtime import packing
+from ner_trainer.runtime.packing import packing_fault
 from tests.support.models import FAMILIES
 from tests.support.ranks import train_on
 

@@ -7,10 +7,10 @@ import psutil
 import pytest
 import torch
 
-from ner_trainer.engine.budget import TokenBudget
-from ner_trainer.engine.compat import checkpoints_activations
-from ner_trainer.engine.memory import is_out_of_memory
 from ner_trainer.errors import TrainingError
+from ner_trainer.runtime.budget import TokenBudget
+from ner_trainer.runtime.compat import checkpoints_activations
+from ner_trainer.runtime.memory import is_out_of_memory
 from ner_trainer.tasks.ner.task import NerTask
 from tests.support.faults import around_loss, before_each_step, failing_mid_backward, out_of_memory
 from tests.support.ranks import Ranks, outcomes_on, own_rank, train_on, train_with

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 from ner_trainer import InputError, Tagger
-from ner_trainer.engine import checkpoints
-from ner_trainer.engine.checkpoints import Checkpoint, list_checkpoints
-from ner_trainer.engine.keeper import Keeper
+from ner_trainer.engine.saving import checkpoint as checkpoints
+from ner_trainer.engine.saving.checkpoint import Checkpoint, list_checkpoints
+from ner_trainer.engine.saving.checkpointer import Keeper
 from ner_trainer.errors import TrainingError
 from tests.support.faults import around_loss, before_each_step, current, out_of_memory, signal_at_step
 from tests.support.ranks import Ranks, outcomes_on, own_rank, train_on, train_with

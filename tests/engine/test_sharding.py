@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from ner_trainer import InputError, read_corpus
-from ner_trainer.engine.memory import peak_memory
-from ner_trainer.engine.sharding import choose_sharding
-from ner_trainer.inference.predictor import Predictor
+from ner_trainer.engine.distributed.sharding import choose_sharding
+from ner_trainer.runtime.memory import peak_memory
+from ner_trainer.tasks.ner.predictor import Predictor
 from tests.support.faults import around_loss, out_of_memory, signal_at_step
 from tests.support.models import download
 from tests.support.ranks import outcomes_on, train_on, train_with

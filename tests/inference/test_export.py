@@ -8,9 +8,9 @@ import pytest
 
 from ner_trainer import InputError, NerTrainerError, Tagger, read_corpus
 from ner_trainer.cli import main
-from ner_trainer.inference.export import export
-from ner_trainer.inference.onnx_runtime import OnnxRuntime
-from ner_trainer.inference.predictor import Predictor
+from ner_trainer.tasks.ner.export import export
+from ner_trainer.tasks.ner.onnx_runtime import OnnxRuntime
+from ner_trainer.tasks.ner.predictor import Predictor
 from tests.support.sample import SAMPLE, sample_rows
 
 TEXTS = [" ".join(words) for words, _ in sample_rows("train")[:50]]

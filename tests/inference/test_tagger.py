@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
-from ner_trainer.inference.predictor import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 from tests.support.models import FAMILIES
 from tests.support.sample import sample_rows, write_csv
 

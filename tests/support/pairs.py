@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cosine_similarity, cross_entropy
 from transformers import AutoModel, AutoTokenizer
 
-from ner_trainer.engine.batching import GlobalBatches
+from ner_trainer.runtime.batching import GlobalBatches
 from tests.support.sample import sample_rows
 
 

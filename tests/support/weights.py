@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
-from ner_trainer.engine.batching import GlobalBatches
+from ner_trainer.runtime.batching import GlobalBatches
 from tests.support.sample import LABELS, read_csv
 
 TOLERANCE = 1e-4

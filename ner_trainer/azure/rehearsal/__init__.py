@@ -68,7 +68,7 @@ def _in_fp32(command: str) -> str:
 
 def _has_saved(attempt: Attempt, step: int) -> bool:
     """Also on the node's own disk: a checkpoint there is lost, which the rehearsal should show."""
-    from ner_trainer.engine.checkpoints import Checkpoint  # loads torch
+    from ner_trainer.engine.saving.checkpoint import Checkpoint  # loads torch
 
     roots = (*attempt.step.outputs.values(), attempt.working_folder(0) / "outputs")
     saved = (Checkpoint.at(Path(parent), step) for root in roots for parent, _, _ in os.walk(root))

@@ -15,7 +15,7 @@ from ner_trainer.azure.arguments import safe_name
 from ner_trainer.azure.rehearsal.steps import PLACEHOLDER, Step
 from ner_trainer.azure.rehearsal.variables import process_variables
 from ner_trainer.azure.snapshot import copy_clean
-from ner_trainer.engine.launch import LOOPBACK
+from ner_trainer.engine.distributed.launch import LOOPBACK
 
 WARDEN = Path(__file__).with_name("warden.py")
 POLL_SECONDS = 0.05

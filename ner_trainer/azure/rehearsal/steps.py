@@ -11,7 +11,7 @@ import yaml
 
 from ner_trainer.azure.arguments import is_remote
 from ner_trainer.azure.definition import DOCTOR_COMMAND
-from ner_trainer.engine.launch import EXPECTED_WORLD_SIZE
+from ner_trainer.engine.distributed.launch import EXPECTED_WORLD_SIZE
 from ner_trainer.errors import InputError
 
 PLACEHOLDER = re.compile(r"\$\{\{\s*([\w.-]+)\s*\}\}")

@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 from ner_trainer.azure.rehearsal.steps import Step
-from ner_trainer.engine.launch import LOOPBACK, REQUIRE_GPU
+from ner_trainer.engine.distributed.launch import LOOPBACK, REQUIRE_GPU
 
 # Where this machine keeps its tools and caches, and how it reaches the hub. A node would inherit nothing else.
 INHERITED = re.compile(

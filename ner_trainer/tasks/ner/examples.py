@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from ner_trainer.console import log
 from ner_trainer.data.corpus import column, content_hash, count_entities
-from ner_trainer.engine.batching import MicroBatch
 from ner_trainer.engine.task import Inputs, Scores
-from ner_trainer.tasks.encoding import NUMBERS, encode_cached, lengths_of
+from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.tasks.cache import NUMBERS, encode_cached, lengths_of
 from ner_trainer.tasks.ner.context import find_neighbours
-from ner_trainer.tasks.ner.decoding import Decoder
 from ner_trainer.tasks.ner.metric import score_tags
-from ner_trainer.tasks.ner.model import WordScores
+from ner_trainer.tasks.ner.tagging.head import WordScores
+from ner_trainer.tasks.ner.tagging.viterbi import Decoder
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
 
 ENCODING_VERSION = 1  # part of the cache key: raise it when the same inputs would give other windows

@@ -7,11 +7,11 @@ from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.data.corpus import column
-from ner_trainer.engine.batching import MicroBatch, Sizes
-from ner_trainer.engine.pretrained import choose_max_length, set_dropout
 from ner_trainer.engine.task import Inputs, Workload
+from ner_trainer.runtime.batching import MicroBatch, Sizes
+from ner_trainer.runtime.pretrained import choose_max_length, set_dropout
 from ner_trainer.tasks.estimates import EXAMPLES, SUBWORDS_PER_WORD, has_tokenizer
-from ner_trainer.tasks.ner.model import load_ner_config, summed_loss
+from ner_trainer.tasks.ner.tagging.head import load_ner_config, summed_loss
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.ner.windows import collate_windows
 

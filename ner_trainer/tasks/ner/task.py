@@ -12,15 +12,15 @@ from transformers import AutoModelForTokenClassification, PreTrainedModel
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities
-from ner_trainer.data.splitting import SplittingRule
-from ner_trainer.data.tags import labels_for
-from ner_trainer.engine.card import as_code
-from ner_trainer.engine.pretrained import choose_max_length, load_tokenizer, load_weights, set_dropout
+from ner_trainer.data.text.rule import SplittingRule
+from ner_trainer.data.text.tags import labels_for
+from ner_trainer.engine.saving.model_card import as_code
 from ner_trainer.engine.task import Card, Task
 from ner_trainer.errors import InputError
+from ner_trainer.runtime.pretrained import choose_max_length, load_tokenizer, load_weights, set_dropout
 from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.head import labels_of, relabel, set_labels
-from ner_trainer.tasks.ner.model import load_ner_config, summed_loss, word_scores
+from ner_trainer.tasks.ner.tagging.head import load_ner_config, summed_loss, word_scores
+from ner_trainer.tasks.ner.tagging.labels import labels_of, relabel, set_labels
 from ner_trainer.tasks.ner.windows import Windower
 from ner_trainer.tasks.settings import record_settings
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import column, content_hash
-from ner_trainer.engine.batching import MicroBatch
 from ner_trainer.engine.task import Inputs, Scores
-from ner_trainer.tasks.encoding import NUMBERS, encode_cached, lengths_of
+from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.tasks.cache import NUMBERS, encode_cached, lengths_of
 from ner_trainer.tasks.pairs.metrics import correlations, retrieval
 from ner_trainer.tasks.pairs.model import Embeddings, collate_texts
-from ner_trainer.tasks.pairs.texts import TextEncoder
+from ner_trainer.tasks.pairs.tokenizing import TextEncoder
 
 ENCODING_VERSION = 1  # part of the cache key: raise it when the same inputs would give other subwords
 SIDES = ("sentence1", "sentence2")

@@ -7,14 +7,14 @@ from transformers import PreTrainedModel
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.data.corpus import column
-from ner_trainer.engine.batching import MicroBatch, Sizes
-from ner_trainer.engine.pretrained import choose_max_length, load_config, set_dropout
 from ner_trainer.engine.task import Inputs, Workload
+from ner_trainer.runtime.batching import MicroBatch, Sizes
+from ner_trainer.runtime.pretrained import choose_max_length, load_config, set_dropout
 from ner_trainer.tasks.estimates import EXAMPLES, SUBWORDS_PER_WORD, has_tokenizer
 from ner_trainer.tasks.pairs.examples import SIDES
 from ner_trainer.tasks.pairs.losses import cosine_regression
 from ner_trainer.tasks.pairs.model import build_encoder, collate_texts
-from ner_trainer.tasks.pairs.pipeline import load_pipeline
+from ner_trainer.tasks.pairs.pooling import load_pipeline
 from ner_trainer.tasks.pairs.task import PairsTask
 
 

@@ -9,14 +9,14 @@ from transformers import PreTrainedModel
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log
-from ner_trainer.data.scores import score_range
-from ner_trainer.engine.pretrained import load_config, set_dropout
 from ner_trainer.engine.task import Card, Task
 from ner_trainer.errors import InputError
+from ner_trainer.runtime.pretrained import load_config, set_dropout
 from ner_trainer.tasks.pairs.examples import PairExamples
 from ner_trainer.tasks.pairs.losses import InBatchNegatives, cosine_regression
 from ner_trainer.tasks.pairs.model import build_encoder, pair_embeddings
-from ner_trainer.tasks.pairs.texts import TextEncoder
+from ner_trainer.tasks.pairs.scale import score_range
+from ner_trainer.tasks.pairs.tokenizing import TextEncoder
 from ner_trainer.tasks.settings import record_settings, saved_settings
 
 METADATA = {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from datasets import Dataset
 
-from ner_trainer.data.tags import labels_for
-from ner_trainer.inference.report.analysis import analyse
-from ner_trainer.tasks.ner.decoding import Decoder
+from ner_trainer.data.text.tags import labels_for
+from ner_trainer.report.analysis import analyse
+from ner_trainer.tasks.ner.tagging.viterbi import Decoder
 
 
 def corpus_of(words, tags):

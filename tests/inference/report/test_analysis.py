@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from seqeval.metrics.sequence_labeling import get_entities
 
-from ner_trainer.data.tags import Span, labels_for, to_iob2, to_spans
-from ner_trainer.inference.report import scores_report
-from ner_trainer.inference.report.intervals import Bootstrap
-from ner_trainer.inference.report.mistakes import find_mistakes
+from ner_trainer.data.text.tags import Span, labels_for, to_iob2, to_spans
+from ner_trainer.report import scores_report
+from ner_trainer.report.intervals import Bootstrap
+from ner_trainer.report.mistakes import find_mistakes
 from ner_trainer.tasks.ner.metric import score_tags
 
 TAG = st.sampled_from(["O", *labels_for("XYZ")])
@@ -97,7 +97,7 @@ def test_a_name_is_seen_if_training_has_it_as_an_entity(analysis_of):
 
 
 def test_disputes_are_the_surest_errors_of_each_kind_in_any_scheme(analysis_of, monkeypatch):
-    monkeypatch.setattr("ner_trainer.inference.report.analysis.DISPUTES_OF_A_KIND", 2)
+    monkeypatch.setattr("ner_trainer.report.analysis.DISPUTES_OF_A_KIND", 2)
     gold, predicted = split("B-X", "B-X", "B-X", "O", "B-NEW", "B-X"), split("O", "O", "O", "S-X", "O", "S-X")
     sure, labels = [0.7, 0.9, 0.8, 0.6, 0.99, 0.99], ["O", "B-X", "I-X", "E-X", "S-X"]
     disputes = analysis_of(gold, predicted, sure=sure, labels=labels).disputes

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ner_trainer.inference.report import scores_report
+from ner_trainer.report import scores_report
 from ner_trainer.tasks.ner.metric import score_tags
 
 SCRIPT = "<script>document.title='ran'</script>"

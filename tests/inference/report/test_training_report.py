@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from ner_trainer import TrainConfig, train
 from ner_trainer.engine.outcome import Evaluation, Outcome
-from ner_trainer.inference.report import scores_report, training_report
-from ner_trainer.inference.report.curves import ACROSS, UP, learning_curves
+from ner_trainer.report import scores_report, training_report
+from ner_trainer.report.curves import ACROSS, UP, learning_curves
 from tests.support.sample import SAMPLE
 
 RUN = {
@@ -51,7 +51,7 @@ def test_scores_on_the_training_data_come_with_a_warning(trained_model):
 
 
 def test_a_failing_report_loses_no_run(options, monkeypatch, caplog):
-    monkeypatch.setattr("ner_trainer.inference.report.analyse", lambda *_: float("<b>"))
+    monkeypatch.setattr("ner_trainer.report.analyse", lambda *_: float("<b>"))
     metrics = train(TrainConfig(**options)).metrics
     assert json.loads((options["output_dir"] / "metrics.json").read_text()) == metrics
     assert "The report could not be made" in caplog.text

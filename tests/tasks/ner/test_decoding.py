@@ -3,9 +3,9 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ner_trainer.data.tags import to_iob2, to_spans
-from ner_trainer.tasks.ner.decoding import Decoder
+from ner_trainer.data.text.tags import to_iob2, to_spans
 from ner_trainer.tasks.ner.metric import score_tags
+from ner_trainer.tasks.ner.tagging.viterbi import Decoder
 
 
 def in_bioes(spans, length):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from ner_trainer import TrainConfig, read_corpus, train
-from ner_trainer.engine.pretrained import load_tokenizer
+from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks.ner.task import NerTask
 from tests.support.models import FAMILIES
 from tests.support.sample import LABELS, write_csv

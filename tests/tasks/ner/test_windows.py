@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ner_trainer import read_corpus
-from ner_trainer.engine.pretrained import load_tokenizer
+from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.windows import Windower, place_windows
 from tests.support.models import FAMILIES

@@ -1,0 +1,41 @@
+"""One reader a format: a module with `recognises(source)` and `read(source)`, and a line in FORMATS."""
+
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from typing import Protocol, cast
+
+from ner_trainer.data.records import Sentence
+from ner_trainer.data.source import Source
+from ner_trainer.errors import InputError
+
+# Each module, with its names for --format. The first that recognises a file reads it.
+FORMATS = {
+    "arrow": ("parquet", "arrow"),
+    "workbook": ("xlsx",),
+    "brat": ("brat",),
+    "azure": ("azure",),
+    "label_studio": ("label_studio",),
+    "prodigy": ("prodigy",),
+    "spacy": ("spacy",),
+    "objects": ("json", "jsonl", "doccano"),
+    "separated": ("csv", "tsv"),
+    "conll": ("conll",),
+}
+
+
+class Reader(Protocol):
+    """One whose files label .txt files beside them also sets `STANDOFF = True`."""
+
+    def recognises(self, source: Source) -> bool: ...
+    def read(self, source: Source) -> Iterator[Sentence]: ...
+
+
+def reader_for(source: Source, among: Sequence[str] = tuple(FORMATS)) -> Reader:
+    """The last of the modules `among` reads what no other recognises."""
+    asked = (source.options.format or "auto").lower().replace("-", "_")
+    for module in among:
+        reader = cast(Reader, import_module(f"{__name__}.{module}"))
+        if asked in FORMATS[module] or (asked == "auto" and (module == among[-1] or reader.recognises(source))):
+            return reader
+    known = ", ".join(name for module in among for name in FORMATS[module])
+    raise InputError(f"--format cannot be {source.options.format!r}. It takes one of {known}.")

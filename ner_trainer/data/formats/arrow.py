@@ -1,0 +1,58 @@
+"""Parquet and Arrow files, and data sets in memory. Integer tags take their names from the features saved there."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ner_trainer.data.formats.objects import read_objects
+from ner_trainer.data.io.json import Record
+from ner_trainer.data.records import Sentence
+from ner_trainer.data.source import Source
+from ner_trainer.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+ROWS_AT_ONCE = 2000
+
+T = TypeVar("T")
+RecordReader = Callable[[Iterable[Record], dict[str, Any], Source], Iterator[T]]  # also given the features
+
+
+def recognises(source: Source) -> bool:
+    return source.file.magic.startswith((b"PAR1\x15", b"\xff\xff\xff\xff"))
+
+
+def read(source: Source) -> Iterator[Sentence]:
+    return read_file(source, read_objects)
+
+
+def read_file(source: Source, read_records: RecordReader[T]) -> Iterator[T]:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    try:
+        with source.file.path.open("rb") as file:
+            if source.file.magic.startswith(b"PAR1"):
+                parquet = pyarrow.parquet.ParquetFile(file)
+                schema, batches = parquet.schema_arrow, parquet.iter_batches(ROWS_AT_ONCE)
+            else:
+                batches = pa.ipc.open_stream(file)
+                schema = batches.schema
+            saved = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+            yield from read_records(_records(batches, source), saved.get("info", {}).get("features", {}), source)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(
+            f"{source.name} is not whole Parquet or Arrow ({first_line(error)}). Fetch it again."
+        ) from None
+
+
+def read_dataset(dataset: "Dataset", source: Source, read_records: RecordReader[T]) -> Iterator[T]:
+    batches = dataset.with_format("arrow").iter(ROWS_AT_ONCE)
+    return read_records(_records(batches, source), dataset.features.to_dict(), source)
+
+
+def _records(batches: Iterable[Any], source: Source) -> Iterator[Record]:
+    source.unit = "row"
+    return enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1)

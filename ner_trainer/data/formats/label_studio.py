@@ -1,0 +1,64 @@
+"""Label Studio's JSON and JSON-MIN exports. Its predictions are not gold, and are never read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ner_trainer.data.findings import BadRow, quoted
+from ner_trainer.data.formats.objects import objects_in, only_objects
+from ner_trainer.data.labels.spans import read_spans
+from ner_trainer.data.records import Sentence
+from ner_trainer.data.source import Source
+from ner_trainer.data.tabular.cells import holds_spans, text_of
+from ner_trainer.data.tabular.columns import TEXT_NAMES
+
+
+def recognises(source: Source) -> bool:
+    match source.first_record:
+        case {"data": dict(), "annotations": _} | {"data": dict(), "completions": _} | {"annotation_id": _}:
+            return True
+    return False
+
+
+def read(source: Source) -> Iterator[Sentence]:
+    def read_task(task: dict[str, Any], line: int) -> list[Sentence]:
+        is_full = isinstance(task.get("data"), dict)
+        text = _text(task["data"] if is_full else task, source.options.text_column_name)
+        annotations = _annotations(task, source.options.label_column_name) if is_full else _minimal(task)
+        if not annotations:
+            source.repair(line, "tasks that nobody has labelled left out", text_of(text))
+            return []
+        readings = [read_spans(text, spans, source, line) for spans in annotations]
+        if len({str([sentence[:2] for sentence in reading]) for reading in readings}) > 1:
+            cause = f"{len(readings)} annotations disagree on {quoted(text)}"
+            raise BadRow("tasks labelled in several ways", cause, "Mark one as the ground truth")
+        return readings[0]
+
+    return source.each(only_objects(source.records(), source), read_task)
+
+
+def _text(data: dict[str, Any], asked: str | None) -> Any:
+    texts = [name for name, value in data.items() if isinstance(value, str)]
+    usual = [name for name in (*TEXT_NAMES, "ner") if name in texts]
+    if not asked and not usual and len(texts) != 1:
+        cause = f"the text may be any of {quoted(', '.join(texts))}"
+        raise BadRow("missing words", cause, "Name it with --text_column_name")
+    return data.get(asked or (usual or texts)[0])
+
+
+def _annotations(task: dict[str, Any], control: str | None) -> list[list[Any]]:
+    done = objects_in(task, "annotations") or objects_in(task, "completions")
+    kept = [annotation for annotation in done if not annotation.get("was_cancelled")]
+    return [
+        [
+            result.get("value")
+            for result in objects_in(annotation, "result")
+            if result.get("type", "labels") == "labels" and control in (None, result.get("from_name"))
+        ]
+        for annotation in [annotation for annotation in kept if annotation.get("ground_truth")] or kept
+    ]
+
+
+def _minimal(task: dict[str, Any]) -> list[list[Any]]:
+    """JSON-MIN leaves the key out where an annotator found no entity."""
+    spans = [span for value in task.values() if isinstance(value, list) and holds_spans(value) for span in value]
+    return [spans] if spans or task.get("annotation_id") else []

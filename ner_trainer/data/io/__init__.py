@@ -1,0 +1,1 @@
+"""Files as text, as JSON values and as rows of cells."""

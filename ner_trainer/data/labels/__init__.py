@@ -1,0 +1,1 @@
+"""A file's tags or offsets, as entities."""

@@ -1,0 +1,114 @@
+"""A file's own way of writing tags, learnt from its first rows, so that a typo is not taken for a new type."""
+
+import re
+from collections.abc import Iterable
+
+from ner_trainer.console import counted
+from ner_trainer.data.findings import BadRow, quoted
+from ner_trainer.data.records import Sentence
+from ner_trainer.data.source import Source
+from ner_trainer.data.text.tags import UNTYPED, parse_tag, split_prefix, to_iob2, to_spans
+from ner_trainer.errors import InputError
+
+_INTEGER = re.compile(r"-?[0-9]{1,9}(?:\.0)?")  # pandas makes floats of a column that has gaps
+_SEVERAL = re.compile(r"[ ,;|#+](?:O$|[BI]-)")
+_MOST_TAGS = 10_000
+
+
+def is_integer(tag: str) -> bool:
+    return bool(_INTEGER.fullmatch(tag))
+
+
+def is_evident(tag: str) -> bool:
+    """Whether this could hardly be anything but one tag."""
+    return bool(split_prefix(tag)) and not _SEVERAL.search(tag)
+
+
+def has_bare_types(tags: Iterable[str]) -> bool | None:
+    """By the majority of these tags. None if they are all O."""
+    votes = [not split_prefix(tag) and len(tag) > 1 for tag in tags if tag not in ("O", "o", "0", "")]
+    return sum(votes) > len(votes) / 2 if votes else None
+
+
+class Scheme:
+    def __init__(self, source: Source, sample: list[str], line: int) -> None:
+        """`sample` holds the tags of the first rows, which start at `line`."""
+        self.source = source
+        self.numbered = sum(map(is_integer, sample)) > 0.9 * len(sample) and not any(map(is_evident, sample))
+        if self.numbered and not source.label_names:
+            raise InputError(
+                f"{source.place(line)}: the tags are integers, and copies of one corpus number them differently. "
+                "Give their names from 0 up, as in --label_names O,B-PER,I-PER."
+            )
+        self.bare = has_bare_types(source.label_names if self.numbered else sample)
+        self.known: dict[str, str] = {}  # from the file's spelling to ours
+
+    def sentence(self, words: list[str], tags: list[str], line: int) -> list[Sentence]:
+        if len(words) != len(tags):
+            cause = f"{counted(len(words), 'word')} but {counted(len(tags), 'tag')} ({quoted(' '.join(words))})"
+            if not tags:
+                raise BadRow("missing tags", cause, "Tag every word, with O where there is no entity")
+            raise BadRow("more or fewer tags than words", cause)
+        known = self.known
+        spelt = [known.get(tag) or self.learn(tag) for tag in tags]
+        iob2 = to_iob2(to_spans(spelt), len(tags))
+        if iob2 != (spelt if self.numbered else tags):
+            self._count_rewrite(tags, spelt, iob2, line)
+        return self.source.sentence(words, iob2, line)
+
+    def learn(self, tag: str) -> str:
+        """Our spelling of a tag, or BadRow."""
+        spelling = self._spelling(self._name(" ".join(tag.split())))
+        if len(self.known) == _MOST_TAGS:
+            raise InputError(
+                f"{self.source.name} has over {_MOST_TAGS:,} different tags, so that column holds something else. "
+                "Name the right one with --label_column_name."
+            )
+        self.known[tag] = spelling
+        return spelling
+
+    def _name(self, tag: str) -> str:
+        if not tag:
+            raise BadRow("missing tags", "a word has no tag", "Tag it, with O if it is no entity")
+        if not is_integer(tag):
+            return tag
+        if self.numbered:
+            return name_of(int(float(tag)), self.source)
+        if tag == "0":
+            return "O"
+        raise BadRow("invalid tags", f"the tag {tag} is an integer, where the others are names", "Write its name")
+
+    def _spelling(self, tag: str) -> str:
+        if _SEVERAL.search(tag):
+            raise BadRow("invalid tags", f"{quoted(tag)} is several tags for one word", "Keep one")
+        try:
+            prefix, entity_type = parse_tag(tag if tag.isprintable() else "")
+        except ValueError:
+            raise BadRow("invalid tags", f"{quoted(tag)} is not a tag such as O or B-PER", "Fix the tag") from None
+        if prefix == "O":
+            return "O"
+        bare = not split_prefix(tag) and entity_type != UNTYPED
+        if self.bare is None:
+            self.bare = bare
+        if self.bare and not tag.upper().startswith(("B-", "I-")):
+            return f"I-{tag}"  # whole, as in E-MAIL
+        if bare or self.bare:
+            cause = "has no prefix, though the other tags do" if bare else "has a prefix, though the other tags do not"
+            raise BadRow("invalid tags", f"{quoted(tag)} {cause}", "Fix the tag")
+        return f"{prefix}-{entity_type}"
+
+    def _count_rewrite(self, tags: list[str], spelt: list[str], iob2: list[str], line: int) -> None:
+        if "0" in tags and not self.numbered:
+            kind = "sentences with the digit 0 read as O"
+        elif not self.bare and any(ours[0] == "B" and its[0] == "I" for its, ours in zip(spelt, iob2, strict=True)):
+            kind = "sentences in which I- opens an entity, as in IOB1"
+        else:
+            kind = "sentences with tags rewritten in IOB2"
+        self.source.repair(line, kind)
+
+
+def name_of(number: int, source: Source) -> str:
+    if not 0 <= number < len(source.label_names):
+        cause = f"the integer tag {number} is not among {counted(len(source.label_names), 'name')}, counted from 0"
+        raise BadRow("invalid tags", cause, "Give all the names with --label_names")
+    return source.label_names[number]

@@ -1,0 +1,174 @@
+"""Raw text with character spans to sentences, by the same splitting into words as `predict` uses."""
+
+import reprlib
+from bisect import bisect_left, bisect_right
+from itertools import chain, pairwise
+from typing import Any
+
+from ner_trainer.data.findings import BadRow, quoted
+from ner_trainer.data.labels.offsets import UTF16, Mark, interpretations
+from ner_trainer.data.labels.scheme import name_of
+from ner_trainer.data.records import Sentence
+from ner_trainer.data.source import Source
+from ner_trainer.data.text.tags import Span, to_iob2
+from ner_trainer.data.text.words import Offsets, split_sentences
+
+# A record of up to this many words stays one example. A longer one is a document, and is cut as `predict` cuts it.
+WORDS_KEPT_WHOLE = 128
+WORDS_KEPT_WHOLE_ON_ONE_LINE = 512
+
+_STARTS = ("start", "start_offset", "startOffset", "start_char", "begin", "offset")
+_ENDS = ("end", "end_offset", "endOffset", "end_char")
+_TYPES = ("label", "labels", "type", "category", "entity_group", "entity", "tag")
+
+
+def read_spans(text: Any, spans: Any, source: Source, line: int, *, utf16: bool = False) -> list[Sentence]:
+    """`spans` holds Marks, [start, end, type] lists or objects with such keys. `utf16`: that unit is declared."""
+    if not isinstance(text, str):
+        raise BadRow("missing words", f"character spans need a text, not {reprlib.repr(text)}")
+    if not isinstance(spans, list):
+        raise BadRow("missing tags", f"no list of spans for {quoted(text)}", "Label it, with [] if it has no entity")
+    sentences = list(split_sentences(text))
+    words = list(chain.from_iterable(sentences))
+    marks = [_mark(span, source) for span in spans]
+    marks = _in_code_points(text, words, marks, source, line, utf16) if marks else []
+    marks = _without_overlaps(text, _checked(text, marks, source, line), source, line)
+    words = _cut_at_edges(text, words, marks, source, line)
+
+    starts = [start for start, _ in words]
+    entities = [Span(bisect_left(starts, mark.start), bisect_left(starts, mark.end), mark.type) for mark in marks]
+    tokens, tags = [text[start:end] for start, end in words], to_iob2(entities, len(words))
+    if len(words) <= (WORDS_KEPT_WHOLE if "\n" in text.strip() else WORDS_KEPT_WHOLE_ON_ONE_LINE):
+        return source.sentence(tokens, tags, line)
+    firsts = (bisect_left(starts, sentence[0][0]) for sentence in sentences)
+    cuts = [*(first for first in firsts if not tags[first].startswith("I-")), len(words)]
+    source.start_document()
+    found = [made for a, b in pairwise(cuts) for made in source.sentence(tokens[a:b], tags[a:b], line)]
+    source.start_document()
+    return found
+
+
+def _mark(span: Any, source: Source) -> Mark:
+    name: Any
+    start = end = name = quote = line = None
+    if isinstance(span, Mark):
+        start, end, name, quote, line = span
+    elif isinstance(span, dict):
+        start, end, name = (
+            next((span[key] for key in keys if span.get(key) is not None), None) for keys in (_STARTS, _ENDS, _TYPES)
+        )
+        if end is None and isinstance(start, int) and isinstance(span.get("length"), int):
+            end = start + span["length"]
+        quote = span.get("text")
+    elif isinstance(span, list | tuple) and len(span) >= 3:
+        start, end, name = span[:3]
+    if isinstance(name, list) and len(name) == 1:
+        name = name[0]
+    if type(name) is int:
+        name = name_of(name, source)
+    start, end = _offset(start), _offset(end)
+    name = " ".join(name.split()) if isinstance(name, str) else ""
+    if start is None or end is None or not name or not name.isprintable():
+        raise BadRow("invalid spans", f"{reprlib.repr(span)} is not a span with a start, an end and one type")
+    return Mark(start, end, name, quote if isinstance(quote, str) else None, line)
+
+
+def _offset(value: Any) -> int | None:
+    digits = str(value).removesuffix(".0") if isinstance(value, int | float | str) else ""
+    return int(digits) if digits.isdecimal() and len(digits) < 19 else None
+
+
+def _in_code_points(
+    text: str, words: list[Offsets], marks: list[Mark], source: Source, line: int, utf16: bool
+) -> list[Mark]:
+    """Count the offsets in the way under which the spans fit best: their quotes first, then the edges of words."""
+    ways = dict(interpretations(text, marks))
+    if utf16 and UTF16 in ways:
+        ways = {name: converted for name, converted in ways.items() if name.startswith(UTF16)}
+    if len(ways) == 1:
+        return next(iter(ways.values()))
+    starts, ends = {start for start, _ in words}, {end for _, end in words}
+
+    def fit(name: str) -> tuple[int, int, int]:
+        possible = [mark for mark in ways[name] if not _flaw(text, mark)]
+        trimmed = [_trimmed(text, mark) for mark in possible]
+        on_edges = [sum((mark.start in starts) + (mark.end in ends) for mark in side) for side in (trimmed, possible)]
+        return len(possible), on_edges[0], on_edges[1]
+
+    fits = {name: fit(name) for name in ways}
+    plainest, best = next(iter(ways)), max(ways, key=fits.__getitem__)
+    if fits[best][:2] == fits[plainest][:2] and _same_words(text, ways[best], ways[plainest]):
+        best = plainest
+    if best != plainest:
+        source.repair(line, f"texts with offsets counted {best}", text)
+    elif not utf16 and fits.get(UTF16) == fits[best] and not _same_words(text, ways[UTF16], ways[best]):
+        detail = f"counted as code points in {quoted(text)}"
+        source.findings.add("warning", "texts whose offsets fit UTF-16 units as well", source.place(line), detail)
+    return ways[best]
+
+
+def _same_words(text: str, these: list[Mark], those: list[Mark]) -> bool:
+    return [_trimmed(text, mark) for mark in these] == [_trimmed(text, mark) for mark in those]
+
+
+def _flaw(text: str, mark: Mark) -> str | None:
+    covered = text[mark.start : mark.end]
+    if mark.end > len(text):
+        return f"ends beyond the {len(text):,} characters of {quoted(text)}"
+    if not covered.strip():
+        return f"covers no word of {quoted(text)}"
+    # Tools differ in how they quote line breaks.
+    if mark.quote is not None and _letters(mark.quote) != _letters(covered):
+        return f"covers {quoted(covered)} but claims {quoted(mark.quote)}"
+    return None
+
+
+def _letters(text: str) -> str:
+    return "".join(text.replace("\\n", "").split())
+
+
+def _trimmed(text: str, mark: Mark) -> Mark:
+    covered = text[mark.start : mark.end]
+    start = mark.start + len(covered) - len(covered.lstrip())
+    return Mark(start, start + len(covered.strip()), mark.type, line=mark.line)
+
+
+def _checked(text: str, marks: list[Mark], source: Source, line: int) -> list[Mark]:
+    unique: dict[tuple[int, int, str], Mark] = {}
+    for mark in marks:
+        if flaw := _flaw(text, mark):
+            raise BadRow("invalid spans", f"the span {mark.start} to {mark.end} {flaw}", "Fix its offsets", mark.line)
+        trimmed = _trimmed(text, mark)
+        if trimmed[:2] != mark[:2]:
+            source.repair(mark.line or line, "spans trimmed of edge spaces", text[mark.start : mark.end])
+        if trimmed[:3] in unique:
+            source.repair(mark.line or line, "repeated spans dropped", text[trimmed.start : trimmed.end])
+        unique[trimmed[:3]] = trimmed
+    return list(unique.values())
+
+
+def _without_overlaps(text: str, marks: list[Mark], source: Source, line: int) -> list[Mark]:
+    kept: list[Mark] = []  # in the order of the text
+    for mark in sorted(marks, key=lambda mark: (mark.start - mark.end, mark.start)):
+        at = bisect_left(kept, mark)
+        rival = next((it for it in kept[max(at - 1, 0) : at + 1] if it.start < mark.end and mark.start < it.end), None)
+        if rival is None:
+            kept.insert(at, mark)
+        elif source.options.on_overlap == "longest":
+            source.repair(line, "spans dropped for overlapping a longer one", text[mark.start : mark.end])
+        else:
+            both = " and ".join(f"{quoted(text[it.start : it.end])} ({it.type})" for it in (rival, mark))
+            raise BadRow("overlapping spans", f"{both} overlap", "Remove one, or pass --on_overlap longest", mark.line)
+    return kept
+
+
+def _cut_at_edges(text: str, words: list[Offsets], marks: list[Mark], source: Source, line: int) -> list[Offsets]:
+    edges = sorted({edge for mark in marks for edge in (mark.start, mark.end)}.difference(*words))
+    if not edges:
+        return words
+    pieces: list[Offsets] = []
+    for start, end in words:
+        if inside := edges[bisect_right(edges, start) : bisect_left(edges, end)]:
+            source.repair(line, "words split at the edge of a span", text[start:end])
+        pieces += pairwise([start, *inside, end])
+    return pieces

@@ -1,0 +1,119 @@
+"""Which columns hold the words and the tags: as the options say, else by their names, else by their content."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+from ner_trainer.data.findings import BadRow
+from ner_trainer.data.labels.scheme import is_evident, is_integer
+from ner_trainer.data.tabular.cells import holds_spans, tags_in, text_of, words_in
+from ner_trainer.data.text.tags import split_prefix
+
+# In order of preference, as `key` spells them.
+TEXT_NAMES = ("text", "sentence", "sentences", "content", "data", "texts", "document", "utterance", "input")
+WORD_NAMES = ("tokens", "words", "token", "word", "form", "tokenizedtext", "chars", *TEXT_NAMES)
+TAG_NAMES = (
+    *("nertags", "nertag", "nerlabels", "nerlabel", "ner", "ne", "biotags", "biotag", "iobtags", "iobtag", "bio"),
+    *("iob", "iob2", "labels", "label", "tags", "tag", "wordlabels", "entities", "entity", "spans", "ents"),
+    *("annotations", "annotation"),
+)
+SENTENCE_NAMES = ("sentenceid", "sentid", "sentenceidx", "sentenceno", "sentencenumber", "sentenceindex", "sentence")
+DOCUMENT_NAMES = ("documentid", "docid", "document", "doc")
+OTHER_NAMES = ("pos", "postag", "postags", "upos", "xpos", "chunk", "chunktags", "lemma", "id", "index")
+
+_CHUNK_TYPES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC"}
+_INDEX = re.compile(r"\s*\d+(?:[-.]\d+)?\s*")
+_LEAST_EVIDENT = 0.2  # among bare types, only the O is evidently a tag
+
+Columns = list[list[Any]]
+
+
+def key(name: Any) -> str:
+    return re.sub(r"[\W_]", "", text_of(name).casefold())
+
+
+def named(header: list[Any], names: tuple[str, ...]) -> list[int]:
+    keys = [key(name) for name in header]
+    return [keys.index(name) for name in names if name in keys]
+
+
+def chosen(option: str, header: list[Any]) -> int | None:
+    """The column with this name, or else with this number, counted from 1."""
+    exact = [number for number, name in enumerate(header) if name == option]
+    if found := exact or named(header, (key(option),) if key(option) else ()):
+        return found[0]
+    return int(option) - 1 if re.fullmatch(r"[1-9][0-9]{0,3}", option) else None
+
+
+def sampled_tags(cell: Any) -> list[str]:
+    with suppress(BadRow):
+        return [tag.strip() for tag in tags_in(cell)[:200]]
+    return []
+
+
+def evidence(column: list[Any]) -> float:
+    """The share of a column that is evidently tags or spans."""
+    if all(is_integer(tag) for cell in column for tag in sampled_tags(cell)) and not any(map(holds_spans, column)):
+        return 0.0
+    return sum(map(_evidence_in, column)) / len(column)
+
+
+def _evidence_in(cell: Any) -> float:
+    if cell in ([], "[]") or holds_spans(cell):
+        return 1.0
+    tags = sampled_tags(cell) if "#" not in text_of(cell) else []
+    return sum(tag == "0" or is_evident(tag) for tag in tags) / max(len(tags), 1)
+
+
+def tag_columns(columns: Columns) -> list[int]:
+    """The columns that look like entity tags. More than one means that the user must choose."""
+    shares = {number: share for number, column in enumerate(columns) if (share := evidence(column)) >= _LEAST_EVIDENT}
+    if not shares:
+        return _integer_column(columns)
+    types = {number: _types(columns[number]) for number in shares}
+    not_chunks = [number for number in shares if not types[number] or not types[number] <= _CHUNK_TYPES] or [*shares]
+    best = max(shares[number] for number in not_chunks)
+    likely = [number for number in not_chunks if shares[number] >= 0.8 * best]
+    if len(likely) == len(columns):  # one of them has to be the words
+        likely = likely[1:]
+    with_entities = [number for number in likely if types[number]] or likely[-1:]
+    return [number for number in with_entities if columns[number] != columns[with_entities[0]]] + with_entities[:1]
+
+
+def _types(column: list[Any]) -> set[str]:
+    tags = {tag for cell in column for tag in sampled_tags(cell)}
+    return {(split_prefix(tag) or ("", tag))[1] for tag in tags} - {"", "0"}
+
+
+def _integer_column(columns: Columns) -> list[int]:
+    tags = [tag for cell in columns[-1] for tag in sampled_tags(cell)]
+    return [len(columns) - 1] if len(columns) > 1 and "0" in tags and all(map(is_integer, tags)) else []
+
+
+def word_column(columns: Columns, tags: int) -> int | None:
+    """The first that has a word for each tag, and is neither an index nor the name of a sentence."""
+
+    def merit(number: int) -> tuple[bool, bool, bool, bool, bool]:
+        column, fitting = columns[number], 0
+        for cell, its_tags in zip(column, columns[tags], strict=True):
+            with suppress(BadRow):
+                count = len(sampled_tags(its_tags))
+                fitting += " " in text_of(cell) if holds_spans(its_tags) else len(words_in(cell, count)) == count
+        is_index = sum(bool(_INDEX.fullmatch(text_of(cell))) for cell in column) > 0.9 * len(column)
+        return any(column), not is_index, number < tags, not has_runs(column), fitting > len(column) / 4
+
+    return max((number for number in range(len(columns)) if number != tags), key=merit, default=None)
+
+
+def has_runs(column: list[Any]) -> bool:
+    """Whether values come in runs and never return, as the names of sentences do when a row is a word."""
+    filled = [text for cell in column if (text := text_of(cell).strip())]
+    runs = 1 + sum(before != after for before, after in pairwise(filled))
+    return bool(filled) and runs == len(set(filled)) and runs <= 0.6 * len(column)
+
+
+def usual_width(rows: list[list[Any]]) -> int:
+    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+    return max(widths, key=lambda width: (widths[width], -width), default=0)

@@ -1,0 +1,183 @@
+"""How a table holds its sentences, told from its first rows."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Literal
+
+from ner_trainer.data.findings import quoted
+from ner_trainer.data.io.table import Row
+from ner_trainer.data.labels.scheme import has_bare_types, is_evident, is_integer
+from ner_trainer.data.source import Source
+from ner_trainer.data.tabular import columns as cols
+from ner_trainer.data.tabular.cells import holds_spans, text_of
+from ner_trainer.errors import InputError
+
+DOCSTART = "-DOCSTART-"
+MOST_TITLE_ROWS = 30
+MOST_COLUMNS = 1000
+
+
+@dataclass(frozen=True)
+class Layout:
+    header: list[Any]  # empty if there is none
+    header_line: int  # this line and those above it are not data
+    width: int
+    words: int
+    tags: int
+    sample: list[str]  # the tags of the first rows
+    row_holds: Literal["word", "sentence", "spans"] = "sentence"
+    document: int | None = None
+    sentence: int | None = None  # a column that names each word's sentence
+    position: int | None = None  # a column that counts the words of each sentence
+
+
+def find_layout(head: list[Row], source: Source, header: list[str] | None = None) -> Layout | None:
+    """None if these rows are no table of words and tags. `header` is for formats that name their own columns."""
+    line, names = (0, header) if header is not None else _named_header(head, source)
+    layout = _find_columns([row for row in head if row[0] > line], names, line, source)
+    if layout and header is None and not names and (unknown := _unknown_header(head, layout)):
+        layout = _find_columns([row for row in head if row[0] > unknown[0]], unknown[1], unknown[0], source)
+    return layout
+
+
+def no_layout(head: list[Row], source: Source, header: list[str] | None = None) -> InputError:
+    line, cells = next((row for row in head if row[1]), (None, []))
+    if line is None or (header is None and _named_header(head, source)[0] == max(n for n, row in head if row)):
+        return InputError(f"{source.name} holds no sentences. Check that it is the right file.")
+    line, cells = next((row for row in head if row[1] and row[1][0] != "#"), (line, cells))
+    asked = [quoted(name) for name in (source.options.text_column_name, source.options.label_column_name) if name]
+    return InputError(
+        f"{source.place(line)}: found no columns of words and tags{' for ' * bool(asked)}{' and '.join(asked)} among "
+        f"{', '.join(quoted(text_of(cell), 30) for cell in (header or cells)[:12])}. Name or number them with "
+        "--text_column_name and --label_column_name, or name the format with --format."
+    )
+
+
+def is_comment(cells: list[Any], width: int, tags: Container[str] = ()) -> bool:
+    """A line that starts with # is a word if it has a word's cells: hashtags are words, and so is # itself."""
+    first = text_of(cells[0])
+    if not first.startswith("#"):
+        return False
+    if len(cells) == 1:
+        return len(first.split()) > 1 or "=" in first or not first.strip("#")
+    if "=" in cells[1:3]:
+        return True
+    tagged = any(tag in tags or is_evident(tag) or is_integer(tag) or tag.isupper() for tag in map(text_of, cells[1:]))
+    return len(cells) != width and not tagged if first.strip("#") else len(cells) != width or not tagged
+
+
+def _named_header(head: list[Row], source: Source) -> tuple[int, list[Any]]:
+    options = (source.options.text_column_name, source.options.label_column_name)
+    asked = [name for name in options if name and not name.isdigit()]
+    for line, cells in head[:MOST_TITLE_ROWS]:
+        if asked and all(cols.chosen(name, cells) is not None for name in asked):
+            return line, cells
+        if any(is_evident(text_of(cell).strip()) for cell in cells[1:]):
+            break
+        if not asked and cols.named(cells, cols.WORD_NAMES) and cols.named(cells, cols.TAG_NAMES):
+            return line, cells
+    return 0, []
+
+
+def _unknown_header(head: list[Row], layout: Layout) -> Row | None:
+    """The row above the first tags, if it has a name where they have tags."""
+    above = None
+    for line, cells in head[:MOST_TITLE_ROWS]:
+        cell = cells[layout.tags] if len(cells) > layout.tags else ""
+        tags = cols.sampled_tags(cell)
+        if holds_spans(cell) or cell == "[]" or any(is_evident(tag) or is_integer(tag) for tag in tags):
+            break
+        if tags and len(cells) == layout.width and not is_comment(cells, layout.width):
+            above = line, cells
+    if above is None:
+        return None
+    name = text_of(above[1][layout.tags]).strip()
+    # In a file of bare types or of B, I and O alone, the first row's cell is a tag though it does not look it.
+    could_be_tag = len(name) < 2 or has_bare_types(tag for tag in layout.sample if tag != name) is not False
+    is_named = cols.named([name], cols.TAG_NAMES) or cols.named(above[1], cols.WORD_NAMES)
+    return above if not could_be_tag or (is_named and not name.isupper()) else None
+
+
+def _find_columns(head: list[Row], header: list[Any], header_line: int, source: Source) -> Layout | None:
+    filled = [cells for _, cells in head if cells and DOCSTART not in cells and cells != header]
+    width = len(header) or cols.usual_width([cells for cells in filled if text_of(cells[0])[:1] != "#"] or filled)
+    rows = [cells for cells in filled if not is_comment(cells, width)] or filled
+    if not 2 <= width <= MOST_COLUMNS or not rows:
+        return None
+    if not header and sum(len(cells) > 1 for cells in rows) <= len(rows) / 4:
+        return None
+    regular = [cells for cells in rows if (len(cells) <= width if header else len(cells) == width)] or rows
+    columns = [[cells[number] if number < len(cells) else "" for cells in regular] for number in range(width)]
+
+    tags = _tag_column(columns, header, source, head[0][0])
+    if tags is None or tags >= width:
+        return None
+    spans = any(map(holds_spans, columns[tags])) or all(cell in ([], "[]") for cell in columns[tags])
+    if source.options.text_column_name:
+        words = cols.chosen(source.options.text_column_name, header)
+    else:
+        by_name = [n for n in cols.named(header, cols.TEXT_NAMES if spans else cols.WORD_NAMES) if n != tags]
+        words = by_name[0] if by_name else cols.word_column(columns, tags)
+        if words in cols.named(header, cols.OTHER_NAMES):
+            return None
+    if words is None or words >= width or words == tags:
+        return None
+
+    document = next((n for n in cols.named(header, cols.DOCUMENT_NAMES) if n not in (words, tags)), None)
+    sample = [tag for cell in columns[tags] for tag in cols.sampled_tags(cell)]
+    layout = Layout(header, header_line, width, words, tags, sample, "spans" if spans else "sentence", document)
+    return layout if spans else _with_row_shape(layout, columns, head)
+
+
+def _tag_column(columns: cols.Columns, header: list[Any], source: Source, line: int) -> int | None:
+    if source.options.label_column_name:
+        return cols.chosen(source.options.label_column_name, header)
+    if header[:2] == ["text", "entities"] and all(cell == [] or holds_spans(cell) for cell in columns[1]):
+        return 1  # as `predict` writes; any other labels came with its input
+    if by_name := cols.named(header, cols.TAG_NAMES):
+        # A "label" may be the class of the whole sentence, and "tags" its parts of speech.
+        filled = [number for number in by_name if any(cell not in ([], "[]", "", None) for cell in columns[number])]
+        evident = [number for number in filled if cols.evidence(columns[number])]
+        if filled and cols.key(header[filled[0]]).startswith("ner"):
+            return filled[0]
+        several = [number for number in filled if any(len(cols.sampled_tags(cell)) > 1 for cell in columns[number])]
+        return (evident or several or filled or by_name)[0]
+    found = sorted(cols.tag_columns(columns))
+    if len(found) > 1:
+        choices = " and ".join(quoted(text_of(header[number])) if header else str(number + 1) for number in found[:5])
+        raise InputError(f"{source.place(line)}: columns {choices} hold tags. Choose one with --label_column_name.")
+    return found[0] if found else None
+
+
+def _with_row_shape(layout: Layout, columns: cols.Columns, head: list[Row]) -> Layout:
+    pairs = list(zip(columns[layout.words], columns[layout.tags], strict=True))
+    if sum(_is_sentence(words, tags) for words, tags in pairs) > len(pairs) / 4:
+        return layout
+    layout = replace(layout, row_holds="word", sample=[text_of(cell).strip() for cell in columns[layout.tags]])
+    others = [n for n in range(layout.width) if n not in (layout.words, layout.tags)]
+    if by_name := [n for n in cols.named(layout.header, cols.SENTENCE_NAMES) if n in others]:
+        return replace(layout, sentence=by_name[0])
+    if any(not before and after for (_, before), (_, after) in pairwise(head[1:])):
+        return layout
+    leading = {n: [text_of(cell).strip() for cell in columns[n]] for n in others if n < layout.words}
+    for number, values in leading.items():
+        if values[:2] in (["0", "1"], ["1", "2"]) and values.count(values[0]) > 1:
+            return replace(layout, position=number)
+    if runs := [number for number, values in leading.items() if values[0] and cols.has_runs(values)]:
+        return replace(layout, sentence=max(runs, key=lambda number: len(set(leading[number]))))
+    # Nothing divides sentences here, so under such a name each row is one, of a single word.
+    names_sentences = layout.header and cols.key(layout.header[layout.words]) in ("text", "sentence")
+    if names_sentences and len(pairs) < 100 and not any(tag.startswith("I-") for tag in layout.sample):
+        return replace(layout, row_holds="sentence")
+    return layout
+
+
+def _is_sentence(words: Any, tags: Any) -> bool:
+    if isinstance(words, list) or isinstance(tags, list) or text_of(tags).lstrip().startswith("["):
+        return True
+    several = cols.sampled_tags(tags)
+    evident = sum(is_evident(tag) or is_integer(tag) for tag in several)
+    spaced = len(text_of(words).split())
+    # Two pieces may be one tag, as in "B-spare part", and two words one name.
+    return evident > 1 or spaced > 3 or (len(several) > 1 and spaced > 1)

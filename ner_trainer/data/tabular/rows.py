@@ -1,0 +1,151 @@
+"""The rows of any table to sentences, whether a row is a word, a sentence, or a text with spans."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ner_trainer.console import counted
+from ner_trainer.data.findings import BadRow, quoted
+from ner_trainer.data.io.table import Row
+from ner_trainer.data.labels.scheme import Scheme, is_evident
+from ner_trainer.data.labels.spans import read_spans
+from ner_trainer.data.records import Sentence
+from ner_trainer.data.source import Source
+from ner_trainer.data.tabular.cells import spans_in, tags_in, text_of, words_in
+from ner_trainer.data.tabular.columns import sampled_tags
+from ner_trainer.data.tabular.layout import DOCSTART, Layout, is_comment
+from ner_trainer.errors import InputError
+
+LONGEST_SENTENCE = 1_000_000  # words
+
+
+def below_header(rows: Iterable[Row], header: list[Any], header_line: int, source: Source) -> Iterator[Row]:
+    for line, cells in rows:
+        if line > header_line and cells != header:
+            yield line, cells
+        elif cells and (line != header_line or cells != header):
+            source.repair(line, "title rows and repeated headers passed over", " ".join(map(text_of, cells)))
+
+
+class RowReader:
+    def __init__(self, layout: Layout, source: Source, separator: str | None = None) -> None:
+        """`separator` is what stood between the cells, and may stand inside a word too."""
+        self.layout, self.source, self.separator = layout, source, separator
+        self.scheme = Scheme(source, [] if layout.row_holds == "spans" else layout.sample, layout.header_line + 1)
+        self.usual_tags = set(layout.sample)
+
+    def read(self, rows: Iterable[Row]) -> Iterator[Sentence]:
+        if self.layout.header_line:
+            rows = below_header(rows, self.layout.header, self.layout.header_line, self.source)
+        if self.layout.row_holds == "word":
+            return self.source.each(self._blocks(rows), self._read_block)
+        return self.source.each(rows, self._read_row)
+
+    def _read_row(self, cells: list[Any], line: int) -> list[Sentence]:
+        if not cells:
+            return []
+        if len(cells) != self.layout.width:
+            cells = self._fitted(cells, line)
+        self._enter_document(cells)
+        text, labels = cells[self.layout.words], cells[self.layout.tags]
+        if text is None and labels is None:
+            names = (quoted(text_of(self.layout.header[at])) for at in (self.layout.words, self.layout.tags))
+            raise BadRow("invalid records", f"this record has neither {' nor '.join(names)}", "Name its keys so")
+        if text == labels == "":
+            self.source.repair(line, "rows without words or tags passed over")
+            return []
+        if self.layout.row_holds == "spans":
+            return read_spans(text, spans_in(labels), self.source, line)
+        tags = tags_in(labels)
+        return self.scheme.sentence(words_in(text, len(tags)), tags, line)
+
+    def _blocks(self, rows: Iterable[Row]) -> Iterator[tuple[int, list[Row]]]:
+        """The rows of each sentence. Documents begin here, so a block must be read before the next is asked for."""
+        if any(column is not None for column in (self.layout.sentence, self.layout.position, self.layout.document)):
+            rows = self._with_breaks(rows)
+        block: list[Row] = []
+        for row in rows:
+            if row[1] and DOCSTART not in row[1]:
+                block.append(row)
+                if len(block) > LONGEST_SENTENCE:
+                    raise InputError(
+                        f"{self.source.place(block[0][0])}: a sentence of over {LONGEST_SENTENCE:,} words. "
+                        "Put a blank line between sentences, or add a column named sentence_id."
+                    )
+                continue
+            if block:
+                yield block[0][0], block
+                block = []
+            if row[1]:
+                self.source.start_document()
+        if block:
+            yield block[0][0], block
+
+    def _with_breaks(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """A blank row wherever the columns say that a sentence begins. An empty cell continues the one above."""
+        names = [column for column in (self.layout.sentence, self.layout.document) if column is not None]
+        current: dict[int, Any] = {}
+        position, first_position = self.layout.position, None
+        for line, cells in rows:
+            if not cells and self.layout.sentence is not None:
+                continue
+            for column in names:
+                if column < len(cells) and text_of(cells[column]).strip() and cells[column] != current.get(column):
+                    current[column] = cells[column]
+                    yield line, []
+            if position is not None and position < len(cells):
+                first_position = cells[position] if first_position is None else first_position
+                if cells[position] == first_position:
+                    yield line, []
+            yield line, cells
+
+    def _read_block(self, block: list[Row], line: int) -> list[Sentence]:
+        width, word_at, tag_at = self.layout.width, self.layout.words, self.layout.tags
+        tags = [cells[tag_at] for _, cells in block if len(cells) == width]
+        if len(tags) < len(block) or not all(map(self.scheme.known.__contains__, tags)):
+            if not (block := self._checked(block)):
+                return []
+            tags = [cells[tag_at] for _, cells in block]
+        self._enter_document(block[0][1])
+        return self.scheme.sentence([cells[word_at] for _, cells in block], tags, block[0][0])
+
+    def _checked(self, block: list[Row]) -> list[Row]:
+        """The slow way through a sentence: its rows without comments, or none once each fault is reported."""
+        rows: list[Row] = []
+        faulty = False
+        for line, cells in block:
+            if is_comment(cells, self.layout.width, self.usual_tags) and (not rows or " = " in " ".join(cells)):
+                if " ".join(cells).lstrip("# ").startswith(("newdoc", "begin document")):
+                    self.source.start_document()
+                continue
+            try:
+                fitted = cells if len(cells) == self.layout.width else self._fitted(cells, line)
+                if not (tag := fitted[self.layout.tags]).strip():
+                    cause = f"{quoted(' '.join(cells).strip())} has no tag"
+                    raise BadRow("missing tags", cause, "Tag it, with O if it is no entity")
+                if tag not in self.scheme.known:
+                    self.scheme.learn(tag)
+                rows.append((line, fitted))
+            except BadRow as error:
+                self.source.fault(line, error)
+                faulty = True
+        return [] if faulty else rows
+
+    def _fitted(self, cells: list[str], line: int) -> list[str]:
+        """A short row is padded. In a long one the separator is part of the words, unless they would take in a tag."""
+        at, extra = self.layout.words, len(cells) - self.layout.width
+        if extra < 0:
+            return cells + [""] * -extra
+        if self.separator in (None, "\t") and not any(map(is_evident, sampled_tags(cells[-1]))):
+            return cells[:-extra]  # a note beside the table
+        pieces = cells[at : at + extra + 1]
+        tagged = any(all(map(is_evident, tags)) for piece in pieces if (tags := sampled_tags(piece)))
+        if self.separator is None or tagged:
+            cause = f"{counted(len(cells), 'cell')} under {self.layout.width} columns in {quoted(' '.join(cells))}"
+            raise BadRow("rows with too many cells", cause)
+        words = self.separator.replace("\t", " ").join(pieces)
+        self.source.repair(line, "rows with a separator inside their words", words)
+        return [*cells[:at], words, *cells[at + extra + 1 :]]
+
+    def _enter_document(self, cells: list[Any]) -> None:
+        if self.layout.document is not None and (name := cells[self.layout.document]) not in ("", None):
+            self.source.document = str(name)

@@ -1,0 +1,1 @@
+"""Words, sentences and tags. These are pure functions, which prediction shares."""

@@ -1,0 +1,48 @@
+"""The memory of a model's activations, from a pass without data or, where that cannot run, from a rule of thumb."""
+
+import torch
+from transformers.initialization import no_init_weights
+
+from ner_trainer.config import Precision, TrainConfig
+from ner_trainer.console import log
+from ner_trainer.engine.model import build_trainable
+from ner_trainer.engine.task import Workload
+from ner_trainer.errors import first_line
+from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.runtime.kernels import tune_model
+from ner_trainer.runtime.pretrained import quiet_transformers
+
+# Floats kept for each token, layer and hidden unit in a plain transformer.
+RULE_OF_THUMB = 24
+
+
+class DryRun:
+    def __init__(
+        self, task: Workload, config: TrainConfig, device_type: str, precision: Precision, autocasts: bool = True
+    ) -> None:
+        self.autocasts = autocasts
+        self.task, self.on_gpu, self.precision = task, device_type == "cuda", precision
+        with quiet_transformers(), torch.device("meta"), no_init_weights():
+            self.model = build_trainable(task, config, pretrained=False).train()
+            self.model.tie_weights()
+        tune_model(self.model, device_type)
+        self.is_rough = False
+
+    def activation_bytes(self, micro_batch: MicroBatch) -> int:
+        """The peak above weights, gradients and optimizer state."""
+        if not self.is_rough:
+            try:
+                return self._trace(micro_batch)
+            except Exception as error:  # a model may branch on its data, and torch may move its private modules
+                log.warning(f"The dry run failed ({first_line(error)[:80]}), so the forecast of memory is rough.")
+                self.is_rough = True
+        sizes = self.model.config
+        return int(4 * RULE_OF_THUMB * sizes.hidden_size * sizes.num_hidden_layers * micro_batch.cost)
+
+    def _trace(self, micro_batch: MicroBatch) -> int:
+        from ner_trainer.engine.forecast.tracing import peak_bytes
+
+        work = self.task.coupling.embed if self.task.coupling else self.task.loss
+        inputs = self.task.splits["train"].collate(micro_batch)
+        with quiet_transformers():
+            return peak_bytes(self.model, work, inputs, self.precision, on_gpu=self.on_gpu, autocasts=self.autocasts)

@@ -1,0 +1,158 @@
+"""A rank's peak memory, from the model's config alone: arithmetic for what is fixed, a dry run for the rest."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+
+from ner_trainer.config import MOST_EPOCHS, Precision, Sharding, TrainConfig, global_batch_size, stated_max_tokens
+from ner_trainer.console import gib
+from ner_trainer.engine.distributed.sharding import DEEPSPEED_BUCKET, layers_of
+from ner_trainer.engine.forecast.dry_run import DryRun
+from ner_trainer.engine.model import build_skeleton
+from ner_trainer.engine.replica.optimizer import MOMENTS
+from ner_trainer.engine.task import Workload
+from ner_trainer.runtime.batching import GlobalBatches, Layout, MicroBatch, split_into_shares
+from ner_trainer.runtime.precision import precision_for_model
+
+# More tokens at once than these buy no speed.
+MOST_TOKENS = {"cpu": 4096, "cuda": 32768}
+STEPS_SAMPLED = 200
+# Estimates, not measurements: a CUDA context, NCCL's buffers, and what an allocator cannot reuse.
+CUDA_CONTEXT_BYTES = 600 * 2**20
+NCCL_BYTES = 400 * 2**20
+FRAGMENTATION = 0.1
+
+
+@dataclass(frozen=True)
+class Target:
+    """The hardware that a forecast is for."""
+
+    device_type: str
+    memory: int
+    precision: Precision
+    world_size: int = 1
+    sharding: Sharding = "none"
+    started: bool = False  # `memory` was measured in a running process, whose runtime is already paid for
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    weights: int
+    gradients: int
+    buckets: int
+    optimizer: int
+    activations: int = 0
+    runtime: int = 0
+    loading: int = 0  # how far the start passes the peak of a step
+
+    @property
+    def total(self) -> int:
+        return sum(asdict(self).values())
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {gib(size)}" for name, size in asdict(self).items() if size)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    fits: bool
+    max_tokens: int
+    breakdown: Breakdown
+    heaviest: MicroBatch
+
+
+class Forecaster:
+    def __init__(self, task: Workload, config: TrainConfig, target: Target) -> None:
+        self.task, self.config, self.target = task, config, target
+        self.layout = choose_layout(config, task, target.device_type)
+        autocasts = target.sharding not in ("zero2", "zero3")
+        self.dry_run = DryRun(task, config, target.device_type, target.precision, autocasts)
+
+    @cached_property
+    def fixed(self) -> Breakdown:
+        """What a rank holds whatever the batch."""
+        model, ranks, sharding = self.dry_run.model, self.target.world_size, self.target.sharding
+        total = sum(p.numel() for p in model.parameters())
+        trained = [p.numel() for p in model.parameters() if p.requires_grad]
+        gradients, moments = 4 * sum(trained), 4 * sum(trained) * len(MOMENTS[self.config.optim])
+        if sharding == "none":  # DDP's buckets are the gradients themselves
+            return Breakdown(4 * total, gradients, 0, moments)
+        if sharding == "optimizer":  # it deals out whole tensors
+            return Breakdown(4 * total, gradients, 0, max(moments // ranks, moments * max(trained) // sum(trained)))
+        layers = [sum(p.numel() for p in layer.parameters()) for layer in layers_of(model)]
+        # Whole for a moment: the embeddings and two layers, with their gradients.
+        gathered = total - sum(layers) + 2 * max(layers, default=0)
+        if sharding == "fsdp":
+            return Breakdown(4 * total // ranks, gradients // ranks, 2 * 4 * gathered, moments // ranks)
+        width = self._deepspeed_width
+        weights, buckets = width * total, 2 * width * min(DEEPSPEED_BUCKET, total)
+        if sharding == "zero3":
+            weights, buckets = weights // ranks, buckets + 2 * width * gathered
+        return Breakdown(weights, gradients // ranks, buckets, (moments + gradients) // ranks)
+
+    @cached_property
+    def least(self) -> int:
+        """What a rank needs before it sees any data. ZeRO-3 moves the whole model to each GPU, and then splits it."""
+        if self.target.sharding != "zero3":
+            return self.fixed.total
+        sizes = [parameter.numel() for parameter in self.dry_run.model.parameters()]
+        return max(self.fixed.total, self._deepspeed_width * (sum(sizes) + max(sizes) // self.target.world_size))
+
+    @property
+    def _deepspeed_width(self) -> int:
+        """Bytes a working weight. DeepSpeed keeps float32 masters with the optimizer."""
+        return 4 if self.target.precision == "no" else 2
+
+    def with_runtime(self, activations: int = 0) -> Breakdown:
+        loading = max(0, self.least - self.fixed.total - activations)
+        runtime = int(FRAGMENTATION * (self.fixed.total + activations + loading))
+        if self.target.device_type == "cuda" and not self.target.started:
+            runtime += CUDA_CONTEXT_BYTES + NCCL_BYTES * (self.target.world_size > 1)
+        return replace(self.fixed, activations=activations, runtime=runtime, loading=loading)
+
+    def at(self, max_tokens: int) -> Forecast:
+        heaviest = max(self._micro_batches(max_tokens), key=lambda micro_batch: micro_batch.cost)
+        breakdown = self.with_runtime(self.dry_run.activation_bytes(heaviest))
+        return Forecast(breakdown.total <= self.target.memory, max_tokens, breakdown, heaviest)
+
+    def best(self) -> Forecast:
+        """At the budget that the options state, else at the largest that fits, else at the smallest there is."""
+        if stated := stated_max_tokens(self.config, self.task.max_length):
+            return self.at(stated)
+        idle = self.with_runtime()
+        spare = self.target.memory - idle.total
+        room = spare / (1 + FRAGMENTATION) + idle.loading if spare > 0 else 0
+        forecast = self.at(MOST_TOKENS[self.target.device_type] if room > 0 else 1)
+        while True:
+            affordable = max(1, int(forecast.heaviest.slots * room / forecast.breakdown.activations))
+            if forecast.fits or len(forecast.heaviest.examples) == 1:
+                # Batches that were not sampled may be heavier.
+                return replace(forecast, max_tokens=min(forecast.max_tokens, affordable))
+            forecast = self.at(max(1, int(0.9 * min(affordable, forecast.heaviest.slots))))
+
+    def _micro_batches(self, max_tokens: int) -> Iterator[MicroBatch]:
+        """Those of the first steps, as training will cut them, and the longest example's."""
+        sizes, ranks = self.task.splits["train"].sizes, self.target.world_size
+        batches = GlobalBatches(len(sizes), global_batch_size(self.config, ranks), self.config.seed)
+        epochs_steps = int((self.config.num_train_epochs or MOST_EPOCHS) * batches.steps_per_epoch) + 1
+        steps = min(self.config.max_train_steps or epochs_steps, max(1, STEPS_SAMPLED // ranks))
+        for step in range(steps):
+            for share in split_into_shares(batches[step], sizes, ranks):
+                yield from self.layout.cut(share, sizes, max_tokens)
+        yield from self.layout.cut([int(sizes.argmax())], sizes, max_tokens)
+
+
+def choose_layout(config: TrainConfig, task: Workload, device_type: str) -> Layout:
+    if config.pad_to_max_length:
+        return Layout(multiple=task.max_length)
+    # Tensor cores want multiples of 8, but padding must not push a row past the model's positions.
+    multiple = 8 if device_type == "cuda" and task.max_length % 8 == 0 else 1
+    return Layout(config.packing and task.packs, multiple, task.max_length)
+
+
+def suited_to_model(target: Target, task: Workload, config: TrainConfig) -> Target:
+    """The hardware's precision is settled before the model is known, which may not bear it."""
+    if target.precision != "fp16":
+        return target
+    model_type = build_skeleton(task).config.model_type
+    return replace(target, precision=precision_for_model(target.precision, config.mixed_precision, model_type))

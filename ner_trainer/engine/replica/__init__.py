@@ -1,0 +1,1 @@
+"""One rank's model, gradients and optimizer, under each sharding."""

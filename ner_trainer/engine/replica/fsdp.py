@@ -1,0 +1,65 @@
+"""FSDP2, through torch itself: Accelerate silently ignores its FSDP plugin on a CPU, where we must test it."""
+
+from contextlib import nullcontext
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from ner_trainer.engine.distributed.sharding import layers_of
+from ner_trainer.engine.replica.ddp import Replica, Work
+from ner_trainer.engine.task import Inputs
+from ner_trainer.runtime.compat import reduce_scatter_sums
+from ner_trainer.runtime.memory import return_freed_pages
+
+
+class FsdpReplica(Replica):
+    lockstep = True
+
+    def forward(self, work: Work, inputs: Inputs) -> Tensor:
+        with self.accelerator.autocast():
+            return super().forward(work, inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        super().backward(loss / self.cluster.world_size if self.sums else loss)
+
+    def infer(self, work: Work, inputs: Inputs) -> Any:
+        found = self.forward(work, inputs)
+        self.wrapped.reshard()  # the root waits, whole, for a backward that is not coming
+        return found
+
+    def reducing(self, active: bool) -> Any:
+        return nullcontext()  # always: putting it off would keep whole gradients
+
+    def _wrap(self) -> nn.Module:
+        self.sums = reduce_scatter_sums(self.cluster.device)
+        # From our own group: for GPUs under gloo, `init_device_mesh` would form another with NCCL.
+        mesh = DeviceMesh.from_group(cast(Any, dist.group.WORLD), self.cluster.device.type)
+        # Each layer moves to the device as it is sharded, so the whole model is never there.
+        for module in (*layers_of(self.model), self.module):
+            fully_shard(module, mesh=mesh)
+            module.register_forward_hook(self._trim_heap)
+            if trained := [parameter for parameter in module.parameters() if parameter.requires_grad]:
+                trained[0].register_post_accumulate_grad_hook(self._trim_heap)
+        return self.module
+
+    def _trim_heap(self, *_: Any) -> None:
+        """On a CPU, the holes that gathered tensors leave behind would cost more memory than sharding saves."""
+        if self.cluster.device.type == "cpu":
+            return_freed_pages()
+
+    def _allocate_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        self._trim_heap()
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        local: Any = self._local(parameter, kind)
+        local.copy_(distribute_tensor(value, local.device_mesh, local.placements, src_data_rank=None))

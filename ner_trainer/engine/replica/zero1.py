@@ -1,0 +1,33 @@
+"""Each rank keeps the optimizer's state for some of the parameters. The step is the ordinary one."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from ner_trainer.engine.replica.ddp import WEIGHT, Replica
+from ner_trainer.engine.replica.optimizer import MOMENTS, OPTIMIZERS, optimizer_arguments
+
+
+class OptimizerShardedReplica(Replica):
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self.parameters.items():
+            yield f"{WEIGHT}/{name}", parameter.detach()
+        state = self._optimizer_state()
+        for kind in MOMENTS[self.config.optim]:
+            mine = [(f"{kind}/{name}", state[p][kind]) for name, p in self.parameters.items() if p in state]
+            for owner in range(self.cluster.world_size):
+                yield from self.cluster.stream(mine, owner)
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        arguments = optimizer_arguments(self.model, self.config)
+        return ZeroRedundancyOptimizer(optimizer_class=OPTIMIZERS[self.config.optim], **arguments)
+
+    def _optimizer_state(self) -> dict[Tensor, dict[str, Tensor]]:
+        state: dict[Tensor, dict[str, Tensor]] = self.optimizer.optim.state
+        return state
+
+    def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        if kind == WEIGHT or parameter in self._optimizer_state():
+            super()._write(parameter, kind, value)

@@ -1,0 +1,1 @@
+"""Checkpoints, the output folder, and what makes a run the same run."""

@@ -1,0 +1,161 @@
+"""Saving and resuming. Rank 0 alone touches the disk: it gathers to save and broadcasts to resume."""
+
+import tempfile
+import time
+from collections import deque
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ner_trainer.console import log
+from ner_trainer.engine.model import build_trainable, merge_adapters, trainable_parameters
+from ner_trainer.engine.replica.ddp import WEIGHT
+from ner_trainer.engine.saving.checkpoint import Checkpoint, list_checkpoints
+from ner_trainer.engine.saving.identity import Identity
+from ner_trainer.engine.saving.model_card import model_card
+from ner_trainer.engine.saving.output_dir import OutputFolder
+from ner_trainer.engine.state import RunState
+from ner_trainer.engine.step.worker import Worker
+from ner_trainer.engine.task import Scores
+from ner_trainer.errors import TrainingError
+from ner_trainer.runtime.compat import checkpoints_activations
+from ner_trainer.runtime.pretrained import quiet_transformers
+from ner_trainer.storage import replace_files, writing_to
+
+
+class Keeper:
+    """Each best model is a checkpoint too, so model/ can always be written again. Public methods are collectives."""
+
+    def __init__(self, output: OutputFolder, identity: Identity, worker: Worker) -> None:
+        self.output, self.identity, self.worker = output, identity, worker
+        self.config, self.cluster, self.replica = output.config, worker.cluster, worker.replica
+        self.saved_step, self.saved_at = 0, time.monotonic()
+        self.damaged: set[int] = set()
+
+    def is_due(self, step: int) -> bool:
+        """This rank's vote, and no collective."""
+        minutes, steps = self.config.checkpointing_minutes, self.config.checkpointing_steps
+        return bool((minutes and time.monotonic() - self.saved_at >= 60 * minutes) or (steps and step % steps == 0))
+
+    def save(self, state: RunState) -> None:
+        if state.step == self.saved_step:  # writing it again could tear the only one there is
+            return
+        self.saved_at = time.monotonic()
+        ranks = self.cluster.gather(
+            {"max_tokens": self.worker.budget.max_tokens, "recomputes": checkpoints_activations(self.replica.model)}
+        )
+        record = {
+            "identity": self.identity,
+            "state": asdict(replace(state, oom_recoveries=self.count_recoveries(state))),
+            "scaler": self.replica.scaler_state,
+            "max_tokens_option": self.config.max_tokens,
+            "ranks": ranks,
+        }
+        self.cluster.share_failure(self._write(state.step, record))
+        self.saved_step = state.step
+
+    def try_to_save(self, state: RunState) -> None:
+        """A routine checkpoint that cannot be written is no reason to lose the run."""
+        try:
+            self.save(state)
+        except TrainingError as error:
+            log.warning(f"{error} Training goes on.")
+
+    def save_best(self, state: RunState) -> None:
+        self.save(state)
+        self.publish(state, {"validation": state.best_scores} if state.best_scores else {})
+
+    def resume(self) -> RunState:
+        """Load the newest checkpoint that is whole, if there is one."""
+        record = self.cluster.on_main(self._newest_record)
+        if record is None:
+            return RunState()
+        state = RunState(**record["state"])
+        self._load(state.step)
+        self.replica.set_update_count(state.updates)
+        if record["scaler"]:
+            self.replica.load_scaler_state(record["scaler"])
+        if len(record["ranks"]) == self.cluster.world_size and record["max_tokens_option"] == self.config.max_tokens:
+            self.worker.take_over(**record["ranks"][self.cluster.rank])
+        self.saved_step = state.step
+        log.info(f"Resuming from step {state.step}.")
+        return state
+
+    def load_best(self, state: RunState) -> None:
+        if state.best_step is not None and state.best_step != state.step:
+            self._load(state.best_step, WEIGHT)
+
+    def publish(self, state: RunState, scores: dict[str, Scores]) -> None:
+        """Write model/ from the best checkpoint, through a fresh model: the same plain files under any sharding."""
+        if (step := state.best_step) is not None:
+            self.cluster.on_main(lambda: self._write_model(step, scores))
+
+    def count_recoveries(self, state: RunState) -> int:
+        return state.oom_recoveries + int(self.cluster.sum([self.worker.budget.recoveries])[0])
+
+    def _checkpoint(self, step: int) -> Checkpoint:
+        return Checkpoint.at(self.output.checkpoints, step)
+
+    def _write(self, step: int, record: dict[str, Any]) -> TrainingError | None:
+        """Returns the disk's failure, to be shared. After any other, the ranks are out of step and cannot talk."""
+        tensors, failure = self.replica.tensors(), None
+        if self.cluster.is_main:
+            try:
+                with writing_to(self.output.checkpoints):
+                    self._checkpoint(step).write(record, tensors)
+                    self.damaged.discard(step)
+                    self._prune(step)
+            except TrainingError as error:
+                failure = error
+        deque(tensors, maxlen=0)  # gathering shards is collective, so every rank goes through them all
+        return failure
+
+    def _prune(self, newest: int) -> None:
+        """Keep the newest few, and the best that each of those would go back to."""
+        found = list_checkpoints(self.output.checkpoints)
+        records = (item.state() for item in found if item.step <= newest and item.step not in self.damaged)
+        kept = [record["state"] for record in records if record][: self.config.save_total_limit]
+        needed = {state[key] for state in kept for key in ("step", "best_step")}
+        for checkpoint in found:
+            if checkpoint.step not in needed:
+                checkpoint.delete()
+
+    def _newest_record(self) -> dict[str, Any] | None:
+        for checkpoint in list_checkpoints(self.output.checkpoints):
+            if self._is_whole(checkpoint) and (record := checkpoint.state()):
+                state = RunState(**record["state"])
+                if state.best_step not in (None, state.step) and not self._is_whole(self._checkpoint(state.best_step)):
+                    log.warning("That was the best model so far, so the choice of the best starts again from here.")
+                    state.forget_best()
+                return {**record, "state": asdict(state)}
+        return None
+
+    def _is_whole(self, checkpoint: Checkpoint) -> bool:
+        if fault := checkpoint.fault():
+            log.warning(f"Skipping the checkpoint {checkpoint.folder}: {fault}.")
+            self.damaged.add(checkpoint.step)
+        return not fault
+
+    def _load(self, step: int, kind: str = "") -> None:
+        for key, tensor in self.cluster.stream(self._checkpoint(step).tensors(kind) if self.cluster.is_main else ()):
+            self.replica.load_tensor(key, tensor)
+
+    @torch.no_grad()
+    def _write_model(self, step: int, scores: dict[str, Scores]) -> None:
+        model = build_trainable(self.worker.task, self.config)
+        parameters = trainable_parameters(model)
+        for key, tensor in self._checkpoint(step).tensors(WEIGHT):
+            parameters.pop(key.partition("/")[2]).copy_(tensor)
+        if parameters:
+            raise TrainingError(f"{self._checkpoint(step).folder} has gone missing. Run the same command again.")
+        merge_adapters(model)
+        # Through a local folder, since transformers and safetensors rename what they write.
+        with writing_to(self.output.model), tempfile.TemporaryDirectory() as scratch, quiet_transformers():
+            card = model_card(self.worker.task, self.config, self.identity["batch_size"], scores)
+            Path(scratch, "README.md").write_text(card, encoding="utf-8")
+            self.worker.task.save_model(model, Path(scratch))
+            # config.json goes last: without it, a first model that is half written does not load.
+            files = {path.relative_to(scratch).as_posix(): path for path in Path(scratch).rglob("*") if path.is_file()}
+            replace_files(self.output.model, dict(sorted(files.items(), key=lambda file: file[0] == "config.json")))

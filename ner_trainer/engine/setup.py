@@ -1,0 +1,135 @@
+"""From a task and a cluster to a worker that is ready to step: budget, model, packing and sharding."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from transformers import PreTrainedModel
+
+from ner_trainer.config import Sharding, TrainConfig, stated_max_tokens
+from ner_trainer.console import gib, log
+from ner_trainer.engine.distributed.cluster import Cluster
+from ner_trainer.engine.distributed.sharding import choose_sharding, launcher_asks, require_engine
+from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, Target, choose_layout
+from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing
+from ner_trainer.engine.replica.accelerator import own_accelerator
+from ner_trainer.engine.replica.ddp import Replica
+from ner_trainer.engine.step.coupled import CoupledLockstepWorker, CoupledWorker
+from ner_trainer.engine.step.lockstep import LockstepWorker
+from ner_trainer.engine.step.worker import Worker
+from ner_trainer.engine.task import Task
+from ner_trainer.errors import InputError, TrainingError, require_extra
+from ner_trainer.runtime.batching import Layout
+from ner_trainer.runtime.budget import TokenBudget
+from ner_trainer.runtime.kernels import tune_model
+from ner_trainer.runtime.memory import free_memory, is_out_of_memory
+from ner_trainer.runtime.packing import packing_fault
+from ner_trainer.runtime.precision import choose_precision, native_precision
+
+SMALLER = "Try --sharding fsdp on several GPUs, --lora_rank 16 or a smaller model; `ner-trainer plan` compares them."
+# By whether forward passes communicate, and whether the loss couples the examples.
+WORKERS = {
+    (False, False): Worker,
+    (True, False): LockstepWorker,
+    (False, True): CoupledWorker,
+    (True, True): CoupledLockstepWorker,
+}
+
+
+def survey_hardware(config: TrainConfig, cluster: Cluster) -> Target:
+    """Settle the hardware options, alike on all ranks. This is quick, so it comes before the data is read."""
+    device = cluster.device
+
+    def survey() -> Target:
+        sharding = choose_sharding(config.sharding, cluster.world_size)
+        require_engine(sharding)
+        if config.lora_rank:
+            require_extra("peft", "lora", "--lora_rank")
+        precision = choose_precision(config.mixed_precision, native_precision(device), on_gpu=device.type == "cuda")
+        memory = free_memory(device, cluster.local_size)
+        return Target(device.type, memory, precision, cluster.world_size, sharding, started=True)
+
+    targets = cluster.gather(cluster.together(survey))
+    own = targets[cluster.rank]
+    if len({target.precision for target in targets}) > 1:  # unlike devices, and one gradient scale for all
+        own = replace(own, precision="no")
+    if _replica_class(own.sharding).lockstep:
+        own = replace(own, memory=min(target.memory for target in targets))
+    for variable, option in (("GRADIENT_ACCUMULATION_STEPS", "batch_size"), ("GRADIENT_CLIPPING", "max_grad_norm")):
+        # `accelerate config` writes 1 unasked, which is what happens here too.
+        if launcher_asks(f"ACCELERATE_{variable}") and os.environ[f"ACCELERATE_{variable}"] != "1":
+            log.warning(f"The launch config's {variable.lower()} has no effect, since --{option} decides that.")
+    return own
+
+
+@contextmanager
+def assemble_worker(task: Task, config: TrainConfig, cluster: Cluster, target: Target) -> Iterator[Worker]:
+    if launcher_asks("FSDP_ACTIVATION_CHECKPOINTING"):
+        config = replace(config, gradient_checkpointing=True)
+    forecast, recompute = cluster.together(lambda: _forecast(task, config, target))
+    model = cluster.local_main_first(lambda: build_trainable(task, config))
+    tune_model(model, cluster.device.type)
+    layout = _checked_layout(task, config, model, cluster)
+    if layout != choose_layout(config, task, cluster.device.type):  # padded rows are heavier
+        forecast, recompute = cluster.together(lambda: _forecast(task, replace(config, packing=False), target))
+    if recompute:
+        enable_gradient_checkpointing(model)
+    with own_accelerator(cluster, target.precision) as accelerator:
+        try:
+            replica = _replica_class(target.sharding)(model, config, cluster, accelerator)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise TrainingError(f"Out of memory before the first step ({forecast.breakdown}). {SMALLER}") from error
+            raise
+        worker = WORKERS[replica.lockstep, task.coupling is not None]
+        try:
+            yield worker(task, replica, layout, TokenBudget(forecast.max_tokens), str(forecast.breakdown))
+        finally:
+            replica.close()
+
+
+def _forecast(task: Task, config: TrainConfig, target: Target) -> tuple[Forecast, bool]:
+    """The forecast, and whether it needs gradient checkpointing though the options did not ask for it."""
+    forecaster = Forecaster(task, config, target)
+    if forecaster.least > target.memory:
+        parts = replace(forecaster.with_runtime(), runtime=0)
+        raise InputError(
+            f"This model needs {gib(forecaster.least)} a process before it sees any data ({parts}), "
+            f"and {gib(target.memory)} are free. {SMALLER}"
+        )
+    forecast = forecaster.best()
+    if forecast.fits:
+        return forecast, False
+    if stated_max_tokens(config, task.max_length):
+        log.warning(f"{forecast.max_tokens:,} tokens at a time may not fit ({forecast.breakdown}); see --max_tokens.")
+    elif forecaster.dry_run.model.supports_gradient_checkpointing and not config.gradient_checkpointing:
+        log.warning("The longest example would not fit in memory, so gradient checkpointing is turned on.")
+        return Forecaster(task, replace(config, gradient_checkpointing=True), target).best(), True
+    return forecast, False
+
+
+def _checked_layout(task: Task, config: TrainConfig, model: PreTrainedModel, cluster: Cluster) -> Layout:
+    layout = choose_layout(config, task, cluster.device.type)
+    longest = min(int(task.splits["train"].sizes.max()), task.max_length)
+    if layout.packing and (fault := cluster.on_main(lambda: packing_fault(model, longest))):
+        log.info(f"Rows are padded instead of packed for this model: {fault}.")
+        return replace(layout, packing=False)
+    return layout
+
+
+def _replica_class(sharding: Sharding) -> type[Replica]:
+    """Imported on demand, as each brings a large part of torch or DeepSpeed with it."""
+    if sharding == "none":
+        return Replica
+    if sharding == "optimizer":
+        from ner_trainer.engine.replica.zero1 import OptimizerShardedReplica
+
+        return OptimizerShardedReplica
+    if sharding == "fsdp":
+        from ner_trainer.engine.replica.fsdp import FsdpReplica
+
+        return FsdpReplica
+    from ner_trainer.engine.replica.deepspeed import Zero2Replica, Zero3Replica
+
+    return Zero2Replica if sharding == "zero2" else Zero3Replica

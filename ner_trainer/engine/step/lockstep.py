@@ -1,0 +1,53 @@
+"""The step where forward passes communicate: every rank runs as many micro-batches, and none can retry alone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ner_trainer.engine.step.worker import Turn, Worker
+from ner_trainer.engine.task import Examples
+from ner_trainer.runtime.batching import Layout, MicroBatch, Sizes, split_into_shares
+from ner_trainer.runtime.memory import is_out_of_memory
+
+
+class LockstepWorker(Worker):
+    def forward_backward(self, batch: Sequence[int], step: int) -> float:
+        divisor = self.task.begin_step(batch)
+        self.seed_dropout(step)
+        total = torch.zeros((), device=self.cluster.device)
+        turns = self.turns(batch, self.examples.sizes, self.layout)
+        for number, (micro_batch, counts) in enumerate(turns, start=1):
+            with self._no_retry(micro_batch), self.replica.reducing(number == len(turns)):
+                loss = self.loss(micro_batch) * counts / divisor
+                self.replica.backward(loss * self.cluster.world_size)
+            total += loss.detach()
+        return float(total)
+
+    @torch.no_grad()
+    def predict(self, examples: Examples) -> dict[int, Any]:
+        predictions: dict[int, Any] = {}
+        for micro_batch, counts in self.turns(range(len(examples.sizes)), examples.sizes, Layout()):
+            with self._no_retry(micro_batch):
+                found = self.infer(examples, micro_batch)
+            if counts:
+                predictions.update(zip(micro_batch.examples, found, strict=True))
+        return predictions
+
+    def turns(self, indices: Sequence[int], sizes: Sizes, layout: Layout) -> list[Turn]:
+        """This rank's micro-batches, then fillers that do not count. Budgets are equal, so each can cut for all."""
+        shares = split_into_shares(indices, sizes, self.cluster.world_size)
+        cuts = [layout.cut(share, sizes, self.budget.max_tokens) for share in shares]
+        mine = cuts[self.cluster.rank]
+        [filler] = layout.cut([min(indices, key=sizes.__getitem__)], sizes, self.budget.max_tokens)
+        return list(map(Turn, mine)) + [Turn(filler, counts=False)] * (max(map(len, cuts)) - len(mine))
+
+    @contextmanager
+    def _no_retry(self, micro_batch: MicroBatch) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise self.fatal(micro_batch) from error
+            raise

@@ -1,0 +1,164 @@
+"""One rank's part of a step: micro-batches under its own budget, and exactly one synchronising backward."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ner_trainer.console import EVERY_RANK, log
+from ner_trainer.engine.model import enable_gradient_checkpointing
+from ner_trainer.engine.replica.ddp import Replica
+from ner_trainer.engine.task import Examples, Inputs, Task
+from ner_trainer.errors import TrainingError
+from ner_trainer.runtime.batching import Layout, MicroBatch, Sizes, split_into_shares
+from ner_trainer.runtime.budget import TokenBudget
+from ner_trainer.runtime.compat import checkpoints_activations
+from ner_trainer.runtime.memory import is_out_of_memory, release_memory
+from ner_trainer.runtime.predicting import predict_examples
+
+GUARDED_STEPS = 2  # after a start, an evaluation or a recovery, the allocator's layout has not settled
+
+
+class OutOfOptions(TrainingError):
+    """Memory ran out and nothing more can be tried. The ranks are still in step, so they can all stop in order."""
+
+
+class Turn(NamedTuple):
+    micro_batch: MicroBatch
+    counts: bool = True  # else it is a filler, which only keeps this rank in step with the others
+
+
+class Worker:
+    def __init__(self, task: Task, replica: Replica, layout: Layout, budget: TokenBudget, breakdown: str) -> None:
+        self.task, self.replica, self.layout, self.budget, self.breakdown = task, replica, layout, budget, breakdown
+        self.cluster, self.examples = replica.cluster, task.splits["train"]
+        self.guarded_steps = GUARDED_STEPS
+
+    def forward_backward(self, batch: Sequence[int], step: int) -> float:
+        """Leave the global batch's gradient on every rank, and return this rank's part of its loss."""
+        divisor = self.task.begin_step(batch)
+        while True:
+            self.seed_dropout(step)
+            turns = self.turns(batch, self.examples.sizes, self.layout)
+            outcome = self._attempt([turn.micro_batch for turn in turns], divisor)
+            if not isinstance(outcome, MicroBatch):
+                self.guarded_steps = max(0, self.guarded_steps - 1)
+                return outcome
+            if not self.recover(outcome):
+                self.replica.flush()  # the other ranks are waiting in theirs
+                raise self.out_of_options(outcome)
+
+    def turns(self, indices: Sequence[int], sizes: Sizes, layout: Layout) -> list[Turn]:
+        """This rank's micro-batches."""
+        return list(map(Turn, layout.cut(self._share(indices, sizes), sizes, self.budget.max_tokens)))
+
+    def _share(self, indices: Sequence[int], sizes: Sizes) -> list[int]:
+        return split_into_shares(indices, sizes, self.cluster.world_size)[self.cluster.rank]
+
+    def _attempt(self, micro_batches: list[MicroBatch], divisor: float) -> float | MicroBatch:
+        """The loss, or the micro-batch that did not fit. Returning lets the traceback free the activations."""
+        # The usual path overlaps communication with the last backward, where running out of memory is fatal.
+        # The guarded path communicates afterwards, in a flush.
+        overlap = (
+            self.cluster.world_size > 1
+            and not self.guarded_steps
+            and bool(micro_batches)
+            and self.budget.is_safe(micro_batches[-1])
+        )
+        total = torch.zeros((), device=self.cluster.device)
+        for micro_batch in micro_batches:
+            reduces, communicating = overlap and micro_batch is micro_batches[-1], False
+            try:
+                with self.replica.reducing(reduces):
+                    loss = self.loss(micro_batch) / divisor
+                    communicating = reduces
+                    self.replica.backward(loss * self.cluster.world_size)  # DDP averages over the ranks
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if communicating:
+                    raise self.fatal(micro_batch) from error
+                return micro_batch
+            total += loss.detach()
+            self.budget.note_fitted(micro_batch)
+        if not overlap:
+            self.replica.flush()
+        return float(total)
+
+    def recover(self, failed: MicroBatch) -> bool:
+        """Drop this rank's gradients and ask for less, if there is less to ask for. No other rank notices."""
+        self.replica.zero_grad()
+        release_memory(self.cluster.device)
+        if self.budget.shrink(failed):
+            change = f"{self.budget.max_tokens} tokens at a time"
+        elif self.replica.model.supports_gradient_checkpointing and not checkpoints_activations(self.replica.model):
+            enable_gradient_checkpointing(self.replica.model)
+            change = "gradient checkpointing"
+        else:
+            return False
+        self.budget.recoveries += 1
+        self.guarded_steps = GUARDED_STEPS
+        log.warning(
+            f"Rank {self.cluster.rank} ran out of memory, and redoes its share with {change}.", extra=EVERY_RANK
+        )
+        return True
+
+    def predict(self, examples: Examples) -> dict[int, Any]:
+        """This rank's share of the predictions, by example."""
+        self.guarded_steps = GUARDED_STEPS
+        share = self._share(range(len(examples.sizes)), examples.sizes)
+        budget = TokenBudget(self.budget.max_tokens)  # its own, so that evaluation cannot change how training is cut
+        predictions = self.cluster.together(
+            lambda: predict_examples(
+                lambda micro_batch: self.infer(examples, micro_batch),
+                share,
+                examples.sizes,
+                budget,
+                self.cluster.device,
+            )
+        )
+        self.budget.recoveries += budget.recoveries
+        return predictions
+
+    def take_over(self, max_tokens: int, recomputes: bool) -> None:
+        """Go on with what an earlier attempt had learnt about memory."""
+        self.budget.max_tokens = min(self.budget.max_tokens, max_tokens)
+        if recomputes:
+            enable_gradient_checkpointing(self.replica.model)
+
+    def seed_dropout(self, step: int, number: int = 0) -> None:
+        """Dropout depends on the seed, the step and the rank, so a resume needs no generator's state."""
+        entropy = [self.replica.config.seed, step, self.cluster.rank, number]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.cluster.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def loss(self, micro_batch: MicroBatch) -> Tensor:
+        return self.replica.forward(self.task.loss, self.inputs(self.examples, micro_batch))
+
+    def infer(self, examples: Examples, micro_batch: MicroBatch) -> list[Any]:
+        predictions: list[Any] = self.replica.infer(self.task.predict, self.inputs(examples, micro_batch))
+        return predictions
+
+    def out_of_options(self, failed: MicroBatch) -> OutOfOptions:
+        return OutOfOptions(
+            f"Rank {self.cluster.rank} has no memory for one example of {failed.length} subwords. "
+            f"Forecast: {self.breakdown}. "
+            "Try a lower --max_length, --sharding fsdp, --lora_rank 16 or a larger GPU."
+        )
+
+    def fatal(self, failed: MicroBatch) -> TrainingError:
+        return TrainingError(
+            f"Rank {self.cluster.rank} ran out of memory while the ranks were communicating, which cannot be retried. "
+            f"Run the same command with --max_tokens {max(1, failed.slots // 2)}; it goes on from the last checkpoint."
+        )
+
+    def inputs(self, examples: Examples, micro_batch: MicroBatch) -> Inputs:
+        inputs, device = examples.collate(micro_batch), self.cluster.device
+        if device.type == "cpu":
+            return inputs
+        # From pinned memory the copy does not wait for the micro-batch before, so the next is laid out meanwhile.
+        return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in inputs.items()}

@@ -1,0 +1,62 @@
+"""One self-contained HTML file about a model."""
+
+import html
+from collections.abc import Sequence
+from dataclasses import fields
+
+from datasets import Dataset
+
+from ner_trainer.config import TrainConfig, foreign_options
+from ner_trainer.console import log
+from ner_trainer.engine.outcome import Outcome
+from ner_trainer.engine.task import Scores, Task
+from ner_trainer.errors import first_line
+from ner_trainer.report.analysis import Analysis, analyse
+from ner_trainer.report.curves import learning_curves
+from ner_trainer.report.page import render
+from ner_trainer.tasks.ner.examples import NerExamples
+from ner_trainer.tasks.ner.tagging.head import WordScores
+
+
+def training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
+    """Never raises: the run is not marked as finished until this has returned."""
+    try:
+        return _training_report(task, config, outcome)
+    except Exception as error:
+        message = f"The report could not be made ({first_line(error)!a}). The model and metrics.json are not affected."
+        log.warning(message)
+        return f"<!doctype html><title>No report</title><p>{html.escape(message)}"
+
+
+def scores_report(model: str, file: str, scores: Scores, analysis: Analysis | None = None) -> str:
+    """The report of `evaluate`, for any task."""
+    return render(model=model, data=file, scores={"evaluation": scores}, split="evaluation", analysis=analysis)
+
+
+def analyse_examples(examples: NerExamples, predictions: Sequence[WordScores], training: Dataset | None) -> Analysis:
+    return analyse(examples.corpus, examples.by_sentence(predictions), examples.decoder, training)
+
+
+def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
+    scores = {split: found for split, found in outcome.metrics.items() if split != "train"}
+    evaluation, analysis = outcome.evaluation, None
+    if evaluation:
+        scores[evaluation.split] = evaluation.scores
+        examples, training = task.splits[evaluation.split], task.splits["train"]
+        if isinstance(examples, NerExamples) and isinstance(training, NerExamples):
+            known = None if examples is training else training.corpus
+            analysis = analyse_examples(examples, evaluation.predictions, known)
+    foreign = foreign_options(config)
+    options = [(item, getattr(config, item.name)) for item in fields(config) if item.name not in foreign]
+    return render(
+        model=config.model_name_or_path,
+        data=config.train_file or config.dataset_name,
+        scores=scores,
+        split=evaluation.split if evaluation else None,
+        analysis=analysis,
+        monitor=task.monitor,
+        run=outcome.metrics["train"],
+        best_step=outcome.best_step,
+        charts=learning_curves(outcome, task.monitor),
+        options=[(item.name, value, value != item.default) for item, value in options if value is not None],
+    )

@@ -1,0 +1,136 @@
+"""What a NER model gets right and wrong on a corpus, in one pass over its predictions."""
+
+import heapq
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice, zip_longest
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from ner_trainer.data.corpus import ROWS_AT_ONCE, column
+from ner_trainer.data.text.tags import to_spans
+from ner_trainer.report.excerpts import Excerpt, excerpt
+from ner_trainer.report.intervals import Bootstrap, Intervals
+from ner_trainer.report.mistakes import KINDS, WRONG_TYPE, Mistake, find_mistakes
+from ner_trainer.tasks.ner.tagging.head import WordScores
+from ner_trainer.tasks.ner.tagging.viterbi import Decoder
+
+MOST_EXAMPLES = 1000
+DISPUTES_OF_A_KIND = 10
+
+
+class Case(NamedTuple):
+    sentence: int
+    mistake: Mistake
+    confidence: float  # the model's probability for the least sure of its tags there
+
+
+class Example(NamedTuple):
+    kind: str
+    confidence: float
+    place: str
+    text: Excerpt
+
+
+@dataclass
+class Analysis:
+    sentences: int
+    correct: Counter[str] = field(default_factory=Counter)  # by type
+    mistakes: Counter[str] = field(default_factory=Counter)  # by kind
+    # The entities in mistakes, by kind and type. They are seqeval's false negatives and false positives.
+    gold: Counter[tuple[str, str]] = field(default_factory=Counter)
+    predicted: Counter[tuple[str, str]] = field(default_factory=Counter)
+    confused: Counter[tuple[str, str]] = field(default_factory=Counter)  # by gold and predicted type
+    intervals: dict[str | None, Intervals] = field(default_factory=dict)
+    # Gold entities by type, whether training had the name, and whether it was found. None without training data.
+    familiarity: Counter[tuple[str, bool, bool]] | None = None
+    examples: list[Example] = field(default_factory=list)
+    disputes: list[Example] = field(default_factory=list)
+
+    def count(self, mistake: Mistake) -> None:
+        kind = mistake.kind
+        self.mistakes[kind] += 1
+        self.gold.update((kind, span.type) for span in mistake.gold)
+        self.predicted.update((kind, span.type) for span in mistake.predicted)
+        if kind == WRONG_TYPE:
+            self.confused[mistake.gold[0].type, mistake.predicted[0].type] += 1
+
+
+def analyse(corpus: Dataset, scores: Sequence[WordScores], decoder: Decoder, training: Dataset | None) -> Analysis:
+    """`scores` has one array for each sentence of `corpus`."""
+    analysis, bootstrap = Analysis(len(corpus)), Bootstrap(len(corpus))
+    cases: list[Case] = []
+    was_found: list[tuple[str, bool]] = []  # for each gold entity, with its type
+    for number, (tags, word_scores) in enumerate(zip(column(corpus, "ner_tags"), scores, strict=True)):
+        path = decoder.path(word_scores)
+        gold, predicted = to_spans(tags), to_spans([decoder.labels[label] for label in path])
+        correct = set(gold).intersection(predicted)
+        bootstrap.add(number, correct, gold, predicted)
+        was_found += ((span.type, span in correct) for span in gold)
+        for mistake in find_mistakes(gold, predicted):
+            analysis.count(mistake)
+            least = min(word_scores[word, path[word]] for word in range(mistake.start, mistake.end))
+            cases.append(Case(number, mistake, float(np.exp(least))))
+
+    analysis.correct.update(name for name, found in was_found if found)
+    analysis.intervals = bootstrap.intervals()
+    if training is not None:
+        names = list(_names(corpus))
+        seen = set(names).intersection(_names(training))
+        analysis.familiarity = Counter(
+            (entity_type, name in seen, found) for name, (entity_type, found) in zip(names, was_found, strict=True)
+        )
+    analysis.examples = _quote(corpus, sorted(_sample(cases)))
+    analysis.disputes = _quote(corpus, _disputes(cases, decoder))
+    return analysis
+
+
+def _names(corpus: Dataset) -> Iterator[str]:
+    """Each entity's words, whatever their case. Arrow drops the other words, which are most of a corpus."""
+    for batch in corpus.with_format("arrow").iter(ROWS_AT_ONCE):
+        words, tags = pc.list_flatten(batch["tokens"]), pc.list_flatten(batch["ner_tags"])
+        inside = pc.not_equal(tags, "O")
+        words = words.filter(inside).to_pylist()
+        for start, end, _ in to_spans(tags.filter(inside).to_pylist()):
+            yield " ".join(words[start:end]).casefold()
+
+
+def _sample(cases: list[Case]) -> Iterable[Case]:
+    """In turn from each kind and pair of types, so that a rare confusion is never crowded out."""
+    alike = defaultdict(list)
+    for index in np.random.default_rng(0).permutation(len(cases)):
+        mistake = cases[index].mistake
+        types = (span.type for span in mistake.gold[:1] + mistake.predicted[:1])
+        alike[(mistake.kind, *types)].append(cases[index])
+    return islice(filter(None, chain.from_iterable(zip_longest(*alike.values()))), MOST_EXAMPLES)
+
+
+def _disputes(cases: list[Case], decoder: Decoder) -> list[Case]:
+    """By kind, since a model is nearly always surest of O. It has no opinion on a type that it was never taught."""
+    by_kind = defaultdict(list)
+    for case in cases:
+        if all(span.type in decoder.types for span in case.mistake.gold):
+            by_kind[case.mistake.kind].append(case)
+    surest = (heapq.nlargest(DISPUTES_OF_A_KIND, by_kind[kind], key=lambda case: case.confidence) for kind in KINDS)
+    return sorted(chain.from_iterable(surest), key=lambda case: -case.confidence)
+
+
+def _quote(corpus: Dataset, cases: list[Case]) -> list[Example]:
+    # One sentence may be a whole document with many mistakes, so each is read once.
+    rows = {number: corpus[number] for number in {case.sentence for case in cases}}
+    files = pc.unique(corpus.data.column("file")).to_pylist()
+    folder = os.path.commonprefix(files).rfind(os.sep) + 1  # noqa: RUF071 (it is cut back to a whole folder)
+    return [
+        Example(
+            mistake.kind,
+            confidence,
+            f"{rows[number]['file'][folder:]}:{rows[number]['line']}",
+            excerpt(rows[number]["tokens"], mistake),
+        )
+        for number, mistake, confidence in cases
+    ]

@@ -1,0 +1,1 @@
+"""Running a model on one device, as training and prediction both do."""

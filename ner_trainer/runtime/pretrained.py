@@ -1,0 +1,99 @@
+"""Load configs, tokenizers and weights from the hub or a folder, with errors that say what to do."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import logging as transformers_logging
+
+from ner_trainer.console import log
+from ner_trainer.engine.distributed.launch import without_launch_config
+from ner_trainer.errors import InputError, first_line
+
+LONGEST_DEFAULT = 512
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide the progress bars, and the report that a new head is new."""
+    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity(logging.ERROR)
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if bars:
+            transformers_logging.enable_progress_bar()
+
+
+@contextmanager
+def _loading(part: str, name: str) -> Iterator[None]:
+    try:
+        with quiet_transformers(), without_launch_config():
+            yield
+    except MemoryError:
+        raise
+    except Exception as error:  # the hub, tokenizers and safetensors each raise their own kinds
+        raise InputError(
+            f"Cannot load the {part} of {name}: {first_line(error).rstrip('.')}. Give a model's name on "
+            "huggingface.co, or a folder with its config.json, weights and tokenizer."
+        ) from error
+
+
+def load_config(name: str) -> PreTrainedConfig:
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise InputError(f"The model folder {name} does not exist. Check the path.")
+    with _loading("config", name):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return config
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    with _loading("tokenizer", name):
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not tokenizer.is_fast:
+            raise ValueError("it has no fast version, which is needed to map subwords to words")
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ValueError("its vocabulary is missing")
+    return tokenizer
+
+
+def load_weights(auto_class: Any, name: str, config: PreTrainedConfig) -> PreTrainedModel:
+    """On the CPU, and in float32 whatever the saved dtype: half-precision weights do not train."""
+    with _loading("weights", name):
+        model, report = auto_class.from_pretrained(
+            name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
+        )
+    new = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    if body := sorted(key for key in new if key.startswith(prefix) and "pooler" not in key):
+        log.warning(f"{name} lacks {len(body)} of its encoder's weights, such as {body[0]}; they start at random.")
+    return cast(PreTrainedModel, model)
+
+
+def set_dropout(config: PreTrainedConfig, rate: float) -> None:
+    """Each family names its rates differently, and some heads fall back on 0.1 where classifier_dropout is unset."""
+    for name, value in {"classifier_dropout": 0.0, **config.to_dict()}.items():
+        is_rate = value is None or (isinstance(value, int | float) and not isinstance(value, bool))
+        if is_rate and ("dropout" in name or name.endswith("pdrop")):
+            setattr(config, name, rate)
+
+
+def choose_max_length(asked: int | None, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None) -> int:
+    limit: int | None = getattr(config, "max_position_embeddings", None)
+    if limit is not None and limit < 1:  # XLNet's way to say that there is none
+        limit = None
+    if limit and any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
+        limit -= 2  # their positions start at 2
+    if asked and limit and asked > limit:
+        raise InputError(
+            f"--max_length is {asked}, but this model takes at most {limit} subwords. "
+            "Lower it. For NER nothing is lost, since longer inputs are split into windows."
+        )
+    stated = tokenizer.model_max_length if tokenizer is not None else LONGEST_DEFAULT
+    return asked or int(min(limit or LONGEST_DEFAULT, stated, LONGEST_DEFAULT))

@@ -1,0 +1,159 @@
+"""`export`: a model as an ONNX folder, checked against PyTorch, and written whole or not at all."""
+
+import copy
+import logging
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ner_trainer.engine.task import Inputs
+from ner_trainer.errors import InputError, NerTrainerError, first_line, require_extra
+from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.runtime.packing import run_model
+from ner_trainer.runtime.torch_runtime import TorchRuntime
+from ner_trainer.tasks.ner.onnx_runtime import EXPORTED_AS, GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
+from ner_trainer.tasks.ner.predictor import Predictor
+from ner_trainer.tasks.ner.windows import Windower, collate_windows
+from ner_trainer.tasks.settings import FORMAT_VERSION, SETTINGS_KEY
+
+# The error that is allowed in the labels' scores, as a share of their spread (both are root mean squares).
+TOLERANCE = {"fp32": 1e-3, "int8": 0.25}
+PROBE = "On 3 May , Ada Lovelace of the Royal Society left London for a meeting with Siemens in Berlin ."
+CARD = """# A named-entity model, exported to ONNX ({kind})
+
+```python
+from ner_trainer import Tagger
+
+Tagger.from_pretrained("path/to/this/folder")("Ada Lovelace lived in London.")
+```
+
+`model.onnx` maps `input_ids` and `attention_mask` to `logits`. Read a word's label at its first subword; `config.json`
+names the labels. `SOURCE.md`, if it is here, is the card of the PyTorch model, whose scores are not this export's.
+"""
+
+
+def export(name: str, target: Path, *, int8: bool = False) -> float:
+    """Returns the largest error against PyTorch at any shape, in the measure of TOLERANCE."""
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        require_extra(module, "onnx", "Exporting")
+    with _whole_or_absent(target) as draft, without_telemetry():
+        source = Predictor(name, "cpu", mixed_precision="no")
+        if not isinstance(source.runtime, TorchRuntime):
+            raise InputError(f"{name} is an exported model already. Name the model that it was exported from.")
+        kind, probes = "int8" if int8 else "fp32", _probes(source.windower)
+        with _quietly():
+            _write_graph(name, source.runtime.model, probes[0], draft / GRAPH_FILE)
+            if int8:
+                _quantize(draft / GRAPH_FILE)
+        config = copy.deepcopy(source.config)
+        setattr(config, SETTINGS_KEY, {"format_version": FORMAT_VERSION, **source.settings, EXPORTED_AS: kind})
+        config.save_pretrained(draft)
+        source.windower.tokenizer.save_pretrained(draft)
+        (draft / "README.md").write_text(CARD.format(kind=kind), encoding="utf-8")
+        if (card := Path(name) / "README.md").is_file():
+            shutil.copyfile(card, draft / "SOURCE.md")
+
+        exported = OnnxRuntime(str(draft))
+        return max(_checked_error(source.runtime, exported, inputs, kind) for inputs in probes)
+
+
+@contextmanager
+def _whole_or_absent(target: Path) -> Iterator[Path]:
+    try:
+        if target.exists() and (target.is_file() or any(target.iterdir())):
+            raise InputError(f"{target} exists, and is not an empty folder. Delete it, or name another.")
+        target = target.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            draft = Path(scratch) / "model"  # the scratch folder itself is readable by its owner alone
+            draft.mkdir()
+            yield draft
+            draft.replace(target)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror or error}. Choose another place.") from None
+
+
+def _probes(windower: Windower) -> list[Inputs]:
+    """Batches of several shapes, with and without padding, from one word to a full window."""
+    words, full = PROBE.split(), windower.max_length
+    probes = []
+    for lengths in ([12, 5], [1], [len(words)], [full], [full, 40, 3], list(range(2, 19))):
+        sentences = [(words * full)[start : start + length] for start, length in enumerate(lengths)]
+        input_ids, _, word_starts = zip(*(windows[0] for windows in windower(sentences)), strict=True)
+        shape = MicroBatch([[row] for row in range(len(lengths))], max(map(len, input_ids)))
+        probes.append(collate_windows(input_ids, word_starts, shape, windower.pad_id))
+    return probes
+
+
+class _Logits(torch.nn.Module):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return run_model(self.model, {"input_ids": input_ids, "attention_mask": attention_mask})
+
+
+def _write_graph(name: str, model: PreTrainedModel, example: Inputs, path: Path) -> None:
+    try:
+        program = torch.onnx.export(
+            _Logits(model).eval(),
+            tuple(example[key] for key in INPUT_NAMES),
+            input_names=INPUT_NAMES,
+            output_names=["logits"],
+            dynamic_shapes={key: {0: "batch", 1: "sequence"} for key in INPUT_NAMES},
+            dynamo=True,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError(
+            f"torch.onnx cannot export {name}, a {model.config.model_type} model: "
+            f"{first_line(error.__cause__ or error).rstrip('.')}. Run it in PyTorch, or train another kind of model."
+        ) from error
+    assert program is not None
+    program.save(path)  # in one file, unless the weights pass ONNX's limit of 2 GB
+
+
+def _quantize(path: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(path, path, per_channel=True)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter and the quantizer warn of their own internals. The check says whether the result is right."""
+    root = logging.getLogger()
+    disabled, handlers = root.manager.disable, root.handlers[:]
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+        root.handlers[:] = handlers  # the quantizer configures the root logger
+
+
+def _checked_error(source: TorchRuntime, exported: OnnxRuntime, inputs: Inputs, kind: str) -> float:
+    shape = " x ".join(map(str, inputs["input_ids"].shape))
+    advice = "Nothing was written. " + ("Export without --int8." if kind == "int8" else "Run this model in PyTorch.")
+    expected = np.concatenate(source(inputs))
+    try:
+        found = np.concatenate(exported(inputs))
+    except Exception as failure:  # onnxruntime's errors share no other base
+        raise NerTrainerError(f"The export fails on {shape} subwords: {first_line(failure)} {advice}") from failure
+    error = float(np.sqrt((found - expected).var(-1).mean() / expected.var(-1).mean()))
+    if not error <= TOLERANCE[kind]:  # so that NaN fails too
+        raise NerTrainerError(
+            f"On {shape} subwords, the export's scores differ from PyTorch's by {error:.1%}. {advice}"
+        )
+    return error

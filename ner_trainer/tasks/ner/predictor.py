@@ -1,0 +1,100 @@
+"""A trained model on one device: sentences of words in, a score for each word and label out."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+
+import numpy as np
+from datasets import Dataset
+from transformers import AutoModelForTokenClassification, PreTrainedConfig
+
+from ner_trainer.data.text.rule import SplittingRule
+from ner_trainer.engine.task import Inputs, Scores
+from ner_trainer.errors import InputError
+from ner_trainer.runtime.batches import batches_of
+from ner_trainer.runtime.batching import MicroBatch, Sizes
+from ner_trainer.runtime.budget import TokenBudget
+from ner_trainer.runtime.predicting import predict_examples
+from ner_trainer.runtime.pretrained import choose_max_length, load_tokenizer, load_weights
+from ner_trainer.runtime.torch_runtime import TorchRuntime
+from ner_trainer.tasks.ner.examples import NerExamples
+from ner_trainer.tasks.ner.onnx_runtime import EXPORTED_AS, OnnxRuntime
+from ner_trainer.tasks.ner.tagging.head import WordScores, load_ner_config, word_scores
+from ner_trainer.tasks.ner.tagging.labels import labels_of
+from ner_trainer.tasks.ner.tagging.viterbi import Decoder
+from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
+from ner_trainer.tasks.settings import saved_settings
+
+# The more are sorted by length together, the less is padding; fewer would keep less in memory.
+SUBWORDS_AT_ONCE = 2**16
+# Some models have labels for padding and special tokens, or write a zero for O.
+_NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
+
+
+class Predictor:
+    def __init__(
+        self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
+    ) -> None:
+        self.config = config = load_ner_config(name)
+        self.settings = saved_settings(config)
+        if self.settings.get("task") == "pairs":
+            raise InputError(
+                f"{name} embeds sentence pairs, and tags no words. Name a model that was trained with --task ner, "
+                "or load this one with sentence-transformers."
+            )
+        # Of the models that were trained elsewhere, only the labels are known, and not their scheme.
+        self.decoder = _decoder(name, config, maybe_iob1="splitting" not in self.settings)
+        self.splitting = SplittingRule(**self.settings.get("splitting", {}))
+        tokenizer = load_tokenizer(name)
+        max_length = choose_max_length(max_length or self.settings.get("max_length"), config, tokenizer)
+        self.windower = Windower(tokenizer, max_length, self.settings.get("context", 0))
+        load = partial(load_weights, AutoModelForTokenClassification, name, config)
+        self.runtime = (
+            OnnxRuntime(name, device, mixed_precision)
+            if EXPORTED_AS in self.settings
+            else TorchRuntime(load, word_scores, device, mixed_precision)
+        )
+        self.budget = TokenBudget(self.runtime.max_tokens)
+
+    def score_words(
+        self, sentences: Iterable[Sequence[str]], follows: Iterable[bool] | None = None
+    ) -> Iterator[WordScores]:
+        """No sentence may be empty. `follows` says of each whether it goes on from the one before it."""
+        by_sentence = self.windower(sentences, follows)
+        for batch in batches_of(by_sentence, lambda windows: sum(len(w.input_ids) for w in windows), SUBWORDS_AT_ONCE):
+            found = iter(self._predict_windows([window for windows in batch for window in windows]))
+            yield from (np.concatenate(list(islice(found, len(windows)))) for windows in batch)
+
+    def predict(self, corpus: Dataset) -> tuple[NerExamples, list[WordScores]]:
+        """The corpus as windows, and one prediction for each."""
+        examples = NerExamples("evaluation", corpus, self.windower, self.decoder.labels, maybe_iob1=self.decoder.iob1)
+        examples.warn_of_unknown_types()
+        return examples, self._run(examples.collate, examples.sizes)
+
+    def evaluate(self, corpus: Dataset) -> Scores:
+        examples, predictions = self.predict(corpus)
+        return examples.score(predictions)
+
+    def _predict_windows(self, windows: list[Window]) -> list[WordScores]:
+        def collate(micro_batch: MicroBatch) -> Inputs:
+            input_ids, _, word_starts = zip(*(windows[index] for index in micro_batch.examples), strict=True)
+            return collate_windows(input_ids, word_starts, micro_batch, self.windower.pad_id)
+
+        return self._run(collate, np.array([len(window.input_ids) for window in windows], dtype=np.int64))
+
+    def _run(self, collate: Callable[[MicroBatch], Inputs], sizes: Sizes) -> list[WordScores]:
+        indices = range(len(sizes))
+        found = predict_examples(
+            lambda micro_batch: self.runtime(collate(micro_batch)), indices, sizes, self.budget, self.runtime.device
+        )
+        return [found[index] for index in indices]
+
+
+def _decoder(name: str, config: PreTrainedConfig, maybe_iob1: bool) -> Decoder:
+    if not (labels := labels_of(config)):
+        raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
+    try:
+        return Decoder(["O" if _NO_TAG.fullmatch(label) else label for label in labels], maybe_iob1=maybe_iob1)
+    except ValueError as error:
+        raise InputError(f"The labels of {name} cannot be read: {error}. Fix id2label in its config.json.") from None

@@ -1,0 +1,75 @@
+"""Raw text in, entities with character offsets out."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
+from itertools import tee
+from typing import TypedDict, overload
+
+from typing_extensions import Self
+
+from ner_trainer.config import PathLike
+from ner_trainer.data.text.words import Offsets
+from ner_trainer.errors import InputError
+from ner_trainer.tasks.ner.predictor import Predictor
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+class Entity(TypedDict):
+    start: int
+    end: int
+    text: str
+    label: str
+    score: float
+
+
+class Tagger:
+    """Finds entities in texts of any length. `text[entity["start"]:entity["end"]]` is always the entity."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+
+    @classmethod
+    def from_pretrained(
+        cls, model: PathLike, *, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
+    ) -> Self:
+        """Load a folder, an exported folder or a hub model. Splitting, windows and context are as in training."""
+        return cls(Predictor(os.fspath(model), device, max_length, mixed_precision))
+
+    @overload
+    def __call__(self, text: str) -> list[Entity]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, text: Iterable[str]) -> list[list[Entity]]: ...
+    def __call__(self, text: str | Iterable[str]) -> list[Entity] | list[list[Entity]]:
+        """The entities of one text, or a list of them for each of several texts, which is faster."""
+        if isinstance(text, str):
+            return self([text])[0]
+        texts = list(text) if isinstance(text, Iterable) else [text]
+        if wrong := [type(item).__name__ for item in texts if not isinstance(item, str)]:
+            raise InputError(f"A Tagger takes a string or a list of strings, not {wrong[0]}.")
+        # Streamed, so that a long text is never in memory as words or subwords all at once.
+        split = self._predictor.splitting.split
+        sentences, for_words, for_context = tee(
+            ((number, place, words) for number, item in enumerate(texts) for place, words in enumerate(split(item))), 3
+        )
+        scores = self._predictor.score_words(
+            (_as_in_training(texts[number], words) for number, _, words in for_words),
+            (place > 0 for _, place, _ in for_context),
+        )
+        entities: list[list[Entity]] = [[] for _ in texts]
+        for (number, _, words), sentence_scores in zip(sentences, scores, strict=True):
+            for span, score in self._predictor.decoder.entities(sentence_scores):
+                start, end = words[span.start][0], words[span.end - 1][1]
+                found = Entity(
+                    start=start, end=end, text=texts[number][start:end], label=span.type, score=round(score, 4)
+                )
+                entities[number].append(found)
+        return entities
+
+
+def _as_in_training(text: str, offsets: list[Offsets]) -> list[str]:
+    """Reading joins accents to their letters. Half an emoji, left where a text was cut, would stop a tokenizer."""
+    words = (text[start:end] for start, end in offsets)
+    return [word if word.isascii() else unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", word)) for word in words]

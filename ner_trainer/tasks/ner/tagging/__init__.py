@@ -1,0 +1,1 @@
+"""The head that gives each word an IOB2 tag."""

@@ -1,0 +1,40 @@
+"""The plain token-classification head: each word is read at its first subword."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, PreTrainedConfig, PreTrainedModel
+
+from ner_trainer.engine.task import Inputs
+from ner_trainer.errors import InputError
+from ner_trainer.runtime.packing import run_model
+from ner_trainer.runtime.pretrained import load_config
+from ner_trainer.tasks.settings import saved_settings
+
+WordScores = NDArray[np.float32]  # log-probabilities, words x labels
+
+
+def load_ner_config(name: str) -> PreTrainedConfig:
+    config = load_config(name)
+    if type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
+        raise InputError(
+            f"{name} is a {config.model_type} model, which transformers cannot give a token-classification head. "
+            "Choose a text encoder such as FacebookAI/roberta-base."
+        )
+    saved_settings(config)  # refuses a newer format
+    return config
+
+
+def word_logits(model: PreTrainedModel, inputs: Inputs) -> Tensor:
+    return run_model(model, inputs).flatten(0, 1)[inputs["word_slots"]].float()
+
+
+def summed_loss(model: PreTrainedModel, inputs: Inputs) -> Tensor:
+    return torch.nn.functional.cross_entropy(word_logits(model, inputs), inputs["labels"], reduction="sum")
+
+
+def word_scores(model: PreTrainedModel, inputs: Inputs) -> list[WordScores]:
+    """One array a window."""
+    scores = word_logits(model, inputs).log_softmax(-1).cpu().numpy()
+    return np.split(scores, np.cumsum(inputs["word_counts"].tolist())[:-1])

@@ -1,0 +1,74 @@
+"""A model of sentence pairs on one device: one that was trained here, or one from sentence-transformers."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from datasets import Dataset
+from transformers import PreTrainedModel
+
+from ner_trainer.data.corpus import ROWS_AT_ONCE
+from ner_trainer.engine.task import Inputs, Scores
+from ner_trainer.runtime.batching import Layout, MicroBatch
+from ner_trainer.runtime.budget import TokenBudget
+from ner_trainer.runtime.predicting import predict_examples
+from ner_trainer.runtime.pretrained import load_config
+from ner_trainer.runtime.torch_runtime import TorchRuntime
+from ner_trainer.tasks.ner.tagging.labels import labels_of
+from ner_trainer.tasks.pairs.examples import SIDES, PairExamples
+from ner_trainer.tasks.pairs.model import Embeddings, build_encoder, collate_texts, embed_texts
+from ner_trainer.tasks.pairs.pooling import has_pipeline
+from ner_trainer.tasks.pairs.tokenizing import TextEncoder
+from ner_trainer.tasks.settings import saved_settings
+
+
+def is_pairs_model(name: str) -> bool:
+    config = load_config(name)
+    return saved_settings(config).get("task") == "pairs" or (not labels_of(config) and has_pipeline(name))
+
+
+class Embedder:
+    def __init__(
+        self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
+    ) -> None:
+        config = load_config(name)
+        self.encoder = TextEncoder(name, config, max_length)
+        self.runtime = TorchRuntime(partial(build_encoder, name, config), _embeddings, device, mixed_precision)
+        self.budget = TokenBudget(self.runtime.max_tokens)
+        self.texts_cut = 0
+
+    def embed(self, texts: Sequence[str]) -> Embeddings:
+        ids, cut = self.encoder(texts)
+        self.texts_cut += sum(cut)
+
+        def predict(micro_batch: MicroBatch) -> list[Embeddings]:
+            chosen = [ids[index] for index in micro_batch.examples]
+            return self.runtime(collate_texts(chosen, Layout(), self.encoder.pipeline.pooling, self.encoder.pad_id))
+
+        found = predict_examples(
+            predict, range(len(ids)), np.array(list(map(len, ids))), self.budget, self.runtime.device
+        )
+        embeddings = np.stack([found[index] for index in range(len(ids))])
+        return _of_length_one(embeddings) if self.encoder.pipeline.normalize else embeddings
+
+    def cosines(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
+        cosines: list[float] = self._embed_pairs(pairs).prod(1).sum(-1).tolist()
+        return cosines
+
+    def evaluate(self, corpus: Dataset) -> Scores:
+        examples = PairExamples("evaluation", corpus, self.encoder)
+        examples.warn_of_cut_texts()
+        batches = (list(zip(*map(batch.get, SIDES), strict=True)) for batch in corpus.iter(ROWS_AT_ONCE))
+        return examples.score([pair for batch in batches for pair in self._embed_pairs(batch)])
+
+    def _embed_pairs(self, pairs: Sequence[tuple[str, str]]) -> Embeddings:
+        return _of_length_one(self.embed([text for pair in pairs for text in pair])).reshape(len(pairs), 2, -1)
+
+
+def _embeddings(model: PreTrainedModel, inputs: Inputs) -> list[Embeddings]:
+    return list(embed_texts(model, inputs).cpu().numpy())
+
+
+def _of_length_one(embeddings: Embeddings) -> Embeddings:
+    return torch.nn.functional.normalize(torch.from_numpy(embeddings), dim=-1).numpy()
