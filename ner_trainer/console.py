@@ -1,11 +1,15 @@
 """Messages for people, on standard error: rich on a terminal, plain timestamped lines in a log."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
+
+SECONDS_BETWEEN_LINES = 30
 
 log = logging.getLogger("ner_trainer")
 stderr = Console(stderr=True, highlight=False, markup=False, emoji=False)
@@ -62,3 +66,11 @@ def gib(size: float) -> str:
 def counted(count: int, noun: str) -> str:
     plural = noun[:-1] + "ies" if noun.endswith("y") else noun + ("es" if noun.endswith(("s", "ch")) else "s")
     return f"{count:,} {noun if count == 1 else plural}"
+
+
+def is_defined(score: Any) -> bool:
+    return isinstance(score, int | float) and math.isfinite(score)
+
+
+def shown(score: Any) -> str:
+    return f"{score:.4f}" if is_defined(score) else "undefined"

@@ -1,14 +1,23 @@
-"""`evaluate`: a saved model on a labelled file. The file is read first, so its faults come before the model loads."""
+"""`evaluate` and `score`: a model, or a file of its predictions, against a labelled file."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from datasets import Dataset
 
 from ner_trainer.config import TrainConfig, inference_options
-from ner_trainer.data.corpus import load_corpus
+from ner_trainer.console import counted
+from ner_trainer.data.corpus import column, load_corpus
 from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.text.tags import Span, to_iob2, to_spans
 from ner_trainer.engine.task import Scores
+from ner_trainer.errors import InputError
 from ner_trainer.report import analyse_examples
 from ner_trainer.report.analysis import Analysis
 from ner_trainer.report.training_data import training_data
+from ner_trainer.tasks.ner.metric import score_tags
 from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.pairs.predictor import Embedder
 
@@ -26,3 +35,59 @@ def evaluate_entities(model: str, file: str, config: TrainConfig, *, analysed: b
 def evaluate_pairs(model: str, file: str, config: TrainConfig) -> Scores:
     corpus = load_corpus(file, ReadOptions.of(replace(config, task="pairs")))
     return Embedder(model, **inference_options(config)).evaluate(corpus)
+
+
+def score_files(gold_file: str, predicted_file: str, options: ReadOptions) -> dict[str, Any]:
+    gold, predicted = load_corpus(gold_file, options), load_corpus(predicted_file, options)
+    pairs = list(_aligned(_Side(gold), _Side(predicted)))
+    return score_tags((expected for expected, _ in pairs), (found for _, found in pairs))
+
+
+class _Side:
+    """One file's sentences, from which a passage is gathered."""
+
+    def __init__(self, corpus: Dataset) -> None:
+        self.corpus, self.taken = corpus, 0
+        self._sentences = zip(column(corpus, "tokens"), column(corpus, "ner_tags"), strict=True)
+        self.clear()
+
+    def clear(self) -> None:
+        self.words: list[str] = []
+        self.tags: list[str] = []
+        self.letters = ""
+
+    def take(self) -> bool:
+        words, tags = next(self._sentences, ([], []))
+        self.words += words
+        self.tags += tags
+        self.letters += "".join("".join(words).split())
+        self.taken += bool(words)
+        return bool(words)
+
+    def tags_by_letter(self) -> list[str]:
+        edges = [0, *accumulate(len("".join(word.split())) for word in self.words)]
+        return to_iob2((Span(edges[start], edges[end], name) for start, end, name in to_spans(self.tags)), edges[-1])
+
+    def place(self) -> str:
+        last = self.corpus[self.taken - 1]
+        return f"{last['file']}, line {last['line']}"
+
+
+def _aligned(gold: _Side, predicted: _Side) -> Iterator[tuple[list[str], list[str]]]:
+    """Spans decide where raw text is cut into words and sentences, so two files need only agree in their letters."""
+    while min(gold, predicted, key=lambda side: len(side.letters)).take():
+        if not (gold.letters.startswith(predicted.letters) or predicted.letters.startswith(gold.letters)):
+            raise InputError(
+                f"{predicted.place()} has other words than {gold.place()}. "
+                "Both files must hold the same sentences, in the same order."
+            )
+        if gold.letters == predicted.letters:
+            same_words = gold.words == predicted.words
+            yield (gold.tags, predicted.tags) if same_words else (gold.tags_by_letter(), predicted.tags_by_letter())
+            gold.clear()
+            predicted.clear()
+    if gold.letters or predicted.letters or predicted.take():
+        raise InputError(
+            f"{gold.corpus[0]['file']} has {counted(len(gold.corpus), 'sentence')} and {predicted.corpus[0]['file']} "
+            f"has {len(predicted.corpus):,}, and one ends before the other. Both files must hold the same sentences."
+        )

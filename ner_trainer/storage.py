@@ -1,5 +1,6 @@
-"""Writing that survives a kill or a full disk, also on a blob mount: it needs no rename, symlink, lock or fsync."""
+"""Files written whole or not at all, and their digests. A blob mount will do: no rename or lock is needed."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from safetensors import SafetensorError
 from ner_trainer.errors import TrainingError
 
 PARTIAL = ".partial"
+CHUNK_BYTES = 2**16
 
 
 @contextmanager
@@ -65,3 +67,12 @@ def replace_files(folder: Path, files: Mapping[str, Path | bytes]) -> None:
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
+
+
+def file_sha256(path: Path) -> bytes:
+    """As `hashlib.file_digest`, which Python 3.10 lacks."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.digest()

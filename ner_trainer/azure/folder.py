@@ -14,7 +14,7 @@ from ner_trainer.azure.snapshot import copy_clean, files_in
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.errors import InputError
-from ner_trainer.hashing import file_sha256
+from ner_trainer.storage import file_sha256
 
 JOB_FILE = "job.yml"
 ENTRIES = ("code", "inputs", CONDA_FILE, JOB_FILE)

@@ -4,19 +4,15 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Iterable
 
 from rich.console import Console
 from rich.text import Text as Styled
 
-from ner_trainer.data.unlabelled import Text
-from ner_trainer.tasks.ner.tagger import Entity
+from ner_trainer.tasks.streams import Tagged
 
 COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red", "bright_cyan", "bright_green", "bright_magenta")
 # A text must not steer the terminal, and half an emoji cannot be printed.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
-
-Tagged = Iterable[tuple[Text, list[Entity]]]
 
 
 def print_records(tagged: Tagged) -> None:

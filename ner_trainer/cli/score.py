@@ -15,7 +15,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     config = config_from(arguments)
     from ner_trainer.data.records import ReadOptions
-    from ner_trainer.scoring import score_files
+    from ner_trainer.evaluation import score_files
 
     scores = score_files(arguments.gold, arguments.predicted, ReadOptions.of(config))
     if arguments.json:

@@ -21,7 +21,7 @@ from ner_trainer.data.findings import Findings
 from ner_trainer.data.reading import read_items
 from ner_trainer.data.records import Item, ReadOptions
 from ner_trainer.errors import InputError
-from ner_trainer.hashing import file_sha256
+from ner_trainer.storage import file_sha256
 
 _TEXT, _TEXTS = pa.string(), pa.list_(pa.string())
 _CONTENT = {"tokens": _TEXTS, "ner_tags": _TEXTS, "sentence1": _TEXT, "sentence2": _TEXT, "score": pa.float64()}

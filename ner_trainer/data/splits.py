@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import counted, log
+from ner_trainer.data.check import Survey, first_copies
 from ner_trainer.data.corpus import ROWS_AT_ONCE, column, locate, store, store_batches
 from ner_trainer.data.discovery import SPLIT_NAMES, find_files
 from ner_trainer.data.findings import Findings
 from ner_trainer.data.reading import read_items
 from ner_trainer.data.records import ReadOptions
-from ner_trainer.data.survey import Survey, first_copies
 from ner_trainer.errors import InputError, first_line
 
 SPLITS = tuple(SPLIT_NAMES)

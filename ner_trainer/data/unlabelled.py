@@ -7,18 +7,25 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ner_trainer.config import PathLike
 from ner_trainer.console import counted, log
-from ner_trainer.data.findings import BadRow, quoted
+from ner_trainer.data.discovery import find_files, one_corpus
+from ner_trainer.data.findings import BadRow, Findings, quoted
 from ner_trainer.data.io.json import is_json, read_records
-from ner_trainer.data.io.pipe import StandardInput
 from ner_trainer.data.io.table import Table, is_workbook, open_tables
-from ner_trainer.data.io.text import TextFile
-from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.io.text import StandardInput, TextFile
+from ner_trainer.data.pairs.layout import (
+    NO_SCORES,
+)
+from ner_trainer.data.pairs.reader import read_pairs
+from ner_trainer.data.records import Pair, ReadOptions
+from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.columns import TEXT_NAMES, chosen, named
 from ner_trainer.data.tabular.layout import MOST_TITLE_ROWS
 from ner_trainer.errors import InputError
@@ -162,3 +169,14 @@ def _one_column(file: TextFile) -> Iterator[tuple[int, list[str]]]:
         raise InputError(
             f"{file.path}, line {rows.line_num}: {error}. Close the quote, or pass --format lines."
         ) from None
+
+
+def read_text_pairs(path: PathLike, options: ReadOptions) -> Iterator[Pair]:
+    """Any scores are ignored. A fault raises before the next pair is given, so that results stay in step with rows."""
+    options, findings = replace(options, task="pairs", label_column_name=NO_SCORES), Findings()
+    for file in one_corpus(path, find_files(path, options, findings)):
+        for pair in read_pairs(Source(str(file), options, findings)):
+            if findings.stop_reading(options.on_bad_rows):
+                break
+            yield pair
+    findings.settle(options.on_bad_rows)

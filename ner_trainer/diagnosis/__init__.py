@@ -95,8 +95,7 @@ def _findings(config: TrainConfig, diagnosis: Diagnosis, stack: ExitStack) -> It
 
     from ner_trainer.diagnosis.hardware import check_all_reduce, check_group, check_kernels
     from ner_trainer.diagnosis.trials import Trials
-    from ner_trainer.engine.distributed.process_group import join_cluster
-    from ner_trainer.runtime.devices import own_device
+    from ner_trainer.engine.distributed.process_group import join_cluster, own_device
 
     yield check_kernels(own_device(config.use_cpu), config.use_cpu)
     cluster = stack.enter_context(join_cluster(config))

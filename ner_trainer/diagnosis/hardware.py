@@ -11,8 +11,9 @@ from ner_trainer.console import counted, gib
 from ner_trainer.diagnosis.finding import Finding, judged
 from ner_trainer.diagnosis.versions import installed_versions
 from ner_trainer.engine.distributed.cluster import Cluster
+from ner_trainer.engine.distributed.process_group import wants_cpu
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.devices import capability_of, describe_device, wants_cpu
+from ner_trainer.runtime.devices import capability_of, describe_device
 from ner_trainer.runtime.memory import free_memory
 
 MESSAGE_BYTES = 25 * 2**20  # one of DDP's buckets

@@ -13,8 +13,8 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.data.corpus import column, read_corpus
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.model import build_trainable
-from ner_trainer.engine.task import Inputs
 from ner_trainer.runtime.batching import GlobalBatches, Layout
+from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import quiet_transformers
 from ner_trainer.tasks.ner.tagging.head import summed_loss
 from ner_trainer.tasks.ner.task import NerTask

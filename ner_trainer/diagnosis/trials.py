@@ -18,7 +18,6 @@ from ner_trainer.console import log
 from ner_trainer.diagnosis.finding import Finding, judged
 from ner_trainer.diagnosis.subject import SENTENCES, WatchedTask, Weights, distance, model_files, textbook_weights
 from ner_trainer.engine.distributed.cluster import Cluster
-from ner_trainer.engine.distributed.launch import without_launch_config
 from ner_trainer.engine.forecast.forecaster import FRAGMENTATION, Forecaster
 from ner_trainer.engine.saving.checkpoint import Checkpoint
 from ner_trainer.engine.saving.output_dir import OutputFolder
@@ -26,6 +25,7 @@ from ner_trainer.engine.setup import survey_hardware
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.memory import tensor_peak
 from ner_trainer.runtime.precision import DTYPES, native_precision
+from ner_trainer.runtime.pretrained import without_launch_config
 from ner_trainer.training import TrainResult, train
 
 STEPS = 8

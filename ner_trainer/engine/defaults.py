@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 
 from ner_trainer.config import DEFAULT_EPOCHS, LEAST_STEPS, MOST_EPOCHS, TrainConfig, global_batch_size
-from ner_trainer.engine.distributed.sharding import layers_of
 from ner_trainer.engine.model import build_skeleton
 from ner_trainer.engine.task import Workload
+from ner_trainer.runtime.pretrained import layers_of
 
 DERIVED = ("num_train_epochs", "learning_rate")
 # By the weights in a model's layers: MiniLM has 11 million, distilbert 43, bert-base 85 and bert-large 302.

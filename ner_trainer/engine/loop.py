@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.console import log
+from ner_trainer.console import log, shown
 from ner_trainer.engine.distributed.signals import catching_stop_signals
-from ner_trainer.engine.outcome import Evaluation
 from ner_trainer.engine.progress import Progress
 from ner_trainer.engine.replica.optimizer import learning_rate_schedule
 from ner_trainer.engine.saving.checkpointer import Keeper
-from ner_trainer.engine.state import RunState, shown
+from ner_trainer.engine.state import Evaluation, RunState
 from ner_trainer.engine.step.worker import OutOfOptions, Worker
 from ner_trainer.engine.task import Scores
 from ner_trainer.engine.tracking import Trackers

@@ -7,11 +7,10 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.engine.distributed.launch import without_launch_config
 from ner_trainer.engine.task import Workload
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.compat import checkpoint_activations
-from ner_trainer.runtime.pretrained import quiet_transformers
+from ner_trainer.runtime.pretrained import quiet_transformers, without_launch_config
 
 
 def build_trainable(task: Workload, config: TrainConfig, *, pretrained: bool = True) -> PreTrainedModel:

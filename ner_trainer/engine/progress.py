@@ -8,10 +8,9 @@ from types import TracebackType
 from rich import progress
 from typing_extensions import Self
 
-from ner_trainer.console import log, stderr
+from ner_trainer.console import SECONDS_BETWEEN_LINES, log, stderr
 from ner_trainer.engine.state import RunState
 
-SECONDS_BETWEEN_LINES = 30
 SMOOTHING = 0.9
 
 

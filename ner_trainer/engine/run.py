@@ -7,16 +7,15 @@ from typing import Any
 import torch
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.console import counted, gib, log
+from ner_trainer.console import counted, gib, log, shown
 from ner_trainer.engine.distributed.cluster import Cluster
 from ner_trainer.engine.forecast.forecaster import Target, suited_to_model
 from ner_trainer.engine.loop import Loop
-from ner_trainer.engine.outcome import Evaluation, Outcome
 from ner_trainer.engine.saving.checkpointer import Keeper
 from ner_trainer.engine.saving.identity import Identity, identify
 from ner_trainer.engine.saving.output_dir import OutputFolder
 from ner_trainer.engine.setup import assemble_worker
-from ner_trainer.engine.state import shown
+from ner_trainer.engine.state import Evaluation, Outcome
 from ner_trainer.engine.task import Task
 from ner_trainer.engine.tracking import choose_trackers, tracking
 from ner_trainer.errors import InputError

@@ -7,34 +7,25 @@ from dataclasses import replace
 
 from transformers import PreTrainedModel
 
-from ner_trainer.config import Sharding, TrainConfig, stated_max_tokens
+from ner_trainer.config import TrainConfig, stated_max_tokens
 from ner_trainer.console import gib, log
 from ner_trainer.engine.distributed.cluster import Cluster
 from ner_trainer.engine.distributed.sharding import choose_sharding, launcher_asks, require_engine
 from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, Target, choose_layout
 from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing
+from ner_trainer.engine.replica import replica_class
 from ner_trainer.engine.replica.accelerator import own_accelerator
-from ner_trainer.engine.replica.ddp import Replica
-from ner_trainer.engine.step.coupled import CoupledLockstepWorker, CoupledWorker
-from ner_trainer.engine.step.lockstep import LockstepWorker
+from ner_trainer.engine.step import WORKERS
 from ner_trainer.engine.step.worker import Worker
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError, TrainingError, require_extra
-from ner_trainer.runtime.batching import Layout
-from ner_trainer.runtime.budget import TokenBudget
+from ner_trainer.runtime.batching import Layout, TokenBudget
 from ner_trainer.runtime.kernels import tune_model
 from ner_trainer.runtime.memory import free_memory, is_out_of_memory
 from ner_trainer.runtime.packing import packing_fault
 from ner_trainer.runtime.precision import choose_precision, native_precision
 
 SMALLER = "Try --sharding fsdp on several GPUs, --lora_rank 16 or a smaller model; `ner-trainer plan` compares them."
-# By whether forward passes communicate, and whether the loss couples the examples.
-WORKERS = {
-    (False, False): Worker,
-    (True, False): LockstepWorker,
-    (False, True): CoupledWorker,
-    (True, True): CoupledLockstepWorker,
-}
 
 
 def survey_hardware(config: TrainConfig, cluster: Cluster) -> Target:
@@ -54,7 +45,7 @@ def survey_hardware(config: TrainConfig, cluster: Cluster) -> Target:
     own = targets[cluster.rank]
     if len({target.precision for target in targets}) > 1:  # unlike devices, and one gradient scale for all
         own = replace(own, precision="no")
-    if _replica_class(own.sharding).lockstep:
+    if replica_class(own.sharding).lockstep:
         own = replace(own, memory=min(target.memory for target in targets))
     for variable, option in (("GRADIENT_ACCUMULATION_STEPS", "batch_size"), ("GRADIENT_CLIPPING", "max_grad_norm")):
         # `accelerate config` writes 1 unasked, which is what happens here too.
@@ -77,7 +68,7 @@ def assemble_worker(task: Task, config: TrainConfig, cluster: Cluster, target: T
         enable_gradient_checkpointing(model)
     with own_accelerator(cluster, target.precision) as accelerator:
         try:
-            replica = _replica_class(target.sharding)(model, config, cluster, accelerator)
+            replica = replica_class(target.sharding)(model, config, cluster, accelerator)
         except Exception as error:
             if is_out_of_memory(error):
                 raise TrainingError(f"Out of memory before the first step ({forecast.breakdown}). {SMALLER}") from error
@@ -116,20 +107,3 @@ def _checked_layout(task: Task, config: TrainConfig, model: PreTrainedModel, clu
         log.info(f"Rows are padded instead of packed for this model: {fault}.")
         return replace(layout, packing=False)
     return layout
-
-
-def _replica_class(sharding: Sharding) -> type[Replica]:
-    """Imported on demand, as each brings a large part of torch or DeepSpeed with it."""
-    if sharding == "none":
-        return Replica
-    if sharding == "optimizer":
-        from ner_trainer.engine.replica.zero1 import OptimizerShardedReplica
-
-        return OptimizerShardedReplica
-    if sharding == "fsdp":
-        from ner_trainer.engine.replica.fsdp import FsdpReplica
-
-        return FsdpReplica
-    from ner_trainer.engine.replica.deepspeed import Zero2Replica, Zero3Replica
-
-    return Zero2Replica if sharding == "zero2" else Zero3Replica

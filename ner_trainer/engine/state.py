@@ -1,9 +1,12 @@
-"""Where a run stands. It is equal on all ranks, and a checkpoint holds it as JSON."""
+"""Where a run stands, and what it has to show at its end. The state is equal on all ranks, and is saved as JSON."""
 
 import math
 import statistics
 from dataclasses import dataclass, field
 from typing import Any
+
+from ner_trainer.console import is_defined
+from ner_trainer.engine.task import Scores
 
 
 @dataclass
@@ -61,9 +64,18 @@ class RunState:
         return self.tokens / self.seconds if self.seconds else 0.0
 
 
-def is_defined(score: Any) -> bool:
-    return isinstance(score, int | float) and math.isfinite(score)
+@dataclass(frozen=True)
+class Evaluation:
+    split: str
+    step: int
+    scores: Scores
+    predictions: list[Any]  # one an example, as the task's `predict` gave them
 
 
-def shown(score: Any) -> str:
-    return f"{score:.4f}" if is_defined(score) else "undefined"
+@dataclass(frozen=True)
+class Outcome:
+    metrics: dict[str, Any]  # as in metrics.json
+    losses: list[tuple[int, float]]  # by step, each the mean since the one before
+    validations: list[tuple[int, dict[str, float]]]  # by step, the overall scores that were defined
+    best_step: int | None
+    evaluation: Evaluation | None  # of the best model: on the test data, else validation, else a small training set

@@ -1,5 +1,6 @@
 """What a task gives the engine."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,8 +12,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.runtime.packing import Inputs
 
-Inputs = dict[str, Tensor]
 Scores = dict[str, Any]
 
 
@@ -87,3 +88,10 @@ class Task(Workload, Protocol):
     @abstractmethod
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         """Write plain Hugging Face files."""
+
+
+def as_code(value: Any) -> str:
+    """Inside a code span, users' text is neither Markdown nor HTML."""
+    text = " ".join(str(value).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -3,6 +3,7 @@
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -14,13 +15,13 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
-from ner_trainer.engine.mlflow_run import MlflowRun
 from ner_trainer.errors import InputError, first_line
 
 PROJECT = "ner_trainer"
 INSIDE_A_TRACKED_JOB = ("MLFLOW_RUN_ID", "AZUREML_RUN_ID", "DATABRICKS_RUNTIME_VERSION")
 MOST_FAILURES = 3
 SECONDS_TO_FINISH = 60
+LONGEST_VALUE = 499  # Azure's limit is not documented; below 500 is safe
 
 
 def choose_trackers(report_to: str) -> list[str]:
@@ -108,3 +109,49 @@ def _create(name: str, folder: Path) -> Any:
     tracker = kind(PROJECT, str(folder)) if kind.requires_logging_directory else kind(PROJECT)
     tracker.main_process_only = False  # only rank 0 gets here, and the check needs Accelerate's shared state
     return tracker
+
+
+class MlflowRun:
+    """Joins the run of an Azure ML or Databricks job, and leaves it open.
+
+    Accelerate's own tracker opens an experiment first, takes MLFLOW_RUN_ID out of the environment and ends the run.
+    """
+
+    def __init__(self, experiment: str) -> None:
+        import mlflow
+
+        self.experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", experiment)
+        active = mlflow.active_run()  # it is per thread, so it is looked up here and not in `start`
+        self.run_id = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
+        self.is_own = not self.run_id
+
+    def start(self) -> None:
+        from mlflow import MlflowClient
+
+        self.client = MlflowClient()
+        if self.is_own:
+            self.run_id = self.client.create_run(self._experiment_id()).info.run_id
+
+    def store_init_configuration(self, options: dict[str, Any]) -> None:
+        from mlflow.entities import Param
+
+        # A restarted job has logged them already, and MLflow refuses to change one.
+        logged = self.client.get_run(self.run_id).data.params
+        new = [Param(name, str(value)[:LONGEST_VALUE]) for name, value in options.items() if name not in logged]
+        self.client.log_batch(self.run_id, params=new)
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        from mlflow.entities import Metric
+
+        now = int(1000 * time.time())
+        self.client.log_batch(self.run_id, [Metric(name, value, now, step) for name, value in values.items()])
+
+    def finish(self, status: str = "FINISHED") -> None:
+        if self.is_own:
+            self.client.set_terminated(self.run_id, status)
+
+    def _experiment_id(self) -> str:
+        if given := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return given
+        found = self.client.get_experiment_by_name(self.experiment)
+        return str(found.experiment_id if found else self.client.create_experiment(self.experiment))

@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from ner_trainer.config import TrainConfig, foreign_options
 from ner_trainer.console import log
-from ner_trainer.engine.outcome import Outcome
+from ner_trainer.engine.state import Outcome
 from ner_trainer.engine.task import Scores, Task
 from ner_trainer.errors import first_line
 from ner_trainer.report.analysis import Analysis, analyse

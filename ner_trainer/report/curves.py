@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ner_trainer.engine.outcome import Outcome
+from ner_trainer.engine.state import Outcome
 
 MOST_CHARTS = 8
 MOST_POINTS = 200

@@ -1,4 +1,4 @@
-"""The command line owns its process, so it may tune the allocator. The library never does."""
+"""glibc's allocator, which holds a CPU's tensors. This imports no torch."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ KERNELS_KEPT = 32  # a micro-batch's shapes; the next one has others
 def keep_freed_memory() -> None:
     """glibc gives each large tensor fresh pages and hands them back after, so every step would fault them in again.
 
-    Call this before torch's first product, which is when oneDNN reads its settings.
+    Only the command line calls this, as it owns its process. It does so before oneDNN reads its settings.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -21,3 +21,9 @@ def keep_freed_memory() -> None:
         # oneDNN keeps a kernel for each of 1,024 shapes. Strewn among freed tensors, they make the heap grow by GiB.
         for name in KERNEL_CACHES:
             os.environ.setdefault(name, str(KERNELS_KEPT))
+
+
+def return_freed_pages() -> None:
+    """glibc keeps the holes that freed tensors leave in its heap, and often cannot fit new tensors into them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,20 +1,26 @@
-"""Which examples make a step, which of them a rank takes, and how it lays them out in memory."""
+"""Which examples make a step, which of them a rank takes, and how many it holds in memory at once."""
 
 import bisect
 import heapq
 import math
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+# More tokens at once than these buy no speed.
+MOST_TOKENS = {"cpu": 4096, "cuda": 32768}
 
 Sizes = NDArray[np.int64]
 
 # At about this row length, attention costs as much as the rest of a layer.
 ATTENTION_PARITY = 1024
 ROW_LENGTHS_TRIED = 8
+SAFE_SHARE = 0.9  # of what has fitted; the rest is for fragmentation
+T = TypeVar("T")
 
 
 class GlobalBatches:
@@ -124,3 +130,42 @@ def _pack(longest_first: list[int], sizes: Sizes, capacity: int) -> list[list[in
         rows[row].append(index)
         bisect.insort(rooms, (room - size, row))
     return rows
+
+
+@dataclass
+class TokenBudget:
+    max_tokens: int
+    recoveries: int = 0
+    _fitted: dict[int, int] = field(default_factory=dict)  # the most slots, by row length
+
+    def note_fitted(self, micro_batch: MicroBatch) -> None:
+        self._fitted[micro_batch.length] = max(micro_batch.slots, self._fitted.get(micro_batch.length, 0))
+
+    def is_safe(self, micro_batch: MicroBatch) -> bool:
+        """Whether it is well within one that has fitted, both in slots and in attention's slots x length."""
+        return any(
+            micro_batch.slots * max(1, micro_batch.length / length) <= SAFE_SHARE * slots
+            for length, slots in self._fitted.items()
+        )
+
+    def shrink(self, failed: MicroBatch) -> bool:
+        """Halve the budget, unless what failed was one example already."""
+        self._fitted.clear()
+        if len(failed.examples) == 1:
+            return False
+        self.max_tokens = max(1, min(self.max_tokens, failed.slots) // 2)
+        return True
+
+
+def batches_of(items: Iterable[T], size_of: Callable[[T], int], size: int) -> Iterator[list[T]]:
+    """A batch ends with the item that brings it to `size`."""
+    batch: list[T] = []
+    filled = 0
+    for item in items:
+        batch.append(item)
+        filled += size_of(item)
+        if filled >= size:
+            yield batch
+            batch, filled = [], 0
+    if batch:
+        yield batch

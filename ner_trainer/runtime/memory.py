@@ -1,8 +1,6 @@
 """Memory as it is on this machine: what is free, what was used, and whether an error means that it ran out."""
 
-import ctypes
 import gc
-import platform
 import re
 import sys
 from collections.abc import Callable
@@ -31,12 +29,6 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
-
-
-def return_freed_pages() -> None:
-    """glibc keeps the holes that freed tensors leave in its heap, and often cannot fit new tensors into them."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_memory(device: torch.device, processes_on_node: int) -> int:

@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 
 from ner_trainer.errors import first_line
 
+Inputs = dict[str, Tensor]
+
 # Rounding differs by about 1e-6 of the largest logit; a wrong mask or position, by far more.
 TOLERANCE = 1e-4
 

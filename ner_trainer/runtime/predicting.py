@@ -4,13 +4,24 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
 
 from ner_trainer.console import EVERY_RANK, log
-from ner_trainer.errors import TrainingError
-from ner_trainer.runtime.batching import Layout, MicroBatch, Sizes
-from ner_trainer.runtime.budget import TokenBudget
+from ner_trainer.errors import InputError, TrainingError
+from ner_trainer.runtime.batching import MOST_TOKENS, Layout, MicroBatch, Sizes, TokenBudget
+from ner_trainer.runtime.devices import choose_device
+from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
 from ner_trainer.runtime.memory import is_out_of_memory, release_memory
+from ner_trainer.runtime.packing import Inputs
+from ner_trainer.runtime.precision import DTYPES, autocast, choose_precision, native_precision, precision_for_model
+
+# On a CPU, activations should stay in the cache; and the smaller a batch of sorted rows, the less of it is padding.
+CPU_TOKENS = 1024
+
+Work = Callable[[PreTrainedModel, Inputs], list[NDArray[np.float32]]]
 
 
 @torch.no_grad()
@@ -42,3 +53,30 @@ def predict_examples(
         log.warning(f"Out of memory while predicting; going on with {budget.max_tokens} tokens.", extra=EVERY_RANK)
         pending = deque(Layout().cut([i for i in indices if i not in predictions], sizes, budget.max_tokens))
     return predictions
+
+
+class TorchRuntime:
+    def __init__(self, load: Callable[[], PreTrainedModel], work: Work, device: str | None, precision: str) -> None:
+        self.device, self.work = choose_device(device), work
+        on_gpu = self.device.type == "cuda"
+        self.max_tokens = MOST_TOKENS["cuda"] if on_gpu else CPU_TOKENS
+        chosen = choose_precision(precision, native_precision(self.device), on_gpu=on_gpu)
+        self.model = load().eval()
+        self.precision = precision_for_model(chosen, precision, self.model.config.model_type)
+        # Autocast alone would cast the weights anew for every batch, and the activations between every two layers.
+        # fp16 lacks the range for more than the matrices; buffers, such as rotary frequencies, need their precision.
+        for layer in self.model.modules():
+            if self.precision == "bf16" or isinstance(layer, torch.nn.Linear):
+                for weight in layer.parameters(recurse=False):
+                    weight.data = weight.data.to(DTYPES[self.precision])
+        torch.nn.Module.to(self.model, self.device)
+
+    @torch.inference_mode()
+    def __call__(self, inputs: Inputs) -> list[NDArray[np.float32]]:
+        with autocast(self.device, self.precision), without_cudnn_attention():
+            results = self.work(self.model, {name: tensor.to(self.device) for name, tensor in inputs.items()})
+        if all(np.isfinite(result).all() for result in results):
+            return results
+        if self.precision == "fp16":
+            raise InputError("This model overflows in fp16, as T5 does. Pass --mixed_precision no.")
+        raise InputError("This model's output is not finite, so its weights are broken. Train or fetch it again.")

@@ -1,18 +1,22 @@
 """Load configs, tokenizers and weights from the hub or a folder, with errors that say what to do."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging as transformers_logging
 
 from ner_trainer.console import log
-from ner_trainer.engine.distributed.launch import without_launch_config
 from ner_trainer.errors import InputError, first_line
+
+# How `accelerate launch` hands its config to the processes.
+LAUNCH_CONFIG_PREFIXES = ("ACCELERATE_", "FSDP_", "MEGATRON_LM_", "PARALLELISM_CONFIG_")
 
 LONGEST_DEFAULT = 512
 
@@ -97,3 +101,20 @@ def choose_max_length(asked: int | None, config: PreTrainedConfig, tokenizer: Pr
         )
     stated = tokenizer.model_max_length if tokenizer is not None else LONGEST_DEFAULT
     return asked or int(min(limit or LONGEST_DEFAULT, stated, LONGEST_DEFAULT))
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The transformer blocks: the members of the outermost module lists."""
+    if isinstance(model, nn.ModuleList):
+        return list(model)
+    return [layer for child in model.children() for layer in layers_of(child)]
+
+
+@contextmanager
+def without_launch_config() -> Iterator[None]:
+    """Hide it from libraries that would act on it. Under FSDP's, transformers loads the weights on one rank alone."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(LAUNCH_CONFIG_PREFIXES)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)

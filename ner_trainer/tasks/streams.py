@@ -1,19 +1,22 @@
 """`predict`: texts through a model in batches of bounded size, in their order."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from ner_trainer.cli.predictions import Tagged
+from rich import progress
+
 from ner_trainer.config import TrainConfig, inference_options
-from ner_trainer.console import log
-from ner_trainer.data.pairs.reader import read_text_pairs
+from ner_trainer.console import SECONDS_BETWEEN_LINES, counted, log, stderr
 from ner_trainer.data.records import Pair, ReadOptions
-from ner_trainer.data.unlabelled import Text, Texts, open_texts
-from ner_trainer.runtime.batches import batches_of
-from ner_trainer.tasks.ner.tagger import Tagger
+from ner_trainer.data.unlabelled import Text, Texts, open_texts, read_text_pairs
+from ner_trainer.runtime.batching import batches_of
+from ner_trainer.tasks.ner.tagger import Entity, Tagger
 from ner_trainer.tasks.pairs.predictor import Embedder
-from ner_trainer.tasks.progress import showing_progress
+
+Tagged = Iterable[tuple[Text, list[Entity]]]
 
 CHARACTERS_AT_ONCE = 2**18
 RECORD_OVERHEAD = 32  # in characters, so that a batch of empty texts ends too
@@ -57,3 +60,23 @@ def _text_size(item: Text) -> int:
 
 def _pair_size(pair: Pair) -> int:
     return len(pair.sentence1) + len(pair.sentence2) + RECORD_OVERHEAD
+
+
+@contextmanager
+def showing_progress(total_lines: int | None) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that is told how many more texts are done, and the line that they reach."""
+    # Results that scroll on the same terminal would tear the bar, and show the progress themselves.
+    visible = stderr.is_terminal and not sys.stdout.isatty()
+    bar = progress.Progress(console=stderr, transient=True, redirect_stdout=False)
+    task, done, last_line = bar.add_task("starting", total=total_lines), 0, time.monotonic()
+
+    def advance(texts: int, line: int) -> None:
+        nonlocal done, last_line
+        done += texts
+        bar.update(task, completed=line, description=counted(done, "text"))
+        if not stderr.is_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            log.info(f"Done with {counted(done, 'text')}" + (f" ({line / total_lines:.0%})" if total_lines else ""))
+            last_line = time.monotonic()
+
+    with bar if visible else nullcontext():
+        yield advance

@@ -11,10 +11,10 @@ import pytest
 from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.data.corpus import content_hash
 from ner_trainer.data.findings import Findings
-from ner_trainer.data.pairs.reader import read_text_pairs
 from ner_trainer.data.reading import read_items
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import load_splits
+from ner_trainer.data.unlabelled import read_text_pairs
 from ner_trainer.tasks.pairs.scale import score_range
 
 A, B, C, D = "A boat leaves.", "A ship departs now.", "Rain fell today.", "Cats nap all day."

@@ -4,7 +4,7 @@ import pytest
 
 from ner_trainer import InputError
 from ner_trainer.data.records import ReadOptions
-from ner_trainer.scoring import score_files
+from ner_trainer.evaluation import score_files
 
 
 def test_files_that_cut_one_text_differently_are_scored_by_their_letters(tmp_path):

@@ -61,9 +61,9 @@ def test_too_few_sentences_all_go_to_training(caplog):
 @pytest.mark.parametrize("row", ["d{0},w{0} left,B-X O\n", "a boat {0},a ship {0}\n"], ids=["ner", "pairs"])
 def test_memory_grows_by_a_few_tens_of_bytes_a_row(tmp_path, monkeypatch, row):
     # Small buffers, or they would hide the growth at sizes that are quick to test.
-    for name in ("textfile.CHUNK", "source.DOCUMENTS_REMEMBERED", "survey._AT_ONCE"):
+    for name in ("io.text.CHUNK", "source.DOCUMENTS_REMEMBERED", "check._AT_ONCE"):
         monkeypatch.setattr(f"ner_trainer.data.{name}", 1000)
-    for module in ("tables.HEAD_ROWS", "corpus.ROWS_AT_ONCE"):
+    for module in ("io.table.HEAD_ROWS", "corpus.ROWS_AT_ONCE"):
         monkeypatch.setattr(f"ner_trainer.data.{module}", 50)
     task, header = ("ner", "doc_id,text,labels\n") if "B-X" in row else ("pairs", "anchor,positive\n")
 

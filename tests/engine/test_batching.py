@@ -2,8 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ner_trainer.runtime.batching import GlobalBatches, Layout, MicroBatch, split_into_shares
-from ner_trainer.runtime.budget import TokenBudget
+from ner_trainer.runtime.batching import GlobalBatches, Layout, MicroBatch, TokenBudget, split_into_shares
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 sizes_lists = st.lists(st.integers(1, 200), max_size=60).map(lambda sizes: np.array(sizes, dtype=np.int64))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ner_trainer.errors import TrainingError
-from ner_trainer.runtime.budget import TokenBudget
+from ner_trainer.runtime.batching import TokenBudget
 from ner_trainer.runtime.compat import checkpoints_activations
 from ner_trainer.runtime.memory import is_out_of_memory
 from ner_trainer.tasks.ner.task import NerTask

@@ -6,7 +6,7 @@ from transformers import AutoModelForTokenClassification
 
 from ner_trainer.runtime.kernels import cpu as attention
 from ner_trainer.runtime.kernels import tune_model
-from ner_trainer.runtime.kernels.dropout import cpu_dropout
+from ner_trainer.runtime.kernels.cpu import cpu_dropout
 from ner_trainer.runtime.packing import lay_out, run_model
 from tests.support.models import FAMILIES
 

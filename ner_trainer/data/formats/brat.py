@@ -6,8 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from ner_trainer.data.findings import BadRow, printable, quoted
-from ner_trainer.data.labels.offsets import Mark
-from ner_trainer.data.labels.spans import read_spans
+from ner_trainer.data.labels.spans import Mark, read_spans
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError

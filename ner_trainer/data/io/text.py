@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -148,3 +149,26 @@ class TextFile:
 def read_lines(path: Path) -> Iterator[str]:
     """The lines of a text file, without their ends."""
     return TextFile(path, lambda guess: log.warning(f"{path} is not UTF-8, and was {guess}.")).lines()
+
+
+class StandardInput(TextFile):
+    """Only its start can be read twice, which is too little to guess an encoding by: it must be UTF-8."""
+
+    def __init__(self, *, keep_cr: bool) -> None:
+        self.path = Path("standard input")
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline="" if keep_cr else None)
+
+    @cached_property
+    def start(self) -> str:
+        return self._read()
+
+    def chunks(self, *, keep_cr: bool = False) -> Iterator[str]:
+        yield self.start
+        yield from iter(self._read, "")
+
+    def _read(self) -> str:
+        try:
+            return sys.stdin.read(CHUNK)
+        except UnicodeDecodeError:
+            raise InputError("Standard input is not UTF-8. Pass the file by its name, in any encoding.") from None

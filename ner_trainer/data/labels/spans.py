@@ -1,12 +1,13 @@
 """Raw text with character spans to sentences, by the same splitting into words as `predict` uses."""
 
+import re
 import reprlib
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from ner_trainer.data.findings import BadRow, quoted
-from ner_trainer.data.labels.offsets import UTF16, Mark, interpretations
 from ner_trainer.data.labels.scheme import name_of
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
@@ -20,6 +21,18 @@ WORDS_KEPT_WHOLE_ON_ONE_LINE = 512
 _STARTS = ("start", "start_offset", "startOffset", "start_char", "begin", "offset")
 _ENDS = ("end", "end_offset", "endOffset", "end_char")
 _TYPES = ("label", "labels", "type", "category", "entity_group", "entity", "tag")
+UTF16 = "in UTF-16 units"
+_ASTRAL = re.compile(r"[\U00010000-\U0010ffff]")
+
+
+class Mark(NamedTuple):
+    """An annotation of raw text."""
+
+    start: int
+    end: int
+    type: str
+    quote: str | None = None  # what the tool says that it covers
+    line: int | None = None  # where each has a line of its own
 
 
 def read_spans(text: Any, spans: Any, source: Source, line: int, *, utf16: bool = False) -> list[Sentence]:
@@ -172,3 +185,28 @@ def _cut_at_edges(text: str, words: list[Offsets], marks: list[Mark], source: So
             source.repair(line, "words split at the edge of a span", text[start:end])
         pieces += pairwise([start, *inside, end])
     return pieces
+
+
+def interpretations(text: str, marks: list[Mark]) -> Iterator[tuple[str, list[Mark]]]:
+    """The marks in code points of `text`, under each way of counting that could apply. The plainest comes first."""
+    units: dict[str, dict[int, int]] = {"": {}}  # the characters that count for other than one, and their excess
+    line_ends: dict[str, dict[int, int]] = {"": {}}
+    if astral := {match.start(): 1 for match in _ASTRAL.finditer(text)}:
+        units[UTF16] = astral
+    if "\r\n" in text:
+        line_ends["without CRs"] = {match.start(): -1 for match in re.finditer("\r\n", text)}
+    elif "\n" in text:
+        line_ends["with CRs that the text has lost"] = {match.start(): 1 for match in re.finditer("\n", text)}
+    for line_name, line_excess in line_ends.items():
+        for unit_name, unit_excess in units.items():
+            convert = _to_code_points(unit_excess | line_excess)
+            converted = [Mark(convert(mark.start), convert(mark.end), *mark[2:]) for mark in marks]
+            yield f"{unit_name} {line_name}".strip(), converted
+
+
+def _to_code_points(excess: dict[int, int]) -> Callable[[int], int]:
+    counted_at, totals = [], [0]
+    for position in sorted(excess):
+        counted_at.append(position + totals[-1])
+        totals.append(totals[-1] + excess[position])
+    return lambda offset: offset - totals[bisect_left(counted_at, offset)]

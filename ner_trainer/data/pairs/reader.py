@@ -7,22 +7,19 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from ner_trainer.config import PathLike
 from ner_trainer.console import counted
-from ner_trainer.data.discovery import find_files, one_corpus
-from ner_trainer.data.findings import BadRow, Findings, quoted
+from ner_trainer.data.findings import BadRow, quoted
 from ner_trainer.data.formats import arrow, objects, reader_for, workbook
 from ner_trainer.data.io.json import Record
 from ner_trainer.data.io.table import SEPARATORS, Row, Table, open_tables
 from ner_trainer.data.pairs.layout import (
-    NO_SCORES,
     PairLayout,
     find_pair_layout,
     header_row,
     no_pair_layout,
     not_scores,
 )
-from ner_trainer.data.records import Pair, ReadOptions
+from ner_trainer.data.records import Pair
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import as_score, text_of
 from ner_trainer.data.tabular.columns import key, usual_width
@@ -31,17 +28,6 @@ from ner_trainer.data.tabular.rows import below_header
 _TABLES = ("arrow", "workbook", "objects", "separated")
 _UNLIKE = re.compile(r"no.*|un.*|dis.*|neg.*|irrelevant|different|false")  # the name of class 0, of two
 _STS = PairLayout([], 0, 7, (5, 6), 4)  # the original benchmark, where some rows go on to name their sources
-
-
-def read_text_pairs(path: PathLike, options: ReadOptions) -> Iterator[Pair]:
-    """Any scores are ignored. A fault raises before the next pair is given, so that results stay in step with rows."""
-    options, findings = replace(options, task="pairs", label_column_name=NO_SCORES), Findings()
-    for file in one_corpus(path, find_files(path, options, findings)):
-        for pair in read_pairs(Source(str(file), options, findings)):
-            if findings.stop_reading(options.on_bad_rows):
-                break
-            yield pair
-    findings.settle(options.on_bad_rows)
 
 
 def read_pairs(source: Source) -> Iterator[Pair]:

@@ -1,8 +1,7 @@
 """Turn any launcher's environment into one rank of one world, and refuse the launches that would train alone."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -15,8 +14,6 @@ Environment = Mapping[str, str]
 EXPECTED_WORLD_SIZE = "NER_TRAINER_EXPECTED_WORLD_SIZE"
 REQUIRE_GPU = "NER_TRAINER_REQUIRE_GPU"
 
-# How `accelerate launch` hands its config to the processes.
-LAUNCH_CONFIG_PREFIXES = ("ACCELERATE_", "FSDP_", "MEGATRON_LM_", "PARALLELISM_CONFIG_")
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 6105  # Azure's
@@ -73,16 +70,6 @@ def check_world_size(world_size: int, env: Environment = os.environ) -> None:
             f"This job expects {expected} processes ({EXPECTED_WORLD_SIZE}), but the launch gives {world_size}. "
             "Make instance_count, process_count_per_instance and the launch config's num_processes agree."
         )
-
-
-@contextmanager
-def without_launch_config() -> Iterator[None]:
-    """Hide it from libraries that would act on it. Under FSDP's, transformers loads the weights on one rank alone."""
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(LAUNCH_CONFIG_PREFIXES)}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
 
 
 def _number(env: Environment, name: str, default: int) -> int:

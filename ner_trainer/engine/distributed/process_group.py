@@ -1,4 +1,4 @@
-"""Form or adopt the process group."""
+"""Bind this process to its device, and form or adopt the process group."""
 
 import json
 import os
@@ -13,10 +13,10 @@ import torch.distributed as dist
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log, speaking_as
 from ner_trainer.engine.distributed.cluster import Cluster
-from ner_trainer.engine.distributed.launch import Launch, check_world_size, current_launch
+from ner_trainer.engine.distributed.launch import REQUIRE_GPU, Launch, check_world_size, current_launch
 from ner_trainer.engine.distributed.peers import among_peers, close_group_at_exit
 from ner_trainer.errors import InputError, TrainingError, first_line
-from ner_trainer.runtime.devices import describe_device, nccl_obstacle, own_device
+from ner_trainer.runtime.devices import describe_device, nccl_obstacle, require_kernels
 
 
 @contextmanager
@@ -116,3 +116,33 @@ def _introduce(cluster: Cluster) -> None:
             f"{counted(idle, 'GPU')} on this node will stay idle. To use all, start with "
             f"`accelerate launch --multi_gpu --num_processes {torch.cuda.device_count()} -m ner_trainer ...`."
         )
+
+
+def wants_cpu(use_cpu: bool) -> bool:
+    return use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+
+
+def own_device(use_cpu: bool) -> torch.device:
+    """Bind this process to its device. Call it before any other CUDA call, or every rank leaves a context on GPU 0."""
+    local_rank = _local_rank()
+    if wants_cpu(use_cpu) or not torch.cuda.is_available():
+        if os.environ.get(REQUIRE_GPU, "0").lower() not in ("", "0", "false"):
+            raise InputError(
+                f"This job needs a GPU ({REQUIRE_GPU}), but torch {torch.__version__} is using none. Check that the "
+                "VM size has GPUs, that torch is a CUDA build that the driver supports, and that --use_cpu is off."
+            )
+        return torch.device("cpu")
+    # The remainder serves schedulers that show each process only its own GPU.
+    index = torch.cuda.current_device() if local_rank is None else local_rank % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    device = torch.device("cuda", index)
+    require_kernels(device)
+    return device
+
+
+def _local_rank() -> int | None:
+    if dist.is_initialized():
+        stated = os.environ.get("LOCAL_RANK", "")
+        return int(stated) if stated.isdigit() else None
+    launch = current_launch()
+    return launch.local_rank if launch.world_size > 1 else None

@@ -3,8 +3,6 @@
 import os
 from typing import cast
 
-from torch import nn
-
 from ner_trainer.config import Sharding
 from ner_trainer.errors import InputError, require_extra
 
@@ -42,13 +40,6 @@ def require_engine(sharding: Sharding) -> None:
 
 def launcher_asks(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "none")
-
-
-def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The transformer blocks: the members of the outermost module lists."""
-    if isinstance(model, nn.ModuleList):
-        return list(model)
-    return [layer for child in model.children() for layer in layers_of(child)]
 
 
 def _launcher_sharding() -> Sharding | None:

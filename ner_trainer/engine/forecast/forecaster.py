@@ -6,16 +6,15 @@ from functools import cached_property
 
 from ner_trainer.config import MOST_EPOCHS, Precision, Sharding, TrainConfig, global_batch_size, stated_max_tokens
 from ner_trainer.console import gib
-from ner_trainer.engine.distributed.sharding import DEEPSPEED_BUCKET, layers_of
+from ner_trainer.engine.distributed.sharding import DEEPSPEED_BUCKET
 from ner_trainer.engine.forecast.dry_run import DryRun
 from ner_trainer.engine.model import build_skeleton
 from ner_trainer.engine.replica.optimizer import MOMENTS
 from ner_trainer.engine.task import Workload
-from ner_trainer.runtime.batching import GlobalBatches, Layout, MicroBatch, split_into_shares
+from ner_trainer.runtime.batching import MOST_TOKENS, GlobalBatches, Layout, MicroBatch, split_into_shares
 from ner_trainer.runtime.precision import precision_for_model
+from ner_trainer.runtime.pretrained import layers_of
 
-# More tokens at once than these buy no speed.
-MOST_TOKENS = {"cpu": 4096, "cuda": 32768}
 STEPS_SAMPLED = 200
 # Estimates, not measurements: a CUDA context, NCCL's buffers, and what an allocator cannot reuse.
 CUDA_CONTEXT_BYTES = 600 * 2**20

@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from ner_trainer.config import Precision
-from ner_trainer.engine.task import Inputs
 from ner_trainer.runtime.compat import checkpoint_activations, checkpoints_activations
+from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.precision import DTYPES, autocast
 
 CPU = torch.device("cpu")

@@ -1,4 +1,4 @@
-"""This rank's model, gradients and optimizer, under plain data parallelism. sharding/ has the variants."""
+"""This rank's model, gradients and optimizer, under plain data parallelism. The shardings subclass it."""
 
 import math
 import warnings
@@ -15,8 +15,8 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.engine.distributed.cluster import Cluster
 from ner_trainer.engine.model import trainable_parameters
 from ner_trainer.engine.replica.optimizer import MOMENTS, OPTIMIZERS, optimizer_arguments
-from ner_trainer.engine.task import Inputs
 from ner_trainer.runtime.kernels import add_embedding_gradients_in_place
+from ner_trainer.runtime.packing import Inputs
 
 Work = Callable[[PreTrainedModel, Inputs], Any]
 WEIGHT = "weight"  # a parameter's value, beside the optimizer's moments for it

@@ -16,8 +16,8 @@ from transformers import PreTrainedModel
 from ner_trainer.engine.distributed.sharding import DEEPSPEED_BUCKET
 from ner_trainer.engine.replica.ddp import WEIGHT, Replica, Work
 from ner_trainer.engine.replica.optimizer import OPTIMIZERS, optimizer_arguments
-from ner_trainer.engine.task import Inputs
 from ner_trainer.errors import InputError
+from ner_trainer.runtime.packing import Inputs
 
 # DeepSpeed calls collectives by names that torch 2.13 has deprecated, and the log would say so many times a step.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)

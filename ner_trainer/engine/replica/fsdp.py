@@ -10,11 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ner_trainer.engine.distributed.sharding import layers_of
 from ner_trainer.engine.replica.ddp import Replica, Work
-from ner_trainer.engine.task import Inputs
+from ner_trainer.runtime.allocator import return_freed_pages
 from ner_trainer.runtime.compat import reduce_scatter_sums
-from ner_trainer.runtime.memory import return_freed_pages
+from ner_trainer.runtime.packing import Inputs
+from ner_trainer.runtime.pretrained import layers_of
 
 
 class FsdpReplica(Replica):

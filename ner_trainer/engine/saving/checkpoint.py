@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ner_trainer.engine.distributed.cluster import NamedTensors
 from ner_trainer.errors import InputError
-from ner_trainer.hashing import file_sha256
-from ner_trainer.storage import json_bytes, read_json, write_bytes
+from ner_trainer.storage import file_sha256, json_bytes, read_json, write_bytes
 
 FORMAT_VERSION = 1
 MARKER = "complete.json"

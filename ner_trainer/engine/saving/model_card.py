@@ -1,6 +1,5 @@
 """The README.md that is saved with a model: what it is, its data, its settings, its scores and how to load it."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,8 @@ import yaml
 
 from ner_trainer import __version__
 from ner_trainer.config import TrainConfig, foreign_options, options_in
-from ner_trainer.engine.state import shown
-from ner_trainer.engine.task import Scores, Task
+from ner_trainer.console import shown
+from ner_trainer.engine.task import Scores, Task, as_code
 
 
 def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[str, Scores]) -> str:
@@ -39,13 +38,6 @@ def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[st
     settings = ([name, as_code(value)] for name, value in options.items() if value is not None and name not in foreign)
     parts.append("## Settings\n\n" + _table(["Option", "Value"], settings))
     return "\n\n".join(parts) + "\n"
-
-
-def as_code(value: Any) -> str:
-    """Inside a code span, users' text is neither Markdown nor HTML."""
-    text = " ".join(str(value).split())
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
 def _source(config: TrainConfig, split: str) -> str:

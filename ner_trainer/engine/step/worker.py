@@ -10,12 +10,12 @@ from torch import Tensor
 from ner_trainer.console import EVERY_RANK, log
 from ner_trainer.engine.model import enable_gradient_checkpointing
 from ner_trainer.engine.replica.ddp import Replica
-from ner_trainer.engine.task import Examples, Inputs, Task
+from ner_trainer.engine.task import Examples, Task
 from ner_trainer.errors import TrainingError
-from ner_trainer.runtime.batching import Layout, MicroBatch, Sizes, split_into_shares
-from ner_trainer.runtime.budget import TokenBudget
+from ner_trainer.runtime.batching import Layout, MicroBatch, Sizes, TokenBudget, split_into_shares
 from ner_trainer.runtime.compat import checkpoints_activations
 from ner_trainer.runtime.memory import is_out_of_memory, release_memory
+from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.predicting import predict_examples
 
 GUARDED_STEPS = 2  # after a start, an evaluation or a recovery, the allocator's layout has not settled

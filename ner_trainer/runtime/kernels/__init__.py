@@ -3,8 +3,7 @@
 from torch import nn
 from transformers import PreTrainedModel
 
-from ner_trainer.runtime.kernels.cpu import use_cpu_attention
-from ner_trainer.runtime.kernels.dropout import CpuDropout
+from ner_trainer.runtime.kernels.cpu import CpuDropout, use_cpu_attention
 
 
 def tune_model(model: PreTrainedModel, device_type: str) -> None:

@@ -1,4 +1,4 @@
-"""With dropout, torch's attention on a CPU falls back on float32 and on its slow dropout. This one does neither."""
+"""Faster dropout and attention for training on a CPU."""
 
 from typing import Any
 
@@ -6,10 +6,24 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ner_trainer.runtime.kernels.dropout import cpu_dropout
 from ner_trainer.runtime.pretrained import quiet_transformers
 
+LEVELS = 2**16
 NAME = "ner_trainer_cpu"
+
+
+def cpu_dropout(values: Tensor, rate: float) -> Tensor:
+    """torch draws each element's fate by itself, on one thread. Here one 64-bit draw decides four."""
+    if not (dropped := min(round(rate * LEVELS), LEVELS - 1)):
+        return values
+    draws = torch.empty((values.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    kept = draws.view(torch.int16)[: values.numel()].view(values.shape) >= dropped - LEVELS // 2
+    return (values * kept.view(torch.uint8)).mul_(LEVELS / (LEVELS - dropped))  # bytes cast ten times as fast as bools
+
+
+class CpuDropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return cpu_dropout(input, self.p) if self.training else input
 
 
 def use_cpu_attention(model: PreTrainedModel) -> None:
@@ -24,6 +38,7 @@ def use_cpu_attention(model: PreTrainedModel) -> None:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **settings: Any
 ) -> Any:
+    """With dropout, torch's attention falls back on float32 and on its slow dropout. This one does neither."""
     rate, causal = settings.get("dropout"), settings.get("is_causal") or getattr(module, "is_causal", True)
     unusual = any(settings.get(name) is not None for name in ("softcap", "position_bias"))
     if not rate or unusual or key.shape[1] != query.shape[1] or (causal and attention_mask is None):

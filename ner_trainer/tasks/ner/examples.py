@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from ner_trainer.console import log
 from ner_trainer.data.corpus import column, content_hash, count_entities
-from ner_trainer.engine.task import Inputs, Scores
+from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.runtime.packing import Inputs
 from ner_trainer.tasks.cache import NUMBERS, encode_cached, lengths_of
 from ner_trainer.tasks.ner.context import find_neighbours
 from ner_trainer.tasks.ner.metric import score_tags

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ner_trainer.engine.task import Inputs
 from ner_trainer.errors import InputError, NerTrainerError, first_line, require_extra
 from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.packing import run_model
-from ner_trainer.runtime.torch_runtime import TorchRuntime
+from ner_trainer.runtime.packing import Inputs, run_model
+from ner_trainer.runtime.predicting import TorchRuntime
 from ner_trainer.tasks.ner.onnx_runtime import EXPORTED_AS, GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
 from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.windows import Windower, collate_windows

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ner_trainer.engine.task import Inputs
 from ner_trainer.errors import InputError, first_line, require_extra
-from ner_trainer.runtime.torch_runtime import CPU_TOKENS
+from ner_trainer.runtime.packing import Inputs
+from ner_trainer.runtime.predicting import CPU_TOKENS
 from ner_trainer.tasks.ner.tagging.head import WordScores
 
 EXPORTED_AS = "onnx"  # the key in an exported model's settings; its value is "fp32" or "int8"

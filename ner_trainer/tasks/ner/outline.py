@@ -7,8 +7,9 @@ from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.data.corpus import column
-from ner_trainer.engine.task import Inputs, Workload
+from ner_trainer.engine.task import Workload
 from ner_trainer.runtime.batching import MicroBatch, Sizes
+from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import choose_max_length, set_dropout
 from ner_trainer.tasks.estimates import EXAMPLES, SUBWORDS_PER_WORD, has_tokenizer
 from ner_trainer.tasks.ner.tagging.head import load_ner_config, summed_loss

@@ -10,14 +10,12 @@ from datasets import Dataset
 from transformers import AutoModelForTokenClassification, PreTrainedConfig
 
 from ner_trainer.data.text.rule import SplittingRule
-from ner_trainer.engine.task import Inputs, Scores
+from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.batches import batches_of
-from ner_trainer.runtime.batching import MicroBatch, Sizes
-from ner_trainer.runtime.budget import TokenBudget
-from ner_trainer.runtime.predicting import predict_examples
+from ner_trainer.runtime.batching import MicroBatch, Sizes, TokenBudget, batches_of
+from ner_trainer.runtime.packing import Inputs
+from ner_trainer.runtime.predicting import TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import choose_max_length, load_tokenizer, load_weights
-from ner_trainer.runtime.torch_runtime import TorchRuntime
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.onnx_runtime import EXPORTED_AS, OnnxRuntime
 from ner_trainer.tasks.ner.tagging.head import WordScores, load_ner_config, word_scores

@@ -14,8 +14,7 @@ from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities
 from ner_trainer.data.text.rule import SplittingRule
 from ner_trainer.data.text.tags import labels_for
-from ner_trainer.engine.saving.model_card import as_code
-from ner_trainer.engine.task import Card, Task
+from ner_trainer.engine.task import Card, Task, as_code
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.pretrained import choose_max_length, load_tokenizer, load_weights, set_dropout
 from ner_trainer.tasks.ner.examples import NerExamples

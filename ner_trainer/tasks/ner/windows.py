@@ -11,9 +11,8 @@ import torch
 from numpy.typing import ArrayLike
 from transformers import PreTrainedTokenizerBase
 
-from ner_trainer.engine.task import Inputs
 from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.packing import lay_out
+from ner_trainer.runtime.packing import Inputs, lay_out
 from ner_trainer.tasks.ner.context import Subwords, last, surround
 
 OVERLAP = 0.25  # so a word has an eighth of a window of context on either side, wherever the sentence has it

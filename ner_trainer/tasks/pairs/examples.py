@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import column, content_hash
-from ner_trainer.engine.task import Inputs, Scores
+from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.runtime.packing import Inputs
 from ner_trainer.tasks.cache import NUMBERS, encode_cached, lengths_of
 from ner_trainer.tasks.pairs.metrics import correlations, retrieval
 from ner_trainer.tasks.pairs.model import Embeddings, collate_texts

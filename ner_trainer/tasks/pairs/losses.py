@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ner_trainer.engine.task import Inputs
+from ner_trainer.runtime.packing import Inputs
 from ner_trainer.tasks.pairs.model import embed_pairs
 
 ANCHORS_AT_ONCE = 256  # so that the matrix of cosines grows with the batch, and not with its square

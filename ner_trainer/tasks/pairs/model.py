@@ -12,10 +12,9 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForTextEncoding, PreTrainedConfig, PreTrainedModel
 
 from ner_trainer.config import Pooling
-from ner_trainer.engine.task import Inputs
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import Layout, MicroBatch
-from ner_trainer.runtime.packing import lay_out, run_model
+from ner_trainer.runtime.packing import Inputs, lay_out, run_model
 from ner_trainer.runtime.pretrained import load_weights
 
 Embeddings = NDArray[np.float32]

@@ -9,12 +9,11 @@ from datasets import Dataset
 from transformers import PreTrainedModel
 
 from ner_trainer.data.corpus import ROWS_AT_ONCE
-from ner_trainer.engine.task import Inputs, Scores
-from ner_trainer.runtime.batching import Layout, MicroBatch
-from ner_trainer.runtime.budget import TokenBudget
-from ner_trainer.runtime.predicting import predict_examples
+from ner_trainer.engine.task import Scores
+from ner_trainer.runtime.batching import Layout, MicroBatch, TokenBudget
+from ner_trainer.runtime.packing import Inputs
+from ner_trainer.runtime.predicting import TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
-from ner_trainer.runtime.torch_runtime import TorchRuntime
 from ner_trainer.tasks.ner.tagging.labels import labels_of
 from ner_trainer.tasks.pairs.examples import SIDES, PairExamples
 from ner_trainer.tasks.pairs.model import Embeddings, build_encoder, collate_texts, embed_texts

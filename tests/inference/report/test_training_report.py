@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ner_trainer import TrainConfig, train
-from ner_trainer.engine.outcome import Evaluation, Outcome
+from ner_trainer.engine.state import Evaluation, Outcome
 from ner_trainer.report import scores_report, training_report
 from ner_trainer.report.curves import ACROSS, UP, learning_curves
 from tests.support.sample import SAMPLE

@@ -6,9 +6,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from ner_trainer.engine.task import Inputs
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.packing import run_model
+from ner_trainer.runtime.packing import Inputs, run_model
 from ner_trainer.runtime.pretrained import load_config
 from ner_trainer.tasks.settings import saved_settings
 
