@@ -72,5 +72,5 @@ def is_defined(score: Any) -> bool:
     return isinstance(score, int | float) and math.isfinite(score)
 
 
-def shown(score: Any) -> str:
+def format_score(score: Any) -> str:
     return f"{score:.4f}" if is_defined(score) else "undefined"

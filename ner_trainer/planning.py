@@ -11,7 +11,7 @@ from ner_trainer.config import Sharding, TrainConfig
 from ner_trainer.console import gib, log
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.distributed.sharding import choose_sharding
-from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, Target, suited_to_model
+from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, Hardware, suited_to_model
 from ner_trainer.engine.task import Workload
 from ner_trainer.errors import InputError, require_extra
 from ner_trainer.runtime.batching import Sizes
@@ -34,7 +34,7 @@ OUTLINES: dict[str, tuple[Callable[[TrainConfig, Sizes | None], Workload], Calla
 @dataclass(frozen=True)
 class Plan:
     forecast: Forecast
-    target: Target
+    hardware: Hardware
     change: dict[str, Any]  # options that make it fit; empty if it fits already, or if nothing does
     advice: str
 
@@ -42,12 +42,12 @@ class Plan:
         return {
             "fits": self.forecast.fits,
             "peak_bytes": self.forecast.breakdown.total,
-            "available_bytes": self.target.memory,
+            "available_bytes": self.hardware.memory,
             "max_tokens": self.forecast.max_tokens,
             "breakdown": asdict(self.forecast.breakdown),
-            "world_size": self.target.world_size,
-            "mixed_precision": self.target.precision,
-            "sharding": self.target.sharding,
+            "world_size": self.hardware.world_size,
+            "mixed_precision": self.hardware.precision,
+            "sharding": self.hardware.sharding,
             "change": self.change,
             "advice": self.advice,
         }
@@ -58,19 +58,21 @@ def plan(config: TrainConfig, gib_per_gpu: float, capability: float, world_size:
         require_extra("peft", "lora", "--lora_rank")
     precision = choose_precision(config.mixed_precision, gpu_precision(capability), on_gpu=True)
     sharding = choose_sharding(config.sharding, world_size)
-    target = Target("cuda", int(USABLE_SHARE * gib_per_gpu * 2**30), precision, world_size, sharding)
+    hardware = Hardware("cuda", int(USABLE_SHARE * gib_per_gpu * 2**30), precision, world_size, sharding)
     outline = _outliner(config)
     workload = outline(config)
-    target = suited_to_model(target, workload, config)
-    forecast = Forecaster(workload, config, target).best()
+    hardware = suited_to_model(hardware, workload, config)
+    forecast = Forecaster(workload, config, hardware).best()
     if forecast.fits:
-        return Plan(forecast, target, {}, "It fits.")
-    for change in _changes(config, target, workload.max_length):
-        if changed := _forecast_if_it_fits(replace(config, **change), outline, target):
+        return Plan(forecast, hardware, {}, "It fits.")
+    for change in _changes(config, hardware, workload.max_length):
+        if changed := _forecast_if_it_fits(replace(config, **change), outline, hardware):
             flags = " ".join(f"--{name} {str(value).lower()}" for name, value in change.items())
             advice = f"It does not fit. With {flags} it does, at {gib(changed.breakdown.total)}."
-            return Plan(forecast, target, change, advice)
-    return Plan(forecast, target, {}, "It does not fit with any setting. Use more or larger GPUs, or a smaller model.")
+            return Plan(forecast, hardware, change, advice)
+    return Plan(
+        forecast, hardware, {}, "It does not fit with any setting. Use more or larger GPUs, or a smaller model."
+    )
 
 
 def _outliner(config: TrainConfig) -> Outliner:
@@ -83,18 +85,18 @@ def _outliner(config: TrainConfig) -> Outliner:
     return lambda changed: outline(changed, None)
 
 
-def _changes(config: TrainConfig, target: Target, max_length: int) -> Iterator[dict[str, Any]]:
+def _changes(config: TrainConfig, hardware: Hardware, max_length: int) -> Iterator[dict[str, Any]]:
     """The cheapest first: those that only cost time come before those that change what is learnt."""
     learning = [{}, {"max_length": SHORT_WINDOW}] if max_length > SHORT_WINDOW else [{}]
     if not config.lora_rank:
         learning += [{**change, "lora_rank": LORA_RANK} for change in learning]
-    shardings: list[Sharding] = [target.sharding]
-    if target.world_size > 1:
-        shardings += [mode for mode in ("optimizer", "fsdp") if mode != target.sharding]
+    shardings: list[Sharding] = [hardware.sharding]
+    if hardware.world_size > 1:
+        shardings += [mode for mode in ("optimizer", "fsdp") if mode != hardware.sharding]
     free = {name: value for name, value in FREE_CHANGES.items() if getattr(config, name) != value}
     for learnt, recompute, sharding in product(learning, (False, True), shardings):
         change: dict[str, Any] = {**free, **learnt}
-        if sharding != target.sharding:
+        if sharding != hardware.sharding:
             change["sharding"] = sharding
         if recompute and not config.gradient_checkpointing:
             change["gradient_checkpointing"] = True
@@ -102,13 +104,13 @@ def _changes(config: TrainConfig, target: Target, max_length: int) -> Iterator[d
             yield change
 
 
-def _forecast_if_it_fits(config: TrainConfig, outline: Outliner, target: Target) -> Forecast | None:
-    target = replace(target, sharding=choose_sharding(config.sharding, target.world_size))
+def _forecast_if_it_fits(config: TrainConfig, outline: Outliner, hardware: Hardware) -> Forecast | None:
+    hardware = replace(hardware, sharding=choose_sharding(config.sharding, hardware.world_size))
     try:
-        forecaster = Forecaster(outline(config), config, target)
+        forecaster = Forecaster(outline(config), config, hardware)
     except (InputError, ImportError):  # this model has no gradient checkpointing, or peft is not installed
         return None
-    if forecaster.with_runtime().total > target.memory:  # spares the dry run
+    if forecaster.with_runtime().total > hardware.memory:  # spares the dry run
         return None
     forecast = forecaster.best()
     return forecast if forecast.fits else None

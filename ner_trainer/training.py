@@ -13,8 +13,8 @@ from ner_trainer.console import showing_messages
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.distributed.process_group import join_cluster
 from ner_trainer.engine.run import run
-from ner_trainer.engine.saving.output_dir import OutputFolder
-from ner_trainer.engine.setup import survey_hardware
+from ner_trainer.engine.saving.output_dir import OutputDir
+from ner_trainer.engine.setup import inspect_hardware
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError
 from ner_trainer.report import training_report
@@ -48,7 +48,7 @@ def train(
     if task and given:
         raise InputError(f"A task brings its own data, so {next(iter(given))}_dataset would be ignored. Drop it.")
     with showing_messages(), join_cluster(config) as cluster:
-        target = survey_hardware(config, cluster)
+        hardware = inspect_hardware(config, cluster)
         task = task or cluster.local_main_first(lambda: TASKS[config.task](config, load_splits(config, given)))
-        metrics = run(task, config, cluster, target, partial(training_report, task))
-    return TrainResult(OutputFolder(config).model, metrics, cluster.is_main)
+        metrics = run(task, config, cluster, hardware, partial(training_report, task))
+    return TrainResult(OutputDir(config).model, metrics, cluster.is_main)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import ner_trainer
 from ner_trainer.cli import main
 from ner_trainer.diagnosis import CHECKS, NOT_RUN, hardware, versions
-from ner_trainer.engine import setup as assembly
+from ner_trainer.engine import setup
 from ner_trainer.engine.forecast.dry_run import DryRun
 from ner_trainer.engine.replica.ddp import Replica
 from ner_trainer.engine.saving.checkpoint import Checkpoint
@@ -135,8 +135,8 @@ def test_ranks_that_train_alone_fail_weights(tmp_path):
 
 
 def four_unrelated_faults():
-    own_accelerator, activation_bytes, tensors = assembly.own_accelerator, DryRun.activation_bytes, Checkpoint.tensors
-    assembly.own_accelerator = lambda cluster, precision: own_accelerator(cluster, "no")
+    own_accelerator, activation_bytes, tensors = setup.own_accelerator, DryRun.activation_bytes, Checkpoint.tensors
+    setup.own_accelerator = lambda cluster, precision: own_accelerator(cluster, "no")
     DryRun.activation_bytes = lambda *arguments: activation_bytes(*arguments) // 4
     Checkpoint.tensors = lambda self, kind="": ((n, t * ("exp_avg/" not in n)) for n, t in tensors(self, kind))
     recover = Worker.recover

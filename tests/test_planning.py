@@ -9,8 +9,8 @@ import transformers
 
 from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.cli import main
-from ner_trainer.engine import setup as assembly
-from ner_trainer.engine.forecast.forecaster import Forecaster, Target
+from ner_trainer.engine import setup
+from ner_trainer.engine.forecast.forecaster import Forecaster, Hardware
 from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
 from tests.support.commands import ROOT, flags, require
 from tests.support.models import FAMILIES, download
@@ -20,10 +20,10 @@ from tests.support.tensor_memory import measured_peak
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
 
 
-def forecast_for(options, memory=2**40, **target):
+def forecast_for(options, memory=2**40, **hardware):
     config = TrainConfig(**options)
     outline = NerOutline(config, measure_sizes(config, read_corpus(config.train_file)))
-    return Forecaster(outline, config, Target("cpu", memory, config.mixed_precision, **target)).best()
+    return Forecaster(outline, config, Hardware("cpu", memory, config.mixed_precision, **hardware)).best()
 
 
 @pytest.mark.parametrize("max_tokens", [256, 2048])
@@ -110,7 +110,7 @@ def test_train_takes_its_budget_from_the_free_memory(options, monkeypatch, caplo
     caplog.set_level("INFO", "ner_trainer")
     options |= PLAIN_SGD
     roomy = forecast_for(options).breakdown
-    monkeypatch.setattr(assembly, "free_memory", lambda *_: roomy.total - roomy.activations // 2)
+    monkeypatch.setattr(setup, "free_memory", lambda *_: roomy.total - roomy.activations // 2)
     result = train_on(1, options)
     budget = int(caplog.text.split("up to ")[1].split()[0])
     assert 50 < budget < forecast_for(options).heaviest.slots * 0.6
@@ -118,7 +118,7 @@ def test_train_takes_its_budget_from_the_free_memory(options, monkeypatch, caplo
 
 
 def test_train_refuses_a_model_whose_fixed_part_cannot_fit(options, monkeypatch):
-    monkeypatch.setattr(assembly, "free_memory", lambda *_: 100_000)
+    monkeypatch.setattr(setup, "free_memory", lambda *_: 100_000)
     monkeypatch.delattr("ner_trainer.tasks.ner.task.load_weights")
     with pytest.raises(InputError, match="before it sees any data"):
         train_on(1, options)
@@ -151,7 +151,7 @@ def test_zero3_must_hold_the_whole_model_for_a_moment(plan, tmp_path):
     assert found["peak_bytes"] - found["breakdown"]["runtime"] == pytest.approx(2 * 704e6, rel=0.01)
     assert found["breakdown"]["loading"] > 0
     config = TrainConfig(model_name_or_path=tmp_path, max_length=8)
-    small = Target("cuda", int(1.2e9), "fp16", 64, "zero3", started=True)  # enough for the steps
+    small = Hardware("cuda", int(1.2e9), "fp16", 64, "zero3", started=True)  # enough for the steps
     assert not Forecaster(NerOutline(config, None), config, small).best().fits
 
 

@@ -63,7 +63,7 @@ def _check_memory(job: Job, config: TrainConfig) -> None:
     from ner_trainer.planning import plan  # loads transformers
 
     found = plan(config, job.size.gib_per_gpu, job.size.capability, job.world_size)
-    need = f"{gib(found.forecast.breakdown.total)} of the {gib(found.target.memory)} on each {job.size.gpu}"
+    need = f"{gib(found.forecast.breakdown.total)} of the {gib(found.hardware.memory)} on each {job.size.gpu}"
     if not found.forecast.fits:
         raise InputError(f"This job would need {need} of {job.size.name}. {found.advice}")
     log.info(f"It fits: the forecast is {need}, at {found.forecast.max_tokens:,} tokens at a time.")

@@ -28,8 +28,8 @@ def run(arguments: Namespace) -> None:
     from ner_trainer.data.check import check
     from ner_trainer.data.records import ReadOptions
 
-    survey = check(arguments.files, ReadOptions.of(config))
-    findings, corpora = survey.findings, [corpus.summary(config.task) for corpus in survey.corpora]
+    corpus_check = check(arguments.files, ReadOptions.of(config))
+    findings, corpora = corpus_check.findings, [corpus.summary(config.task) for corpus in corpus_check.corpora]
     refused = findings.stop_reading(config.on_bad_rows)
     if arguments.json:
         by_level = {f"{level}s": list(map(_as_json, findings.of(level))) for level in get_args(Level)}

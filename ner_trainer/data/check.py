@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from ner_trainer.data.discovery import find_files, split_named
 from ner_trainer.data.findings import UNREADABLE, Findings, Place, printable, quoted
-from ner_trainer.data.reading import read_items
-from ner_trainer.data.records import Item, ReadOptions, Sentence
+from ner_trainer.data.reading import read_records
+from ner_trainer.data.records import ReadOptions, Record, Sentence
 from ner_trainer.errors import InputError
 
 RARE = 10  # entities of a type
@@ -38,7 +38,7 @@ class Statistics:
     def types(self) -> dict[str, int]:
         return {tag[2:]: count for tag, count in sorted(self.tags.items()) if tag.startswith("B-")}
 
-    def add(self, item: Item) -> tuple[Hashable, Hashable]:
+    def add(self, item: Record) -> tuple[Hashable, Hashable]:
         """Returns what makes two items the same, and how this one is labelled."""
         self.files[item.file] += 1
         if isinstance(item, Sentence):
@@ -72,14 +72,14 @@ def first_copies(hashes: NDArray[np.int64]) -> NDArray[np.int32]:
     return first
 
 
-class Survey:
+class CorpusCheck:
     def __init__(self, findings: Findings, options: ReadOptions) -> None:
         self.findings, self.options = findings, options
         self.corpora: list[Statistics] = []
         # 16 bytes an item, so that millions fit: hashes of its text and of its labels, and its line.
         self._texts, self._labels, self._lines = array("q"), array("I"), array("I")
 
-    def watch(self, items: Iterable[Item], name: str, split: str | None) -> Iterator[Item]:
+    def watch(self, items: Iterable[Record], name: str, split: str | None) -> Iterator[Record]:
         self.corpora.append(statistics := Statistics(name, split))
         for item in items:
             text, labels = statistics.add(item)
@@ -140,21 +140,21 @@ class Survey:
         self.findings.add("warning", kind, place, detail)
 
 
-def check(sources: Sequence[str], options: ReadOptions) -> Survey:
+def check(sources: Sequence[str], options: ReadOptions) -> CorpusCheck:
     """Each source is a corpus, or several if it is a folder of splits."""
-    survey = Survey(Findings(), options)
+    corpus_check = CorpusCheck(Findings(), options)
     corpora: list[tuple[str, str | None, list[Path]]] = []
     for source in dict.fromkeys(sources):
         try:
-            by_split = find_files(source, options, survey.findings)
+            by_split = find_files(source, options, corpus_check.findings)
         except InputError as error:
-            survey.findings.add("fault", UNREADABLE, Place(""), str(error))
+            corpus_check.findings.add("fault", UNREADABLE, Place(""), str(error))
             continue
         for split, files in by_split.items():
             name = str(files[0]) if len(files) == 1 else f"{source} ({split})" if split else source
             corpora.append((printable(name), split or split_named(Path(Path(source).name)), files))
     # The training data goes first, so that a leak is reported where it should be removed.
     for name, split, files in sorted(corpora, key=lambda corpus: corpus[1] != "train"):
-        deque(survey.watch(read_items(files, name, options, survey.findings), name, split), maxlen=0)
-    survey.finish()
-    return survey
+        deque(corpus_check.watch(read_records(files, name, options, corpus_check.findings), name, split), maxlen=0)
+    corpus_check.finish()
+    return corpus_check

@@ -9,8 +9,8 @@ from typing import Any
 
 from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import Findings, Place
-from ner_trainer.data.reading import read_items
-from ner_trainer.data.records import Item, Pair, ReadOptions, Sentence
+from ner_trainer.data.reading import read_records
+from ner_trainer.data.records import Pair, ReadOptions, Record, Sentence
 from ner_trainer.data.tabular.layout import DOCSTART
 from ner_trainer.errors import InputError
 
@@ -30,7 +30,7 @@ def convert(source: str, target: Path, options: ReadOptions) -> int:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("w", encoding="utf-8", newline="\n") as file:
-                for text in write(read_items(files, source, options, findings)):
+                for text in write(read_records(files, source, options, findings)):
                     file.write(text)
                     count += 1
             findings.settle(options.on_bad_rows)
@@ -42,11 +42,11 @@ def convert(source: str, target: Path, options: ReadOptions) -> int:
     return count
 
 
-def _json_lines(items: Iterable[Item]) -> Iterator[str]:
+def _json_lines(records: Iterable[Record]) -> Iterator[str]:
     encode = json.JSONEncoder(ensure_ascii=False).encode
-    for item in items:
-        kept = item[:3] if isinstance(item, Pair) and item.score is not None else item[:2]
-        yield encode(dict(zip(item._fields, kept, strict=False))) + "\n"
+    for record in records:
+        kept = record[:3] if isinstance(record, Pair) and record.score is not None else record[:2]
+        yield encode(dict(zip(record._fields, kept, strict=False))) + "\n"
 
 
 def _conll(sentences: Iterable[Sentence]) -> Iterator[str]:

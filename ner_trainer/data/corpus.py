@@ -18,8 +18,8 @@ from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import showing_messages
 from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import Findings
-from ner_trainer.data.reading import read_items
-from ner_trainer.data.records import Item, ReadOptions
+from ner_trainer.data.reading import read_records
+from ner_trainer.data.records import ReadOptions, Record
 from ner_trainer.errors import InputError
 from ner_trainer.storage import file_sha256
 
@@ -62,7 +62,7 @@ def load_corpus(source: PathLike | Dataset, options: ReadOptions, name: str = "t
     """`name` stands in messages for a data set, which has no path."""
     findings = Findings()
     data, name = locate(source, name, options, findings)
-    stored = store(read_items(data, name, options, findings))
+    stored = store(read_records(data, name, options, findings))
     findings.settle(options.on_bad_rows)
     return Dataset.from_file(str(stored))
 
@@ -96,9 +96,9 @@ def content_hash(corpus: Dataset) -> str:
     return digest.hexdigest()
 
 
-def store(items: Iterator[Item]) -> Path:
+def store(records: Iterator[Record]) -> Path:
     def batches() -> Iterator[pa.RecordBatch]:
-        while rows := list(islice(items, ROWS_AT_ONCE)):
+        while rows := list(islice(records, ROWS_AT_ONCE)):
             columns = zip(rows[0]._fields, zip(*rows, strict=True), strict=True)
             yield pa.record_batch(
                 {name: pa.array(cells, _TYPES[name]) for name, cells in columns if cells[0] is not None}

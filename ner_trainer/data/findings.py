@@ -30,7 +30,7 @@ class Place(NamedTuple):
         return self.file if self.line is None else f"{self.file}, {self.unit} {self.line}"
 
 
-class Example(NamedTuple):
+class Occurrence(NamedTuple):
     place: Place
     detail: str = ""
     fix: str = ""
@@ -45,7 +45,7 @@ class Finding:
     level: Level
     kind: str
     count: int = 0
-    examples: list[Example] = field(default_factory=list)
+    examples: list[Occurrence] = field(default_factory=list)
 
     def listing(self) -> Iterator[str]:
         yield f"{self.kind[0].upper()}{self.kind[1:]}: {self.count:,}"
@@ -65,7 +65,7 @@ class Findings:
         finding = self._by_kind[kind]
         finding.count += 1
         if finding.count <= KEPT_OF_A_KIND:
-            finding.examples.append(Example(place, detail, fix))
+            finding.examples.append(Occurrence(place, detail, fix))
 
     def of(self, level: Level) -> list[Finding]:
         return [finding for finding in self._by_kind.values() if finding.level == level]

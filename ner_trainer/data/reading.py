@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ner_trainer.data.findings import UNREADABLE, Findings, Place, printable
 from ner_trainer.data.formats import arrow, objects, reader_for
 from ner_trainer.data.pairs import reader as pairs
-from ner_trainer.data.records import Item, Pair, ReadOptions
+from ner_trainer.data.records import Pair, ReadOptions, Record
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 
@@ -17,21 +17,21 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 
-def read_items(data: "list[Path] | Dataset", name: str, options: ReadOptions, findings: Findings) -> Iterator[Item]:
+def read_records(data: "list[Path] | Dataset", name: str, options: ReadOptions, findings: Findings) -> Iterator[Record]:
     """The sound sentences or pairs of one corpus. `findings` is complete when they run out, and is then to settle."""
     document, faults_before = 0, findings.count("fault")
-    first: Item | None = None
+    first: Record | None = None
     dataset, paths = (None, list(map(str, data))) if isinstance(data, list) else (data, [name])
     for path in paths:
         source, sound, earlier_faults = Source(path, options, findings, document), 0, findings.count("fault")
         refusal = ""
         try:
-            for item in _read(source, dataset):
-                first = first or item
+            for record in _read(source, dataset):
+                first = first or record
                 if not sound:
-                    _refuse_mixture(first, item)
+                    _refuse_mixture(first, record)
                 sound += 1
-                yield item
+                yield record
         except InputError as error:
             refusal = str(error)
         failed = findings.count("fault") - earlier_faults + bool(refusal) > sound
@@ -46,17 +46,17 @@ def read_items(data: "list[Path] | Dataset", name: str, options: ReadOptions, fi
         findings.add("fault", UNREADABLE, Place(printable(name)), f"{printable(name)} {cause}.")
 
 
-def _read(source: Source, dataset: "Dataset | None") -> Iterator[Item]:
+def _read(source: Source, dataset: "Dataset | None") -> Iterator[Record]:
     if source.options.task == "pairs":
-        return pairs.read_pairs(source) if dataset is None else arrow.read_dataset(dataset, source, pairs.read_records)
+        return pairs.read_pairs(source) if dataset is None else arrow.read_dataset(dataset, source, pairs.pairs_in)
     if dataset is None:
         return reader_for(source).read(source)
     return arrow.read_dataset(dataset, source, objects.read_objects)
 
 
-def _refuse_mixture(first: Item, item: Item) -> None:
-    if isinstance(first, Pair) and isinstance(item, Pair) and (first.score is None) != (item.score is None):
-        scored, unscored = (item, first) if first.score is None else (first, item)
+def _refuse_mixture(first: Record, record: Record) -> None:
+    if isinstance(first, Pair) and isinstance(record, Pair) and (first.score is None) != (record.score is None):
+        scored, unscored = (record, first) if first.score is None else (first, record)
         raise InputError(
             f"{scored.file} has scores and {unscored.file} has none, so they cannot be one corpus. "
             "Name one of them, or pass --label_column_name none to leave the scores out."

@@ -48,4 +48,4 @@ class Pair(NamedTuple):
     line: int
 
 
-Item = Sentence | Pair
+Record = Sentence | Pair

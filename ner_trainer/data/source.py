@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ner_trainer.data.findings import BadRow, Findings, Place, printable, quoted
-from ner_trainer.data.io.json import Record, is_json, read_records
+from ner_trainer.data.io.json import JsonValue, is_json, read_values
 from ner_trainer.data.io.text import TextFile, read_lines
 from ner_trainer.data.records import Pair, ReadOptions, Sentence
 from ner_trainer.data.text.tags import Span, to_iob2, to_spans
@@ -47,13 +47,13 @@ class Source:
         """The whole of a file that this one labels."""
         return TextFile(path, partial(self._warn_of_encoding, printable(str(path)))).whole()
 
-    def records(self) -> Iterator[Record]:
-        return read_records(self.file, self.fault)
+    def records(self) -> Iterator[JsonValue]:
+        return read_values(self.file, self.fault)
 
     @cached_property
     def first_record(self) -> Any:
         """What the JSON formats are told by. None in any other file."""
-        records = read_records(self.file, lambda line, error: None) if is_json(self.file) else ()
+        records = read_values(self.file, lambda line, error: None) if is_json(self.file) else ()
         return next((record for _, record in islice(records, 100) if record), None)
 
     def each(self, rows: Iterable[tuple[int, T]], read: Callable[[T, int], list[Made]]) -> Iterator[Made]:

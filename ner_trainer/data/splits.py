@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import counted, log
-from ner_trainer.data.check import Survey, first_copies
+from ner_trainer.data.check import CorpusCheck, first_copies
 from ner_trainer.data.corpus import ROWS_AT_ONCE, column, locate, store, store_batches
 from ner_trainer.data.discovery import SPLIT_NAMES, find_files
 from ner_trainer.data.findings import Findings
-from ner_trainer.data.reading import read_items
+from ner_trainer.data.reading import read_records
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.errors import InputError, first_line
 
@@ -38,11 +38,11 @@ def load_splits(config: TrainConfig, given: Mapping[str, Dataset]) -> dict[str, 
 
 def _read_splits(config: TrainConfig, given: Mapping[str, Dataset]) -> dict[str, Dataset]:
     options, findings = ReadOptions.of(config), Findings()
-    located, survey, stored = _locate_splits(config, given, options, findings), Survey(findings, options), {}
+    located, corpus_check, stored = _locate_splits(config, given, options, findings), CorpusCheck(findings, options), {}
     for split in filter(located.__contains__, SPLITS):
         data, name = located[split]
-        stored[split] = store(survey.watch(read_items(data, name, options, findings), name, split))
-    survey.finish()
+        stored[split] = store(corpus_check.watch(read_records(data, name, options, findings), name, split))
+    corpus_check.finish()
     findings.settle(options.on_bad_rows)
     return {split: Dataset.from_file(str(path)) for split, path in stored.items()}
 

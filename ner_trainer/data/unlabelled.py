@@ -17,7 +17,7 @@ from ner_trainer.config import PathLike
 from ner_trainer.console import counted, log
 from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import BadRow, Findings, quoted
-from ner_trainer.data.io.json import is_json, read_records
+from ner_trainer.data.io.json import is_json, read_values
 from ner_trainer.data.io.table import Table, is_workbook, open_tables
 from ner_trainer.data.io.text import StandardInput, TextFile
 from ner_trainer.data.pairs.layout import (
@@ -98,7 +98,7 @@ class _Reader:
 
     def _records(self) -> Iterator[Text]:
         key = None
-        for line, record in read_records(self.file, self._fault):
+        for line, record in read_values(self.file, self._fault):
             if not isinstance(record, dict):
                 self._fault(line, BadRow("invalid records", f"{reprlib.repr(record)} is not a JSON object"))
                 continue

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ner_trainer.config import PathLike, Precision, Sharding, TrainConfig
 from ner_trainer.console import EVERY_RANK, log, showing_messages
-from ner_trainer.diagnosis.finding import Finding
+from ner_trainer.diagnosis.result import CheckResult
 from ner_trainer.diagnosis.versions import check_versions
 from ner_trainer.engine.distributed.launch import Launch, current_launch
 from ner_trainer.errors import InputError, NerTrainerError, first_line
@@ -74,10 +74,10 @@ def doctor(
     with showing_messages():
         try:
             with ExitStack() as stack:
-                for name, finding in zip(CHECKS, _findings(config, diagnosis, stack), strict=False):
-                    diagnosis.checks.append(Check(name, *finding))
+                for name, result in zip(CHECKS, _results(config, diagnosis, stack), strict=False):
+                    diagnosis.checks.append(Check(name, *result))
                     if diagnosis.is_main_process:  # so that a hang shows where it is
-                        log.info(f"Checked {name}: {'ok' if finding.ok else 'FAILED'}")
+                        log.info(f"Checked {name}: {'ok' if result.ok else 'FAILED'}")
         except Exception as error:  # the ranks may be out of step now, so nothing more can run
             name = CHECKS[min(len(diagnosis.checks), len(CHECKS) - 1)]
             diagnosis.checks.append(Check(name, False, _described(error)))
@@ -87,7 +87,7 @@ def doctor(
     return diagnosis
 
 
-def _findings(config: TrainConfig, diagnosis: Diagnosis, stack: ExitStack) -> Iterator[Finding]:
+def _results(config: TrainConfig, diagnosis: Diagnosis, stack: ExitStack) -> Iterator[CheckResult]:
     """In the order of CHECKS."""
     yield (versions := check_versions())
     if not versions.ok:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ner_trainer.console import counted, gib
-from ner_trainer.diagnosis.finding import Finding, judged
+from ner_trainer.diagnosis.result import CheckResult, judged
 from ner_trainer.diagnosis.versions import installed_versions
 from ner_trainer.engine.distributed.cluster import Cluster
 from ner_trainer.engine.distributed.process_group import wants_cpu
@@ -26,7 +26,7 @@ LINK_ADVICE = (
 )
 
 
-def check_kernels(device: torch.device, use_cpu: bool) -> Finding:
+def check_kernels(device: torch.device, use_cpu: bool) -> CheckResult:
     """Only this rank sees a fault, so it is raised. Binding the device has refused a torch without its kernels."""
     gpus = _gpus_of_the_driver()
     if device.type == "cpu" and gpus and not wants_cpu(use_cpu):
@@ -46,10 +46,10 @@ def check_kernels(device: torch.device, use_cpu: bool) -> Finding:
             f"driver {gpus[0].rpartition(' ')[2] if gpus else 'unknown'}, "
             f"kernels for {' '.join(torch.cuda.get_arch_list())}"
         )
-    return Finding(True, f"{detail}.")
+    return CheckResult(True, f"{detail}.")
 
 
-def check_group(cluster: Cluster) -> Finding:
+def check_group(cluster: Cluster) -> CheckResult:
     """Forming it has refused ranks that are missing, would train alone or share a GPU."""
     versions = cluster.gather(installed_versions())
     devices = cluster.gather(describe_device(cluster.device))
@@ -67,9 +67,9 @@ def check_group(cluster: Cluster) -> Finding:
     return judged(not unlike, measured, f"{' '.join(unlike[:3])} Give every node the same environment.")
 
 
-def check_all_reduce(cluster: Cluster) -> Finding:
+def check_all_reduce(cluster: Cluster) -> CheckResult:
     if cluster.world_size == 1:
-        return Finding(True, "There is one process, so nothing is sent.")
+        return CheckResult(True, "There is one process, so nothing is sent.")
     expected, seconds, wrong = sum(range(1, cluster.world_size + 1)), [], False
     for _ in range(ROUNDS):
         message = torch.full((MESSAGE_BYTES // 4,), cluster.rank + 1.0, device=cluster.device)
@@ -80,7 +80,7 @@ def check_all_reduce(cluster: Cluster) -> Finding:
         seconds.append(time.perf_counter() - started)
         wrong |= bool((message != expected).any())
     if any(cluster.gather(wrong)):
-        return Finding(False, f"The sum over the ranks came out wrong, so the link corrupts data. {LINK_ADVICE}")
+        return CheckResult(False, f"The sum over the ranks came out wrong, so the link corrupts data. {LINK_ADVICE}")
     speed = MESSAGE_BYTES / max(cluster.gather(min(seconds)))
     measured = (
         f"{speed / 1e9:.3g} GB/s for {MESSAGE_BYTES // 2**20} MiB, at which a base model's gradients take "

@@ -13,7 +13,7 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.data.corpus import column, read_corpus
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.model import build_trainable
-from ner_trainer.runtime.batching import GlobalBatches, Layout
+from ner_trainer.runtime.batching import GlobalBatches, RowShape
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import quiet_transformers
 from ner_trainer.tasks.ner.tagging.head import summed_loss
@@ -75,7 +75,7 @@ def textbook_weights(config: TrainConfig) -> tuple[Weights, Weights]:
         optimizer = torch.optim.SGD(model.parameters(), config.learning_rate or 0)
         batches = GlobalBatches(len(examples.sizes), config.batch_size or 0, config.seed)
         for step in range(config.max_train_steps or 0):
-            [whole] = Layout().cut(batches[step], examples.sizes, sys.maxsize)
+            [whole] = RowShape().cut(batches[step], examples.sizes, sys.maxsize)
             inputs = examples.collate(whole)
             (summed_loss(model, inputs) / len(inputs["labels"])).backward()
             optimizer.step()

@@ -15,13 +15,13 @@ from safetensors.torch import load
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
-from ner_trainer.diagnosis.finding import Finding, judged
+from ner_trainer.diagnosis.result import CheckResult, judged
 from ner_trainer.diagnosis.subject import SENTENCES, WatchedTask, Weights, distance, model_files, textbook_weights
 from ner_trainer.engine.distributed.cluster import Cluster
 from ner_trainer.engine.forecast.forecaster import FRAGMENTATION, Forecaster
 from ner_trainer.engine.saving.checkpoint import Checkpoint
-from ner_trainer.engine.saving.output_dir import OutputFolder
-from ner_trainer.engine.setup import survey_hardware
+from ner_trainer.engine.saving.output_dir import OutputDir
+from ner_trainer.engine.setup import inspect_hardware
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.memory import tensor_peak
 from ner_trainer.runtime.precision import DTYPES, native_precision
@@ -52,7 +52,7 @@ REPORT = "Report it, with this output."
 class Trials:
     def __init__(self, asked: TrainConfig, cluster: Cluster, stack: ExitStack) -> None:
         self.cluster, self.asked_output = cluster, Path(asked.output_dir)
-        self.target = survey_hardware(asked, cluster)
+        self.hardware = inspect_hardware(asked, cluster)
         self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (model := self.scratch / "tiny-bert").mkdir()
         for name, content in cluster.on_main(model_files).items():
@@ -74,20 +74,20 @@ class Trials:
         exact = cluster.device.type == "cpu" or not torch.backends.cuda.matmul.allow_tf32
         self.tolerance = TOLERANCE if exact else TF32_TOLERANCE
 
-    def check_weights(self) -> Finding:
+    def check_weights(self) -> CheckResult:
         result, _ = self._train("weights")
         error = distance(self._weights(result), self.expected)
         return judged(
             error < self.tolerance,
-            f"With sharding {self.target.sharding}, {STEPS} steps moved the weights by {self.moved:.2g}, to within "
+            f"With sharding {self.hardware.sharding}, {STEPS} steps moved the weights by {self.moved:.2g}, to within "
             f"{error:.1e} of a plain loop on one CPU.",
             f"They should be within {self.tolerance:g}, so do not train here yet. To find the part at fault, try "
             "--sharding none, --ddp_backend gloo, and one process.",
         )
 
-    def check_mixed_precision(self) -> Finding:
-        if (precision := self.target.precision) == "no":
-            return Finding(True, "Training here is in fp32, so there is none to check.")
+    def check_mixed_precision(self) -> CheckResult:
+        if (precision := self.hardware.precision) == "no":
+            return CheckResult(True, "Training here is in fp32, so there is none to check.")
         result, task = self._train("precision", mixed_precision=precision)
         error = distance(self._weights(result), self.expected)
         in_effect = all(self.cluster.gather(task.dtypes <= {DTYPES[precision]}))
@@ -97,7 +97,7 @@ class Trials:
             f"{'That is too far' if in_effect else f'But {precision} did not take effect'}. Pass --mixed_precision no.",
         )
 
-    def check_out_of_memory(self) -> Finding:
+    def check_out_of_memory(self) -> CheckResult:
         with without_launch_config():  # it may ask for a sharding that cannot retry
             result, _ = self._train("memory", most_slots=FEW_TOKENS, max_tokens=MANY_TOKENS, sharding="none")
         recoveries, error = result.metrics["train"]["oom_recoveries"], distance(self._weights(result), self.expected)
@@ -108,13 +108,13 @@ class Trials:
             f"Recovery cannot be trusted here, so set a --max_tokens that always fits. {REPORT}",
         )
 
-    def check_forecast(self) -> Finding:
+    def check_forecast(self) -> CheckResult:
         changes: dict[str, Any] = {
             "batch_size": 8 * SENTENCES_A_RANK * self.cluster.world_size,
             "max_tokens": MANY_TOKENS,
             "sharding": "none",
         }
-        hardware = replace(self.target, sharding="none")
+        hardware = replace(self.hardware, sharding="none")
         if hardware.device_type == "cpu" and hardware.precision != native_precision(self.cluster.device):
             hardware = replace(hardware, precision="no")  # emulated bf16 takes scratch memory that no GPU would
         changes |= {"mixed_precision": hardware.precision, "dropout": None, "max_train_steps": 1}
@@ -130,13 +130,13 @@ class Trials:
             f"`plan` and --max_tokens auto cannot be trusted here, so set --max_tokens yourself. {REPORT}",
         )
 
-    def check_resume(self) -> Finding:
+    def check_resume(self) -> CheckResult:
         stop = STEPS // 2
         with ExitStack() as stack:
             try:
                 folder = self.cluster.on_main(lambda: stack.enter_context(_folder_inside(self.asked_output)))
             except InputError as error:
-                return Finding(False, str(error))
+                return CheckResult(False, str(error))
             changes: dict[str, Any] = {"optim": "adamw", "learning_rate": 1e-3, "checkpointing_steps": stop}
             unbroken = self._weights(self._train(folder, **changes)[0])
             self.cluster.on_main(lambda: _go_back_to_earlier_checkpoint(replace(self.config, output_dir=folder)))
@@ -163,7 +163,7 @@ class Trials:
 
 def _go_back_to_earlier_checkpoint(config: TrainConfig) -> None:
     """Leave a finished run's folder as a kill before its last checkpoint would have."""
-    output = OutputFolder(config)
+    output = OutputDir(config)
     Checkpoint.at(output.checkpoints, STEPS).delete()
     shutil.rmtree(output.model)
     output.metrics.unlink()

@@ -5,7 +5,7 @@ import re
 from importlib import metadata
 
 from ner_trainer import __version__
-from ner_trainer.diagnosis.finding import Finding, judged
+from ner_trainer.diagnosis.result import CheckResult, judged
 
 # As in setup.cfg, which does not travel with an Azure job.
 FLOORS = {"torch": "2.7", "transformers": "5.15", "accelerate": "1.11", "datasets": "4.0", "pyarrow": "18"}
@@ -20,7 +20,7 @@ def installed_versions() -> dict[str, str]:
     return versions
 
 
-def check_versions() -> Finding:
+def check_versions() -> CheckResult:
     versions = installed_versions()
     listing = ", ".join(f"{name} {version}" for name, version in versions.items())
     too_old = [

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.console import log, shown
+from ner_trainer.console import format_score, log
 from ner_trainer.engine.distributed.signals import catching_stop_signals
 from ner_trainer.engine.progress import Progress
 from ner_trainer.engine.replica.optimizer import learning_rate_schedule
-from ner_trainer.engine.saving.checkpointer import Keeper
+from ner_trainer.engine.saving.checkpointer import Checkpointer
 from ner_trainer.engine.state import Evaluation, RunState
 from ner_trainer.engine.step.worker import OutOfOptions, Worker
 from ner_trainer.engine.task import Scores
@@ -23,7 +23,7 @@ MOST_BAD_LOSSES = 5
 MOST_SKIPPED_STEPS = 30  # the fp16 scaler may rightly skip a dozen while it finds its scale
 
 
-class Verdict(NamedTuple):
+class StepResult(NamedTuple):
     """How a step went, and what the ranks agreed to do next."""
 
     loss: float
@@ -37,7 +37,7 @@ class Loop:
     config: TrainConfig
     batches: GlobalBatches
     worker: Worker
-    keeper: Keeper
+    checkpointer: Checkpointer
     trackers: Trackers
     state: RunState
     latest: Evaluation | None = None
@@ -53,20 +53,20 @@ class Loop:
         with catching_stop_signals() as stop_request, progress:
             self.validate_if_due()  # a run may have been stopped just before one
             while not self.finished():
-                verdict = self.train_step(bool(stop_request))
-                progress.show(self.state, verdict.loss, verdict.seconds)
+                result = self.train_step(bool(stop_request))
+                progress.show(self.state, result.loss, result.seconds)
                 self.track()
                 self.fail_if_diverged()
-                if verdict.stop:
-                    self.keeper.save(self.state)
+                if result.stop:
+                    self.checkpointer.save(self.state)
                     raise self.shared_error(
                         f"Stopped and saved at step {self.state.step}. Run the same command to go on."
                     )
                 self.validate_if_due()
-                if verdict.save:
-                    self.keeper.try_to_save(self.state)
+                if result.save:
+                    self.checkpointer.try_to_save(self.state)
 
-    def train_step(self, wants_stop: bool) -> Verdict:
+    def train_step(self, wants_stop: bool) -> StepResult:
         started, step = time.perf_counter(), self.state.step
         batch = self.batches[step]
         self.replica.model.train()
@@ -75,14 +75,14 @@ class Loop:
         except OutOfOptions as error:
             loss, failure = 0.0, error
         # The step's one control collective: no rank acts on its own clock, signal or failure.
-        votes = [loss, wants_stop, self.keeper.is_due(step + 1), failure is not None]
+        votes = [loss, wants_stop, self.checkpointer.is_due(step + 1), failure is not None]
         loss, stop, save, failed = self.cluster.sum(votes)
         if failed:
             self.cluster.share_failure(failure)
         updated = self.replica.update(self.learning_rate(step))
         seconds = time.perf_counter() - started
         self.state.note_step(loss, updated, int(self.worker.examples.sizes[batch].sum()), seconds)
-        return Verdict(loss, seconds, bool(stop), bool(save))
+        return StepResult(loss, seconds, bool(stop), bool(save))
 
     def track(self) -> None:
         step = self.state.step
@@ -104,17 +104,21 @@ class Loop:
             if scores:
                 log.warning(f"The validation {self.task.monitor} was never defined, so the last model is kept.")
             state.best_step, state.best_scores = state.step, scores
-            self.keeper.save_best(state)
+            self.checkpointer.save_best(state)
 
     def validate(self) -> Scores:
         state, monitor = self.state, self.task.monitor
         scores = self.evaluate("validation").scores
         self.trackers.log("validation", scores, state.step)
         state.note_validation(scores, monitor, self.task.greater_is_better)
-        best = f" (best: {shown(state.best_scores[monitor])} at step {state.best_step})" if state.best_scores else ""
-        log.info(f"Validation {monitor} at step {state.step}: {shown(scores[monitor])}{best}")
+        best = (
+            f" (best: {format_score(state.best_scores[monitor])} at step {state.best_step})"
+            if state.best_scores
+            else ""
+        )
+        log.info(f"Validation {monitor} at step {state.step}: {format_score(scores[monitor])}{best}")
         if state.best_step == state.step:
-            self.keeper.save_best(state)
+            self.checkpointer.save_best(state)
         if self.finished() and state.step < self.total_steps:
             log.info(f"Stopping early: no gain in the last {state.validations_without_gain} validations.")
         return scores

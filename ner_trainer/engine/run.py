@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.console import counted, gib, log, shown
+from ner_trainer.console import counted, format_score, gib, log
 from ner_trainer.engine.distributed.cluster import Cluster
-from ner_trainer.engine.forecast.forecaster import Target, suited_to_model
+from ner_trainer.engine.forecast.forecaster import Hardware, suited_to_model
 from ner_trainer.engine.loop import Loop
-from ner_trainer.engine.saving.checkpointer import Keeper
+from ner_trainer.engine.saving.checkpointer import Checkpointer
 from ner_trainer.engine.saving.identity import Identity, identify
-from ner_trainer.engine.saving.output_dir import OutputFolder
-from ner_trainer.engine.setup import assemble_worker
+from ner_trainer.engine.saving.output_dir import OutputDir
+from ner_trainer.engine.setup import build_worker
 from ner_trainer.engine.state import Evaluation, Outcome
 from ner_trainer.engine.task import Task
 from ner_trainer.engine.tracking import choose_trackers, tracking
@@ -28,19 +28,19 @@ Report = Callable[[TrainConfig, Outcome], str]  # makes the HTML, on rank 0
 SMALL_CORPUS = 2000  # examples
 
 
-def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target, report: Report) -> Metrics:
+def run(task: Task, config: TrainConfig, cluster: Cluster, hardware: Hardware, report: Report) -> Metrics:
     """Call this on every rank. It returns the contents of metrics.json."""
     own_identity = identify(config, task, cluster.world_size)
     if any(other != own_identity for other in cluster.gather(own_identity)):
         raise InputError("The ranks have different data, models or options. Give every node the same ones.")
-    identity = cluster.on_main(lambda: OutputFolder(config).admit(own_identity))
+    identity = cluster.on_main(lambda: OutputDir(config).admit(own_identity))
     if task.coupling and min(identity["batch_size"], len(task.splits["train"].sizes)) == 1:
         raise InputError(
             "This loss compares each example with the others of its batch, and here it would be alone. "
             "Use more examples and a larger --batch_size."
         )
     config = replace(config, **{name: identity[name] for name in identity["derived"]})
-    output = OutputFolder(config)
+    output = OutputDir(config)
     if metrics := cluster.on_main(output.finished_metrics):
         log.info(f"{output.root} holds this run, finished. To train it again, pass --overwrite_output_dir.")
         return metrics
@@ -49,24 +49,24 @@ def run(task: Task, config: TrainConfig, cluster: Cluster, target: Target, repor
     try:
         gpus = [cluster.device] if cluster.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), torch.enable_grad(), without_cudnn_attention():
-            outcome = _train(task, output, identity, cluster, suited_to_model(target, task, config))
+            outcome = _train(task, output, identity, cluster, suited_to_model(hardware, task, config))
     finally:
         release_memory(cluster.device)  # for the caller's next run
     cluster.on_main(lambda: output.finish(outcome.metrics, report(config, outcome)))
     return outcome.metrics
 
 
-def _train(task: Task, output: OutputFolder, identity: Identity, cluster: Cluster, target: Target) -> Outcome:
+def _train(task: Task, output: OutputDir, identity: Identity, cluster: Cluster, hardware: Hardware) -> Outcome:
     config = output.config
     tracker_names = cluster.together(lambda: choose_trackers(config.report_to) if cluster.is_main else [])
-    with assemble_worker(task, config, cluster, target) as worker, tracking(tracker_names, config) as trackers:
+    with build_worker(task, config, cluster, hardware) as worker, tracking(tracker_names, config) as trackers:
         cluster.on_main(lambda: output.claim(identity))
-        keeper = Keeper(output, identity, worker)
-        state = keeper.resume()
+        checkpointer = Checkpointer(output, identity, worker)
+        state = checkpointer.resume()
         resumed_from_step = state.step
         batches = GlobalBatches(len(worker.examples.sizes), identity["batch_size"], config.seed)
-        loop = Loop(config, batches, worker, keeper, trackers, state)
-        _describe(loop, target)
+        loop = Loop(config, batches, worker, checkpointer, trackers, state)
+        _describe(loop, hardware)
         loop.train()
 
         scores = {"validation": state.best_scores} if state.best_scores else {}
@@ -74,7 +74,7 @@ def _train(task: Task, output: OutputFolder, identity: Identity, cluster: Cluste
         if evaluation and evaluation.split == "test":
             scores["test"] = evaluation.scores
             trackers.log("test", evaluation.scores, state.step)
-        keeper.publish(state, scores)
+        checkpointer.publish(state, scores)
         peaks = cluster.gather(peak_memory(cluster.device))
         training = {
             "steps": state.step,
@@ -82,7 +82,7 @@ def _train(task: Task, output: OutputFolder, identity: Identity, cluster: Cluste
             "tokens_per_second": state.tokens_per_second,
             "peak_memory_bytes": max(peaks),
             "peak_memory_kind": peak_memory_kind(cluster.device),
-            "oom_recoveries": keeper.count_recoveries(state),
+            "oom_recoveries": checkpointer.count_recoveries(state),
             "resumed_from_step": resumed_from_step,
         }
         log.info(f"Peak {training['peak_memory_kind']} memory by rank: {', '.join(map(gib, peaks))}")
@@ -96,21 +96,21 @@ def _evaluate_best(loop: Loop) -> Evaluation | None:
         return None
     if loop.latest and (loop.latest.split, loop.latest.step) == (split, loop.state.best_step):
         return loop.latest
-    loop.keeper.load_best(loop.state)
+    loop.checkpointer.load_best(loop.state)
     evaluation = loop.evaluate(split)
     if split == "train":  # a small corpus can leave a model that has learnt nothing, and scoring warns of that
-        score = shown(evaluation.scores.get(task.monitor))
+        score = format_score(evaluation.scores.get(task.monitor))
         log.info(f"Nothing was held out. On its own training data, the model's {task.monitor} is {score}.")
     return evaluation
 
 
-def _describe(loop: Loop, target: Target) -> None:
+def _describe(loop: Loop, hardware: Hardware) -> None:
     worker = loop.worker
     trained = sum(getattr(p, "ds_numel", p.numel()) for p in worker.replica.parameters.values())
-    precision = "fp32" if target.precision == "no" else target.precision
+    precision = "fp32" if hardware.precision == "no" else hardware.precision
     log.info(
         f"Training {trained:,} parameters of {loop.config.model_name_or_path} for {counted(loop.total_steps, 'step')}: "
         f"global batch {loop.batches.batch_size}, learning rate {loop.config.learning_rate:g}, precision {precision}, "
-        f"sharding {target.sharding}, {'packed' if worker.layout.packing else 'padded'} rows, "
+        f"sharding {hardware.sharding}, {'packed' if worker.row_shape.packing else 'padded'} rows, "
         f"up to {worker.budget.max_tokens:,} tokens at a time"
     )

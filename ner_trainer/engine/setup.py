@@ -11,7 +11,7 @@ from ner_trainer.config import TrainConfig, stated_max_tokens
 from ner_trainer.console import gib, log
 from ner_trainer.engine.distributed.cluster import Cluster
 from ner_trainer.engine.distributed.sharding import choose_sharding, launcher_asks, require_engine
-from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, Target, choose_layout
+from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, Hardware, choose_row_shape
 from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing
 from ner_trainer.engine.replica import replica_class
 from ner_trainer.engine.replica.accelerator import own_accelerator
@@ -19,7 +19,7 @@ from ner_trainer.engine.step import WORKERS
 from ner_trainer.engine.step.worker import Worker
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError, TrainingError, require_extra
-from ner_trainer.runtime.batching import Layout, TokenBudget
+from ner_trainer.runtime.batching import RowShape, TokenBudget
 from ner_trainer.runtime.kernels import tune_model
 from ner_trainer.runtime.memory import free_memory, is_out_of_memory
 from ner_trainer.runtime.packing import packing_fault
@@ -28,25 +28,25 @@ from ner_trainer.runtime.precision import choose_precision, native_precision
 SMALLER = "Try --sharding fsdp on several GPUs, --lora_rank 16 or a smaller model; `ner-trainer plan` compares them."
 
 
-def survey_hardware(config: TrainConfig, cluster: Cluster) -> Target:
+def inspect_hardware(config: TrainConfig, cluster: Cluster) -> Hardware:
     """Settle the hardware options, alike on all ranks. This is quick, so it comes before the data is read."""
     device = cluster.device
 
-    def survey() -> Target:
+    def inspect() -> Hardware:
         sharding = choose_sharding(config.sharding, cluster.world_size)
         require_engine(sharding)
         if config.lora_rank:
             require_extra("peft", "lora", "--lora_rank")
         precision = choose_precision(config.mixed_precision, native_precision(device), on_gpu=device.type == "cuda")
         memory = free_memory(device, cluster.local_size)
-        return Target(device.type, memory, precision, cluster.world_size, sharding, started=True)
+        return Hardware(device.type, memory, precision, cluster.world_size, sharding, started=True)
 
-    targets = cluster.gather(cluster.together(survey))
-    own = targets[cluster.rank]
-    if len({target.precision for target in targets}) > 1:  # unlike devices, and one gradient scale for all
+    by_rank = cluster.gather(cluster.together(inspect))
+    own = by_rank[cluster.rank]
+    if len({hardware.precision for hardware in by_rank}) > 1:  # unlike devices, and one gradient scale for all
         own = replace(own, precision="no")
     if replica_class(own.sharding).lockstep:
-        own = replace(own, memory=min(target.memory for target in targets))
+        own = replace(own, memory=min(hardware.memory for hardware in by_rank))
     for variable, option in (("GRADIENT_ACCUMULATION_STEPS", "batch_size"), ("GRADIENT_CLIPPING", "max_grad_norm")):
         # `accelerate config` writes 1 unasked, which is what happens here too.
         if launcher_asks(f"ACCELERATE_{variable}") and os.environ[f"ACCELERATE_{variable}"] != "1":
@@ -55,39 +55,39 @@ def survey_hardware(config: TrainConfig, cluster: Cluster) -> Target:
 
 
 @contextmanager
-def assemble_worker(task: Task, config: TrainConfig, cluster: Cluster, target: Target) -> Iterator[Worker]:
+def build_worker(task: Task, config: TrainConfig, cluster: Cluster, hardware: Hardware) -> Iterator[Worker]:
     if launcher_asks("FSDP_ACTIVATION_CHECKPOINTING"):
         config = replace(config, gradient_checkpointing=True)
-    forecast, recompute = cluster.together(lambda: _forecast(task, config, target))
+    forecast, recompute = cluster.together(lambda: _forecast(task, config, hardware))
     model = cluster.local_main_first(lambda: build_trainable(task, config))
     tune_model(model, cluster.device.type)
-    layout = _checked_layout(task, config, model, cluster)
-    if layout != choose_layout(config, task, cluster.device.type):  # padded rows are heavier
-        forecast, recompute = cluster.together(lambda: _forecast(task, replace(config, packing=False), target))
+    row_shape = _checked_row_shape(task, config, model, cluster)
+    if row_shape != choose_row_shape(config, task, cluster.device.type):  # padded rows are heavier
+        forecast, recompute = cluster.together(lambda: _forecast(task, replace(config, packing=False), hardware))
     if recompute:
         enable_gradient_checkpointing(model)
-    with own_accelerator(cluster, target.precision) as accelerator:
+    with own_accelerator(cluster, hardware.precision) as accelerator:
         try:
-            replica = replica_class(target.sharding)(model, config, cluster, accelerator)
+            replica = replica_class(hardware.sharding)(model, config, cluster, accelerator)
         except Exception as error:
             if is_out_of_memory(error):
                 raise TrainingError(f"Out of memory before the first step ({forecast.breakdown}). {SMALLER}") from error
             raise
         worker = WORKERS[replica.lockstep, task.coupling is not None]
         try:
-            yield worker(task, replica, layout, TokenBudget(forecast.max_tokens), str(forecast.breakdown))
+            yield worker(task, replica, row_shape, TokenBudget(forecast.max_tokens), str(forecast.breakdown))
         finally:
             replica.close()
 
 
-def _forecast(task: Task, config: TrainConfig, target: Target) -> tuple[Forecast, bool]:
+def _forecast(task: Task, config: TrainConfig, hardware: Hardware) -> tuple[Forecast, bool]:
     """The forecast, and whether it needs gradient checkpointing though the options did not ask for it."""
-    forecaster = Forecaster(task, config, target)
-    if forecaster.least > target.memory:
+    forecaster = Forecaster(task, config, hardware)
+    if forecaster.least > hardware.memory:
         parts = replace(forecaster.with_runtime(), runtime=0)
         raise InputError(
             f"This model needs {gib(forecaster.least)} a process before it sees any data ({parts}), "
-            f"and {gib(target.memory)} are free. {SMALLER}"
+            f"and {gib(hardware.memory)} are free. {SMALLER}"
         )
     forecast = forecaster.best()
     if forecast.fits:
@@ -96,14 +96,14 @@ def _forecast(task: Task, config: TrainConfig, target: Target) -> tuple[Forecast
         log.warning(f"{forecast.max_tokens:,} tokens at a time may not fit ({forecast.breakdown}); see --max_tokens.")
     elif forecaster.dry_run.model.supports_gradient_checkpointing and not config.gradient_checkpointing:
         log.warning("The longest example would not fit in memory, so gradient checkpointing is turned on.")
-        return Forecaster(task, replace(config, gradient_checkpointing=True), target).best(), True
+        return Forecaster(task, replace(config, gradient_checkpointing=True), hardware).best(), True
     return forecast, False
 
 
-def _checked_layout(task: Task, config: TrainConfig, model: PreTrainedModel, cluster: Cluster) -> Layout:
-    layout = choose_layout(config, task, cluster.device.type)
+def _checked_row_shape(task: Task, config: TrainConfig, model: PreTrainedModel, cluster: Cluster) -> RowShape:
+    row_shape = choose_row_shape(config, task, cluster.device.type)
     longest = min(int(task.splits["train"].sizes.max()), task.max_length)
-    if layout.packing and (fault := cluster.on_main(lambda: packing_fault(model, longest))):
+    if row_shape.packing and (fault := cluster.on_main(lambda: packing_fault(model, longest))):
         log.info(f"Rows are padded instead of packed for this model: {fault}.")
-        return replace(layout, packing=False)
-    return layout
+        return replace(row_shape, packing=False)
+    return row_shape

@@ -30,7 +30,7 @@ class Case(NamedTuple):
     confidence: float  # the model's probability for the least sure of its tags there
 
 
-class Example(NamedTuple):
+class Quotation(NamedTuple):
     kind: str
     confidence: float
     place: str
@@ -49,8 +49,8 @@ class Analysis:
     intervals: dict[str | None, Intervals] = field(default_factory=dict)
     # Gold entities by type, whether training had the name, and whether it was found. None without training data.
     familiarity: Counter[tuple[str, bool, bool]] | None = None
-    examples: list[Example] = field(default_factory=list)
-    disputes: list[Example] = field(default_factory=list)
+    examples: list[Quotation] = field(default_factory=list)
+    disputes: list[Quotation] = field(default_factory=list)
 
     def count(self, mistake: Mistake) -> None:
         kind = mistake.kind
@@ -120,13 +120,13 @@ def _disputes(cases: list[Case], decoder: Decoder) -> list[Case]:
     return sorted(chain.from_iterable(surest), key=lambda case: -case.confidence)
 
 
-def _quote(corpus: Dataset, cases: list[Case]) -> list[Example]:
+def _quote(corpus: Dataset, cases: list[Case]) -> list[Quotation]:
     # One sentence may be a whole document with many mistakes, so each is read once.
     rows = {number: corpus[number] for number in {case.sentence for case in cases}}
     files = pc.unique(corpus.data.column("file")).to_pylist()
     folder = os.path.commonprefix(files).rfind(os.sep) + 1  # noqa: RUF071 (it is cut back to a whole folder)
     return [
-        Example(
+        Quotation(
             mistake.kind,
             confidence,
             f"{rows[number]['file'][folder:]}:{rows[number]['line']}",

@@ -10,7 +10,7 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.console import log, speaking_as
 from ner_trainer.data.corpus import content_hash
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine.saving.output_dir import OutputFolder
+from ner_trainer.engine.saving.output_dir import OutputDir
 from ner_trainer.errors import InputError
 from ner_trainer.storage import read_json
 
@@ -20,14 +20,14 @@ def training_data(model: str, config: TrainConfig) -> Dataset | None:
     if config.train_file:
         return load_splits(replace(config, holdout_fraction=0), {})["train"]
     folder = Path(model).resolve()
-    run = OutputFolder(TrainConfig(output_dir=folder.parent))
+    run = OutputDir(TrainConfig(output_dir=folder.parent))
     if folder == run.model and (corpus := _of_run(run)) is not None:
         return corpus
     log.info("The model's training data was not found. For recall on seen and unseen names, pass --train_file.")
     return None
 
 
-def _of_run(run: OutputFolder) -> Dataset | None:
+def _of_run(run: OutputDir) -> Dataset | None:
     try:
         trained_on = (read_json(run.record) or {})["identity"]["data"]["train"]
         config = TrainConfig(**yaml.safe_load(run.options.read_bytes()))

@@ -52,7 +52,7 @@ def split_into_shares(batch: Sequence[int], sizes: Sizes, world_size: int) -> li
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowShape:
     packing: bool = False
     multiple: int = 1  # rows are padded to a multiple of this
     longest_row: int = sys.maxsize  # some models reject a row longer than their positions, however it is packed
@@ -93,7 +93,7 @@ class Layout:
 class MicroBatch:
     rows: list[list[int]]  # the examples in each row
     length: int
-    layout: Layout = Layout()  # for a task whose examples are several sequences, which it lays out again
+    layout: RowShape = RowShape()  # for a task whose examples are several sequences, which it lays out again
 
     @property
     def examples(self) -> list[int]:

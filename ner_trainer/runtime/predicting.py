@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from ner_trainer.console import EVERY_RANK, log
 from ner_trainer.errors import InputError, TrainingError
-from ner_trainer.runtime.batching import MOST_TOKENS, Layout, MicroBatch, Sizes, TokenBudget
+from ner_trainer.runtime.batching import MOST_TOKENS, MicroBatch, RowShape, Sizes, TokenBudget
 from ner_trainer.runtime.devices import choose_device
 from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
 from ner_trainer.runtime.memory import is_out_of_memory, release_memory
@@ -34,7 +34,7 @@ def predict_examples(
 ) -> dict[int, Any]:
     """Order is free here, so rows sorted by length waste as little as packed ones, with any model."""
     predictions: dict[int, Any] = {}
-    pending = deque(Layout().cut(indices, sizes, budget.max_tokens))
+    pending = deque(RowShape().cut(indices, sizes, budget.max_tokens))
     while pending:
         micro_batch = pending.popleft()
         try:
@@ -51,7 +51,7 @@ def predict_examples(
             )
         budget.recoveries += 1
         log.warning(f"Out of memory while predicting; going on with {budget.max_tokens} tokens.", extra=EVERY_RANK)
-        pending = deque(Layout().cut([i for i in indices if i not in predictions], sizes, budget.max_tokens))
+        pending = deque(RowShape().cut([i for i in indices if i not in predictions], sizes, budget.max_tokens))
     return predictions
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import Findings
-from ner_trainer.data.reading import read_items
+from ner_trainer.data.reading import read_records
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.text.tags import to_spans
 
@@ -13,7 +13,7 @@ class Read:
     def __init__(self, path, **settings):
         options, self.findings = ReadOptions(**settings), Findings()
         files = one_corpus(path, find_files(path, options, self.findings))
-        self.sentences = list(read_items(files, str(path), options, self.findings))
+        self.sentences = list(read_records(files, str(path), options, self.findings))
         self.findings.settle(options.on_bad_rows)
         self.entities = [(sentence.tokens, to_spans(sentence.ner_tags)) for sentence in self.sentences]
         self.repairs = {finding.kind: finding.count for finding in self.findings.of("repair")}

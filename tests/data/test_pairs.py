@@ -11,7 +11,7 @@ import pytest
 from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.data.corpus import content_hash
 from ner_trainer.data.findings import Findings
-from ner_trainer.data.reading import read_items
+from ner_trainer.data.reading import read_records
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import load_splits
 from ner_trainer.data.unlabelled import read_text_pairs
@@ -212,7 +212,7 @@ def test_damaged_files_give_pairs_or_our_own_error(tmp_path):
             parts[chance.randrange(len(parts))] = chance.choice(pieces)
         path.write_text(filled("".join(parts).replace("_", "$")), encoding="utf-8")
         with suppress(InputError):
-            for pair in read_items([path], "a", ReadOptions(task="pairs"), Findings()):
+            for pair in read_records([path], "a", ReadOptions(task="pairs"), Findings()):
                 assert pair.sentence1.strip().encode()
                 assert pair.sentence2.strip().encode()
 

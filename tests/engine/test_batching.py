@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ner_trainer.runtime.batching import GlobalBatches, Layout, MicroBatch, TokenBudget, split_into_shares
+from ner_trainer.runtime.batching import GlobalBatches, MicroBatch, RowShape, TokenBudget, split_into_shares
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 sizes_lists = st.lists(st.integers(1, 200), max_size=60).map(lambda sizes: np.array(sizes, dtype=np.int64))
@@ -29,7 +29,7 @@ def test_shares_hold_each_example_once_and_differ_by_one_example_at_most(sizes, 
 @seeded
 @given(sizes_lists, st.integers(1, 2000), st.booleans(), st.sampled_from([1, 8]))
 def test_micro_batches_hold_each_example_once_within_the_budget(sizes, max_tokens, packing, multiple):
-    micro_batches = Layout(packing, multiple, longest_row=200).cut(range(len(sizes)), sizes, max_tokens)
+    micro_batches = RowShape(packing, multiple, longest_row=200).cut(range(len(sizes)), sizes, max_tokens)
     assert sorted(index for found in micro_batches for index in found.examples) == list(range(len(sizes)))
     for found in micro_batches:
         assert found.slots <= max_tokens or len(found.examples) == 1
@@ -45,8 +45,8 @@ def test_packing_wastes_few_slots():
     def slots_a_token(layout):
         return sum(found.slots for step in range(100) for found in layout.cut(batches[step], sizes, 4096)) / sizes.sum()
 
-    assert slots_a_token(Layout(packing=True)) < 1.06
-    assert slots_a_token(Layout()) > 2
+    assert slots_a_token(RowShape(packing=True)) < 1.06
+    assert slots_a_token(RowShape()) > 2
 
 
 def test_only_what_is_well_within_experience_is_safe():

@@ -10,7 +10,7 @@ import torch
 from torch.backends import cuda
 
 from ner_trainer import InputError, Tagger
-from ner_trainer.engine.distributed import process_group as rendezvous
+from ner_trainer.engine.distributed import process_group
 from ner_trainer.engine.distributed.process_group import choose_backend
 from ner_trainer.runtime import devices
 from ner_trainer.runtime.builds import build_for, has_kernels, nccl_has_kernels
@@ -67,7 +67,7 @@ def test_one_rank_without_nccl_takes_all_to_gloo(caplog):
 
 
 def backend_if_only_rank_0_could_use_nccl(options):
-    rendezvous.nccl_obstacle = lambda device: "no kernels" if own_rank() else None
+    process_group.nccl_obstacle = lambda device: "no kernels" if own_rank() else None
     train_with(options)
     return torch.distributed.get_backend()
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ner_trainer import InputError, Tagger
-from ner_trainer.engine.distributed import process_group as rendezvous
+from ner_trainer.engine.distributed import process_group
 from ner_trainer.engine.distributed.launch import REQUIRE_GPU
 from tests.support.commands import flags
 from tests.support.faults import before_each_step, freeze_at_step, signal_at_step
@@ -106,7 +106,7 @@ def as_if_on_two_hosts(rank, world_size, port):
 
 
 def allow_a_shared_gpu():
-    rendezvous.refuse_clashing_devices = lambda devices: None
+    process_group.refuse_clashing_devices = lambda devices: None
 
 
 def train_and_list_contexts(options, prepare=None):

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 from ner_trainer import InputError, Tagger
-from ner_trainer.engine.saving import checkpoint as checkpoints
+from ner_trainer.engine.saving import checkpoint as checkpoint_format
 from ner_trainer.engine.saving.checkpoint import Checkpoint, list_checkpoints
-from ner_trainer.engine.saving.checkpointer import Keeper
+from ner_trainer.engine.saving.checkpointer import Checkpointer
 from ner_trainer.errors import TrainingError
 from tests.support.faults import around_loss, before_each_step, current, out_of_memory, signal_at_step
 from tests.support.ranks import Ranks, outcomes_on, own_rank, train_on, train_with
@@ -115,7 +115,7 @@ def test_a_signal_to_one_rank_saves_the_same_step_on_all(options, number):
 def age_rank_1_at_step_1():
     def age(loop):
         if own_rank() == 1 and loop.state.step == 1:
-            loop.keeper.saved_at = time.monotonic() - 601
+            loop.checkpointer.saved_at = time.monotonic() - 601
 
     before_each_step(age)
 
@@ -207,7 +207,7 @@ def fill_the_disk(module, name, steps):
 
 
 def fill_the_disk_for(what, steps):
-    fill_the_disk(*{"checkpoint": (checkpoints, "write_bytes"), "model": (shutil, "copyfile")}[what], steps)
+    fill_the_disk(*{"checkpoint": (checkpoint_format, "write_bytes"), "model": (shutil, "copyfile")}[what], steps)
 
 
 def test_a_full_disk_costs_a_routine_checkpoint_and_not_the_run(options):
@@ -246,7 +246,7 @@ def test_a_lowered_budget_is_kept(options, tmp_path):
 
 
 def die_before_the_model_is_written():
-    Keeper.publish = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    Checkpointer.publish = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_a_kill_after_the_last_step_trains_nothing_again(options, unbroken):

@@ -4,8 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForTokenClassification
 
-from ner_trainer.runtime.kernels import cpu as attention
-from ner_trainer.runtime.kernels import tune_model
+from ner_trainer.runtime.kernels import cpu, tune_model
 from ner_trainer.runtime.kernels.cpu import cpu_dropout
 from ner_trainer.runtime.packing import lay_out, run_model
 from tests.support.models import FAMILIES
@@ -28,11 +27,11 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
 def test_attention_is_torchs_for_packed_padded_and_unmasked_rows(tiny_model, monkeypatch, family, rows):
     model = AutoModelForTokenClassification.from_pretrained(tiny_model(family)).eval()
     inputs = lay_out(rows, 43, model.config.pad_token_id or 0)
-    expected, attend = run_model(model, inputs), attention._attend
+    expected, attend = run_model(model, inputs), cpu._attend
     # A rate that drops nothing takes the path for dropout, with a result that can be compared.
-    monkeypatch.setattr(attention, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
+    monkeypatch.setattr(cpu, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
     tune_model(model, "cpu")
-    assert model.config._attn_implementation == attention.NAME
+    assert model.config._attn_implementation == cpu.NAME
     real = inputs.get("segments", inputs.get("attention_mask")) > 0
     torch.testing.assert_close(run_model(model, inputs)[real], expected[real], atol=1e-5, rtol=1e-4)
 
@@ -40,5 +39,5 @@ def test_attention_is_torchs_for_packed_padded_and_unmasked_rows(tiny_model, mon
 def test_other_models_are_left_alone(tiny_model):
     tuned, other = (AutoModelForTokenClassification.from_pretrained(tiny_model()) for _ in range(2))
     tune_model(tuned, "cpu")
-    assert [model.config._attn_implementation for model in (tuned, other)] == [attention.NAME, "sdpa"]
+    assert [model.config._attn_implementation for model in (tuned, other)] == [cpu.NAME, "sdpa"]
     assert [type(model.dropout) is torch.nn.Dropout for model in (tuned, other)] == [False, True]

@@ -52,12 +52,12 @@ def _rehearse_step(step: Step, folder: Path, preempt_at_step: int | None) -> Ver
     hardware = counted(len(gpus), "GPU") if gpus else "the CPU, in fp32"
     log.info(f"Rehearsing {step.name} on {hardware}: {counted(step.nodes, 'node')}, {counted(world_size, 'rank')}.")
     attempt = Attempt(step, folder, 1, gpus)
-    outcome = attempt.run(partial(_has_saved, attempt, preempt_at_step)) if preempt_at_step else attempt.run()
-    if outcome.preempted:
+    ending = attempt.run(partial(_has_saved, attempt, preempt_at_step)) if preempt_at_step else attempt.run()
+    if ending.preempted:
         log.info("Pre-empted: every process was killed without notice. Starting again on fresh nodes.")
         attempt = replace(attempt, number=2)
-        outcome = attempt.run()
-    return judge(attempt, outcome, must_resume=bool(preempt_at_step))
+        ending = attempt.run()
+    return judge(attempt, ending, must_resume=bool(preempt_at_step))
 
 
 def _in_fp32(command: str) -> str:

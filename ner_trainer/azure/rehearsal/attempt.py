@@ -23,7 +23,7 @@ SECONDS_TO_EXPLAIN = 3  # after one process fails, for the rank that knows the c
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Ending:
     logs: list[Path]
     failure: tuple[int, int] | None = None  # the first process to fail, and its exit status
     preempted: bool = False
@@ -43,7 +43,7 @@ class Attempt:
     def working_folder(self, node: int) -> Path:
         return self.folder / f"node-{node}" / "wd"
 
-    def run(self, is_preempted: Callable[[], bool] = lambda: False) -> Outcome:
+    def run(self, is_preempted: Callable[[], bool] = lambda: False) -> Ending:
         step, port = self.step, _free_port()
         logs = [self.folder / f"std_log_process_{rank}.txt" for rank in range(step.nodes * step.copies_per_node)]
         with ExitStack() as stack:
@@ -64,9 +64,9 @@ class Attempt:
                     start_new_session=True,  # so that Ctrl-C does not kill the warden before it has cleaned up
                 )
                 processes.append(stack.enter_context(process))  # leaving closes its pipe, and waits
-            outcome = _watch(processes, logs, is_preempted)
+            ending = _watch(processes, logs, is_preempted)
         self._merge_outputs()
-        return outcome
+        return ending
 
     def _prepare_node(self, node: int, alias: Path) -> str:
         """Lay out the node's snapshot, inputs and mounts, and return the command with their paths filled in."""
@@ -97,7 +97,7 @@ class Attempt:
             shutil.copytree(view, self.step.outputs[view.name], dirs_exist_ok=True)
 
 
-def _watch(processes: list[subprocess.Popen[bytes]], logs: list[Path], is_preempted: Callable[[], bool]) -> Outcome:
+def _watch(processes: list[subprocess.Popen[bytes]], logs: list[Path], is_preempted: Callable[[], bool]) -> Ending:
     """Show the first process's log as it grows, as Azure does."""
     failure, deadline = None, float("inf")
     with logs[0].open(encoding="utf-8", errors="replace") as first_log:
@@ -107,9 +107,9 @@ def _watch(processes: list[subprocess.Popen[bytes]], logs: list[Path], is_preemp
             if not failure and (failure := next(((rank, code) for rank, code in enumerate(statuses) if code), None)):
                 deadline = time.monotonic() + SECONDS_TO_EXPLAIN
             if None not in statuses or time.monotonic() > deadline:
-                return Outcome(logs, failure)
+                return Ending(logs, failure)
             if not failure and is_preempted():
-                return Outcome(logs, preempted=True)
+                return Ending(logs, preempted=True)
             time.sleep(POLL_SECONDS)
 
 

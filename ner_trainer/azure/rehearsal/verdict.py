@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ner_trainer.azure.definition import DOCTOR_COMMAND
-from ner_trainer.azure.rehearsal.attempt import Attempt, Outcome
+from ner_trainer.azure.rehearsal.attempt import Attempt, Ending
 from ner_trainer.azure.snapshot import files_in
 from ner_trainer.console import counted, gib
 from ner_trainer.errors import LOST_CONTACT
@@ -41,23 +41,23 @@ class Verdict:
         return [*lines, f"  logs: {self.logs[0].parent}"]
 
 
-def judge(attempt: Attempt, outcome: Outcome, *, must_resume: bool) -> Verdict:
+def judge(attempt: Attempt, ending: Ending, *, must_resume: bool) -> Verdict:
     outputs = {} if DOCTOR_COMMAND in attempt.step.command else dict(attempt.step.outputs)  # it leaves nothing
     if (history := attempt.working_folder(0) / "outputs").is_dir():  # Azure keeps this folder too
         outputs["./outputs"] = history
-    texts = [log.read_text(encoding="utf-8", errors="replace") for log in outcome.logs]
+    texts = [log.read_text(encoding="utf-8", errors="replace") for log in ending.logs]
     training = _training_metrics(list(outputs.values()))
     groups = [int(found[1]) for text in texts if (found := INTRODUCTION.search(text))]
     if training and not groups:  # a script may have silenced the log
         groups = [training["world_size"]]
-    fault = _exit_fault(outcome, texts) or _world_fault(attempt, groups)
+    fault = _exit_fault(ending, texts) or _world_fault(attempt, groups)
     if must_resume and not fault and not training.get("resumed_from_step"):
         fault = (
             "The job started over after the pre-emption. Point --checkpoint_dir at a named output."
             if attempt.number > 1
             else "The job ended before it could be pre-empted. Lower --preempt_at_step, or raise --max_train_steps."
         )
-    return Verdict(attempt.step.name, groups, training, outputs, outcome.logs, fault)
+    return Verdict(attempt.step.name, groups, training, outputs, ending.logs, fault)
 
 
 def _training_metrics(folders: list[Path]) -> dict[str, Any]:
@@ -67,17 +67,17 @@ def _training_metrics(folders: list[Path]) -> dict[str, Any]:
     return {}
 
 
-def _exit_fault(outcome: Outcome, texts: list[str]) -> str | None:
-    if not outcome.failure:
+def _exit_fault(ending: Ending, texts: list[str]) -> str | None:
+    if not ending.failure:
         return None
-    rank, status = outcome.failure
+    rank, status = ending.failure
     # A launcher buries our one-line message under its own traceback.
     ours = [line for text in (texts[rank], *texts) for line in re.findall(r"(?m)^Error: (.+)", text)]
     theirs = re.findall(r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception): .+|.*: error: .+)", texts[rank])
     causes = sorted([*ours, *theirs], key=lambda line: LOST_CONTACT in line)
     last = texts[rank].strip().splitlines()[-1:]
     cause = next(iter([*causes, *last]), "it said nothing")
-    return f"Process {rank} exited with status {status}: {cause.rstrip('.')}. Its log is {outcome.logs[rank]}"
+    return f"Process {rank} exited with status {status}: {cause.rstrip('.')}. Its log is {ending.logs[rank]}"
 
 
 def _world_fault(attempt: Attempt, groups: list[int]) -> str | None:

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ner_trainer.data.formats.objects import read_objects
-from ner_trainer.data.io.json import Record
+from ner_trainer.data.io.json import JsonValue
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError, first_line
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 ROWS_AT_ONCE = 2000
 
 T = TypeVar("T")
-RecordReader = Callable[[Iterable[Record], dict[str, Any], Source], Iterator[T]]  # also given the features
+ValueReader = Callable[[Iterable[JsonValue], dict[str, Any], Source], Iterator[T]]  # also given the features
 
 
 def recognises(source: Source) -> bool:
@@ -28,7 +28,7 @@ def read(source: Source) -> Iterator[Sentence]:
     return read_file(source, read_objects)
 
 
-def read_file(source: Source, read_records: RecordReader[T]) -> Iterator[T]:
+def read_file(source: Source, read_values: ValueReader[T]) -> Iterator[T]:
     import pyarrow as pa
     import pyarrow.parquet
 
@@ -41,18 +41,18 @@ def read_file(source: Source, read_records: RecordReader[T]) -> Iterator[T]:
                 batches = pa.ipc.open_stream(file)
                 schema = batches.schema
             saved = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            yield from read_records(_records(batches, source), saved.get("info", {}).get("features", {}), source)
+            yield from read_values(_records(batches, source), saved.get("info", {}).get("features", {}), source)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(
             f"{source.name} is not whole Parquet or Arrow ({first_line(error)}). Fetch it again."
         ) from None
 
 
-def read_dataset(dataset: "Dataset", source: Source, read_records: RecordReader[T]) -> Iterator[T]:
+def read_dataset(dataset: "Dataset", source: Source, read_values: ValueReader[T]) -> Iterator[T]:
     batches = dataset.with_format("arrow").iter(ROWS_AT_ONCE)
-    return read_records(_records(batches, source), dataset.features.to_dict(), source)
+    return read_values(_records(batches, source), dataset.features.to_dict(), source)
 
 
-def _records(batches: Iterable[Any], source: Source) -> Iterator[Record]:
+def _records(batches: Iterable[Any], source: Source) -> Iterator[JsonValue]:
     source.unit = "row"
     return enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1)

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from ner_trainer.data.findings import BadRow, quoted
-from ner_trainer.data.io.json import Record, is_json
+from ner_trainer.data.io.json import JsonValue, is_json
 from ner_trainer.data.io.table import Row
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
@@ -25,7 +25,7 @@ def read(source: Source) -> Iterator[Sentence]:
     return read_objects(source.records(), {}, source)
 
 
-def as_table(records: Iterable[Record], source: Source) -> tuple[list[str], list[Row], Iterable[Row]]:
+def as_table(records: Iterable[JsonValue], source: Source) -> tuple[list[str], list[Row], Iterable[Row]]:
     """Objects are the rows of a table, and their keys its header. Gives that, the first rows, and all the rows."""
     objects = only_objects(records, source)
     first = list(islice(objects, HEAD_RECORDS))
@@ -45,7 +45,7 @@ def as_table(records: Iterable[Record], source: Source) -> tuple[list[str], list
     return header, head, chain(head, later_rows())
 
 
-def read_objects(records: Iterable[Record], features: dict[str, Any], source: Source) -> Iterator[Sentence]:
+def read_objects(records: Iterable[JsonValue], features: dict[str, Any], source: Source) -> Iterator[Sentence]:
     """`features` are those that `datasets` saved."""
     header, head, rows = as_table(records, source)
     if not head:
@@ -64,7 +64,7 @@ def class_names(features: dict[str, Any], column: str) -> list[str]:
     return list(inner.get("names") or [])
 
 
-def only_objects(records: Iterable[Record], source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
+def only_objects(records: Iterable[JsonValue], source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
     for line, record in records:
         if isinstance(record, dict):
             yield line, record

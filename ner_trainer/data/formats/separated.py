@@ -6,7 +6,7 @@ from ner_trainer.data.io.table import SEPARATORS, Table, open_tables
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.columns import TAG_NAMES, WORD_NAMES, named
-from ner_trainer.data.tabular.layout import MOST_TITLE_ROWS, Layout, find_layout, no_layout
+from ner_trainer.data.tabular.layout import MOST_TITLE_ROWS, TableLayout, find_layout, no_layout
 from ner_trainer.data.tabular.rows import RowReader
 
 
@@ -32,7 +32,7 @@ def _tables(source: Source) -> list[Table]:
     return open_tables(source.file, "\t" if source.options.format == "tsv" else SEPARATORS)
 
 
-def _understood(tables: list[Table], source: Source) -> tuple[Table, Layout] | None:
+def _understood(tables: list[Table], source: Source) -> tuple[Table, TableLayout] | None:
     for table in tables:
         if _fills_two_cells(table) and (layout := find_layout(table.head, source)):
             return table, layout

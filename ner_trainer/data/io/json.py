@@ -11,7 +11,7 @@ from ner_trainer.data.findings import BadRow, quoted
 from ner_trainer.data.io.text import CHUNK, LONGEST_LINE, TextFile
 from ner_trainer.errors import InputError
 
-Record = tuple[int, Any]
+JsonValue = tuple[int, Any]
 
 _FILLER = r"(?:[\s,\ufeff]|//.*|```.*)*+"  # with the comments and code fences of pasted text
 _BETWEEN_RECORDS = regex.compile(_FILLER)
@@ -27,7 +27,7 @@ def is_json(file: TextFile) -> bool:
     return bool(_JSON.match(file.start) or (named_so and regex.match(_FILLER + r"[\[{]", file.start)))
 
 
-def read_records(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[Record]:
+def read_values(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[JsonValue]:
     for line, value in _by_line(file, fault) if _has_a_record_a_line(file.start) else _streamed(file):
         for record in _unwrapped(value):
             yield line, record
@@ -43,7 +43,7 @@ def _has_a_record_a_line(start: str) -> bool:
     return False
 
 
-def _by_line(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[Record]:
+def _by_line(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[JsonValue]:
     for number, line in enumerate(file.lines(), start=1):
         try:
             yield number, json.loads(line.strip(" \t,\ufeff"))
@@ -52,7 +52,7 @@ def _by_line(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[R
                 fault(number, BadRow("invalid JSON", f"invalid JSON ({_reason(error)}) in {quoted(line)}"))
 
 
-def _streamed(file: TextFile) -> Iterator[Record]:
+def _streamed(file: TextFile) -> Iterator[JsonValue]:
     """An exported array may be one line of gigabytes, so it is decoded a record at a time from a moving window."""
     chunks, decoder = file.chunks(), json.JSONDecoder()
     text, at, line, in_array = "", 0, 1, False

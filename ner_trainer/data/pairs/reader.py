@@ -10,7 +10,7 @@ from typing import Any
 from ner_trainer.console import counted
 from ner_trainer.data.findings import BadRow, quoted
 from ner_trainer.data.formats import arrow, objects, reader_for, workbook
-from ner_trainer.data.io.json import Record
+from ner_trainer.data.io.json import JsonValue
 from ner_trainer.data.io.table import SEPARATORS, Row, Table, open_tables
 from ner_trainer.data.pairs.layout import (
     PairLayout,
@@ -33,9 +33,9 @@ _STS = PairLayout([], 0, 7, (5, 6), 4)  # the original benchmark, where some row
 def read_pairs(source: Source) -> Iterator[Pair]:
     reader: object = reader_for(source, _TABLES)
     if reader is arrow:
-        return arrow.read_file(source, read_records)
+        return arrow.read_file(source, pairs_in)
     if reader is objects:
-        return read_records(source.records(), {}, source)
+        return pairs_in(source.records(), {}, source)
     if reader is workbook:
         sheet, layout = workbook.labelled_sheet(source, find_pair_layout, no_pair_layout)
         return _read_rows(sheet.rows(), layout, source, cut_at=None)
@@ -55,7 +55,7 @@ def _merit(source: Source, table: Table) -> tuple[bool, float, int]:
     return bool(header_row(table.head, source)[1]), regular / max(len(rows), 1), ",;|\t".find(table.separator or "")
 
 
-def read_records(records: Iterable[Record], features: dict[str, Any], source: Source) -> Iterator[Pair]:
+def pairs_in(records: Iterable[JsonValue], features: dict[str, Any], source: Source) -> Iterator[Pair]:
     """Objects, or arrays as rows without a header. `features` are those that `datasets` saved."""
     records = iter(records)
     first = list(islice(records, objects.HEAD_RECORDS))

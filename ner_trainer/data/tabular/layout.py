@@ -19,7 +19,7 @@ MOST_COLUMNS = 1000
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     header: list[Any]  # empty if there is none
     header_line: int  # this line and those above it are not data
     width: int
@@ -32,7 +32,7 @@ class Layout:
     position: int | None = None  # a column that counts the words of each sentence
 
 
-def find_layout(head: list[Row], source: Source, header: list[str] | None = None) -> Layout | None:
+def find_layout(head: list[Row], source: Source, header: list[str] | None = None) -> TableLayout | None:
     """None if these rows are no table of words and tags. `header` is for formats that name their own columns."""
     line, names = (0, header) if header is not None else _named_header(head, source)
     layout = _find_columns([row for row in head if row[0] > line], names, line, source)
@@ -80,7 +80,7 @@ def _named_header(head: list[Row], source: Source) -> tuple[int, list[Any]]:
     return 0, []
 
 
-def _unknown_header(head: list[Row], layout: Layout) -> Row | None:
+def _unknown_header(head: list[Row], layout: TableLayout) -> Row | None:
     """The row above the first tags, if it has a name where they have tags."""
     above = None
     for line, cells in head[:MOST_TITLE_ROWS]:
@@ -99,7 +99,7 @@ def _unknown_header(head: list[Row], layout: Layout) -> Row | None:
     return above if not could_be_tag or (is_named and not name.isupper()) else None
 
 
-def _find_columns(head: list[Row], header: list[Any], header_line: int, source: Source) -> Layout | None:
+def _find_columns(head: list[Row], header: list[Any], header_line: int, source: Source) -> TableLayout | None:
     filled = [cells for _, cells in head if cells and DOCSTART not in cells and cells != header]
     width = len(header) or cols.usual_width([cells for cells in filled if text_of(cells[0])[:1] != "#"] or filled)
     rows = [cells for cells in filled if not is_comment(cells, width)] or filled
@@ -126,7 +126,7 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
 
     document = next((n for n in cols.named(header, cols.DOCUMENT_NAMES) if n not in (words, tags)), None)
     sample = [tag for cell in columns[tags] for tag in cols.sampled_tags(cell)]
-    layout = Layout(header, header_line, width, words, tags, sample, "spans" if spans else "sentence", document)
+    layout = TableLayout(header, header_line, width, words, tags, sample, "spans" if spans else "sentence", document)
     return layout if spans else _with_row_shape(layout, columns, head)
 
 
@@ -150,7 +150,7 @@ def _tag_column(columns: cols.Columns, header: list[Any], source: Source, line: 
     return found[0] if found else None
 
 
-def _with_row_shape(layout: Layout, columns: cols.Columns, head: list[Row]) -> Layout:
+def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row]) -> TableLayout:
     pairs = list(zip(columns[layout.words], columns[layout.tags], strict=True))
     if sum(_is_sentence(words, tags) for words, tags in pairs) > len(pairs) / 4:
         return layout

@@ -12,7 +12,7 @@ from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import spans_in, tags_in, text_of, words_in
 from ner_trainer.data.tabular.columns import sampled_tags
-from ner_trainer.data.tabular.layout import DOCSTART, Layout, is_comment
+from ner_trainer.data.tabular.layout import DOCSTART, TableLayout, is_comment
 from ner_trainer.errors import InputError
 
 LONGEST_SENTENCE = 1_000_000  # words
@@ -27,7 +27,7 @@ def below_header(rows: Iterable[Row], header: list[Any], header_line: int, sourc
 
 
 class RowReader:
-    def __init__(self, layout: Layout, source: Source, separator: str | None = None) -> None:
+    def __init__(self, layout: TableLayout, source: Source, separator: str | None = None) -> None:
         """`separator` is what stood between the cells, and may stand inside a word too."""
         self.layout, self.source, self.separator = layout, source, separator
         self.scheme = Scheme(source, [] if layout.row_holds == "spans" else layout.sample, layout.header_line + 1)

@@ -11,7 +11,7 @@ from ner_trainer.engine.forecast.dry_run import DryRun
 from ner_trainer.engine.model import build_skeleton
 from ner_trainer.engine.replica.optimizer import MOMENTS
 from ner_trainer.engine.task import Workload
-from ner_trainer.runtime.batching import MOST_TOKENS, GlobalBatches, Layout, MicroBatch, split_into_shares
+from ner_trainer.runtime.batching import MOST_TOKENS, GlobalBatches, MicroBatch, RowShape, split_into_shares
 from ner_trainer.runtime.precision import precision_for_model
 from ner_trainer.runtime.pretrained import layers_of
 
@@ -23,7 +23,7 @@ FRAGMENTATION = 0.1
 
 
 @dataclass(frozen=True)
-class Target:
+class Hardware:
     """The hardware that a forecast is for."""
 
     device_type: str
@@ -61,16 +61,16 @@ class Forecast:
 
 
 class Forecaster:
-    def __init__(self, task: Workload, config: TrainConfig, target: Target) -> None:
-        self.task, self.config, self.target = task, config, target
-        self.layout = choose_layout(config, task, target.device_type)
-        autocasts = target.sharding not in ("zero2", "zero3")
-        self.dry_run = DryRun(task, config, target.device_type, target.precision, autocasts)
+    def __init__(self, task: Workload, config: TrainConfig, hardware: Hardware) -> None:
+        self.task, self.config, self.hardware = task, config, hardware
+        self.row_shape = choose_row_shape(config, task, hardware.device_type)
+        autocasts = hardware.sharding not in ("zero2", "zero3")
+        self.dry_run = DryRun(task, config, hardware.device_type, hardware.precision, autocasts)
 
     @cached_property
     def fixed(self) -> Breakdown:
         """What a rank holds whatever the batch."""
-        model, ranks, sharding = self.dry_run.model, self.target.world_size, self.target.sharding
+        model, ranks, sharding = self.dry_run.model, self.hardware.world_size, self.hardware.sharding
         total = sum(p.numel() for p in model.parameters())
         trained = [p.numel() for p in model.parameters() if p.requires_grad]
         gradients, moments = 4 * sum(trained), 4 * sum(trained) * len(MOMENTS[self.config.optim])
@@ -92,36 +92,36 @@ class Forecaster:
     @cached_property
     def least(self) -> int:
         """What a rank needs before it sees any data. ZeRO-3 moves the whole model to each GPU, and then splits it."""
-        if self.target.sharding != "zero3":
+        if self.hardware.sharding != "zero3":
             return self.fixed.total
         sizes = [parameter.numel() for parameter in self.dry_run.model.parameters()]
-        return max(self.fixed.total, self._deepspeed_width * (sum(sizes) + max(sizes) // self.target.world_size))
+        return max(self.fixed.total, self._deepspeed_width * (sum(sizes) + max(sizes) // self.hardware.world_size))
 
     @property
     def _deepspeed_width(self) -> int:
         """Bytes a working weight. DeepSpeed keeps float32 masters with the optimizer."""
-        return 4 if self.target.precision == "no" else 2
+        return 4 if self.hardware.precision == "no" else 2
 
     def with_runtime(self, activations: int = 0) -> Breakdown:
         loading = max(0, self.least - self.fixed.total - activations)
         runtime = int(FRAGMENTATION * (self.fixed.total + activations + loading))
-        if self.target.device_type == "cuda" and not self.target.started:
-            runtime += CUDA_CONTEXT_BYTES + NCCL_BYTES * (self.target.world_size > 1)
+        if self.hardware.device_type == "cuda" and not self.hardware.started:
+            runtime += CUDA_CONTEXT_BYTES + NCCL_BYTES * (self.hardware.world_size > 1)
         return replace(self.fixed, activations=activations, runtime=runtime, loading=loading)
 
     def at(self, max_tokens: int) -> Forecast:
         heaviest = max(self._micro_batches(max_tokens), key=lambda micro_batch: micro_batch.cost)
         breakdown = self.with_runtime(self.dry_run.activation_bytes(heaviest))
-        return Forecast(breakdown.total <= self.target.memory, max_tokens, breakdown, heaviest)
+        return Forecast(breakdown.total <= self.hardware.memory, max_tokens, breakdown, heaviest)
 
     def best(self) -> Forecast:
         """At the budget that the options state, else at the largest that fits, else at the smallest there is."""
         if stated := stated_max_tokens(self.config, self.task.max_length):
             return self.at(stated)
         idle = self.with_runtime()
-        spare = self.target.memory - idle.total
+        spare = self.hardware.memory - idle.total
         room = spare / (1 + FRAGMENTATION) + idle.loading if spare > 0 else 0
-        forecast = self.at(MOST_TOKENS[self.target.device_type] if room > 0 else 1)
+        forecast = self.at(MOST_TOKENS[self.hardware.device_type] if room > 0 else 1)
         while True:
             affordable = max(1, int(forecast.heaviest.slots * room / forecast.breakdown.activations))
             if forecast.fits or len(forecast.heaviest.examples) == 1:
@@ -131,27 +131,27 @@ class Forecaster:
 
     def _micro_batches(self, max_tokens: int) -> Iterator[MicroBatch]:
         """Those of the first steps, as training will cut them, and the longest example's."""
-        sizes, ranks = self.task.splits["train"].sizes, self.target.world_size
+        sizes, ranks = self.task.splits["train"].sizes, self.hardware.world_size
         batches = GlobalBatches(len(sizes), global_batch_size(self.config, ranks), self.config.seed)
         epochs_steps = int((self.config.num_train_epochs or MOST_EPOCHS) * batches.steps_per_epoch) + 1
         steps = min(self.config.max_train_steps or epochs_steps, max(1, STEPS_SAMPLED // ranks))
         for step in range(steps):
             for share in split_into_shares(batches[step], sizes, ranks):
-                yield from self.layout.cut(share, sizes, max_tokens)
-        yield from self.layout.cut([int(sizes.argmax())], sizes, max_tokens)
+                yield from self.row_shape.cut(share, sizes, max_tokens)
+        yield from self.row_shape.cut([int(sizes.argmax())], sizes, max_tokens)
 
 
-def choose_layout(config: TrainConfig, task: Workload, device_type: str) -> Layout:
+def choose_row_shape(config: TrainConfig, task: Workload, device_type: str) -> RowShape:
     if config.pad_to_max_length:
-        return Layout(multiple=task.max_length)
+        return RowShape(multiple=task.max_length)
     # Tensor cores want multiples of 8, but padding must not push a row past the model's positions.
     multiple = 8 if device_type == "cuda" and task.max_length % 8 == 0 else 1
-    return Layout(config.packing and task.packs, multiple, task.max_length)
+    return RowShape(config.packing and task.packs, multiple, task.max_length)
 
 
-def suited_to_model(target: Target, task: Workload, config: TrainConfig) -> Target:
+def suited_to_model(hardware: Hardware, task: Workload, config: TrainConfig) -> Hardware:
     """The hardware's precision is settled before the model is known, which may not bear it."""
-    if target.precision != "fp16":
-        return target
+    if hardware.precision != "fp16":
+        return hardware
     model_type = build_skeleton(task).config.model_type
-    return replace(target, precision=precision_for_model(target.precision, config.mixed_precision, model_type))
+    return replace(hardware, precision=precision_for_model(hardware.precision, config.mixed_precision, model_type))

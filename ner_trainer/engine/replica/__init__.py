@@ -9,9 +9,9 @@ def replica_class(sharding: Sharding) -> type[Replica]:
     if sharding == "none":
         return Replica
     if sharding == "optimizer":
-        from ner_trainer.engine.replica.zero1 import OptimizerShardedReplica
+        from ner_trainer.engine.replica.zero1 import Zero1Replica
 
-        return OptimizerShardedReplica
+        return Zero1Replica
     if sharding == "fsdp":
         from ner_trainer.engine.replica.fsdp import FsdpReplica
 

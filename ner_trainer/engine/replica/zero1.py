@@ -10,7 +10,7 @@ from ner_trainer.engine.replica.ddp import WEIGHT, Replica
 from ner_trainer.engine.replica.optimizer import MOMENTS, OPTIMIZERS, optimizer_arguments
 
 
-class OptimizerShardedReplica(Replica):
+class Zero1Replica(Replica):
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.parameters.items():
             yield f"{WEIGHT}/{name}", parameter.detach()

@@ -15,7 +15,7 @@ from ner_trainer.engine.replica.ddp import WEIGHT
 from ner_trainer.engine.saving.checkpoint import Checkpoint, list_checkpoints
 from ner_trainer.engine.saving.identity import Identity
 from ner_trainer.engine.saving.model_card import model_card
-from ner_trainer.engine.saving.output_dir import OutputFolder
+from ner_trainer.engine.saving.output_dir import OutputDir
 from ner_trainer.engine.state import RunState
 from ner_trainer.engine.step.worker import Worker
 from ner_trainer.engine.task import Scores
@@ -25,10 +25,10 @@ from ner_trainer.runtime.pretrained import quiet_transformers
 from ner_trainer.storage import replace_files, writing_to
 
 
-class Keeper:
+class Checkpointer:
     """Each best model is a checkpoint too, so model/ can always be written again. Public methods are collectives."""
 
-    def __init__(self, output: OutputFolder, identity: Identity, worker: Worker) -> None:
+    def __init__(self, output: OutputDir, identity: Identity, worker: Worker) -> None:
         self.output, self.identity, self.worker = output, identity, worker
         self.config, self.cluster, self.replica = output.config, worker.cluster, worker.replica
         self.saved_step, self.saved_at = 0, time.monotonic()

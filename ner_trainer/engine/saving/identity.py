@@ -38,7 +38,7 @@ def _identify_model(name: str) -> str:
     return f"a folder with hash {digest.hexdigest()[:16]}"
 
 
-def going_on_from(earlier: Identity, now: Identity) -> Identity:
+def resumed_identity(earlier: Identity, now: Identity) -> Identity:
     """What was settled at the first start stays: another number of processes, or a later release, would change it."""
     kept = [name for name in now["derived"] if name in earlier.get("derived", ())]
     if any(now[name] for name in BATCH_FACTORS) and all(now[name] == earlier[name] for name in BATCH_FACTORS):

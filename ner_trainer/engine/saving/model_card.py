@@ -8,7 +8,7 @@ import yaml
 
 from ner_trainer import __version__
 from ner_trainer.config import TrainConfig, foreign_options, options_in
-from ner_trainer.console import shown
+from ner_trainer.console import format_score
 from ner_trainer.engine.task import Scores, Task, as_code
 
 
@@ -46,7 +46,7 @@ def _source(config: TrainConfig, split: str) -> str:
 
 
 def _cell(score: Any) -> str:
-    return str(score) if isinstance(score, int) else shown(score)
+    return str(score) if isinstance(score, int) else format_score(score)
 
 
 def _table(header: list[str], rows: Iterable[list[Any]]) -> str:

@@ -11,14 +11,14 @@ import yaml
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.engine.saving.checkpoint import FORMAT_VERSION, check_format_version, list_checkpoints
-from ner_trainer.engine.saving.identity import BATCH_FACTORS, Identity, differences, going_on_from
+from ner_trainer.engine.saving.identity import BATCH_FACTORS, Identity, differences, resumed_identity
 from ner_trainer.errors import InputError
 from ner_trainer.storage import json_bytes, read_json, replace_files, writing_to
 
 PATH_OPTIONS = ("train_file", "validation_file", "test_file", "dataset_name", "label_names", "model_name_or_path")
 
 
-class OutputFolder:
+class OutputDir:
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
         self.root = Path(config.output_dir)
@@ -34,7 +34,7 @@ class OutputFolder:
             self._refuse_deleting_inputs()
             return identity
         for place, earlier in self._earlier_runs():
-            identity = going_on_from(earlier, identity)
+            identity = resumed_identity(earlier, identity)
             if found := differences(earlier, identity):
                 raise self._refusal(f"{place} holds another run: {'; '.join(found)}")
         strangers = list(filter(_has_content, (self.model, self.metrics, self.options, self.record, self.report)))

@@ -47,7 +47,7 @@ class CoupledWorker(Worker):
 
     def _attempt_coupled(self, batch: Sequence[int], step: int, divisor: float) -> float | MicroBatch:
         """The loss, or the micro-batch that did not fit. Every rank gathers exactly once, whatever happens to it."""
-        turns, gathering, gathered = self.turns(batch, self.examples.sizes, self.layout), False, False
+        turns, gathering, gathered = self.turns(batch, self.examples.sizes, self.row_shape), False, False
         try:
             embedded: Embedded = []
             for number, (micro_batch, counts) in enumerate(turns):

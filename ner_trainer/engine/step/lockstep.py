@@ -8,7 +8,7 @@ import torch
 
 from ner_trainer.engine.step.worker import Turn, Worker
 from ner_trainer.engine.task import Examples
-from ner_trainer.runtime.batching import Layout, MicroBatch, Sizes, split_into_shares
+from ner_trainer.runtime.batching import MicroBatch, RowShape, Sizes, split_into_shares
 from ner_trainer.runtime.memory import is_out_of_memory
 
 
@@ -17,7 +17,7 @@ class LockstepWorker(Worker):
         divisor = self.task.begin_step(batch)
         self.seed_dropout(step)
         total = torch.zeros((), device=self.cluster.device)
-        turns = self.turns(batch, self.examples.sizes, self.layout)
+        turns = self.turns(batch, self.examples.sizes, self.row_shape)
         for number, (micro_batch, counts) in enumerate(turns, start=1):
             with self._no_retry(micro_batch), self.replica.reducing(number == len(turns)):
                 loss = self.loss(micro_batch) * counts / divisor
@@ -28,19 +28,19 @@ class LockstepWorker(Worker):
     @torch.no_grad()
     def predict(self, examples: Examples) -> dict[int, Any]:
         predictions: dict[int, Any] = {}
-        for micro_batch, counts in self.turns(range(len(examples.sizes)), examples.sizes, Layout()):
+        for micro_batch, counts in self.turns(range(len(examples.sizes)), examples.sizes, RowShape()):
             with self._no_retry(micro_batch):
                 found = self.infer(examples, micro_batch)
             if counts:
                 predictions.update(zip(micro_batch.examples, found, strict=True))
         return predictions
 
-    def turns(self, indices: Sequence[int], sizes: Sizes, layout: Layout) -> list[Turn]:
+    def turns(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> list[Turn]:
         """This rank's micro-batches, then fillers that do not count. Budgets are equal, so each can cut for all."""
         shares = split_into_shares(indices, sizes, self.cluster.world_size)
-        cuts = [layout.cut(share, sizes, self.budget.max_tokens) for share in shares]
+        cuts = [row_shape.cut(share, sizes, self.budget.max_tokens) for share in shares]
         mine = cuts[self.cluster.rank]
-        [filler] = layout.cut([min(indices, key=sizes.__getitem__)], sizes, self.budget.max_tokens)
+        [filler] = row_shape.cut([min(indices, key=sizes.__getitem__)], sizes, self.budget.max_tokens)
         return list(map(Turn, mine)) + [Turn(filler, counts=False)] * (max(map(len, cuts)) - len(mine))
 
     @contextmanager

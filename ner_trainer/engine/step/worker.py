@@ -12,7 +12,7 @@ from ner_trainer.engine.model import enable_gradient_checkpointing
 from ner_trainer.engine.replica.ddp import Replica
 from ner_trainer.engine.task import Examples, Task
 from ner_trainer.errors import TrainingError
-from ner_trainer.runtime.batching import Layout, MicroBatch, Sizes, TokenBudget, split_into_shares
+from ner_trainer.runtime.batching import MicroBatch, RowShape, Sizes, TokenBudget, split_into_shares
 from ner_trainer.runtime.compat import checkpoints_activations
 from ner_trainer.runtime.memory import is_out_of_memory, release_memory
 from ner_trainer.runtime.packing import Inputs
@@ -31,8 +31,14 @@ class Turn(NamedTuple):
 
 
 class Worker:
-    def __init__(self, task: Task, replica: Replica, layout: Layout, budget: TokenBudget, breakdown: str) -> None:
-        self.task, self.replica, self.layout, self.budget, self.breakdown = task, replica, layout, budget, breakdown
+    def __init__(self, task: Task, replica: Replica, row_shape: RowShape, budget: TokenBudget, breakdown: str) -> None:
+        self.task, self.replica, self.row_shape, self.budget, self.breakdown = (
+            task,
+            replica,
+            row_shape,
+            budget,
+            breakdown,
+        )
         self.cluster, self.examples = replica.cluster, task.splits["train"]
         self.guarded_steps = GUARDED_STEPS
 
@@ -41,7 +47,7 @@ class Worker:
         divisor = self.task.begin_step(batch)
         while True:
             self.seed_dropout(step)
-            turns = self.turns(batch, self.examples.sizes, self.layout)
+            turns = self.turns(batch, self.examples.sizes, self.row_shape)
             outcome = self._attempt([turn.micro_batch for turn in turns], divisor)
             if not isinstance(outcome, MicroBatch):
                 self.guarded_steps = max(0, self.guarded_steps - 1)
@@ -50,9 +56,9 @@ class Worker:
                 self.replica.flush()  # the other ranks are waiting in theirs
                 raise self.out_of_options(outcome)
 
-    def turns(self, indices: Sequence[int], sizes: Sizes, layout: Layout) -> list[Turn]:
+    def turns(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> list[Turn]:
         """This rank's micro-batches."""
-        return list(map(Turn, layout.cut(self._share(indices, sizes), sizes, self.budget.max_tokens)))
+        return list(map(Turn, row_shape.cut(self._share(indices, sizes), sizes, self.budget.max_tokens)))
 
     def _share(self, indices: Sequence[int], sizes: Sizes) -> list[int]:
         return split_into_shares(indices, sizes, self.cluster.world_size)[self.cluster.rank]

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForTextEncoding, PreTrainedConfig, 
 
 from ner_trainer.config import Pooling
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.batching import Layout, MicroBatch
+from ner_trainer.runtime.batching import MicroBatch, RowShape
 from ner_trainer.runtime.packing import Inputs, lay_out, run_model
 from ner_trainer.runtime.pretrained import load_weights
 
@@ -37,10 +37,10 @@ def build_encoder(name: str, config: PreTrainedConfig, *, pretrained: bool = Tru
     return model
 
 
-def collate_texts(texts: Sequence[ArrayLike], layout: Layout, pooling: Pooling, pad_id: int) -> Inputs:
+def collate_texts(texts: Sequence[ArrayLike], row_shape: RowShape, pooling: Pooling, pad_id: int) -> Inputs:
     """`pooled_slots` indexes the flattened rows, and `owners` says whose embedding each of those slots goes into."""
     ids = [np.asarray(text) for text in texts]
-    rows: MicroBatch = layout.cut(range(len(ids)), np.array(list(map(len, ids))), sys.maxsize)[0]
+    rows: MicroBatch = row_shape.cut(range(len(ids)), np.array(list(map(len, ids))), sys.maxsize)[0]
     pooled = {}
     for number, members in enumerate(rows.rows):
         start = number * rows.length

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ner_trainer.data.corpus import ROWS_AT_ONCE
 from ner_trainer.engine.task import Scores
-from ner_trainer.runtime.batching import Layout, MicroBatch, TokenBudget
+from ner_trainer.runtime.batching import MicroBatch, RowShape, TokenBudget
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.predicting import TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
@@ -43,7 +43,7 @@ class Embedder:
 
         def predict(micro_batch: MicroBatch) -> list[Embeddings]:
             chosen = [ids[index] for index in micro_batch.examples]
-            return self.runtime(collate_texts(chosen, Layout(), self.encoder.pipeline.pooling, self.encoder.pad_id))
+            return self.runtime(collate_texts(chosen, RowShape(), self.encoder.pipeline.pooling, self.encoder.pad_id))
 
         found = predict_examples(
             predict, range(len(ids)), np.array(list(map(len, ids))), self.budget, self.runtime.device
