@@ -27,7 +27,7 @@ test-slow: $(VENV)/installed-all
 	$(BIN)/python $(PYTEST) -m slow
 
 test-floors: $(FLOORS)/installed
-	$(FLOORS)/bin/python $(PYTEST) -m "not slow" tests/engine tests/tasks tests/data tests/test_formats.py
+	$(FLOORS)/bin/python $(PYTEST) -m "not slow" tests/runtime tests/engine tests/tasks tests/data tests/test_formats.py
 
 test-all: test test-slow test-floors
 

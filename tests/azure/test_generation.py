@@ -104,7 +104,7 @@ def test_the_precision_and_the_torch_build_follow_the_gpu(generate, capsys, hard
 
 
 def test_torch_says_that_its_build_has_code_for_every_gpu_in_the_table():
-    """The M60's build is that of the floors, where tests/engine/test_devices.py reads its wheels."""
+    """The M60's build is that of the floors, where tests/runtime/test_devices.py reads its wheels."""
     for capability in {size.capability for size in vm_sizes().values() if size.capability >= 6} | {10.0, 12.0}:
         build = build_for(capability)
         assert torch.__version__.startswith(build.version), "the job's torch should be the one that is tested"
