@@ -5,7 +5,7 @@ import os
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from ner_trainer.errors import InputError
 
@@ -20,7 +20,24 @@ DEFAULT_BATCH_SIZE = 32
 DEFAULT_PER_DEVICE_BATCH_SIZE = 8  # as in transformers' scripts
 DEFAULT_EPOCHS, LEAST_STEPS, MOST_EPOCHS = 3, 300, 30
 DEFAULT_CONTEXT = 64  # as in FLERT
-TASK_OPTIONS = {"ner": ("label_names", "context"), "pairs": ("score_range", "pooling", "normalize", "temperature")}
+
+
+class TaskEntry(NamedTuple):
+    purpose: str
+    record: str  # what its data is made of: a key of KINDS in data/kinds.py
+    options: tuple[str, ...]  # those that no other task takes
+
+
+# The one table of tasks. Each has a folder of its name in tasks/.
+TASKS = {
+    "ner": TaskEntry("tags entities", "sentence", ("label_names", "context")),
+    "pairs": TaskEntry("embeds sentence pairs", "pair", ("score_range", "pooling", "normalize", "temperature")),
+}
+DEFAULT_TASK = "ner"
+if TYPE_CHECKING:
+    TaskName = str
+else:
+    TaskName = Literal[tuple(TASKS)]
 
 # What a resume holds fixed: "data" options through a hash of what they read, "training" options by value.
 Group = Literal["data", "training", "output", "hardware"]
@@ -53,7 +70,11 @@ class TrainConfig:
         least=0, below=0.5,
     )  # fmt: skip
 
-    task: Literal["ner", "pairs"] = option("ner", "training", "To tag entities, or to embed texts from pairs of them.")
+    task: TaskName = option(
+        DEFAULT_TASK,
+        "training",
+        "; ".join(f"{name}: a model that {task.purpose}" for name, task in TASKS.items()) + ".",
+    )
     model_name_or_path: PathLike = option("FacebookAI/roberta-base", "training", "A model on the hub, or a folder.")
     max_length: int | None = option(
         None, "training", "Subwords in a window; longer inputs are split. Default: the model's limit, up to 512.",
@@ -139,10 +160,9 @@ class TrainConfig:
             object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
         if isinstance(self.context, bool):
             object.__setattr__(self, "context", DEFAULT_CONTEXT * self.context)
-        for task, names in TASK_OPTIONS.items():
-            for name in names:
-                if task != self.task and getattr(self, name) != getattr(TrainConfig, name):
-                    raise InputError(f"--{name} is for --task {task}, not {self.task}. Drop it, or change the task.")
+        for name, task in foreign_options(self).items():
+            if getattr(self, name) != getattr(TrainConfig, name):
+                raise InputError(f"--{name} is for --task {task}, not {self.task}. Drop it, or change the task.")
         if self.train_file and self.dataset_name:
             raise InputError("Both --train_file and --dataset_name are given. Pass one of them.")
         if self.dataset_config_name and not self.dataset_name:
@@ -180,9 +200,9 @@ def options_in(config: TrainConfig, group: Group) -> dict[str, Any]:
     return {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["group"] == group}
 
 
-def foreign_options(config: TrainConfig) -> set[str]:
-    """Those of the other tasks."""
-    return {name for task, names in TASK_OPTIONS.items() if task != config.task for name in names}
+def foreign_options(config: TrainConfig) -> dict[str, str]:
+    """Those of the other tasks, each with its task."""
+    return {option: name for name, task in TASKS.items() if name != config.task for option in task.options}
 
 
 def allowed_by(hint: Any) -> list[Any]:

@@ -59,6 +59,16 @@ def speaking_as(rank: int) -> Iterator[None]:
         log.removeFilter(passes)
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 

@@ -7,34 +7,30 @@ from typing import Any
 
 from datasets import Dataset
 
-from ner_trainer.config import TrainConfig, inference_options
+from ner_trainer.config import DEFAULT_TASK, TrainConfig, inference_options
 from ner_trainer.console import counted
 from ner_trainer.data.corpus import column, load_corpus
 from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.splits import load_splits
 from ner_trainer.data.text.tags import Span, to_iob2, to_spans
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
-from ner_trainer.report import analyse_examples
+from ner_trainer.report import analyse_errors
 from ner_trainer.report.analysis import Analysis
 from ner_trainer.report.training_data import training_data
+from ner_trainer.tasks import package_of, task_of
 from ner_trainer.tasks.ner.metric import score_tags
-from ner_trainer.tasks.ner.predictor import Predictor
-from ner_trainer.tasks.pairs.predictor import Embedder
 
 
-def evaluate_entities(model: str, file: str, config: TrainConfig, *, analysed: bool) -> tuple[Scores, Analysis | None]:
+def evaluate_model(model: str, file: str, config: TrainConfig, *, analysed: bool) -> tuple[Scores, Analysis | None]:
+    """The files are read first, so that their faults come before the model loads."""
+    if config.task == DEFAULT_TASK:  # else it was asked for
+        config = replace(config, task=task_of(model))
     corpus = load_corpus(file, ReadOptions.of(config))
-    training = training_data(model, config) if analysed else None
-    predictor = Predictor(model, **inference_options(config))
-    if not analysed:
-        return predictor.evaluate(corpus), None
-    examples, predictions = predictor.predict(corpus)
-    return examples.score(predictions), analyse_examples(examples, predictions, training)
-
-
-def evaluate_pairs(model: str, file: str, config: TrainConfig) -> Scores:
-    corpus = load_corpus(file, ReadOptions.of(replace(config, task="pairs")))
-    return Embedder(model, **inference_options(config)).evaluate(corpus)
+    given = load_splits(replace(config, holdout_fraction=0), {})["train"] if config.train_file else None
+    examples, predictions = package_of(config.task).load(model, **inference_options(config)).predict(corpus)
+    analysis = analyse_errors(examples, predictions, lambda: given or training_data(model)) if analysed else None
+    return examples.score(predictions), analysis
 
 
 def score_files(gold_file: str, predicted_file: str, options: ReadOptions) -> dict[str, Any]:

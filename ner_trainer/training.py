@@ -1,6 +1,5 @@
 """`train`: from options to a saved model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,10 +17,7 @@ from ner_trainer.engine.setup import inspect_hardware
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError
 from ner_trainer.report import training_report
-from ner_trainer.tasks.ner.task import NerTask
-from ner_trainer.tasks.pairs.task import PairsTask
-
-TASKS: dict[str, Callable[[TrainConfig, dict[str, Dataset]], Task]] = {"ner": NerTask, "pairs": PairsTask}
+from ner_trainer.tasks import package_of
 
 
 @dataclass(frozen=True)
@@ -49,6 +45,8 @@ def train(
         raise InputError(f"A task brings its own data, so {next(iter(given))}_dataset would be ignored. Drop it.")
     with showing_messages(), join_cluster(config) as cluster:
         hardware = inspect_hardware(config, cluster)
-        task = task or cluster.local_main_first(lambda: TASKS[config.task](config, load_splits(config, given)))
+        task = task or cluster.local_main_first(
+            lambda: package_of(config.task).build(config, load_splits(config, given))
+        )
         metrics = run(task, config, cluster, hardware, partial(training_report, task))
     return TrainResult(OutputDir(config).model, metrics, cluster.is_main)

@@ -2,7 +2,7 @@ import io
 import json
 import sys
 from argparse import Namespace
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from rich import box
 from rich.table import Column, Table
@@ -13,6 +13,9 @@ from ner_trainer.console import counted
 from ner_trainer.data.findings import Finding, Findings, Level
 from ner_trainer.data.records import READ_OPTIONS
 from ner_trainer.errors import InputError
+
+if TYPE_CHECKING:
+    from ner_trainer.data.statistics import Statistics
 
 MOST_COLUMNS = 4  # of corpora in the table of types; more are added up
 
@@ -29,11 +32,11 @@ def run(arguments: Namespace) -> None:
     from ner_trainer.data.records import ReadOptions
 
     corpus_check = check(arguments.files, ReadOptions.of(config))
-    findings, corpora = corpus_check.findings, [corpus.summary(config.task) for corpus in corpus_check.corpora]
+    findings, corpora = corpus_check.findings, corpus_check.corpora
     refused = findings.stop_reading(config.on_bad_rows)
     if arguments.json:
         by_level = {f"{level}s": list(map(_as_json, findings.of(level))) for level in get_args(Level)}
-        print(json.dumps({"ok": not refused, **by_level, "corpora": corpora}))
+        print(json.dumps({"ok": not refused, **by_level, "corpora": [corpus.summary() for corpus in corpora]}))
     else:
         _print_report(findings, corpora)
     if refused:
@@ -49,34 +52,27 @@ def _as_json(finding: Finding) -> dict[str, Any]:
     return {"kind": finding.kind, "count": finding.count, "examples": examples}
 
 
-def _print_report(findings: Findings, corpora: list[dict[str, Any]]) -> None:
+def _print_report(findings: Findings, corpora: "list[Statistics]") -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack the data's script
     for level in get_args(Level):
         print(f"{level.capitalize()}s: {findings.count(level) or 'none'}")
         for finding in findings.of(level):
             print(*(f"  {line}" for line in finding.listing()), sep="\n")
-    corpora = [corpus for corpus in corpora if corpus["files"]]
+    corpora = [corpus for corpus in corpora if corpus.files]
     for corpus in corpora:
-        counts = [counted(len(corpus["files"]), "file")] if len(corpus["files"]) > 1 else []
-        if "pairs" in corpus:
-            scores = "scores from {:g} to {:g}".format(*corpus["scores"]) if corpus["scores"] else "no scores"
-            counts += [counted(corpus["pairs"], "pair"), scores]
-        else:
-            counts += [counted(corpus[f"{noun}s"], noun) for noun in ("document", "sentence", "word")]
-            counts += [counted(corpus["entities"], "entity")]
-        lengths = "median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(**corpus["lengths"])
-        print(f"\n{corpus['name']}: {', '.join(counts)}")
-        print(f"  Words in {'the longer text' if 'pairs' in corpus else 'a sentence'}: {lengths}")
-    if any(corpus.get("types") for corpus in corpora):
+        files = [counted(len(corpus.files), "file")] if len(corpus.files) > 1 else []
+        lengths = "median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(**corpus.summary()["lengths"])
+        print(f"\n{corpus.name}: {', '.join(files + corpus.describe())}\n  Words in {corpus.measured}: {lengths}")
+    if any(corpus.types for corpus in corpora):
         print_table(_types_table(corpora))
 
 
-def _types_table(corpora: list[dict[str, Any]]) -> Table:
+def _types_table(corpora: "list[Statistics]") -> Table:
     groups = [[corpus] for corpus in corpora] if len(corpora) <= MOST_COLUMNS else [corpora]
-    titles = ["entities"] if len(groups) == 1 else [corpus["split"] or corpus["name"] for corpus in corpora]
+    titles = ["entities"] if len(groups) == 1 else [corpus.split or corpus.name for corpus in corpora]
     numbers = (Column(title, justify="right", overflow="fold") for title in titles)
     table = Table(Column("type", overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
-    for name in sorted({name for corpus in corpora for name in corpus["types"]}):
-        table.add_row(name, *(f"{sum(corpus['types'].get(name, 0) for corpus in group):,}" for group in groups))
+    for name in sorted({name for corpus in corpora for name in corpus.types}):
+        table.add_row(name, *(f"{sum(corpus.types.get(name, 0) for corpus in group):,}" for group in groups))
     return table

@@ -30,14 +30,10 @@ def run(arguments: Namespace) -> None:
         _check_report_path(arguments.report)
     elif config.train_file:
         raise InputError("--train_file is only read for the report. Add --report FILE, or drop it.")
-    from ner_trainer.evaluation import evaluate_entities, evaluate_pairs
+    from ner_trainer.evaluation import evaluate_model
     from ner_trainer.report import scores_report
-    from ner_trainer.tasks.pairs.predictor import is_pairs_model
 
-    if config.task == "pairs" or is_pairs_model(arguments.model):
-        scores, analysis = evaluate_pairs(arguments.model, arguments.file, config), None
-    else:
-        scores, analysis = evaluate_entities(arguments.model, arguments.file, config, analysed=bool(arguments.report))
+    scores, analysis = evaluate_model(arguments.model, arguments.file, config, analysed=bool(arguments.report))
     if arguments.json:
         print_json(scores)
     else:

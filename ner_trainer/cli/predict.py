@@ -1,8 +1,6 @@
-import sys
 from argparse import Namespace
 
 from ner_trainer.cli.parsing import Parser, config_from
-from ner_trainer.cli.printing import print_json
 from ner_trainer.data.unlabelled import TABLES, require_file
 from ner_trainer.errors import InputError
 
@@ -36,21 +34,12 @@ def run(arguments: Namespace) -> None:
         raise InputError("Both a file and --text are given. Pass one of them.")
     if arguments.file not in (None, "-"):
         require_file(arguments.file)
-    from ner_trainer.cli.predictions import print_highlighted, print_records
-    from ner_trainer.tasks import streams
-    from ner_trainer.tasks.pairs.predictor import is_pairs_model
+    from ner_trainer.cli.predictions import print_highlighted, print_json_lines
+    from ner_trainer.tasks import package_of, task_of
+    from ner_trainer.tasks.streams import Request
 
     file = None if arguments.file == "-" else arguments.file
-    if not is_pairs_model(arguments.model):
-        if file is None and arguments.text is None and sys.stdin.isatty():
-            raise InputError("There is no text to tag. Pass a file or --text, or pipe text in.")
-        show = print_highlighted if arguments.pretty else print_records
-        for batch in streams.tag_texts(arguments.model, file, arguments.text, config, arguments.threshold):
-            show(batch)
-    elif arguments.pretty or arguments.threshold:
-        raise InputError(f"{arguments.model} embeds texts and finds no entities. Drop --pretty and --threshold.")
-    elif file is None and arguments.text is None:
-        raise InputError(f"{arguments.model} embeds texts. Pass either a file of pairs to score, or --text to embed.")
-    else:
-        for record in streams.compare_texts(arguments.model, file, arguments.text, config):
-            print_json(record)
+    request = Request(arguments.model, file, arguments.text, arguments.threshold, arguments.pretty, config)
+    show = print_highlighted if arguments.pretty else print_json_lines
+    for batch in package_of(task_of(arguments.model)).predict(request):
+        show(batch)

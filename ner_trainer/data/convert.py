@@ -9,8 +9,9 @@ from typing import Any
 
 from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import Findings, Place
+from ner_trainer.data.kinds import KINDS
 from ner_trainer.data.reading import read_records
-from ner_trainer.data.records import Pair, ReadOptions, Record, Sentence
+from ner_trainer.data.records import PROVENANCE, ReadOptions, Record, Sentence
 from ner_trainer.data.tabular.layout import DOCSTART
 from ner_trainer.errors import InputError
 
@@ -19,8 +20,8 @@ def convert(source: str, target: Path, options: ReadOptions) -> int:
     """Returns the number of sentences or pairs written."""
     if (write := _WRITERS.get(target.suffix.lower())) is None:
         raise InputError(f"Cannot tell which format to write to {target}. End its name in {' or '.join(_WRITERS)}.")
-    if options.task == "pairs" and write is _conll:
-        raise InputError(f"CoNLL cannot hold pairs. End the name of {target} in .jsonl.")
+    if target.suffix.lower() not in (suffixes := KINDS[options.noun].converts_to):
+        raise InputError(f"CoNLL cannot hold {options.noun}s. End the name of {target} in {' or '.join(suffixes)}.")
     findings = Findings()
     files = one_corpus(source, find_files(source, options, findings))
     draft, count = target.with_name(f".{target.name}.{os.getpid()}"), 0
@@ -45,8 +46,8 @@ def convert(source: str, target: Path, options: ReadOptions) -> int:
 def _json_lines(records: Iterable[Record]) -> Iterator[str]:
     encode = json.JSONEncoder(ensure_ascii=False).encode
     for record in records:
-        kept = record[:3] if isinstance(record, Pair) and record.score is not None else record[:2]
-        yield encode(dict(zip(record._fields, kept, strict=False))) + "\n"
+        fields = zip(record._fields, record, strict=True)
+        yield encode({name: value for name, value in fields if name not in PROVENANCE and value is not None}) + "\n"
 
 
 def _conll(sentences: Iterable[Sentence]) -> Iterator[str]:

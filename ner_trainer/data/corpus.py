@@ -14,7 +14,7 @@ import datasets
 import pyarrow as pa
 from datasets import Dataset
 
-from ner_trainer.config import PathLike, TrainConfig
+from ner_trainer.config import DEFAULT_TASK, PathLike, TaskName, TrainConfig
 from ner_trainer.console import showing_messages
 from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import Findings
@@ -32,7 +32,7 @@ ROWS_AT_ONCE = 2000
 def read_corpus(
     source: PathLike | Dataset,
     *,
-    task: Literal["ner", "pairs"] = "ner",
+    task: TaskName = DEFAULT_TASK,
     format: str | None = None,
     text_column_name: str | None = None,
     label_column_name: str | None = None,

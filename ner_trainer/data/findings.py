@@ -34,10 +34,10 @@ class Occurrence(NamedTuple):
     place: Place
     detail: str = ""
     fix: str = ""
+    names_place: bool = False  # the detail is a whole message
 
     def __str__(self) -> str:
-        located = self.detail.startswith(self.place.file)
-        return self.detail if located else f"{self.place}: {self.detail}".removesuffix(": ")
+        return self.detail if self.names_place else f"{self.place}: {self.detail}".removesuffix(": ")
 
 
 @dataclass
@@ -65,7 +65,10 @@ class Findings:
         finding = self._by_kind[kind]
         finding.count += 1
         if finding.count <= KEPT_OF_A_KIND:
-            finding.examples.append(Occurrence(place, detail, fix))
+            finding.examples.append(Occurrence(place, detail, fix, names_place=kind == UNREADABLE))
+
+    def get(self, kind: str) -> Finding | None:
+        return self._by_kind.get(kind)
 
     def of(self, level: Level) -> list[Finding]:
         return [finding for finding in self._by_kind.values() if finding.level == level]

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ner_trainer.data.findings import UNREADABLE, Findings, Place, printable
-from ner_trainer.data.formats import arrow, objects, reader_for
-from ner_trainer.data.pairs import reader as pairs
-from ner_trainer.data.records import Pair, ReadOptions, Record
+from ner_trainer.data.formats.arrow import read_dataset
+from ner_trainer.data.kinds import KINDS
+from ner_trainer.data.records import ReadOptions, Record
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 
@@ -35,8 +35,9 @@ def read_records(data: "list[Path] | Dataset", name: str, options: ReadOptions, 
         except InputError as error:
             refusal = str(error)
         failed = findings.count("fault") - earlier_faults + bool(refusal) > sound
-        if failed and options.task == "ner" and _holds_pairs(path, dataset, options):
-            refusal = f"{source.name} looks like pairs of texts, for which pass --task pairs. {refusal}".strip()
+        other = KINDS[options.noun].mistaken_for
+        if failed and other and _reads_as(other[0], path, dataset, options):
+            refusal = f"{source.name} looks like {other[1]}, for which pass --task {other[0]}. {refusal}".strip()
         if refusal:
             findings.add("fault", UNREADABLE, source.place(None), refusal)
         document = source.next_document
@@ -47,24 +48,22 @@ def read_records(data: "list[Path] | Dataset", name: str, options: ReadOptions, 
 
 
 def _read(source: Source, dataset: "Dataset | None") -> Iterator[Record]:
-    if source.options.task == "pairs":
-        return pairs.read_pairs(source) if dataset is None else arrow.read_dataset(dataset, source, pairs.pairs_in)
-    if dataset is None:
-        return reader_for(source).read(source)
-    return arrow.read_dataset(dataset, source, objects.read_objects)
+    kind = KINDS[source.options.noun]
+    return kind.read_file(source) if dataset is None else read_dataset(dataset, source, kind.read_values)
 
 
 def _refuse_mixture(first: Record, record: Record) -> None:
-    if isinstance(first, Pair) and isinstance(record, Pair) and (first.score is None) != (record.score is None):
-        scored, unscored = (record, first) if first.score is None else (first, record)
+    """A score is the one field that may be absent."""
+    if (None in first) != (None in record):
+        scored, unscored = (record, first) if None in first else (first, record)
         raise InputError(
             f"{scored.file} has scores and {unscored.file} has none, so they cannot be one corpus. "
             "Name one of them, or pass --label_column_name none to leave the scores out."
         )
 
 
-def _holds_pairs(path: str, dataset: "Dataset | None", options: ReadOptions) -> bool:
-    source = Source(path, ReadOptions(task="pairs", format=options.format), Findings())
+def _reads_as(task: str, path: str, dataset: "Dataset | None", options: ReadOptions) -> bool:
+    source = Source(path, ReadOptions(task=task, format=options.format), Findings())
     with suppress(InputError):
         return len(list(islice(_read(source, dataset), 100))) > 4 * source.findings.count("fault")
     return False

@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple
 
 from typing_extensions import Self
 
-from ner_trainer.config import TrainConfig
+from ner_trainer.config import DEFAULT_TASK, TASKS, TaskName, TrainConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     """The options of TrainConfig that say how to read."""
 
-    task: Literal["ner", "pairs"] = "ner"
+    task: TaskName = DEFAULT_TASK
     format: str | None = None
     text_column_name: str | None = None
     label_column_name: str | None = None
@@ -22,7 +22,7 @@ class ReadOptions:
 
     @property
     def noun(self) -> str:
-        return "pair" if self.task == "pairs" else "sentence"
+        return TASKS[self.task].record
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
@@ -49,3 +49,4 @@ class Pair(NamedTuple):
 
 
 Record = Sentence | Pair
+PROVENANCE = ("document", "file", "line")  # a record's other fields are its content

@@ -15,6 +15,7 @@ from ner_trainer.data.check import CorpusCheck, first_copies
 from ner_trainer.data.corpus import ROWS_AT_ONCE, column, locate, store, store_batches
 from ner_trainer.data.discovery import SPLIT_NAMES, find_files
 from ner_trainer.data.findings import Findings
+from ner_trainer.data.kinds import KINDS
 from ner_trainer.data.reading import read_records
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.errors import InputError, first_line
@@ -30,7 +31,7 @@ def load_splits(config: TrainConfig, given: Mapping[str, Dataset]) -> dict[str, 
     """Read the splits under the same checks as `check` makes. `given` holds the in-memory data sets, by split."""
     corpora = _read_splits(config, given)
     if len(corpora) == 1 and config.holdout_fraction:
-        return hold_out(corpora["train"], config.holdout_fraction, config.seed)
+        return hold_out(corpora["train"], config.holdout_fraction, config.seed, ReadOptions.of(config).noun)
     if "test" in corpora and "validation" not in corpora:
         log.warning("There is no validation data, so the last model is kept. For the best one, pass --validation_file.")
     return corpora
@@ -109,11 +110,12 @@ def _hub_splits(config: TrainConfig) -> dict[str, Dataset]:
     return {split: found[name] for split, names in SPLIT_NAMES.items() for name in reversed(names) if name in found}
 
 
-def hold_out(corpus: Dataset, fraction: float, seed: int) -> dict[str, Dataset]:
+def hold_out(corpus: Dataset, fraction: float, seed: int, noun: str = "sentence") -> dict[str, Dataset]:
     """Split by document where there are enough, else by sentence or pair. Equal ones always land on one side."""
-    noun = unit = "sentence" if "tokens" in corpus.column_names else "pair"
-    groups = first_copies(np.fromiter(_identities(corpus), np.int64, len(corpus)))
-    if noun == "sentence":
+    unit, kind = noun, KINDS[noun]
+    identities = map(kind.identity, *(column(corpus, name) for name in kind.text_columns))
+    groups = first_copies(np.fromiter(map(hash, identities), np.int64, len(corpus)))
+    if kind.has_documents:
         documents = np.fromiter(column(corpus, "document"), np.int32, len(corpus))
         if np.count_nonzero(np.bincount(documents)) >= ENOUGH_DOCUMENTS:
             # A repeated sentence follows its first copy. Joining their documents instead would let one stock phrase
@@ -132,13 +134,6 @@ def hold_out(corpus: Dataset, fraction: float, seed: int) -> dict[str, Dataset]:
     return {
         split: Dataset.from_file(str(store_batches(_rows(corpus, sides == side)))) for side, split in enumerate(SPLITS)
     }
-
-
-def _identities(corpus: Dataset) -> Iterator[int]:
-    if "tokens" in corpus.column_names:
-        return (hash(" ".join(words).casefold()) for words in column(corpus, "tokens"))
-    pairs = zip(column(corpus, "sentence1"), column(corpus, "sentence2"), strict=True)
-    return (hash(frozenset(" ".join(text.casefold().split()) for text in pair)) for pair in pairs)
 
 
 def _rows(corpus: Dataset, wanted: NDArray[np.bool_]) -> Iterator[pa.Table]:

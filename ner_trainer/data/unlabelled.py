@@ -173,7 +173,7 @@ def _one_column(file: TextFile) -> Iterator[tuple[int, list[str]]]:
 
 def read_text_pairs(path: PathLike, options: ReadOptions) -> Iterator[Pair]:
     """Any scores are ignored. A fault raises before the next pair is given, so that results stay in step with rows."""
-    options, findings = replace(options, task="pairs", label_column_name=NO_SCORES), Findings()
+    options, findings = replace(options, label_column_name=NO_SCORES), Findings()
     for file in one_corpus(path, find_files(path, options, findings)):
         for pair in read_pairs(Source(str(file), options, findings)):
             if findings.stop_reading(options.on_bad_rows):

@@ -1,6 +1,5 @@
 """The checks that train. Each calls `train` on every rank, and rank 0 judges what it saved."""
 
-import logging
 import os
 import shutil
 import tempfile
@@ -14,7 +13,7 @@ import torch
 from safetensors.torch import load
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.console import log
+from ner_trainer.console import silenced
 from ner_trainer.diagnosis.result import CheckResult, judged
 from ner_trainer.diagnosis.subject import SENTENCES, WatchedTask, Weights, distance, model_files, textbook_weights
 from ner_trainer.engine.distributed.cluster import Cluster
@@ -68,7 +67,7 @@ class Trials:
             report_to="none",
             **PLAIN_SGD,
         )
-        with _quietly():
+        with silenced():
             self.start, self.expected = cluster.on_main(lambda: textbook_weights(self.config))
         self.moved = distance(self.start, self.expected)
         exact = cluster.device.type == "cpu" or not torch.backends.cuda.matmul.allow_tf32
@@ -121,7 +120,7 @@ class Trials:
         with without_launch_config():
             (_, task), peak = tensor_peak(lambda: self._train("forecast", **changes), self.cluster.device)
             task.training = False
-            with _quietly():
+            with silenced():
                 parts = Forecaster(task, replace(self.config, **changes), hardware).best()
         peak, forecast = max(self.cluster.gather(peak)), parts.breakdown.total - parts.breakdown.runtime
         return judged(
@@ -153,7 +152,7 @@ class Trials:
         self, folder: str | Path, most_slots: int | None = None, **changes: Any
     ) -> tuple[TrainResult, WatchedTask]:
         config = replace(self.config, output_dir=self.scratch / folder, **changes)
-        with _quietly():
+        with silenced():  # these runs are meant to learn little and to run out of memory, and would warn of both
             task = self.cluster.local_main_first(lambda: WatchedTask(config, most_slots))
             return train(config, task=task), task
 
@@ -185,14 +184,3 @@ def _folder_inside(parent: Path) -> Iterator[Path]:
         for path in made:
             with suppress(OSError):
                 path.rmdir()
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """These runs are meant to learn next to nothing and to run out of memory, and would warn of both."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)

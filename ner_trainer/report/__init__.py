@@ -1,15 +1,16 @@
 """One self-contained HTML file about a model."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
+from typing import Any
 
 from datasets import Dataset
 
 from ner_trainer.config import TrainConfig, foreign_options
 from ner_trainer.console import log
 from ner_trainer.engine.state import Outcome
-from ner_trainer.engine.task import Scores, Task
+from ner_trainer.engine.task import Examples, Scores, Task
 from ner_trainer.errors import first_line
 from ner_trainer.report.analysis import Analysis, analyse
 from ner_trainer.report.curves import learning_curves
@@ -33,8 +34,13 @@ def scores_report(model: str, file: str, scores: Scores, analysis: Analysis | No
     return render(model=model, data=file, scores={"evaluation": scores}, split="evaluation", analysis=analysis)
 
 
-def analyse_examples(examples: NerExamples, predictions: Sequence[WordScores], training: Dataset | None) -> Analysis:
-    return analyse(examples.corpus, examples.by_sentence(predictions), examples.decoder, training)
+def analyse_errors(
+    examples: Examples, predictions: Sequence[Any], training: Callable[[], Dataset | None]
+) -> Analysis | None:
+    """Only entities have an analysis. The report of any other task has its scores, curves and options."""
+    if not isinstance(examples, NerExamples):
+        return None
+    return analyse(examples.corpus, examples.by_sentence(predictions), examples.decoder, training())
 
 
 def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
@@ -43,9 +49,8 @@ def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
     if evaluation:
         scores[evaluation.split] = evaluation.scores
         examples, training = task.splits[evaluation.split], task.splits["train"]
-        if isinstance(examples, NerExamples) and isinstance(training, NerExamples):
-            known = None if examples is training else training.corpus
-            analysis = analyse_examples(examples, evaluation.predictions, known)
+        known = None if examples is training else getattr(training, "corpus", None)
+        analysis = analyse_errors(examples, evaluation.predictions, lambda: known)
     foreign = foreign_options(config)
     options = [(item, getattr(config, item.name)) for item in fields(config) if item.name not in foreign]
     return render(

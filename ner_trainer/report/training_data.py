@@ -7,7 +7,7 @@ import yaml
 from datasets import Dataset
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.console import log, speaking_as
+from ner_trainer.console import log, silenced
 from ner_trainer.data.corpus import content_hash
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.saving.output_dir import OutputDir
@@ -15,10 +15,8 @@ from ner_trainer.errors import InputError
 from ner_trainer.storage import read_json
 
 
-def training_data(model: str, config: TrainConfig) -> Dataset | None:
-    """All of `config.train_file`, else the training split of the run that holds the model, if it is unchanged."""
-    if config.train_file:
-        return load_splits(replace(config, holdout_fraction=0), {})["train"]
+def training_data(model: str) -> Dataset | None:
+    """The training split of the run that holds the model, if it is unchanged."""
     folder = Path(model).resolve()
     run = OutputDir(TrainConfig(output_dir=folder.parent))
     if folder == run.model and (corpus := _of_run(run)) is not None:
@@ -33,7 +31,7 @@ def _of_run(run: OutputDir) -> Dataset | None:
         config = TrainConfig(**yaml.safe_load(run.options.read_bytes()))
         if config.validation_file or config.test_file:  # nothing was held out then, and these may be gone
             config = replace(config, validation_file=None, test_file=None, holdout_fraction=0)
-        with speaking_as(rank=1):  # silently: that run has said all there is to say about its data
+        with silenced():  # that run has said all there is to say about its data
             corpus = load_splits(config, {})["train"]
     except (InputError, OSError, KeyError, TypeError, yaml.YAMLError):  # the data has gone, or this is no run of ours
         return None

@@ -1,1 +1,57 @@
-"""What a model learns, behind the engine's `Task` protocol."""
+"""What a model learns. Each task in `config.TASKS` is a folder here, whose `__init__` is a `TaskPackage`."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+from datasets import Dataset
+from transformers import PreTrainedConfig
+
+from ner_trainer.config import DEFAULT_TASK, TASKS, TrainConfig
+from ner_trainer.data.records import Record
+from ner_trainer.engine.task import Examples, Scores, Task
+from ner_trainer.errors import InputError
+from ner_trainer.runtime.pretrained import load_config
+from ner_trainer.tasks.settings import saved_settings
+from ner_trainer.tasks.streams import Output, Request
+
+
+class SavedModel(Protocol):
+    @abstractmethod
+    def predict(self, corpus: Dataset) -> tuple[Examples, list[Any]]:
+        """The corpus as examples, and a prediction for each."""
+
+    def evaluate(self, corpus: Dataset) -> Scores:
+        examples, predictions = self.predict(corpus)
+        return examples.score(predictions)
+
+
+class TaskPackage(Protocol):
+    def build(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
+        """For `train` and `plan`."""
+
+    def made_up(self, config: TrainConfig, words: list[str]) -> list[Record]:
+        """For `plan` without data: a few records that the task would train on, whose texts are these words."""
+
+    def recognises(self, model: str, config: PreTrainedConfig) -> bool:
+        """Whether a model that does not name its task does this one."""
+
+    def load(self, model: str, device: str | None, max_length: int | None, mixed_precision: str) -> SavedModel:
+        """For `evaluate`."""
+
+    def predict(self, request: Request) -> Iterator[list[Output]]:
+        """For `predict`, a batch at a time."""
+
+
+def package_of(task: str) -> TaskPackage:
+    return cast(TaskPackage, import_module(f"{__name__}.{task}"))
+
+
+def task_of(model: str) -> str:
+    config = load_config(model)
+    if (saved := saved_settings(config).get("task")) is None:
+        return next((task for task in TASKS if package_of(task).recognises(model, config)), DEFAULT_TASK)
+    if saved not in TASKS:
+        raise InputError(f"{model} was trained for --task {saved}, which this ner_trainer lacks. Upgrade it.")
+    return str(saved)

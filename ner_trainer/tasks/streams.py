@@ -1,65 +1,35 @@
-"""`predict`: texts through a model in batches of bounded size, in their order."""
+"""What the tasks share in `predict`: its request, the size of a batch, and its progress."""
 
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from rich import progress
 
-from ner_trainer.config import TrainConfig, inference_options
+from ner_trainer.config import TrainConfig
 from ner_trainer.console import SECONDS_BETWEEN_LINES, counted, log, stderr
-from ner_trainer.data.records import Pair, ReadOptions
-from ner_trainer.data.unlabelled import Text, Texts, open_texts, read_text_pairs
 from ner_trainer.runtime.batching import batches_of
-from ner_trainer.tasks.ner.tagger import Entity, Tagger
-from ner_trainer.tasks.pairs.predictor import Embedder
-
-Tagged = Iterable[tuple[Text, list[Entity]]]
 
 CHARACTERS_AT_ONCE = 2**18
 RECORD_OVERHEAD = 32  # in characters, so that a batch of empty texts ends too
 
-
-def tag_texts(
-    model: str, file: str | None, text: str | None, config: TrainConfig, threshold: float
-) -> Iterator[Tagged]:
-    """With neither a file nor a text, from standard input."""
-    given = None if text is None else nullcontext(Texts(iter([Text(text, {}, 1)])))
-    with given or open_texts(file, ReadOptions.of(config)) as texts:
-        tagger = Tagger.from_pretrained(model, **inference_options(config))
-        with showing_progress(texts.lines) as advance:
-            for batch in batches_of(texts.items, _text_size, CHARACTERS_AT_ONCE):
-                found = tagger(item.text for item in batch)
-                sure = ([entity for entity in its if entity["score"] >= threshold] for its in found)
-                yield zip(batch, sure, strict=True)
-                advance(len(batch), batch[-1].line)
+T = TypeVar("T")
+Output = dict[str, Any]  # one line of JSON
 
 
-def compare_texts(model: str, file: str | None, text: str | None, config: TrainConfig) -> Iterator[dict[str, Any]]:
-    """The cosine of each pair in the file, or else the text's embedding."""
-    embedder = Embedder(model, **inference_options(config))
-    if file is None:
-        yield {"text": text, "embedding": embedder.embed([text or ""])[0].tolist()}
-    else:
-        with showing_progress(None) as advance:
-            for batch in batches_of(read_text_pairs(file, ReadOptions.of(config)), _pair_size, CHARACTERS_AT_ONCE):
-                cosines = embedder.cosines([(pair.sentence1, pair.sentence2) for pair in batch])
-                for (first, second, *_, line), cosine in zip(batch, cosines, strict=True):
-                    yield {"sentence1": first, "sentence2": second, "score": round(cosine, 4), "line": line}
-                advance(2 * len(batch), batch[-1].line)
-    if embedder.texts_cut:
-        log.warning(f"Texts cut at {embedder.encoder.max_length} subwords (see --max_length): {embedder.texts_cut:,}")
+class Request(NamedTuple):
+    model: str
+    file: str | None  # with neither this nor a text, standard input
+    text: str | None
+    threshold: float
+    pretty: bool
+    config: TrainConfig
 
 
-def _text_size(item: Text) -> int:
-    """The other fields wait in memory too, but take far less of it than a text that is being tagged."""
-    return len(item.text) + len(str(item.fields)) // 16 + RECORD_OVERHEAD
-
-
-def _pair_size(pair: Pair) -> int:
-    return len(pair.sentence1) + len(pair.sentence2) + RECORD_OVERHEAD
+def in_batches(texts: Iterable[T], characters_of: Callable[[T], int]) -> Iterator[list[T]]:
+    return batches_of(texts, lambda text: characters_of(text) + RECORD_OVERHEAD, CHARACTERS_AT_ONCE)
 
 
 @contextmanager

@@ -60,7 +60,7 @@ def test_a_model_on_its_own_gets_all_the_rest(trained_model, tmp_path, evaluate,
     ],
 )
 def test_refusals_come_before_the_model_loads(tiny_model, tmp_path, monkeypatch, capfd, arguments, message):
-    monkeypatch.delattr("ner_trainer.evaluation.Predictor")
+    monkeypatch.delattr("ner_trainer.tasks.ner.load")
     monkeypatch.chdir(tmp_path)
     shutil.copy(SAMPLE / "test.csv", "data.csv")
     assert main(["evaluate", tiny_model(), "data.csv", *arguments]) == 2

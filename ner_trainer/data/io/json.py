@@ -18,6 +18,7 @@ _BETWEEN_RECORDS = regex.compile(_FILLER)
 _ARRAY_OF_RECORDS = regex.compile(r"\[\s*[\[{\]]")
 # More than a bracket, which may be the first word of a CoNLL file or open a printed list in a table.
 _JSON = regex.compile(_FILLER + r"""(?:\[\s*)*+(?:\{\s*"[^"\n]*"\s*:|(?<=[\[\s])"(?:[^"\\\n]|\\.)*+"\s*,\s*\{)""")
+_OPEN_STRING = regex.compile(r'"(?:[^"\\\n]++|\\.)*+\\?\Z')
 _WRAPPERS = ("data", "annotations", "examples", "records", "rows", "sentences", "items")
 _TEXTS = ("text", "content", "data", "sentence")
 
@@ -80,7 +81,7 @@ def _streamed(file: TextFile) -> Iterator[JsonValue]:
             except (ValueError, RecursionError) as error:
                 where = getattr(error, "pos", at)
                 broken = line + text.count("\n", at, where)
-                cut_short = len(text) - where < 20 or _reason(error).startswith("Unterminated")
+                cut_short = len(text) - where < 20 or _OPEN_STRING.match(text, where)
                 if cut_short and read_more():
                     continue
                 raise InputError(f"{file.path}, line {broken}: invalid JSON ({_reason(error)}). Fix it.") from None

@@ -21,6 +21,7 @@ WORDS_KEPT_WHOLE_ON_ONE_LINE = 512
 _STARTS = ("start", "start_offset", "startOffset", "start_char", "begin", "offset")
 _ENDS = ("end", "end_offset", "endOffset", "end_char")
 _TYPES = ("label", "labels", "type", "category", "entity_group", "entity", "tag")
+SPLIT_WORDS = "words split at the edge of a span"
 UTF16 = "in UTF-16 units"
 _ASTRAL = re.compile(r"[\U00010000-\U0010ffff]")
 
@@ -182,7 +183,7 @@ def _cut_at_edges(text: str, words: list[Offsets], marks: list[Mark], source: So
     pieces: list[Offsets] = []
     for start, end in words:
         if inside := edges[bisect_right(edges, start) : bisect_left(edges, end)]:
-            source.repair(line, "words split at the edge of a span", text[start:end])
+            source.repair(line, SPLIT_WORDS, text[start:end])
         pieces += pairwise([start, *inside, end])
     return pieces
 

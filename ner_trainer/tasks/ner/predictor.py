@@ -9,13 +9,14 @@ import numpy as np
 from datasets import Dataset
 from transformers import AutoModelForTokenClassification, PreTrainedConfig
 
+from ner_trainer.config import TASKS
 from ner_trainer.data.text.rule import SplittingRule
-from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import MicroBatch, Sizes, TokenBudget, batches_of
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.predicting import TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import choose_max_length, load_tokenizer, load_weights
+from ner_trainer.tasks import SavedModel, task_of
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.onnx_runtime import EXPORTED_AS, OnnxRuntime
 from ner_trainer.tasks.ner.tagging.head import WordScores, load_ner_config, word_scores
@@ -30,16 +31,16 @@ SUBWORDS_AT_ONCE = 2**16
 _NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
 
 
-class Predictor:
+class Predictor(SavedModel):
     def __init__(
         self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
     ) -> None:
         self.config = config = load_ner_config(name)
         self.settings = saved_settings(config)
-        if self.settings.get("task") == "pairs":
+        if "task" in self.settings:  # NER, the first there was, is the one that a model does not name
             raise InputError(
-                f"{name} embeds sentence pairs, and tags no words. Name a model that was trained with --task ner, "
-                "or load this one with sentence-transformers."
+                f"{name} {TASKS[task_of(name)].purpose}, and tags no words. Name a model that was trained with "
+                "--task ner. This one's README.md says how to load it."
             )
         # Of the models that were trained elsewhere, only the labels are known, and not their scheme.
         self.decoder = _decoder(name, config, maybe_iob1="splitting" not in self.settings)
@@ -69,10 +70,6 @@ class Predictor:
         examples = NerExamples("evaluation", corpus, self.windower, self.decoder.labels, maybe_iob1=self.decoder.iob1)
         examples.warn_of_unknown_types()
         return examples, self._run(examples.collate, examples.sizes)
-
-    def evaluate(self, corpus: Dataset) -> Scores:
-        examples, predictions = self.predict(corpus)
-        return examples.score(predictions)
 
     def _predict_windows(self, windows: list[Window]) -> list[WordScores]:
         def collate(micro_batch: MicroBatch) -> Inputs:

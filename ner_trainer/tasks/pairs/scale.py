@@ -30,7 +30,7 @@ USUAL_SCALES = (
 def score_range(corpus: Dataset, stated: str | None) -> tuple[float, float]:
     """The lowest and the highest possible score: as `--score_range` states them, or else as the scores show."""
     scores = np.fromiter(column(corpus, "score"), np.float64, len(corpus))
-    scale = _parsed(stated) if stated is not None else None
+    scale = parse_range(stated) if stated is not None else None
     if scale and len(outside := np.flatnonzero((scores < scale[0]) | (scores > scale[1]))):
         raise InputError(
             f"{_place(corpus, outside[0])}: the score {scores[outside[0]]:g} is outside --score_range {stated} "
@@ -57,7 +57,7 @@ def score_range(corpus: Dataset, stated: str | None) -> tuple[float, float]:
     return low, high
 
 
-def _parsed(stated: str) -> tuple[float, float]:
+def parse_range(stated: str) -> tuple[float, float]:
     match [as_score(end) for end in stated.strip("[]() ").split(",")]:
         case [float(low), float(high)] if low < high:
             return low, high

@@ -11,9 +11,9 @@ from transformers import BartConfig
 
 from ner_trainer import InputError, read_corpus
 from ner_trainer.cli import main
+from ner_trainer.tasks.pairs.embedder import Embedder
 from ner_trainer.tasks.pairs.model import build_encoder
 from ner_trainer.tasks.pairs.pooling import Pipeline
-from ner_trainer.tasks.pairs.predictor import Embedder
 from tests.support.commands import flags
 from tests.support.models import FAMILIES, download
 from tests.support.pairs import sample_pairs, write_pairs

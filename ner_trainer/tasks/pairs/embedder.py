@@ -9,25 +9,17 @@ from datasets import Dataset
 from transformers import PreTrainedModel
 
 from ner_trainer.data.corpus import ROWS_AT_ONCE
-from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import MicroBatch, RowShape, TokenBudget
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.predicting import TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
-from ner_trainer.tasks.ner.tagging.labels import labels_of
+from ner_trainer.tasks import SavedModel
 from ner_trainer.tasks.pairs.examples import SIDES, PairExamples
 from ner_trainer.tasks.pairs.model import Embeddings, build_encoder, collate_texts, embed_texts
-from ner_trainer.tasks.pairs.pooling import has_pipeline
 from ner_trainer.tasks.pairs.tokenizing import TextEncoder
-from ner_trainer.tasks.settings import saved_settings
 
 
-def is_pairs_model(name: str) -> bool:
-    config = load_config(name)
-    return saved_settings(config).get("task") == "pairs" or (not labels_of(config) and has_pipeline(name))
-
-
-class Embedder:
+class Embedder(SavedModel):
     def __init__(
         self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
     ) -> None:
@@ -55,11 +47,11 @@ class Embedder:
         cosines: list[float] = self._embed_pairs(pairs).prod(1).sum(-1).tolist()
         return cosines
 
-    def evaluate(self, corpus: Dataset) -> Scores:
+    def predict(self, corpus: Dataset) -> tuple[PairExamples, list[Embeddings]]:
         examples = PairExamples("evaluation", corpus, self.encoder)
         examples.warn_of_cut_texts()
         batches = (list(zip(*map(batch.get, SIDES), strict=True)) for batch in corpus.iter(ROWS_AT_ONCE))
-        return examples.score([pair for batch in batches for pair in self._embed_pairs(batch)])
+        return examples, [pair for batch in batches for pair in self._embed_pairs(batch)]
 
     def _embed_pairs(self, pairs: Sequence[tuple[str, str]]) -> Embeddings:
         return _of_length_one(self.embed([text for pair in pairs for text in pair])).reshape(len(pairs), 2, -1)

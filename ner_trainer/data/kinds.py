@@ -1,0 +1,43 @@
+"""The kinds of record that tasks are trained on, and all that differs between them."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from ner_trainer.data.formats import objects, reader_for
+from ner_trainer.data.formats.arrow import ValueReader
+from ner_trainer.data.pairs.reader import pairs_in, read_pairs
+from ner_trainer.data.records import Record
+from ner_trainer.data.source import Source
+from ner_trainer.data.statistics import PairStatistics, SentenceStatistics, Statistics
+
+
+class RecordKind(NamedTuple):
+    read_file: Callable[[Source], Iterator[Record]]
+    read_values: ValueReader[Record]  # from the rows of a data set
+    statistics: type[Statistics]
+    text_columns: tuple[str, ...]
+    identity: Callable[..., Hashable]  # of those columns. Records that share it are held out together
+    converts_to: tuple[str, ...] = (".jsonl",)
+    has_documents: bool = False
+    mistaken_for: tuple[str, str] | None = None  # a task to suggest if it can read what this cannot, and what that is
+
+
+KINDS = {
+    "sentence": RecordKind(
+        lambda source: reader_for(source).read(source),
+        objects.read_objects,
+        SentenceStatistics,
+        text_columns=("tokens",),
+        identity=lambda words: " ".join(words).casefold(),
+        converts_to=(".jsonl", ".conll"),
+        has_documents=True,
+        mistaken_for=("pairs", "pairs of texts"),
+    ),
+    "pair": RecordKind(
+        read_pairs,
+        pairs_in,
+        PairStatistics,
+        text_columns=("sentence1", "sentence2"),
+        identity=lambda *texts: frozenset(" ".join(text.casefold().split()) for text in texts),
+    ),
+}

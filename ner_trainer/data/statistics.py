@@ -1,0 +1,113 @@
+"""What is counted of one corpus as it streams past, for each kind of record."""
+
+import re
+from abc import ABC, abstractmethod
+from array import array
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from typing_extensions import Self
+
+from ner_trainer.console import counted
+from ner_trainer.data.findings import Findings, Place, quoted
+from ner_trainer.data.labels.spans import SPLIT_WORDS
+from ner_trainer.data.records import Pair, Sentence
+
+RARE = 10  # entities of a type
+SUSPICIOUSLY_LONG = 2000  # words
+
+
+class Statistics(ABC):
+    measured: ClassVar[str]  # what `lengths` counts the words of
+    compared: ClassVar[str]  # what two records that are the same have in common
+    labels_span_splits: ClassVar[bool] = True  # whether a label means the same in every split
+
+    def __init__(self, name: str, split: str | None, findings: Findings) -> None:
+        self.name, self.split, self.findings = name, split, findings
+        self.files: Counter[str] = Counter()  # the records in each
+        self.lengths = array("i")
+        self.tags: Counter[str] = Counter()
+
+    @abstractmethod
+    def add(self, record: Any) -> tuple[Hashable, Hashable]:
+        """Returns what makes two records the same, and how this one is labelled."""
+
+    @abstractmethod
+    def counts(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def describe(self) -> list[str]: ...
+
+    def compare(self, corpora: Sequence[Self]) -> None:  # noqa: B027
+        """Warn of what it takes all the corpora to see. This one is the training data."""
+
+    @property
+    def types(self) -> dict[str, int]:
+        return {tag[2:]: count for tag, count in sorted(self.tags.items()) if tag.startswith("B-")}
+
+    def summary(self) -> dict[str, Any]:
+        median, p95, longest = np.percentile(self.lengths or [0], [50, 95, 100], method="higher").tolist()
+        spread = {"median": median, "p95": p95, "longest": longest}
+        return {"name": self.name, "split": self.split, "files": dict(self.files), **self.counts(), "lengths": spread}
+
+
+class SentenceStatistics(Statistics):
+    measured, compared, documents = "a sentence", "words", 0
+
+    def add(self, record: Sentence) -> tuple[Hashable, Hashable]:
+        self.documents = max(self.documents, record.document + 1)
+        self.lengths.append(length := len(record.tokens))
+        self.tags.update(record.ner_tags)
+        if length > SUSPICIOUSLY_LONG:
+            self._warn("very long sentences", Place(record.file, record.line), f"{length:,} words. Are breaks missing?")
+        return tuple(record.tokens), tuple(record.ner_tags)
+
+    def counts(self) -> dict[str, Any]:
+        sizes = {"documents": self.documents, "sentences": len(self.lengths), "words": sum(self.lengths)}
+        return {**sizes, "entities": sum(self.types.values()), "types": self.types}
+
+    def describe(self) -> list[str]:
+        return list(map(counted, self.counts().values(), ("document", "sentence", "word", "entity")))
+
+    def compare(self, corpora: Sequence[Self]) -> None:
+        trained, spellings = self.types, dict[str, str]()
+        for corpus in corpora:
+            place = Place(corpus.name)
+            if corpus.lengths and not corpus.types:
+                self._warn("corpora without entities", place, "every tag is O")
+            for name, count in corpus.types.items():
+                if corpus is self and count < RARE:
+                    self._warn("rare types", place, f"{quoted(name)} has {count}, too few to learn from")
+                if trained and name not in trained:
+                    self._warn("types absent from training", place, f"{quoted(name)} has {count:,}")
+                if (usual := spellings.setdefault(re.sub(r"[\W_]", "", name.casefold()), name)) != name:
+                    self._warn("types spelt in two ways", place, f"{quoted(name)} and {quoted(usual)}")
+        entities = sum(sum(corpus.types.values()) for corpus in corpora)
+        if (cuts := self.findings.get(SPLIT_WORDS)) and cuts.count > max(entities / 2, RARE):
+            detail = "most spans cut a word. Offsets count characters from 0, and an end is the one after the last"
+            self._warn("offsets that seem to be wrong", cuts.examples[0].place, detail)
+
+    def _warn(self, kind: str, place: Place, detail: str) -> None:
+        self.findings.add("warning", kind, place, detail)
+
+
+class PairStatistics(Statistics):
+    measured, compared = "the longer text", "texts"
+    labels_span_splits = False  # another split may have another scale, or no scores
+    scores: tuple[float, float] | None = None  # the lowest and the highest
+
+    def add(self, record: Pair) -> tuple[Hashable, Hashable]:
+        self.lengths.append(max(len(record.sentence1.split()), len(record.sentence2.split())))
+        if record.score is not None:
+            known = (record.score, *(self.scores or ()))
+            self.scores = min(known), max(known)
+        return frozenset(record[:2]), str(record.score)
+
+    def counts(self) -> dict[str, Any]:
+        return {"pairs": len(self.lengths), "scores": self.scores}
+
+    def describe(self) -> list[str]:
+        scores = "scores from {:g} to {:g}".format(*self.scores) if self.scores else "no scores"
+        return [counted(len(self.lengths), "pair"), scores]
