@@ -8,13 +8,13 @@ import json
 import tempfile
 from contextlib import nullcontext
 
-import numpy as np
 import torch
+from datasets import Dataset
 from fake_cuda import pretend_to_have_a_gpu
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import AutoConfig
 
-from ner_trainer import TrainConfig
+from ner_trainer import TrainConfig, read_corpus
 from ner_trainer.engine.forecast.dry_run import DryRun
 from ner_trainer.engine.forecast.tracing import LiveBytes, give_fake_tensors
 from ner_trainer.engine.model import build_trainable
@@ -22,7 +22,8 @@ from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
 from ner_trainer.runtime.memory import tensor_peak
 from ner_trainer.runtime.precision import autocast
-from ner_trainer.tasks.ner.outline import NerOutline
+from ner_trainer.tasks.ner.task import NerTask
+from ner_trainer.tasks.stand_ins import with_a_tokenizer
 
 BASE = {"num_hidden_layers": 2, "hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
 FAMILIES = {
@@ -34,13 +35,14 @@ FAMILIES = {
     "gpt2": {"n_layer": 2},
     "albert": BASE,
 }
-SIZES = np.arange(512, 496, -1)  # so that there is padding, and with it a mask
-MICRO_BATCH = MicroBatch([[row] for row in range(len(SIZES))], 512)
+# Of 512 subwords and a little fewer, so that there is padding, and with it a mask. Four types make nine labels.
+SENTENCES = [{"tokens": ["a"] * (256 - row), "ner_tags": [f"B-T{row % 4}"] * (256 - row)} for row in range(16)]
+MICRO_BATCH = MicroBatch([[row] for row in range(len(SENTENCES))], 512)
 GPU, ON_GPU = torch.device("cuda", 0), torch.cuda.is_available()
 
 
 def reference_peak(task, config):
-    inputs = task.collate(MICRO_BATCH)
+    inputs = task.splits["train"].collate(MICRO_BATCH)
     with torch.device(GPU if ON_GPU else "meta"):
         model = build_trainable(task, config, pretrained=False).train()
 
@@ -63,7 +65,8 @@ def compare(family, precision, **options):
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(family, **FAMILIES[family]).save_pretrained(folder)
         config = TrainConfig(model_name_or_path=folder, max_length=512, mixed_precision=precision, **options)
-        task = NerOutline(config, SIZES)
+        with with_a_tokenizer(config) as loadable:
+            task = NerTask(loadable, {"train": read_corpus(Dataset.from_list(SENTENCES))})
     forecast = DryRun(task, config, "cuda", precision).activation_bytes(MICRO_BATCH)
     return {"forecast": forecast, "reference": reference_peak(task, config)}
 

@@ -1,34 +1,29 @@
 """Whether a run fits its GPUs, and if not, the cheapest change that makes it fit. No GPU and no weights are needed."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from itertools import product
 from typing import Any
 
-from datasets import Dataset
-
-from ner_trainer.config import Sharding, TrainConfig
-from ner_trainer.console import gib, log
+from ner_trainer.config import Sharding, TrainConfig, global_batch_size
+from ner_trainer.console import gib, log, silenced
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.distributed.sharding import choose_sharding
 from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, Hardware, suited_to_model
-from ner_trainer.engine.task import Workload
+from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError, require_extra
-from ner_trainer.runtime.batching import Sizes
 from ner_trainer.runtime.precision import choose_precision, gpu_precision
-from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
-from ner_trainer.tasks.pairs.outline import PairsOutline, measure_lengths
+from ner_trainer.tasks import package_of
+from ner_trainer.tasks.stand_ins import made_up_corpus, with_a_tokenizer
 
 USABLE_SHARE = 0.92  # of a GPU's nominal memory, after error correction and the driver: a "16 GB" T4 shows 14.7 GiB
 FREE_CHANGES = {"max_tokens": "auto", "pad_to_max_length": False}
 LORA_RANK = 16
 SHORT_WINDOW = 128
 
-Outliner = Callable[[TrainConfig], Workload]
-OUTLINES: dict[str, tuple[Callable[[TrainConfig, Sizes | None], Workload], Callable[[TrainConfig, Dataset], Sizes]]] = {
-    "ner": (NerOutline, measure_sizes),
-    "pairs": (PairsOutline, measure_lengths),
-}
+TaskFor = Callable[[int | None], Task]  # by --max_length
 
 
 @dataclass(frozen=True)
@@ -59,30 +54,42 @@ def plan(config: TrainConfig, gib_per_gpu: float, capability: float, world_size:
     precision = choose_precision(config.mixed_precision, gpu_precision(capability), on_gpu=True)
     sharding = choose_sharding(config.sharding, world_size)
     hardware = Hardware("cuda", int(USABLE_SHARE * gib_per_gpu * 2**30), precision, world_size, sharding)
-    outline = _outliner(config)
-    workload = outline(config)
-    hardware = suited_to_model(hardware, workload, config)
-    forecast = Forecaster(workload, config, hardware).best()
+    with planned_task(config, world_size) as task_for:
+        return _plan(config, hardware, task_for)
+
+
+@contextmanager
+def planned_task(config: TrainConfig, world_size: int) -> Iterator[TaskFor]:
+    """The task that `train` would build. Of the options that a plan may change, only max_length changes it."""
+    with with_a_tokenizer(config) as loadable:
+        if config.train_file or config.dataset_name:
+            corpus = load_splits(config, {})["train"]
+        else:
+            log.info("With no training data to measure, every example is taken to be --max_length long.")
+            corpus = made_up_corpus(config, global_batch_size(config, world_size))
+
+        @cache
+        def task_for(max_length: int | None) -> Task:
+            with silenced():  # `train` says what there is to say of the data
+                return package_of(config.task).build(replace(loadable, max_length=max_length), {"train": corpus})
+
+        yield task_for
+
+
+def _plan(config: TrainConfig, hardware: Hardware, task_for: TaskFor) -> Plan:
+    task = task_for(config.max_length)
+    hardware = suited_to_model(hardware, task, config)
+    forecast = Forecaster(task, config, hardware).best()
     if forecast.fits:
         return Plan(forecast, hardware, {}, "It fits.")
-    for change in _changes(config, hardware, workload.max_length):
-        if changed := _forecast_if_it_fits(replace(config, **change), outline, hardware):
+    for change in _changes(config, hardware, task.max_length):
+        if changed := _forecast_if_it_fits(replace(config, **change), task_for, hardware):
             flags = " ".join(f"--{name} {str(value).lower()}" for name, value in change.items())
             advice = f"It does not fit. With {flags} it does, at {gib(changed.breakdown.total)}."
             return Plan(forecast, hardware, change, advice)
     return Plan(
         forecast, hardware, {}, "It does not fit with any setting. Use more or larger GPUs, or a smaller model."
     )
-
-
-def _outliner(config: TrainConfig) -> Outliner:
-    """The data is measured once, for all the settings that are tried."""
-    outline, measure = OUTLINES[config.task]
-    if config.train_file or config.dataset_name:
-        sizes = measure(config, load_splits(config, {})["train"])
-        return lambda changed: outline(changed, sizes)
-    log.info("With no training data to measure, every example is taken to be --max_length long.")
-    return lambda changed: outline(changed, None)
 
 
 def _changes(config: TrainConfig, hardware: Hardware, max_length: int) -> Iterator[dict[str, Any]]:
@@ -104,10 +111,10 @@ def _changes(config: TrainConfig, hardware: Hardware, max_length: int) -> Iterat
             yield change
 
 
-def _forecast_if_it_fits(config: TrainConfig, outline: Outliner, hardware: Hardware) -> Forecast | None:
+def _forecast_if_it_fits(config: TrainConfig, task_for: TaskFor, hardware: Hardware) -> Forecast | None:
     hardware = replace(hardware, sharding=choose_sharding(config.sharding, hardware.world_size))
     try:
-        forecaster = Forecaster(outline(config), config, hardware)
+        forecaster = Forecaster(task_for(config.max_length), config, hardware)
     except (InputError, ImportError):  # this model has no gradient checkpointing, or peft is not installed
         return None
     if forecaster.with_runtime().total > hardware.memory:  # spares the dry run

@@ -11,7 +11,7 @@ from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.engine import setup
 from ner_trainer.engine.forecast.forecaster import Forecaster, Hardware
-from ner_trainer.tasks.ner.outline import NerOutline, measure_sizes
+from ner_trainer.planning import planned_task
 from tests.support.commands import ROOT, flags, require
 from tests.support.models import FAMILIES, download
 from tests.support.ranks import Ranks, outcomes_on, train_on, train_with
@@ -22,8 +22,8 @@ from tests.support.weights import PLAIN_SGD, assert_same_training, reference_wei
 
 def forecast_for(options, memory=2**40, **hardware):
     config = TrainConfig(**options)
-    outline = NerOutline(config, measure_sizes(config, read_corpus(config.train_file)))
-    return Forecaster(outline, config, Hardware("cpu", memory, config.mixed_precision, **hardware)).best()
+    with planned_task(config, 1) as task_for:
+        return Forecaster(task_for(None), config, Hardware("cpu", memory, config.mixed_precision, **hardware)).best()
 
 
 @pytest.mark.parametrize("max_tokens", [256, 2048])
@@ -91,6 +91,25 @@ def test_a_setting_is_found_for_gpt_neo_1_3b(plan, tmp_path, size, change):
     assert found["breakdown"]["weights"] == pytest.approx(4 * 1.316e9 / (4 if change else 1), rel=0.01)
 
 
+@pytest.mark.parametrize("options", [{}, {"task": "pairs", "score_range": "1,5"}], ids=["ner", "pairs"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_a_config_alone_every_example_is_of_full_length(tiny_model, tmp_path, family, options):
+    shutil.copy(f"{tiny_model(family)}/config.json", tmp_path)
+    with planned_task(TrainConfig(model_name_or_path=tmp_path, max_length=24, **options), 1) as task_for:
+        sizes = task_for(24).splits["train"].sizes
+    assert len(sizes) >= 32
+    assert set(sizes) == {48 if options else 24}
+
+
+def test_without_a_tokenizer_a_word_counts_as_two_subwords(tmp_path, caplog):
+    transformers.BertConfig().save_pretrained(tmp_path)
+    config = TrainConfig(model_name_or_path=tmp_path, train_file=SAMPLE / "train.csv", holdout_fraction=0)
+    with planned_task(config, 1) as task_for:
+        sizes = task_for(None).splits["train"].sizes
+    assert sizes.tolist() == [2 * len(words) for words in read_corpus(config.train_file)["tokens"]]
+    assert "estimated from the counts of words" in caplog.text
+
+
 def test_what_fits_nowhere_is_said_so(plan, tiny_model):
     found = plan("--model_name_or_path", tiny_model(), "--gpu_memory", 0.1)
     assert (found["fits"], found["change"]) == (False, {})
@@ -152,7 +171,8 @@ def test_zero3_must_hold_the_whole_model_for_a_moment(plan, tmp_path):
     assert found["breakdown"]["loading"] > 0
     config = TrainConfig(model_name_or_path=tmp_path, max_length=8)
     small = Hardware("cuda", int(1.2e9), "fp16", 64, "zero3", started=True)  # enough for the steps
-    assert not Forecaster(NerOutline(config, None), config, small).best().fits
+    with planned_task(config, 64) as task_for:
+        assert not Forecaster(task_for(8), config, small).best().fits
 
 
 def test_only_autocast_keeps_a_second_copy_of_the_weights(plan, tmp_path):

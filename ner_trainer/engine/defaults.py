@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ner_trainer.config import DEFAULT_EPOCHS, LEAST_STEPS, MOST_EPOCHS, TrainConfig, global_batch_size
 from ner_trainer.engine.model import build_skeleton
-from ner_trainer.engine.task import Workload
+from ner_trainer.engine.task import Task
 from ner_trainer.runtime.pretrained import layers_of
 
 DERIVED = ("num_train_epochs", "learning_rate")
@@ -14,7 +14,7 @@ LEARNING_RATES = {20e6: 3e-4, 60e6: 1e-4, 200e6: 5e-5, 600e6: 2e-5, math.inf: 1e
 LORA_FACTOR = 5
 
 
-def with_defaults(config: TrainConfig, task: Workload, world_size: int) -> TrainConfig:
+def with_defaults(config: TrainConfig, task: Task, world_size: int) -> TrainConfig:
     steps_per_epoch = math.ceil(len(task.splits["train"].sizes) / global_batch_size(config, world_size))
     epochs = min(max(DEFAULT_EPOCHS, math.ceil(LEAST_STEPS / steps_per_epoch)), MOST_EPOCHS)
     return replace(
@@ -24,7 +24,7 @@ def with_defaults(config: TrainConfig, task: Workload, world_size: int) -> Train
     )
 
 
-def _learning_rate(task: Workload, lora: bool) -> float:
+def _learning_rate(task: Task, lora: bool) -> float:
     model = build_skeleton(task)
     layers = layers_of(model) or [model]
     size = sum(parameter.numel() for layer in layers for parameter in layer.parameters())

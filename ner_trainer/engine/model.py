@@ -7,13 +7,13 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.engine.task import Workload
+from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.compat import checkpoint_activations
 from ner_trainer.runtime.pretrained import quiet_transformers, without_launch_config
 
 
-def build_trainable(task: Workload, config: TrainConfig, *, pretrained: bool = True) -> PreTrainedModel:
+def build_trainable(task: Task, config: TrainConfig, *, pretrained: bool = True) -> PreTrainedModel:
     torch.default_generator.manual_seed(config.seed)  # new weights are the same on every rank and in every build
     with without_launch_config():  # a task of the user's own calls transformers by itself
         model = task.build_model(pretrained=pretrained)
@@ -26,7 +26,7 @@ def build_trainable(task: Workload, config: TrainConfig, *, pretrained: bool = T
     return model
 
 
-def build_skeleton(task: Workload) -> PreTrainedModel:
+def build_skeleton(task: Task) -> PreTrainedModel:
     """The task's model with shapes and no values, which costs no memory."""
     with quiet_transformers(), torch.device("meta"), torch.random.fork_rng([]):
         return task.build_model(pretrained=False)

@@ -25,17 +25,14 @@ class Card(NamedTuple):
     metadata: Mapping[str, str] = {"library_name": "transformers"}
 
 
-class Batchable(Protocol):
+class Examples(Protocol):
+    """One split, encoded."""
+
     sizes: NDArray[np.int64]  # each example's subwords
+    content_hash: str  # a resume is refused when this has changed
 
     @abstractmethod
     def collate(self, micro_batch: MicroBatch) -> Inputs: ...
-
-
-class Examples(Batchable, Protocol):
-    """One split, encoded."""
-
-    content_hash: str  # a resume is refused when this has changed
 
     @abstractmethod
     def score(self, predictions: Sequence[Any]) -> Scores:
@@ -54,11 +51,12 @@ class Coupling(Protocol):
         """The whole batch's summed loss, in as many parts as keep it small: each is back-propagated in turn."""
 
 
-class Workload(Protocol):
-    """As much of a task as a memory forecast needs."""
-
+class Task(Protocol):
     max_length: int
-    splits: Mapping[str, Batchable]
+    splits: Mapping[str, Examples]  # under "train", and perhaps "validation" and "test"
+    monitor: str  # the key of the score that chooses the best model; that score is None where it is undefined
+    greater_is_better: bool = True
+    card: Card = Card("do a task of its user's own")
     packs: bool = False  # whether `collate` can put several examples in a row, for `packing.run_model`
     coupling: Coupling | None = None  # takes the place of `loss`
 
@@ -69,13 +67,6 @@ class Workload(Protocol):
     @abstractmethod
     def loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
         """The micro-batch's loss as a sum, never a mean, so that no way of cutting the batch can change it."""
-
-
-class Task(Workload, Protocol):
-    splits: Mapping[str, Examples]  # under "train", and perhaps "validation" and "test"
-    monitor: str  # the key of the score that chooses the best model; that score is None where it is undefined
-    greater_is_better: bool = True
-    card: Card = Card("do a task of its user's own")
 
     @abstractmethod
     def begin_step(self, batch: Sequence[int]) -> float:

@@ -16,7 +16,6 @@ from ner_trainer.report.analysis import Analysis, analyse
 from ner_trainer.report.curves import learning_curves
 from ner_trainer.report.page import render
 from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.tagging.head import WordScores
 
 
 def training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:

@@ -6,7 +6,7 @@ from transformers.initialization import no_init_weights
 from ner_trainer.config import Precision, TrainConfig
 from ner_trainer.console import log
 from ner_trainer.engine.model import build_trainable
-from ner_trainer.engine.task import Workload
+from ner_trainer.engine.task import Task
 from ner_trainer.errors import first_line
 from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.kernels import tune_model
@@ -18,7 +18,7 @@ RULE_OF_THUMB = 24
 
 class DryRun:
     def __init__(
-        self, task: Workload, config: TrainConfig, device_type: str, precision: Precision, autocasts: bool = True
+        self, task: Task, config: TrainConfig, device_type: str, precision: Precision, autocasts: bool = True
     ) -> None:
         self.autocasts = autocasts
         self.task, self.on_gpu, self.precision = task, device_type == "cuda", precision

@@ -10,7 +10,7 @@ from ner_trainer.engine.distributed.sharding import DEEPSPEED_BUCKET
 from ner_trainer.engine.forecast.dry_run import DryRun
 from ner_trainer.engine.model import build_skeleton
 from ner_trainer.engine.replica.optimizer import MOMENTS
-from ner_trainer.engine.task import Workload
+from ner_trainer.engine.task import Task
 from ner_trainer.runtime.batching import MOST_TOKENS, GlobalBatches, MicroBatch, RowShape, split_into_shares
 from ner_trainer.runtime.precision import precision_for_model
 from ner_trainer.runtime.pretrained import layers_of
@@ -61,7 +61,7 @@ class Forecast:
 
 
 class Forecaster:
-    def __init__(self, task: Workload, config: TrainConfig, hardware: Hardware) -> None:
+    def __init__(self, task: Task, config: TrainConfig, hardware: Hardware) -> None:
         self.task, self.config, self.hardware = task, config, hardware
         self.row_shape = choose_row_shape(config, task, hardware.device_type)
         autocasts = hardware.sharding not in ("zero2", "zero3")
@@ -141,7 +141,7 @@ class Forecaster:
         yield from self.row_shape.cut([int(sizes.argmax())], sizes, max_tokens)
 
 
-def choose_row_shape(config: TrainConfig, task: Workload, device_type: str) -> RowShape:
+def choose_row_shape(config: TrainConfig, task: Task, device_type: str) -> RowShape:
     if config.pad_to_max_length:
         return RowShape(multiple=task.max_length)
     # Tensor cores want multiples of 8, but padding must not push a row past the model's positions.
@@ -149,7 +149,7 @@ def choose_row_shape(config: TrainConfig, task: Workload, device_type: str) -> R
     return RowShape(config.packing and task.packs, multiple, task.max_length)
 
 
-def suited_to_model(hardware: Hardware, task: Workload, config: TrainConfig) -> Hardware:
+def suited_to_model(hardware: Hardware, task: Task, config: TrainConfig) -> Hardware:
     """The hardware's precision is settled before the model is known, which may not bear it."""
     if hardware.precision != "fp16":
         return hardware
