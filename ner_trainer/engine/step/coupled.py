@@ -4,19 +4,21 @@ Embed without gradients, gather, and differentiate the loss by the embeddings. T
 the same dropout, and back-propagate its part of that gradient. Only one micro-batch's activations exist at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import cast
+from itertools import chain
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from ner_trainer.engine.step.lockstep import LockstepWorker
-from ner_trainer.engine.step.worker import Worker
+from ner_trainer.engine.step.worker import DoesNotFit, Turn, Worker
 from ner_trainer.engine.task import Coupling
+from ner_trainer.errors import TrainingError
 from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.memory import is_out_of_memory
 
+T = TypeVar("T")
 Embedded = list[tuple[list[int], Tensor]]  # each micro-batch's examples, and their embeddings
 
 
@@ -27,61 +29,61 @@ class CoupledWorker(Worker):
 
     def forward_backward(self, batch: Sequence[int], step: int) -> float:
         divisor = self.task.begin_step(batch)
-        while True:
-            outcome = self._attempt_coupled(batch, step, divisor)
-            failed = outcome if isinstance(outcome, MicroBatch) else None
-            stuck = failed if failed and not self.recover(failed) else None
-            # Smaller micro-batches draw other dropout masks, so the embeddings that the other ranks have used are
-            # void, and all start again.
-            any_failed, any_stuck = self.cluster.sum([failed is not None, stuck is not None])
-            if stuck:
-                raise self.out_of_options(stuck)
-            if any_stuck:
-                return 0.0  # the loop shares that rank's failure
-            if not any_failed:
-                break
+        # Smaller micro-batches draw other dropout masks, which voids the embeddings that the other ranks have used.
+        # So when one rank runs out of memory, all start again.
+        while (loss := self._attempt_together(batch, step, divisor)) is None:
             self.replica.zero_grad()
         if not self.replica.lockstep:
             self.replica.flush()
-        return cast(float, outcome) if self.cluster.is_main else 0.0  # it is the whole batch's, and is summed
+        return loss if self.cluster.is_main else 0.0  # it is the whole batch's, and the loop sums over the ranks
 
-    def _attempt_coupled(self, batch: Sequence[int], step: int, divisor: float) -> float | MicroBatch:
-        """The loss, or the micro-batch that did not fit. Every rank gathers exactly once, whatever happens to it."""
-        turns, gathering, gathered = self.turns(batch, self.examples.sizes, self.row_shape), False, False
+    def _attempt_together(self, batch: Sequence[int], step: int, divisor: float) -> float | None:
+        turns = self.turns(batch, self.examples.sizes, self.row_shape)
+        outputs = self._if_it_fits_everywhere(lambda: self._embed_share(turns, step))
+        if outputs is None:
+            return None
+        own = [(turn.micro_batch.examples, outputs[n].detach().cpu()) for n, turn in enumerate(turns) if turn.counts]
+        with self.within_memory(turns[-1].micro_batch if turns else MicroBatch([], 0), communicating=True):
+            parts = list(chain.from_iterable(self.cluster.gather(own)))
+        return self._if_it_fits_everywhere(lambda: self._back_propagate(batch, parts, turns, outputs, step, divisor))
+
+    def _if_it_fits_everywhere(self, phase: Callable[[], T]) -> T | None:
+        """A collective. None if any rank ran out of memory, and has since asked for less."""
+        result, failed = None, None
         try:
-            embedded: Embedded = []
-            for number, (micro_batch, counts) in enumerate(turns):
-                # The last keeps its graph, so that a share of one micro-batch is embedded only once.
-                output = self._embed(micro_batch, step, number, tracked=number == len(turns) - 1)
-                if counts:
-                    embedded.append((micro_batch.examples, output.detach().cpu()))
-            gathering = True
-            parts = self.cluster.gather(cast(Embedded | None, embedded))
-            gathering, gathered = False, True
-            if None in parts or not turns:
-                return 0.0
-            places = {example: place for place, example in enumerate(batch)}
-            loss, gradient = self._differentiate(batch, places, [item for part in parts for item in part or ()])
-            for number, (micro_batch, counts) in reversed(list(enumerate(turns))):
-                if number < len(turns) - 1:
-                    output = self._embed(micro_batch, step, number, tracked=True)
+            result = phase()
+        except DoesNotFit as error:
+            failed = error.micro_batch
+        stuck = TrainingError(self.no_memory_for(failed)) if failed and not self.recover(failed) else None
+        if not self.cluster.sum([failed is not None])[0]:
+            return result
+        self.cluster.share_failure(stuck)
+        return None
+
+    def _embed_share(self, turns: list[Turn], step: int) -> list[Tensor]:
+        """The last keeps its graph, so that a share of one micro-batch is embedded only once."""
+        return [self._embed(turn.micro_batch, step, n, tracked=n == len(turns) - 1) for n, turn in enumerate(turns)]
+
+    def _back_propagate(
+        self, batch: Sequence[int], parts: Embedded, turns: list[Turn], outputs: list[Tensor], step: int, divisor: float
+    ) -> float:
+        if not turns:
+            return 0.0
+        places = {example: place for place, example in enumerate(batch)}
+        with self.within_memory(turns[-1].micro_batch):
+            loss, gradient = self._differentiate(batch, places, parts)
+        for number, (micro_batch, counts) in reversed(list(enumerate(turns))):
+            kept = number == len(turns) - 1
+            output = outputs.pop() if kept else self._embed(micro_batch, step, number, tracked=True)
+            with self.within_memory(micro_batch), self._reducing(number):
                 own = gradient[[places[example] for example in micro_batch.examples]]
-                with self._reducing(number):  # DDP averages over the ranks
-                    self.replica.backward((output * own).sum() * (counts * self.cluster.world_size / divisor))
-            return loss / divisor
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            if self.replica.lockstep or gathering:
-                raise self.fatal(turns[-1].micro_batch if turns else MicroBatch([], 0)) from error
-        if not gathered:
-            self.cluster.gather(None)
-        return micro_batch
+                self.replica.backward((output * own).sum() * (counts * self.cluster.world_size / divisor))
+        return loss / divisor
 
     def _embed(self, micro_batch: MicroBatch, step: int, number: int, *, tracked: bool) -> Tensor:
         self.seed_dropout(step, number)
         run = self.replica.forward if tracked else self.replica.infer
-        with torch.set_grad_enabled(tracked), self._reducing(number):
+        with self.within_memory(micro_batch), torch.set_grad_enabled(tracked), self._reducing(number):
             output: Tensor = run(self.coupling.embed, self.inputs(self.examples, micro_batch))
         return output
 

@@ -1,15 +1,13 @@
 """The step where forward passes communicate: every rank runs as many micro-batches, and none can retry alone."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ner_trainer.engine.step.worker import Turn, Worker
 from ner_trainer.engine.task import Examples
-from ner_trainer.runtime.batching import MicroBatch, RowShape, Sizes, split_into_shares
-from ner_trainer.runtime.memory import is_out_of_memory
+from ner_trainer.runtime.batching import RowShape, Sizes, split_into_shares
 
 
 class LockstepWorker(Worker):
@@ -19,7 +17,7 @@ class LockstepWorker(Worker):
         total = torch.zeros((), device=self.cluster.device)
         turns = self.turns(batch, self.examples.sizes, self.row_shape)
         for number, (micro_batch, counts) in enumerate(turns, start=1):
-            with self._no_retry(micro_batch), self.replica.reducing(number == len(turns)):
+            with self.within_memory(micro_batch), self.replica.reducing(number == len(turns)):
                 loss = self.loss(micro_batch) * counts / divisor
                 self.replica.backward(loss * self.cluster.world_size)
             total += loss.detach()
@@ -29,7 +27,7 @@ class LockstepWorker(Worker):
     def predict(self, examples: Examples) -> dict[int, Any]:
         predictions: dict[int, Any] = {}
         for micro_batch, counts in self.turns(range(len(examples.sizes)), examples.sizes, RowShape()):
-            with self._no_retry(micro_batch):
+            with self.within_memory(micro_batch):
                 found = self.infer(examples, micro_batch)
             if counts:
                 predictions.update(zip(micro_batch.examples, found, strict=True))
@@ -42,12 +40,3 @@ class LockstepWorker(Worker):
         mine = cuts[self.cluster.rank]
         [filler] = row_shape.cut([min(indices, key=sizes.__getitem__)], sizes, self.budget.max_tokens)
         return list(map(Turn, mine)) + [Turn(filler, counts=False)] * (max(map(len, cuts)) - len(mine))
-
-    @contextmanager
-    def _no_retry(self, micro_batch: MicroBatch) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise self.fatal(micro_batch) from error
-            raise

@@ -1,6 +1,7 @@
 """One rank's part of a step: micro-batches under its own budget, and exactly one synchronising backward."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,13 @@ GUARDED_STEPS = 2  # after a start, an evaluation or a recovery, the allocator's
 
 class OutOfOptions(TrainingError):
     """Memory ran out and nothing more can be tried. The ranks are still in step, so they can all stop in order."""
+
+
+class DoesNotFit(Exception):
+    """Memory ran out where this rank can try again."""
+
+    def __init__(self, micro_batch: MicroBatch) -> None:
+        self.micro_batch = micro_batch
 
 
 class Turn(NamedTuple):
@@ -48,13 +56,13 @@ class Worker:
         while True:
             self.seed_dropout(step)
             turns = self.turns(batch, self.examples.sizes, self.row_shape)
-            outcome = self._attempt([turn.micro_batch for turn in turns], divisor)
-            if not isinstance(outcome, MicroBatch):
-                self.guarded_steps = max(0, self.guarded_steps - 1)
-                return outcome
-            if not self.recover(outcome):
+            try:
+                return self._attempt([turn.micro_batch for turn in turns], divisor)
+            except DoesNotFit as error:
+                failed = error.micro_batch
+            if not self.recover(failed):  # out here, the traceback has let go of the activations
                 self.replica.flush()  # the other ranks are waiting in theirs
-                raise self.out_of_options(outcome)
+                raise OutOfOptions(self.no_memory_for(failed))
 
     def turns(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> list[Turn]:
         """This rank's micro-batches."""
@@ -63,8 +71,7 @@ class Worker:
     def _share(self, indices: Sequence[int], sizes: Sizes) -> list[int]:
         return split_into_shares(indices, sizes, self.cluster.world_size)[self.cluster.rank]
 
-    def _attempt(self, micro_batches: list[MicroBatch], divisor: float) -> float | MicroBatch:
-        """The loss, or the micro-batch that did not fit. Returning lets the traceback free the activations."""
+    def _attempt(self, micro_batches: list[MicroBatch], divisor: float) -> float:
         # The usual path overlaps communication with the last backward, where running out of memory is fatal.
         # The guarded path communicates afterwards, in a flush.
         overlap = (
@@ -75,23 +82,34 @@ class Worker:
         )
         total = torch.zeros((), device=self.cluster.device)
         for micro_batch in micro_batches:
-            reduces, communicating = overlap and micro_batch is micro_batches[-1], False
-            try:
-                with self.replica.reducing(reduces):
+            reduces = overlap and micro_batch is micro_batches[-1]
+            with self.replica.reducing(reduces):
+                with self.within_memory(micro_batch):
                     loss = self.loss(micro_batch) / divisor
-                    communicating = reduces
+                with self.within_memory(micro_batch, communicating=reduces):
                     self.replica.backward(loss * self.cluster.world_size)  # DDP averages over the ranks
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                if communicating:
-                    raise self.fatal(micro_batch) from error
-                return micro_batch
             total += loss.detach()
             self.budget.note_fitted(micro_batch)
         if not overlap:
             self.replica.flush()
+        self.guarded_steps = max(0, self.guarded_steps - 1)
         return float(total)
+
+    @contextmanager
+    def within_memory(self, micro_batch: MicroBatch, *, communicating: bool = False) -> Iterator[None]:
+        """Running out of memory raises DoesNotFit, or ends the run if other ranks are in a collective with this one."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if not (communicating or self.replica.lockstep):
+                raise DoesNotFit(micro_batch) from error
+            raise TrainingError(
+                f"Rank {self.cluster.rank} ran out of memory while the ranks were communicating, which cannot be "
+                f"retried. Run the same command with --max_tokens {max(1, micro_batch.slots // 2)}; it goes on from "
+                "the last checkpoint."
+            ) from error
 
     def recover(self, failed: MicroBatch) -> bool:
         """Drop this rank's gradients and ask for less, if there is less to ask for. No other rank notices."""
@@ -149,17 +167,11 @@ class Worker:
         predictions: list[Any] = self.replica.infer(self.task.predict, self.inputs(examples, micro_batch))
         return predictions
 
-    def out_of_options(self, failed: MicroBatch) -> OutOfOptions:
-        return OutOfOptions(
+    def no_memory_for(self, failed: MicroBatch) -> str:
+        return (
             f"Rank {self.cluster.rank} has no memory for one example of {failed.length} subwords. "
             f"Forecast: {self.breakdown}. "
             "Try a lower --max_length, --sharding fsdp, --lora_rank 16 or a larger GPU."
-        )
-
-    def fatal(self, failed: MicroBatch) -> TrainingError:
-        return TrainingError(
-            f"Rank {self.cluster.rank} ran out of memory while the ranks were communicating, which cannot be retried. "
-            f"Run the same command with --max_tokens {max(1, failed.slots // 2)}; it goes on from the last checkpoint."
         )
 
     def inputs(self, examples: Examples, micro_batch: MicroBatch) -> Inputs:
