@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral, Real
 from typing import Any
 
 from rich.console import Console
@@ -78,9 +79,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural}"
 
 
-def is_defined(score: Any) -> bool:
-    return isinstance(score, int | float) and math.isfinite(score)
-
-
 def format_score(score: Any) -> str:
-    return f"{score:.4f}" if is_defined(score) else "undefined"
+    """For logs, tables, the model card and the report alike."""
+    if not isinstance(score, Real) or not math.isfinite(score):
+        return "undefined"
+    if isinstance(score, Integral):
+        return f"{score:,}"
+    return f"{score:.4f}" if score == 0 or 1e-3 <= abs(float(score)) < 1e6 else f"{score:.3e}"

@@ -11,6 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from ner_trainer.console import format_score
+
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
@@ -41,9 +43,7 @@ def print_scores(scores: dict[str, Any], title: str) -> None:
 def _by_name(scores: dict[str, Any], title: str) -> Table:
     table = Table(title, Column(justify="right"), box=box.SIMPLE_HEAD)
     for name, value in scores.items():
-        table.add_row(
-            name, "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
-        )
+        table.add_row(name, format_score(value))
     return table
 
 
@@ -51,6 +51,6 @@ def _by_type(scores: dict[str, Any], title: str) -> Table:
     numbers = (Column(name, justify="right") for name in ("precision", "recall", "F1", "support"))
     table = Table(Column(title, overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
     for name, row in [*scores["per_type"].items(), ("all", scores)]:
-        cells = (f"{row[key]:.4f}" for key in ("precision", "recall", "f1"))
-        table.add_row(name, *cells, f"{row['support']:,}", style="bold" if row is scores else None)
+        cells = (format_score(row[key]) for key in ("precision", "recall", "f1", "support"))
+        table.add_row(name, *cells, style="bold" if row is scores else None)
     return table

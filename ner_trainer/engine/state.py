@@ -5,7 +5,6 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from ner_trainer.console import is_defined
 from ner_trainer.engine.task import Scores
 
 
@@ -79,3 +78,7 @@ class Outcome:
     validations: list[tuple[int, dict[str, float]]]  # by step, the overall scores that were defined
     best_step: int | None
     evaluation: Evaluation | None  # of the best model: on the test data, else validation, else a small training set
+
+
+def is_defined(score: Any) -> bool:
+    return isinstance(score, int | float) and math.isfinite(score)

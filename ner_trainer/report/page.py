@@ -4,13 +4,13 @@ import base64
 import hashlib
 from functools import cache
 from importlib.resources import files
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from ner_trainer import __version__
-from ner_trainer.console import counted, gib
+from ner_trainer.console import counted, format_score, gib
 from ner_trainer.report.mistakes import KINDS
 
 
@@ -28,20 +28,12 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=_number, counted=counted, gib=gib, digest=_digest)
+    environment.filters.update(number=format_score, counted=counted, gib=gib, digest=_digest)
     environment.tests["score"] = lambda value: value is None or isinstance(value, Real)
     folder = files(__package__) / "templates"
     style, script = ((folder / name).read_text(encoding="utf-8") for name in ("style.css", "filter.js"))
     environment.globals.update(style=style, script=script, version=__version__, kinds=KINDS)
     return environment.get_template("page.html")
-
-
-def _number(value: Any) -> str:
-    if value is None or value != value:
-        return "undefined"
-    if isinstance(value, Integral):
-        return f"{value:,}"
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
 
 
 def _digest(text: str) -> str:

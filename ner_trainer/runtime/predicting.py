@@ -31,8 +31,8 @@ def predict_examples(
     sizes: Sizes,
     budget: TokenBudget,
     device: torch.device,
-) -> dict[int, Any]:
-    """Order is free here, so rows sorted by length waste as little as packed ones, with any model."""
+) -> list[Any]:
+    """In the order of `indices`. They run sorted by length, which wastes as little as packing, with any model."""
     predictions: dict[int, Any] = {}
     pending = deque(RowShape().cut(indices, sizes, budget.max_tokens))
     while pending:
@@ -52,7 +52,7 @@ def predict_examples(
         budget.recoveries += 1
         log.warning(f"Out of memory while predicting; going on with {budget.max_tokens} tokens.", extra=EVERY_RANK)
         pending = deque(RowShape().cut([i for i in indices if i not in predictions], sizes, budget.max_tokens))
-    return predictions
+    return [predictions[index] for index in indices]
 
 
 class TorchRuntime:

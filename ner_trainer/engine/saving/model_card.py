@@ -28,7 +28,7 @@ def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[st
         parts.append(f"## Use\n\n{usage.strip()}")
     if scores:
         names = [name for name, value in next(iter(scores.values())).items() if not isinstance(value, dict)]
-        rows = ([split, *(_cell(found.get(name)) for name in names)] for split, found in scores.items())
+        rows = ([split, *(format_score(found.get(name)) for name in names)] for split, found in scores.items())
         parts.append("## Scores\n\n" + _table(["Data", *names], rows))
     data = ([split, _source(config, split), len(found.sizes), found.content_hash] for split, found in splits.items())
     parts.append("## Data\n\n" + _table(["Split", "From", "Examples", "SHA-256 of the content"], data))
@@ -43,10 +43,6 @@ def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[st
 def _source(config: TrainConfig, split: str) -> str:
     path = getattr(config, f"{split}_file") or config.train_file
     return as_code(Path(path).name if path else config.dataset_name) if path or config.dataset_name else "memory"
-
-
-def _cell(score: Any) -> str:
-    return str(score) if isinstance(score, int) else format_score(score)
 
 
 def _table(header: list[str], rows: Iterable[list[Any]]) -> str:

@@ -144,7 +144,7 @@ class Worker:
             )
         )
         self.budget.recoveries += budget.recoveries
-        return predictions
+        return dict(zip(share, predictions, strict=True))
 
     def take_over(self, max_tokens: int, recomputes: bool) -> None:
         """Go on with what an earlier attempt had learnt about memory."""

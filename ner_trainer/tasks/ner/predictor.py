@@ -79,11 +79,9 @@ class Predictor(SavedModel):
         return self._run(collate, np.array([len(window.input_ids) for window in windows], dtype=np.int64))
 
     def _run(self, collate: Callable[[MicroBatch], Inputs], sizes: Sizes) -> list[WordScores]:
-        indices = range(len(sizes))
-        found = predict_examples(
-            lambda micro_batch: self.runtime(collate(micro_batch)), indices, sizes, self.budget, self.runtime.device
+        return predict_examples(
+            lambda batch: self.runtime(collate(batch)), range(len(sizes)), sizes, self.budget, self.runtime.device
         )
-        return [found[index] for index in indices]
 
 
 def _decoder(name: str, config: PreTrainedConfig, maybe_iob1: bool) -> Decoder:

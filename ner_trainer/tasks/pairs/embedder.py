@@ -37,10 +37,8 @@ class Embedder(SavedModel):
             chosen = [ids[index] for index in micro_batch.examples]
             return self.runtime(collate_texts(chosen, RowShape(), self.encoder.pipeline.pooling, self.encoder.pad_id))
 
-        found = predict_examples(
-            predict, range(len(ids)), np.array(list(map(len, ids))), self.budget, self.runtime.device
-        )
-        embeddings = np.stack([found[index] for index in range(len(ids))])
+        sizes = np.array(list(map(len, ids)))
+        embeddings = np.stack(predict_examples(predict, range(len(ids)), sizes, self.budget, self.runtime.device))
         return _of_length_one(embeddings) if self.encoder.pipeline.normalize else embeddings
 
     def cosines(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
