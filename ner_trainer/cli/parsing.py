@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace, _SubParsersAction
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
-from typing_extensions import Self
 
 from ner_trainer.config import ALIASES, TrainConfig, allowed_by, describe_values
 from ner_trainer.errors import InputError
 
 OPTIONS = {declared.name: declared for declared in fields(TrainConfig)}
+NEGATIVE = re.compile(r"-\.?\d")
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # Options of transformers' example scripts, for which the nearest name here would be bad advice.
 ADVICE = {
@@ -36,15 +36,21 @@ ADVICE = {
 
 class Parser(ArgumentParser):
     def __init__(self, **settings: Any) -> None:
+        self.actions: list[Action] = []
+        self.commands: dict[str, Parser] = {}
         super().__init__(allow_abbrev=False, **settings)
-        self._commands: _SubParsersAction[Self] | None = None
-        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -5,5 is a value, as from Python 3.14 on
 
-    def add_command(self, name: str, summary: str) -> Self:
-        """Add a subcommand, and return its parser. `command` in the result says which one was given."""
-        if self._commands is None:
-            self._commands = self.add_subparsers(dest="command", required=True)
-        return self._commands.add_parser(name, help=summary, description=summary)
+    def add_argument(self, *names: str, group: Any = None, **settings: Any) -> Action:
+        """Name a group here, and add nothing to it directly: `parse` must know every flag."""
+        add = group.add_argument if group else super().add_argument
+        self.actions.append(add(*names, **settings))
+        return self.actions[-1]
+
+    def add_commands(self, summaries: dict[str, str]) -> None:
+        """Give `commands` a parser for each. `command` in the result says which one was given."""
+        chooser = self.add_subparsers(dest="command", required=True)
+        for name, summary in summaries.items():
+            self.commands[name] = chooser.add_parser(name, help=summary, description=summary)
 
     def add_flag(self, name: str, help: str) -> None:
         self.add_argument(f"--{name}", nargs="?", const=True, default=False, type=_truth, help=help, metavar="BOOL")
@@ -59,9 +65,10 @@ class Parser(ArgumentParser):
             aliases = [f"--{alias}" for alias, target in ALIASES.items() if target == name]
             default = "" if declared.default is None else f" Default: {defaults.get(name, declared.default)}."
             bare: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in allowed else {}
-            groups[declared.metadata["group"]].add_argument(
+            self.add_argument(
                 f"--{name}",
                 *aliases,
+                group=groups[declared.metadata["group"]],
                 help=declared.metadata["help"] + default,
                 metavar="|".join(_metavar(kind) for kind in allowed if _metavar(kind)),
                 **bare,
@@ -72,14 +79,19 @@ class Parser(ArgumentParser):
         self.add_options()
 
     def parse(self, argv: Sequence[str]) -> Namespace:
-        command = self._commands.choices.get(argv[0], self) if self._commands and argv else self
-        known = [flag for action in command._actions for flag in action.option_strings]
+        command = self.commands.get(argv[0], self) if argv else self
+        flags = {flag: action for action in command.actions for flag in action.option_strings}
         end = argv.index("--") if "--" in argv else len(argv)  # what follows is not ours to read
-        ours = [_normalised(argument, known) for argument in argv[:end]]
-        if self._commands or end < len(argv) or not self._get_positional_actions():
+        ours: list[str] = []
+        for argument in (_normalised(argument, flags) for argument in argv[:end]):
+            if ours and ours[-1] in flags and NEGATIVE.match(argument):  # before Python 3.14, -5,5 passes for a flag
+                ours[-1] += f"={argument}"
+            else:
+                ours.append(argument)
+        if self.commands or end < len(argv) or all(action.option_strings for action in self.actions):
             return self.parse_args([*ours, *argv[end:]])
         # Flags may stand anywhere, and a bare boolean must not take the model or the file for its value.
-        booleans = [flag for action in self._actions if action.nargs == "?" for flag in action.option_strings]
+        booleans = [flag for flag, action in flags.items() if action.nargs == "?"]
         return self.parse_intermixed_args(
             [f"{a}=true" if a in booleans and after.lower() not in TRUTH else a for a, after in pairwise([*ours, ""])]
         )
@@ -97,7 +109,7 @@ def config_from(arguments: Namespace, **defaults: Any) -> TrainConfig:
     return TrainConfig(**defaults | {name: _value(name, text) for name, text in {**texts, **flags}.items()})
 
 
-def _normalised(argument: str, known: list[str]) -> str:
+def _normalised(argument: str, known: Collection[str]) -> str:
     flag, equals, value = argument.partition("=")
     if not flag.startswith("--") or flag == "--" or " " in flag:
         return argument

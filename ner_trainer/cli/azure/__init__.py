@@ -11,8 +11,9 @@ COMMANDS = {
 
 
 def add_arguments(parser: Parser) -> None:
-    for name, (command, summary) in COMMANDS.items():
-        command.add_arguments(parser.add_command(name, summary))
+    parser.add_commands({name: summary for name, (_, summary) in COMMANDS.items()})
+    for name, (command, _) in COMMANDS.items():
+        command.add_arguments(parser.commands[name])
 
 
 def run(arguments: Namespace) -> None:

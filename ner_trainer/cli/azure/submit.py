@@ -8,9 +8,9 @@ from ner_trainer.errors import require_extra
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("job_file", metavar="JOB.yml", help="The job.")
     workspace = parser.add_argument_group("Workspace", "Default: the one in config.json, in this folder or above it.")
-    workspace.add_argument("--subscription_id", metavar="ID")
-    workspace.add_argument("--resource_group", metavar="NAME")
-    workspace.add_argument("--workspace_name", metavar="NAME")
+    parser.add_argument("--subscription_id", metavar="ID", group=workspace)
+    parser.add_argument("--resource_group", metavar="NAME", group=workspace)
+    parser.add_argument("--workspace_name", metavar="NAME", group=workspace)
     parser.add_argument("--download", metavar="DIR", help="Fetch the model here when the job has completed.")
     parser.add_flag("no_wait", "Return once the job is submitted.")
 

@@ -4,7 +4,6 @@ import inspect
 import warnings
 from contextlib import nullcontext
 from typing import Any, ClassVar
-from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -82,10 +81,14 @@ class DeepSpeedReplica(Replica):
         # DeepSpeed would copy the group, and the copy would have torch's default timeout in place of --ddp_timeout.
         groups._WORLD_GROUP = torch.distributed.group.WORLD
         # On a CPU this op needs a compiler, and then spins while it waits, which starves ranks that share cores.
-        with patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False):
+        ops = deepspeed.ops.__compatible_ops__
+        before, ops["deepspeed_shm_comm"] = ops.get("deepspeed_shm_comm", False), False
+        try:
             engine: nn.Module = deepspeed.initialize(
                 model=self.module, optimizer=OPTIMIZERS[self.config.optim](**arguments), config=settings
             )[0]
+        finally:
+            ops["deepspeed_shm_comm"] = before
         return engine
 
     def _build_optimizer(self) -> Any:
