@@ -58,6 +58,7 @@ class TrainConfig:
     dataset_name: str | None = option(None, "data", "A data set on the Hugging Face hub, in place of train_file.")
     dataset_config_name: str | None = option(None, "data", "Which configuration of that data set.")
     format: str | None = option(None, "data", "The files' format, as in conll, csv or brat. Default: told by content.")
+    encoding: str | None = option(None, "data", "The files' encoding, as in utf-8 or cp1252. Default: detected.")
     text_column_name: str | None = option(None, "data", "The column of words: a name or a number. Default: found.")
     label_column_name: str | None = option(None, "data", "The column of tags: a name or a number. Default: found.")
     label_names: str | None = option(
@@ -163,6 +164,12 @@ class TrainConfig:
         for name, task in foreign_options(self).items():
             if getattr(self, name) != getattr(TrainConfig, name):
                 raise InputError(f"--{name} is for --task {task}, not {self.task}. Drop it, or change the task.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(
+                f"--encoding cannot be {self.encoding!r}. It takes a name such as utf-8 or cp1252."
+            ) from None
         if self.train_file and self.dataset_name:
             raise InputError("Both --train_file and --dataset_name are given. Pass one of them.")
         if self.dataset_config_name and not self.dataset_name:

@@ -23,7 +23,7 @@ def add_arguments(parser: Parser) -> None:
         "--threshold", type=float, default=0.0, metavar="X", help="Leave out entities that score below this, 0 to 1."
     )
     parser.add_flag("pretty", "Show the texts with their entities highlighted, in place of JSON Lines.")
-    parser.add_options(["on_bad_rows", "max_length", "mixed_precision", "use_cpu"])
+    parser.add_options(["encoding", "on_bad_rows", "max_length", "mixed_precision", "use_cpu"])
 
 
 def run(arguments: Namespace) -> None:

@@ -34,6 +34,7 @@ def read_corpus(
     *,
     task: TaskName = DEFAULT_TASK,
     format: str | None = None,
+    encoding: str | None = None,
     text_column_name: str | None = None,
     label_column_name: str | None = None,
     label_names: str | Sequence[str] | None = None,
@@ -48,6 +49,7 @@ def read_corpus(
     config = TrainConfig(
         task=task,
         format=format,
+        encoding=encoding,
         text_column_name=text_column_name,
         label_column_name=label_column_name,
         label_names=label_names if isinstance(label_names, str | None) else ",".join(label_names),

@@ -63,7 +63,7 @@ def _refuse_mixture(first: Record, record: Record) -> None:
 
 
 def _reads_as(task: str, path: str, dataset: "Dataset | None", options: ReadOptions) -> bool:
-    source = Source(path, ReadOptions(task=task, format=options.format), Findings())
+    source = Source(path, ReadOptions(task=task, format=options.format, encoding=options.encoding), Findings())
     with suppress(InputError):
         return len(list(islice(_read(source, dataset), 100))) > 4 * source.findings.count("fault")
     return False

@@ -14,6 +14,7 @@ class ReadOptions:
 
     task: TaskName = DEFAULT_TASK
     format: str | None = None
+    encoding: str | None = None
     text_column_name: str | None = None
     label_column_name: str | None = None
     label_names: str | None = None

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ner_trainer.data.findings import BadRow, Findings, Place, printable, quoted
 from ner_trainer.data.io.json import JsonValue, is_json, read_values
-from ner_trainer.data.io.text import TextFile, read_lines
+from ner_trainer.data.io.text import TextFile
 from ner_trainer.data.records import Pair, ReadOptions, Sentence
 from ner_trainer.data.text.tags import Span, to_iob2, to_spans
 from ner_trainer.errors import InputError
@@ -24,7 +24,7 @@ Made = TypeVar("Made")
 class Source:
     def __init__(self, name: str, options: ReadOptions, findings: Findings, first_document: int = 0) -> None:
         self.name, self.options, self.findings = printable(name), options, findings
-        self.file = TextFile(Path(name), partial(self._warn_of_encoding, self.name))
+        self.file = TextFile(Path(name), options.encoding, partial(self._warn_of_encoding, self.name))
         self.unit = "line"  # or "row", where there are no lines
         self.label_names = _label_names(options.label_names) if options.label_names else []
         self.document: Hashable = None  # any key: sentences made under equal keys share a number
@@ -45,7 +45,7 @@ class Source:
 
     def text_beside(self, path: Path) -> str:
         """The whole of a file that this one labels."""
-        return TextFile(path, partial(self._warn_of_encoding, printable(str(path)))).whole()
+        return TextFile(path, self.options.encoding, partial(self._warn_of_encoding, printable(str(path)))).whole()
 
     def records(self) -> Iterator[JsonValue]:
         return read_values(self.file, self.fault)
@@ -118,7 +118,7 @@ class Source:
 def _label_names(option: str) -> list[str]:
     with suppress(OSError):  # a long list of names is too long for a path
         if Path(option).is_file():
-            option = ",".join(line for line in read_lines(Path(option)) if line.strip())
+            option = ",".join(line for line in TextFile(Path(option), None).lines() if line.strip())
     listed = option.strip().strip("[]").rstrip(",")
     names = [name.strip().strip("'\"") for name in listed.split("," if "," in listed else None)]
     if len(names) < 2 or not all(names):

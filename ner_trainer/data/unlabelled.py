@@ -53,7 +53,11 @@ def open_texts(path: str | None, options: ReadOptions) -> Iterator[Texts]:
             path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/input"
             with Path(path).open("wb") as copy:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
-        file = StandardInput(keep_cr=kind == "document") if path is None else _named_file(path)
+        if path is None:
+            file: TextFile = StandardInput(options.encoding, keep_cr=kind == "document")
+        else:
+            require_file(path)
+            file = TextFile(Path(path), options.encoding)
         if kind is None:
             suffixes = [suffix[1:].lower() for suffix in file.path.suffixes if suffix != ".gz"]
             kind = suffixes[-1] if suffixes and suffixes[-1] in TABLES else "jsonl" if is_json(file) else "lines"
@@ -61,11 +65,6 @@ def open_texts(path: str | None, options: ReadOptions) -> Iterator[Texts]:
         first = list(islice(items, 1))
         countable = path is not None and kind != "document" and not is_workbook(file)
         yield Texts(chain(first, items), sum(1 for _ in file.lines()) if countable else None)
-
-
-def _named_file(path: str) -> TextFile:
-    require_file(path)
-    return TextFile(Path(path), lambda guess: log.warning(f"{path} is not UTF-8, and was {guess}."))
 
 
 def require_file(path: str) -> None:

@@ -34,6 +34,8 @@ def read(tmp_path, monkeypatch):
         ("a.tsv.gz", gzip.compress("review\tid\nAda, é\t1\n\t2".encode()), {"text_column_name": "review"}),
         (None, "\ufefftext\tid\nAda, é\t1\n\t2", {"format": "tsv"}),
         ("a.txt", JSONL, {}),
+        (None, JSONL.encode("cp850"), {"encoding": "cp850"}),
+        ("a.txt", JSONL.encode("cp850"), {"encoding": "cp850"}),
         (None, "\ufeff" + JSONL, {}),
         ("a.json", '[\n{"id": "1", "b": "Ada, é"},\n{"id": "2", "b": ""}]', {"text_column_name": "b"}),
     ],

@@ -12,15 +12,31 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
+import chardet
+
 from ner_trainer.console import log
 from ner_trainer.data.findings import quoted
-from ner_trainer.data.io.encoding import evident_encoding, guess_encoding
 from ner_trainer.errors import InputError, first_line
 
 CHUNK = 2**20
 LONGEST_LINE = 64 * 2**20  # characters, also for one JSON record
 ALWAYS_UNPACKED = 512 * 2**20  # bytes; beyond that, up to MOST_PACKED times the file's size
 MOST_PACKED = 200
+SAMPLE_BYTES, BYTES_BEFORE = 200_000, 64
+
+# Left to itself, chardet would also weigh DOS and mainframe code pages.
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+CODE_PAGES = [
+    *(f"cp125{n}" for n in range(7)),
+    "cp874",
+    "koi8-r",
+    "mac-roman",
+    "gb18030",
+    "big5",
+    "cp932",
+    "euc-jp",
+    "cp949",
+]
 
 _NOT_DATA = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs install` and `git lfs pull`",
@@ -33,9 +49,10 @@ _NOT_DATA = {
 
 
 class TextFile:
-    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
-        """`warn` hears of an encoding that had to be guessed."""
-        self.path, self._warn = path, warn
+    def __init__(self, path: Path, encoding: str | None, warn: Callable[[str], None] | None = None) -> None:
+        """Without an `encoding` one is detected, and `warn`, or else the log, hears of any that is not Unicode."""
+        self.path, self.stated_encoding = path, encoding
+        self._warn = warn or (lambda guess: log.warning(f"{path} is not UTF-8, and was {guess}."))
 
     @cached_property
     def magic(self) -> bytes:
@@ -49,25 +66,35 @@ class TextFile:
 
     @cached_property
     def encoding(self) -> str:
-        self._refuse_other_than_text()
-        evident = evident_encoding(self.magic)
-        damage = self._first_damage(encoding := evident or "utf-8")
-        if damage and not evident and (guess := guess_encoding(sample := self._non_ascii_lines())):
-            damage = self._first_damage(encoding := guess)
-            example = re.search(r"\w{0,20}[^\x00-\x7f]\w*", sample.decode(guess, "replace"))
-            self._warn(f"read as {guess}, which gives {quoted(example[0] if example else '')}. If not, save as UTF-8")
-        if damage:
-            raise InputError(
-                f"{self.path}, line {damage}: these bytes are not {encoding}. The file is damaged, or mixes "
-                "encodings. Fix the line, and save the file as UTF-8."
-            )
-        return encoding
+        if self.stated_encoding:
+            return self.stated_encoding
+        sample = self._sample()
+        # For the sake of one damaged byte, a code page would garble a whole file of UTF-8. Such a file is refused.
+        letters = re.findall(r"[^\x00-\x7f]", sample.decode(errors="replace"))
+        candidates = UNICODE + CODE_PAGES * (2 * letters.count("\ufffd") > len(letters))
+        found = chardet.detect(sample, include_encodings=candidates, no_match_encoding="utf-8", compat_names=False)
+        if (name := found["encoding"] or "utf-8") not in UNICODE:
+            example = "".join(re.findall(r"\w{0,20}[^\x00-\x7f]\w*", sample.decode(name, "replace"))[:1])
+            self._warn(f"read as {name.replace('-', '_')}, which gives {quoted(example)}. If not, pass --encoding")
+        return name
 
     def chunks(self, *, keep_cr: bool = False) -> Iterator[str]:
-        encoding = self.encoding
-        with self._open() as file, io.TextIOWrapper(file, encoding, newline="" if keep_cr else None) as text:
-            while chunk := text.read(CHUNK):
-                yield chunk
+        for signature, verdict in _NOT_DATA.items():
+            if self.magic.lstrip().lower().startswith(signature.lower()):
+                raise InputError(f"{self.path} {verdict}.")
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(self.encoding)(), translate=not keep_cr)
+        line = 1
+        try:
+            for number, data in enumerate(chain(self._bytes(), [b""])):
+                if text := decoder.decode(data, final=not data):
+                    yield text if number else text.removeprefix("\ufeff")
+                    line += text.count("\n")
+        except UnicodeError as error:
+            line += data[: getattr(error, "start", 0)].decode(self.encoding, "replace").count("\n")
+            raise InputError(
+                f"{self.path}, line {line}: these bytes are not {self.encoding}. The file is damaged, mixes encodings "
+                "or is not text. Fix the line, or name the encoding with --encoding."
+            ) from None
 
     def lines(self) -> Iterator[str]:
         """Without their ends. Only CR and LF end one: other Unicode breaks occur inside words."""
@@ -117,51 +144,27 @@ class TextFile:
                 self.check_unpacked_size(file.tell())
                 yield chunk
 
-    def _refuse_other_than_text(self) -> None:
-        for signature, verdict in _NOT_DATA.items():
-            if self.magic.lstrip().lower().startswith(signature.lower()):
-                raise InputError(f"{self.path} {verdict}.")
-        controls = len(re.findall(rb"[\x00-\x08\x0e-\x19]", self.magic))
-        if controls > 4 + len(self.magic) / 20 and not evident_encoding(self.magic):
-            raise InputError(f"{self.path} is not text. Export the data as CoNLL, CSV or JSON Lines.")
-
-    def _first_damage(self, encoding: str) -> int | None:
-        """The line at which decoding fails. It is sought in advance, since a stream cannot be taken back."""
-        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-        try:
-            for chunk in chain(self._bytes(), [b""]):
-                line += decoder.decode(chunk, final=not chunk).count("\n")
-        except UnicodeDecodeError as error:
-            return line + error.object[: error.start].decode(encoding, "replace").count("\n")
-        return None
-
-    def _non_ascii_lines(self) -> bytes:
-        sample = bytearray()
-        for chunk in self._bytes():
-            lines = chunk.splitlines(keepends=True)
-            whole_lines = lines[:-1] if len(chunk) == CHUNK and len(lines) > 1 else lines
-            sample += b"".join(line for line in whole_lines if not line.isascii())
-            if len(sample) > CHUNK:
-                break
-        return bytes(sample)
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a text file, without their ends."""
-    return TextFile(path, lambda guess: log.warning(f"{path} is not UTF-8, and was {guess}.")).lines()
+    def _sample(self) -> bytes:
+        """From just before the first byte that is not plain ASCII: all before it tells nothing."""
+        chunks = self._bytes()
+        for chunk in chunks:
+            if first := re.search(rb"[\x00\x80-\xff]", chunk):
+                start = max(0, first.start() - BYTES_BEFORE) // 4 * 4  # on the edge of a character of UTF-32
+                return (chunk[start:] + next(chunks, b""))[:SAMPLE_BYTES]
+        return b""
 
 
 class StandardInput(TextFile):
-    """Only its start can be read twice, which is too little to guess an encoding by: it must be UTF-8."""
+    """Only its start can be read twice, which is too little to detect an encoding by."""
 
-    def __init__(self, *, keep_cr: bool) -> None:
-        self.path = Path("standard input")
+    def __init__(self, encoding: str | None, *, keep_cr: bool) -> None:
+        super().__init__(Path("standard input"), encoding)
         if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline="" if keep_cr else None)
+            sys.stdin.reconfigure(encoding=encoding or "utf-8", errors="strict", newline="" if keep_cr else None)
 
     @cached_property
     def start(self) -> str:
-        return self._read()
+        return self._read().removeprefix("\ufeff")
 
     def chunks(self, *, keep_cr: bool = False) -> Iterator[str]:
         yield self.start
@@ -170,5 +173,5 @@ class StandardInput(TextFile):
     def _read(self) -> str:
         try:
             return sys.stdin.read(CHUNK)
-        except UnicodeDecodeError:
-            raise InputError("Standard input is not UTF-8. Pass the file by its name, in any encoding.") from None
+        except UnicodeError:
+            raise InputError(f"Standard input is not {self.stated_encoding or 'UTF-8'}. Pass its --encoding.") from None

@@ -5,8 +5,8 @@ import zipfile
 
 import pytest
 
-from ner_trainer import InputError
-from ner_trainer.data.io.text import read_lines
+from ner_trainer import InputError, TrainConfig
+from ner_trainer.data.io.text import TextFile
 
 TEXTS = {
     "cp1252": "Søren løb til Århus, og Zoë så på café\nÆrø’s bærbare kostede €5",
@@ -16,6 +16,10 @@ TEXTS = {
     "cp932": "私は東京に住んでいます。\n山田さんは大阪の会社で働いています。",
     "mac_roman": "Café Brûlé left Málaga\nZoë était à Genève",
 }
+
+
+def read_lines(path, encoding=None):
+    return TextFile(path, encoding).lines()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -39,6 +43,35 @@ def test_curly_quotes_alone_are_windows(tmp_path):
     lines = ["’\tO", "“\tO", "…\tO", "—\tO"]
     (tmp_path / "a").write_bytes("\n".join(lines).encode("cp1252"))
     assert list(read_lines(tmp_path / "a")) == lines
+
+
+@pytest.mark.parametrize("start", ["BMW", "MZ", "ID3", "GIF89a", "# coding: cp1251", "\x1b[0m"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_no_first_word_makes_it_another_kind_of_file(tmp_path, start, encoding):
+    lines = [start, *TEXTS["cp1252"].split("\n")]
+    (tmp_path / "a").write_bytes("\n".join(lines).encode(encoding))
+    assert list(read_lines(tmp_path / "a")) == lines
+
+
+@pytest.mark.parametrize("encoding", ["cp850", "iso-8859-2", "utf-8", "UTF-16"])
+def test_a_stated_encoding_overrules_and_is_not_warned_of(read, encoding):
+    found = read(
+        ("\ufeff" * (encoding == "utf-8") + "text,labels\nZoë é,B-PER O\n").encode(encoding), encoding=encoding
+    )
+    assert (str(found), found.warnings) == ("[Zoë](PER) é", {})
+
+
+def test_a_wrong_stated_encoding_is_refused_at_its_line(read):
+    with pytest.raises(InputError, match="line 300001: these bytes are not ascii"):
+        read("a O\n\n" * 150_000 + "é O\n" * 99_000, encoding="ascii")
+    with pytest.raises(InputError, match="line 1: these bytes are not utf-16"):
+        read("a O\n", encoding="utf-16")
+
+
+@pytest.mark.parametrize("name", ["latin-99", "base64", "undefined"])
+def test_what_is_no_encoding_is_refused(name):
+    with pytest.raises(InputError, match=f"--encoding cannot be '{name}'"):
+        TrainConfig(encoding=name)
 
 
 def zipped(name, content):
