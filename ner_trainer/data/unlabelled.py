@@ -1,6 +1,5 @@
 """Unlabelled texts with their other fields, streamed from text, a table or JSON."""
 
-import csv
 import reprlib
 import shutil
 import sys
@@ -8,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +16,7 @@ from ner_trainer.console import counted, log
 from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import BadRow, Findings, quoted
 from ner_trainer.data.io.json import is_json, read_values
-from ner_trainer.data.io.table import Table, is_workbook, open_tables
+from ner_trainer.data.io.table import Table, is_workbook, open_tables, text_table
 from ner_trainer.data.io.text import StandardInput, TextFile
 from ner_trainer.data.pairs.layout import (
     NO_SCORES,
@@ -128,7 +126,7 @@ class _Reader:
 
     def _find_header(self) -> tuple[Table, int, list[str], int]:
         """The first row, or the first below a title, under the separator that gives it the most columns."""
-        tables = open_tables(self.file) or [Table(partial(_one_column, self.file))]
+        tables = open_tables(self.file) or [text_table(self.file, ",")]
         found = [
             (table, line, cells, column)
             for table in tables
@@ -156,18 +154,6 @@ class _Reader:
         if self.options.on_bad_rows == "error":
             raise InputError(f"{message} {error.fix}, or pass --on_bad_rows skip.")
         log.warning(f"{message} It is left out.")
-
-
-def _one_column(file: TextFile) -> Iterator[tuple[int, list[str]]]:
-    """`open_tables` knows a table by its separators, and this one may have none."""
-    rows = csv.reader(line + "\n" for line in file.lines())
-    try:
-        for cells in rows:
-            yield rows.line_num, cells
-    except csv.Error as error:
-        raise InputError(
-            f"{file.path}, line {rows.line_num}: {error}. Close the quote, or pass --format lines."
-        ) from None
 
 
 def read_text_pairs(path: PathLike, options: ReadOptions) -> Iterator[Pair]:

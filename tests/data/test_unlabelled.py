@@ -1,5 +1,7 @@
+import csv
 import gzip
 import io
+import random
 
 import openpyxl
 import pytest
@@ -56,6 +58,29 @@ def test_odd_columns_lose_nothing(read):
     assert read("a.csv", ",text,a,a\n0,x,1,2") == [("x", {"column_1": "0", "a": "1", "column_4": "2"})]
     assert read("a.csv", 'text\n"one\ntwo"\nthree') == [("one\ntwo", {}), ("three", {})]
     assert read("a.csv", "text\none, two; three") == [("one, two; three", {})]
+
+
+def test_a_quoted_cell_may_start_with_a_newline(read):
+    assert read("a.csv", 'id,text\n1,"\nAda left"\n2,Oslo\n') == [("\nAda left", {"id": "1"}), ("Oslo", {"id": "2"})]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("separator", ",;|")
+def test_all_that_csv_writes_reads_back(read, separator, quoting):
+    chance = random.Random(separator)
+
+    def cell():
+        pieces = chance.choices(["a", "b c", " ", '"', "\n", separator, "```", "#"], k=chance.randint(0, 5))
+        return "".join([*pieces, "z", *pieces[: chance.randint(0, 2)]])
+
+    for header in (["text"], ["id", "text"], ["text", "id"], ["a", "text", "b"]):
+        rows, file = [{name: cell() for name in header} for _ in range(300)], io.StringIO()
+        csv.writer(file, delimiter=separator, quoting=quoting).writerows([header, *(row.values() for row in rows)])
+        assert read("a.csv", file.getvalue()) == [(row.pop("text"), row) for row in rows]
+
+
+def test_a_cell_may_hold_a_whole_document(read):
+    assert read("a.csv", f'id,text\n1,"{"word, " * 50_000}"') == [("word, " * 50_000, {"id": "1"})]
 
 
 @pytest.mark.parametrize("name", ["a.txt", None])

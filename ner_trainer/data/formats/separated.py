@@ -29,7 +29,7 @@ def read(source: Source) -> Iterator[Sentence]:
 
 
 def _tables(source: Source) -> list[Table]:
-    return open_tables(source.file, "\t" if source.options.format == "tsv" else SEPARATORS)
+    return open_tables(source.file, "\t" if source.options.format == "tsv" else SEPARATORS, words=True)
 
 
 def _understood(tables: list[Table], source: Source) -> tuple[Table, TableLayout] | None:

@@ -1,18 +1,20 @@
 """The one way to open a table: rows of cells from CSV with any separator, or from a workbook. It knows no task."""
 
+import csv
+import re
 import warnings
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile, islice, tee
 from typing import Any
 
 import regex  # for possessive quantifiers, which re lacks before Python 3.11
 
-from ner_trainer.data.io.text import TextFile
+from ner_trainer.data.io.text import LONGEST_LINE, TextFile
 from ner_trainer.errors import InputError, first_line
 
 Row = tuple[int, list[Any]]  # the line, and the cells up to the last that is filled: a blank row has none
@@ -20,7 +22,6 @@ Row = tuple[int, list[Any]]  # the line, and the cells up to the last that is fi
 SEPARATORS = "\t,;|"
 HEAD_ROWS = 2000
 MOST_LINES_IN_A_CELL = 10_000
-_QUOTED = r'(?:[^"]++|"")*+'
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,25 @@ class Table:
         return list(islice(dropwhile(lambda row: not row[1], self.rows()), HEAD_ROWS))
 
 
-def open_tables(file: TextFile, separators: str = SEPARATORS) -> list[Table]:
-    """The tables that a file may be: a workbook's sheets, or its text cut at each separator, the likeliest first."""
+def open_tables(file: TextFile, separators: str = SEPARATORS, *, words: bool = False) -> list[Table]:
+    """The tables that a file may be: a workbook's sheets, or its text cut at each separator, the likeliest first.
+
+    `words` says that it may have a word a row, and so a quotation mark for a word.
+    """
     if is_workbook(file):
         with _workbook(file) as book:
             names = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
         return [Table(partial(_sheet_rows, file, name), sheet=name) for name in names]
     lines = file.start.split("\n", HEAD_ROWS)[:HEAD_ROWS]
     found = {separator: sum(separator in line for line in lines) for separator in separators}
-    tables = []
-    for separator in sorted(filter(found.get, found), key=found.__getitem__, reverse=True):
-        quoted = separator != "\t" or _quotes_its_cells(file)
-        tables.append(Table(partial(_text_rows, file, separator, quoted), separator, quoted))
-    return tables
+    return [
+        text_table(file, separator, words) for separator in sorted(filter(found.get, found), key=lambda s: -found[s])
+    ]
+
+
+def text_table(file: TextFile, separator: str, words: bool = False) -> Table:
+    quoted = separator != "\t" or _quotes_its_cells(file)
+    return Table(partial(_text_rows, file, separator, quoted, words), separator, quoted)
 
 
 def is_workbook(file: TextFile) -> bool:
@@ -79,39 +86,40 @@ def _quotes_its_cells(file: TextFile) -> bool:
     return '"\t"' in text or any(regex.search(r'[",\s]', found[1:-1]) for found in cell.findall(text))
 
 
-def _text_rows(file: TextFile, separator: str, quoted: bool) -> Iterator[Row]:
-    """The csv module would let one stray quote swallow the rows below it. Here such a quote stays text."""
-    between = regex.escape(separator)
-    cell = regex.compile(rf' *"({_QUOTED})" *(?:{between}|\Z)|([^{between}]*)(?:{between}|\Z)')
-    left_open = regex.compile(rf'(?: *"{_QUOTED}" *{between}|(?! *")[^{between}]*+{between})*+ *"{_QUOTED}\Z')
-    closed = regex.compile(rf'{_QUOTED}" *(?:{between}|\Z)')
-    lines = enumerate(file.lines(), start=1)
-    ahead: deque[tuple[int, str]] = deque()
-
-    def rest_of_cell() -> list[str]:
-        """The lines that finish an open cell, or none if the next quote does not close it."""
-        for count in range(MOST_LINES_IN_A_CELL):
-            if count == len(ahead):
-                ahead.extend(islice(lines, 1))
-            if count == len(ahead):
-                break
-            if closed.match(ahead[count][1]):
-                return [ahead.popleft()[1] for _ in range(count + 1)]
-            if '"' in ahead[count][1].replace('""', ""):
-                break
-        return []
-
-    while row := ahead.popleft() if ahead else next(lines, None):
+def _text_rows(file: TextFile, separator: str, quoted: bool, words: bool) -> Iterator[Row]:
+    """A row that `csv` rejects was written without quoting, so its quotes stay text and swallow no other row."""
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))  # a cell may hold a whole document
+    lines: Iterator[tuple[int, str]] = enumerate(file.lines(), start=1)
+    while row := next(lines, None):
         number, line = row
-        if line.startswith("```") and separator not in line:  # the fence around a pasted table
+        cells = line.split(separator)
+        if line.startswith("```") and len(cells) == 1:  # the fence around a pasted table
             continue
-        if not quoted or '"' not in line:
-            yield number, trimmed(line.split(separator))
-            continue
-        lone_quote = '"' in line.split(separator)
-        while not lone_quote and left_open.match(line) and (rest := rest_of_cell()):
-            line = "\n".join(chain([line], rest))
-        yield number, trimmed([inner.replace('""', '"') or plain for inner, plain in cell.findall(line)])
+        if quoted and '"' in line:
+            lines, below = tee(lines)
+            parsed = _parse_row(line, (text for _, text in islice(below, MOST_LINES_IN_A_CELL)), separator)
+            del below  # or it would keep every later line in memory
+            taken = "".join(parsed).count("\n")
+            if parsed and not (taken and words and _is_a_word(cells, parsed, separator)):
+                cells = parsed
+                deque(islice(lines, taken), maxlen=0)
+        yield number, trimmed(cells)
+
+
+def _parse_row(line: str, below: Iterator[str], separator: str) -> list[str]:
+    """Empty if it is no CSV. People type spaces around their quotes, so those are passed over."""
+    edge = f"[{re.escape(separator)}]"
+    spaced = bool(re.search(rf'(?:^|{edge}) +"(?!")', line))
+    for lines in (chain([line], below), [re.sub(rf'" +(?={edge}|$)', '"', line)]):
+        with suppress(csv.Error):
+            ended = (text + "\n" for text in lines)
+            return next(csv.reader(ended, delimiter=separator, skipinitialspace=spaced, strict=True))
+    return []
+
+
+def _is_a_word(cells: list[str], parsed: list[str], separator: str) -> bool:
+    """Whether a quote that is alone in its cell is a word, rather than the start of a cell of several lines."""
+    return '"' in cells[:-1] or (cells[-1] == '"' and any(cell.endswith(separator) for cell in parsed if "\n" in cell))
 
 
 @contextmanager

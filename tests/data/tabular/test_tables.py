@@ -69,6 +69,8 @@ def test_the_way_of_saving_changes_nothing(read, name):
         ("text,labels\nPay 5\u00a0000 now,O B-SUM O\n", "Pay [5\u00a0000](SUM) now"),
         ("text,labels\nOslo , then,B-LOC O O\nIt grew,O O\n", "[Oslo](LOC) , then / It grew"),
         ('word,tag\n",O\nSalt,B-WORK\n",O\n,,O\n', '" [Salt](WORK) " ,'),
+        ('tag,word\nO,"\nB-WORK,Salt\nO,"\n', '" [Salt](WORK) "'),
+        ('labels,text\nB-PER O,"\nAda left"\nO O,It rained\n', "[Ada](PER) left / It rained"),
         ('text,labels\n"Go home,O B-LOC\nIt rained,O O\n', '"Go [home](LOC) / It rained'),
         ("text,labels\n我在北京,O O B-LOC I-LOC\n", "我 在 [北 京](LOC)"),
         ("北 B-LOC\n\u3000 I-LOC\n京 I-LOC\n O\n好 O\n", "[北 京](LOC) 好"),
