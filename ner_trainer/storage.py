@@ -1,9 +1,10 @@
-"""Files written whole or not at all, and their digests. A blob mount will do: no rename or lock is needed."""
+"""Files written whole or not at all. What a run writes needs no rename or lock, which mounts lack."""
 
 import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from ner_trainer.errors import TrainingError
+from ner_trainer.errors import InputError, TrainingError
 
 PARTIAL = ".partial"
 CHUNK_BYTES = 2**16
@@ -26,6 +27,25 @@ def writing_to(folder: Path) -> Iterator[None]:
             f"Cannot write to {folder} ({error}). What was saved before is intact, and the same command goes on "
             "from it once there is room."
         ) from error
+
+
+@contextmanager
+def refusing_unwritable(place: str | Path, fix: str = "Choose another place") -> Iterator[None]:
+    """For a place that the user chose, before any training is at stake."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {place}: {error.strerror or error}. {fix}.") from None
+
+
+@contextmanager
+def whole_or_absent(target: Path) -> Iterator[Path]:
+    """Gives a path for a file or a folder, which becomes `target` if nothing fails."""
+    with refusing_unwritable(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            yield (draft := Path(scratch) / "draft")  # the scratch folder itself is readable by its owner alone
+            draft.replace(target)
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -47,6 +67,13 @@ def read_json(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     return value if isinstance(value, dict) else None
+
+
+def check_format_version(saved: Mapping[str, Any], place: str | Path, newest: int) -> None:
+    if (version := saved.get("format_version", newest)) > newest:
+        raise InputError(
+            f"{place} has format version {version}, and this ner_trainer reads up to {newest}. Upgrade ner_trainer."
+        )
 
 
 def replace_files(folder: Path, files: Mapping[str, Path | bytes]) -> None:

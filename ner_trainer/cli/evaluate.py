@@ -1,7 +1,5 @@
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from ner_trainer.cli.parsing import Parser, config_from
@@ -9,6 +7,7 @@ from ner_trainer.cli.printing import print_json, print_scores
 from ner_trainer.console import log
 from ner_trainer.data.records import READ_OPTIONS
 from ner_trainer.errors import InputError
+from ner_trainer.storage import refusing_unwritable
 
 
 def add_arguments(parser: Parser) -> None:
@@ -43,7 +42,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _check_report_path(path: Path) -> None:
-    with _writing(path):
+    with refusing_unwritable(path, "Pass another --report"):
         if not path.exists():
             tempfile.NamedTemporaryFile(dir=next(filter(Path.exists, path.absolute().parents))).close()
         elif path.is_file() and path.suffix.lower() not in (".html", ".htm"):
@@ -53,15 +52,7 @@ def _check_report_path(path: Path) -> None:
 
 
 def _write_report(path: Path, page: str) -> None:
-    with _writing(path):
+    with refusing_unwritable(path, "Pass another --report"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8", newline="\n")
     log.info(f"The report is in {path}")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Pass another --report.") from None

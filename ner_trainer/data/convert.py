@@ -1,7 +1,6 @@
 """`convert`: any corpus to JSON Lines or CoNLL, written whole or not at all."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from ner_trainer.data.reading import read_records
 from ner_trainer.data.records import PROVENANCE, ReadOptions, Record, Sentence
 from ner_trainer.data.tabular.layout import DOCSTART
 from ner_trainer.errors import InputError
+from ner_trainer.storage import whole_or_absent
 
 
 def convert(source: str, target: Path, options: ReadOptions) -> int:
@@ -24,22 +24,14 @@ def convert(source: str, target: Path, options: ReadOptions) -> int:
         raise InputError(f"CoNLL cannot hold {options.noun}s. End the name of {target} in {' or '.join(suffixes)}.")
     findings = Findings()
     files = one_corpus(source, find_files(source, options, findings))
-    draft, count = target.with_name(f".{target.name}.{os.getpid()}"), 0
-    try:
+    count = 0
+    with whole_or_absent(target) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
         if target.exists() and any(map(target.samefile, files)):
             raise InputError(f"{target} is also the input, which would be lost. Write to another file.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("w", encoding="utf-8", newline="\n") as file:
-                for text in write(read_records(files, source, options, findings)):
-                    file.write(text)
-                    count += 1
-            findings.settle(options.on_bad_rows)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror or error}. Choose another place.") from None
+        for text in write(read_records(files, source, options, findings)):
+            file.write(text)
+            count += 1
+        findings.settle(options.on_bad_rows)
     return count
 
 

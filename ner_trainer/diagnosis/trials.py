@@ -25,6 +25,7 @@ from ner_trainer.errors import InputError
 from ner_trainer.runtime.memory import tensor_peak
 from ner_trainer.runtime.precision import DTYPES, native_precision
 from ner_trainer.runtime.pretrained import without_launch_config
+from ner_trainer.storage import refusing_unwritable
 from ner_trainer.training import TrainResult, train
 
 STEPS = 8
@@ -172,11 +173,9 @@ def _go_back_to_earlier_checkpoint(config: TrainConfig) -> None:
 def _folder_inside(parent: Path) -> Iterator[Path]:
     """A new folder. Afterwards it is gone, and so are the parents that were made for it."""
     made = [path for path in (parent, *parent.absolute().parents) if not os.path.lexists(path)]
-    try:
+    with refusing_unwritable(f"to {parent}", "Pass another --output_dir"):
         parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="doctor-", dir=parent)).absolute()
-    except OSError as error:
-        raise InputError(f"Cannot write to {parent}: {error.strerror}. Pass another --output_dir.") from None
     try:
         yield folder
     finally:

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from ner_trainer.errors import InputError
+from ner_trainer.storage import check_format_version
 
 SETTINGS_KEY = "ner_trainer"
 FORMAT_VERSION = 1
@@ -13,11 +13,7 @@ FORMAT_VERSION = 1
 def saved_settings(config: PreTrainedConfig) -> dict[str, Any]:
     """Empty for a model from elsewhere."""
     settings: dict[str, Any] = getattr(config, SETTINGS_KEY, {})
-    if (version := settings.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-        raise InputError(
-            f"{config.name_or_path} has format version {version}, and this ner_trainer reads up to {FORMAT_VERSION}. "
-            "Upgrade it."
-        )
+    check_format_version(settings, config.name_or_path, FORMAT_VERSION)
     return settings
 
 

@@ -12,8 +12,7 @@ import safetensors.torch
 from torch import Tensor
 
 from ner_trainer.engine.distributed.cluster import NamedTensors
-from ner_trainer.errors import InputError
-from ner_trainer.storage import file_sha256, json_bytes, read_json, write_bytes
+from ner_trainer.storage import check_format_version, file_sha256, json_bytes, read_json, write_bytes
 
 FORMAT_VERSION = 1
 MARKER = "complete.json"
@@ -77,16 +76,8 @@ class Checkpoint:
 
     def _hashes(self) -> dict[str, str]:
         marker = read_json(self.folder / MARKER) or {}
-        check_format_version(marker, self.folder)
+        check_format_version(marker, self.folder, FORMAT_VERSION)
         return dict(marker.get("sha256", {}))
-
-
-def check_format_version(record: dict[str, Any], place: Path) -> None:
-    if record.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise InputError(
-            f"{place} has format version {record['format_version']}, and this ner_trainer reads up to "
-            f"{FORMAT_VERSION}. Upgrade ner_trainer."
-        )
 
 
 def list_checkpoints(root: Path) -> list[Checkpoint]:

@@ -10,10 +10,17 @@ from typing import Any
 import yaml
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.engine.saving.checkpoint import FORMAT_VERSION, check_format_version, list_checkpoints
+from ner_trainer.engine.saving.checkpoint import FORMAT_VERSION, list_checkpoints
 from ner_trainer.engine.saving.identity import BATCH_FACTORS, Identity, differences, resumed_identity
 from ner_trainer.errors import InputError
-from ner_trainer.storage import json_bytes, read_json, replace_files, writing_to
+from ner_trainer.storage import (
+    check_format_version,
+    json_bytes,
+    read_json,
+    refusing_unwritable,
+    replace_files,
+    writing_to,
+)
 
 PATH_OPTIONS = ("train_file", "validation_file", "test_file", "dataset_name", "label_names", "model_name_or_path")
 
@@ -51,11 +58,9 @@ class OutputDir:
 
     def check_writable(self) -> None:
         for folder, option in ((self.root, "output_dir"), (self.checkpoints, "checkpoint_dir")):
-            try:
+            with refusing_unwritable(f"to {folder}", f"Pass another --{option}"):
                 nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
                 tempfile.NamedTemporaryFile(dir=nearest).close()
-            except OSError as error:
-                raise InputError(f"Cannot write to {folder}: {error.strerror}. Pass another --{option}.") from None
 
     def claim(self, identity: Identity) -> None:
         """Call this once the model has loaded, so that a run that cannot start has deleted nothing."""
@@ -77,7 +82,7 @@ class OutputDir:
         """A run that failed before it saved anything has nothing to lose, and does not count."""
         runs = []
         if (record := read_json(self.record)) and (_has_content(self.model) or self.metrics.exists()):
-            check_format_version(record, self.record)
+            check_format_version(record, self.record, FORMAT_VERSION)
             runs.append((self.root, record.get("identity", {})))
         # Checkpoints name their run too: they may sit on a mount that outlives the output folder.
         states = (checkpoint.state() for checkpoint in list_checkpoints(self.checkpoints))

@@ -3,7 +3,6 @@
 import copy
 import logging
 import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from ner_trainer.errors import InputError, NerTrainerError, first_line, require_
 from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.packing import Inputs, run_model
 from ner_trainer.runtime.predicting import TorchRuntime
+from ner_trainer.storage import whole_or_absent
 from ner_trainer.tasks.ner.onnx_runtime import EXPORTED_AS, GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
 from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
@@ -43,7 +43,10 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
     """Returns the largest error against PyTorch at any shape, in the measure of TOLERANCE."""
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require_extra(module, "onnx", "Exporting")
-    with _whole_or_absent(target) as draft, without_telemetry():
+    with whole_or_absent(target.resolve()) as draft, without_telemetry():
+        if target.exists() and (target.is_file() or any(target.iterdir())):
+            raise InputError(f"{target} exists, and is not an empty folder. Delete it, or name another.")
+        draft.mkdir()
         source = Predictor(name, "cpu", mixed_precision="no")
         if not isinstance(source.runtime, TorchRuntime):
             raise InputError(f"{name} is an exported model already. Name the model that it was exported from.")
@@ -62,22 +65,6 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
 
         exported = OnnxRuntime(str(draft))
         return max(_checked_error(source.runtime, exported, inputs, kind) for inputs in probes)
-
-
-@contextmanager
-def _whole_or_absent(target: Path) -> Iterator[Path]:
-    try:
-        if target.exists() and (target.is_file() or any(target.iterdir())):
-            raise InputError(f"{target} exists, and is not an empty folder. Delete it, or name another.")
-        target = target.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            draft = Path(scratch) / "model"  # the scratch folder itself is readable by its owner alone
-            draft.mkdir()
-            yield draft
-            draft.replace(target)
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror or error}. Choose another place.") from None
 
 
 def _probes(windower: Windower) -> list[Inputs]:
