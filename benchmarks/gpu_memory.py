@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import AutoConfig
 
 from ner_trainer import TrainConfig, read_corpus
+from ner_trainer.engine.forecast import Hardware
 from ner_trainer.engine.forecast.dry_run import DryRun
 from ner_trainer.engine.forecast.tracing import LiveBytes, give_fake_tensors
 from ner_trainer.engine.model import build_trainable
@@ -67,7 +68,7 @@ def compare(family, precision, **options):
         config = TrainConfig(model_name_or_path=folder, max_length=512, mixed_precision=precision, **options)
         with with_a_tokenizer(config) as loadable:
             task = NerTask(loadable, {"train": read_corpus(Dataset.from_list(SENTENCES))})
-    forecast = DryRun(task, config, "cuda", precision).activation_bytes(MICRO_BATCH)
+    forecast = DryRun(task, config, Hardware("cuda", 0, precision)).activation_bytes(MICRO_BATCH)
     return {"forecast": forecast, "reference": reference_peak(task, config)}
 
 

@@ -28,9 +28,11 @@ def evaluate_model(model: str, file: str, config: TrainConfig, *, analysed: bool
         config = replace(config, task=task_of(model))
     corpus = load_corpus(file, ReadOptions.of(config))
     given = load_splits(replace(config, holdout_fraction=0), {})["train"] if config.train_file else None
-    examples, predictions = package_of(config.task).load(model, **inference_options(config)).predict(corpus)
-    analysis = analyse_errors(examples, predictions, lambda: given or training_data(model)) if analysed else None
-    return examples.score(predictions), analysis
+    saved = package_of(config.task).load(model, **inference_options(config))
+    if not analysed:
+        return saved.evaluate(corpus), None
+    examples, predictions = saved.predict(corpus)
+    return examples.score(predictions), analyse_errors(examples, predictions, lambda: given or training_data(model))
 
 
 def score_files(gold_file: str, predicted_file: str, options: ReadOptions) -> dict[str, Any]:

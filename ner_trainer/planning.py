@@ -1,7 +1,7 @@
 """Whether a run fits its GPUs, and if not, the cheapest change that makes it fit. No GPU and no weights are needed."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import product
@@ -11,7 +11,8 @@ from ner_trainer.config import Sharding, TrainConfig, global_batch_size
 from ner_trainer.console import gib, log, silenced
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.distributed.sharding import choose_sharding
-from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, Hardware, suited_to_model
+from ner_trainer.engine.forecast import Hardware
+from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, suited_to_model
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError, require_extra
 from ner_trainer.runtime.precision import choose_precision, gpu_precision
@@ -62,7 +63,7 @@ def plan(config: TrainConfig, gib_per_gpu: float, capability: float, world_size:
 def planned_task(config: TrainConfig, world_size: int) -> Iterator[TaskFor]:
     """The task that `train` would build. Of the options that a plan may change, only max_length changes it."""
     with with_a_tokenizer(config) as loadable:
-        if config.train_file or config.dataset_name:
+        if has_data := config.train_file or config.dataset_name:
             corpus = load_splits(config, {})["train"]
         else:
             log.info("With no training data to measure, every example is taken to be --max_length long.")
@@ -70,7 +71,7 @@ def planned_task(config: TrainConfig, world_size: int) -> Iterator[TaskFor]:
 
         @cache
         def task_for(max_length: int | None) -> Task:
-            with silenced():  # `train` says what there is to say of the data
+            with nullcontext() if has_data and max_length == config.max_length else silenced():
                 return package_of(config.task).build(replace(loadable, max_length=max_length), {"train": corpus})
 
         yield task_for
@@ -87,9 +88,8 @@ def _plan(config: TrainConfig, hardware: Hardware, task_for: TaskFor) -> Plan:
             flags = " ".join(f"--{name} {str(value).lower()}" for name, value in change.items())
             advice = f"It does not fit. With {flags} it does, at {gib(changed.breakdown.total)}."
             return Plan(forecast, hardware, change, advice)
-    return Plan(
-        forecast, hardware, {}, "It does not fit with any setting. Use more or larger GPUs, or a smaller model."
-    )
+    advice = "It does not fit with any setting. Use more or larger GPUs, or a smaller model."
+    return Plan(forecast, hardware, {}, advice)
 
 
 def _changes(config: TrainConfig, hardware: Hardware, max_length: int) -> Iterator[dict[str, Any]]:

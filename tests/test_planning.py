@@ -10,7 +10,8 @@ import transformers
 from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.engine import setup
-from ner_trainer.engine.forecast.forecaster import Forecaster, Hardware
+from ner_trainer.engine.forecast import Hardware
+from ner_trainer.engine.forecast.forecaster import Forecaster
 from ner_trainer.planning import planned_task
 from tests.support.commands import ROOT, flags, require
 from tests.support.models import FAMILIES, download

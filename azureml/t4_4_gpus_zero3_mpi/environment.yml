@@ -8,7 +8,7 @@ dependencies:
   - --extra-index-url https://download.pytorch.org/whl/cu126
   - torch==2.13.0+cu126
   - accelerate>=1.11,<2
-  - charset-normalizer>=3.5
+  - chardet>=7.7,<8
   - datasets>=4.0,<6
   - evaluate>=0.4.3,<0.5
   - huggingface_hub>=1.5
@@ -25,6 +25,7 @@ dependencies:
   - scipy>=1.10
   - sentencepiece>=0.2
   - seqeval>=1.2.2
+  - tokenizers>=0.22
   - transformers>=5.15,<6
   - typing_extensions>=4.12
   - azureml-mlflow>=1.62

@@ -7,6 +7,7 @@ from typing import Literal
 
 from ner_trainer.azure.vm_sizes import VmSize
 from ner_trainer.config import Precision, Sharding, TrainConfig
+from ner_trainer.engine.distributed.sharding import choose_sharding
 from ner_trainer.errors import InputError
 
 # accelerate: Azure starts `accelerate launch` once a node. pytorch and mpi: Azure starts plain Python once a GPU.
@@ -50,17 +51,12 @@ class Job:
 
     @property
     def precision(self) -> Precision:
-        from ner_trainer.runtime.precision import (
-            choose_precision,  # loads torch
-            gpu_precision,  # loads torch
-        )
+        from ner_trainer.runtime.precision import choose_precision, gpu_precision  # loads torch
 
         return choose_precision(self.config.mixed_precision, gpu_precision(self.size.capability), on_gpu=True)
 
     @property
     def sharding(self) -> Sharding:
-        from ner_trainer.engine.distributed.sharding import choose_sharding  # loads torch
-
         return choose_sharding(self.config.sharding, self.world_size)
 
     def _check_names(self) -> None:

@@ -24,7 +24,7 @@ Made = TypeVar("Made")
 class Source:
     def __init__(self, name: str, options: ReadOptions, findings: Findings, first_document: int = 0) -> None:
         self.name, self.options, self.findings = printable(name), options, findings
-        self.file = TextFile(Path(name), options.encoding, partial(self._warn_of_encoding, self.name))
+        self.file = self._open(Path(name))
         self.unit = "line"  # or "row", where there are no lines
         self.label_names = _label_names(options.label_names) if options.label_names else []
         self.document: Hashable = None  # any key: sentences made under equal keys share a number
@@ -45,7 +45,7 @@ class Source:
 
     def text_beside(self, path: Path) -> str:
         """The whole of a file that this one labels."""
-        return TextFile(path, self.options.encoding, partial(self._warn_of_encoding, printable(str(path)))).whole()
+        return self._open(path).whole()
 
     def records(self) -> Iterator[JsonValue]:
         return read_values(self.file, self.fault)
@@ -111,8 +111,9 @@ class Source:
         self.repair(line, "sentences with blank words dropped", " ".join(words))
         return [word for word in words if word], to_iob2(spans, kept_before[-1])
 
-    def _warn_of_encoding(self, name: str, guess: str) -> None:
-        self.findings.add("warning", "files whose encoding was guessed", Place(name), guess)
+    def _open(self, path: Path) -> TextFile:
+        warn = partial(self.findings.add, "warning", "files whose encoding was guessed", Place(printable(str(path))))
+        return TextFile(path, self.options.encoding, warn)
 
 
 def _label_names(option: str) -> list[str]:

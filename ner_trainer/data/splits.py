@@ -98,13 +98,8 @@ def _hub_splits(config: TrainConfig) -> dict[str, Dataset]:
         ) from error
     if "train" not in found:
         raise InputError(f"{config.dataset_name} has no train split, only {', '.join(found)}. Pass --train_file.")
-    for name in list(found):
-        # As in GLUE, whose test labels are secret.
-        if (
-            name != "train"
-            and "label" in found[name].column_names
-            and all(x == -1 for x in column(found[name], "label"))
-        ):
+    for name in [name for name in found if name != "train" and "label" in found[name].column_names]:
+        if all(label == -1 for label in column(found[name], "label")):  # as in GLUE, whose test labels are secret
             log.warning(f"The {name} split of {config.dataset_name} is left out, since every label in it is -1.")
             del found[name]
     return {split: found[name] for split, names in SPLIT_NAMES.items() for name in reversed(names) if name in found}

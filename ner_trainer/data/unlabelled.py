@@ -18,9 +18,7 @@ from ner_trainer.data.findings import BadRow, Findings, quoted
 from ner_trainer.data.io.json import is_json, read_values
 from ner_trainer.data.io.table import Table, is_workbook, open_tables, text_table
 from ner_trainer.data.io.text import StandardInput, TextFile
-from ner_trainer.data.pairs.layout import (
-    NO_SCORES,
-)
+from ner_trainer.data.pairs.layout import NO_SCORES
 from ner_trainer.data.pairs.reader import read_pairs
 from ner_trainer.data.records import Pair, ReadOptions
 from ner_trainer.data.source import Source

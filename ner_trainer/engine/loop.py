@@ -50,7 +50,7 @@ class Loop:
 
     def train(self) -> None:
         progress = Progress(self.total_steps, self.batches.steps_per_epoch, visible=self.cluster.is_main)
-        with catching_stop_signals() as stop_request, progress:
+        with catching_stop_signals() as stop_request, progress.displayed():
             self.validate_if_due()  # a run may have been stopped just before one
             while not self.finished():
                 result = self.train_step(bool(stop_request))
@@ -111,11 +111,8 @@ class Loop:
         scores = self.evaluate("validation").scores
         self.trackers.log("validation", scores, state.step)
         state.note_validation(scores, monitor, self.task.greater_is_better)
-        best = (
-            f" (best: {format_score(state.best_scores[monitor])} at step {state.best_step})"
-            if state.best_scores
-            else ""
-        )
+        best = format_score(state.best_scores.get(monitor))
+        best = f" (best: {best} at step {state.best_step})" if state.best_scores else ""
         log.info(f"Validation {monitor} at step {state.step}: {format_score(scores[monitor])}{best}")
         if state.best_step == state.step:
             self.checkpointer.save_best(state)

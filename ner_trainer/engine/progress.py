@@ -2,11 +2,10 @@
 
 import logging
 import time
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from types import TracebackType
 
 from rich import progress
-from typing_extensions import Self
 
 from ner_trainer.console import SECONDS_BETWEEN_LINES, log, stderr
 from ner_trainer.engine.state import RunState
@@ -28,16 +27,8 @@ class Progress:
         )
         self.bar_task = self.bar.add_task("starting", total=total_steps)
 
-    def __enter__(self) -> Self:
-        if not self.bar.disable:
-            self.bar.start()
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        if not self.bar.disable:
-            self.bar.stop()
+    def displayed(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.bar.disable else self.bar
 
     def show(self, state: RunState, loss: float, seconds: float) -> None:
         self.epoch_seconds += seconds

@@ -9,7 +9,8 @@ import torch
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, format_score, gib, log
 from ner_trainer.engine.distributed.cluster import Cluster
-from ner_trainer.engine.forecast.forecaster import Hardware, suited_to_model
+from ner_trainer.engine.forecast import Hardware
+from ner_trainer.engine.forecast.forecaster import suited_to_model
 from ner_trainer.engine.loop import Loop
 from ner_trainer.engine.saving.checkpointer import Checkpointer
 from ner_trainer.engine.saving.identity import Identity, identify

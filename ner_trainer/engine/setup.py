@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 from ner_trainer.config import TrainConfig, stated_max_tokens
 from ner_trainer.console import gib, log
 from ner_trainer.engine.distributed.cluster import Cluster
-from ner_trainer.engine.distributed.sharding import choose_sharding, launcher_asks, require_engine
-from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, Hardware, choose_row_shape
+from ner_trainer.engine.distributed.sharding import BY_DEEPSPEED, choose_sharding, launcher_asks
+from ner_trainer.engine.forecast import Hardware
+from ner_trainer.engine.forecast.forecaster import Forecast, Forecaster, choose_row_shape
 from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing
 from ner_trainer.engine.replica import replica_class
 from ner_trainer.engine.replica.accelerator import own_accelerator
@@ -34,7 +35,8 @@ def inspect_hardware(config: TrainConfig, cluster: Cluster) -> Hardware:
 
     def inspect() -> Hardware:
         sharding = choose_sharding(config.sharding, cluster.world_size)
-        require_engine(sharding)
+        if sharding in BY_DEEPSPEED:
+            require_extra("deepspeed", "deepspeed", f"--sharding {sharding}")
         if config.lora_rank:
             require_extra("peft", "lora", "--lora_rank")
         precision = choose_precision(config.mixed_precision, native_precision(device), on_gpu=device.type == "cuda")

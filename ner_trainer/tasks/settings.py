@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 def saved_settings(config: PreTrainedConfig) -> dict[str, Any]:
     """Empty for a model from elsewhere."""
     settings: dict[str, Any] = getattr(config, SETTINGS_KEY, {})
-    check_format_version(settings, config.name_or_path, FORMAT_VERSION)
+    check_format_version(settings, str(config.name_or_path), FORMAT_VERSION)
     return settings
 
 

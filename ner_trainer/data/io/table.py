@@ -48,9 +48,8 @@ def open_tables(file: TextFile, separators: str = SEPARATORS, *, words: bool = F
         return [Table(partial(_sheet_rows, file, name), sheet=name) for name in names]
     lines = file.start.split("\n", HEAD_ROWS)[:HEAD_ROWS]
     found = {separator: sum(separator in line for line in lines) for separator in separators}
-    return [
-        text_table(file, separator, words) for separator in sorted(filter(found.get, found), key=lambda s: -found[s])
-    ]
+    likeliest = sorted(filter(found.get, found), key=found.__getitem__, reverse=True)
+    return [text_table(file, separator, words) for separator in likeliest]
 
 
 def text_table(file: TextFile, separator: str, words: bool = False) -> Table:

@@ -12,13 +12,7 @@ from ner_trainer.data.findings import BadRow, quoted
 from ner_trainer.data.formats import arrow, objects, reader_for, workbook
 from ner_trainer.data.io.json import JsonValue
 from ner_trainer.data.io.table import SEPARATORS, Row, Table, open_tables
-from ner_trainer.data.pairs.layout import (
-    PairLayout,
-    find_pair_layout,
-    header_row,
-    no_pair_layout,
-    not_scores,
-)
+from ner_trainer.data.pairs.layout import PairLayout, find_pair_layout, header_row, no_pair_layout, not_scores
 from ner_trainer.data.records import Pair
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import as_score, text_of

@@ -4,8 +4,9 @@ import os
 from typing import cast
 
 from ner_trainer.config import Sharding
-from ner_trainer.errors import InputError, require_extra
+from ner_trainer.errors import InputError
 
+BY_DEEPSPEED = ("zero2", "zero3")
 DEEPSPEED_BUCKET = 25_000_000  # parameters; DeepSpeed's default, 20 times that, alone fills a small GPU
 
 # What a launch config can ask for that no mode here does, with the values that ask for nothing.
@@ -31,11 +32,6 @@ def choose_sharding(asked: Sharding | str, world_size: int) -> Sharding:
             "`accelerate launch --multi_gpu`, or pass --sharding none."
         )
     return sharding
-
-
-def require_engine(sharding: Sharding) -> None:
-    if sharding in ("zero2", "zero3"):
-        require_extra("deepspeed", "deepspeed", f"--sharding {sharding}")
 
 
 def launcher_asks(variable: str) -> bool:

@@ -3,8 +3,9 @@
 import torch
 from transformers.initialization import no_init_weights
 
-from ner_trainer.config import Precision, TrainConfig
+from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
+from ner_trainer.engine.forecast import Hardware
 from ner_trainer.engine.model import build_trainable
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import first_line
@@ -17,15 +18,12 @@ RULE_OF_THUMB = 24
 
 
 class DryRun:
-    def __init__(
-        self, task: Task, config: TrainConfig, device_type: str, precision: Precision, autocasts: bool = True
-    ) -> None:
-        self.autocasts = autocasts
-        self.task, self.on_gpu, self.precision = task, device_type == "cuda", precision
+    def __init__(self, task: Task, config: TrainConfig, hardware: Hardware) -> None:
+        self.task, self.hardware = task, hardware
         with quiet_transformers(), torch.device("meta"), no_init_weights():
             self.model = build_trainable(task, config, pretrained=False).train()
             self.model.tie_weights()
-        tune_model(self.model, device_type)
+        tune_model(self.model, hardware.device_type)
         self.is_rough = False
 
     def activation_bytes(self, micro_batch: MicroBatch) -> int:
@@ -45,4 +43,4 @@ class DryRun:
         work = self.task.coupling.embed if self.task.coupling else self.task.loss
         inputs = self.task.splits["train"].collate(micro_batch)
         with quiet_transformers():
-            return peak_bytes(self.model, work, inputs, self.precision, on_gpu=self.on_gpu, autocasts=self.autocasts)
+            return peak_bytes(self.model, work, inputs, self.hardware)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
-from ner_trainer.config import MOST_EPOCHS, Precision, Sharding, TrainConfig, global_batch_size, stated_max_tokens
+from ner_trainer.config import MOST_EPOCHS, TrainConfig, global_batch_size, stated_max_tokens
 from ner_trainer.console import gib
 from ner_trainer.engine.distributed.sharding import DEEPSPEED_BUCKET
+from ner_trainer.engine.forecast import Hardware
 from ner_trainer.engine.forecast.dry_run import DryRun
 from ner_trainer.engine.model import build_skeleton
 from ner_trainer.engine.replica.optimizer import MOMENTS
@@ -20,18 +21,6 @@ STEPS_SAMPLED = 200
 CUDA_CONTEXT_BYTES = 600 * 2**20
 NCCL_BYTES = 400 * 2**20
 FRAGMENTATION = 0.1
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """The hardware that a forecast is for."""
-
-    device_type: str
-    memory: int
-    precision: Precision
-    world_size: int = 1
-    sharding: Sharding = "none"
-    started: bool = False  # `memory` was measured in a running process, whose runtime is already paid for
 
 
 @dataclass(frozen=True)
@@ -64,8 +53,7 @@ class Forecaster:
     def __init__(self, task: Task, config: TrainConfig, hardware: Hardware) -> None:
         self.task, self.config, self.hardware = task, config, hardware
         self.row_shape = choose_row_shape(config, task, hardware.device_type)
-        autocasts = hardware.sharding not in ("zero2", "zero3")
-        self.dry_run = DryRun(task, config, hardware.device_type, hardware.precision, autocasts)
+        self.dry_run = DryRun(task, config, hardware)
 
     @cached_property
     def fixed(self) -> Breakdown:

@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
-from ner_trainer.config import Precision
+from ner_trainer.engine.distributed.sharding import BY_DEEPSPEED
+from ner_trainer.engine.forecast import Hardware
 from ner_trainer.runtime.compat import checkpoint_activations, checkpoints_activations
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.precision import DTYPES, autocast
@@ -28,22 +29,14 @@ IN_FLOAT32 = frozenset(
 )
 
 
-def peak_bytes(
-    model: PreTrainedModel,
-    work: Callable[[Any, Inputs], Tensor],
-    inputs: Inputs,
-    precision: Precision,
-    *,
-    on_gpu: bool,
-    autocasts: bool = True,
-) -> int:
-    """Without `autocasts`, the weights themselves are in `precision`, as under DeepSpeed."""
+def peak_bytes(model: PreTrainedModel, work: Callable[..., Tensor], inputs: Inputs, hardware: Hardware) -> int:
+    on_gpu, precision = hardware.device_type == "cuda", hardware.precision
+    autocasts = hardware.sharding not in BY_DEEPSPEED  # whose weights are themselves in the precision
     if on_gpu and checkpoints_activations(model):  # a mode is off during backward, when those layers run again
         checkpoint_activations(model, use_reentrant=False, context_fn=lambda: (nullcontext(), _AsOnCuda()))
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        fixed = give_fake_tensors(
-            model, CPU, None if autocasts else DTYPES[precision]
-        )  # autocast passes meta tensors by
+        # Autocast would pass the meta device by.
+        fixed = give_fake_tensors(model, CPU, None if autocasts else DTYPES[precision])
         inputs = {name: mode.from_tensor(tensor) for name, tensor in inputs.items()}
         with LiveBytes(fixed) as live, _AsOnCuda() if on_gpu else nullcontext():
             with autocast(CPU, precision if autocasts else "no"):

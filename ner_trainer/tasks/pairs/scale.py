@@ -11,20 +11,8 @@ from ner_trainer.errors import InputError
 
 # Narrowest first.
 USUAL_SCALES = (
-    (0, 1),
-    (-1, 1),
-    (0, 2),
-    (1, 3),
-    (0, 3),
-    (1, 4),
-    (0, 4),
-    (1, 5),
-    (0, 5),
-    (1, 7),
-    (1, 10),
-    (0, 10),
-    (0, 100),
-)
+    (0, 1), (-1, 1), (0, 2), (1, 3), (0, 3), (1, 4), (0, 4), (1, 5), (0, 5), (1, 7), (1, 10), (0, 10), (0, 100),
+)  # fmt: skip
 
 
 def score_range(corpus: Dataset, stated: str | None) -> tuple[float, float]:

@@ -74,9 +74,8 @@ class PairsTask(Task):
         if training.gold is not None:
             low, high = score_range(training.corpus, self.config.score_range)
             are_cosines = (low, high) in ((0, 1), (-1, 1))
-            training.targets = (training.gold if are_cosines else (training.gold - low) / (high - low)).astype(
-                np.float32
-            )
+            cosines = training.gold if are_cosines else (training.gold - low) / (high - low)
+            training.targets = cosines.astype(np.float32)
             treatment = "are taken as cosines" if are_cosines else "are rescaled to cosines from 0 to 1"
             log.info(f"Loss: cosine regression, {pooling}. Scores from {low:g} to {high:g} {treatment}.")
             return
