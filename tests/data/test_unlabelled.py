@@ -70,7 +70,7 @@ def test_all_that_csv_writes_reads_back(read, separator, quoting):
     chance = random.Random(separator)
 
     def cell():
-        pieces = chance.choices(["a", "b c", " ", '"', "\n", separator, "```", "#"], k=chance.randint(0, 5))
+        pieces = chance.choices(["a", "b c", " ", '"', "\n", separator, "``` x", "#"], k=chance.randint(0, 5))
         return "".join([*pieces, "z", *pieces[: chance.randint(0, 2)]])
 
     for header in (["text"], ["id", "text"], ["text", "id"], ["a", "text", "b"]):

@@ -16,7 +16,7 @@ def fp16_is_offered(request, monkeypatch):
     if request.param == "launch config":
         monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
         return
-    for module in ("engine.assembly", "inference.torch_runtime"):
+    for module in ("engine.setup", "runtime.predicting"):
         monkeypatch.setattr(f"ner_trainer.{module}.native_precision", lambda device: "fp16")
 
 

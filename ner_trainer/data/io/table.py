@@ -92,7 +92,7 @@ def _text_rows(file: TextFile, separator: str, quoted: bool, words: bool) -> Ite
     while row := next(lines, None):
         number, line = row
         cells = line.split(separator)
-        if line.startswith("```") and len(cells) == 1:  # the fence around a pasted table
+        if line.startswith("```") and re.fullmatch(r"```\w*\s*", line):  # the fence around a pasted table
             continue
         if quoted and '"' in line:
             lines, below = tee(lines)

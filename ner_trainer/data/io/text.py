@@ -22,7 +22,7 @@ CHUNK = 2**20
 LONGEST_LINE = 64 * 2**20  # characters, also for one JSON record
 ALWAYS_UNPACKED = 512 * 2**20  # bytes; beyond that, up to MOST_PACKED times the file's size
 MOST_PACKED = 200
-SAMPLE_BYTES, BYTES_BEFORE = 200_000, 64
+SAMPLE_BYTES = 200_000
 
 # Left to itself, chardet would also weigh DOS and mainframe code pages.
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -145,12 +145,11 @@ class TextFile:
                 yield chunk
 
     def _sample(self) -> bytes:
-        """From just before the first byte that is not plain ASCII: all before it tells nothing."""
+        """From the first byte that is not ASCII, since all before it tells nothing. UTF-16 shows at the very start."""
         chunks = self._bytes()
         for chunk in chunks:
-            if first := re.search(rb"[\x00\x80-\xff]", chunk):
-                start = max(0, first.start() - BYTES_BEFORE) // 4 * 4  # on the edge of a character of UTF-32
-                return (chunk[start:] + next(chunks, b""))[:SAMPLE_BYTES]
+            if first := re.search(rb"^" if b"\0" in self.magic else rb"[\x80-\xff]", chunk):
+                return (chunk[first.start() :] + next(chunks, b""))[:SAMPLE_BYTES]
         return b""
 
 
