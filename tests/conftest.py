@@ -1,6 +1,7 @@
 """Tests stay on loopback and in their own caches. This runs before any Hugging Face library is imported."""
 
 import atexit
+import gc
 import os
 import runpy
 import shutil
@@ -39,6 +40,10 @@ def pytest_make_parametrize_id(val, argname):
 
 def pytest_addoption(parser):
     parser.addoption("--dry_run_gpu_tests", action="store_true", help="With no GPU, run those that can on the CPU.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run ends with a collection, which need not walk the modules again
 
 
 def pytest_runtest_setup(item):

@@ -164,7 +164,8 @@ def test_every_family_is_dry_run_for_a_gpu_also_with_checkpointing(plan, tiny_mo
 
 
 def test_zero3_must_hold_the_whole_model_for_a_moment(plan, tmp_path):
-    transformers.BertConfig(num_hidden_layers=96).save_pretrained(tmp_path)  # 704 million weights: 1.3 GiB in fp16
+    shape = {"num_hidden_layers": 16, "hidden_size": 1872, "intermediate_size": 7488, "vocab_size": 16_000}
+    transformers.BertConfig(**shape).save_pretrained(tmp_path)  # 704 million weights: 1.3 GiB in fp16
     job = ["--model_name_or_path", tmp_path, "--max_length", 8, "--sharding", "zero3", "--gpus", 64]
     found = plan(*job, "--gpu_memory", 4)
     assert found["fits"]

@@ -1,5 +1,7 @@
 """Refuse and record every connection beyond loopback. Its folder is on PYTHONPATH, so child processes load it too."""
 
+import atexit
+import gc
 import ipaddress
 import os
 import socket
@@ -53,3 +55,6 @@ def getaddrinfo(host, *arguments, **keywords):
 if "TESTS_CONNECTION_LOG" in os.environ:
     sys.addaudithook(audit)
     socket.getaddrinfo = getaddrinfo
+    # Collecting garbage among torch's and transformers' modules is a third of the time that a process takes to start.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
