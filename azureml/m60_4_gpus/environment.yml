@@ -25,7 +25,7 @@ dependencies:
   - scipy>=1.10
   - sentencepiece>=0.2
   - seqeval>=1.2.2
-  - tokenizers>=0.22
+  - tokenizers>=0.22.1
   - transformers>=5.15,<6
   - typing_extensions>=4.12
   - azureml-mlflow>=1.62

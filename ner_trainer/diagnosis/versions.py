@@ -9,6 +9,7 @@ from ner_trainer.diagnosis.result import CheckResult, judged
 
 # As in setup.cfg, which does not travel with an Azure job.
 FLOORS = {"torch": "2.7", "transformers": "5.15", "accelerate": "1.11", "datasets": "4.0", "pyarrow": "18"}
+FLOORS |= {"chardet": "7.7"}  # many environments have an older one
 ALSO_LISTED = ("numpy", "deepspeed", "peft")
 
 
