@@ -14,6 +14,7 @@ from ner_trainer.errors import LOST_CONTACT, TrainingError, first_line
 RESUME = "The same command resumes from the last checkpoint."
 # gloo raises plain RuntimeErrors. Most name its source file, but not the one that follows a timeout.
 GLOO_FAILURE = re.compile(r"gloo[/\\]transport|timeout caused pair closure")
+NCCL_SETUP_FAILURE = re.compile(r"nccl(?:System|UnhandledCuda|Internal)Error|ncclInvalid")
 # It prints its argument if its standard input closes before a byte has come.
 WITNESS = "import sys; sys.stdin.read(1) or print(sys.argv[1], file=sys.stderr)"
 
@@ -49,7 +50,13 @@ def among_peers(timeout: int) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            if not is_lost_contact(error):
+            if isinstance(error, dist.DistBackendError) and NCCL_SETUP_FAILURE.search(str(error)):
+                raise TrainingError(
+                    f"{who}: NCCL failed ({str(error).strip().splitlines()[-1].rstrip('.')}). Unless another rank died "
+                    "first, check the driver, free GPU memory, the size of /dev/shm and NCCL_SOCKET_IFNAME. "
+                    "NCCL_DEBUG=INFO says more, and --ddp_backend gloo does without NCCL."
+                ) from error
+            if not (isinstance(error, dist.DistError) or GLOO_FAILURE.search(str(error))):
                 raise
             detail = first_line(error).rpartition("] ")[2].partition(". ")[0].rstrip(".")
             raise TrainingError(
@@ -58,10 +65,6 @@ def among_peers(timeout: int) -> Iterator[None]:
                 f"or was killed, as when a node is pre-empted or runs out of RAM. {RESUME}"
             ) from error
     _ranks_in_step = True
-
-
-def is_lost_contact(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError) or bool(GLOO_FAILURE.search(str(error)))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """FSDP2, through torch itself: Accelerate silently ignores its FSDP plugin on a CPU, where we must test it."""
 
+import math
 from contextlib import nullcontext
 from typing import Any, cast
 
@@ -57,8 +58,15 @@ class FsdpReplica(Replica):
             parameter.grad = torch.zeros_like(parameter)
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        self._trim_heap()
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def _read(self, parameter: Tensor, kind: str) -> Tensor:
+        """By a plain all-gather of padded shards: `full_tensor` takes one that gloo lacks for GPUs."""
+        self._trim_heap()
+        shard, ranks = cast(DTensor, self._local(parameter, kind)).to_local().flatten(), self.cluster.world_size
+        whole = shard.new_empty(ranks, math.ceil(len(parameter) / ranks) * parameter.shape[1:].numel())
+        dist.all_gather(list(whole), nn.functional.pad(shard, (0, whole.shape[1] - len(shard))))
+        return whole.flatten()[: parameter.numel()].view(parameter.shape)
 
     def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
         local: Any = self._local(parameter, kind)

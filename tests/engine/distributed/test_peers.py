@@ -45,6 +45,23 @@ def test_a_rank_that_is_aborted_as_nccl_does_it_still_has_last_words(options):
         assert "ended from outside" not in ranks.log(1)
 
 
+def fail_as_nccl_does(kind):
+    def fail(*_):
+        raise dist.DistBackendError(
+            f"NCCL error in: NCCLUtils.cpp:94\n{kind}: a call failed.\nLast error:\nNo space left"
+        )
+
+    around_loss(fail)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("ncclSystemError", "NCCL failed (No space left)"), ("ncclRemoteError", "lost contact")]
+)
+def test_nccls_own_failure_is_not_blamed_on_a_peer(options, kind, message):
+    for error in outcomes_on(2, train_with, options, partial(fail_as_nccl_does, kind)):
+        assert message in str(error)
+
+
 def fail(*_):
     raise ValueError("a bug in the user's task")
 

@@ -30,6 +30,11 @@ def test_it_matches_an_independent_loop(options, sharding, max_grad_norm):
     assert_same_training(train_on(2, options).model_dir, reference_weights(options), options["model_name_or_path"])
 
 
+def test_fsdp_saves_a_tensor_with_fewer_rows_than_ranks(options):
+    options |= PLAIN_SGD | {"sharding": "fsdp"}  # BERT has two types of token
+    assert_same_training(train_on(3, options).model_dir, reference_weights(options), options["model_name_or_path"])
+
+
 @pytest.mark.parametrize("sharding", MODES)
 def test_it_resumes_under_itself_and_on_one_process(options, trained_model, tmp_path, sharding):
     options |= {"model_name_or_path": trained_model, "train_file": SAMPLE / "validation.csv", "learning_rate": 3e-3}
