@@ -79,6 +79,23 @@ def test_all_that_csv_writes_reads_back(read, separator, quoting):
         assert read("a.csv", file.getvalue()) == [(row.pop("text"), row) for row in rows]
 
 
+@pytest.mark.parametrize(
+    ("rows", "texts"),
+    [
+        ('1, """Hi"" she said", x', ['"Hi" she said']),
+        ('1,"a, b","Hi" she said', ["a, b"]),
+        ('1,"a ""x"" , b" ,x', ['a "x" , b']),
+        ('1,"a\nb" ,x\n2, "c\nd", "x, y"', ["a\nb", "c\nd"]),
+    ],
+)
+def test_quotes_as_people_type_them(read, rows, texts):
+    assert [text for text, _ in read("a.csv", f"id,text,note\n{rows}\n")] == texts
+
+
+def test_an_empty_text_in_one_column_keeps_its_row(read):
+    assert read("a.csv", 'text\n""\nnext\n') == [("", {}), ("next", {})]
+
+
 def test_a_cell_may_hold_a_whole_document(read):
     assert read("a.csv", f'id,text\n1,"{"word, " * 50_000}"') == [("word, " * 50_000, {"id": "1"})]
 

@@ -6,7 +6,7 @@ import warnings
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, dropwhile, islice, tee
@@ -22,6 +22,7 @@ Row = tuple[int, list[Any]]  # the line, and the cells up to the last that is fi
 SEPARATORS = "\t,;|"
 HEAD_ROWS = 2000
 MOST_LINES_IN_A_CELL = 10_000
+_QUOTED = r'(?:[^"]++|"")*+'
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,9 @@ def _quotes_its_cells(file: TextFile) -> bool:
 
 
 def _text_rows(file: TextFile, separator: str, quoted: bool, words: bool) -> Iterator[Row]:
-    """A row that `csv` rejects was written without quoting, so its quotes stay text and swallow no other row."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))  # a cell may hold a whole document
     lines: Iterator[tuple[int, str]] = enumerate(file.lines(), start=1)
+    one_column = separator not in file.start  # then "" is an empty text, and no blank row
     while row := next(lines, None):
         number, line = row
         cells = line.split(separator)
@@ -99,21 +100,23 @@ def _text_rows(file: TextFile, separator: str, quoted: bool, words: bool) -> Ite
             parsed = _parse_row(line, (text for _, text in islice(below, MOST_LINES_IN_A_CELL)), separator)
             del below  # or it would keep every later line in memory
             taken = "".join(parsed).count("\n")
-            if parsed and not (taken and words and _is_a_word(cells, parsed, separator)):
+            if not (taken and words and _is_a_word(cells, parsed, separator)):
                 cells = parsed
                 deque(islice(lines, taken), maxlen=0)
-        yield number, trimmed(cells)
+        yield number, cells if one_column and line else trimmed(cells)
 
 
 def _parse_row(line: str, below: Iterator[str], separator: str) -> list[str]:
-    """Empty if it is no CSV. People type spaces around their quotes, so those are passed over."""
-    edge = f"[{re.escape(separator)}]"
-    spaced = bool(re.search(rf'(?:^|{edge}) +"(?!")', line))
-    for lines in (chain([line], below), [re.sub(rf'" +(?={edge}|$)', '"', line)]):
-        with suppress(csv.Error):
-            ended = (text + "\n" for text in lines)
-            return next(csv.reader(ended, delimiter=separator, skipinitialspace=spaced, strict=True))
-    return []
+    """People type spaces around their quotes, and those are passed over."""
+    edge = f"[{separator}]"
+    spaced = ' "' in line and bool(re.search(rf'(?:^|{edge}) +"', re.sub(r'"[^"]*"?', '"', line)))
+    below = (regex.sub(rf'^({_QUOTED}") *(?:({edge})(?: +(?="))?|$)', r"\1\2", text) for text in below)
+    rows = (text + "\n" for text in chain([line], below))
+    try:
+        return next(csv.reader(rows, delimiter=separator, skipinitialspace=spaced, strict=True))
+    except csv.Error:  # written without quoting, at least in part: a stray quote stays text, and swallows no other row
+        cells = regex.findall(rf' *"({_QUOTED})" *(?:{edge}|$)|([^{separator}]*)(?:{edge}|$)', line)
+        return [inner.replace('""', '"') or plain for inner, plain in cells]
 
 
 def _is_a_word(cells: list[str], parsed: list[str], separator: str) -> bool:

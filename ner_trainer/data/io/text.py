@@ -25,7 +25,7 @@ MOST_PACKED = 200
 SAMPLE_BYTES = 200_000
 
 # Left to itself, chardet would also weigh DOS and mainframe code pages.
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 CODE_PAGES = [
     *(f"cp125{n}" for n in range(7)),
     "cp874",
@@ -38,6 +38,7 @@ CODE_PAGES = [
     "cp949",
 ]
 
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _NOT_DATA = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs install` and `git lfs pull`",
     b"PK\x03\x04": "is a zip archive. Unpack it, and pass the folder",
@@ -73,7 +74,9 @@ class TextFile:
         letters = re.findall(r"[^\x00-\x7f]", sample.decode(errors="replace"))
         candidates = UNICODE + CODE_PAGES * (2 * letters.count("\ufffd") > len(letters))
         found = chardet.detect(sample, include_encodings=candidates, no_match_encoding="utf-8", compat_names=False)
-        if (name := found["encoding"] or "utf-8") not in UNICODE:
+        if (name := found["encoding"]) is None:
+            raise InputError(f"{self.path} is not text. Export it as CoNLL, CSV or JSON Lines, or pass --encoding.")
+        if name not in UNICODE:
             example = "".join(re.findall(r"\w{0,20}[^\x00-\x7f]\w*", sample.decode(name, "replace"))[:1])
             self._warn(f"read as {name.replace('-', '_')}, which gives {quoted(example)}. If not, pass --encoding")
         return name
@@ -92,8 +95,8 @@ class TextFile:
         except UnicodeError as error:
             line += data[: getattr(error, "start", 0)].decode(self.encoding, "replace").count("\n")
             raise InputError(
-                f"{self.path}, line {line}: these bytes are not {self.encoding}. The file is damaged, mixes encodings "
-                "or is not text. Fix the line, or name the encoding with --encoding."
+                f"{self.path}, line {line}: these bytes are not {self.encoding}. The file is damaged, or mixes "
+                "encodings. Fix the line, or name the encoding with --encoding."
             ) from None
 
     def lines(self) -> Iterator[str]:
@@ -145,11 +148,15 @@ class TextFile:
                 yield chunk
 
     def _sample(self) -> bytes:
-        """From the first byte that is not ASCII, since all before it tells nothing. UTF-16 shows at the very start."""
+        """From just before the first byte that is not ASCII, since the rest tells nothing."""
+        if len(_CONTROL.findall(self.magic)) > 1 + len(self.magic) / 20:  # UTF-16, or no text: the start shows which
+            return self.magic
         chunks = self._bytes()
         for chunk in chunks:
-            if first := re.search(rb"^" if b"\0" in self.magic else rb"[\x80-\xff]", chunk):
-                return (chunk[first.start() :] + next(chunks, b""))[:SAMPLE_BYTES]
+            if first := re.search(rb"[\x80-\xff]", chunk):
+                # chardet would take a first word such as BMW, or a stray control byte, for a binary file's.
+                sample = b" " * bool(first.start()) + chunk[max(0, first.start() - 200) :] + next(chunks, b"")
+                return _CONTROL.sub(b"", sample[:SAMPLE_BYTES])
         return b""
 
 

@@ -39,13 +39,19 @@ def test_a_guess_is_right_and_is_told(tmp_path, caplog, encoding, copies):
     assert f"read as {encoding}" in caplog.text
 
 
+def test_the_warning_shows_a_whole_word(tmp_path, caplog):
+    (tmp_path / "a").write_bytes(TEXTS["cp1252"].encode("cp1252"))
+    list(read_lines(tmp_path / "a"))
+    assert 'which gives "Søren"' in caplog.text
+
+
 def test_curly_quotes_alone_are_windows(tmp_path):
     lines = ["’\tO", "“\tO", "…\tO", "—\tO"]
     (tmp_path / "a").write_bytes("\n".join(lines).encode("cp1252"))
     assert list(read_lines(tmp_path / "a")) == lines
 
 
-@pytest.mark.parametrize("start", ["BMW", "MZ", "ID3", "GIF89a", "# coding: cp1251", "\x1b[0m"])
+@pytest.mark.parametrize("start", ["BMW", "MZ", "ID3", "GIF89a", "BMW’s", "\x1b[0m", "José\0", "é\x1a"])
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_no_first_word_makes_it_another_kind_of_file(tmp_path, start, encoding):
     lines = [start, *TEXTS["cp1252"].split("\n")]
@@ -88,6 +94,7 @@ REFUSED = {
     "is a damaged workbook": zipped("xl/workbook.xml", "<"),
     "is a web page": b"\n<!DOCTYPE html><html>",
     "is not text": bytes(range(256)),
+    "is not text.": bytes(4096),
     "nested too deeply": b'{"tokens":' + b"[" * 100_000,
     "line 2: over 2,000,000 characters": b"a O\n" + b"x" * 4_000_000,
     "a record of over 2,000,000 characters": b'[{"text": "' + b"x" * 9_000_000,
