@@ -9,7 +9,7 @@ from ner_trainer.azure.arguments import Arguments
 from ner_trainer.azure.definition import Definition
 from ner_trainer.azure.folder import CHECKPOINT_ROOT, JOB_FILE, job_files
 from ner_trainer.azure.job import Job
-from ner_trainer.azure.launch_config import cpu_launch_config, launch_config
+from ner_trainer.azure.launch_config import launch_config
 from ner_trainer.azure.vm_sizes import find_vm_size
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -30,8 +30,12 @@ JOBS = {
     "t4_2_nodes": Job(config=on_sample(batch_size=64), size=FOUR_T4S, instance_count=2, spot=True),
     "t4_pipeline": Job(config=on_sample(), size=ONE_T4, pipeline=True, register="ner-sample"),
 }
+ON_CPUS = (
+    "# MULTI_GPU with the GPUs hidden: it is the only type for which the launcher starts several processes "
+    "without MPI.\n"
+)
 LAUNCH_CONFIGS = {
-    "cpu_2_processes": cpu_launch_config(2),
+    "cpu_2_processes": ON_CPUS + launch_config(1, 2, "no").replace("mixed_precision: 'no'", "gpu_ids: -1,-1"),
     "m60_4_gpus": launch_config(1, 4, "no"),
     "t4_1_gpu": launch_config(1, 1, "fp16"),
     "t4_4_gpus": launch_config(1, 4, "fp16"),

@@ -8,7 +8,13 @@ from ner_trainer.config import Precision, Sharding
 
 
 def launch_config(nodes: int, gpus: int, precision: Precision, sharding: Sharding = "none") -> str:
-    settings = {**_processes(nodes, gpus), "mixed_precision": precision}
+    settings: dict[str, Any] = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "MULTI_GPU" if nodes * gpus > 1 else "NO",
+        "num_machines": nodes,
+        "num_processes": nodes * gpus,  # Accelerate counts over all nodes
+        "mixed_precision": precision,
+    }
     if sharding == "fsdp":
         settings["distributed_type"] = "FSDP"
         settings["fsdp_config"] = {"fsdp_version": 2, "fsdp_reshard_after_forward": True}
@@ -18,21 +24,3 @@ def launch_config(nodes: int, gpus: int, precision: Precision, sharding: Shardin
         settings["deepspeed_config"] = {"zero_stage": int(sharding[-1]), "deepspeed_multinode_launcher": "standard"}
     header = "# On each node, add --machine_rank, --main_process_ip and --main_process_port.\n" if nodes > 1 else ""
     return header + yaml.safe_dump(settings, sort_keys=False)
-
-
-def cpu_launch_config(processes: int) -> str:
-    header = (
-        "# MULTI_GPU with the GPUs hidden: it is the only type for which the launcher starts several processes "
-        "without MPI.\n"
-    )
-    settings = {**_processes(1, processes), "gpu_ids": ",".join(["-1"] * processes)}
-    return header + yaml.safe_dump(settings, sort_keys=False)
-
-
-def _processes(nodes: int, per_node: int) -> dict[str, Any]:
-    return {
-        "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": "MULTI_GPU" if nodes * per_node > 1 else "NO",
-        "num_machines": nodes,
-        "num_processes": nodes * per_node,  # Accelerate counts over all nodes
-    }
