@@ -109,15 +109,11 @@ class Trials:
         )
 
     def check_forecast(self) -> CheckResult:
-        changes: dict[str, Any] = {
-            "batch_size": 8 * SENTENCES_A_RANK * self.cluster.world_size,
-            "max_tokens": MANY_TOKENS,
-            "sharding": "none",
-        }
         hardware = replace(self.hardware, sharding="none")
         if hardware.device_type == "cpu" and hardware.precision != native_precision(self.cluster.device):
             hardware = replace(hardware, precision="no")  # emulated bf16 takes scratch memory that no GPU would
-        changes |= {"mixed_precision": hardware.precision, "dropout": None, "max_train_steps": 1}
+        changes: dict[str, Any] = {"batch_size": 8 * SENTENCES_A_RANK * hardware.world_size, "max_tokens": MANY_TOKENS}
+        changes |= {"sharding": "none", "mixed_precision": hardware.precision, "dropout": None, "max_train_steps": 1}
         with without_launch_config():
             (_, task), peak = tensor_peak(lambda: self._train("forecast", **changes), self.cluster.device)
             task.training = False

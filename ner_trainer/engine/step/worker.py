@@ -40,14 +40,8 @@ class Turn(NamedTuple):
 
 class Worker:
     def __init__(self, task: Task, replica: Replica, row_shape: RowShape, budget: TokenBudget, breakdown: str) -> None:
-        self.task, self.replica, self.row_shape, self.budget, self.breakdown = (
-            task,
-            replica,
-            row_shape,
-            budget,
-            breakdown,
-        )
-        self.cluster, self.examples = replica.cluster, task.splits["train"]
+        self.task, self.examples, self.replica, self.cluster = task, task.splits["train"], replica, replica.cluster
+        self.row_shape, self.budget, self.breakdown = row_shape, budget, breakdown
         self.guarded_steps = GUARDED_STEPS
 
     def forward_backward(self, batch: Sequence[int], step: int) -> float:
