@@ -195,3 +195,21 @@ def test_a_private_api_that_has_moved_costs_a_warning_and_not_the_run(options):
         [result] = ranks.outcomes()
         assert ranks.log().count("WARNING: The dry run failed (cannot import name") == 1
     assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
+
+
+PLAN_AND_FORK = """
+import multiprocessing, sys, torch
+from ner_trainer.cli import main
+
+assert main(sys.argv[1:]) == 0
+child = multiprocessing.get_context("fork").Process(target=lambda: torch.ones((), requires_grad=True).backward())
+child.start()
+child.join()
+sys.exit(child.exitcode)
+"""
+
+
+@pytest.mark.skipif(not torch.version.cuda or torch.cuda.device_count() > 0, reason="needs a CUDA build and no GPU")
+def test_a_process_that_has_planned_can_still_fork_one_that_trains(tiny_model):
+    arguments = ["plan", "--model_name_or_path", tiny_model(), "--gpu_memory", "16"]
+    subprocess.run([sys.executable, "-c", PLAN_AND_FORK, *arguments], check=True)

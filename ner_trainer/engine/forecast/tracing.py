@@ -34,6 +34,8 @@ def peak_bytes(model: PreTrainedModel, work: Callable[..., Tensor], inputs: Inpu
     autocasts = hardware.sharding not in BY_DEEPSPEED  # whose weights are themselves in the precision
     if on_gpu and checkpoints_activations(model):  # a mode is off during backward, when those layers run again
         checkpoint_activations(model, use_reentrant=False, context_fn=lambda: (nullcontext(), _AsOnCuda()))
+    # Autograd counts devices once. Fake mode would give it a phantom GPU, whose thread forbids backward after a fork.
+    torch.zeros((), device=CPU, requires_grad=True).backward()
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         # Autocast would pass the meta device by.
         fixed = give_fake_tensors(model, CPU, None if autocasts else DTYPES[precision])
