@@ -27,7 +27,7 @@ def command_line(options, prepare):
 def test_a_lost_peer_is_explained_and_the_same_command_resumes(options, monkeypatch, sharding, fault):
     """Under zero3 this also shows that DeepSpeed waits no longer than our own group."""
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
-    options |= {"sharding": sharding, "checkpointing_steps": 2}
+    options |= {"sharding": sharding, "checkpointing_steps": 2, "ddp_timeout": 30}
     with Ranks(2, command_line, options, fault) as ranks:
         ranks.processes[0].join(120)
         assert ranks.processes[0].exitcode == 1
