@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from ner_trainer.errors import InputError, TrainingError
 
-PARTIAL = ".partial"
+PARTIAL = ".ner_trainer-partial"  # a name that no stranger's file has
 CHUNK_BYTES = 2**16
 
 
@@ -57,14 +57,14 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def json_bytes(value: Any) -> bytes:
-    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
     """None for a file that is missing or torn."""
     try:
         value = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
 

@@ -11,8 +11,10 @@ from ner_trainer import Tagger
 from ner_trainer.cli import main
 from tests.support.weights import assert_same_training
 
+FORMATS = Path(__file__).with_name("formats")
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("formats").iterdir()), ids=lambda path: path.name)
+
+@pytest.fixture(params=sorted(FORMATS.iterdir()), ids=lambda path: path.name)
 def saved(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "saved"))
     return json.loads(Path("expected.json").read_text())
@@ -30,6 +32,7 @@ def test_a_tagger_finds_the_same_entities(saved):
     assert found == [pytest.approx(entity, abs=1e-3) for entity in saved["entities"]]
 
 
+@pytest.mark.parametrize("saved", [FORMATS / "1"], ids="1", indirect=True)  # version 2 changed only checkpoints
 def test_a_pairs_model_gives_the_same_embedding(saved, capsys):
     assert main(["predict", "embedder", "--text", saved["text"], "--mixed_precision", "no"]) == 0
     assert json.loads(capsys.readouterr().out)["embedding"] == pytest.approx(saved["embedding"], abs=1e-4)

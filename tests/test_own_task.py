@@ -42,7 +42,9 @@ def test_it_stops_early_and_keeps_the_lowest_loss(options, monkeypatch, caplog):
     assert result.metrics["validation"]["loss"] == pytest.approx(min(losses), abs=1e-4) == losses[-3]
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(result.model_dir)
     assert model.generate(torch.tensor([[5, 6, 1]]), max_new_tokens=2).shape[1] > 1
-    assert "| validation |" in (result.model_dir / "README.md").read_text()
+    card = (result.model_dir / "README.md").read_text()
+    assert all(row in card for row in ("| validation |", "| task | `TextToText` |"))
+    assert "| context |" not in card
 
 
 def train_example(options):

@@ -20,6 +20,7 @@ from ner_trainer.engine.distributed.cluster import Cluster
 from ner_trainer.engine.forecast.forecaster import FRAGMENTATION, Forecaster
 from ner_trainer.engine.saving.checkpoint import Checkpoint
 from ner_trainer.engine.saving.output_dir import OutputDir
+from ner_trainer.engine.saving.record import METRICS
 from ner_trainer.engine.setup import inspect_hardware
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.memory import tensor_peak
@@ -162,7 +163,7 @@ def _go_back_to_earlier_checkpoint(config: TrainConfig) -> None:
     output = OutputDir(config)
     Checkpoint.at(output.checkpoints, STEPS).delete()
     shutil.rmtree(output.model)
-    output.metrics.unlink()
+    (output.root / METRICS).unlink()
 
 
 @contextmanager

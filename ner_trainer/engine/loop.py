@@ -64,7 +64,7 @@ class Loop:
                     )
                 self.validate_if_due()
                 if result.save:
-                    self.checkpointer.try_to_save(self.state)
+                    self.checkpointer.save(self.state, routine=True)
 
     def train_step(self, wants_stop: bool) -> StepResult:
         started, step = time.perf_counter(), self.state.step
@@ -80,6 +80,7 @@ class Loop:
         if failed:
             self.cluster.share_failure(failure)
         updated = self.replica.update(self.learning_rate(step))
+        self.replica.share_buffers()
         seconds = time.perf_counter() - started
         self.state.note_step(loss, updated, int(self.worker.examples.sizes[batch].sum()), seconds)
         return StepResult(loss, seconds, bool(stop), bool(save))

@@ -42,6 +42,18 @@ def trainable_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+def persistent_buffers(model: torch.nn.Module) -> list[str]:
+    """The names of those that are saved with it, as a batch norm's statistics are."""
+    saved = model.state_dict()
+    return [name for name, _ in model.named_buffers() if name in saved]
+
+
+def set_buffer(model: torch.nn.Module, name: str, value: torch.Tensor) -> None:
+    """A buffer may have changed its shape in training."""
+    buffer = model.get_buffer(name)
+    buffer.data = value.to(buffer, copy=True)
+
+
 def head_parameters(model: PreTrainedModel) -> list[torch.nn.Parameter]:
     body = set(model.base_model.parameters())
     return [parameter for parameter in model.parameters() if parameter not in body]

@@ -1,6 +1,7 @@
 """A whole run: admit it to its folder, assemble, resume, train, and report."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -51,17 +52,20 @@ def run(task: Task, config: TrainConfig, cluster: Cluster, hardware: Hardware, r
         gpus = [cluster.device] if cluster.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), torch.enable_grad(), without_cudnn_attention():
             outcome = _train(task, output, identity, cluster, suited_to_model(hardware, task, config))
+        cluster.on_main(lambda: output.finish(outcome.metrics, report(config, outcome)))
     finally:
+        if cluster.is_main:
+            output.presence.leave()
         release_memory(cluster.device)  # for the caller's next run
-    cluster.on_main(lambda: output.finish(outcome.metrics, report(config, outcome)))
     return outcome.metrics
 
 
 def _train(task: Task, output: OutputDir, identity: Identity, cluster: Cluster, hardware: Hardware) -> Outcome:
     config = output.config
     tracker_names = cluster.together(lambda: choose_trackers(config.report_to) if cluster.is_main else [])
-    with build_worker(task, config, cluster, hardware) as worker, tracking(tracker_names, config) as trackers:
+    with build_worker(task, config, cluster, hardware) as worker, ExitStack() as stack:
         cluster.on_main(lambda: output.claim(identity))
+        trackers = stack.enter_context(tracking(tracker_names, config))  # only now, since some write to the folder
         checkpointer = Checkpointer(output, identity, worker)
         state = checkpointer.resume()
         resumed_from_step = state.step

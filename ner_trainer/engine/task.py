@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ner_trainer.config import TASKS, TrainConfig, foreign_options
 from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.packing import Inputs
 
@@ -79,6 +80,14 @@ class Task(Protocol):
     @abstractmethod
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         """Write plain Hugging Face files."""
+
+
+def options_used(task: Task, config: TrainConfig, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are set and that this task takes. One of the user's own goes by its class, whatever --task says."""
+    unused = set(foreign_options(config))
+    if not type(task).__module__.startswith("ner_trainer."):
+        options, unused = {**options, "task": type(task).__name__}, unused.union(TASKS[config.task].options)
+    return {name: value for name, value in options.items() if value is not None and name not in unused}
 
 
 def as_code(value: Any) -> str:

@@ -2,15 +2,15 @@
 
 import html
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import asdict
 from typing import Any
 
 from datasets import Dataset
 
-from ner_trainer.config import TrainConfig, foreign_options
+from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.engine.state import Outcome
-from ner_trainer.engine.task import Examples, Scores, Task
+from ner_trainer.engine.task import Examples, Scores, Task, options_used
 from ner_trainer.errors import first_line
 from ner_trainer.report.analysis import Analysis, analyse
 from ner_trainer.report.curves import learning_curves
@@ -50,8 +50,7 @@ def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
         examples, training = task.splits[evaluation.split], task.splits["train"]
         known = None if examples is training else getattr(training, "corpus", None)
         analysis = analyse_errors(examples, evaluation.predictions, lambda: known)
-    foreign = foreign_options(config)
-    options = [(item, getattr(config, item.name)) for item in fields(config) if item.name not in foreign]
+    options = options_used(task, config, asdict(config))
     return render(
         model=config.model_name_or_path,
         data=config.train_file or config.dataset_name,
@@ -62,5 +61,5 @@ def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
         run=outcome.metrics["train"],
         best_step=outcome.best_step,
         charts=learning_curves(outcome, task.monitor),
-        options=[(item.name, value, value != item.default) for item, value in options if value is not None],
+        options=[(name, value, value != getattr(TrainConfig, name)) for name, value in options.items()],
     )

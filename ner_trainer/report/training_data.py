@@ -8,31 +8,30 @@ from datasets import Dataset
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log, silenced
-from ner_trainer.data.corpus import content_hash
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine.saving.output_dir import OutputDir
+from ner_trainer.engine.saving.record import OPTIONS, RECORD
 from ner_trainer.errors import InputError
 from ner_trainer.storage import read_json
+from ner_trainer.tasks.ner.context import hash_in_context
 
 
 def training_data(model: str) -> Dataset | None:
     """The training split of the run that holds the model, if it is unchanged."""
     folder = Path(model).resolve()
-    run = OutputDir(TrainConfig(output_dir=folder.parent))
-    if folder == run.model and (corpus := _of_run(run)) is not None:
+    if folder.name == "model" and (corpus := _of_run(folder.parent)) is not None:
         return corpus
     log.info("The model's training data was not found. For recall on seen and unseen names, pass --train_file.")
     return None
 
 
-def _of_run(run: OutputDir) -> Dataset | None:
+def _of_run(run: Path) -> Dataset | None:
     try:
-        trained_on = (read_json(run.record) or {})["identity"]["data"]["train"]
-        config = TrainConfig(**yaml.safe_load(run.options.read_bytes()))
+        trained_on = (read_json(run / RECORD) or {})["identity"]["data"]["train"]
+        config = TrainConfig(**yaml.safe_load((run / OPTIONS).read_bytes()))
         if config.validation_file or config.test_file:  # nothing was held out then, and these may be gone
             config = replace(config, validation_file=None, test_file=None, holdout_fraction=0)
         with silenced():  # that run has said all there is to say about its data
             corpus = load_splits(config, {})["train"]
     except (InputError, OSError, KeyError, TypeError, yaml.YAMLError):  # the data has gone, or this is no run of ours
         return None
-    return corpus if content_hash(corpus) == trained_on else None
+    return corpus if hash_in_context(corpus, config.context) == trained_on else None

@@ -13,13 +13,14 @@ from transformers import PreTrainedModel
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.engine.distributed.cluster import Cluster
-from ner_trainer.engine.model import trainable_parameters
+from ner_trainer.engine.model import persistent_buffers, set_buffer, trainable_parameters
 from ner_trainer.engine.replica.optimizer import MOMENTS, OPTIMIZERS, optimizer_arguments
 from ner_trainer.runtime.kernels import add_embedding_gradients_in_place
 from ner_trainer.runtime.packing import Inputs
 
 Work = Callable[[PreTrainedModel, Inputs], Any]
 WEIGHT = "weight"  # a parameter's value, beside the optimizer's moments for it
+BUFFER = "buffer"
 
 
 class TaskModule(nn.Module):
@@ -39,6 +40,7 @@ class Replica:
     def __init__(self, model: PreTrainedModel, config: TrainConfig, cluster: Cluster, accelerator: Accelerator) -> None:
         self.model, self.config, self.cluster, self.accelerator = model, config, cluster, accelerator
         self.module = TaskModule(model)
+        self.buffer_names = persistent_buffers(model)
         self.wrapped: Any = self._wrap()
         self.parameters = trainable_parameters(model)
         self.optimizer: Any = self._build_optimizer()
@@ -79,19 +81,27 @@ class Replica:
         self.zero_grad()
         return finite
 
+    def share_buffers(self) -> None:
+        """Rank 0's, as DDP would, so that the model that is scored is the one that is saved."""
+        if self.buffer_names and self.cluster.world_size > 1:
+            for key, value in self.cluster.stream(self._buffers()):
+                self.load_tensor(key, value)
+
     def zero_grad(self) -> None:
         self.model.zero_grad(set_to_none=False)  # they are views of DDP's buckets; new ones would be a second copy
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each weight and moment, whole, as "kind/parameter". The names are the same under every sharding."""
-        for kind in (WEIGHT, *MOMENTS[self.config.optim]):
-            for name, parameter in self.parameters.items():
-                yield f"{kind}/{name}", self._read(parameter, kind)
+        """Each weight, moment and buffer, whole, as "kind/name". The names are the same under every sharding."""
+        yield from self._weights_and_moments()
+        yield from self._buffers()
 
     def load_tensor(self, key: str, value: Tensor) -> None:
         kind, _, name = key.partition("/")
         with torch.no_grad():
-            self._write(self.parameters[name], kind, value)
+            if kind == BUFFER:
+                set_buffer(self.model, name, value)
+            else:
+                self._write(self.parameters[name], kind, value)
 
     def set_update_count(self, count: int) -> None:
         """AdamW corrects its moments by the number of updates so far."""
@@ -112,6 +122,14 @@ class Replica:
 
     def close(self) -> None:
         """Let go of whatever would outlive the run."""
+
+    def _weights_and_moments(self) -> Iterator[tuple[str, Tensor]]:
+        for kind in (WEIGHT, *MOMENTS[self.config.optim]):
+            for name, parameter in self.parameters.items():
+                yield f"{kind}/{name}", self._read(parameter, kind)
+
+    def _buffers(self) -> list[tuple[str, Tensor]]:
+        return [(f"{BUFFER}/{name}", self.model.get_buffer(name).detach().clone()) for name in self.buffer_names]
 
     def _wrap(self) -> nn.Module:
         # The flush needs a parameter to run through. No optimizer sees this one.

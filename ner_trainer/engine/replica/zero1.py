@@ -11,7 +11,7 @@ from ner_trainer.engine.replica.optimizer import MOMENTS, OPTIMIZERS, optimizer_
 
 
 class Zero1Replica(Replica):
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def _weights_and_moments(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.parameters.items():
             yield f"{WEIGHT}/{name}", parameter.detach()
         state = self._optimizer_state()

@@ -1,10 +1,12 @@
 """The checkpoint format: safetensors and JSON in one folder a step, with a marker that is written last."""
 
 import hashlib
+import os
 import re
-import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,15 @@ import safetensors.torch
 from torch import Tensor
 
 from ner_trainer.engine.distributed.cluster import NamedTensors
+from ner_trainer.engine.replica.ddp import BUFFER
+from ner_trainer.errors import TrainingError
 from ner_trainer.storage import check_format_version, file_sha256, json_bytes, read_json, write_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # one without buffers is still written as version 1
 MARKER = "complete.json"
 STATE = "state.json"
+FIRST_FILE = "weight-00000.safetensors"  # written first and deleted last, so it shows a torn checkpoint to be ours
+TENSOR_FILE = re.compile(r"(?:weight|buffer|exp_avg|exp_avg_sq)-\d{5}\.safetensors")
 FILE_BYTES = 128 * 2**20  # each file is built in memory
 
 
@@ -26,7 +32,14 @@ class Checkpoint:
 
     @classmethod
     def at(cls, root: Path, step: int) -> "Checkpoint":
-        return cls(root / f"step-{step:08d}")
+        """Where a stranger's folder has the step's name, ours has another leading zero."""
+        candidates = (cls(root / f"step-{step:0{digits}d}") for digits in count(8))
+        saved = (checkpoint for checkpoint in list_checkpoints(root) if checkpoint.step == step)
+        return next(saved, None) or next(checkpoint for checkpoint in candidates if _is_free(checkpoint.folder))
+
+    @property
+    def is_ours(self) -> bool:
+        return isinstance(self._marker().get("sha256"), dict) or (self.folder / FIRST_FILE).is_file()
 
     @property
     def step(self) -> int:
@@ -45,7 +58,8 @@ class Checkpoint:
             for number, (kind, part) in enumerate(_in_parts(tensors)):
                 add(f"{kind}-{number:05d}.safetensors", safetensors.torch.save(part))
             add(STATE, json_bytes(state))
-            write_bytes(self.folder / MARKER, json_bytes({"format_version": FORMAT_VERSION, "sha256": hashes}))
+            version = FORMAT_VERSION if any(name.startswith(BUFFER) for name in hashes) else 1
+            write_bytes(self.folder / MARKER, json_bytes({"format_version": version, "sha256": hashes}))
         except OSError:
             self.delete()  # on a full disk, give the space back
             raise
@@ -65,25 +79,40 @@ class Checkpoint:
     def state(self) -> dict[str, Any] | None:
         return read_json(self.folder / STATE) if self._hashes() else None
 
-    def tensors(self, kind: str = "") -> Iterator[tuple[str, Tensor]]:
-        for name in self._hashes():
-            if name.startswith(kind) and name.endswith(".safetensors"):
-                yield from safetensors.torch.load((self.folder / name).read_bytes()).items()
+    def tensors(self, kinds: tuple[str, ...] = ("",)) -> Iterator[tuple[str, Tensor]]:
+        for name, expected in self._hashes().items():
+            if name.startswith(kinds) and name.endswith(".safetensors"):
+                data = (self.folder / name).read_bytes()
+                if hashlib.sha256(data).hexdigest() != expected:
+                    raise TrainingError(f"{self.folder / name} is corrupt. Run the same command again.")
+                yield from safetensors.torch.load(data).items()
 
     def delete(self) -> None:
-        (self.folder / MARKER).unlink(missing_ok=True)  # first, so that a half-deleted one never looks whole
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """The marker goes first, so that a half-deleted one never looks whole. Any file of a stranger's stays."""
+        if self.is_ours:
+            tensors = {path.name for path in self.folder.iterdir() if TENSOR_FILE.fullmatch(path.name)}
+            for name in (MARKER, STATE, *tensors - {FIRST_FILE}, FIRST_FILE):
+                (self.folder / name).unlink(missing_ok=True)
+            with suppress(OSError):
+                self.folder.rmdir()
+
+    def _marker(self) -> dict[str, Any]:
+        return read_json(self.folder / MARKER) or {}
 
     def _hashes(self) -> dict[str, str]:
-        marker = read_json(self.folder / MARKER) or {}
+        marker = self._marker()
         check_format_version(marker, self.folder, FORMAT_VERSION)
         return dict(marker.get("sha256", {}))
 
 
 def list_checkpoints(root: Path) -> list[Checkpoint]:
-    """Newest first, whole or not."""
-    folders = (path for path in root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
-    return sorted(map(Checkpoint, folders), key=lambda checkpoint: checkpoint.step, reverse=True)
+    """Ours, newest first, whole or not."""
+    named = (Checkpoint(path) for path in root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
+    return sorted((found for found in named if found.is_ours), key=lambda found: found.step, reverse=True)
+
+
+def _is_free(folder: Path) -> bool:
+    return not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir()))
 
 
 def _in_parts(tensors: NamedTensors) -> Iterator[tuple[str, dict[str, Tensor]]]:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from ner_trainer.console import log
-from ner_trainer.engine.model import build_trainable, merge_adapters, trainable_parameters
-from ner_trainer.engine.replica.ddp import WEIGHT
+from ner_trainer.engine.model import build_trainable, merge_adapters, set_buffer, trainable_parameters
+from ner_trainer.engine.replica.ddp import BUFFER, WEIGHT
 from ner_trainer.engine.saving.checkpoint import Checkpoint, list_checkpoints
-from ner_trainer.engine.saving.identity import Identity
+from ner_trainer.engine.saving.identity import Identity, differences
 from ner_trainer.engine.saving.model_card import model_card
 from ner_trainer.engine.saving.output_dir import OutputDir
 from ner_trainer.engine.state import RunState
@@ -22,7 +22,9 @@ from ner_trainer.engine.task import Scores
 from ner_trainer.errors import TrainingError
 from ner_trainer.runtime.compat import checkpoints_activations
 from ner_trainer.runtime.pretrained import quiet_transformers
-from ner_trainer.storage import replace_files, writing_to
+from ner_trainer.storage import writing_to
+
+MODEL_KINDS = (WEIGHT, BUFFER)
 
 
 class Checkpointer:
@@ -39,9 +41,11 @@ class Checkpointer:
         minutes, steps = self.config.checkpointing_minutes, self.config.checkpointing_steps
         return bool((minutes and time.monotonic() - self.saved_at >= 60 * minutes) or (steps and step % steps == 0))
 
-    def save(self, state: RunState) -> None:
+    def save(self, state: RunState, *, routine: bool = False) -> None:
+        """A routine checkpoint that cannot be written is no reason to lose the run."""
         if state.step == self.saved_step:  # writing it again could tear the only one there is
             return
+        self.cluster.on_main(self._check_presence)
         self.saved_at = time.monotonic()
         ranks = self.cluster.gather(
             {"max_tokens": self.worker.budget.max_tokens, "recomputes": checkpoints_activations(self.replica.model)}
@@ -53,14 +57,12 @@ class Checkpointer:
             "max_tokens_option": self.config.max_tokens,
             "ranks": ranks,
         }
-        self.cluster.share_failure(self._write(state.step, record))
-        self.saved_step = state.step
-
-    def try_to_save(self, state: RunState) -> None:
-        """A routine checkpoint that cannot be written is no reason to lose the run."""
         try:
-            self.save(state)
+            self.cluster.share_failure(self._write(state.step, record))
+            self.saved_step = state.step
         except TrainingError as error:
+            if not routine:
+                raise
             log.warning(f"{error} Training goes on.")
 
     def save_best(self, state: RunState) -> None:
@@ -85,7 +87,7 @@ class Checkpointer:
 
     def load_best(self, state: RunState) -> None:
         if state.best_step is not None and state.best_step != state.step:
-            self._load(state.best_step, WEIGHT)
+            self._load(state.best_step, MODEL_KINDS)
 
     def publish(self, state: RunState, scores: dict[str, Scores]) -> None:
         """Write model/ from the best checkpoint, through a fresh model: the same plain files under any sharding."""
@@ -97,6 +99,21 @@ class Checkpointer:
 
     def _checkpoint(self, step: int) -> Checkpoint:
         return Checkpoint.at(self.output.checkpoints, step)
+
+    def _own_checkpoint(self, step: int) -> Checkpoint:
+        """The folders were this run's at its start, but anything may have happened to them since."""
+        checkpoint = self._checkpoint(step)
+        if (record := checkpoint.state()) is None:
+            raise TrainingError(f"{checkpoint.folder} has gone missing. Run the same command again.")
+        if found := differences(record.get("identity", {}), self.identity):
+            raise TrainingError(
+                f"{checkpoint.folder} is now another run's: {'; '.join(found)}. Give each its own --checkpoint_dir."
+            )
+        return checkpoint
+
+    def _check_presence(self) -> None:
+        with writing_to(self.output.checkpoints):
+            self.output.presence.check()
 
     def _write(self, step: int, record: dict[str, Any]) -> TrainingError | None:
         """Returns the disk's failure, to be shared. After any other, the ranks are out of step and cannot talk."""
@@ -138,24 +155,29 @@ class Checkpointer:
             self.damaged.add(checkpoint.step)
         return not fault
 
-    def _load(self, step: int, kind: str = "") -> None:
-        for key, tensor in self.cluster.stream(self._checkpoint(step).tensors(kind) if self.cluster.is_main else ()):
+    def _load(self, step: int, kinds: tuple[str, ...] = ("",)) -> None:
+        checkpoint = self.cluster.on_main(lambda: self._own_checkpoint(step))
+        for key, tensor in self.cluster.stream(checkpoint.tensors(kinds) if self.cluster.is_main else ()):
             self.replica.load_tensor(key, tensor)
 
     @torch.no_grad()
     def _write_model(self, step: int, scores: dict[str, Scores]) -> None:
         model = build_trainable(self.worker.task, self.config)
         parameters = trainable_parameters(model)
-        for key, tensor in self._checkpoint(step).tensors(WEIGHT):
-            parameters.pop(key.partition("/")[2]).copy_(tensor)
+        for key, tensor in self._own_checkpoint(step).tensors(MODEL_KINDS):
+            kind, _, name = key.partition("/")
+            if kind == BUFFER:
+                set_buffer(model, name, tensor)
+            else:
+                parameters.pop(name).copy_(tensor)
         if parameters:
-            raise TrainingError(f"{self._checkpoint(step).folder} has gone missing. Run the same command again.")
+            raise TrainingError(
+                f"{self._checkpoint(step).folder} lacks weights of this model. Delete it, and run again."
+            )
         merge_adapters(model)
         # Through a local folder, since transformers and safetensors rename what they write.
         with writing_to(self.output.model), tempfile.TemporaryDirectory() as scratch, quiet_transformers():
             card = model_card(self.worker.task, self.config, self.identity["batch_size"], scores)
-            Path(scratch, "README.md").write_text(card, encoding="utf-8")
+            Path(scratch, "README.md").write_text(card, encoding="utf-8", errors="replace")
             self.worker.task.save_model(model, Path(scratch))
-            # config.json goes last: without it, a first model that is half written does not load.
-            files = {path.relative_to(scratch).as_posix(): path for path in Path(scratch).rglob("*") if path.is_file()}
-            replace_files(self.output.model, dict(sorted(files.items(), key=lambda file: file[0] == "config.json")))
+            self.output.publish(Path(scratch))

@@ -1,17 +1,29 @@
 """What makes a run the same run: its training options, and hashes of its data and its starting model."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
 from ner_trainer.config import TrainConfig, global_batch_size, options_in
 from ner_trainer.engine.defaults import DERIVED, with_defaults
 from ner_trainer.engine.task import Task
+from ner_trainer.storage import file_sha256
 
 Identity = dict[str, Any]
 
 BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 SAMPLED_BYTES = 2**20
+# What transformers and sentence-transformers load from a model's folder.
+MODEL_FILE = re.compile(
+    r"""(?:\d_\w+/)?(?:
+    (?:pytorch_|adapter_)?model(?:-\d+-of-\d+)?\.(?:safetensors|bin)(?:\.index\.json)?
+    | [^/]+\.model | merges\.txt | vocab\.txt | chat_template\.jinja
+    | (?:(?:tokenizer_|generation_|adapter_|sentence_bert_)?config | config_sentence_transformers
+        | tokenizer | vocab | special_tokens_map | added_tokens | modules)\.json
+    )""",
+    re.VERBOSE,
+)
 
 
 def identify(config: TrainConfig, task: Task, world_size: int) -> Identity:
@@ -20,17 +32,26 @@ def identify(config: TrainConfig, task: Task, world_size: int) -> Identity:
         "derived": [name for name in DERIVED if getattr(config, name) is None],
         "batch_size": global_batch_size(config, world_size),
         "max_length": task.max_length,
-        "model_name_or_path": _identify_model(str(config.model_name_or_path)),
+        **_identify_model(str(config.model_name_or_path)),
         "data": {split: examples.content_hash for split, examples in task.splits.items()},
     }
 
 
-def _identify_model(name: str) -> str:
+def _identify_model(name: str) -> Identity:
     """A folder is known by its content, since a mount's path changes between attempts."""
-    if not Path(name).is_dir():
-        return name
+    folder = Path(name)
+    if not folder.is_dir():
+        return {"model_name_or_path": name}
+    paths = {path.relative_to(folder).as_posix(): path for path in (*folder.iterdir(), *folder.glob("[0-9]_*/*"))}
+    files = [paths[name] for name in sorted(paths) if MODEL_FILE.fullmatch(name) and paths[name].is_file()]
+    digest = hashlib.sha256(b"".join(map(file_sha256, files)))
+    return {"model_name_or_path": _sampled_hash(folder), "model_sha256": digest.hexdigest()}
+
+
+def _sampled_hash(folder: Path) -> str:
+    """Of the end of each file. It is all that the first release recorded."""
     digest = hashlib.sha256()
-    for path in sorted(Path(name).iterdir()):
+    for path in sorted(folder.iterdir()):
         if path.name in ("config.json", "tokenizer.json") or path.suffix in (".safetensors", ".bin"):
             with path.open("rb") as file:
                 file.seek(max(0, path.stat().st_size - SAMPLED_BYTES))
@@ -41,18 +62,26 @@ def _identify_model(name: str) -> str:
 def resumed_identity(earlier: Identity, now: Identity) -> Identity:
     """What was settled at the first start stays: another number of processes, or a later release, would change it."""
     kept = [name for name in now["derived"] if name in earlier.get("derived", ())]
-    if any(now[name] for name in BATCH_FACTORS) and all(now[name] == earlier[name] for name in BATCH_FACTORS):
+    if any(now[name] for name in BATCH_FACTORS) and all(now[name] == earlier.get(name) for name in BATCH_FACTORS):
         kept.append("batch_size")
     return now | {name: earlier[name] for name in kept}
 
 
 def differences(earlier: Identity, now: Identity) -> list[str]:
-    """An option that the earlier release did not have cannot differ."""
     data = earlier.get("data", {})
     found = [
         f"its {split} data differs" for split in {**data, **now["data"]} if data.get(split) != now["data"].get(split)
     ]
-    for name in now:
-        if name not in ("data", "derived", *BATCH_FACTORS) and earlier.get(name, now[name]) != now[name]:
-            found.append(f"its --{name} is {earlier[name]}, not {now[name]}")
+    # A run from before an option existed ran as its default does.
+    earlier = options_in(TrainConfig(), "training") | earlier
+    for name, value in earlier.items():
+        if name in ("data", "derived", "model_sha256", *BATCH_FACTORS):
+            continue
+        if name not in now:
+            found.append(f"it has --{name}, which this ner_trainer lacks")
+        elif value != now[name]:
+            found.append(f"its --{name} is {value}, not {now[name]}")
+    same_name = earlier["model_name_or_path"] == now["model_name_or_path"]
+    if same_name and earlier.get("model_sha256") not in (None, now.get("model_sha256")):
+        found.append("its --model_name_or_path held other files")
     return found

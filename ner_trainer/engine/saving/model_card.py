@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from ner_trainer import __version__
-from ner_trainer.config import TrainConfig, foreign_options, options_in
+from ner_trainer.config import TrainConfig, options_in
 from ner_trainer.console import format_score
-from ner_trainer.engine.task import Scores, Task, as_code
+from ner_trainer.engine.task import Scores, Task, as_code, options_used
 
 
 def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[str, Scores]) -> str:
@@ -32,10 +32,9 @@ def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[st
         parts.append("## Scores\n\n" + _table(["Data", *names], rows))
     data = ([split, _source(config, split), len(found.sizes), found.content_hash] for split, found in splits.items())
     parts.append("## Data\n\n" + _table(["Split", "From", "Examples", "SHA-256 of the content"], data))
-    foreign = foreign_options(config)
-    options = {**options_in(config, "training"), "model_name_or_path": base, "batch_size": batch_size}
-    options["max_length"] = task.max_length
-    settings = ([name, as_code(value)] for name, value in options.items() if value is not None and name not in foreign)
+    options = options_in(config, "training") | {"model_name_or_path": base, "batch_size": batch_size}
+    used = options_used(task, config, options | {"max_length": task.max_length})
+    settings = ([name, as_code(value)] for name, value in used.items())
     parts.append("## Settings\n\n" + _table(["Option", "Value"], settings))
     return "\n\n".join(parts) + "\n"
 

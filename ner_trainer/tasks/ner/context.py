@@ -1,5 +1,6 @@
 """Document context: which sentences are neighbours, and the subwords that each of them sees of the others."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -9,6 +10,7 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
+from ner_trainer.data.corpus import content_hash
 from ner_trainer.data.splits import SOURCE_ROW
 
 
@@ -24,6 +26,12 @@ def find_neighbours(corpus: Dataset) -> NDArray[np.bool_]:
     if SOURCE_ROW in corpus.column_names:
         follows &= np.diff(corpus.data.column(SOURCE_ROW).to_numpy()) == 1
     return np.append(False, follows)
+
+
+def hash_in_context(corpus: Dataset, context: int) -> str:
+    """Only with context do the bounds of documents change what the model sees."""
+    content = content_hash(corpus)
+    return hashlib.sha256(content.encode() + find_neighbours(corpus).tobytes()).hexdigest() if context else content
 
 
 def surround(sentences: Iterable[Subwords], context: int) -> Iterator[tuple[list[int], Subwords, list[int]]]:

@@ -1,6 +1,5 @@
 """A corpus as the engine's examples: one a window, tokenized once and cached by `datasets`."""
 
-import hashlib
 from collections.abc import Sequence
 from itertools import islice, pairwise
 from typing import Any
@@ -12,12 +11,12 @@ from datasets import Dataset
 from numpy.typing import NDArray
 
 from ner_trainer.console import log
-from ner_trainer.data.corpus import column, content_hash, count_entities
+from ner_trainer.data.corpus import column, count_entities
 from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.tasks.cache import NUMBERS, encode_cached, lengths_of
-from ner_trainer.tasks.ner.context import find_neighbours
+from ner_trainer.tasks.ner.context import find_neighbours, hash_in_context
 from ner_trainer.tasks.ner.metric import score_tags
 from ner_trainer.tasks.ner.tagging.head import WordScores
 from ner_trainer.tasks.ner.tagging.viterbi import Decoder
@@ -33,10 +32,8 @@ class NerExamples:
     ) -> None:
         self.name, self.corpus, self.decoder = name, corpus, Decoder(labels, maybe_iob1=maybe_iob1)
         self.pad_id = windower.pad_id
-        self.content_hash = content_hash(corpus)
+        self.content_hash = hash_in_context(corpus, windower.context)
         self.follows = find_neighbours(corpus) if windower.context else np.zeros(len(corpus), dtype=bool)
-        if windower.context:  # only then do the bounds of documents change what the model sees
-            self.content_hash = hashlib.sha256(self.content_hash.encode() + self.follows.tobytes()).hexdigest()
         self.windows = _encode(corpus, self.content_hash, self.follows, windower, labels)
         self.sizes = lengths_of(self.windows, "input_ids")
         self.word_counts = lengths_of(self.windows, "word_starts")

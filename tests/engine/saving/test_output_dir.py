@@ -1,6 +1,8 @@
+import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from ner_trainer import InputError, read_corpus, train
 from ner_trainer.data.corpus import content_hash
@@ -47,14 +49,105 @@ def test_another_run_is_refused_by_name_until_overwriting_is_asked_for(options, 
     assert (options["output_dir"] / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.json", "run.json", "model/weights.bin"])
-def test_somebody_elses_files_are_not_overwritten(options, name):
-    path = options["output_dir"] / name
-    path.parent.mkdir(parents=True)
-    path.write_text('{"mine": 1}')
+def plant(path, content="mine"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("record", [None, "[1, 2]", "not JSON", '{"identity": "mine"}', ""])
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.json", "report.html", "model/config.json", "model"])
+def test_somebody_elses_files_are_not_overwritten(options, name, record, overwrite):
+    plant(options["output_dir"] / name)
+    if record is not None:
+        plant(options["output_dir"] / "run.json", record)
+    before = snapshot(options["output_dir"])
     with pytest.raises(InputError, match="not from a run of ner_trainer"):
+        train_on(1, options | {"overwrite_output_dir": overwrite})
+    assert snapshot(options["output_dir"]) == before
+
+
+def test_overwriting_and_pruning_delete_only_what_a_run_wrote(options):
+    out = options["output_dir"]
+    others = [out / "checkpoints" / name / "state.json" for name in ("step-00001000", "step-00000006")]
+    for path in others:
+        plant(path)
+    train_on(1, options)
+    others += [out / "model/net.py", out / "checkpoints/step-000000006/notes.txt"]
+    for path in others[2:]:
+        plant(path)
+    data = shutil.copy(options["train_file"], out / "model/sentences.csv")
+    result = train_on(1, options | {"train_file": out / "mod*/*.csv", "overwrite_output_dir": True, "seed": 1})
+    assert result.metrics["train"]["resumed_from_step"] == 0
+    assert [path.read_text() for path in others] == ["mine"] * 4
+    assert data.read_bytes() == options["train_file"].read_bytes()
+
+
+def test_a_record_cannot_name_a_file_outside_its_folder(options, tmp_path):
+    train_on(1, options)
+    plant(tmp_path / "thesis.txt")
+    record = json.loads((path := options["output_dir"] / "run.json").read_text())
+    record["files"] |= {"../thesis.txt": "", str(tmp_path / "thesis.txt"): ""}
+    path.write_text(json.dumps(record))
+    train_on(1, options | {"overwrite_output_dir": True})
+    assert (tmp_path / "thesis.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("checkpoints", ["kept", "deleted"])
+def test_an_empty_record_vouches_for_no_scores(options, checkpoints):
+    train_on(1, options)
+    (options["output_dir"] / "run.json").write_text("")
+    if checkpoints == "deleted":
+        shutil.rmtree(options["output_dir"] / "checkpoints")
+    new_data = options | {"train_file": SAMPLE / "test.csv"}
+    with pytest.raises(InputError, match="its train data differs" if checkpoints == "kept" else "run.json is damaged"):
+        train_on(1, new_data)
+    assert train_on(1, new_data | {"overwrite_output_dir": True}).metrics["train"]["steps"] == 10
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["listed", "as the first release"])
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_finished_model_that_has_lost_a_file_is_made_again(options, name, listed):
+    path = train_on(1, options).model_dir / name
+    content = path.read_bytes()
+    path.unlink()
+    if not listed:
+        record = json.loads((options["output_dir"] / "run.json").read_text())
+        del record["files"]
+        plant(options["output_dir"] / "run.json", json.dumps(record))
+    assert train_on(1, options).metrics["train"]["resumed_from_step"] == 6
+    assert path.read_bytes() == content
+
+
+def test_a_finished_model_that_has_changed_gets_no_old_scores_but_its_card_may_be_edited(options):
+    first = train_on(1, options)
+    plant(first.model_dir / "README.md")
+    assert train_on(1, options) == first
+    shutil.copy(options["model_name_or_path"] + "/model.safetensors", first.model_dir)
+    with pytest.raises(InputError, match=r"model\.safetensors has changed"):
         train_on(1, options)
-    assert path.read_text() == '{"mine": 1}'
+
+
+def test_a_base_model_is_known_by_all_its_bytes(options, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model(intermediate_size=4096), tmp_path / "base")
+    options |= {"model_name_or_path": base, "max_train_steps": 1}
+    train_on(1, options)
+    weights = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
+    weights["bert.embeddings.LayerNorm.bias"] += 1  # two MiB from the end
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match="its --model_name_or_path held other files"):
+        train_on(1, options)
+
+
+def test_a_run_from_before_an_option_ran_as_its_default(options):
+    first = train_on(1, options)
+    for path in (options["output_dir"] / "run.json", *options["output_dir"].glob("checkpoints/*/state.json")):
+        record = json.loads(path.read_text())
+        del record["identity"]["head_lr_multiplier"]
+        path.write_text(json.dumps(record))
+    assert train_on(1, options) == first
+    with pytest.raises(InputError, match=r"its --head_lr_multiplier is 1\.0, not 5\.0"):
+        train_on(1, options | {"head_lr_multiplier": 5})
 
 
 def test_a_run_that_saved_nothing_does_not_block_its_folder(options):
