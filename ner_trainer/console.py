@@ -2,18 +2,48 @@
 
 import logging
 import math
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Integral, Real
-from typing import Any
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.text import Text
 
 SECONDS_BETWEEN_LINES = 30
 
+
+class _StandardError:
+    """Whatever `sys.stderr` is at the moment. A run goes on when nobody listens any more."""
+
+    @property
+    def stream(self) -> Any:
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # a progress bar puts a proxy there
+
+    @property
+    def encoding(self) -> str:
+        return getattr(self.stream, "encoding", "utf-8")
+
+    def isatty(self) -> bool:
+        return self.stream is not None and not self.stream.closed and bool(self.stream.isatty())
+
+    def write(self, text: str) -> None:
+        with suppress(AttributeError, ValueError):  # it is None, or closed
+            try:
+                self.stream.write(text)
+                self.stream.flush()
+            except OSError:
+                # Other libraries write there too, and Python flushes it at exit.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+
+    def flush(self) -> None:
+        """`write` has."""
+
+
 log = logging.getLogger("ner_trainer")
-stderr = Console(stderr=True, highlight=False, markup=False, emoji=False)
+stderr = Console(file=cast(IO[str], _StandardError()), highlight=False, markup=False, emoji=False)
 
 # Pass as `extra=` for what happens on one rank alone; other messages come from rank 0 only.
 EVERY_RANK = {"every_rank": True}

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from ner_trainer import __version__
 from ner_trainer.errors import InputError, NerTrainerError
@@ -27,6 +28,9 @@ RUN_A_MODEL = ("train", "evaluate", "predict")
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 when done, 2 for the user's input or options, and 1 for anything else."""
+    if sys.stderr is None:  # as under 2>&-, where the next file that is opened would get its number
+        sys.stderr = Path(os.devnull).open("w", errors="replace")  # noqa: SIM115
+        os.dup2(sys.stderr.fileno(), 2)
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except NerTrainerError as error:

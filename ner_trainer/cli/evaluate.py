@@ -1,9 +1,12 @@
+import os
 import tempfile
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.cli.printing import print_json, print_scores
+from ner_trainer.config import PathLike
 from ner_trainer.console import log
 from ner_trainer.data.records import READ_OPTIONS
 from ner_trainer.errors import InputError
@@ -26,7 +29,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     config = config_from(arguments)
     if arguments.report:
-        _check_report_path(arguments.report)
+        _check_report_path(arguments.report, [arguments.file, config.train_file, config.label_names])
     elif config.train_file:
         raise InputError("--train_file is only read for the report. Add --report FILE, or drop it.")
     from ner_trainer.evaluation import evaluate_model
@@ -41,7 +44,11 @@ def run(arguments: Namespace) -> None:
         _write_report(arguments.report, scores_report(arguments.model, arguments.file, scores, analysis))
 
 
-def _check_report_path(path: Path) -> None:
+def _check_report_path(path: Path, inputs: list[PathLike | None]) -> None:
+    for given in filter(None, inputs):
+        with suppress(OSError):  # either may be no file
+            if path.samefile(os.path.expanduser(given)):  # noqa: PTH111
+                raise InputError(f"--report would overwrite {given}, which is an input. Pass another --report.")
     with refusing_unwritable(path, "Pass another --report"):
         if not path.exists():
             tempfile.NamedTemporaryFile(dir=next(filter(Path.exists, path.absolute().parents))).close()
@@ -54,5 +61,5 @@ def _check_report_path(path: Path) -> None:
 def _write_report(path: Path, page: str) -> None:
     with refusing_unwritable(path, "Pass another --report"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8", newline="\n")
+        path.write_text(page, encoding="utf-8", errors="replace", newline="\n")
     log.info(f"The report is in {path}")

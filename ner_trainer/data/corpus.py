@@ -3,25 +3,23 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-import datasets
 import pyarrow as pa
 from datasets import Dataset
 
 from ner_trainer.config import DEFAULT_TASK, PathLike, TaskName, TrainConfig
 from ner_trainer.console import showing_messages
+from ner_trainer.data.cache import store_batches
 from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import Findings
 from ner_trainer.data.reading import read_records
 from ner_trainer.data.records import ReadOptions, Record
 from ner_trainer.errors import InputError
-from ner_trainer.storage import file_sha256
 
 _TEXT, _TEXTS = pa.string(), pa.list_(pa.string())
 _CONTENT = {"tokens": _TEXTS, "ner_tags": _TEXTS, "sentence1": _TEXT, "sentence2": _TEXT, "score": pa.float64()}
@@ -107,20 +105,3 @@ def store(records: Iterator[Record]) -> Path:
             )
 
     return store_batches(batches())
-
-
-def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
-    batches = iter(batches)
-    first = next(batches, pa.record_batch({}))
-    folder = Path(datasets.config.HF_DATASETS_CACHE) / "ner_trainer"
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        draft = Path(scratch) / "corpus.arrow"
-        with pa.ipc.new_stream(str(draft), first.schema) as writer:
-            for batch in chain([first], batches):
-                writer.write(batch)
-        stored = folder / f"{file_sha256(draft).hex()[:32]}.arrow"
-        # `datasets` keys its caches on the file's time too, so one that is there stays.
-        if not stored.exists():
-            draft.replace(stored)
-    return stored

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
+from ner_trainer.data.cache import cache_folder, reuse
 from ner_trainer.runtime.batching import Sizes
 
 NUMBERS = datasets.List(datasets.Value("int32"))
@@ -21,15 +22,20 @@ def encode_cached(
     """Map batches through `encode`. `key` must hold, as JSON, all that the result depends on."""
     shown = not datasets.are_progress_bars_disabled()
     datasets.disable_progress_bars()
+    fingerprint = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     try:
-        return corpus.map(
-            encode,
-            batched=True,
-            remove_columns=corpus.column_names,
-            features=datasets.Features(features),
-            new_fingerprint=hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32],
-            **how,
-        ).with_format("arrow")
+        with cache_folder() as folder:
+            path = folder / f"cache-{fingerprint}.arrow"
+            return corpus.map(
+                encode,
+                batched=True,
+                remove_columns=corpus.column_names,
+                features=datasets.Features(features),
+                new_fingerprint=fingerprint,
+                cache_file_name=str(path),
+                load_from_cache_file=datasets.is_caching_enabled() and reuse(path),
+                **how,
+            ).with_format("arrow")
     finally:
         if shown:
             datasets.enable_progress_bars()

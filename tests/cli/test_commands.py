@@ -1,11 +1,15 @@
 import io
 import json
+import os
+import shutil
+import sys
 
 import pytest
 import yaml
 
 from ner_trainer.cli import main
 from tests.support.commands import ROOT, accelerate_launch, flags
+from tests.support.ranks import outcomes_on
 from tests.support.sample import SAMPLE, write_csv
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance, reference_weights
 
@@ -79,6 +83,33 @@ def test_a_failed_run_exits_1(run, options):
     status, _, err = run(*flags(options | PLAIN_SGD | {"learning_rate": 1e30}))
     assert status == 1
     assert "not been finite" in err
+
+
+def train_unheard(arguments, how):
+    if how == "closed":
+        os.close(2)
+        sys.stderr = None  # as Python leaves it after 2>&-
+    else:
+        reader, writer = os.pipe()
+        os.dup2(writer, 2)
+        os.close(reader)
+    return main(arguments)
+
+
+@pytest.mark.parametrize("how", ["closed", "a broken pipe"])
+def test_a_run_needs_no_standard_error(options, how):
+    assert outcomes_on(1, train_unheard, flags(options), how) == [0]
+    assert (options["output_dir"] / "metrics.json").exists()
+
+
+def test_file_names_need_not_be_utf8(run, options, tmp_path):
+    name = os.fsdecode("Málaga".encode("latin-1"))
+    data, out = shutil.copy(options["train_file"], tmp_path / f"{name}.csv"), tmp_path / name
+    assert run(*flags(options | {"train_file": data, "output_dir": out}))[0] == 0
+    assert run("--config", out / "config.yaml")[0] == 0
+    model = shutil.copytree(out / "model", tmp_path / "model")
+    assert run("evaluate", model, data, "--report", out / "again.html")[0] == 0
+    assert json.loads(run("check", data, "--json")[1])["corpora"][0]["sentences"] == 33
 
 
 def test_evaluate_prints_one_json_value(run, trained_model):

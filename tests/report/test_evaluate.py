@@ -20,7 +20,9 @@ def evaluate(tmp_path, capfd):
     return report
 
 
-def test_the_training_split_of_the_run_is_found_while_it_is_unchanged(options, tmp_path, evaluate, rows_of):
+@pytest.mark.parametrize("context", [0, 8])
+def test_the_training_split_of_the_run_is_found_while_it_is_unchanged(options, tmp_path, evaluate, rows_of, context):
+    options |= {"context": context}
     rows = [([f"Name{number}", "left"], ["B-PER", "O"]) for number in range(30)]
     data, copy = (write_csv(tmp_path / name, rows) for name in ("data.csv", "copy.csv"))
     model = train(TrainConfig(**options | {"train_file": data, "holdout_fraction": 0.1})).model_dir
@@ -47,6 +49,15 @@ def test_a_model_on_its_own_gets_all_the_rest(trained_model, tmp_path, evaluate,
     assert rows_of(page, "types")[-1][6] == f"{scores['f1']:.3f}"
     [(kind, _, gold, predicted, _, place)] = rows_of(page, "disputes")
     assert (kind, gold[-3:], predicted[-3:], place) == ("wrong type", "LOC", "PER", "gold.csv:3")
+
+
+def test_the_report_never_takes_the_place_of_an_input(trained_model, tmp_path, capfd):
+    data = shutil.copy(SAMPLE / "test.csv", tmp_path / "data.html")
+    (link := tmp_path / "link.html").symlink_to(data)
+    for arguments in ([data, "--report", link], [SAMPLE / "test.csv", "--train_file", data, "--report", data]):
+        assert main(["evaluate", *map(str, [trained_model, *arguments])]) == 2
+        assert "which is an input" in capfd.readouterr().err
+    assert data.read_bytes() == (SAMPLE / "test.csv").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import regex  # for possessive quantifiers, which re lacks before Python 3.11
@@ -58,11 +59,14 @@ def _streamed(file: TextFile) -> Iterator[JsonValue]:
     chunks, decoder = file.chunks(), json.JSONDecoder()
     text, at, line, in_array = "", 0, 1, False
 
+    def refuse_above_limit(size: int) -> None:
+        if size > LONGEST_LINE:
+            raise InputError(f"{file.path}, line {line}: a record of over {LONGEST_LINE:,} characters. Split it.")
+
     def read_more() -> bool:
         nonlocal text, at
-        if len(text) - at > LONGEST_LINE:
-            raise InputError(f"{file.path}, line {line}: a record of over {LONGEST_LINE:,} characters. Split it.")
-        more = "".join(next(chunks, "") for _ in range(1 + (len(text) - at) // CHUNK))
+        refuse_above_limit(held := len(text) - at)
+        more = "".join(islice(chunks, 1 + min(held, LONGEST_LINE - held) // CHUNK))
         text, at = text[at:] + more, 0
         return bool(more)
 
@@ -85,6 +89,7 @@ def _streamed(file: TextFile) -> Iterator[JsonValue]:
                 if cut_short and read_more():
                     continue
                 raise InputError(f"{file.path}, line {broken}: invalid JSON ({_reason(error)}). Fix it.") from None
+            refuse_above_limit(end - at)
             yield line, value
         line, at = line + text.count("\n", at, end), end
     if in_array:

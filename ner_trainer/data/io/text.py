@@ -121,12 +121,12 @@ class TextFile:
         count = 0
         for chunk in self.chunks():
             *lines, rest = chunk.split("\n")
+            if sum(map(len, unfinished)) + len(lines[0] if lines else rest) > LONGEST_LINE:
+                raise InputError(f"{self.path}, line {count + 1}: over {LONGEST_LINE:,} characters. Split the line.")
             if lines:
                 lines[0], unfinished = "".join([*unfinished, lines[0]]), []
             unfinished.append(rest)
             count += len(lines)
-            if sum(map(len, unfinished)) > LONGEST_LINE:
-                raise InputError(f"{self.path}, line {count + 1}: over {LONGEST_LINE:,} characters. Split the line.")
             yield lines
         if last := "".join(unfinished):
             yield [last]

@@ -22,7 +22,7 @@ class Span(NamedTuple):
     type: str
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**14)
 def split_prefix(tag: str) -> tuple[str, str] | None:
     """The prefix and type of a tag that spells its prefix out, as O, B-PER, b_per and PER-B do."""
     if tag in ("O", "o"):
@@ -31,7 +31,7 @@ def split_prefix(tag: str) -> tuple[str, str] | None:
     return (_PREFIXES[match["prefix"].upper()], match["type"]) if match else None
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**14)
 def parse_tag(tag: str) -> tuple[str, str]:
     """Split a tag into its prefix (O, B, I, E or S) and its type. A bare type, such as PER, is I-PER."""
     if parts := split_prefix(tag):

@@ -20,6 +20,7 @@ from ner_trainer.runtime.predicting import TorchRuntime
 from ner_trainer.storage import whole_or_absent
 from ner_trainer.tasks.ner.onnx_runtime import EXPORTED_AS, GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
 from ner_trainer.tasks.ner.predictor import Predictor
+from ner_trainer.tasks.ner.tagging.scheme import TAG_SCHEME
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
 from ner_trainer.tasks.settings import FORMAT_VERSION, SETTINGS_KEY
 
@@ -56,14 +57,15 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
             if int8:
                 _quantize(draft / GRAPH_FILE)
         config = copy.deepcopy(source.config)
-        setattr(config, SETTINGS_KEY, {"format_version": FORMAT_VERSION, **source.settings, EXPORTED_AS: kind})
+        settings = {**source.settings, EXPORTED_AS: kind, TAG_SCHEME: "iob1" if source.decoder.iob1 else "iob2"}
+        setattr(config, SETTINGS_KEY, {"format_version": FORMAT_VERSION, **settings})
         config.save_pretrained(draft)
         source.windower.tokenizer.save_pretrained(draft)
         (draft / "README.md").write_text(CARD.format(kind=kind), encoding="utf-8")
         if (card := Path(name) / "README.md").is_file():
             shutil.copyfile(card, draft / "SOURCE.md")
 
-        exported = OnnxRuntime(str(draft))
+        exported = OnnxRuntime(str(draft), kind)
         return max(_checked_error(source.runtime, exported, inputs, kind) for inputs in probes)
 
 

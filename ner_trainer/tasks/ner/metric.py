@@ -1,5 +1,6 @@
 """Entity-level precision, recall and F1, by seqeval."""
 
+import tempfile
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,9 +33,9 @@ class EntityMetric(evaluate.Metric):  # type: ignore[misc]
 
 def score_tags(gold: Iterable[list[str]], predicted: Iterable[list[str]]) -> dict[str, Any]:
     """Both in IOB2."""
-    scores: dict[str, Any] = EntityMetric(keep_in_memory=True).compute(
-        references=list(gold), predictions=list(predicted)
-    )
+    with tempfile.TemporaryDirectory() as unused:  # it makes a cache, though it keeps nothing there
+        metric = EntityMetric(keep_in_memory=True, cache_dir=unused)
+        scores: dict[str, Any] = metric.compute(references=list(gold), predictions=list(predicted))
     return scores
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ner_trainer.errors import InputError, first_line, require_extra
 from ner_trainer.runtime.packing import Inputs
@@ -22,7 +23,8 @@ _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 class OnnxRuntime:
     device, max_tokens = torch.device("cpu"), CPU_TOKENS
 
-    def __init__(self, name: str, device: str | None = None, mixed_precision: str = "auto") -> None:
+    def __init__(self, name: str, kind: str, device: str | None = None, mixed_precision: str = "auto") -> None:
+        self.kind = kind
         if device not in (None, "cpu") or mixed_precision not in ("auto", "no"):
             raise InputError(
                 f"{name} is an exported model, which runs on the CPU at the precision that it was exported in. "
@@ -44,9 +46,20 @@ class OnnxRuntime:
                 ) from error
 
     def __call__(self, inputs: Inputs) -> list[WordScores]:
-        [logits] = self.session.run(None, {name: inputs[name].numpy() for name in INPUT_NAMES})
+        ids, mask = (inputs[name].numpy() for name in INPUT_NAMES)
+        if self.kind == "int8":  # activations are rounded by the range of all that runs together, padding included
+            alone = (row[None, real] for row, real in zip(ids, mask > 0, strict=True))
+            rows = [self._logits(row, np.ones_like(row))[0] for row in alone]
+            logits = np.zeros((*ids.shape, rows[0].shape[-1]), np.float32)
+            logits[mask > 0] = np.concatenate(rows)
+        else:
+            logits = self._logits(ids, mask)
         scores = torch.from_numpy(logits).flatten(0, 1)[inputs["word_slots"]].log_softmax(-1).numpy()
         return np.split(scores, np.cumsum(inputs["word_counts"].tolist())[:-1])
+
+    def _logits(self, *arrays: NDArray[np.int64]) -> NDArray[np.float32]:
+        logits: NDArray[np.float32] = self.session.run(None, dict(zip(INPUT_NAMES, arrays, strict=True)))[0]
+        return logits
 
 
 @contextmanager

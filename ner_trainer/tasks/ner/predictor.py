@@ -11,6 +11,7 @@ from transformers import AutoModelForTokenClassification, PreTrainedConfig
 
 from ner_trainer.config import TASKS
 from ner_trainer.data.text.rule import SplittingRule
+from ner_trainer.data.text.tags import parse_tag
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import MicroBatch, Sizes, TokenBudget, batches_of
 from ner_trainer.runtime.packing import Inputs
@@ -21,6 +22,7 @@ from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.onnx_runtime import EXPORTED_AS, OnnxRuntime
 from ner_trainer.tasks.ner.tagging.head import WordScores, load_ner_config, word_scores
 from ner_trainer.tasks.ner.tagging.labels import labels_of
+from ner_trainer.tasks.ner.tagging.scheme import PROBES, SCHEMES, TAG_SCHEME, is_iob2
 from ner_trainer.tasks.ner.tagging.viterbi import Decoder
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
 from ner_trainer.tasks.settings import saved_settings
@@ -42,19 +44,19 @@ class Predictor(SavedModel):
                 f"{name} {TASKS[task_of(name)].purpose}, and tags no words. Name a model that was trained with "
                 "--task ner. This one's README.md says how to load it."
             )
-        # Of the models that were trained elsewhere, only the labels are known, and not their scheme.
-        self.decoder = _decoder(name, config, maybe_iob1="splitting" not in self.settings)
+        labels = _labels(name, config)
         self.splitting = SplittingRule(**self.settings.get("splitting", {}))
         tokenizer = load_tokenizer(name)
         max_length = choose_max_length(max_length or self.settings.get("max_length"), config, tokenizer)
         self.windower = Windower(tokenizer, max_length, self.settings.get("context", 0))
         load = partial(load_weights, AutoModelForTokenClassification, name, config)
         self.runtime = (
-            OnnxRuntime(name, device, mixed_precision)
+            OnnxRuntime(name, self.settings[EXPORTED_AS], device, mixed_precision)
             if EXPORTED_AS in self.settings
             else TorchRuntime(load, word_scores, device, mixed_precision)
         )
         self.budget = TokenBudget(self.runtime.max_tokens)
+        self.decoder = Decoder(labels, maybe_iob1=not self._is_iob2(name, labels))
 
     def score_words(
         self, sentences: Iterable[Sequence[str]], follows: Iterable[bool] | None = None
@@ -71,6 +73,13 @@ class Predictor(SavedModel):
         examples.warn_of_unknown_types()
         return examples, self._run(examples.collate, examples.sizes)
 
+    def _is_iob2(self, name: str, labels: list[str]) -> bool:
+        if (stated := self.settings.get(TAG_SCHEME)) is None:  # our own models have a splitting rule
+            return "splitting" in self.settings or is_iob2(labels, self.score_words(map(str.split, PROBES)))
+        if str(stated).lower() not in SCHEMES:
+            raise InputError(f"The {TAG_SCHEME} of {name} cannot be {stated!r}. Write iob1 or iob2 in its config.json.")
+        return str(stated).lower() == "iob2"
+
     def _predict_windows(self, windows: list[Window]) -> list[WordScores]:
         def collate(micro_batch: MicroBatch) -> Inputs:
             input_ids, _, word_starts = zip(*(windows[index] for index in micro_batch.examples), strict=True)
@@ -84,10 +93,10 @@ class Predictor(SavedModel):
         )
 
 
-def _decoder(name: str, config: PreTrainedConfig, maybe_iob1: bool) -> Decoder:
+def _labels(name: str, config: PreTrainedConfig) -> list[str]:
     if not (labels := labels_of(config)):
         raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
     try:
-        return Decoder(["O" if _NO_TAG.fullmatch(label) else label for label in labels], maybe_iob1=maybe_iob1)
+        return ["O" if _NO_TAG.fullmatch(label) or parse_tag(label)[0] == "O" else label for label in labels]
     except ValueError as error:
         raise InputError(f"The labels of {name} cannot be read: {error}. Fix id2label in its config.json.") from None

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import tee
 from typing import TypedDict, overload
 
@@ -46,6 +46,9 @@ class Tagger:
         """The entities of one text, or a list of them for each of several texts, which is faster."""
         if isinstance(text, str):
             return self([text])[0]
+        if isinstance(text, Mapping) or hasattr(text, "columns"):  # it would give the names of its columns
+            kind = type(text).__name__
+            raise InputError(f'A Tagger takes strings, not a whole {kind}. Pass one column, as in data["text"].')
         texts = list(text) if isinstance(text, Iterable) else [text]
         if wrong := [type(item).__name__ for item in texts if not isinstance(item, str)]:
             raise InputError(f"A Tagger takes a string or a list of strings, not {wrong[0]}.")

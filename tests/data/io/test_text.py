@@ -104,6 +104,14 @@ REFUSED = {
 }
 
 
+@pytest.mark.parametrize("form", ["{}\n", "[{}]", '{{"text": "a", "label": []}}\n{}\n'])
+def test_a_record_just_above_the_limit_is_refused(read, monkeypatch, form):
+    for module in ("io.text", "io.json"):
+        monkeypatch.setattr(f"ner_trainer.data.{module}.LONGEST_LINE", 2_200_000)
+    with pytest.raises(InputError, match="over 2,200,000 characters"):
+        read(form.format('{"text": "' + "a" * 2_200_000 + '", "label": []}'))
+
+
 @pytest.mark.parametrize("message", REFUSED)
 def test_what_is_damaged_or_beyond_a_limit_is_refused(read, monkeypatch, message):
     for module in ("io.text", "io.json"):

@@ -82,6 +82,8 @@ def test_int8_is_smaller_and_nearly_as_good(trained_model, tmp_path):
     weights = onnx.load(tmp_path / "out" / "model.onnx").graph.initializer
     assert sum(len(w.raw_data) for w in weights) < (trained_model / "model.safetensors").stat().st_size / 1.5
     assert Predictor(str(tmp_path / "out")).evaluate(read_corpus(SAMPLE / "train.csv"))["f1"] > 0.95
+    tagger = Tagger.from_pretrained(tmp_path / "out")
+    assert tagger(TEXTS) == list(map(tagger, TEXTS))
 
 
 @pytest.mark.slow

@@ -2,7 +2,9 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
+from datasets import Dataset
 from safetensors.torch import load_file, save_file
 
 from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
@@ -85,6 +87,37 @@ def test_other_schemes_are_read(trained_model, tmp_path, labels):
     ]
 
 
+def from_elsewhere(model, folder, rename=str, **settings):
+    config = shutil.copytree(model, folder) / "config.json"
+    saved = json.loads(config.read_text())
+    labels = {number: rename(label) for number, label in saved["id2label"].items()}
+    config.write_text(json.dumps(saved | {"id2label": labels, "label2id": None, "ner_trainer": settings}))
+    return str(folder)
+
+
+def test_a_models_answers_or_its_owner_tell_iob1_from_iob2(trained_model, tmp_path, monkeypatch):
+    def swapped(label):  # so that it opens its entities with I-
+        return {"B": "I", "I": "B", "O": "O"}[label[0]] + label[1:]
+
+    monkeypatch.setattr("ner_trainer.tasks.ner.predictor.PROBES", [TEXT, TEXT])  # the tiny model knows few names
+    assert not Predictor(from_elsewhere(trained_model, tmp_path / "a")).decoder.iob1
+    assert Predictor(from_elsewhere(trained_model, tmp_path / "b", swapped)).decoder.iob1
+    assert Predictor(from_elsewhere(trained_model, tmp_path / "c", tag_scheme="IOB1")).decoder.iob1
+    assert not Predictor(from_elsewhere(trained_model, tmp_path / "d", swapped, tag_scheme="iob2")).decoder.iob1
+    with pytest.raises(InputError, match="Write iob1 or iob2"):
+        Predictor(from_elsewhere(trained_model, tmp_path / "e", tag_scheme="bio"))
+    monkeypatch.setattr("ner_trainer.tasks.ner.predictor.PROBES", ["for the talks ."])
+    assert Predictor(str(tmp_path / "a")).decoder.iob1  # with no evidence, nothing is ruled out
+
+
+def test_a_table_is_refused_and_its_column_is_tagged(tagger):
+    frame = pd.DataFrame({"text": [TEXT]})
+    for table in (frame, frame.to_dict("list"), Dataset.from_pandas(frame)):
+        with pytest.raises(InputError, match="A Tagger takes"):
+            tagger(table)
+    assert tagger(frame["text"]) == [tagger(TEXT)]
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_precision_stays_near_full(tiny_model, family, precision):
@@ -99,6 +132,7 @@ def test_half_precision_stays_near_full(tiny_model, family, precision):
 def test_a_model_from_the_hub_tags():
     found = Tagger.from_pretrained("dslim/bert-base-NER")("Ada Lovelace lived in London.")
     assert [(entity["text"], entity["label"]) for entity in found] == [("Ada Lovelace", "PER"), ("London", "LOC")]
+    assert not Predictor("dslim/bert-base-NER").decoder.iob1
 
 
 def test_an_overflow_is_an_error_and_not_an_empty_result(trained_model, tmp_path):

@@ -1,45 +1,50 @@
 """Word scores to the most probable tag sequence that is valid: Viterbi, with no learnt transitions."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ner_trainer.data.text.tags import Span, parse_tag, to_iob2, to_spans
 from ner_trainer.tasks.ner.tagging.head import WordScores
 
 
 class Decoder:
+    """A tag may follow one that it continues, and any other unless the first needs closing or it needs opening.
+
+    So a word costs time in proportion to the labels, and not to their square.
+    """
+
     def __init__(self, labels: Sequence[str], *, maybe_iob1: bool = False) -> None:
         """A model trained on IOB1 has the labels of IOB2, but opens its entities with I-."""
         self.labels = list(labels)
         tags = [parse_tag(label) for label in labels]
-        self.types = {name for _, name in tags} - {""}
+        self.types, known = {name for _, name in tags} - {""}, set(tags)
         self.iob1 = maybe_iob1 and not any(prefix == "E" for prefix, _ in tags)
+        self.needs_opening = np.array([p in "IE" and ("B", name) in known and not self.iob1 for p, name in tags])
+        self.needs_closing = np.array([p in "BI" and ("E", name) in known for p, name in tags])
 
-        def may_follow(before: tuple[str, str], after: tuple[str, str]) -> bool:
-            continues = after[0] in "IE" and before[0] in "BI" and after[1] == before[1]
-            needs_opening = after[0] in "IE" and ("B", after[1]) in tags and not self.iob1
-            needs_closing = before[0] in "BI" and ("E", before[1]) in tags
-            return continues or not (needs_opening or needs_closing)
-
-        def penalties(allowed: list[bool] | list[list[bool]]) -> WordScores:
-            return np.where(allowed, 0, -np.inf).astype(np.float32)
-
-        outside = ("O", "")
-        self.first = penalties([may_follow(outside, tag) for tag in tags])
-        self.last = penalties([may_follow(tag, outside) for tag in tags])
-        self.between = penalties([[may_follow(before, after) for after in tags] for before in tags])
+        unfinished = defaultdict(list)
+        for number, (prefix, name) in enumerate(tags):
+            if prefix in "BI":
+                unfinished[name].append(number)
+        continued = [unfinished[name] if prefix in "IE" else [] for prefix, name in tags]
+        width = 1 + max(map(len, continued))
+        # For each tag, those that it continues. The rest of its row points past the labels.
+        self.continues = np.array([numbers + [len(tags)] * (width - len(numbers)) for numbers in continued])
 
     def path(self, scores: WordScores) -> list[int]:
-        greedy = scores.argmax(-1)
-        if self.first[greedy[0]] + self.between[greedy[:-1], greedy[1:]].sum() + self.last[greedy[-1]] == 0:
-            return list(greedy.tolist())  # valid already, as it nearly always is
-        best, came_from = scores[0] + self.first, []
+        if self._is_valid(greedy := scores.argmax(-1)):  # as it nearly always is
+            return list(greedy.tolist())
+        best, came_from, rows = np.where(self.needs_opening, -np.inf, scores[0]), [], np.arange(len(self.labels))
         for word in scores[1:]:
-            candidates = best[:, None] + self.between
-            came_from.append(candidates.argmax(0))
-            best = candidates.max(0) + word
-        path = [int((best + self.last).argmax())]
+            sources = self.continues.copy()
+            sources[~self.needs_opening, -1] = self._best_closed(best)
+            candidates = np.append(best, -np.inf)[sources]
+            came_from.append(sources[rows, candidates.argmax(-1)])
+            best = candidates.max(-1) + word
+        path = [self._best_closed(best)]
         for previous in reversed(came_from):
             path.append(int(previous[path[-1]]))
         return path[::-1]
@@ -53,3 +58,12 @@ class Decoder:
 
     def tags(self, scores: WordScores) -> list[str]:
         return to_iob2(to_spans([self.labels[label] for label in self.path(scores)]), len(scores))
+
+    def _is_valid(self, path: NDArray[np.intp]) -> bool:
+        before, after = path[:-1], path[1:]
+        free = ~(self.needs_closing[before] | self.needs_opening[after])
+        continuing = (self.continues[after] == before[:, None]).any(-1)
+        return bool((free | continuing).all()) and not (self.needs_opening[path[0]] or self.needs_closing[path[-1]])
+
+    def _best_closed(self, scores: WordScores) -> int:
+        return int(np.where(self.needs_closing, -np.inf, scores).argmax())

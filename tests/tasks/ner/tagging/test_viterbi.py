@@ -1,9 +1,10 @@
+import tracemalloc
 from itertools import product
 
 import numpy as np
 import pytest
 
-from ner_trainer.data.text.tags import to_iob2, to_spans
+from ner_trainer.data.text.tags import labels_for, to_iob2, to_spans
 from ner_trainer.tasks.ner.metric import score_tags
 from ner_trainer.tasks.ner.tagging.viterbi import Decoder
 
@@ -26,6 +27,20 @@ def test_viterbi_finds_what_trying_every_valid_sequence_finds(labels, write):
     valid = [list(path) for path in product(range(len(labels)), repeat=4) if is_valid(path)]
     for scores in np.random.RandomState(0).randn(100, 4, len(labels)).astype(np.float32):
         assert Decoder(labels).path(scores) == max(valid, key=lambda path: scores[range(4), path].sum())
+
+
+def test_thousands_of_types_need_no_table_of_transitions():
+    labels = labels_for(f"T{number}" for number in range(2000))
+    scores = np.full((3, len(labels)), -9, np.float32)
+    for word, label in enumerate(["I-T7", "I-T7", "O"]):
+        scores[word, labels.index(label)] = -1
+    scores[0, labels.index("B-T7")] = -2
+    tracemalloc.start()
+    try:
+        assert Decoder(labels).tags(scores) == ["B-T7", "I-T7", "O"]
+        assert tracemalloc.get_traced_memory()[1] < len(labels) ** 2 / 2
+    finally:
+        tracemalloc.stop()
 
 
 def test_an_entity_counts_only_with_its_type_and_both_ends():

@@ -1,0 +1,74 @@
+import os
+import resource
+import signal
+import time
+
+import pyarrow as pa
+import pytest
+
+from ner_trainer import InputError, read_corpus
+from ner_trainer.tasks.ner.metric import score_tags
+from ner_trainer.tasks.ner.predictor import Predictor
+from tests.support.ranks import outcomes_on
+from tests.support.sample import SAMPLE, sample_rows, write_csv
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    return tmp_path / "cache" / "ner_trainer"
+
+
+def end_of_first_batch(path):
+    with pa.OSFile(str(path)) as file:
+        pa.ipc.open_stream(file).read_next_batch()
+        return file.tell()
+
+
+@pytest.mark.parametrize("size", [lambda path: 0, lambda path: 1000, end_of_first_batch], ids=["0", "1000", "a batch"])
+def test_a_truncated_file_is_made_again(cache, trained_model, tmp_path, size):
+    data, predictor = write_csv(tmp_path / "data.csv", sample_rows("train") * 6), Predictor(str(trained_model))
+    scores = predictor.evaluate(read_corpus(data))
+    for path in cache.iterdir():
+        os.truncate(path, size(path))
+    assert predictor.evaluate(read_corpus(data)) == scores
+
+
+def test_files_are_kept_for_a_week_after_their_last_use(cache):
+    def path_of(name):
+        return read_corpus(SAMPLE / name).cache_files[0]["filename"]
+
+    paths = [path_of(name) for name in ("train.csv", "validation.csv", "test.csv")]
+    for path, days in zip(paths, (8, 6, 6), strict=True):
+        os.utime(path, (time.time() - days * 24 * 3600,) * 2)
+    path_of("test.csv")
+    assert list(map(os.path.exists, paths)) == [False, True, True]
+    assert time.time() - os.path.getatime(paths[2]) < 3600  # noqa: PTH203
+
+
+def with_small_files(limit, action, *arguments):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    action(*arguments)
+
+
+def evaluate(model, data):
+    Predictor(str(model)).evaluate(read_corpus(data))
+
+
+@pytest.mark.parametrize("full_at", ["the corpus", "its subwords"])
+def test_a_full_cache_is_named(trained_model, tmp_path, full_at):
+    data = write_csv(tmp_path / "data.csv", [(["qzx" * 30], ["B-PER"])] * 500)  # each letter is a subword
+    [error] = outcomes_on(
+        1, with_small_files, 30_000 if full_at == "the corpus" else 150_000, evaluate, trained_model, data
+    )
+    assert isinstance(error, InputError)
+    assert "HF_DATASETS_CACHE" in str(error)
+
+
+def test_a_cache_that_cannot_be_made_is_named_and_scoring_needs_none(monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", SAMPLE / "test.csv")
+    monkeypatch.setattr("evaluate.config.HF_METRICS_CACHE", SAMPLE / "test.csv")
+    with pytest.raises(InputError, match="set HF_DATASETS_CACHE"):
+        read_corpus(SAMPLE / "test.csv")
+    assert score_tags([["B-PER"]], [["B-PER"]])["f1"] == 1
