@@ -30,7 +30,7 @@ class TaskEntry(NamedTuple):
 
 # The one table of tasks. Each has a folder of its name in tasks/.
 TASKS = {
-    "ner": TaskEntry("tags entities", "sentence", ("label_names", "context")),
+    "ner": TaskEntry("tags entities", "sentence", ("label_names", "label_map", "context")),
     "pairs": TaskEntry("embeds sentence pairs", "pair", ("score_range", "pooling", "normalize", "temperature")),
 }
 DEFAULT_TASK = "ner"
@@ -63,6 +63,9 @@ class TrainConfig:
     label_column_name: str | None = option(None, "data", "The column of tags: a name or a number. Default: found.")
     label_names: str | None = option(
         None, "data", "What integer tags stand for, from 0 up: O,B-PER,I-PER or a file with a name a line."
+    )
+    label_map: str | None = option(
+        None, "data", "Types to rename, merge or drop as they are read: PERSON=PER,MISC=O, where O drops one."
     )
     on_bad_rows: Literal["error", "skip"] = option("error", "data", "skip: leave out faulty sentences, and say which.")
     on_overlap: Literal["error", "longest"] = option("error", "data", "longest: of spans that overlap, keep that one.")
@@ -170,6 +173,7 @@ class TrainConfig:
             raise InputError(
                 f"--encoding cannot be {self.encoding!r}. It takes a name such as utf-8 or cp1252."
             ) from None
+        parse_label_map(self.label_map)
         if self.train_file and self.dataset_name:
             raise InputError("Both --train_file and --dataset_name are given. Pass one of them.")
         if self.dataset_config_name and not self.dataset_name:
@@ -179,6 +183,19 @@ class TrainConfig:
                 "--batch_size already counts the examples of one step over all processes, and accumulation is "
                 "automatic. Drop --per_device_train_batch_size and --gradient_accumulation_steps, or drop --batch_size."
             )
+
+
+def parse_label_map(option: str | None) -> dict[str, str]:
+    new_types: dict[str, str] = {}
+    for item in filter(str.strip, (option or "").split(",")):
+        old, *new = (" ".join(part.split()) for part in item.split("="))
+        if len(new) != 1 or not (old and new[0] and new[0].isprintable()):
+            raise InputError(f"--label_map cannot hold {item.strip()!r}. Write it as in PERSON=PER,MISC=O.")
+        if old == "O" or new[0].startswith(("B-", "I-")):
+            raise InputError(f"--label_map cannot hold {item.strip()!r}. It takes types, not tags: PERSON=PER,MISC=O.")
+        if new_types.setdefault(old, new[0]) != new[0]:
+            raise InputError(f"--label_map gives {old!r} two new names. Keep one.")
+    return new_types
 
 
 def global_batch_size(config: TrainConfig, world_size: int) -> int:

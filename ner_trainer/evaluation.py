@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 from datasets import Dataset
 
 from ner_trainer.config import DEFAULT_TASK, TrainConfig, inference_options
-from ner_trainer.console import counted
-from ner_trainer.data.corpus import column, load_corpus
+from ner_trainer.console import counted, log
+from ner_trainer.data.corpus import column, count_entities, load_corpus
+from ner_trainer.data.labels.mapping import suggest_label_map
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import load_splits
 from ner_trainer.data.text.tags import Span, to_iob2, to_spans
@@ -26,7 +27,7 @@ def evaluate_model(model: str, file: str, config: TrainConfig, *, analysed: bool
     """The files are read first, so that their faults come before the model loads."""
     if config.task == DEFAULT_TASK:  # else it was asked for
         config = replace(config, task=task_of(model))
-    corpus = load_corpus(file, ReadOptions.of(config))
+    corpus = load_corpus(file, replace(ReadOptions.of(config), role="gold"))
     given = load_splits(replace(config, holdout_fraction=0), {})["train"] if config.train_file else None
     saved = package_of(config.task).load(model, **inference_options(config))
     if not analysed:
@@ -35,8 +36,24 @@ def evaluate_model(model: str, file: str, config: TrainConfig, *, analysed: bool
     return examples.score(predictions), analyse_errors(examples, predictions, lambda: given or training_data(model))
 
 
-def score_files(gold_file: str, predicted_file: str, options: ReadOptions) -> dict[str, Any]:
-    gold, predicted = load_corpus(gold_file, options), load_corpus(predicted_file, options)
+def score_files(
+    gold_file: str,
+    predicted_file: str,
+    options: ReadOptions,
+    gold_column: str | None = None,
+    predicted_column: str | None = None,
+) -> dict[str, Any]:
+    def read(file: str, role: Literal["gold", "predicted"], column: str | None) -> Dataset:
+        column = column or options.label_column_name
+        return load_corpus(file, replace(options, role=role, label_column_name=column, column_flag=f"--{role}_column"))
+
+    gold, predicted = read(gold_file, "gold", gold_column), read(predicted_file, "predicted", predicted_column)
+    expected, found = count_entities(gold).keys(), count_entities(predicted).keys()
+    if (missed := expected - found) and (strays := found - expected):
+        log.warning(
+            f"Only the gold labels have {', '.join(sorted(missed))}, and only the predictions "
+            f"{', '.join(sorted(strays))}. {suggest_label_map(missed, strays)}"
+        )
     pairs = list(_aligned(_Side(gold), _Side(predicted)))
     return score_tags((expected for expected, _ in pairs), (found for _, found in pairs))
 

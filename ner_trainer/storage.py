@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,16 @@ from ner_trainer.errors import InputError, TrainingError
 
 PARTIAL = ".ner_trainer-partial"  # a name that no stranger's file has
 CHUNK_BYTES = 2**16
+# What transformers and sentence-transformers load from a model's folder.
+MODEL_FILE = re.compile(
+    r"""(?:\d_\w+/)?(?:
+    (?:pytorch_|adapter_)?model(?:-\d+-of-\d+)?\.(?:safetensors|bin)(?:\.index\.json)?
+    | [^/]+\.model | merges\.txt | vocab\.txt | chat_template\.jinja
+    | (?:(?:tokenizer_|generation_|adapter_|sentence_bert_)?config | config_sentence_transformers
+        | tokenizer | vocab | special_tokens_map | added_tokens | modules)\.json
+    )""",
+    re.VERBOSE,
+)
 
 
 @contextmanager

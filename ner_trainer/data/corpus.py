@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -14,9 +14,9 @@ from datasets import Dataset
 
 from ner_trainer.config import DEFAULT_TASK, PathLike, TaskName, TrainConfig
 from ner_trainer.console import showing_messages
-from ner_trainer.data.cache import store_batches
 from ner_trainer.data.discovery import find_files, one_corpus
 from ner_trainer.data.findings import Findings
+from ner_trainer.data.io.cache import store_batches
 from ner_trainer.data.reading import read_records
 from ner_trainer.data.records import ReadOptions, Record
 from ner_trainer.errors import InputError
@@ -36,6 +36,7 @@ def read_corpus(
     text_column_name: str | None = None,
     label_column_name: str | None = None,
     label_names: str | Sequence[str] | None = None,
+    label_map: str | Mapping[str, str] | None = None,
     on_bad_rows: Literal["error", "skip"] = "error",
     on_overlap: Literal["error", "longest"] = "error",
 ) -> Dataset:
@@ -51,6 +52,9 @@ def read_corpus(
         text_column_name=text_column_name,
         label_column_name=label_column_name,
         label_names=label_names if isinstance(label_names, str | None) else ",".join(label_names),
+        label_map=label_map
+        if isinstance(label_map, str | None)
+        else ",".join(map("=".join, label_map.items())) or None,
         on_bad_rows=on_bad_rows,
         on_overlap=on_overlap,
     )

@@ -7,14 +7,18 @@
 import glob
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ner_trainer.config import PathLike
-from ner_trainer.data.findings import Findings, Place, printable
+from ner_trainer.data.findings import LEFT_OUT, PASSED_OVER, BadRow, Findings, Place, printable
 from ner_trainer.data.formats import reader_for
+from ner_trainer.data.reading import reads_as
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
+from ner_trainer.storage import MODEL_FILE, PARTIAL
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -22,13 +26,24 @@ SPLIT_NAMES = {
     "test": ("test", "testing", "testb"),
 }
 _NOT_DATA = re.compile(
-    r"""(?:readme|licen[cs]e|copying|notice|citation|changelog|authors)(?:[-_.].*)?
-    | (?:source|sources|labels|classes|tags|vocab|requirements)(?:\.txt)?
+    r"""(?:readme|licen[cs]e|copying|notice|citation|changelog)(?:\.txt)?
     | (?:dataset_infos?|dataset_dict|state|label|label2id|id2label)\.json
-    | thumbs\.db | ~\$.* | mltable | makefile
-    | .*\.(?:md|rst|pdf|html?|docx?|png|jpe?g|py|pyc|ipynb|sh|ya?ml|toml|ini|conf|cfg|log|lock|bak|zip)""",
+    | thumbs\.db | ~\$.* | mltable | makefile | nohup\.out
+    | .*\.(?:md|rst|pdf|html?|docx?|png|jpe?g|py|pyc|ipynb|sh|ya?ml|toml|ini|conf|cfg|cff|bib|log|lock|bak|zip)""",
     re.IGNORECASE | re.VERBOSE,
 )
+# Usually notes or lists, but license_plates.txt is data if it reads as such.
+_LIKE_NOTES = re.compile(
+    r"""(?:readme|licen[cs]e|copying|notice|citation|changelog|authors)(?:[-_.].*)?
+    | (?:source|sources|labels|classes|tags|vocab|requirements)(?:\.txt)?""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_DATA_SUFFIX = re.compile(r"\.(?:conll\w*|iob\w*|bio\w*|[ct]sv|(?:nd)?jsonl?|xlsx|parquet|arrow|ann)(?:\.gz)?$", re.I)
+_OF_A_RUN = re.compile(
+    rf"(?:run|metrics|complete)\.json|mlflow\.db|events\.out\..*|.*(?:\.safetensors|\.onnx|\.pt|{re.escape(PARTIAL)})"
+)
+_FOLDER_OF_A_RUN = re.compile(r"step-\d{8,}|wandb|mlruns|__pycache__")
+_CACHED = re.compile(r"(?:cache-\w+|[0-9a-f]{32})\.arrow")
 
 
 def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> dict[str | None, list[Path]]:
@@ -36,10 +51,19 @@ def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> di
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return {None: [path]}
-    files = _listed(path)
-    labels = _standoff_files(files, options) if any(map(_is_text, files)) else set()
-    folders = {file.parent for file in labels}
-    files = [file for file in files if not _is_text(file) or folders.isdisjoint(file.parents)]
+    passed_over: dict[Path, str] = {}
+    files = []
+    for file in _listed(path, passed_over):
+        if reason := _why_not_data(file, options):
+            passed_over[file] = reason
+        else:
+            files.append(file)
+    if not files:
+        others = f", only {', '.join(printable(file.name) for file in list(passed_over)[:5])}" if passed_over else ""
+        raise InputError(f"{path} holds no data files{others}. Check the path, or name the file itself.")
+    files = _without_labelled_texts(files, options, passed_over)
+    for file, reason in sorted(passed_over.items()):
+        findings.add("repair", PASSED_OVER, Place(printable(str(file))), reason)
     root = path if os.path.isdir(path) else Path(os.path.commonpath([file.parent for file in files]))
     by_split: dict[str | None, list[Path]] = {split: [] for split in (*SPLIT_NAMES, None)}
     for file in files:
@@ -49,7 +73,7 @@ def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> di
     if by_split["train"]:
         for file in by_split.pop(None):
             detail = "its name says neither train, dev nor test, as those beside it do"
-            findings.add("warning", "files left out", Place(printable(str(file))), detail)
+            findings.add("warning", LEFT_OUT, Place(printable(str(file))), detail)
     return {split: found for split, found in by_split.items() if found}
 
 
@@ -72,33 +96,61 @@ def split_named(path: Path) -> str | None:
     return None
 
 
-def _listed(path: Path) -> list[Path]:
+def _listed(path: Path, passed_over: dict[Path, str]) -> list[Path]:
     if os.path.isdir(path):
         matches = [str(path)]
     elif os.path.exists(path):
         raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save the data to a file.")
     elif not (matches := glob.glob(str(path), recursive=True)):
         raise InputError(f"There is no file or folder {printable(str(path))}. Check the path.")
-    # glob passes over hidden files and folders, such as .git.
-    inside = [found for match in matches for found in glob.glob(f"{glob.escape(match)}/**", recursive=True)]
-    paths = sorted({Path(found) for found in (*matches, *inside)})
-    files = [file for file in paths if file.is_file() and not _NOT_DATA.fullmatch(file.name)]
-    if not files:
-        raise InputError(f"{path} holds no data files. Check the path, or name the file itself.")
-    return files
+    return sorted({file for match in matches for file in _files_under(Path(match), passed_over)})
 
 
-def _is_text(file: Path) -> bool:
-    return file.suffix.lower() == ".txt"
-
-
-def _standoff_files(files: list[Path], options: ReadOptions) -> set[Path]:
-    """Those that label the .txt files beside them, which are then not data themselves."""
-
-    def is_standoff(file: Path) -> bool:
+def _files_under(path: Path, passed_over: dict[Path, str]) -> Iterator[Path]:
+    if os.path.isfile(path):
+        yield path
+    elif os.path.isdir(path):
         try:
-            return getattr(reader_for(Source(str(file), options, Findings())), "STANDOFF", False)
-        except InputError:  # it is reported when the file is read
-            return False
+            children = list(path.iterdir())
+        except OSError as error:
+            raise InputError(
+                f"{printable(str(path))} cannot be read: {error.strerror}. Check its permissions."
+            ) from None
+        for child in children:
+            is_logs = child.name == "logs" and os.path.isfile(path / "run.json")
+            if child.name.startswith("."):
+                passed_over[child] = "it is hidden"
+            elif os.path.isdir(child) and (is_logs or _FOLDER_OF_A_RUN.fullmatch(child.name)):
+                passed_over[child] = "a program wrote this folder"
+            else:
+                yield from _files_under(child, passed_over)
+    else:
+        passed_over[path] = "it is a broken link, a pipe or a device"
 
-    return {file for file in files if not _is_text(file) and is_standoff(file)}
+
+def _why_not_data(file: Path, options: ReadOptions) -> str | None:
+    if _OF_A_RUN.fullmatch(file.name) or MODEL_FILE.fullmatch(file.name):
+        return "it belongs to a model or a run"
+    if _CACHED.fullmatch(file.name) or (file.name.startswith("tmp") and os.path.isfile(file.with_name("state.json"))):
+        return "it is a cache of `datasets`"
+    if _NOT_DATA.fullmatch(file.name):
+        return "its name is not that of data"
+    if _LIKE_NOTES.fullmatch(file.name) and not _DATA_SUFFIX.search(file.name) and not reads_as(str(file), options):
+        return "it is named as notes are, and does not read as data"
+    return None
+
+
+def _without_labelled_texts(files: list[Path], options: ReadOptions, passed_over: dict[Path, str]) -> list[Path]:
+    """The .txt files around brat's or Azure's labels are not data themselves."""
+    texts = {file for file in files if file.suffix.lower() == ".txt"}
+    labelled: dict[Path, set[str]] = {}
+    for file in set(files) - texts if texts else ():
+        with suppress(InputError, BadRow):  # it is reported when the file is read
+            source = Source(str(file), options, Findings())
+            if texts_of := getattr(reader_for(source), "texts_of", None):
+                labelled.setdefault(file.parent, set()).update(texts_of(source))
+    around = {text: [labelled[folder] for folder in text.parents if folder in labelled] for text in texts}
+    for text, names in around.items():
+        if names and not any(text.name in its for its in names):
+            passed_over[text] = "the labels beside it do not name it"
+    return [file for file in files if not around.get(file)]

@@ -10,6 +10,8 @@ from ner_trainer.errors import InputError
 Level = Literal["fault", "repair", "warning"]
 KEPT_OF_A_KIND = 1000
 SHOWN_OF_A_KIND = 5
+MOST_FILES_NAMED = 30
+PASSED_OVER, LEFT_OUT = "files passed over", "files left out"  # of these kinds, each is named
 UNREADABLE = "unreadable files"  # the one kind of fault that cannot be skipped
 
 
@@ -49,10 +51,20 @@ class Finding:
 
     def listing(self) -> Iterator[str]:
         yield f"{self.kind[0].upper()}{self.kind[1:]}: {self.count:,}"
-        for example in self.examples[: SHOWN_OF_A_KIND if self.level != "repair" else 1]:
+        shown = MOST_FILES_NAMED if self.is_of_files else 1 if self.level == "repair" else SHOWN_OF_A_KIND
+        for example in self.examples[:shown]:
             yield f"  {example}. {example.fix}." if example.fix else f"  {example}"
-        if self.count > SHOWN_OF_A_KIND and self.level != "repair":
-            yield f"  and {self.count - SHOWN_OF_A_KIND:,} more"
+        if self.count > shown > 1:
+            yield f"  and {self.count - shown:,} more"
+
+    @property
+    def is_of_files(self) -> bool:
+        return self.kind in (PASSED_OVER, LEFT_OUT)
+
+    def summary(self, opening: str) -> str:
+        if self.is_of_files:
+            return "\n".join(self.listing())
+        return f"{opening} {self.kind}: {self.count:,}, the first at {self.examples[0]}"
 
 
 class Findings:
@@ -76,6 +88,15 @@ class Findings:
     def count(self, level: Level) -> int:
         return sum(finding.count for finding in self.of(level))
 
+    def tally(self) -> dict[str, int]:
+        return {kind: finding.count for kind, finding in self._by_kind.items()}
+
+    def roll_back(self, tally: dict[str, int]) -> None:
+        """Forget what was found since then."""
+        self._by_kind = {kind: self._by_kind[kind] for kind in tally}
+        for kind, finding in self._by_kind.items():
+            finding.count, finding.examples = tally[kind], finding.examples[: tally[kind]]
+
     def stop_reading(self, on_bad_rows: str) -> bool:
         return UNREADABLE in self._by_kind or (on_bad_rows == "error" and bool(self.of("fault")))
 
@@ -84,11 +105,11 @@ class Findings:
         if self.stop_reading(on_bad_rows):
             raise InputError(self._refusal())
         for finding in self.of("repair"):
-            log.info(f"Repaired: {finding.kind}: {finding.count:,}, the first at {finding.examples[0]}")
+            log.info(finding.summary("Repaired:"))
         for finding in self.of("fault"):
             log.warning("Left out. " + "\n".join(finding.listing()))
         for finding in self.of("warning"):
-            log.warning(f"Found {finding.kind}: {finding.count:,}, the first at {finding.examples[0]}")
+            log.warning(finding.summary("Found"))
 
     def _refusal(self) -> str:
         faults, skippable = self.of("fault"), UNREADABLE not in self._by_kind

@@ -17,9 +17,9 @@ class RecordKind(NamedTuple):
     statistics: type[Statistics]
     text_columns: tuple[str, ...]
     identity: Callable[..., Hashable]  # of those columns. Records that share it are held out together
+    is_plausible: Callable[..., bool]  # of a record from a file that may be anything
     converts_to: tuple[str, ...] = (".jsonl",)
     has_documents: bool = False
-    mistaken_for: tuple[str, str] | None = None  # a task to suggest if it can read what this cannot, and what that is
 
 
 KINDS = {
@@ -29,9 +29,9 @@ KINDS = {
         SentenceStatistics,
         text_columns=("tokens",),
         identity=lambda words: " ".join(words).casefold(),
+        is_plausible=lambda sentence: not "".join(sentence.tokens).isdecimal(),  # as in a numbered list of tags
         converts_to=(".jsonl", ".conll"),
         has_documents=True,
-        mistaken_for=("pairs", "pairs of texts"),
     ),
     "pair": RecordKind(
         read_pairs,
@@ -39,5 +39,6 @@ KINDS = {
         PairStatistics,
         text_columns=("sentence1", "sentence2"),
         identity=lambda *texts: frozenset(" ".join(text.casefold().split()) for text in texts),
+        is_plausible=lambda pair: all(" " in text or not text.isascii() for text in pair[:2]),
     ),
 }

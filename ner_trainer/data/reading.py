@@ -8,13 +8,17 @@ from typing import TYPE_CHECKING
 
 from ner_trainer.data.findings import UNREADABLE, Findings, Place, printable
 from ner_trainer.data.formats.arrow import read_dataset
+from ner_trainer.data.formats.unread import ADVICE, shows_entities, unread_format
 from ner_trainer.data.kinds import KINDS
-from ner_trainer.data.records import ReadOptions, Record
+from ner_trainer.data.labels.mapping import warn_of_unused
+from ner_trainer.data.records import ReadOptions, Record, Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 
 if TYPE_CHECKING:
     from datasets import Dataset
+
+LEAST_UNLABELLED = 10  # records in a row
 
 
 def read_records(data: "list[Path] | Dataset", name: str, options: ReadOptions, findings: Findings) -> Iterator[Record]:
@@ -24,23 +28,31 @@ def read_records(data: "list[Path] | Dataset", name: str, options: ReadOptions, 
     dataset, paths = (None, list(map(str, data))) if isinstance(data, list) else (data, [name])
     for path in paths:
         source, sound, earlier_faults = Source(path, options, findings, document), 0, findings.count("fault")
-        refusal = ""
+        refusal, tally, ending = "", findings.tally(), _Ending()
         try:
             for record in _read(source, dataset):
                 first = first or record
                 if not sound:
                     _refuse_mixture(first, record)
                 sound += 1
+                ending.note(record)
                 yield record
         except InputError as error:
             refusal = str(error)
         failed = findings.count("fault") - earlier_faults + bool(refusal) > sound
-        other = KINDS[options.noun].mistaken_for
-        if failed and other and _reads_as(other[0], path, dataset, options):
-            refusal = f"{source.name} looks like {other[1]}, for which pass --task {other[0]}. {refusal}".strip()
+        ending.warn_if_unlabelled(source)
+        if failed and options.noun == "sentence":
+            if dataset is None and (unread := unread_format(source)):
+                findings.roll_back(tally)  # its rows are not at fault
+                refusal = f"{source.name} looks like {unread}, which ner_trainer does not read. {ADVICE}"
+            elif not shows_entities(source) and reads_as(
+                path, ReadOptions(task="pairs", format=options.format, encoding=options.encoding), dataset
+            ):
+                refusal = f"{source.name} looks like pairs of texts, for which pass --task pairs. {refusal}".strip()
         if refusal:
             findings.add("fault", UNREADABLE, source.place(None), refusal)
         document = source.next_document
+    warn_of_unused(options, findings, Place(printable(name)))
     only_faults = findings.count("fault") > faults_before
     if first is None and not (only_faults and findings.stop_reading(options.on_bad_rows)):
         cause = f"has no {options.noun} without a fault" if only_faults else f"holds no {options.noun}s. Check the path"
@@ -62,8 +74,33 @@ def _refuse_mixture(first: Record, record: Record) -> None:
         )
 
 
-def _reads_as(task: str, path: str, dataset: "Dataset | None", options: ReadOptions) -> bool:
-    source = Source(path, ReadOptions(task=task, format=options.format, encoding=options.encoding), Findings())
+def reads_as(path: str, options: ReadOptions, dataset: "Dataset | None" = None) -> bool:
+    """Whether its first records are nearly all sound and plausible, for a file that may be anything."""
+    source = Source(path, options, Findings())
     with suppress(InputError):
-        return len(list(islice(_read(source, dataset), 100))) > 4 * source.findings.count("fault")
+        records = list(islice(_read(source, dataset), 100))
+        plausible = sum(map(KINDS[options.noun].is_plausible, records))
+        return plausible > len(records) / 2 and len(records) > 4 * source.findings.count("fault")
     return False
+
+
+class _Ending:
+    """Tools export what nobody has labelled yet as if it had no entities, and that is usually the end of a file."""
+
+    def __init__(self) -> None:
+        self.line = self.records = self.labelled = self.last_labelled = self.line_after = 0
+
+    def note(self, record: Record) -> None:
+        if record.line != self.line or record.line == 1:  # a document's sentences are one record
+            self.line, self.records = record.line, self.records + 1
+            if self.records == self.last_labelled + 1:
+                self.line_after = record.line
+        has_entities = isinstance(record, Sentence) and record.ner_tags.count("O") < len(record.ner_tags)
+        if has_entities and self.last_labelled < self.records:
+            self.labelled, self.last_labelled = self.labelled + 1, self.records
+
+    def warn_if_unlabelled(self, source: Source) -> None:
+        run, usual_share = self.records - self.last_labelled, self.labelled / (self.last_labelled + 1)
+        if run >= LEAST_UNLABELLED and (1 - usual_share) ** run < 1e-4 and source.options.role != "predicted":
+            detail = f"the last {run:,} records have no entities. If nobody has labelled them, remove them"
+            source.findings.add("warning", "files that end without labels", source.place(self.line_after), detail)

@@ -1,11 +1,12 @@
 """What every reader is told, and what it yields. The command line imports this before it parses, so it stays light."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from typing_extensions import Self
 
-from ner_trainer.config import DEFAULT_TASK, TASKS, TaskName, TrainConfig
+from ner_trainer.config import DEFAULT_TASK, TASKS, TaskName, TrainConfig, parse_label_map
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +19,17 @@ class ReadOptions:
     text_column_name: str | None = None
     label_column_name: str | None = None
     label_names: str | None = None
+    label_map: str | None = None
     on_bad_rows: Literal["error", "skip"] = "error"
     on_overlap: Literal["error", "longest"] = "error"
+
+    # No options: these come from the command.
+    role: Literal["training", "gold", "predicted"] = "training"
+    column_flag: str = "--label_column_name"  # the one that sets label_column_name for this file
+
+    @cached_property
+    def new_types(self) -> dict[str, str]:
+        return parse_label_map(self.label_map)
 
     @property
     def noun(self) -> str:
@@ -27,10 +37,10 @@ class ReadOptions:
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
-        return cls(**{item.name: getattr(config, item.name) for item in fields(cls)})
+        return cls(**{name: getattr(config, name) for name in READ_OPTIONS})
 
 
-READ_OPTIONS = [item.name for item in fields(ReadOptions)]
+READ_OPTIONS = [item.name for item in fields(ReadOptions) if hasattr(TrainConfig, item.name)]
 
 
 class Sentence(NamedTuple):

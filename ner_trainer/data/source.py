@@ -1,5 +1,6 @@
 """One file or data set while it is read: where readers report, and where sentences and pairs are made."""
 
+import copy
 import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
@@ -30,6 +31,13 @@ class Source:
         self.document: Hashable = None  # any key: sentences made under equal keys share a number
         self.next_document = first_document
         self._documents: dict[Hashable, int] = {}
+
+    def unheard(self, label_names: list[str]) -> "Source":
+        """For a trial reading, which reports nothing and numbers no document. `label_names` yield to the option's."""
+        twin = copy.copy(self)
+        twin.findings, twin._documents = Findings(), {}
+        twin.label_names = self.label_names if self.options.label_names else label_names
+        return twin
 
     def start_document(self) -> None:
         self.document = object()

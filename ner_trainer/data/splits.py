@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import counted, log
-from ner_trainer.data.cache import store_batches
 from ner_trainer.data.check import CorpusCheck, first_copies
 from ner_trainer.data.corpus import ROWS_AT_ONCE, column, locate, store
 from ner_trainer.data.discovery import SPLIT_NAMES, find_files
 from ner_trainer.data.findings import Findings
+from ner_trainer.data.io.cache import store_batches
 from ner_trainer.data.kinds import KINDS
 from ner_trainer.data.reading import read_records
 from ner_trainer.data.records import ReadOptions

@@ -77,6 +77,11 @@ class SentenceStatistics(Statistics):
             place = Place(corpus.name)
             if corpus.lengths and not corpus.types:
                 self._warn("corpora without entities", place, "every tag is O")
+            if corpus.tags.total() > 100 and "O" not in corpus.tags:
+                detail = (
+                    f"if {quoted(corpus.tags.most_common(1)[0][0][2:])} means none, drop it with --label_map TYPE=O"
+                )
+                self._warn("corpora in which every word is an entity", place, detail)
             for name, count in corpus.types.items():
                 if corpus is self and count < RARE:
                     self._warn("rare types", place, f"{quoted(name)} has {count}, too few to learn from")

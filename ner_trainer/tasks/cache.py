@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from ner_trainer.data.cache import cache_folder, reuse
+from ner_trainer.data.io.cache import cache_folder, reuse
 from ner_trainer.runtime.batching import Sizes
 
 NUMBERS = datasets.List(datasets.Value("int32"))

@@ -9,24 +9,44 @@ from ner_trainer import InputError, read_corpus
 from ner_trainer.data.text.tags import to_spans
 
 INPUTS = sorted((Path(__file__).parents[1] / "cases").glob("*/input.*"))
+# Formats that no reader takes, with the word that their refusal must have.
+UNREAD = {
+    "cluener": "CLUENER",
+    "conllu-misc": "MISC",
+    "dataturks": "Dataturks",
+    "dygie": "DyGIE",
+    "pubtator": "PubTator",
+    "python-tuples": "Python",
+    "sagemaker-manifest": "SageMaker",
+    "token-spans-exclusive": "SpERT",
+    "webanno-tsv": "WebAnno",
+    "word-tag-pairs": "[word, tag]",
+}
+
+
+def reading(path):
+    if path.parent.name.startswith("pairs-"):
+        return [[row["sentence1"], row["sentence2"], row["score"]] for row in read_corpus(path, task="pairs")]
+    return [
+        {"tokens": row["tokens"], "entities": [list(span) for span in to_spans(row["ner_tags"])]}
+        for row in read_corpus(path)
+    ]
 
 
 @pytest.mark.parametrize("path", INPUTS, ids=lambda path: path.parent.name + path.suffix)
 def test_case(path):
     expected = json.loads(path.with_name("expected.json").read_text(encoding="utf-8"))
-    task = "pairs" if path.parent.name.startswith("pairs-") else "ner"
-    if "error_mentions" in expected:
-        with pytest.raises(InputError) as refusal:
-            read_corpus(path, task=task)
-        message = str(refusal.value).replace(str(path), "FILE")  # the folder's name must not pass for a mention
-        assert "FILE" in message
-        assert all(mention in message for mention in expected["error_mentions"]), message
-    elif task == "pairs":
-        found = [[row["sentence1"], row["sentence2"], row["score"]] for row in read_corpus(path, task=task)]
-        assert found == expected["pairs"]
+    unread = [UNREAD[path.parent.name]] if path.parent.name in UNREAD else None
+    mentions = unread or expected.get("error_mentions") or expected.get("or_error_mentions")
+    try:
+        found = reading(path)
+    except InputError as refusal:
+        found = str(refusal).replace(str(path.parent), "CASE")  # the folder's name must not pass for a mention
+    if isinstance(found, str):
+        assert mentions, found
+        assert all(mention in found for mention in ("CASE", *mentions)), found
+        assert "--task pairs" not in found
+        assert not (unread and "--on_bad_rows" in found), "a row is blamed"
     else:
-        found = [
-            {"tokens": row["tokens"], "entities": [list(span) for span in to_spans(row["ner_tags"])]}
-            for row in read_corpus(path)
-        ]
-        assert found == expected["sentences"]
+        assert not unread
+        assert found == expected.get("pairs", expected.get("sentences"))

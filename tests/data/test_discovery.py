@@ -1,9 +1,15 @@
 """Folders and globs."""
 
+import logging
+import shutil
+from functools import partial
+
 import pytest
 
 from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.data.splits import load_splits
+from tests.support.faults import signal_at_step
+from tests.support.ranks import outcomes_on, train_on, train_with
 
 
 def fill(folder, *names):
@@ -54,6 +60,35 @@ def test_a_split_named_on_its_own_wins_and_strays_are_left_out_aloud(tmp_path, c
     assert splits(tmp_path / "d", test_file=tmp_path / "other.txt") == {"train": ["d/train.txt"], "test": ["other.txt"]}
     assert "all.txt" in caplog.text
     assert splits(tmp_path / "other.txt", test_file=tmp_path / "d")["test"] == ["d/test.txt"]
+
+
+def test_whatever_is_passed_over_is_listed(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "ner_trainer")
+    data = ["authors.conll", "license_plates.txt", "notice-board.tsv"]
+    fill(tmp_path, *data, ".hidden.txt", "README.md", "brat/unlabelled.txt")
+    others = {
+        "authors.txt": "Written by the team.",
+        "labels.txt": "0 O\n1 B-PER\n",
+        "brat/a.txt": "Ada",
+        "brat/a.ann": "",
+    }
+    for name, content in others.items():
+        (tmp_path / name).write_text(content)
+    assert first_words(read_corpus(tmp_path)) == [data[0], "Ada", *data[1:]]
+    listed = [line.strip().partition(":")[0] for line in caplog.text.splitlines() if line.startswith("  ")]
+    names = [".hidden.txt", "README.md", "authors.txt", "brat/unlabelled.txt", "labels.txt"]
+    assert listed == [str(tmp_path / name) for name in names]
+
+
+@pytest.mark.parametrize("output_dir", ["outputs", "."])
+def test_a_run_does_not_read_what_it_wrote(options, tmp_path, output_dir):
+    shutil.copy(options["train_file"], tmp_path / "sentences.csv")
+    shutil.copytree(options["model_name_or_path"], tmp_path / "base")
+    options |= {"train_file": tmp_path, "output_dir": tmp_path / output_dir, "checkpointing_steps": 2}
+    outcomes_on(1, train_with, options, partial(signal_at_step, 3))
+    resumed = train_on(1, options)
+    assert resumed.metrics["train"]["resumed_from_step"] == 2
+    assert train_on(1, options) == resumed
 
 
 def test_held_out_files_are_never_trained_on_by_accident(tmp_path):

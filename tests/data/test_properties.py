@@ -242,7 +242,9 @@ def hostile_files(chance):
     corpus = some_corpus(chance, PLAIN)
     rows = [(words, tagged(words, spans, "IOB2")) for words, spans in corpus]
     contents = [write(rows) for write in TAG_FORMATS.values()] + [write(corpus) for write in SPAN_FORMATS.values()]
-    contents += [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("cases/*/input.*"))]
+    contents += [
+        path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("cases/*/input.*")) if path.is_file()
+    ]
     for content in contents:
         files = content if isinstance(content, dict) else {"data": content}
         name = chance.choice(list(files)[-2:])

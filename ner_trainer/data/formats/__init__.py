@@ -24,7 +24,7 @@ FORMATS = {
 
 
 class Reader(Protocol):
-    """One whose files label .txt files beside them also sets `STANDOFF = True`."""
+    """One whose files label .txt files beside them also has `texts_of(source)`, which gives their names."""
 
     def recognises(self, source: Source) -> bool: ...
     def read(self, source: Source) -> Iterator[Sentence]: ...

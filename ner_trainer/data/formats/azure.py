@@ -12,14 +12,17 @@ from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import text_of
 
-STANDOFF = True
-
 
 def recognises(source: Source) -> bool:
     match source.first_record:
         case {"assets": {"documents": _}}:
             return True
     return False
+
+
+def texts_of(source: Source) -> list[str]:
+    documents = objects_in(source.first_record["assets"], "documents") if recognises(source) else []
+    return [Path(text_of(document.get("location"))).name for document in documents]
 
 
 def read(source: Source) -> Iterator[Sentence]:

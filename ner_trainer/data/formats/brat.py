@@ -6,12 +6,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from ner_trainer.data.findings import BadRow, printable, quoted
-from ner_trainer.data.labels.spans import Mark, read_spans
+from ner_trainer.data.labels.marks import Mark
+from ner_trainer.data.labels.spans import read_spans
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
-
-STANDOFF = True
 
 _ENTITY = re.compile(r"T\S*\s+(\S.*?) (\d{1,12} \d{1,12}(?:;\d{1,12} \d{1,12})*)(?:\s(.*))?")
 _OTHER = re.compile(r"[REAMN]\d|[#*]|\s*$")  # relations, events, attributes, norms and notes
@@ -20,6 +19,10 @@ _OTHER = re.compile(r"[REAMN]\d|[#*]|\s*$")  # relations, events, attributes, no
 def recognises(source: Source) -> bool:
     path = source.file.path
     return path.suffix.lower() == ".ann" or (path.suffix.lower() == ".txt" and _beside(path, ".ann").is_file())
+
+
+def texts_of(source: Source) -> list[str]:
+    return [_beside(source.file.path, ".txt").name]
 
 
 def read(source: Source) -> Iterator[Sentence]:
@@ -37,7 +40,8 @@ def read(source: Source) -> Iterator[Sentence]:
             source.fault(number, BadRow("invalid spans", f'{quoted(line)} is not like "T1 LOC 21 25 Oslo"'))
             faulty = True
     try:
-        yield from () if faulty else read_spans(text, spans, source, 1)
+        sentences = read_spans(text, spans, source, 1)
+        yield from () if faulty else sentences
     except BadRow as error:
         source.fault(1, error)
 

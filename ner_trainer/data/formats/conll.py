@@ -1,16 +1,20 @@
 """CoNLL: a word a line, in columns divided by tabs or spaces, with a blank line between sentences."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import dropwhile, islice
+from itertools import chain, dropwhile, islice
 
 from ner_trainer.data.io.table import HEAD_ROWS, Row
 from ner_trainer.data.labels.scheme import is_evident
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import text_of
-from ner_trainer.data.tabular.layout import find_layout, no_layout
+from ner_trainer.data.tabular.layout import DOCSTART, find_layout, no_layout
 from ner_trainer.data.tabular.rows import RowReader
+
+_RANGE = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ids for a contraction, whose words follow, and for an unspoken word
 
 
 def recognises(source: Source) -> bool:
@@ -21,14 +25,46 @@ def read(source: Source) -> Iterator[Sentence]:
     tabbed = [line.rstrip().split("\t") for line in islice(source.file.lines(), HEAD_ROWS) if "\t" in line.strip()]
     # Runs of tabs either align the columns, or enclose empty ones.
     aligned = len({sum(map(bool, cells)) for cells in tabbed}) < len(set(map(len, tabbed)))
-    head = list(islice(dropwhile(lambda row: not row[1], _rows(source.file.lines(), aligned)), HEAD_ROWS))
+
+    def rows() -> Iterator[Row]:
+        found = dropwhile(lambda row: not row[1], _rows(source.file.lines(), aligned))
+        first = list(islice(found, HEAD_ROWS))
+        words = [cells for _, cells in first if len(cells) > 1 and DOCSTART not in cells and cells[0][:1] != "#"]
+        return (_without_ranges if tabbed else _with_spaced_types)(chain(first, found), words)
+
+    head = list(islice(rows(), HEAD_ROWS))
     layout = find_layout(head, source)
     if layout is None:
         raise no_layout(head, source)
     sample = [text_of(cells[layout.tags]) for _, cells in head if len(cells) == layout.width]
     if layout.row_holds != "word":
         layout = replace(layout, row_holds="word", sample=sample)
-    return RowReader(layout, source, "\t" if tabbed else " ").read(_rows(source.file.lines(), aligned))
+    return RowReader(layout, source, "\t" if tabbed else " ").read(rows())
+
+
+def _without_ranges(rows: Iterator[Row], head: list[list[str]]) -> Iterator[Row]:
+    if sum(cells[0].isdecimal() for cells in head) <= len(head) / 2 or min(map(len, head)) < 3:
+        return rows
+    return (
+        row for row in rows if not (row[1] and _RANGE.fullmatch(row[1][0]) and not any(map(is_evident, row[1][2:])))
+    )
+
+
+def _with_spaced_types(rows: Iterator[Row], head: list[list[str]]) -> Iterator[Row]:
+    """Where the tag is the last column, what follows B- or I- is its type, unless that type also stands alone."""
+    widths = Counter(len(cells) for cells in head if cells[-1] == "O")
+    if 2 * widths.total() <= sum("O" in cells[1:] for cells in head):
+        return rows
+    [(width, _)] = widths.most_common(1)
+    whole = {cells[-1][2:] for cells in head if len(cells) == width}
+
+    def mended(cells: list[str]) -> list[str]:
+        tag, *rest = cells[width - 1 :]
+        if tag == "O" or not is_evident(tag) or tag[2:] in whole or any(map(is_evident, rest)):
+            return cells
+        return [*cells[: width - 1], " ".join([tag, *rest])]
+
+    return (row if len(row[1]) <= width else (row[0], mended(row[1])) for row in rows)
 
 
 def _rows(lines: Iterable[str], aligned: bool) -> Iterator[Row]:

@@ -10,6 +10,7 @@ from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import holds_spans, text_of
 from ner_trainer.data.tabular.columns import TEXT_NAMES
+from ner_trainer.data.tabular.rivals import holds_entities, is_named_as_predictions, several_labels
 
 
 def recognises(source: Source) -> bool:
@@ -23,7 +24,7 @@ def read(source: Source) -> Iterator[Sentence]:
     def read_task(task: dict[str, Any], line: int) -> list[Sentence]:
         is_full = isinstance(task.get("data"), dict)
         text = _text(task["data"] if is_full else task, source.options.text_column_name)
-        annotations = _annotations(task, source.options.label_column_name) if is_full else _minimal(task)
+        annotations = _annotations(task, source.options.label_column_name) if is_full else _minimal(task, source, line)
         if not annotations:
             source.repair(line, "tasks that nobody has labelled left out", text_of(text))
             return []
@@ -58,7 +59,14 @@ def _annotations(task: dict[str, Any], control: str | None) -> list[list[Any]]:
     ]
 
 
-def _minimal(task: dict[str, Any]) -> list[list[Any]]:
-    """JSON-MIN leaves the key out where an annotator found no entity."""
-    spans = [span for value in task.values() if isinstance(value, list) and holds_spans(value) for span in value]
+def _minimal(task: dict[str, Any], source: Source, line: int) -> list[list[Any]]:
+    """JSON-MIN has a key for each control, and leaves it out where an annotator found no entity."""
+    held = {key: value for key, value in task.items() if isinstance(value, list) and holds_spans(value)}
+    is_tagged = source.options.role == "predicted" and "entities" in task  # as `predict` writes
+    if control := source.options.label_column_name or (is_tagged and "entities"):
+        held = {key: value for key, value in held.items() if key == control}
+    elif foreign := [key for key, value in held.items() if holds_entities(value) and "labels" not in value[0]]:
+        names = sorted({*held, "Label Studio's own"} if held.keys() == set(foreign) else held)
+        raise several_labels(list(map(quoted, names)), source, line, "hold labels")
+    spans = [span for key in sorted(held) if control or not is_named_as_predictions(key) for span in held[key]]
     return [spans] if spans or task.get("annotation_id") else []

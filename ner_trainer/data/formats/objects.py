@@ -1,17 +1,19 @@
 """JSON and JSON Lines whose objects have words and tags, or a text and its spans, as doccano writes them."""
 
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 from ner_trainer.data.findings import BadRow, quoted
+from ner_trainer.data.formats.argilla import with_agreed_responses
 from ner_trainer.data.io.json import JsonValue, is_json
 from ner_trainer.data.io.table import Row
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import text_of
 from ner_trainer.data.tabular.layout import MOST_COLUMNS, find_layout, no_layout
+from ner_trainer.data.tabular.rivals import holds_entities, is_named_as_predictions, several_labels
 from ner_trainer.data.tabular.rows import RowReader
 
 HEAD_RECORDS = 500
@@ -25,7 +27,9 @@ def read(source: Source) -> Iterator[Sentence]:
     return read_objects(source.records(), {}, source)
 
 
-def as_table(records: Iterable[JsonValue], source: Source) -> tuple[list[str], list[Row], Iterable[Row]]:
+def as_table(
+    records: Iterable[JsonValue], source: Source, on_late_key: Callable[[int, str, Any], None] = lambda *_: None
+) -> tuple[list[str], list[Row], Iterable[Row]]:
     """Objects are the rows of a table, and their keys its header. Gives that, the first rows, and all the rows."""
     objects = only_objects(records, source)
     first = list(islice(objects, HEAD_RECORDS))
@@ -36,6 +40,8 @@ def as_table(records: Iterable[JsonValue], source: Source) -> tuple[list[str], l
         known = set(header)
         for line, record in objects:
             if not known.issuperset(record):
+                for name in sorted(record.keys() - known):
+                    on_late_key(line, name, record[name])
                 unknown = quoted(", ".join(sorted(record.keys() - known)))
                 source.findings.add(
                     "warning", "records with keys that the first ones lack", source.place(line), f"{unknown}, ignored"
@@ -47,15 +53,27 @@ def as_table(records: Iterable[JsonValue], source: Source) -> tuple[list[str], l
 
 def read_objects(records: Iterable[JsonValue], features: dict[str, Any], source: Source) -> Iterator[Sentence]:
     """`features` are those that `datasets` saved."""
-    header, head, rows = as_table(records, source)
+
+    def refuse_late_labels(line: int, name: str, cell: Any) -> None:
+        if holds_entities(cell) and not (source.options.label_column_name or is_named_as_predictions(name)):
+            raise several_labels([quoted(read_from), quoted(name)], source, line, "hold labels")
+
+    records = iter(records)
+    first = list(islice(records, HEAD_RECORDS))
+    header, head, rows = as_table(
+        with_agreed_responses(chain(first, records), first, source), source, refuse_late_labels
+    )
     if not head:
         return iter(())
     if (layout := find_layout(head, source, header)) is None:
         raise no_layout(head, source, header)
-    source.label_names = source.label_names or class_names(features, header[layout.tags])
+    read_from = header[layout.tags]
+    source.label_names = source.label_names or class_names(features, read_from)
     if layout.row_holds == "word":
         rows = ((line, list(map(text_of, cells))) for line, cells in rows)
-    return RowReader(layout, source).read(rows)
+    return RowReader(layout, source, label_names={n: class_names(features, header[n]) for n in layout.rivals}).read(
+        rows
+    )
 
 
 def class_names(features: dict[str, Any], column: str) -> list[str]:

@@ -1,10 +1,9 @@
 """Prodigy's `db-out`: a task a line, of which only the accepted ones are gold."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from ner_trainer.data.formats.objects import only_objects
-from ner_trainer.data.labels.spans import read_spans
+from ner_trainer.data.formats.objects import only_objects, read_objects
+from ner_trainer.data.io.json import JsonValue
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 
@@ -15,10 +14,11 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Iterator[Sentence]:
-    def read_task(task: dict[str, Any], line: int) -> list[Sentence]:
-        if task.get("answer", "accept") != "accept":
-            source.repair(line, "rejected and ignored tasks left out")
-            return []
-        return read_spans(task.get("text"), task.get("spans") or [], source, line)
+    def accepted() -> Iterator[JsonValue]:
+        for line, task in only_objects(source.records(), source):
+            if task.get("answer", "accept") == "accept":
+                yield line, task | {"spans": task.get("spans") or []}
+            else:
+                source.repair(line, "rejected and ignored tasks left out")
 
-    return source.each(only_objects(source.records(), source), read_task)
+    return read_objects(accepted(), {}, source)

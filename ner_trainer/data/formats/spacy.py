@@ -2,12 +2,14 @@
 
 import reprlib
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from ner_trainer.data.findings import BadRow
-from ner_trainer.data.formats.objects import objects_in
+from ner_trainer.data.formats.objects import HEAD_RECORDS, objects_in
 from ner_trainer.data.labels.scheme import Scheme
 from ner_trainer.data.labels.spans import read_spans
+from ner_trainer.data.labels.style import Sample, learn_style
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import text_of
@@ -21,7 +23,8 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Iterator[Sentence]:
-    scheme = Scheme(source, [], 1)
+    head = (record for _, record in islice(source.unheard([]).records(), HEAD_RECORDS))
+    scheme, style = Scheme(source, [], 1), learn_style(filter(None, map(_sample, head)), source, source.place(1))
 
     def read_tokens(sentence: dict[str, Any], line: int) -> list[Sentence]:
         tokens = objects_in(sentence, "tokens")
@@ -29,9 +32,12 @@ def read(source: Source) -> Iterator[Sentence]:
         return scheme.sentence(words, tags, line)
 
     def read_record(record: Any, line: int) -> list[Sentence]:
+        if sample := _sample(record):
+            return read_spans(sample.text, sample.spans, source, line, style=style)
         match record:
-            case [text, {"entities": spans}]:
-                return read_spans(text, spans, source, line)
+            case None:  # as the NER Annotator writes
+                source.repair(line, "tasks that nobody has labelled left out")
+                return []
             case {"paragraphs": _}:
                 source.start_document()
                 parts = objects_in(record, "paragraphs")
@@ -40,3 +46,10 @@ def read(source: Source) -> Iterator[Sentence]:
         raise BadRow("invalid records", f'{reprlib.repr(record)} is not [text, {{"entities": [...]}}]')
 
     return source.each(source.records(), read_record)
+
+
+def _sample(record: Any) -> Sample | None:
+    match record:
+        case [text, {"entities": spans}]:
+            return Sample(text, spans)
+    return None

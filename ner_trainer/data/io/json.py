@@ -106,8 +106,8 @@ def _unwrapped(value: Any) -> list[Any]:
         return [value]
     if all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in value.values()):
         return [{name: column.get(row) for name, column in value.items()} for row in next(iter(value.values()))]
-    if "tokens" not in value and not isinstance(value.get("data"), dict):
+    if value.keys().isdisjoint(("tokens", "ner")) and not isinstance(value.get("data"), dict):
         for inner in map(value.get, _WRAPPERS):
-            if isinstance(inner, list) and inner and isinstance(inner[0], dict | list):
+            if isinstance(inner, list) and inner and isinstance(next(filter(None, inner), inner[0]), dict | list):
                 return inner
     return [value]

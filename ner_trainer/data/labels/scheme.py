@@ -1,10 +1,12 @@
 """A file's own way of writing tags, learnt from its first rows, so that a typo is not taken for a new type."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from ner_trainer.console import counted
 from ner_trainer.data.findings import BadRow, quoted
+from ner_trainer.data.labels.mapping import mapped
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.text.tags import UNTYPED, parse_tag, split_prefix, to_iob2, to_spans
@@ -12,6 +14,7 @@ from ner_trainer.errors import InputError
 
 _INTEGER = re.compile(r"-?[0-9]{1,9}(?:\.0)?")  # pandas makes floats of a column that has gaps
 _SEVERAL = re.compile(r"[ ,;|#+](?:O$|[BI]-)")
+_OUTSIDE_WORDS = ("other", "others", "none", "out", "outside", "nil")
 _MOST_TAGS = 10_000
 
 
@@ -30,6 +33,17 @@ def has_bare_types(tags: Iterable[str]) -> bool | None:
     return sum(votes) > len(votes) / 2 if votes else None
 
 
+def outside_tag(tags: Sequence[str]) -> str | None:
+    """What stands for O where there is none: the commonest tag, if it is a word such as OTHER, or a dash among tags."""
+    counts = Counter(filter(None, tags))
+    if not counts or counts.keys() & {"O", "o", "0"}:
+        return None
+    [(commonest, count)] = counts.most_common(1)
+    if commonest in ("-", "_", "--"):
+        return commonest if 2 * sum(map(is_evident, tags)) > counts.total() - count > 0 else None
+    return commonest if commonest.casefold() in _OUTSIDE_WORDS and len(counts) > 1 else None
+
+
 class Scheme:
     def __init__(self, source: Source, sample: list[str], line: int) -> None:
         """`sample` holds the tags of the first rows, which start at `line`."""
@@ -40,7 +54,11 @@ class Scheme:
                 f"{source.place(line)}: the tags are integers, and copies of one corpus number them differently. "
                 "Give their names from 0 up, as in --label_names O,B-PER,I-PER."
             )
-        self.bare = has_bare_types(source.label_names if self.numbered else sample)
+        names = source.label_names if self.numbered else sample
+        outside = None if self.numbered else outside_tag(sample)
+        self.outside = None if outside in source.options.new_types else outside
+        self.dropped = {old for old, new in source.options.new_types.items() if new == "O"}
+        self.bare = has_bare_types(tag for tag in names if tag != self.outside and tag not in self.dropped)
         self.known: dict[str, str] = {}  # from the file's spelling to ours
 
     def sentence(self, words: list[str], tags: list[str], line: int) -> list[Sentence]:
@@ -51,9 +69,15 @@ class Scheme:
             raise BadRow("more or fewer tags than words", cause)
         known = self.known
         spelt = [known.get(tag) or self.learn(tag) for tag in tags]
-        iob2 = to_iob2(to_spans(spelt), len(tags))
+        spans = to_spans(spelt)
+        iob2 = to_iob2(spans, len(tags))
         if iob2 != (spelt if self.numbered else tags):
             self._count_rewrite(tags, spelt, iob2, line)
+        if self.source.options.new_types:
+            for tag in self.dropped.intersection(tags):  # they were read as O
+                mapped(tag, self.source, line)
+            spans = [span._replace(type=mapped(span.type, self.source, line)) for span in spans]
+            iob2 = to_iob2((span for span in spans if span.type != "O"), len(tags))
         return self.source.sentence(words, iob2, line)
 
     def learn(self, tag: str) -> str:
@@ -71,7 +95,7 @@ class Scheme:
         if not tag:
             raise BadRow("missing tags", "a word has no tag", "Tag it, with O if it is no entity")
         if not is_integer(tag):
-            return tag
+            return "O" if tag == self.outside or tag in self.dropped else tag
         if self.numbered:
             return name_of(int(float(tag)), self.source)
         if tag == "0":
@@ -100,6 +124,8 @@ class Scheme:
     def _count_rewrite(self, tags: list[str], spelt: list[str], iob2: list[str], line: int) -> None:
         if "0" in tags and not self.numbered:
             kind = "sentences with the digit 0 read as O"
+        elif self.outside in tags:
+            kind = f"sentences with {quoted(str(self.outside))} read as O"
         elif not self.bare and any(ours[0] == "B" and its[0] == "I" for its, ours in zip(spelt, iob2, strict=True)):
             kind = "sentences in which I- opens an entity, as in IOB1"
         else:

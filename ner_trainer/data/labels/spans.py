@@ -4,11 +4,13 @@ import re
 import reprlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
-from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from itertools import accumulate, chain, pairwise
+from typing import Any
 
 from ner_trainer.data.findings import BadRow, quoted
-from ner_trainer.data.labels.scheme import name_of
+from ner_trainer.data.labels.mapping import mapped
+from ner_trainer.data.labels.marks import Mark, are_tags, as_mark, is_outside, joined
+from ner_trainer.data.labels.style import SpanStyle
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.text.tags import Span, to_iob2
@@ -18,35 +20,63 @@ from ner_trainer.data.text.words import Offsets, split_sentences
 WORDS_KEPT_WHOLE = 128
 WORDS_KEPT_WHOLE_ON_ONE_LINE = 512
 
-_STARTS = ("start", "start_offset", "startOffset", "start_char", "begin", "offset")
-_ENDS = ("end", "end_offset", "endOffset", "end_char")
-_TYPES = ("label", "labels", "type", "category", "entity_group", "entity", "tag")
 SPLIT_WORDS = "words split at the edge of a span"
 UTF16 = "in UTF-16 units"
 _ASTRAL = re.compile(r"[\U00010000-\U0010ffff]")
 
 
-class Mark(NamedTuple):
-    """An annotation of raw text."""
+def read_spans(
+    text: Any,
+    spans: Any,
+    source: Source,
+    line: int,
+    *,
+    style: SpanStyle = SpanStyle(),  # noqa: B008
+    words: list[str] | None = None,
+    utf16: bool = False,
+) -> list[Sentence]:
+    """`spans` holds Marks, [start, end, type] lists or objects with such keys. `utf16`: that unit is declared.
 
-    start: int
-    end: int
-    type: str
-    quote: str | None = None  # what the tool says that it covers
-    line: int | None = None  # where each has a line of its own
-
-
-def read_spans(text: Any, spans: Any, source: Source, line: int, *, utf16: bool = False) -> list[Sentence]:
-    """`spans` holds Marks, [start, end, type] lists or objects with such keys. `utf16`: that unit is declared."""
+    `words` are those that the record lists, which its spans may count.
+    """
+    if words and style.counts_words:
+        text = " ".join(words)
     if not isinstance(text, str):
         raise BadRow("missing words", f"character spans need a text, not {reprlib.repr(text)}")
     if not isinstance(spans, list):
         raise BadRow("missing tags", f"no list of spans for {quoted(text)}", "Label it, with [] if it has no entity")
+    marks = [as_mark(span, source) for span in spans]
+    if any(map(is_outside, marks)):
+        source.repair(line, "texts whose spans of the type O were dropped")
+        marks = [mark for mark in marks if not is_outside(mark)]
+    if marks and style.inclusive:
+        source.repair(line, "texts whose spans have inclusive ends")
+        marks = [mark._replace(end=mark.end + 1) for mark in marks]
+    if style.counts_words:
+        return _read_word_spans(words or text.split(), marks, style, source, line)
+    return _read_character_spans(text, marks, style, source, line, utf16)
+
+
+def _read_word_spans(
+    words: list[str], marks: list[Mark], style: SpanStyle, source: Source, line: int
+) -> list[Sentence]:
+    text, starts = " ".join(words), [0, *accumulate(len(word) + 1 for word in words)]
+    for mark in marks:
+        if not mark.start < mark.end <= len(words):
+            raise BadRow("invalid spans", f"{quoted(text)} has no words {mark.start} to {mark.end}", "Fix the span")
+    marks = [mark._replace(start=starts[mark.start], end=starts[mark.end] - 1) for mark in marks]
+    found = _entities(text, marks, style, source, line)
+    spans = (Span(bisect_right(starts, mark.start) - 1, bisect_left(starts, mark.end), mark.type) for mark in found)
+    return source.sentence(words, to_iob2(spans, len(words)), line)
+
+
+def _read_character_spans(
+    text: str, marks: list[Mark], style: SpanStyle, source: Source, line: int, utf16: bool
+) -> list[Sentence]:
     sentences = list(split_sentences(text))
     words = list(chain.from_iterable(sentences))
-    marks = [_mark(span, source) for span in spans]
     marks = _in_code_points(text, words, marks, source, line, utf16) if marks else []
-    marks = _without_overlaps(text, _checked(text, marks, source, line), source, line)
+    marks = _entities(text, marks, style, source, line)
     words = _cut_at_edges(text, words, marks, source, line)
 
     starts = [start for start, _ in words]
@@ -62,34 +92,27 @@ def read_spans(text: Any, spans: Any, source: Source, line: int, *, utf16: bool 
     return found
 
 
-def _mark(span: Any, source: Source) -> Mark:
-    name: Any
-    start = end = name = quote = line = None
-    if isinstance(span, Mark):
-        start, end, name, quote, line = span
-    elif isinstance(span, dict):
-        start, end, name = (
-            next((span[key] for key in keys if span.get(key) is not None), None) for keys in (_STARTS, _ENDS, _TYPES)
-        )
-        if end is None and isinstance(start, int) and isinstance(span.get("length"), int):
-            end = start + span["length"]
-        quote = span.get("text")
-    elif isinstance(span, list | tuple) and len(span) >= 3:
-        start, end, name = span[:3]
-    if isinstance(name, list) and len(name) == 1:
-        name = name[0]
-    if type(name) is int:
-        name = name_of(name, source)
-    start, end = _offset(start), _offset(end)
-    name = " ".join(name.split()) if isinstance(name, str) else ""
-    if start is None or end is None or not name or not name.isprintable():
-        raise BadRow("invalid spans", f"{reprlib.repr(span)} is not a span with a start, an end and one type")
-    return Mark(start, end, name, quote if isinstance(quote, str) else None, line)
-
-
-def _offset(value: Any) -> int | None:
-    digits = str(value).removesuffix(".0") if isinstance(value, int | float | str) else ""
-    return int(digits) if digits.isdecimal() and len(digits) < 19 else None
+def _entities(text: str, marks: list[Mark], style: SpanStyle, source: Source, line: int) -> list[Mark]:
+    """Sound, under their final types, and apart from each other."""
+    faults: list[BadRow] = []
+    marks = _checked(text, marks, source, line, faults)
+    if marks and (are_tags(marks) if style.tagged is None else style.tagged):
+        source.repair(line, "texts whose spans were tags such as B-PER")
+        marks = list(joined(text, marks))
+    elif tagged := [mark.type for mark in marks if mark.type.startswith(("B-", "I-"))]:
+        detail = f"{quoted(tagged[0])} is taken for a type, since others have no prefix. --label_map renames it"
+        source.findings.add("warning", "types that look like tags", source.place(line), detail)
+    if source.options.new_types:
+        renamed = (mark._replace(type=mapped(mark.type, source, line)) for mark in marks)
+        marks = list({mark[:3]: mark for mark in renamed if not is_outside(mark)}.values())
+    marks = _without_overlaps(text, marks, source, line, faults)
+    if faults:
+        # Where each span has a line of its own, each fault is told. Elsewhere the record is one fault.
+        *others, last = faults if faults[0].line else faults[:1]
+        for fault in others:
+            source.fault(line, fault)
+        raise last
+    return marks
 
 
 def _in_code_points(
@@ -147,11 +170,13 @@ def _trimmed(text: str, mark: Mark) -> Mark:
     return Mark(start, start + len(covered.strip()), mark.type, line=mark.line)
 
 
-def _checked(text: str, marks: list[Mark], source: Source, line: int) -> list[Mark]:
+def _checked(text: str, marks: list[Mark], source: Source, line: int, faults: list[BadRow]) -> list[Mark]:
     unique: dict[tuple[int, int, str], Mark] = {}
     for mark in marks:
         if flaw := _flaw(text, mark):
-            raise BadRow("invalid spans", f"the span {mark.start} to {mark.end} {flaw}", "Fix its offsets", mark.line)
+            cause = f"the span {mark.start} to {mark.end} {flaw}"
+            faults.append(BadRow("invalid spans", cause, "Fix its offsets", mark.line))
+            continue
         trimmed = _trimmed(text, mark)
         if trimmed[:2] != mark[:2]:
             source.repair(mark.line or line, "spans trimmed of edge spaces", text[mark.start : mark.end])
@@ -161,10 +186,10 @@ def _checked(text: str, marks: list[Mark], source: Source, line: int) -> list[Ma
     return list(unique.values())
 
 
-def _without_overlaps(text: str, marks: list[Mark], source: Source, line: int) -> list[Mark]:
+def _without_overlaps(text: str, marks: list[Mark], source: Source, line: int, faults: list[BadRow]) -> list[Mark]:
     kept: list[Mark] = []  # in the order of the text
     for mark in sorted(marks, key=lambda mark: (mark.start - mark.end, mark.start)):
-        at = bisect_left(kept, mark)
+        at = bisect_left(kept, mark[:2], key=lambda other: other[:2])
         rival = next((it for it in kept[max(at - 1, 0) : at + 1] if it.start < mark.end and mark.start < it.end), None)
         if rival is None:
             kept.insert(at, mark)
@@ -172,7 +197,8 @@ def _without_overlaps(text: str, marks: list[Mark], source: Source, line: int) -
             source.repair(line, "spans dropped for overlapping a longer one", text[mark.start : mark.end])
         else:
             both = " and ".join(f"{quoted(text[it.start : it.end])} ({it.type})" for it in (rival, mark))
-            raise BadRow("overlapping spans", f"{both} overlap", "Remove one, or pass --on_overlap longest", mark.line)
+            fix = "Remove one, or pass --on_overlap longest"
+            faults.append(BadRow("overlapping spans", f"{both} overlap", fix, mark.line))
     return kept
 
 

@@ -28,6 +28,10 @@ _SECOND = ("positive", "pos", "answer", "passage", "hypothesis", "right", "targe
 _SCORE = re.compile(r"(?!.*dis[st]).*(?:score|similarity|relatedness)s?|sim")
 _LABEL = re.compile(r".*labels?|is(?:duplicate|paraphrase|similar|match)|duplicate|quality|rating|relevance|gold")
 _VERDICT = re.compile(r"(?:no[nt]?.?)?(?:entail|contradict|paraphrase|duplicate|similar|match)\w*", re.IGNORECASE)
+_CATEGORY = re.compile(  # columns of a few words that say nothing of likeness
+    r".*(?:genre|topic|domain|category|subject|section|lang|language|locale|source|origin|split|subset|set|file|corpus)s?\d?"
+    r"|.*(?:author|annotator|user|name|date|id)s?\d?"
+)
 _NEGATIVE = re.compile(r"(?:hard)?neg(?:ative)?s?\d*")
 _ID = re.compile(r"|unnamed\d+|.*(?:id|idx|index)\d?|indexlevel\d|no|nr|row")
 _CODE = re.compile(r"(?=.*\d)[!-~]+")
@@ -70,6 +74,10 @@ def no_pair_layout(head: list[Row], source: Source, header: list[str] | None = N
         f"{', '.join(quoted(text_of(cell), 30) for cell in (header or cells)[:12])}. Name or number them, as in "
         "--text_column_name 1,2. For words and their tags, pass --task ner."
     )
+
+
+def is_label_name(name: str) -> bool:
+    return bool(_SCORE.fullmatch(cols.key(name)) or _LABEL.fullmatch(cols.key(name)))
 
 
 def header_row(head: list[Row], source: Source) -> tuple[int, list[Any]]:
@@ -134,7 +142,11 @@ class _Columns:
         filled = ([cells[n] for cells in rows if n < len(cells) and text_of(cells[n]).strip()] for n in range(width))
         self.columns = list(filled)
         self.numbers = [n for n, column in enumerate(self.columns) if _mostly(column, _is_number)]
-        self.labels = [n for name in (_SCORE, _LABEL) for n, key in enumerate(self.keys) if name.fullmatch(key)]
+        self.labels = [
+            n
+            for n, name in enumerate(header)
+            if is_label_name(text_of(name)) or is_label_name(text_of(name).rpartition(".")[2])
+        ]
         self.words = [
             number
             for number, column in enumerate(self.columns)
@@ -196,7 +208,7 @@ class _Columns:
         # Words beside the texts may be labels, and then not every pair belongs together.
         others = [n for n in self.words if n not in texts and not _is_prose(self.columns[n], 3)]
         if self.header:
-            return next((n for n in others if any(map(_VERDICT.fullmatch, map(text_of, self.columns[n])))), None)
+            return next(filter(self._may_hold_verdicts, others), None)
         return next((n for n in others if not self._holds_ids(n)), None)
 
     def _only(self, candidates: list[int]) -> int:
@@ -227,6 +239,11 @@ class _Columns:
     def _holds_classes(self, number: int) -> bool:
         column = self.columns[number]
         return len(set(map(text_of, column))) <= len(column) / 10 and not _is_prose(column)
+
+    def _may_hold_verdicts(self, number: int) -> bool:
+        values = set(map(text_of, self.columns[number]))
+        is_few = 2 <= len(values) <= min(5, max(2, len(self.columns[number]) / 2))
+        return any(map(_VERDICT.fullmatch, values)) or (is_few and not _CATEGORY.fullmatch(self.keys[number]))
 
     def _holds_ids(self, number: int) -> bool:
         return _mostly(self.columns[number], lambda cell: _CODE.fullmatch(text_of(cell)))

@@ -12,7 +12,14 @@ from ner_trainer.data.findings import BadRow, quoted
 from ner_trainer.data.formats import arrow, objects, reader_for, workbook
 from ner_trainer.data.io.json import JsonValue
 from ner_trainer.data.io.table import SEPARATORS, Row, Table, open_tables
-from ner_trainer.data.pairs.layout import PairLayout, find_pair_layout, header_row, no_pair_layout, not_scores
+from ner_trainer.data.pairs.layout import (
+    PairLayout,
+    find_pair_layout,
+    header_row,
+    is_label_name,
+    no_pair_layout,
+    not_scores,
+)
 from ner_trainer.data.records import Pair
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import as_score, text_of
@@ -58,7 +65,7 @@ def pairs_in(records: Iterable[JsonValue], features: dict[str, Any], source: Sou
         rows: Iterable[Row] = ((n, row if isinstance(row, list) else [row]) for n, row in chain(first, records))
         header, head = None, [(n, row) for n, row in first if isinstance(row, list)]
     else:
-        header, head, rows = objects.as_table(chain(first, records), source)
+        header, head, rows = objects.as_table(map(_with_inner_labels, chain(first, records)), source)
     if not head:
         return iter(())
     if (layout := find_pair_layout(head, source, header)) is None:
@@ -66,6 +73,15 @@ def pairs_in(records: Iterable[JsonValue], features: dict[str, Any], source: Sou
     if header and layout.score is not None:
         _refuse_classes(header[layout.score], objects.class_names(features, header[layout.score]), source)
     return _read_rows(rows, layout, source, cut_at=None if header else ",")
+
+
+def _with_inner_labels(value: JsonValue) -> JsonValue:
+    """A score inside an object becomes a column, named as in annotation.similarity."""
+    line, record = value
+    if not isinstance(record, dict):
+        return value
+    inner = [(name, *item) for name, cell in record.items() if isinstance(cell, dict) for item in cell.items()]
+    return line, record | {f"{name}.{key}": cell for name, key, cell in inner if is_label_name(key)}
 
 
 def _refuse_classes(column: str, names: list[str], source: Source) -> None:

@@ -18,7 +18,7 @@ from ner_trainer.data.findings import BadRow
 _ITEM = regex.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d++(?:\.\d+)?""", regex.DOTALL)
 # NumPy prints no commas, and `ast.literal_eval` would then join all the words into one.
 _PRINTED_LIST = regex.compile(rf"\s*[\[(]\s*(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])]\s*", regex.DOTALL)
-_PRINTED_SPANS = re.compile(r"\s*\[\s*(?:[\[(]\s*\d|\{\s*['\"])")
+_PRINTED_SPANS = re.compile(r"""\s*(?:\[\s*(?:[\[(]\s*\d|\{\s*['"])|\{\s*['"]entities['"]\s*:)""")
 _NUMBER = regex.compile(r"[-+]?(?:\d+\.?\d*+|\.\d+)(?:e[-+]?\d+)?")
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
@@ -73,12 +73,19 @@ def _cuts(cell: Any) -> Iterator[list[str]]:
 def holds_spans(cell: Any) -> bool:
     if isinstance(cell, str):
         return bool(_PRINTED_SPANS.match(cell))
+    if isinstance(cell, dict):  # spaCy's way
+        return isinstance(cell.get("entities"), list)
     first = cell[0] if isinstance(cell, list) and cell else None
     return isinstance(first, dict) or (isinstance(first, list) and len(first) > 2 and isinstance(first[0], int))
 
 
 def spans_in(cell: Any) -> Any:
-    return _evaluated(cell.strip()) if isinstance(cell, str) else cell
+    spans = _evaluated(cell.strip()) if isinstance(cell, str) else cell
+    return spans.get("entities") if isinstance(spans, dict) else spans
+
+
+def is_empty(cell: Any) -> bool:
+    return cell in ([], "[]", "", None)
 
 
 def as_score(cell: Any) -> float | None:

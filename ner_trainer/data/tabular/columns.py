@@ -7,12 +7,15 @@ from itertools import pairwise
 from typing import Any
 
 from ner_trainer.data.findings import BadRow
-from ner_trainer.data.labels.scheme import is_evident, is_integer
+from ner_trainer.data.labels.scheme import is_evident, is_integer, outside_tag
 from ner_trainer.data.tabular.cells import holds_spans, tags_in, text_of, words_in
 from ner_trainer.data.text.tags import split_prefix
 
 # In order of preference, as `key` spells them.
-TEXT_NAMES = ("text", "sentence", "sentences", "content", "data", "texts", "document", "utterance", "input")
+TEXT_NAMES = (
+    *("text", "sentence", "sentences", "content", "data", "texts", "document", "utterance", "input", "fulltext"),
+    *("sourcetext", "rawtext"),
+)
 WORD_NAMES = ("tokens", "words", "token", "word", "form", "tokenizedtext", "chars", *TEXT_NAMES)
 TAG_NAMES = (
     *("nertags", "nertag", "nerlabels", "nerlabel", "ner", "ne", "biotags", "biotag", "iobtags", "iobtag", "bio"),
@@ -25,7 +28,7 @@ OTHER_NAMES = ("pos", "postag", "postags", "upos", "xpos", "chunk", "chunktags",
 
 _CHUNK_TYPES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC"}
 _INDEX = re.compile(r"\s*\d+(?:[-.]\d+)?\s*")
-_LEAST_EVIDENT = 0.2  # among bare types, only the O is evidently a tag
+LEAST_EVIDENT = 0.2  # among bare types, only the O is evidently a tag
 
 Columns = list[list[Any]]
 
@@ -36,7 +39,7 @@ def key(name: Any) -> str:
 
 def named(header: list[Any], names: tuple[str, ...]) -> list[int]:
     keys = [key(name) for name in header]
-    return [keys.index(name) for name in names if name in keys]
+    return [number for name in names if name in keys for number, found in enumerate(keys) if found == name]
 
 
 def chosen(option: str, header: list[Any]) -> int | None:
@@ -57,23 +60,24 @@ def evidence(column: list[Any]) -> float:
     """The share of a column that is evidently tags or spans."""
     if all(is_integer(tag) for cell in column for tag in sampled_tags(cell)) and not any(map(holds_spans, column)):
         return 0.0
-    return sum(map(_evidence_in, column)) / len(column)
+    outside = outside_tag([tag for cell in column if not holds_spans(cell) for tag in sampled_tags(cell)])
+    return sum(_evidence_in(cell, outside) for cell in column) / len(column)
 
 
-def _evidence_in(cell: Any) -> float:
+def _evidence_in(cell: Any, outside: str | None) -> float:
     if cell in ([], "[]") or holds_spans(cell):
         return 1.0
     tags = sampled_tags(cell) if "#" not in text_of(cell) else []
-    return sum(tag == "0" or is_evident(tag) for tag in tags) / max(len(tags), 1)
+    return sum(tag in ("0", outside) or is_evident(tag) for tag in tags) / max(len(tags), 1)
 
 
 def tag_columns(columns: Columns) -> list[int]:
     """The columns that look like entity tags. More than one means that the user must choose."""
-    shares = {number: share for number, column in enumerate(columns) if (share := evidence(column)) >= _LEAST_EVIDENT}
+    shares = {number: share for number, column in enumerate(columns) if (share := evidence(column)) >= LEAST_EVIDENT}
     if not shares:
         return _integer_column(columns)
-    types = {number: _types(columns[number]) for number in shares}
-    not_chunks = [number for number in shares if not types[number] or not types[number] <= _CHUNK_TYPES] or [*shares]
+    types = {number: types_in(columns[number]) for number in shares}
+    not_chunks = [number for number in shares if not are_chunks(columns[number])] or [*shares]
     best = max(shares[number] for number in not_chunks)
     likely = [number for number in not_chunks if shares[number] >= 0.8 * best]
     if len(likely) == len(columns):  # one of them has to be the words
@@ -82,7 +86,11 @@ def tag_columns(columns: Columns) -> list[int]:
     return [number for number in with_entities if columns[number] != columns[with_entities[0]]] + with_entities[:1]
 
 
-def _types(column: list[Any]) -> set[str]:
+def are_chunks(column: list[Any]) -> bool:
+    return set() < types_in(column) <= _CHUNK_TYPES
+
+
+def types_in(column: list[Any]) -> set[str]:
     tags = {tag for cell in column for tag in sampled_tags(cell)}
     return {(split_prefix(tag) or ("", tag))[1] for tag in tags} - {"", "0"}
 
@@ -92,19 +100,24 @@ def _integer_column(columns: Columns) -> list[int]:
     return [len(columns) - 1] if len(columns) > 1 and "0" in tags and all(map(is_integer, tags)) else []
 
 
-def word_column(columns: Columns, tags: int) -> int | None:
-    """The first that has a word for each tag, and is neither an index nor the name of a sentence."""
+def word_columns(columns: Columns, tags: int, among: list[int], *, by_place: bool) -> list[int]:
+    """Those that best have a word for each tag, and are neither an index, a sentence's name nor parts of speech."""
 
-    def merit(number: int) -> tuple[bool, bool, bool, bool, bool]:
+    def merit(number: int) -> tuple[bool, ...]:
         column, fitting = columns[number], 0
         for cell, its_tags in zip(column, columns[tags], strict=True):
             with suppress(BadRow):
                 count = len(sampled_tags(its_tags))
                 fitting += " " in text_of(cell) if holds_spans(its_tags) else len(words_in(cell, count)) == count
         is_index = sum(bool(_INDEX.fullmatch(text_of(cell))) for cell in column) > 0.9 * len(column)
-        return any(column), not is_index, number < tags, not has_runs(column), fitting > len(column) / 4
+        fits = (not has_runs(column), fitting > len(column) / 4)
+        if by_place:
+            return any(column), not is_index, number < tags, *fits
+        return any(column), not is_index, *fits, any(text_of(cell) != text_of(cell).upper() for cell in column)
 
-    return max((number for number in range(len(columns)) if number != tags), key=merit, default=None)
+    merits = {number: merit(number) for number in among}
+    best = [number for number in among if merits[number] == max(merits.values())]
+    return best[:1] if by_place else best
 
 
 def has_runs(column: list[Any]) -> bool:

@@ -1,21 +1,25 @@
 """How a table holds its sentences, told from its first rows."""
 
+import re
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal
 
-from ner_trainer.data.findings import quoted
+from ner_trainer.data.findings import Place, quoted
 from ner_trainer.data.io.table import Row
 from ner_trainer.data.labels.scheme import has_bare_types, is_evident, is_integer
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular import columns as cols
 from ner_trainer.data.tabular.cells import holds_spans, text_of
+from ner_trainer.data.tabular.rivals import is_named_as_predictions, label_columns
+from ner_trainer.data.text.words import UNSPACED
 from ner_trainer.errors import InputError
 
 DOCSTART = "-DOCSTART-"
 MOST_TITLE_ROWS = 30
 MOST_COLUMNS = 1000
+_CLAUSE = re.compile(rf"[{UNSPACED}]{{4}}[。，！？]|[{UNSPACED}]{{20}}")
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class TableLayout:
     document: int | None = None
     sentence: int | None = None  # a column that names each word's sentence
     position: int | None = None  # a column that counts the words of each sentence
+    rivals: tuple[int, ...] = ()  # other columns of labels
+    head: list[list[Any]] = field(default_factory=list)  # the first rows, by column
 
 
 def find_layout(head: list[Row], source: Source, header: list[str] | None = None) -> TableLayout | None:
@@ -50,7 +56,7 @@ def no_layout(head: list[Row], source: Source, header: list[str] | None = None) 
     return InputError(
         f"{source.place(line)}: found no columns of words and tags{' for ' * bool(asked)}{' and '.join(asked)} among "
         f"{', '.join(quoted(text_of(cell), 30) for cell in (header or cells)[:12])}. Name or number them with "
-        "--text_column_name and --label_column_name, or name the format with --format."
+        f"--text_column_name and {source.options.column_flag}, or name the format with --format."
     )
 
 
@@ -63,6 +69,8 @@ def is_comment(cells: list[Any], width: int, tags: Container[str] = ()) -> bool:
         return len(first.split()) > 1 or "=" in first or not first.strip("#")
     if "=" in cells[1:3]:
         return True
+    if re.match(r"#+ ", first):  # no word has a space there, so the tabs are the comment's own
+        return not any(tag in tags or is_evident(tag) for tag in map(text_of, cells[1:]))
     tagged = any(tag in tags or is_evident(tag) or is_integer(tag) or tag.isupper() for tag in map(text_of, cells[1:]))
     return len(cells) != width and not tagged if first.strip("#") else len(cells) != width or not tagged
 
@@ -71,13 +79,24 @@ def _named_header(head: list[Row], source: Source) -> tuple[int, list[Any]]:
     options = (source.options.text_column_name, source.options.label_column_name)
     asked = [name for name in options if name and not name.isdigit()]
     for line, cells in head[:MOST_TITLE_ROWS]:
+        if cells[:1] == ["#"] and "=" in cells[1:3]:  # as in CoNLL-U Plus, whose columns a comment names
+            continue
         if asked and all(cols.chosen(name, cells) is not None for name in asked):
             return line, cells
         if any(is_evident(text_of(cell).strip()) for cell in cells[1:]):
             break
-        if not asked and cols.named(cells, cols.WORD_NAMES) and cols.named(cells, cols.TAG_NAMES):
-            return line, cells
+        labels = cols.named(cells, cols.TAG_NAMES) or [
+            n for n, name in enumerate(cells) if is_named_as_predictions(name)
+        ]
+        if labels and not asked:
+            below = (row[n] for at, row in head[:100] if at > line and len(row) == len(cells) > 1 for n in labels)
+            if cols.named(cells, cols.WORD_NAMES) or any(map(_is_surely_labels, below)):
+                return line, cells
     return 0, []
+
+
+def _is_surely_labels(cell: Any) -> bool:
+    return holds_spans(cell) or any(tag.startswith("B-") for tag in cols.sampled_tags(cell))
 
 
 def _unknown_header(head: list[Row], layout: TableLayout) -> Row | None:
@@ -96,7 +115,7 @@ def _unknown_header(head: list[Row], layout: TableLayout) -> Row | None:
     # In a file of bare types or of B, I and O alone, the first row's cell is a tag though it does not look it.
     could_be_tag = len(name) < 2 or has_bare_types(tag for tag in layout.sample if tag != name) is not False
     is_named = cols.named([name], cols.TAG_NAMES) or cols.named(above[1], cols.WORD_NAMES)
-    return above if not could_be_tag or (is_named and not name.isupper()) else None
+    return above if layout.row_holds == "spans" or not could_be_tag or (is_named and not name.isupper()) else None
 
 
 def _find_columns(head: list[Row], header: list[Any], header_line: int, source: Source) -> TableLayout | None:
@@ -110,44 +129,53 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
     regular = [cells for cells in rows if (len(cells) <= width if header else len(cells) == width)] or rows
     columns = [[cells[number] if number < len(cells) else "" for cells in regular] for number in range(width)]
 
-    tags = _tag_column(columns, header, source, head[0][0])
-    if tags is None or tags >= width:
+    tags, *rivals = label_columns(columns, header, source, head[0][0]) or [width]
+    if tags >= width:
         return None
     spans = any(map(holds_spans, columns[tags])) or all(cell in ([], "[]") for cell in columns[tags])
     if source.options.text_column_name:
         words = cols.chosen(source.options.text_column_name, header)
     else:
-        by_name = [n for n in cols.named(header, cols.TEXT_NAMES if spans else cols.WORD_NAMES) if n != tags]
-        words = by_name[0] if by_name else cols.word_column(columns, tags)
-        if words in cols.named(header, cols.OTHER_NAMES):
-            return None
+        words = _word_column(columns, header, tags, spans, source.place(head[0][0]))
     if words is None or words >= width or words == tags:
         return None
 
     document = next((n for n in cols.named(header, cols.DOCUMENT_NAMES) if n not in (words, tags)), None)
     sample = [tag for cell in columns[tags] for tag in cols.sampled_tags(cell)]
     layout = TableLayout(header, header_line, width, words, tags, sample, "spans" if spans else "sentence", document)
-    return layout if spans else _with_row_shape(layout, columns, head)
+    layout = replace(layout, rivals=tuple(number for number in rivals if number != words), head=columns)
+    if spans:
+        return layout
+    if sum(map(_is_one_long_word, columns[words], columns[tags])) > len(regular) / 2:
+        raise InputError(
+            f"{source.place(head[0][0])}: whole sentences stand as one word with one tag, as when text without spaces "
+            "is exported as CoNLL. Export it with character spans, as Label Studio's JSON has them."
+        )
+    return _with_row_shape(layout, columns, head)
 
 
-def _tag_column(columns: cols.Columns, header: list[Any], source: Source, line: int) -> int | None:
-    if source.options.label_column_name:
-        return cols.chosen(source.options.label_column_name, header)
-    if header[:2] == ["text", "entities"] and all(cell == [] or holds_spans(cell) for cell in columns[1]):
-        return 1  # as `predict` writes; any other labels came with its input
-    if by_name := cols.named(header, cols.TAG_NAMES):
-        # A "label" may be the class of the whole sentence, and "tags" its parts of speech.
-        filled = [number for number in by_name if any(cell not in ([], "[]", "", None) for cell in columns[number])]
-        evident = [number for number in filled if cols.evidence(columns[number])]
-        if filled and cols.key(header[filled[0]]).startswith("ner"):
-            return filled[0]
-        several = [number for number in filled if any(len(cols.sampled_tags(cell)) > 1 for cell in columns[number])]
-        return (evident or several or filled or by_name)[0]
-    found = sorted(cols.tag_columns(columns))
-    if len(found) > 1:
-        choices = " and ".join(quoted(text_of(header[number])) if header else str(number + 1) for number in found[:5])
-        raise InputError(f"{source.place(line)}: columns {choices} hold tags. Choose one with --label_column_name.")
-    return found[0] if found else None
+def _word_column(columns: cols.Columns, header: list[Any], tags: int, spans: bool, place: Place) -> int | None:
+    by_name = [
+        n for n in cols.named(header, (*cols.TEXT_NAMES, *cols.WORD_NAMES) if spans else cols.WORD_NAMES) if n != tags
+    ]
+    if by_name:
+        found = [number for number in by_name if cols.key(header[number]) == cols.key(header[by_name[0]])]
+    else:
+        labelled = [n for n in range(len(header)) if cols.evidence(columns[n]) > 0.5]
+        taken = (tags, *labelled, *cols.named(header, cols.OTHER_NAMES))
+        found = cols.word_columns(
+            columns, tags, [n for n in range(len(columns)) if n not in taken], by_place=not header
+        )
+    if any(columns[number] != columns[found[0]] for number in found):
+        names = " and ".join(quoted(text_of(header[number])) for number in found[:5])
+        raise InputError(f"{place}: columns {names} may be the words. Choose one with --text_column_name.")
+    return next(iter(found), None)
+
+
+def _is_one_long_word(words: Any, tags: Any) -> bool:
+    return (
+        isinstance(words, str) and bool(_CLAUSE.search(words)) and [*map(is_evident, cols.sampled_tags(tags))] == [True]
+    )
 
 
 def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row]) -> TableLayout:
@@ -155,12 +183,17 @@ def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row])
     if sum(_is_sentence(words, tags) for words, tags in pairs) > len(pairs) / 4:
         return layout
     layout = replace(layout, row_holds="word", sample=[text_of(cell).strip() for cell in columns[layout.tags]])
-    others = [n for n in range(layout.width) if n not in (layout.words, layout.tags)]
+    others = [n for n in range(layout.width) if n not in (layout.words, layout.tags, *layout.rivals)]
+    others.sort(key=lambda number: list(map(text_of, layout.header[number : number + 1])))
     if by_name := [n for n in cols.named(layout.header, cols.SENTENCE_NAMES) if n in others]:
         return replace(layout, sentence=by_name[0])
     if any(not before and after for (_, before), (_, after) in pairwise(head[1:])):
         return layout
-    leading = {n: [text_of(cell).strip() for cell in columns[n]] for n in others if n < layout.words}
+    leading = {
+        n: [text_of(cell).strip() for cell in columns[n]]
+        for n in others
+        if (layout.header or n < layout.words) and not _is_annotation(columns[n])
+    }
     for number, values in leading.items():
         if values[:2] in (["0", "1"], ["1", "2"]) and values.count(values[0]) > 1:
             return replace(layout, position=number)
@@ -171,6 +204,11 @@ def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row])
     if names_sentences and len(pairs) < 100 and not any(tag.startswith("I-") for tag in layout.sample):
         return replace(layout, row_holds="sentence")
     return layout
+
+
+def _is_annotation(column: list[Any]) -> bool:
+    """Tags or parts of speech, which in a short file may come in runs too."""
+    return all(is_evident(text) or (text.isalpha() and text.isupper()) for text in map(text_of, column))
 
 
 def _is_sentence(words: Any, tags: Any) -> bool:

@@ -1,6 +1,7 @@
 """The rows of any table to sentences, whether a row is a word, a sentence, or a text with spans."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ner_trainer.console import counted
@@ -8,14 +9,17 @@ from ner_trainer.data.findings import BadRow, quoted
 from ner_trainer.data.io.table import Row
 from ner_trainer.data.labels.scheme import Scheme, is_evident
 from ner_trainer.data.labels.spans import read_spans
+from ner_trainer.data.labels.style import Sample, SpanStyle, learn_style
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
-from ner_trainer.data.tabular.cells import spans_in, tags_in, text_of, words_in
-from ner_trainer.data.tabular.columns import sampled_tags
+from ner_trainer.data.tabular.cells import as_list, spans_in, tags_in, text_of, words_in
+from ner_trainer.data.tabular.columns import TEXT_NAMES, WORD_NAMES, named, sampled_tags
 from ner_trainer.data.tabular.layout import DOCSTART, TableLayout, is_comment
+from ner_trainer.data.tabular.rivals import Rival, are_scored
 from ner_trainer.errors import InputError
 
 LONGEST_SENTENCE = 1_000_000  # words
+_LANGUAGE = re.compile(r"[a-z]{2,3}(?:-[a-z-]+)?:(?=[^/]|/$)")  # as WikiANN puts before each word
 
 
 def below_header(rows: Iterable[Row], header: list[Any], header_line: int, source: Source) -> Iterator[Row]:
@@ -27,11 +31,38 @@ def below_header(rows: Iterable[Row], header: list[Any], header_line: int, sourc
 
 
 class RowReader:
-    def __init__(self, layout: TableLayout, source: Source, separator: str | None = None) -> None:
-        """`separator` is what stood between the cells, and may stand inside a word too."""
+    def __init__(
+        self,
+        layout: TableLayout,
+        source: Source,
+        separator: str | None = None,
+        label_names: Mapping[int, list[str]] = {},
+    ) -> None:
+        """`separator` is what stood between the cells, and may stand inside a word too. `label_names` are by rival."""
         self.layout, self.source, self.separator = layout, source, separator
-        self.scheme = Scheme(source, [] if layout.row_holds == "spans" else layout.sample, layout.header_line + 1)
+        line, head = layout.header_line + 1, list(zip(*layout.head, strict=True))
+        self.scheme = Scheme(source, [] if layout.row_holds == "spans" else layout.sample, line)
         self.usual_tags = set(layout.sample)
+        # Tags go with a list of words and spans with a text, and a row may have both.
+        self.word_column, self.text_column = (
+            layout.words if source.options.text_column_name else next(iter(named(layout.header, names)), layout.words)
+            for names in (WORD_NAMES, TEXT_NAMES)
+        )
+        self.rivals = {
+            at: Rival(self._name(at), [self._sample(row, at) for row in head], source, label_names.get(at, []), line)
+            for at in layout.rivals
+        }
+        self.style = SpanStyle()
+        if layout.row_holds == "spans":
+            samples = (self._sample(row, layout.tags) for row in head)
+            self.style = learn_style(
+                (it._replace(spans=spans_in(it.spans)) for it in samples), source, source.place(line)
+            )
+            if source.options.role == "gold" and are_scored(layout.head[layout.tags]):
+                detail = f"every span in {self._name(layout.tags)} has a score, as a model's predictions do"
+                source.findings.add("warning", "gold labels that may be predictions", source.place(line), detail)
+        words = layout.head[layout.words]
+        self.has_languages = len(words) > 2 and all(_LANGUAGE.match(text_of(word)) for word in words)
 
     def read(self, rows: Iterable[Row]) -> Iterator[Sentence]:
         if self.layout.header_line:
@@ -54,9 +85,24 @@ class RowReader:
             self.source.repair(line, "rows without words or tags passed over")
             return []
         if self.layout.row_holds == "spans":
-            return read_spans(text, spans_in(labels), self.source, line)
-        tags = tags_in(labels)
-        return self.scheme.sentence(words_in(text, len(tags)), tags, line)
+            words = self._sample(cells, self.layout.tags).words if self.style.counts_words else None
+            found = read_spans(text, spans_in(labels), self.source, line, style=self.style, words=words)
+        else:
+            tags = tags_in(labels)
+            found = self.scheme.sentence(words_in(text, len(tags)), tags, line)
+        for at, rival in self.rivals.items():
+            if cells[at] != labels:
+                rival.check(self._sample(cells, at), found, self._name(self.layout.tags), line)
+        return found
+
+    def _sample(self, cells: Sequence[Any], labels: int) -> Sample:
+        try:
+            return Sample(cells[self.text_column], cells[labels], as_list(cells[self.word_column]))
+        except BadRow:  # such as the objects that Prodigy lists its tokens as
+            return Sample(cells[self.text_column], cells[labels])
+
+    def _name(self, column: int) -> str:
+        return quoted(text_of(self.layout.header[column])) if self.layout.header else str(column + 1)
 
     def _blocks(self, rows: Iterable[Row]) -> Iterator[tuple[int, list[Row]]]:
         """The rows of each sentence. Documents begin here, so a block must be read before the next is asked for."""
@@ -106,7 +152,25 @@ class RowReader:
                 return []
             tags = [cells[tag_at] for _, cells in block]
         self._enter_document(block[0][1])
-        return self.scheme.sentence([cells[word_at] for _, cells in block], tags, block[0][0])
+        words, line = [cells[word_at] for _, cells in block], block[0][0]
+        if self.separator not in (None, " ") and "\n" in "".join(words):
+            self._refuse_swallowed_rows(block)
+        if self.has_languages and all(map(_LANGUAGE.match, words)):
+            self.source.repair(line, "sentences with a language's code dropped from each word", words[0])
+            words = [word.partition(":")[2] for word in words]
+        found = self.scheme.sentence(words, tags, line)
+        for at, rival in self.rivals.items():
+            theirs = [cells[at] for _, cells in block]
+            if any(theirs):  # a column of corrections may be filled only where it differs
+                theirs = [its or tag for its, tag in zip(theirs, tags, strict=True)]
+                rival.check(Sample(None, theirs, words), found, self._name(tag_at), line)
+        return found
+
+    def _refuse_swallowed_rows(self, block: list[Row]) -> None:
+        for line, cells in block:
+            if "\n" in (word := cells[self.layout.words].strip()) and self.separator in word:
+                cause = f"a quotation mark joins several rows into the word {quoted(word)}"
+                raise BadRow("stray quotes", cause, 'Put such a word in quotes and double its own, as in """Hi"', line)
 
     def _checked(self, block: list[Row]) -> list[Row]:
         """The slow way through a sentence: its rows without comments, or none once each fault is reported."""

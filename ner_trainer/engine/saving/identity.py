@@ -1,29 +1,18 @@
 """What makes a run the same run: its training options, and hashes of its data and its starting model."""
 
 import hashlib
-import re
 from pathlib import Path
 from typing import Any
 
 from ner_trainer.config import TrainConfig, global_batch_size, options_in
 from ner_trainer.engine.defaults import DERIVED, with_defaults
 from ner_trainer.engine.task import Task
-from ner_trainer.storage import file_sha256
+from ner_trainer.storage import MODEL_FILE, file_sha256
 
 Identity = dict[str, Any]
 
 BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 SAMPLED_BYTES = 2**20
-# What transformers and sentence-transformers load from a model's folder.
-MODEL_FILE = re.compile(
-    r"""(?:\d_\w+/)?(?:
-    (?:pytorch_|adapter_)?model(?:-\d+-of-\d+)?\.(?:safetensors|bin)(?:\.index\.json)?
-    | [^/]+\.model | merges\.txt | vocab\.txt | chat_template\.jinja
-    | (?:(?:tokenizer_|generation_|adapter_|sentence_bert_)?config | config_sentence_transformers
-        | tokenizer | vocab | special_tokens_map | added_tokens | modules)\.json
-    )""",
-    re.VERBOSE,
-)
 
 
 def identify(config: TrainConfig, task: Task, world_size: int) -> Identity:

@@ -7,9 +7,17 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from ner_trainer.engine.saving.identity import MODEL_FILE, Identity
+from ner_trainer.engine.saving.identity import Identity
 from ner_trainer.errors import TrainingError
-from ner_trainer.storage import PARTIAL, check_format_version, file_sha256, json_bytes, read_json, replace_files
+from ner_trainer.storage import (
+    MODEL_FILE,
+    PARTIAL,
+    check_format_version,
+    file_sha256,
+    json_bytes,
+    read_json,
+    replace_files,
+)
 
 FORMAT_VERSION = 1
 RECORD, OPTIONS, METRICS, REPORT, CARD = "run.json", "config.yaml", "metrics.json", "report.html", "model/README.md"

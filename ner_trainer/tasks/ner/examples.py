@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ner_trainer.console import log
 from ner_trainer.data.corpus import column, count_entities
+from ner_trainer.data.labels.mapping import suggest_label_map
 from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.packing import Inputs
@@ -65,10 +66,11 @@ class NerExamples:
 
     def warn_of_unknown_types(self) -> None:
         counts = count_entities(self.corpus)
-        if unknown := [f"{name} ({counts[name]:,})" for name in sorted(counts.keys() - self.decoder.types)]:
+        if unknown := sorted(counts.keys() - self.decoder.types):
+            listing = ", ".join(f"{name} ({counts[name]:,})" for name in unknown)
             log.warning(
-                f"The {self.name} data has types that are not in the model's training data: {', '.join(unknown)}. "
-                "They count as missed."
+                f"The {self.name} data has types that are not in the model's training data: {listing}. "
+                f"They count as missed. {suggest_label_map(unknown, self.decoder.types)}"
             )
 
 

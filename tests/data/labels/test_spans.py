@@ -126,6 +126,46 @@ def test_brat_joins_pieces_across_lines_and_locates_a_faulty_span(read, tmp_path
         read(content.replace("Town", "Tower"), "a.ann")
 
 
+def test_a_brat_file_tells_all_its_faults_at_once(read, tmp_path):
+    (tmp_path / "a.txt").write_text("Bank of Oslo and Port Elm")
+    spans = ["ORG 0 12", "LOC 8 12", "LOC 17 25", "TREE 22 25", "LOC 90 99", "oops"]
+    with pytest.raises(InputError) as refusal:
+        read("".join(f"T{number}\t{span}\n" for number, span in enumerate(spans)), "a.ann")
+    assert sorted(re.findall(r"line (\d)", str(refusal.value))) == ["2", "4", "5", "6"]
+
+
+@pytest.mark.parametrize(
+    ("records", "expected"),
+    [
+        (
+            [("Ada Quill left", [0, 3, "B-PER"], [4, 9, "E-PER"]), ("Oslo", [0, 4, "S-LOC"])],
+            "[Ada Quill](PER) left / [Oslo](LOC)",
+        ),
+        ([("Ada or Bo", [0, 3, "B-PER"], [7, 9, "I-PER"])], "[Ada](PER) or [Bo](PER)"),
+        ([("a@b.c", [0, 5, "E-MAIL"])], "[a@b.c](E-MAIL)"),
+        ([("CD19", [0, 4, "B-cell"]), ("CD4", [0, 3, "T-cell"])], "[CD19](B-cell) / [CD4](T-cell)"),
+        ([("서울에 갔다", [0, 2, "LOC"])] * 3, " / ".join(["[서울](LOC) 에 갔다"] * 3)),
+        (
+            [("Oslos Hafen", [0, 4, "LOC"]), ("in Oslo an", [3, 7, "LOC"])] * 3,
+            " / ".join(["[Oslo](LOC) s Hafen / in [Oslo](LOC) an"] * 3),
+        ),
+    ],
+)
+def test_a_way_of_writing_spans_is_taken_only_on_evidence(read, records, expected):
+    assert str(read("\n".join(doccano(*record) for record in records))) == expected
+
+
+def test_spacys_pairs_may_have_inclusive_ends(read):
+    assert str(read(json.dumps([["Ada left", {"entities": [[0, 2, "PER"]]}]] * 3))).endswith("[Ada](PER) left")
+
+
+@pytest.mark.parametrize(("every", "tail", "warned"), [(1, 12, True), (1, 5, False), (10, 12, False), (10, 150, True)])
+def test_an_export_that_ends_without_labels_gets_a_warning(read, every, tail, warned):
+    records = [doccano("Ada left", *[[0, 3, "PER"]] * (number % every == 0)) for number in range(1, 101)]
+    found = read("\n".join(records + [doccano("Oslo grew")] * tail)).findings.get("files that end without labels")
+    assert (found and found.examples[0].place.line) == (101 if warned else None)
+
+
 def test_azure_labels_name_only_texts_in_their_own_folder(read, tmp_path):
     (tmp_path / "outside.txt").write_text("Ada")
     (tmp_path / "project").mkdir()
@@ -148,7 +188,8 @@ def test_azure_labels_name_only_texts_in_their_own_folder(read, tmp_path):
         (doccano("Ada left", [3, 4, "P"]), "covers no word"),
         (doccano("Ada left", [-1, 3, "P"]), "is not a span"),
         (doccano("Ada left", [0, 3, 7]), "--label_names"),
-        ('{"tokens": ["Ada"], "entities": [{"start": 0, "end": 1, "type": "P"}]}', "character spans need a text"),
+        ('{"tokens": ["Ada"], "entities": [{"start": 0, "end": 3, "type": "P"}]}', "character spans need a text"),
+        ('{"tokens": ["Ada", "Quill", "left"], "ner": [[0, 1, "P"]]}', "the spans count words"),
     ],
 )
 def test_faults_name_their_line_and_cause(read, content, message):

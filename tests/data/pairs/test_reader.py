@@ -139,6 +139,22 @@ def test_pairs_read_as_ner_name_the_task(read, content):
         read(filled(content), on_bad_rows="skip")
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.ann", "T1\tLOC 0 8\tNew York\nT2\tLOC 4 13\tYork City\nT3\tLOC 0 13\tNew York City\n"),
+        ("a.conllu", "".join(f"{n}\tword{n}\tlemma{n}\tX\t_\t_\t0\tdep\t_\t_\n" for n in range(1, 9))),
+        ("a.jsonl", '{"title": "A long day", "text": "Ada left us", "label": [[0, 90, "PER"]]}\n' * 3),
+        ("a.tsv", "Ada\tNNP\nleft\tVBD\nearly\tRB\n"),
+    ],
+)
+def test_other_files_are_not_said_to_be_pairs(read, tmp_path, name, content):
+    (tmp_path / "a.txt").write_text("New York City")
+    with pytest.raises(InputError) as refusal:
+        read(content, name)
+    assert "--task pairs" not in str(refusal.value)
+
+
 def test_class_labels_are_scores_only_if_they_rise_with_likeness():
     def labelled(*names):
         dataset = datasets.Dataset.from_dict({"text1": [A, C], "text2": [B, D], "label": [1, 0]})

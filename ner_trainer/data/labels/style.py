@@ -1,0 +1,91 @@
+"""A file's own way of writing spans, learnt from its first records: what the offsets count, and where one ends."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
+from typing import Any, NamedTuple
+
+from ner_trainer.data.findings import BadRow, Place
+from ner_trainer.data.labels.marks import Mark, are_tags, as_mark, is_outside
+from ner_trainer.data.source import Source
+from ner_trainer.data.text.words import split_sentences
+from ner_trainer.errors import InputError
+
+LEAST_VOTES = 3  # by the edges of words, where no span quotes its text
+MOST_SPANS = 300
+_HANGUL = re.compile(r"[\uac00-\ud7af]")  # a Korean name rightly stops one syllable before the end of its word
+
+
+class SpanStyle(NamedTuple):
+    counts_words: bool = False
+    inclusive: bool = False  # the end is the last one in the span, not the first after it
+    tagged: bool | None = None  # the types are tags such as B-PER. None: each record must tell
+
+
+class Sample(NamedTuple):
+    text: Any
+    spans: Any
+    words: list[str] | None = None  # where the record lists them
+
+
+def learn_style(samples: Iterable[Sample], source: Source, place: Place) -> SpanStyle:
+    as_characters: Counter[str] = Counter()
+    as_words: Counter[str] = Counter()
+    seen: list[Mark] = []
+    listed = has_text = False
+    for text, spans, words in samples:
+        marks: list[Mark] = []
+        with suppress(BadRow):  # it is reported when the record is read
+            marks = [as_mark(span, source) for span in spans] if isinstance(spans, list) else []
+        if not (marks := [mark for mark in marks if not is_outside(mark)]):
+            continue
+        if isinstance(text, str):
+            as_characters.update(_votes_of_characters(text, marks))
+        if words or isinstance(text, str):
+            as_words.update(_vote_of_words(words or text.split(), mark) for mark in marks)
+        listed, has_text = listed or bool(words), has_text or isinstance(text, str)
+        if len(seen := seen + marks) >= MOST_SPANS:
+            break
+    tagged = are_tags(seen) if seen else None
+    fit_words = as_words and as_words["beyond"] <= len(seen) / 20 and (listed or len(seen) >= LEAST_VOTES)
+    if fit_words and (not has_text or as_characters["off"] > len(seen) / 2):
+        return SpanStyle(True, _words_are_inclusive(as_words, place), tagged)
+    for kind, least in (("quoted ", 1), ("", LEAST_VOTES)):
+        inclusive, exclusive = as_characters[f"{kind}inclusive"], as_characters[f"{kind}exclusive"]
+        if inclusive or exclusive:
+            return SpanStyle(False, inclusive >= max(least, 9 * exclusive), tagged)
+    return SpanStyle(tagged=tagged)
+
+
+def _votes_of_characters(text: str, marks: list[Mark]) -> Iterable[str]:
+    words = list(chain.from_iterable(split_sentences(text[: max(mark.end for mark in marks[:MOST_SPANS]) + 100])))
+    starts, ends = {start for start, _ in words}, {end for _, end in words}
+    for start, end, _, quote, _, hint in marks[:MOST_SPANS]:
+        if (said := quote or hint) and said in (text[start:end], text[start : end + 1]):
+            yield "quoted exclusive" if said == text[start:end] else "quoted inclusive"
+        elif quote or start not in starts or not ends & {end, end + 1}:
+            yield "off"
+        elif start == end or (end not in ends and not _HANGUL.match(text, end)):
+            yield "inclusive"
+        elif end + 1 not in ends:
+            yield "exclusive"
+
+
+def _vote_of_words(words: list[str], mark: Mark) -> str:
+    said = "".join((mark.quote or mark.hint or "").split())
+    if mark.end > len(words):
+        return "beyond"
+    if mark.end == len(words) or said == "".join(words[mark.start : mark.end]) != "":
+        return "exclusive"
+    return "inclusive" if mark.start == mark.end or said == "".join(words[mark.start : mark.end + 1]) else "either"
+
+
+def _words_are_inclusive(votes: Counter[str], place: Place) -> bool:
+    if bool(votes["inclusive"]) == bool(votes["exclusive"]):
+        raise InputError(
+            f"{place}: the spans count words, as in GLiNER and SpERT, and nothing shows whether an end is a span's "
+            'last word or the one after. Give each span its "text", or write a tag for each word.'
+        )
+    return bool(votes["inclusive"])
