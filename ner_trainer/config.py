@@ -191,7 +191,8 @@ def parse_label_map(option: str | None) -> dict[str, str]:
         old, *new = (" ".join(part.split()) for part in item.split("="))
         if len(new) != 1 or not (old and new[0] and new[0].isprintable()):
             raise InputError(f"--label_map cannot hold {item.strip()!r}. Write it as in PERSON=PER,MISC=O.")
-        if old == "O" or new[0].startswith(("B-", "I-")):
+        new = ["O"] if new[0] in ("o", "0") else new
+        if old == "O" or any(name.startswith(("B-", "I-")) for name in (old, *new)):
             raise InputError(f"--label_map cannot hold {item.strip()!r}. It takes types, not tags: PERSON=PER,MISC=O.")
         if new_types.setdefault(old, new[0]) != new[0]:
             raise InputError(f"--label_map gives {old!r} two new names. Keep one.")

@@ -28,19 +28,20 @@ RUN_A_MODEL = ("train", "evaluate", "predict")
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 when done, 2 for the user's input or options, and 1 for anything else."""
-    if sys.stderr is None:  # as under 2>&-, where the next file that is opened would get its number
-        sys.stderr = Path(os.devnull).open("w", errors="replace")  # noqa: SIM115
-        os.dup2(sys.stderr.fileno(), 2)
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:  # as under 2>&-, where the next file that is opened would get its number
+            setattr(sys, name, Path(os.devnull).open("w", errors="replace"))  # noqa: SIM115
+            os.dup2(getattr(sys, name).fileno(), number)
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except NerTrainerError as error:
         if error.is_echo:
             time.sleep(1)  # once a rank exits the launcher kills the rest, perhaps before the message is out
         else:
-            print(f"Error: {error}", file=sys.stderr)
+            _say(f"Error: {error}")
         status = 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _say("Interrupted.")
         status = 1
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,6 +51,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = 1
     _leave_group_at_once(status)
     return status
+
+
+def _say(message: str) -> None:
+    from ner_trainer.console import stderr
+
+    stderr.file.write(f"{message}\n")
 
 
 def _dispatch(argv: list[str]) -> int:

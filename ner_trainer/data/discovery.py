@@ -38,12 +38,14 @@ _LIKE_NOTES = re.compile(
     | (?:source|sources|labels|classes|tags|vocab|requirements)(?:\.txt)?""",
     re.IGNORECASE | re.VERBOSE,
 )
-_DATA_SUFFIX = re.compile(r"\.(?:conll\w*|iob\w*|bio\w*|[ct]sv|(?:nd)?jsonl?|xlsx|parquet|arrow|ann)(?:\.gz)?$", re.I)
+_SURELY_DATA = re.compile(
+    r"(?:.*\.(?:conll\w*|iob\w*|bio\w*|ann|jsonl|parquet|arrow)|\w+[-_].*\.(?:[ct]sv|json|xlsx))(?:\.gz)?", re.I
+)
 _OF_A_RUN = re.compile(
     rf"(?:run|metrics|complete)\.json|mlflow\.db|events\.out\..*|.*(?:\.safetensors|\.onnx|\.pt|{re.escape(PARTIAL)})"
 )
 _FOLDER_OF_A_RUN = re.compile(r"step-\d{8,}|wandb|mlruns|__pycache__")
-_CACHED = re.compile(r"(?:cache-\w+|[0-9a-f]{32})\.arrow")
+_CACHED = re.compile(r"(?:cache-\w+|[0-9a-f]{32})\.(?:arrow|sha256)")
 
 
 def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> dict[str | None, list[Path]]:
@@ -135,7 +137,7 @@ def _why_not_data(file: Path, options: ReadOptions) -> str | None:
         return "it is a cache of `datasets`"
     if _NOT_DATA.fullmatch(file.name):
         return "its name is not that of data"
-    if _LIKE_NOTES.fullmatch(file.name) and not _DATA_SUFFIX.search(file.name) and not reads_as(str(file), options):
+    if _LIKE_NOTES.fullmatch(file.name) and not _SURELY_DATA.fullmatch(file.name) and not reads_as(str(file), options):
         return "it is named as notes are, and does not read as data"
     return None
 

@@ -86,7 +86,8 @@ def options_used(task: Task, config: TrainConfig, options: Mapping[str, Any]) ->
     """Those that are set and that this task takes. One of the user's own goes by its class, whatever --task says."""
     unused = set(foreign_options(config))
     if not type(task).__module__.startswith("ner_trainer."):
-        options, unused = {**options, "task": type(task).__name__}, unused.union(TASKS[config.task].options)
+        options = {**options, "task": type(task).__name__}
+        unused.update(name for name in TASKS[config.task].options if not getattr(config, name))
     return {name: value for name, value in options.items() if value is not None and name not in unused}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from ner_trainer.data.io.cache import cache_folder, reuse
+from ner_trainer.data.io.cache import cache_folder, checked
 from ner_trainer.runtime.batching import Sizes
 
 NUMBERS = datasets.List(datasets.Value("int32"))
@@ -24,8 +24,7 @@ def encode_cached(
     datasets.disable_progress_bars()
     fingerprint = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     try:
-        with cache_folder() as folder:
-            path = folder / f"cache-{fingerprint}.arrow"
+        with cache_folder() as folder, checked(path := folder / f"cache-{fingerprint}.arrow") as is_sound:
             return corpus.map(
                 encode,
                 batched=True,
@@ -33,7 +32,7 @@ def encode_cached(
                 features=datasets.Features(features),
                 new_fingerprint=fingerprint,
                 cache_file_name=str(path),
-                load_from_cache_file=datasets.is_caching_enabled() and reuse(path),
+                load_from_cache_file=datasets.is_caching_enabled() and is_sound,
                 **how,
             ).with_format("arrow")
     finally:

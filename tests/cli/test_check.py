@@ -101,7 +101,7 @@ def test_pairs_have_their_own_statistics(run):
     assert [(corpus["pairs"], corpus["scores"]) for corpus in corpora] == [(2, [1, 4.5]), (1, None)]
 
 
-@pytest.mark.parametrize(("end", "doubted"), [(2, True), (3, False)])
+@pytest.mark.parametrize(("end", "doubted"), [(1, True), (3, False)])
 def test_offsets_are_doubted_where_most_spans_cut_a_word(run, end, doubted):
     out = run({"a.jsonl": f'{{"text": "Ada left", "label": [[0, {end}, "PER"]]}}\n' * 20})[1]
     assert ("Offsets that seem to be wrong" in out) == doubted

@@ -100,6 +100,7 @@ def train_unheard(arguments, how):
 def test_a_run_needs_no_standard_error(options, how):
     assert outcomes_on(1, train_unheard, flags(options), how) == [0]
     assert (options["output_dir"] / "metrics.json").exists()
+    assert outcomes_on(1, train_unheard, ["--nope"], how) == [2]
 
 
 def test_file_names_need_not_be_utf8(run, options, tmp_path):

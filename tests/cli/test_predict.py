@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ner_trainer import read_corpus
+from ner_trainer import InputError, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.data.text.tags import to_spans
 
@@ -83,7 +83,10 @@ def test_bad_input_is_refused_before_the_model_loads(arguments, message, capsys)
 
 
 @pytest.mark.parametrize("old", [{"tokens": ["Mara"], "ner_tags": ["B-OLD"]}, {"label": [[0, 4, "OLD"]]}])
-def test_the_inputs_own_labels_do_not_hide_the_predictions(predict, tmp_path, old):
+def test_the_inputs_own_labels_and_the_predictions_must_be_chosen_between(predict, tmp_path, old):
     (tmp_path / "in.jsonl").write_text(json.dumps({**old, "text": TEXT}))
     (tmp_path / "out.jsonl").write_text(predict(tmp_path / "in.jsonl"))
-    assert [span.type for span in to_spans(read_corpus(tmp_path / "out.jsonl")[0]["ner_tags"])] == ["PER", "LOC"]
+    with pytest.raises(InputError, match="Choose one with --label_column_name"):
+        read_corpus(tmp_path / "out.jsonl")
+    [found] = read_corpus(tmp_path / "out.jsonl", label_column_name="entities")["ner_tags"]
+    assert [span.type for span in to_spans(found)] == ["PER", "LOC"]

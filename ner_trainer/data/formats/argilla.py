@@ -7,9 +7,9 @@ from ner_trainer.data.findings import BadRow, quoted
 from ner_trainer.data.io.json import JsonValue
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import holds_spans
-from ner_trainer.errors import InputError
+from ner_trainer.data.tabular.rivals import SUGGESTION
 
-RESPONSES, SUGGESTION = ".responses", ".suggestion"
+RESPONSES = ".responses"
 
 
 def with_agreed_responses(records: Iterable[JsonValue], head: list[JsonValue], source: Source) -> Iterable[JsonValue]:
@@ -19,11 +19,6 @@ def with_agreed_responses(records: Iterable[JsonValue], head: list[JsonValue], s
     suggested = [key for key, cell in cells if key.endswith(SUGGESTION) and holds_spans(cell)]
     answered |= {key.removesuffix(SUGGESTION) + RESPONSES for key in suggested} & {key for key, cell in cells if cell}
     asked, is_gold = source.options.label_column_name, source.options.role != "predicted"
-    if suggested and not answered and is_gold and not asked:
-        raise InputError(
-            f"{source.name} has a model's suggestions, and no responses of annotators. "
-            f"To take those for labels, pass {source.options.column_flag} {suggested[0]}."
-        )
     if not answered or (asked in suggested and is_gold):
         return records
     return _agreed(records, {asked} if asked in answered else answered, source)

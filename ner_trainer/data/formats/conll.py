@@ -14,6 +14,7 @@ from ner_trainer.data.tabular.cells import text_of
 from ner_trainer.data.tabular.layout import DOCSTART, find_layout, no_layout
 from ner_trainer.data.tabular.rows import RowReader
 
+_WORD = re.compile(r"\(?[^\W\d][\w&/'),-]*|[&/]")  # of a type's name: no number, and no comment
 _RANGE = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ids for a contraction, whose words follow, and for an unspoken word
 
 
@@ -60,7 +61,13 @@ def _with_spaced_types(rows: Iterator[Row], head: list[list[str]]) -> Iterator[R
 
     def mended(cells: list[str]) -> list[str]:
         tag, *rest = cells[width - 1 :]
-        if tag == "O" or not is_evident(tag) or tag[2:] in whole or any(map(is_evident, rest)):
+        if (
+            tag == "O"
+            or not is_evident(tag)
+            or tag[2:] in whole
+            or any(map(is_evident, rest))
+            or not all(map(_WORD.fullmatch, rest))
+        ):
             return cells
         return [*cells[: width - 1], " ".join([tag, *rest])]
 

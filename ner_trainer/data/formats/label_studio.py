@@ -1,6 +1,7 @@
 """Label Studio's JSON and JSON-MIN exports. Its predictions are not gold, and are never read."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from ner_trainer.data.findings import BadRow, quoted
@@ -11,6 +12,7 @@ from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import holds_spans, text_of
 from ner_trainer.data.tabular.columns import TEXT_NAMES
 from ner_trainer.data.tabular.rivals import holds_entities, is_named_as_predictions, several_labels
+from ner_trainer.errors import InputError
 
 
 def recognises(source: Source) -> bool:
@@ -34,7 +36,19 @@ def read(source: Source) -> Iterator[Sentence]:
             raise BadRow("tasks labelled in several ways", cause, "Mark one as the ground truth")
         return readings[0]
 
+    asked, trial = source.options.label_column_name, source.unheard([])
+    if asked and not any(asked in _controls(task) for _, task in only_objects(trial.records(), trial)):
+        raise InputError(f"{source.name} has no annotations under {quoted(asked)}. Fix {source.options.column_flag}.")
     return source.each(only_objects(source.records(), source), read_task)
+
+
+def _controls(task: dict[str, Any]) -> list[Any]:
+    if not isinstance(task.get("data"), dict):
+        return list(task)
+    with suppress(BadRow):  # it is reported when the task is read
+        done = objects_in(task, "annotations") or objects_in(task, "completions")
+        return [result.get("from_name") for annotation in done for result in objects_in(annotation, "result")]
+    return []
 
 
 def _text(data: dict[str, Any], asked: str | None) -> Any:

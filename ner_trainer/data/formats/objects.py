@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -68,7 +69,10 @@ def read_objects(records: Iterable[JsonValue], features: dict[str, Any], source:
     if (layout := find_layout(head, source, header)) is None:
         raise no_layout(head, source, header)
     read_from = header[layout.tags]
-    source.label_names = source.label_names or class_names(features, read_from)
+    if (names := class_names(features, read_from)) and not source.options.label_column_name:
+        twins = {n for n, name in enumerate(header) if class_names(features, name) == names} - {layout.tags}
+        layout = replace(layout, rivals=tuple(sorted({*layout.rivals, *twins})))
+    source.label_names = source.label_names or names
     if layout.row_holds == "word":
         rows = ((line, list(map(text_of, cells))) for line, cells in rows)
     return RowReader(layout, source, label_names={n: class_names(features, header[n]) for n in layout.rivals}).read(

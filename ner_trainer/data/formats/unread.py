@@ -15,8 +15,13 @@ _BY_TEXT = {
     "CoNLL-U with no column of entity tags": r"^1(?:\t[^\t\n]*){5}\t[\d_]+(?:\t(?![BI]-|O\b)[^\t\n]*){3}\n2\t",
     "CoNLL-2012, whose entities are in brackets": r"^\S+[ \t]+\d+[ \t]+\d+[ \t].*[ \t]\([A-Z_]+[*)]\s",
     "spaCy's training tuples, as Python prints them": r"""\A[\w =]{0,40}\[\s*\(\s*['"][^\n]*?\{\s*['"]entities""",
-    "a table with one span a row": r'\A(?=.*\b(?i:start|begin)\w*"?[,;\t])(?=.*[,;\t]"?(?i:end))[^{\[]{0,500}?\n',
-    "XML, or text with inline markup": r"\A<\?xml|\A(?:[^\t\n{]*\n){0,5}[^\t\n{]*?<([A-Z]\w*)\b[^<>\n]*>[^<>\n]+</\1>",
+    "a table with one span a row": (
+        r"(?i)\A(?!.*\b(?:word|token))(?=.*\b(?:start|begin)(?:_?offset|_?char)?\b)"
+        r"(?=.*\bend(?:_?offset|_?char)?\b)[\w ,;\t\"]+\n"
+    ),
+    "XML, or text with inline markup": (
+        r"\A<\?xml|\A(?![^\n]*,\w)(?:[^\t\n{]*\n){0,5}[^\t\n{]*?<([A-Z]\w*)\b[^<>\n]*>[^<>\n]+</\1>"
+    ),
 }
 _SHOWS_ENTITIES = re.compile(r"""\b[BI]-[A-Za-z]|^T\d+\t|['"](?i:start|begin)\w*['"]+:|[\[(]\d+, ?\d+, ?['"]""", re.M)
 _LOOKED_AT = 20_000  # characters
@@ -50,7 +55,7 @@ def _by_record(record: Any) -> str | None:
             return "Argilla's nested JSON"
         case {"source": _} | {"source-ref": _} if any(key.endswith("-metadata") for key in record):
             return "a manifest of SageMaker Ground Truth"
-        case {"start": int(), "end": int()}:
+        case {"start": int(), "end": int()} if record.keys().isdisjoint(("word", "token", "words", "tokens")):
             return "a table with one span a row"
         case [[str(), str(), *_], *_]:
             return "lists of [word, tag]"

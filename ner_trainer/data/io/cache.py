@@ -15,7 +15,6 @@ import pyarrow as pa
 from ner_trainer.storage import file_sha256, refusing_unwritable
 
 DAYS_KEPT = 7
-END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # Arrow reads a file that lacks it, as far as it goes
 
 
 @contextmanager
@@ -38,22 +37,26 @@ def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
         digest = file_sha256(draft)
         stored = folder / f"{digest.hex()[:32]}.arrow"
         # `datasets` keys its caches on the file's time too, so one that is there and sound stays.
-        if not (reuse(stored) and file_sha256(stored) == digest):
+        if not _reuse(stored, digest):
             draft.replace(stored)
     return stored
 
 
-def reuse(path: Path) -> bool:
-    """Whether the file is there and whole. If so, it counts as used today."""
-    try:
-        with path.open("rb") as file:
-            file.seek(-len(END_OF_STREAM), os.SEEK_END)
-            whole = file.read() == END_OF_STREAM
-    except OSError:
+@contextmanager
+def checked(path: Path) -> Iterator[bool]:
+    """For a file that is named by what it is made from. Gives whether it is there and sound; if not, write it."""
+    digest = path.with_suffix(".sha256")
+    yield (is_sound := digest.is_file() and _reuse(path, digest.read_bytes()))
+    if not is_sound:
+        digest.write_bytes(file_sha256(path))
+
+
+def _reuse(path: Path, digest: bytes) -> bool:
+    if not path.is_file() or file_sha256(path) != digest:
         return False
     with suppress(OSError):  # it may be another user's
         os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
-    return whole
+    return True
 
 
 def _remove_unused(folder: Path) -> None:
@@ -62,3 +65,4 @@ def _remove_unused(folder: Path) -> None:
         with suppress(OSError):
             if time.time() - max(path.stat().st_atime, path.stat().st_mtime) > DAYS_KEPT * 24 * 3600:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
+                path.with_suffix(".sha256").unlink()

@@ -12,8 +12,8 @@ from ner_trainer.data.text.tags import parse_tag
 
 # In order of preference, in lower case and without underscores.
 _PLACES = ("", "offset", "char", "position", "pos", "index", "idx")
-_STARTS = (*(f"start{place}" for place in _PLACES), "begin", "offset", "beginoffset", "charstart", "from")
-_ENDS = (*(f"end{place}" for place in _PLACES), "charend", "stop", "to")
+_STARTS = (*(f"start{place}" for place in _PLACES), "begin", "offset", "beginoffset", "charstart")
+_ENDS = (*(f"end{place}" for place in _PLACES), "charend", "stop")
 _TYPES = ("label", "labels", "entitytype", "type", "category", "entitygroup", "entity", "tag", "tagname", "labelname")
 _HINTS = ("value", "entityvalue", "word", "mention", "surface", "entitytext")
 _TAG = re.compile(r"[BIESLU]-\S.*")

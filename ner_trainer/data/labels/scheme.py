@@ -34,14 +34,14 @@ def has_bare_types(tags: Iterable[str]) -> bool | None:
 
 
 def outside_tag(tags: Sequence[str]) -> str | None:
-    """What stands for O where there is none: the commonest tag, if it is a word such as OTHER, or a dash among tags."""
+    """What stands for O where there is none: the commonest tag, if it is a word such as OTHER or the rest are tags."""
     counts = Counter(filter(None, tags))
     if not counts or counts.keys() & {"O", "o", "0"}:
         return None
     [(commonest, count)] = counts.most_common(1)
-    if commonest in ("-", "_", "--"):
-        return commonest if 2 * sum(map(is_evident, tags)) > counts.total() - count > 0 else None
-    return commonest if commonest.casefold() in _OUTSIDE_WORDS and len(counts) > 1 else None
+    evident, rest = sum(map(is_evident, tags)), counts.total() - count
+    among_tags = not is_evident(commonest) and not is_integer(commonest) and count > rest and evident > 0.9 * rest
+    return commonest if among_tags or (commonest.casefold() in _OUTSIDE_WORDS and rest) else None
 
 
 class Scheme:

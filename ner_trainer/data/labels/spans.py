@@ -53,6 +53,7 @@ def read_spans(
         source.repair(line, "texts whose spans have inclusive ends")
         marks = [mark._replace(end=mark.end + 1) for mark in marks]
     if style.counts_words:
+        source.repair(line, "texts whose spans count words")
         return _read_word_spans(words or text.split(), marks, style, source, line)
     return _read_character_spans(text, marks, style, source, line, utf16)
 
@@ -100,7 +101,7 @@ def _entities(text: str, marks: list[Mark], style: SpanStyle, source: Source, li
         source.repair(line, "texts whose spans were tags such as B-PER")
         marks = list(joined(text, marks))
     elif tagged := [mark.type for mark in marks if mark.type.startswith(("B-", "I-"))]:
-        detail = f"{quoted(tagged[0])} is taken for a type, since others have no prefix. --label_map renames it"
+        detail = f"{quoted(tagged[0])} is taken for a type, since others have no prefix. Give all one, or none"
         source.findings.add("warning", "types that look like tags", source.place(line), detail)
     if source.options.new_types:
         renamed = (mark._replace(type=mapped(mark.type, source, line)) for mark in marks)

@@ -13,7 +13,7 @@ from ner_trainer.data.source import Source
 from ner_trainer.data.text.words import split_sentences
 from ner_trainer.errors import InputError
 
-LEAST_VOTES = 3  # by the edges of words, where no span quotes its text
+LEAST_VOTES = 3  # unless every span says what it covers
 MOST_SPANS = 300
 _HANGUL = re.compile(r"[\uac00-\ud7af]")  # a Korean name rightly stops one syllable before the end of its word
 
@@ -49,14 +49,12 @@ def learn_style(samples: Iterable[Sample], source: Source, place: Place) -> Span
         if len(seen := seen + marks) >= MOST_SPANS:
             break
     tagged = are_tags(seen) if seen else None
-    fit_words = as_words and as_words["beyond"] <= len(seen) / 20 and (listed or len(seen) >= LEAST_VOTES)
-    if fit_words and (not has_text or as_characters["off"] > len(seen) / 2):
+    may_count_words = (listed or any(mark.quote for mark in seen)) and as_words["beyond"] <= len(seen) / 20
+    if may_count_words and (not has_text or as_characters["off"] > len(seen) / 2):
         return SpanStyle(True, _words_are_inclusive(as_words, place), tagged)
-    for kind, least in (("quoted ", 1), ("", LEAST_VOTES)):
-        inclusive, exclusive = as_characters[f"{kind}inclusive"], as_characters[f"{kind}exclusive"]
-        if inclusive or exclusive:
-            return SpanStyle(False, inclusive >= max(least, 9 * exclusive), tagged)
-    return SpanStyle(tagged=tagged)
+    inclusive = as_characters["inclusive"] + as_characters["said inclusive"]
+    is_enough = inclusive >= LEAST_VOTES or as_characters["said inclusive"] == len(seen) > 0
+    return SpanStyle(False, is_enough and inclusive >= 9 * as_characters["exclusive"], tagged)
 
 
 def _votes_of_characters(text: str, marks: list[Mark]) -> Iterable[str]:
@@ -64,10 +62,10 @@ def _votes_of_characters(text: str, marks: list[Mark]) -> Iterable[str]:
     starts, ends = {start for start, _ in words}, {end for _, end in words}
     for start, end, _, quote, _, hint in marks[:MOST_SPANS]:
         if (said := quote or hint) and said in (text[start:end], text[start : end + 1]):
-            yield "quoted exclusive" if said == text[start:end] else "quoted inclusive"
-        elif quote or start not in starts or not ends & {end, end + 1}:
+            yield "exclusive" if said == text[start:end] else "said inclusive"
+        elif quote or start not in starts:
             yield "off"
-        elif start == end or (end not in ends and not _HANGUL.match(text, end)):
+        elif start == end or (end not in ends and end + 1 in ends and not _HANGUL.match(text, end)):
             yield "inclusive"
         elif end + 1 not in ends:
             yield "exclusive"

@@ -12,6 +12,7 @@ from ner_trainer.data.source import Source
 from ner_trainer.data.tabular import columns as cols
 from ner_trainer.data.tabular.cells import as_score, text_of
 from ner_trainer.data.tabular.layout import MOST_COLUMNS, MOST_TITLE_ROWS
+from ner_trainer.data.tabular.rivals import is_named_as_predictions
 from ner_trainer.errors import InputError
 
 NO_SCORES = "none"  # as --label_column_name
@@ -28,9 +29,11 @@ _SECOND = ("positive", "pos", "answer", "passage", "hypothesis", "right", "targe
 _SCORE = re.compile(r"(?!.*dis[st]).*(?:score|similarity|relatedness)s?|sim")
 _LABEL = re.compile(r".*labels?|is(?:duplicate|paraphrase|similar|match)|duplicate|quality|rating|relevance|gold")
 _VERDICT = re.compile(r"(?:no[nt]?.?)?(?:entail|contradict|paraphrase|duplicate|similar|match)\w*", re.IGNORECASE)
-_CATEGORY = re.compile(  # columns of a few words that say nothing of likeness
-    r".*(?:genre|topic|domain|category|subject|section|lang|language|locale|source|origin|split|subset|set|file|corpus)s?\d?"
-    r"|.*(?:author|annotator|user|name|date|id)s?\d?"
+_CATEGORY = re.compile(  # the name of a column of a few words that says nothing of likeness
+    r"""(?!same|is[_ ])(?:.*[\W_])?
+    (?:genre|topic|domain|category|subject|section|lang|language|locale|country|source|origin|split|subset|(?:data)?set
+    |file|corpus|type|level|title|product|intent|author|annotator|user|name|date|id)s?\d?""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _NEGATIVE = re.compile(r"(?:hard)?neg(?:ative)?s?\d*")
 _ID = re.compile(r"|unnamed\d+|.*(?:id|idx|index)\d?|indexlevel\d|no|nr|row")
@@ -194,7 +197,11 @@ class _Columns:
         return found
 
     def _likely_score(self, texts: tuple[int, int]) -> int | None:
-        if labels := [n for n in self.labels if n not in texts]:
+        inner = [n for n in self.labels if "." in self._name(n) and is_label_name(self._name(n).rpartition(".")[2])]
+        doubtful = [n for n in self.labels if n in inner or is_named_as_predictions(self.header[n])]
+        if doubtful and set(self.labels) <= {*doubtful, *texts}:
+            raise self._doubt(doubtful[0], "may or may not be the scores")
+        if labels := [n for n in self.labels if n not in (*texts, *doubtful)]:
             scores = [n for n in labels if _SCORE.fullmatch(self.keys[n])]
             exact = [n for n in scores if self.keys[n] == "score"]
             return self._only(exact or scores or [n for n in labels if n in self.numbers] or labels[:1])
@@ -242,8 +249,8 @@ class _Columns:
 
     def _may_hold_verdicts(self, number: int) -> bool:
         values = set(map(text_of, self.columns[number]))
-        is_few = 2 <= len(values) <= min(5, max(2, len(self.columns[number]) / 2))
-        return any(map(_VERDICT.fullmatch, values)) or (is_few and not _CATEGORY.fullmatch(self.keys[number]))
+        is_few = 2 <= len(values) <= min(3, max(2, len(self.columns[number]) / 2))
+        return any(map(_VERDICT.fullmatch, values)) or (is_few and not _CATEGORY.fullmatch(self._name(number)))
 
     def _holds_ids(self, number: int) -> bool:
         return _mostly(self.columns[number], lambda cell: _CODE.fullmatch(text_of(cell)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from ner_trainer.data.findings import BadRow, quoted
+from ner_trainer.data.findings import BadRow, printable
 from ner_trainer.data.labels.marks import parts_of
 from ner_trainer.data.labels.scheme import Scheme, is_integer
 from ner_trainer.data.labels.spans import read_spans
@@ -17,9 +17,11 @@ from ner_trainer.data.tabular.cells import holds_spans, is_empty, spans_in, tags
 from ner_trainer.data.text.tags import to_spans
 from ner_trainer.errors import InputError
 
+SUGGESTION = ".suggestion"  # Argilla's
 _PREDICTED = re.compile(
-    r"(?:y|ner|model|label|tag)?s?pred(?:s|ict.*|tags?|labels?|ner.*|entities|spans)?|.*suggest(?:ions?|ed.*)"
+    r"(?:y|ner|model|label|tag)?s?pred(?:s|ict.*|tags?|labels?|ner.*|entities|spans|scores?)?|.*suggest(?:ions?|ed.*)"
 )
+_NO_ENTITIES = re.compile(r".*(?:chunk|relation|box).*|rels?|(?:prev|next).*")
 
 
 def label_columns(columns: cols.Columns, header: list[Any], source: Source, line: int) -> list[int]:
@@ -31,14 +33,20 @@ def label_columns(columns: cols.Columns, header: list[Any], source: Source, line
         raise several_labels([str(number + 1) for number in sorted(found)], source, line, "hold tags")
     if not found:
         return []
-    rivals = _labelled(columns, header, max(cols.LEAST_EVIDENT, 0.8 * cols.evidence(columns[found[0]])))
-    candidates = [found[0], *sorted(set(rivals) - {found[0]}, key=lambda number: _rank(header, number))]
+    candidates = [found[0], *sorted(set(_labelled(columns, header)) - {found[0]}, key=lambda n: _rank(header, n))]
     named_so = [n for n in candidates if header and is_named_as_predictions(header[n])]
-    filled = [n for n in candidates if not all(map(is_empty, columns[n]))]
     if source.options.role == "predicted":
-        return [n for n in named_so if n in filled] or [n for n in filled if are_scored(columns[n])] or candidates
-    others = [n for n in candidates if n not in named_so]
-    return others if found[0] in others or set(others) & set(filled) else candidates
+        given = [number for number in named_so if any(cell not in (None, "") for cell in columns[number])]
+        return [number for number in candidates if number in given or are_scored(columns[number])] or candidates
+    others = [number for number in candidates if number not in named_so]
+    if found[0] in others or not all(is_empty(cell) for number in others for cell in columns[number]):
+        return others
+    if (name := text_of(header[found[0]])).endswith(SUGGESTION):
+        raise InputError(
+            f"{source.name} has a model's suggestions, and no responses that can be read: those need JSON or Parquet. "
+            f"To take the suggestions for labels, pass {source.options.column_flag} {printable(name)}."
+        )
+    return candidates
 
 
 def is_named_as_predictions(name: Any) -> bool:
@@ -54,7 +62,10 @@ def are_scored(column: list[Any]) -> bool:
 def holds_entities(cell: Any) -> bool:
     if not holds_spans(cell):
         return cols.evidence([cell]) >= cols.LEAST_EVIDENT and bool(cols.types_in([cell]))
-    return all(part is not None for part in parts_of((spans_in(cell) or [None])[0])[:3])
+    start, end, name, *_ = parts_of(first := (spans_in(cell) or [None])[0])
+    return None not in (start, end, name) and (
+        isinstance(name, str | list) or not isinstance(first, list) or len(first) == 3
+    )
 
 
 def several_labels(names: list[str], source: Source, line: int, trouble: str = "hold different labels") -> InputError:
@@ -79,7 +90,7 @@ def _by_name_or_content(columns: cols.Columns, header: list[Any]) -> list[int]:
         return several
     # Under other names spans come first, since tags beside them may be those of one model's subwords.
     unnamed = sorted(
-        (n for n in _labelled(columns, header, cols.LEAST_EVIDENT) if any(map(holds_entities, columns[n]))),
+        (n for n in _labelled(columns, header) if any(map(holds_entities, columns[n]))),
         key=lambda n: (not any(map(holds_spans, columns[n])), -cols.evidence(columns[n]), text_of(header[n])),
     )
     if by_name:  # predictions are no stand-in for labels that are empty
@@ -88,35 +99,48 @@ def _by_name_or_content(columns: cols.Columns, header: list[Any]) -> list[int]:
     return unnamed or empty_lists or filled or by_name or cols.tag_columns(columns)
 
 
-def _labelled(columns: cols.Columns, header: list[Any], least_evident: float) -> list[int]:
-    return [n for n, column in enumerate(columns) if _may_hold_labels(column, header[n : n + 1], least_evident)]
+def _labelled(columns: cols.Columns, header: list[Any]) -> list[int]:
+    return [n for n, column in enumerate(columns) if _may_hold_labels(column, cols.key(header[n]) if header else None)]
 
 
-def _may_hold_labels(column: list[Any], name: list[Any], least_evident: float) -> bool:
-    """`name` is the column's one cell of the header, if there is any."""
-    if cols.named(name, (*cols.WORD_NAMES, *cols.OTHER_NAMES)):
+def _is_named_as_labels(key: str | None) -> bool:
+    return key in cols.TAG_NAMES or is_named_as_predictions(key)
+
+
+def _may_hold_labels(column: list[Any], key: str | None) -> bool:
+    if key in (*cols.WORD_NAMES, *cols.OTHER_NAMES) or _NO_ENTITIES.fullmatch(key or ""):
         return False
-    is_named = bool(cols.named(name, cols.TAG_NAMES)) or any(map(is_named_as_predictions, name))
     if not (filled := [cell for cell in column if not is_empty(cell)]):
-        return bool(name)  # it may be filled further down
+        return key is not None  # it may be filled further down
     if any(map(holds_spans, filled)):
         return any(map(holds_entities, filled))
-    if is_named and all(is_integer(tag) for cell in filled for tag in cols.sampled_tags(cell)):
+    tags = [tag for cell in filled for tag in cols.sampled_tags(cell)]
+    if _is_named_as_labels(key) and all(map(is_integer, tags)):
         return True
-    return cols.evidence(filled) >= (cols.LEAST_EVIDENT if is_named else least_evident) and not cols.are_chunks(filled)
+    # An id such as s_1 looks like a tag too, but has no O beside it.
+    has_entities = key is not None and any(tag.startswith("B-") and tag[2:].isalpha() for tag in tags)
+    is_tagged = "O" in tags or has_entities or _is_named_as_labels(key)
+    return is_tagged and cols.evidence(filled) >= cols.LEAST_EVIDENT and not cols.are_chunks(filled)
+
+
+def _is_unused(column: list[Any], key: str | None, role: str) -> bool:
+    """Tools leave a field empty on every row. Among predictions, that may be all that a model found."""
+    if all(is_empty(cell) and cell == column[0] for cell in column):
+        return role != "predicted" or not _is_named_as_labels(key)
+    return key is None and role != "predicted" and not cols.types_in(column)  # as GermEval's second layer
 
 
 class Rival:
     """A column that is not read, and so must agree with the one that is."""
 
-    def __init__(self, name: str, head: list[Sample], source: Source, label_names: list[str], line: int) -> None:
-        """Each of `head` has this column's cell as its spans."""
+    def __init__(
+        self, name: str, key: str | None, head: list[Sample], source: Source, label_names: list[str], line: int
+    ) -> None:
+        """Each of `head` has this column's cell as its spans. A column without a header has no `key`."""
         self.name, self.source, self.unheard = name, source, source.unheard(label_names)
-        # One that is empty in the first rows is a tool's unused field. Among predictions, it may be all that was found.
-        self.is_used = any(holds_entities(sample.spans) or _has_numbers(sample.spans) for sample in head)
-        self.may_be_unused = not self.is_used and not (
-            source.options.role == "predicted" and name == quoted("entities")
-        )
+        cells = [sample.spans for sample in head]
+        self.is_unused = _is_unused(cells, key, source.options.role)
+        self.is_readable = any(holds_entities(cell) or _has_numbers(cell) for cell in cells)
         self.scheme: Scheme | None = None
         self.style = SpanStyle()
         tags = [tag for sample in head if not holds_spans(sample.spans) for tag in cols.sampled_tags(sample.spans)]
@@ -125,17 +149,17 @@ class Rival:
             self.style = learn_style(spans, self.unheard, source.place(line))
             self.scheme = Scheme(self.unheard, tags, line)
         except InputError:  # integers without names, or spans that could mean two things
-            self.is_used = False
+            self.is_readable = False
         if self.scheme and self.scheme.numbered and "O" not in self.unheard.label_names:  # such as parts of speech
-            self.scheme, self.is_used = None, False
+            self.scheme, self.is_readable = None, False
 
     def check(self, cell: Sample, read: list[Sentence], read_from: str, line: int) -> None:
-        if cell.spans in (None, "") or not read or (self.may_be_unused and not holds_entities(cell.spans)):
+        if cell.spans in (None, "") or not read or (self.is_unused and not holds_entities(cell.spans)):
             return
         try:
             found = self._read(cell, line)
         except (BadRow, InputError):
-            if self.is_used:
+            if self.is_readable:
                 detail = (
                     f"{self.name} is passed over for {read_from}. To choose, pass {self.source.options.column_flag}"
                 )

@@ -13,7 +13,7 @@ from ner_trainer.data.labels.style import Sample, SpanStyle, learn_style
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular.cells import as_list, spans_in, tags_in, text_of, words_in
-from ner_trainer.data.tabular.columns import TEXT_NAMES, WORD_NAMES, named, sampled_tags
+from ner_trainer.data.tabular.columns import TEXT_NAMES, WORD_NAMES, key, named, sampled_tags
 from ner_trainer.data.tabular.layout import DOCSTART, TableLayout, is_comment
 from ner_trainer.data.tabular.rivals import Rival, are_scored
 from ner_trainer.errors import InputError
@@ -48,13 +48,16 @@ class RowReader:
             layout.words if source.options.text_column_name else next(iter(named(layout.header, names)), layout.words)
             for names in (WORD_NAMES, TEXT_NAMES)
         )
-        self.rivals = {
-            at: Rival(self._name(at), [self._sample(row, at) for row in head], source, label_names.get(at, []), line)
-            for at in layout.rivals
-        }
+        self.rivals: dict[int, Rival] = {}
+        for at in layout.rivals:
+            samples, its_key = (
+                [self._sample(row, at) for row in head],
+                key(layout.header[at]) if layout.header else None,
+            )
+            self.rivals[at] = Rival(self._name(at), its_key, samples, source, label_names.get(at, []), line)
         self.style = SpanStyle()
         if layout.row_holds == "spans":
-            samples = (self._sample(row, layout.tags) for row in head)
+            samples = [self._sample(row, layout.tags) for row in head]
             self.style = learn_style(
                 (it._replace(spans=spans_in(it.spans)) for it in samples), source, source.place(line)
             )

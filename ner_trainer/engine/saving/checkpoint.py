@@ -39,7 +39,7 @@ class Checkpoint:
 
     @property
     def is_ours(self) -> bool:
-        return isinstance(self._marker().get("sha256"), dict) or (self.folder / FIRST_FILE).is_file()
+        return isinstance(self._marker().get("sha256"), dict) or os.path.isfile(self.folder / FIRST_FILE)  # noqa: PTH113
 
     @property
     def step(self) -> int:
@@ -112,7 +112,9 @@ def list_checkpoints(root: Path) -> list[Checkpoint]:
 
 
 def _is_free(folder: Path) -> bool:
-    return not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir()))
+    return not os.path.lexists(folder) or (
+        folder.is_dir() and os.access(folder, os.R_OK | os.W_OK) and not any(folder.iterdir())
+    )
 
 
 def _in_parts(tensors: NamedTensors) -> Iterator[tuple[str, dict[str, Tensor]]]:

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from ner_trainer.console import log
 from ner_trainer.engine.model import build_trainable, merge_adapters, set_buffer, trainable_parameters
 from ner_trainer.engine.replica.ddp import BUFFER, WEIGHT
 from ner_trainer.engine.saving.checkpoint import Checkpoint, list_checkpoints
-from ner_trainer.engine.saving.identity import Identity, differences
+from ner_trainer.engine.saving.identity import Identity, differences, identify_model
 from ner_trainer.engine.saving.model_card import model_card
 from ner_trainer.engine.saving.output_dir import OutputDir
 from ner_trainer.engine.state import RunState
@@ -112,7 +113,7 @@ class Checkpointer:
         return checkpoint
 
     def _check_presence(self) -> None:
-        with writing_to(self.output.checkpoints):
+        with suppress(OSError):  # the write that follows will tell
             self.output.presence.check()
 
     def _write(self, step: int, record: dict[str, Any]) -> TrainingError | None:
@@ -164,6 +165,10 @@ class Checkpointer:
     def _write_model(self, step: int, scores: dict[str, Scores]) -> None:
         model = build_trainable(self.worker.task, self.config)
         parameters = trainable_parameters(model)
+        if any(not parameter.requires_grad for parameter in model.parameters()):  # those were read from the disk again
+            base = str(self.config.model_name_or_path)
+            if not identify_model(base).items() <= self.identity.items():
+                raise TrainingError(f"{base} has changed during this run, which needs it. Put it back, and run again.")
         for key, tensor in self._own_checkpoint(step).tensors(MODEL_KINDS):
             kind, _, name = key.partition("/")
             if kind == BUFFER:

@@ -21,12 +21,12 @@ def identify(config: TrainConfig, task: Task, world_size: int) -> Identity:
         "derived": [name for name in DERIVED if getattr(config, name) is None],
         "batch_size": global_batch_size(config, world_size),
         "max_length": task.max_length,
-        **_identify_model(str(config.model_name_or_path)),
+        **identify_model(str(config.model_name_or_path)),
         "data": {split: examples.content_hash for split, examples in task.splits.items()},
     }
 
 
-def _identify_model(name: str) -> Identity:
+def identify_model(name: str) -> Identity:
     """A folder is known by its content, since a mount's path changes between attempts."""
     folder = Path(name)
     if not folder.is_dir():

@@ -1,5 +1,6 @@
 """The output folder: whose run it holds, and whether this one may go on in it. Only rank 0 looks."""
 
+import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,7 +20,6 @@ from ner_trainer.engine.saving.record import (
     METRICS,
     MODEL_CONFIG,
     OPTIONS,
-    OPTIONS_HEADER,
     RECORD,
     REPORT,
     RunRecord,
@@ -43,8 +43,9 @@ class OutputDir:
 
     def admit(self, identity: Identity) -> Identity:
         """Refuse unless the folder is free or holds this same run. Returns the identity to go on under."""
-        self.presence.refuse_if_busy()
-        return self._admitted(identity, RunRecord(self.root))
+        with refusing_unwritable(f"to {self.root}", "Pass another --output_dir"):
+            self.presence.refuse_if_busy()
+            return self._admitted(identity, RunRecord(self.root))
 
     def finished_metrics(self) -> dict[str, Any] | None:
         """Only where the model is still the one that earned them."""
@@ -55,18 +56,13 @@ class OutputDir:
         if lost := list(filter(record.is_lost, model)):
             log.warning(f"This run had finished, but {self.root / lost[0]} is gone. It is made again.")
             return None
-        if changed := list(filter(record.has_changed, model)):
-            raise InputError(
-                f"{self.root / changed[0]} has changed since this run finished, so the run's scores are not that "
-                "model's. Move or delete the file, and the same command makes it again."
-            )
-        return None if record.has_changed(METRICS) else metrics
+        return None if record.strangers({METRICS, *model_files(self.root), *model} - {CARD}) else metrics
 
     def check_writable(self) -> None:
         self._refuse_strangers(RunRecord(self.root))
         for folder, option in ((self.root, "output_dir"), (self.checkpoints, "checkpoint_dir")):
             with refusing_unwritable(f"to {folder}", f"Pass another --{option}"):
-                nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+                nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
                 tempfile.NamedTemporaryFile(dir=nearest).close()
 
     def claim(self, identity: Identity) -> None:
@@ -122,15 +118,16 @@ class OutputDir:
         return runs
 
     def _refuse_strangers(self, record: RunRecord) -> None:
-        names = [RECORD, OPTIONS, METRICS, REPORT, *model_files(self.root)]
-        if not self.model.is_dir():
-            names.append("model")
-        elif not (record.is_ours or self.config.overwrite_output_dir):  # the folder itself is somebody's
-            names += [f"model/{path.name}" for path in self.model.iterdir()]
-        if strangers := record.strangers(names):
+        names = [RECORD, OPTIONS, METRICS, REPORT, *record.files, *model_files(self.root)]
+        if strangers := record.strangers([*names, *["model"] * (not self.model.is_dir())]):
             raise InputError(
-                f"{strangers[0]} exists and is not from a run of ner_trainer, so not even --overwrite_output_dir "
-                "replaces it. Move it, or pass another --output_dir."
+                f"By {self.root / RECORD}, these files are not from a run of ner_trainer, or have changed since: "
+                f"{', '.join(map(str, strangers))}. No option replaces them. Move them, or pass another --output_dir."
+            )
+        if not (record.is_ours or self.config.overwrite_output_dir) and (others := list(self.model.glob("[!.]*"))):
+            raise InputError(
+                f"{others[0]} is not from a run of ner_trainer. "
+                "Pass another --output_dir, or --overwrite_output_dir to save the model beside it."
             )
 
     def _refuse_deleting_inputs(self, record: RunRecord) -> None:
@@ -147,7 +144,8 @@ class OutputDir:
             with suppress(OSError):  # a list of labels may be too long for a file's name
                 if options[name] and (name.endswith("_file") or Path(options[name]).exists()):
                     options[name] = str(Path(options[name]).absolute())
-        return (OPTIONS_HEADER + yaml.safe_dump(options, sort_keys=False, allow_unicode=True)).encode()
+        header = "# Repeat this run with: ner-trainer train --config config.yaml --output_dir ANOTHER_FOLDER\n"
+        return (header + yaml.safe_dump(options, sort_keys=False, allow_unicode=True)).encode()
 
     def _refusal(self, cause: str) -> InputError:
         folders = "--output_dir and --checkpoint_dir" if self.config.checkpoint_dir else "--output_dir"

@@ -60,7 +60,7 @@ class Presence:
     def check(self) -> None:
         """Call this before each write."""
         for folder in self.folders:
-            if not folder.exists():  # somebody has made room
+            if not any(folder.glob("*")):  # somebody has made room
                 self._mark(folder)
             elif not (folder / self.name).exists():
                 raise TrainingError(

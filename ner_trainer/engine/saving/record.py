@@ -1,4 +1,4 @@
-"""run.json: which run a folder holds, and which of the files there it wrote. No other is replaced or deleted."""
+"""run.json: which run a folder holds, and the files that it wrote. No other bytes are replaced or deleted."""
 
 import hashlib
 import os
@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+
+from safetensors import SafetensorError, safe_open
 
 from ner_trainer.engine.saving.identity import Identity
 from ner_trainer.errors import TrainingError
@@ -21,14 +23,13 @@ from ner_trainer.storage import (
 
 FORMAT_VERSION = 1
 RECORD, OPTIONS, METRICS, REPORT, CARD = "run.json", "config.yaml", "metrics.json", "report.html", "model/README.md"
-OPTIONS_HEADER = "# Repeat this run with: ner-trainer train --config config.yaml --output_dir ANOTHER_FOLDER\n"
 MODEL_CONFIG = "model/config.json"  # written last and deleted first: without it, half a model does not load
 
 _OPENING = b'{"format_version":1,"identity":'
 _START_BYTES = 2**16
-# How the files of a run begin, for a record that does not list them.
+# What the files of a run hold, for a record that does not list them.
 _SIGNS = {
-    OPTIONS: re.escape(OPTIONS_HEADER.encode()),
+    OPTIONS: rb"(?s).*\ncheckpointing_minutes: .*\nsave_total_limit: ",
     METRICS: rb'\{\s*"train": \{\s*"steps"',
     REPORT: rb"(?s).*(?:: training|<title>No) report</title>",
     CARD: rb"(?s).*\nTrained with ner_trainer ",
@@ -47,9 +48,9 @@ class RunRecord:
         if isinstance(saved.get("format_version"), int) and isinstance(saved.get("identity"), dict):
             check_format_version(saved, folder / RECORD, FORMAT_VERSION)
             self.is_ours, self.identity, self.lists_files = True, saved["identity"], "files" in saved
-            writing = _inside(saved.get("writing", {}))
-            written = {name: digest for name, digest in writing.items() if self._has_arrived(name, digest)}
-            self.files = _inside(saved.get("files", {})) | written
+            self.files = _inside(saved.get("files", {}))
+            for name, digest in _inside(saved.get("writing", {})).items():
+                self._note_if_written(name, digest)
         else:
             self.is_ours, self.lists_files = torn, not (torn and self._shows_sign(OPTIONS))
         if not self.lists_files:
@@ -59,15 +60,16 @@ class RunRecord:
         return [name for name in self.files if os.path.lexists(self.folder / name)]
 
     def strangers(self, names: Iterable[str]) -> list[Path]:
-        """Of these, the files that exist and that no run wrote."""
-        known = {*self.files, *[RECORD] * self.is_ours}
-        return [self.folder / name for name in names if name not in known and os.path.lexists(self.folder / name)]
+        """Of these, the files that no run wrote, or that somebody has changed since."""
+        there = (name for name in dict.fromkeys(names) if os.path.lexists(self.folder / name))
+        return [self.folder / name for name in there if not self._owns(name)]
 
     def is_lost(self, name: str) -> bool:
-        return not _start(self.folder / name)
-
-    def has_changed(self, name: str) -> bool:
-        return self.files[name] != "" and _digest(self.folder / name) != self.files[name]
+        """Gone, empty or cut short."""
+        start = _start(path := self.folder / name)
+        if start.startswith(b"{") and path.suffix == ".json":
+            return read_json(path) is None
+        return not start or (path.suffix == ".safetensors" and _is_cut_short(path))
 
     def begin(self, identity: Identity) -> None:
         self.identity, self.files = identity, {name: self.files[name] for name in self.present()}
@@ -78,7 +80,7 @@ class RunRecord:
         if not self.lists_files and CARD in files:  # the same run wrote the same names before
             self.files, self.lists_files = self.files | dict.fromkeys(files, ""), True
         if strangers := self.strangers(files):
-            raise TrainingError(f"{strangers[0]} is not from this run, which needs its name. Move it, and run again.")
+            raise TrainingError(f"{strangers[0]} is not what this run wrote there. Move it, and run again.")
         digests = {name: _digest(content) for name, content in files.items()}
         self._save(writing=digests)
         replace_files(self.folder, files)
@@ -102,10 +104,20 @@ class RunRecord:
         replace_files(self.folder, {RECORD: json_bytes(record)})
         self.is_ours = True
 
-    def _has_arrived(self, name: str, digest: str) -> bool:
-        """Whole, or torn while it was copied from its draft."""
+    def _owns(self, name: str) -> bool:
+        if name not in self.files:
+            return name == RECORD and self.is_ours
+        if not (self.folder / name).is_file():
+            return False
+        is_edited_options = name == OPTIONS and self._shows_sign(name)  # as for --config
+        return self.files[name] in ("", _digest(self.folder / name)) or is_edited_options or self.is_lost(name)
+
+    def _note_if_written(self, name: str, digest: str) -> None:
         path, draft = self.folder / name, _start(self.folder / (name + PARTIAL))
-        return path.is_file() and (_digest(path) == digest or (bool(draft) and draft.startswith(_start(path))))
+        if path.is_file() and _digest(path) == digest:
+            self.files[name] = digest
+        elif path.is_file() and draft and draft.startswith(_start(path)):  # torn while it was copied from its draft
+            self.files[name] = ""
 
     def _shows_sign(self, name: str) -> bool:
         return bool(re.match(_SIGNS[name], _start(self.folder / name)))
@@ -116,7 +128,8 @@ class RunRecord:
             return signed
         model = [name for name in model_files(self.folder) if not re.search("pytorch_model|adapter_", name)]
         if METRICS in signed:  # it had finished, so these were there
-            model += [MODEL_CONFIG, "model/model.safetensors", "model/tokenizer.json"]
+            model += [MODEL_CONFIG, "model/model.safetensors", "model/tokenizer.json", "model/tokenizer_config.json"]
+            model += ["model/1_Pooling/config.json"] * ("model/modules.json" in model)
         return signed + model
 
 
@@ -128,6 +141,17 @@ def model_files(folder: Path) -> list[str]:
 
 def _is_torn_record(path: Path) -> bool:
     return path.is_file() and _OPENING.startswith(b"".join(_start(path).split())[: len(_OPENING)])
+
+
+def _is_cut_short(weights: Path) -> bool:
+    """It begins as safetensors do, with the length of a header in JSON, and does not open."""
+    try:
+        with safe_open(weights, "pt"):
+            return False
+    except SafetensorError:
+        return _start(weights)[8:9] == b"{"
+    except (OSError, UnicodeError, TypeError):  # it takes only paths in UTF-8
+        return False
 
 
 def _inside(files: dict[str, str]) -> dict[str, str]:

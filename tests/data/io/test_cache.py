@@ -29,9 +29,19 @@ def end_of_first_batch(path):
 def test_a_truncated_file_is_made_again(cache, trained_model, tmp_path, size):
     data, predictor = write_csv(tmp_path / "data.csv", sample_rows("train") * 6), Predictor(str(trained_model))
     scores = predictor.evaluate(read_corpus(data))
-    for path in cache.iterdir():
+    for path in cache.glob("*.arrow"):
         os.truncate(path, size(path))
     assert predictor.evaluate(read_corpus(data)) == scores
+
+
+def test_so_is_one_with_other_bytes(cache, trained_model):
+    predictor = Predictor(str(trained_model))
+    scores = predictor.evaluate(read_corpus(SAMPLE / "train.csv"))
+    for path in cache.glob("*.arrow"):
+        with path.open("r+b") as file:
+            file.seek(4000)
+            file.write(bytes(9000))
+    assert predictor.evaluate(read_corpus(SAMPLE / "train.csv")) == scores
 
 
 def test_files_are_kept_for_a_week_after_their_last_use(cache):

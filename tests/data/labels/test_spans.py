@@ -143,6 +143,11 @@ def test_a_brat_file_tells_all_its_faults_at_once(read, tmp_path):
         ),
         ([("Ada or Bo", [0, 3, "B-PER"], [7, 9, "I-PER"])], "[Ada](PER) or [Bo](PER)"),
         ([("a@b.c", [0, 5, "E-MAIL"])], "[a@b.c](E-MAIL)"),
+        ([("Romreise war teuer", [0, 3, "LOC"])] * 3, " / ".join(["[Rom](LOC) reise war teuer"] * 3)),
+        (
+            [("cats", {"start": 0, "end": 3, "entity": "PET", "value": "cats"}), ("Oslo,", [0, 4, "LOC"])],
+            "[cat](PET) s / [Oslo](LOC) ,",
+        ),
         ([("CD19", [0, 4, "B-cell"]), ("CD4", [0, 3, "T-cell"])], "[CD19](B-cell) / [CD4](T-cell)"),
         ([("서울에 갔다", [0, 2, "LOC"])] * 3, " / ".join(["[서울](LOC) 에 갔다"] * 3)),
         (

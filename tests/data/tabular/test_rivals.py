@@ -6,8 +6,9 @@ import re
 from collections import Counter
 
 import pytest
+from datasets import ClassLabel, Dataset, Features, List, Value
 
-from ner_trainer import InputError
+from ner_trainer import InputError, read_corpus
 from ner_trainer.cli import main
 from tests.data.test_properties import as_csv, json_lines, marked, saved, some_corpus, tagged, triples
 from tests.support.sample import SAMPLE
@@ -22,6 +23,7 @@ READ = "[Ada](PER) left [Oslo](LOC)"
     [
         {"entities": RIGHT[::-1], "tags": "B-PER O B-LOC"},
         {"entities": [], "Comments": []},
+        {"id2": "s_1", "channel": "e-mail", "relations": [[0, 1, "at"]], "bboxes": [[1, 2, 3, 4]]},
         {"prediction": WRONG, "pred_tags": "O O O"},
         {"tags": "NNP VBD NNP", "chunks": "B-NP B-VP B-NP"},
         {"relations": [{"from_id": 1, "to_id": 2, "type": "left"}], "tokens": [{"start": 0, "end": 3, "tag": "NNP"}]},
@@ -49,6 +51,25 @@ def test_labels_that_differ_on_any_row_are_refused_and_can_be_chosen(read, name,
 def test_so_are_those_of_a_word_a_row(read, header):
     with pytest.raises(InputError, match=r"line 5: columns .* hold different labels"):
         read(f"{header}\nAda,B-PER,B-PER\nleft,O,O\n\nOslo,B-ORG,B-LOC\ngrew,O,O\n")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"text,tags,corrected\n{TEXT},B-PER O O,O O O\n",
+        json_lines([{"text": TEXT, "entities": GUESS}, {"text": TEXT, "entities": GUESS, "label": []}]),
+    ],
+)
+def test_a_correction_may_only_delete(read, content):
+    with pytest.raises(InputError, match="hold different labels"):
+        read(content)
+
+
+def test_numbered_tags_with_the_same_classes_are_rivals():
+    tags = List(ClassLabel(names=["O", "B-PER"]))
+    features = Features({"tokens": List(Value("string")), "ner_tags": tags, "mended": tags})
+    with pytest.raises(InputError, match='"mended" and "ner_tags" hold different labels'):
+        read_corpus(Dataset.from_dict({"tokens": [["a", "b"]], "ner_tags": [[1, 0]], "mended": [[0, 1]]}, features))
 
 
 def test_argillas_suggestions_are_read_only_when_asked_for(read):
@@ -100,6 +121,27 @@ def test_predictions_are_scored_and_never_the_labels_that_came_with_them(tmp_pat
 def test_a_column_named_as_predictions_is_the_predicted_side(tmp_path, f1):
     (table := tmp_path / "a.csv").write_text(f"text,labels,pred\n{TEXT},B-PER O B-LOC,B-PER O O\n")
     assert f1("score", table, table) == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("Ada B-PER O\nleft O O\nOslo B-LOC O\n", "--predicted_column"),
+        ("Ada B-PER PER\nleft O O\nOslo B-LOC ORG\n", "--predicted_column"),
+        (json.dumps({"text": TEXT, "label": RIGHT, "predictions": []}), 0),
+        (json.dumps({"text": TEXT, "entities": GUESS, "prediction": RIGHT}), "--predicted_column"),
+    ],
+)
+def test_the_gold_labels_never_pass_for_predictions(tmp_path, f1, content, expected):
+    (gold := tmp_path / "gold.jsonl").write_text(json.dumps({"text": TEXT, "label": RIGHT}))
+    (found := tmp_path / "found").write_text(content)
+    result = f1("score", gold, found)
+    assert expected in result if expected else result == 0
+
+
+def test_label_studio_has_no_column_of_a_mistyped_name(read):
+    with pytest.raises(InputError, match='no annotations under "lable"'):
+        read(json.dumps([{"text": TEXT, "annotation_id": 1, "label": LABEL_STUDIOS}]), label_column_name="lable")
 
 
 def test_predict_correct_and_train_is_smooth_and_evaluate_is_not_fooled(trained_model, tmp_path, capfd, f1, read):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -8,6 +9,7 @@ from ner_trainer import InputError, read_corpus, train
 from ner_trainer.data.corpus import content_hash
 from ner_trainer.errors import TrainingError
 from ner_trainer.provisional import parse_options
+from tests.support.faults import before_each_step
 from tests.support.ranks import train_on
 from tests.support.sample import SAMPLE
 from tests.support.weights import PLAIN_SGD, distance
@@ -105,12 +107,13 @@ def test_an_empty_record_vouches_for_no_scores(options, checkpoints):
     assert train_on(1, new_data | {"overwrite_output_dir": True}).metrics["train"]["steps"] == 10
 
 
+@pytest.mark.parametrize("left", [0, 100])
 @pytest.mark.parametrize("listed", [True, False], ids=["listed", "as the first release"])
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
-def test_a_finished_model_that_has_lost_a_file_is_made_again(options, name, listed):
+def test_a_finished_model_that_has_lost_a_file_is_made_again(options, name, listed, left):
     path = train_on(1, options).model_dir / name
     content = path.read_bytes()
-    path.unlink()
+    path.write_bytes(content[:left]) if left else path.unlink()
     if not listed:
         record = json.loads((options["output_dir"] / "run.json").read_text())
         del record["files"]
@@ -119,13 +122,37 @@ def test_a_finished_model_that_has_lost_a_file_is_made_again(options, name, list
     assert path.read_bytes() == content
 
 
-def test_a_finished_model_that_has_changed_gets_no_old_scores_but_its_card_may_be_edited(options):
-    first = train_on(1, options)
+@pytest.mark.parametrize("name", ["model/model.safetensors", "model/added_tokens.json", "metrics.json"])
+def test_what_somebody_has_changed_is_theirs_and_gets_no_old_scores(options, name):
+    first, out = train_on(1, options), options["output_dir"]
     plant(first.model_dir / "README.md")
     assert train_on(1, options) == first
-    shutil.copy(options["model_name_or_path"] + "/model.safetensors", first.model_dir)
-    with pytest.raises(InputError, match=r"model\.safetensors has changed"):
-        train_on(1, options)
+    shutil.copy(options["model_name_or_path"] + "/model.safetensors", out / name)
+    before = snapshot(out)
+    for overwrite in (False, True):
+        with pytest.raises(InputError, match="or have changed since") as refusal:
+            train_on(1, options | {"overwrite_output_dir": overwrite})
+        assert all(str(out / changed) in str(refusal.value) for changed in (name, "model/README.md"))
+    assert snapshot(out) == before
+    for changed in (name, "model/README.md"):
+        (out / changed).unlink()
+    assert distance(train_on(1, options).model_dir, options["model_name_or_path"]) > 0
+
+
+def swap_weights(base):
+    weights = {name: tensor + 1 for name, tensor in load_file(base / "model.safetensors").items()}
+
+    def swap(loop):
+        (base / "model.safetensors").unlink()
+        save_file(weights, base / "model.safetensors", {"format": "pt"})
+
+    before_each_step(swap)
+
+
+def test_adapters_are_never_merged_into_another_base(options, tmp_path):
+    base = shutil.copytree(options["model_name_or_path"], tmp_path / "base")
+    with pytest.raises(TrainingError, match="has changed during this run"):
+        train_on(1, options | {"model_name_or_path": base, "lora_rank": 4}, partial(swap_weights, base))
 
 
 def test_a_base_model_is_known_by_all_its_bytes(options, tiny_model, tmp_path):
@@ -159,6 +186,9 @@ def test_a_run_that_saved_nothing_does_not_block_its_folder(options):
 def test_a_folder_that_cannot_be_made_is_refused(options):
     with pytest.raises(InputError, match="another --output_dir"):
         train_on(1, options | {"output_dir": options["train_file"] / "out"})
+    options["output_dir"].symlink_to("purged")
+    with pytest.raises(InputError, match="another --output_dir"):
+        train_on(1, options)
 
 
 def test_the_saved_options_repeat_the_run_from_any_folder(options, tmp_path, monkeypatch):

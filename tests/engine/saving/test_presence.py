@@ -82,6 +82,7 @@ def test_a_run_on_another_machine_gives_way_to_its_restart_and_to_no_other(optio
 def test_a_run_goes_on_when_its_checkpoints_are_deleted_to_make_room(options):
     with paused(options | {"checkpointing_steps": 2}, step=3) as finish:
         shutil.rmtree(options["output_dir"] / "checkpoints")
+        (options["output_dir"] / "checkpoints").mkdir()
         assert finish().metrics["train"]["steps"] == 6
 
 

@@ -10,7 +10,6 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from ner_trainer.cli import main
-from ner_trainer.engine.saving.record import RunRecord
 from ner_trainer.storage import read_json
 from tests.support.commands import flags
 from tests.support.ranks import outcomes_on
@@ -59,12 +58,10 @@ def play(seed, folder, commands, seen):
         print(seed, action, flush=True)
         if action == "stranger":
             path = folder / chance.choice(STRANGERS)
-            listed = RunRecord(folder).files
-            # The name of a lost file is still the run's, and so are those inside its checkpoints.
-            taken = str(path.relative_to(folder)) in listed or any(path.parent.glob("weight-*"))
-            if not path.exists() and (path.name == "optimizer.pt" or not taken) and path not in lost:
+            # Inside one of our checkpoints, its own names are taken.
+            if path.name == "optimizer.pt" or not any(path.parent.glob("weight-*")):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(strangers.setdefault(path, chance.choice(CONTENTS)))
+                path.write_bytes(strangers.setdefault(path, chance.choice(CONTENTS)))  # perhaps over a file of ours
         elif action == "loss":
             if (path := folder / chance.choice(LOSSES)).exists() and path not in strangers:
                 path.write_bytes(b"") if chance.random() < 0.5 else path.unlink()
