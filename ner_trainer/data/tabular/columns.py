@@ -60,8 +60,12 @@ def evidence(column: list[Any]) -> float:
     """The share of a column that is evidently tags or spans."""
     if all(is_integer(tag) for cell in column for tag in sampled_tags(cell)) and not any(map(holds_spans, column)):
         return 0.0
-    outside = outside_tag([tag for cell in column if not holds_spans(cell) for tag in sampled_tags(cell)])
+    outside = _outside_in(column)
     return sum(_evidence_in(cell, outside) for cell in column) / len(column)
+
+
+def _outside_in(column: list[Any]) -> str | None:
+    return outside_tag([tag for cell in column if not holds_spans(cell) for tag in sampled_tags(cell)])
 
 
 def _evidence_in(cell: Any, outside: str | None) -> float:
@@ -78,6 +82,8 @@ def tag_columns(columns: Columns) -> list[int]:
         return _integer_column(columns)
     types = {number: types_in(columns[number]) for number in shares}
     not_chunks = [number for number in shares if not are_chunks(columns[number])] or [*shares]
+    # Universal NER has remarks beside its tags, with a dash for none.
+    not_chunks = [number for number in not_chunks if not _outside_in(columns[number])] or not_chunks
     best = max(shares[number] for number in not_chunks)
     likely = [number for number in not_chunks if shares[number] >= 0.8 * best]
     if len(likely) == len(columns):  # one of them has to be the words

@@ -48,6 +48,7 @@ SAME = {
     "words with their ids last": "word,tag,tweet\n" + word_rows("{word},{tag},t{s}"),
     "two columns that agree": "Satz,labels,tags\nAda Quill left Oslo,B-PER I-PER O B-LOC,B-PER I-PER O B-LOC\n"
     "NA grew,B-ORG O,B-ORG O",
+    "CoNLL with remarks": word_rows("{word}\t{tag}\t-", "\n").replace("grew\tO\t-", "grew\tO\tB-OTH"),
     "CoNLL with a header": "word tag\n" + WORDS,
     "CoNLL with a title": "Exported sentences of the year\n\nword\ttag\n" + WORDS.replace(" ", "\t"),
     "CoNLL with the tag first": word_rows("{tag}\t{word}", "\n"),

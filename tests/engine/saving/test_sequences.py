@@ -5,6 +5,7 @@ import os
 import random
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from transformers import AutoConfig, AutoTokenizer
@@ -38,7 +39,7 @@ def run(options, *, dies_at=None, can_rename=True):
             if event == "os.rename" and not can_rename:
                 raise OSError(errno.ENOTSUP, "not supported")
             if next(changes) == dies_at:
-                if writes:
+                if writes and not Path(arguments[0]).is_dir():
                     os.close(os.open(arguments[0], os.O_CREAT | os.O_TRUNC))
                 os._exit(KILLED)
 
