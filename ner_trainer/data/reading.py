@@ -11,14 +11,13 @@ from ner_trainer.data.formats.arrow import read_dataset
 from ner_trainer.data.formats.unread import ADVICE, shows_entities, unread_format
 from ner_trainer.data.kinds import KINDS
 from ner_trainer.data.labels.mapping import warn_of_unused
-from ner_trainer.data.records import ReadOptions, Record, Sentence
+from ner_trainer.data.records import ReadOptions, Record
 from ner_trainer.data.source import Source
+from ner_trainer.data.statistics import Ending
 from ner_trainer.errors import InputError
 
 if TYPE_CHECKING:
     from datasets import Dataset
-
-LEAST_UNLABELLED = 10  # records in a row
 
 
 def read_records(data: "list[Path] | Dataset", name: str, options: ReadOptions, findings: Findings) -> Iterator[Record]:
@@ -28,7 +27,7 @@ def read_records(data: "list[Path] | Dataset", name: str, options: ReadOptions, 
     dataset, paths = (None, list(map(str, data))) if isinstance(data, list) else (data, [name])
     for path in paths:
         source, sound, earlier_faults = Source(path, options, findings, document), 0, findings.count("fault")
-        refusal, tally, ending = "", findings.tally(), _Ending()
+        refusal, tally, ending = "", findings.tally(), Ending()
         try:
             for record in _read(source, dataset):
                 first = first or record
@@ -45,9 +44,7 @@ def read_records(data: "list[Path] | Dataset", name: str, options: ReadOptions, 
             if dataset is None and (unread := unread_format(source)):
                 findings.roll_back(tally)  # its rows are not at fault
                 refusal = f"{source.name} looks like {unread}, which ner_trainer does not read. {ADVICE}"
-            elif not shows_entities(source) and reads_as(
-                path, ReadOptions(task="pairs", format=options.format, encoding=options.encoding), dataset
-            ):
+            elif _looks_like_pairs(source, dataset):
                 refusal = f"{source.name} looks like pairs of texts, for which pass --task pairs. {refusal}".strip()
         if refusal:
             findings.add("fault", UNREADABLE, source.place(None), refusal)
@@ -74,6 +71,11 @@ def _refuse_mixture(first: Record, record: Record) -> None:
         )
 
 
+def _looks_like_pairs(source: Source, dataset: "Dataset | None") -> bool:
+    options = ReadOptions(task="pairs", format=source.options.format, encoding=source.options.encoding)
+    return not shows_entities(source) and reads_as(str(source.file.path), options, dataset)
+
+
 def reads_as(path: str, options: ReadOptions, dataset: "Dataset | None" = None) -> bool:
     """Whether its first records are nearly all sound and plausible, for a file that may be anything."""
     source = Source(path, options, Findings())
@@ -82,25 +84,3 @@ def reads_as(path: str, options: ReadOptions, dataset: "Dataset | None" = None) 
         plausible = sum(map(KINDS[options.noun].is_plausible, records))
         return plausible > len(records) / 2 and len(records) > 4 * source.findings.count("fault")
     return False
-
-
-class _Ending:
-    """Tools export what nobody has labelled yet as if it had no entities, and that is usually the end of a file."""
-
-    def __init__(self) -> None:
-        self.line = self.records = self.labelled = self.last_labelled = self.line_after = 0
-
-    def note(self, record: Record) -> None:
-        if record.line != self.line or record.line == 1:  # a document's sentences are one record
-            self.line, self.records = record.line, self.records + 1
-            if self.records == self.last_labelled + 1:
-                self.line_after = record.line
-        has_entities = isinstance(record, Sentence) and record.ner_tags.count("O") < len(record.ner_tags)
-        if has_entities and self.last_labelled < self.records:
-            self.labelled, self.last_labelled = self.labelled + 1, self.records
-
-    def warn_if_unlabelled(self, source: Source) -> None:
-        run, usual_share = self.records - self.last_labelled, self.labelled / (self.last_labelled + 1)
-        if run >= LEAST_UNLABELLED and (1 - usual_share) ** run < 1e-4 and source.options.role != "predicted":
-            detail = f"the last {run:,} records have no entities. If nobody has labelled them, remove them"
-            source.findings.add("warning", "files that end without labels", source.place(self.line_after), detail)

@@ -13,8 +13,10 @@ from typing_extensions import Self
 from ner_trainer.console import counted
 from ner_trainer.data.findings import Findings, Place, quoted
 from ner_trainer.data.labels.spans import SPLIT_WORDS
-from ner_trainer.data.records import Pair, Sentence
+from ner_trainer.data.records import Pair, Record, Sentence
+from ner_trainer.data.source import Source
 
+LEAST_UNLABELLED = 10  # records in a row
 RARE = 10  # entities of a type
 SUSPICIOUSLY_LONG = 2000  # words
 
@@ -116,3 +118,26 @@ class PairStatistics(Statistics):
     def describe(self) -> list[str]:
         scores = "scores from {:g} to {:g}".format(*self.scores) if self.scores else "no scores"
         return [counted(len(self.lengths), "pair"), scores]
+
+
+class Ending:
+    """Tools export what nobody has labelled yet as if it had no entities, and that is usually the end of a file."""
+
+    def __init__(self) -> None:
+        self.line = self.records = self.labelled = self.last_labelled = self.line_after = 0
+
+    def note(self, record: Record) -> None:
+        # A document's sentences share a line, and count as one record. A JSON array may have all its records on line 1.
+        if record.line != self.line or record.line == 1:
+            self.line, self.records = record.line, self.records + 1
+            if self.records == self.last_labelled + 1:
+                self.line_after = record.line
+        has_entities = isinstance(record, Sentence) and record.ner_tags.count("O") < len(record.ner_tags)
+        if has_entities and self.last_labelled < self.records:
+            self.labelled, self.last_labelled = self.labelled + 1, self.records
+
+    def warn_if_unlabelled(self, source: Source) -> None:
+        run, usual_share = self.records - self.last_labelled, self.labelled / (self.last_labelled + 1)
+        if run >= LEAST_UNLABELLED and (1 - usual_share) ** run < 1e-4 and source.options.role != "predicted":
+            detail = f"the last {run:,} records have no entities. If nobody has labelled them, remove them"
+            source.findings.add("warning", "files that end without labels", source.place(self.line_after), detail)

@@ -40,7 +40,7 @@ class RowReader:
     ) -> None:
         """`separator` is what stood between the cells, and may stand inside a word too. `label_names` are by rival."""
         self.layout, self.source, self.separator = layout, source, separator
-        line, head = layout.header_line + 1, list(zip(*layout.head, strict=True))
+        line = layout.header_line + 1
         self.scheme = Scheme(source, [] if layout.row_holds == "spans" else layout.sample, line)
         self.usual_tags = set(layout.sample)
         # Tags go with a list of words and spans with a text, and a row may have both.
@@ -48,22 +48,8 @@ class RowReader:
             layout.words if source.options.text_column_name else next(iter(named(layout.header, names)), layout.words)
             for names in (WORD_NAMES, TEXT_NAMES)
         )
-        self.rivals: dict[int, Rival] = {}
-        for at in layout.rivals:
-            samples, its_key = (
-                [self._sample(row, at) for row in head],
-                key(layout.header[at]) if layout.header else None,
-            )
-            self.rivals[at] = Rival(self._name(at), its_key, samples, source, label_names.get(at, []), line)
-        self.style = SpanStyle()
-        if layout.row_holds == "spans":
-            samples = [self._sample(row, layout.tags) for row in head]
-            self.style = learn_style(
-                (it._replace(spans=spans_in(it.spans)) for it in samples), source, source.place(line)
-            )
-            if source.options.role == "gold" and are_scored(layout.head[layout.tags]):
-                detail = f"every span in {self._name(layout.tags)} has a score, as a model's predictions do"
-                source.findings.add("warning", "gold labels that may be predictions", source.place(line), detail)
+        self.rivals = {at: self._rival(at, label_names.get(at, []), line) for at in layout.rivals}
+        self.style = self._learn_spans(line) if layout.row_holds == "spans" else SpanStyle()
         words = layout.head[layout.words]
         self.has_languages = len(words) > 2 and all(_LANGUAGE.match(text_of(word)) for word in words)
 
@@ -73,6 +59,20 @@ class RowReader:
         if self.layout.row_holds == "word":
             return self.source.each(self._blocks(rows), self._read_block)
         return self.source.each(rows, self._read_row)
+
+    def _rival(self, column: int, label_names: list[str], line: int) -> Rival:
+        its_key = key(self.layout.header[column]) if self.layout.header else None
+        return Rival(self._name(column), its_key, self._head(column), self.source, label_names, line)
+
+    def _learn_spans(self, line: int) -> SpanStyle:
+        column, place = self.layout.tags, self.source.place(line)
+        if self.source.options.role == "gold" and are_scored(self.layout.head[column]):
+            detail = f"every span in {self._name(column)} has a score, as a model's predictions do"
+            self.source.findings.add("warning", "gold labels that may be predictions", place, detail)
+        return learn_style((it._replace(spans=spans_in(it.spans)) for it in self._head(column)), self.source, place)
+
+    def _head(self, labels: int) -> list[Sample]:
+        return [self._sample(cells, labels) for cells in zip(*self.layout.head, strict=True)]
 
     def _read_row(self, cells: list[Any], line: int) -> list[Sentence]:
         if not cells:
