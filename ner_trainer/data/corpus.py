@@ -45,6 +45,8 @@ def read_corpus(
     Pairs have the columns `sentence1`, `sentence2`, `score` (as written; absent if there are none), `file` and `line`.
     The options are TrainConfig's. Faults raise one InputError that lists them, and repairs are logged.
     """
+    if isinstance(label_map, Mapping):
+        label_map = ",".join(map("=".join, label_map.items())) or None
     config = TrainConfig(
         task=task,
         format=format,
@@ -52,9 +54,7 @@ def read_corpus(
         text_column_name=text_column_name,
         label_column_name=label_column_name,
         label_names=label_names if isinstance(label_names, str | None) else ",".join(label_names),
-        label_map=label_map
-        if isinstance(label_map, str | None)
-        else ",".join(map("=".join, label_map.items())) or None,
+        label_map=label_map,
         on_bad_rows=on_bad_rows,
         on_overlap=on_overlap,
     )

@@ -26,21 +26,18 @@ def read(source: Source) -> Iterator[Sentence]:
     tabbed = [line.rstrip().split("\t") for line in islice(source.file.lines(), HEAD_ROWS) if "\t" in line.strip()]
     # Runs of tabs either align the columns, or enclose empty ones.
     aligned = len({sum(map(bool, cells)) for cells in tabbed}) < len(set(map(len, tabbed)))
-
-    def rows() -> Iterator[Row]:
-        found = dropwhile(lambda row: not row[1], _rows(source.file.lines(), aligned))
-        first = list(islice(found, HEAD_ROWS))
-        words = [cells for _, cells in first if len(cells) > 1 and DOCSTART not in cells and cells[0][:1] != "#"]
-        return (_without_ranges if tabbed else _with_spaced_types)(chain(first, found), words)
-
-    head = list(islice(rows(), HEAD_ROWS))
+    rows: Iterator[Row] = dropwhile(lambda row: not row[1], _rows(source.file.lines(), aligned))
+    first = list(islice(rows, HEAD_ROWS))
+    words = [cells for _, cells in first if len(cells) > 1 and DOCSTART not in cells and cells[0][:1] != "#"]
+    rows = (_without_ranges if tabbed else _with_spaced_types)(chain(first, rows), words)
+    head = list(islice(rows, HEAD_ROWS))
     layout = find_layout(head, source)
     if layout is None:
         raise no_layout(head, source)
     sample = [text_of(cells[layout.tags]) for _, cells in head if len(cells) == layout.width]
     if layout.row_holds != "word":
         layout = replace(layout, row_holds="word", sample=sample)
-    return RowReader(layout, source, "\t" if tabbed else " ").read(rows())
+    return RowReader(layout, source, "\t" if tabbed else " ").read(chain(head, rows))
 
 
 def _without_ranges(rows: Iterator[Row], head: list[list[str]]) -> Iterator[Row]:

@@ -42,12 +42,15 @@ def read(source: Source) -> Iterator[Sentence]:
     return source.each(only_objects(source.records(), source), read_task)
 
 
+def _done(task: dict[str, Any]) -> list[dict[str, Any]]:
+    return objects_in(task, "annotations") or objects_in(task, "completions")
+
+
 def _controls(task: dict[str, Any]) -> list[Any]:
     if not isinstance(task.get("data"), dict):
         return list(task)
     with suppress(BadRow):  # it is reported when the task is read
-        done = objects_in(task, "annotations") or objects_in(task, "completions")
-        return [result.get("from_name") for annotation in done for result in objects_in(annotation, "result")]
+        return [result.get("from_name") for annotation in _done(task) for result in objects_in(annotation, "result")]
     return []
 
 
@@ -61,8 +64,7 @@ def _text(data: dict[str, Any], asked: str | None) -> Any:
 
 
 def _annotations(task: dict[str, Any], control: str | None) -> list[list[Any]]:
-    done = objects_in(task, "annotations") or objects_in(task, "completions")
-    kept = [annotation for annotation in done if not annotation.get("was_cancelled")]
+    kept = [annotation for annotation in _done(task) if not annotation.get("was_cancelled")]
     return [
         [
             result.get("value")

@@ -3,6 +3,7 @@
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ner_trainer.data.findings import BadRow
@@ -34,14 +35,19 @@ def parts_of(span: Any) -> tuple[int | None, int | None, Any, Any, Any]:
         return _offset(span[0]), _offset(span[1]), span[2], None, None
     if not isinstance(span, dict):
         return None, None, None, None, None
-    # Of two spellings of one key the sorted first counts, so that their order does not.
-    keys = {str(key).lower().replace("_", ""): key for key in sorted(span, key=str) if span[key] is not None}
-    start, end, name, hint = (
-        next((span[keys[key]] for key in names if key in keys), None) for names in (_STARTS, _ENDS, _TYPES, _HINTS)
-    )
-    if end is None and isinstance(start, int) and isinstance(length := span.get(keys.get("length")), int):
+    filled = tuple(key for key, value in span.items() if value is not None)
+    start, end, name, hint, quote, length = map(span.get, _keys_of_parts(filled))
+    if end is None and isinstance(start, int) and isinstance(length, int):
         end = start + length
-    return _offset(start), _offset(end), name, span.get(keys.get("text")), hint
+    return _offset(start), _offset(end), name, quote, hint
+
+
+@lru_cache(maxsize=256)  # a file's spans nearly all have the same keys
+def _keys_of_parts(keys: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Of two spellings of one key the sorted last counts, so that their order does not."""
+    spelt = {str(key).lower().replace("_", ""): key for key in sorted(keys, key=str)}
+    parts = (_STARTS, _ENDS, _TYPES, _HINTS, ("text",), ("length",))
+    return tuple(next((spelt[name] for name in names if name in spelt), None) for names in parts)
 
 
 def as_mark(span: Any, source: Source) -> Mark:
@@ -63,7 +69,7 @@ def is_outside(mark: Mark) -> bool:
 
 def are_tags(marks: Iterable[Mark]) -> bool:
     """Whether the types are all tags such as B-PER. E-MAIL alone is not one, nor B-cell beside T-cell."""
-    types = {mark.type for mark in marks if not is_outside(mark)}
+    types = {mark.type for mark in marks}
     return all(map(_TAG.fullmatch, types)) and any(name[0] in "BI" for name in types)
 
 

@@ -122,7 +122,8 @@ def word_columns(columns: Columns, tags: int, among: list[int], *, by_place: boo
         return any(column), not is_index, *fits, any(text_of(cell) != text_of(cell).upper() for cell in column)
 
     merits = {number: merit(number) for number in among}
-    best = [number for number in among if merits[number] == max(merits.values())]
+    highest = max(merits.values(), default=())
+    best = [number for number in among if merits[number] == highest]
     return best[:1] if by_place else best
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 from ner_trainer.data.findings import BadRow, printable
@@ -14,7 +13,7 @@ from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.data.tabular import columns as cols
 from ner_trainer.data.tabular.cells import holds_spans, is_empty, spans_in, tags_in, text_of, words_in
-from ner_trainer.data.text.tags import to_spans
+from ner_trainer.data.text.tags import Span, spans_by_letter
 from ner_trainer.errors import InputError
 
 SUGGESTION = ".suggestion"  # Argilla's
@@ -60,6 +59,8 @@ def are_scored(column: list[Any]) -> bool:
 
 
 def holds_entities(cell: Any) -> bool:
+    if is_empty(cell):
+        return False
     if not holds_spans(cell):
         return cols.evidence([cell]) >= cols.LEAST_EVIDENT and bool(cols.types_in([cell]))
     start, end, name, *_ = parts_of(first := (spans_in(cell) or [None])[0])
@@ -153,8 +154,11 @@ class Rival:
         if self.scheme and self.scheme.numbered and "O" not in self.unheard.label_names:  # such as parts of speech
             self.scheme, self.is_readable = None, False
 
+    def has_a_say(self, cell: Any) -> bool:
+        return cell not in (None, "") and (not self.is_unused or holds_entities(cell))
+
     def check(self, cell: Sample, read: list[Sentence], read_from: str, line: int) -> None:
-        if cell.spans in (None, "") or not read or (self.is_unused and not holds_entities(cell.spans)):
+        if not read:
             return
         try:
             found = self._read(cell, line)
@@ -183,8 +187,6 @@ def _has_numbers(cell: Any) -> bool:
     return len(tags) > 1 and all(map(is_integer, tags))
 
 
-def _by_letter(sentences: Sequence[Sentence]) -> list[tuple[int, int, str]]:
-    """Tags and spans cut one text into different words."""
-    edges = [0, *accumulate(len("".join(word.split())) for sentence in sentences for word in sentence.tokens)]
-    spans = to_spans([tag for sentence in sentences for tag in sentence.ner_tags])
-    return [(edges[start], edges[end], name) for start, end, name in spans]
+def _by_letter(sentences: Sequence[Sentence]) -> list[Span]:
+    words = [word for sentence in sentences for word in sentence.tokens]
+    return spans_by_letter(words, [tag for sentence in sentences for tag in sentence.ner_tags])

@@ -94,7 +94,7 @@ class RowReader:
             tags = tags_in(labels)
             found = self.scheme.sentence(words_in(text, len(tags)), tags, line)
         for at, rival in self.rivals.items():
-            if cells[at] != labels:
+            if cells[at] != labels and rival.has_a_say(cells[at]):
                 rival.check(self._sample(cells, at), found, self._name(self.layout.tags), line)
         return found
 
@@ -166,7 +166,8 @@ class RowReader:
             theirs = [cells[at] for _, cells in block]
             if any(theirs):  # a column of corrections may be filled only where it differs
                 theirs = [its or tag for its, tag in zip(theirs, tags, strict=True)]
-                rival.check(Sample(None, theirs, words), found, self._name(tag_at), line)
+                if rival.has_a_say(theirs):
+                    rival.check(Sample(None, theirs, words), found, self._name(tag_at), line)
         return found
 
     def _refuse_swallowed_rows(self, block: list[Row]) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 UNTYPED = "ENTITY"  # the type in a corpus that is tagged with B, I and O alone
@@ -58,6 +59,12 @@ def to_spans(tags: Sequence[str]) -> list[Span]:
             spans.append(Span(position, position + 1, entity_type))
         open_type = entity_type if prefix in "BI" else None
     return spans
+
+
+def spans_by_letter(words: Sequence[str], tags: Sequence[str]) -> list[Span]:
+    """Counted in characters other than spaces, so that they do not depend on how a text was cut into words."""
+    edges = [0, *accumulate(len("".join(word.split())) for word in words)]
+    return [Span(edges[start], edges[end], name) for start, end, name in to_spans(tags)]
 
 
 def to_iob2(spans: Iterable[Span], length: int) -> list[str]:

@@ -109,8 +109,9 @@ class RunRecord:
             return name == RECORD and self.is_ours
         if not (self.folder / name).is_file():
             return False
-        is_edited_options = name == OPTIONS and self._shows_sign(name)  # as for --config
-        return self.files[name] in ("", _digest(self.folder / name)) or is_edited_options or self.is_lost(name)
+        if not self.files[name] or (name == OPTIONS and self._shows_sign(name)):  # that may be edited, for --config
+            return True
+        return self.files[name] == _digest(self.folder / name) or self.is_lost(name)
 
     def _note_if_written(self, name: str, digest: str) -> None:
         path, draft = self.folder / name, _start(self.folder / (name + PARTIAL))
