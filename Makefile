@@ -51,7 +51,7 @@ $(VENV)/installed-dev: $(VENV)/installed
 	touch $@
 
 $(VENV)/installed-all: $(VENV)/installed-dev
-	$(PIP) --editable ".[azure,deepspeed,mlflow,onnx]" ipykernel nbclient pyspark
+	$(PIP) --editable ".[azure,deepspeed,endpoint,mlflow,onnx,spacy]" ipykernel nbclient pyspark
 	touch $@
 
 $(FLOORS)/installed: setup.cfg constraints-floors.txt
