@@ -1,0 +1,53 @@
+"""The packages that ner_trainer declares, for an environment that is built on another machine."""
+
+import re
+import sys
+from collections.abc import Sequence
+from configparser import ConfigParser
+from importlib import metadata
+from pathlib import Path
+
+import yaml
+
+PACKAGE = Path(__file__).parents[1]
+PYTHON = "{}.{}".format(*sys.version_info)
+
+
+def declared_requirements() -> dict[str, list[str]]:
+    """By extra, with "" for those that are always needed.
+
+    In a checkout setup.cfg is read, since an editable install's metadata goes stale.
+    """
+    setup = ConfigParser(interpolation=None)
+    setup.read(PACKAGE.parent / "setup.cfg", encoding="utf-8")
+    if setup.get("metadata", "name", fallback="") == PACKAGE.name:
+        lists = {"": setup["options"]["install_requires"], **setup["options.extras_require"]}
+        return {extra: lines.strip().splitlines() for extra, lines in lists.items()}
+    declared: dict[str, list[str]] = {}
+    for line in metadata.requires(PACKAGE.name) or ():
+        requirement, _, extra = line.partition("; extra == ")
+        declared.setdefault(extra.strip("'\""), []).append(requirement)
+    return declared
+
+
+def name_of(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0]
+
+
+def as_installed(requirement: str) -> str:
+    """Pinned to the version that is here, if an index can have that one."""
+    try:
+        version = metadata.version(name_of(requirement))
+    except metadata.PackageNotFoundError:
+        return requirement
+    is_on_an_index = "+" not in version and "dev" not in version
+    return f"{name_of(requirement)}=={version}" if is_on_an_index else requirement
+
+
+def conda_yaml(pip: Sequence[str], python: str = PYTHON) -> str:
+    environment = {
+        "name": PACKAGE.name,
+        "channels": ["conda-forge"],
+        "dependencies": [f"python={python}", "pip", {"pip": list(pip)}],
+    }
+    return yaml.safe_dump(environment, sort_keys=False)
