@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from ner_trainer.data.corpus import read_corpus
     from ner_trainer.diagnosis import doctor
     from ner_trainer.errors import InputError, NerTrainerError
+    from ner_trainer.serving.exporting import export
     from ner_trainer.tasks.ner.tagger import Tagger
     from ner_trainer.tasks.pairs.embedder import Embedder
     from ner_trainer.training import TrainResult, train
@@ -21,6 +22,7 @@ __all__ = [
     "TrainConfig",
     "TrainResult",
     "doctor",
+    "export",
     "read_corpus",
     "train",
 ]
@@ -34,6 +36,7 @@ _HOMES = {
     "TrainConfig": "config",
     "TrainResult": "training",
     "doctor": "diagnosis",
+    "export": "serving.exporting",
     "read_corpus": "data.corpus",
     "train": "training",
 }

@@ -32,6 +32,7 @@ def test_the_public_names_exist_and_importing_loads_no_torch():
         "TrainConfig",
         "TrainResult",
         "doctor",
+        "export",
         "read_corpus",
         "train",
     ]

@@ -20,8 +20,8 @@ COMMANDS = {
     "convert": "Rewrite a labelled file as JSON Lines or CoNLL.",
     "plan": "Forecast the memory that a run needs on a GPU or an Azure VM size.",
     "doctor": "Check that training works on this machine or cluster, under any launcher.",
-    "export": "Write a model as ONNX, to run on onnxruntime.",
-    "azure": "Write, rehearse and submit Azure ML jobs.",
+    "export": "Write a model as ONNX, or as an MLflow model.",
+    "azure": "Write, rehearse and submit Azure ML jobs and endpoints.",
 }
 RUN_A_MODEL = ("train", "evaluate", "predict")
 

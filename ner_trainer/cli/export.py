@@ -1,18 +1,21 @@
 from argparse import Namespace
-from pathlib import Path
+from typing import get_args
 
 from ner_trainer.cli.parsing import Parser
-from ner_trainer.console import log
+from ner_trainer.serving.exporting import Format, export
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("model", help="A trained model's folder, or its name on the hub.")
     parser.add_argument("out", help="The folder to write. It must be new or empty.")
-    parser.add_flag("int8", "Quantize the weights: a quarter of the size, faster on a CPU, and a little less exact.")
+    parser.add_argument(
+        "--format",
+        choices=get_args(Format),
+        default="onnx",
+        help="onnx (the default): a tagger for onnxruntime. mlflow: any model, for MLflow, Spark and Azure.",
+    )
+    parser.add_flag("int8", "Quantize ONNX's weights: a quarter of the size, faster on a CPU, and a little less exact.")
 
 
 def run(arguments: Namespace) -> None:
-    from ner_trainer.tasks.ner.export import export
-
-    error = export(arguments.model, Path(arguments.out), int8=arguments.int8)
-    log.info(f"Wrote {arguments.out}. At several shapes, its scores are within {error:.1e} of PyTorch's (relative).")
+    export(arguments.model, arguments.out, format=arguments.format, int8=arguments.int8)

@@ -11,6 +11,14 @@ import yaml
 
 PACKAGE = Path(__file__).parents[1]
 PYTHON = "{}.{}".format(*sys.version_info)
+# install_requires again, by name: a job exports from a bare copy of the package, with no setup.cfg and no metadata.
+ALWAYS_NEEDED = (
+    *("accelerate", "chardet", "datasets", "evaluate", "huggingface_hub", "jinja2", "numpy", "openpyxl", "pandas"),
+    *("protobuf", "psutil", "pyarrow", "pyyaml", "regex", "rich", "rouge-score", "sacrebleu", "safetensors", "scipy"),
+    *("sentencepiece", "seqeval", "tokenizers", "torch", "transformers", "typing_extensions"),
+)
+INFERENCE_SERVER = "azureml-inference-server-http>=1.5.1"
+ONNX_RUNTIME = "onnxruntime>=1.23"
 
 
 def declared_requirements() -> dict[str, list[str]]:
@@ -42,6 +50,14 @@ def as_installed(requirement: str) -> str:
         return requirement
     is_on_an_index = "+" not in version and "dev" not in version
     return f"{name_of(requirement)}=={version}" if is_on_an_index else requirement
+
+
+def serving_requirements(*, onnx: bool) -> list[str]:
+    """Pinned as installed. torch loses the label of its build, such as +cpu, which PyPI's releases lack."""
+    release = re.fullmatch(r"([\d.]+)(\+.*)?", metadata.version("torch"))
+    torch = f"torch=={release[1]}" if release else "torch"
+    names = [*ALWAYS_NEEDED, *[ONNX_RUNTIME] * onnx]
+    return [torch if name == "torch" else as_installed(name) for name in names]
 
 
 def conda_yaml(pip: Sequence[str], python: str = PYTHON) -> str:

@@ -1,0 +1,77 @@
+"""Texts in, and for each the object that `predict` prints. Every way of serving a model answers through this."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ner_trainer.config import TrainConfig, inference_options
+from ner_trainer.errors import InputError
+from ner_trainer.tasks import task_of
+
+TEXT, TEXT_PAIR = "text", "text_pair"  # as transformers names them
+
+Answers = list[dict[str, Any]]
+Partners = Sequence[str | None]
+Answer = Callable[[Sequence[str], Partners], Answers]
+
+
+class Answerer:
+    def __init__(self, model: str, *, use_cpu: bool = False) -> None:
+        self.task = task_of(model)
+        self.columns = [TEXT, TEXT_PAIR] if self.task == "pairs" else [TEXT]
+        self._answer = LOADERS[self.task](model, TrainConfig(task=self.task, use_cpu=use_cpu))
+        self._lock = threading.Lock()  # MLflow's server calls from several threads, which a tokenizer does not bear
+
+    def __call__(self, texts: Sequence[str], partners: Partners | None = None) -> Answers:
+        """A model of pairs scores each text that has a partner, and embeds the others."""
+        if partners is not None and TEXT_PAIR not in self.columns:
+            raise InputError(f'This model takes single texts. Leave out "{TEXT_PAIR}".')
+        with self._lock:
+            return self._answer(texts, partners or [None] * len(texts))
+
+
+# Each imports its own task, so that an exported tagger loads no torch.
+def _tagging(model: str, config: TrainConfig) -> Answer:
+    from ner_trainer.tasks.ner.tagger import Tagger
+
+    tagger = Tagger.from_pretrained(model, **inference_options(config))
+    return lambda texts, _: [
+        {"text": text, "entities": entities} for text, entities in zip(texts, tagger(texts), strict=True)
+    ]
+
+
+def _embedding(model: str, config: TrainConfig) -> Answer:
+    from ner_trainer.tasks.pairs.embedder import Embedder
+
+    embedder = Embedder.from_pretrained(model, **inference_options(config))
+
+    def answer(texts: Sequence[str], partners: Partners) -> Answers:
+        rows = list(zip(texts, partners, strict=True))
+        pairs = [(text, partner) for text, partner in rows if partner is not None]
+        cosines = iter(embedder.cosines(*zip(*pairs, strict=True)) if pairs else ())
+        embeddings = iter(embedder([text for text, partner in rows if partner is None]))
+        return [
+            {"text": text, "embedding": next(embeddings).tolist()}
+            if partner is None
+            else {"sentence1": text, "sentence2": partner, "score": round(next(cosines), 4)}
+            for text, partner in rows
+        ]
+
+    return answer
+
+
+def _writing(model: str, config: TrainConfig) -> Answer:
+    from ner_trainer.tasks.text2text.predictor import TextPredictor
+
+    predictor = TextPredictor(model, config)
+
+    def answer(texts: Sequence[str], _: Partners) -> Answers:
+        predictor.sources_cut = predictor.outputs_cut = 0
+        written = predictor.generate(texts)
+        predictor.warn_of_cuts()
+        return [{"source": text, "prediction": output} for text, output in zip(texts, written, strict=True)]
+
+    return answer
+
+
+LOADERS = {"ner": _tagging, "pairs": _embedding, "text2text": _writing}

@@ -1,0 +1,30 @@
+"""`export`: a model in a form that other programs load."""
+
+import os
+from pathlib import Path
+from typing import Literal, get_args
+
+from ner_trainer.config import PathLike
+from ner_trainer.console import log, showing_messages
+from ner_trainer.errors import InputError
+
+Format = Literal["onnx", "mlflow"]
+
+
+def export(model: PathLike, out: PathLike, *, format: Format = "onnx", int8: bool = False) -> None:
+    """Write a model's folder, or a model on the hub, to `out`, which must be new or empty."""
+    if format not in get_args(Format):
+        raise InputError(f"--format cannot be {format!r}. It takes {' or '.join(get_args(Format))}.")
+    if int8 and format != "onnx":
+        raise InputError("--int8 is for ONNX. Export with it first, then export that folder with --format mlflow.")
+    with showing_messages():
+        if format == "onnx":
+            from ner_trainer.tasks.ner.export import export as write_onnx
+
+            error = write_onnx(os.fspath(model), Path(out), int8=int8)
+            log.info(f"Wrote {out}. At several shapes, its scores are within {error:.1e} of PyTorch's (relative).")
+        else:
+            from ner_trainer.serving.mlflow_model import write_mlflow_model
+
+            write_mlflow_model(model, out)
+            log.info(f"Wrote {out}, an MLflow model that maps the column text to JSON.")

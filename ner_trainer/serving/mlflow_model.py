@@ -1,0 +1,73 @@
+"""A model in MLflow's format, with this package's code and no pickle. Writing it needs no mlflow."""
+
+import json
+import platform
+from pathlib import Path
+
+import yaml
+from huggingface_hub import hf_hub_download
+
+from ner_trainer import __version__
+from ner_trainer.config import PathLike
+from ner_trainer.errors import InputError
+from ner_trainer.serving import pyfunc
+from ner_trainer.serving.answering import TEXT, Answerer
+from ner_trainer.serving.bundle import package_files, under, write_bundle
+from ner_trainer.serving.model_files import GRAPH, find_model, model_files
+from ner_trainer.serving.requirements import INFERENCE_SERVER, as_installed, conda_yaml, serving_requirements
+from ner_trainer.storage import refusing_unwritable
+
+MLMODEL, RECORD = "MLmodel", "ner_trainer_mlflow.json"
+MLFLOW = "mlflow-skinny>=3"
+# What Azure's no-code deployment imports. It builds from conda.yaml; MLflow would warn of them in requirements.txt.
+NO_CODE_PACKAGES = (INFERENCE_SERVER, "azureml-ai-monitoring")
+
+
+def write_mlflow_model(model: PathLike, out: PathLike, *, overwrite: bool = False) -> None:
+    """MLmodel comes last, so `out` is a model only when it is whole. One that was cut short is always replaced."""
+    out = Path(out)
+    _check_is_free(out, overwrite)
+    name = str(find_model(Path(model)) if Path(model).is_dir() else model)
+    answerer = Answerer(name, use_cpu=True)  # which refuses what could not be served, and fetches a model on the hub
+    weights = model_files(Path(name) if Path(name).is_dir() else Path(hf_hub_download(name, "config.json")).parent)
+    pip = [as_installed(MLFLOW), *serving_requirements(onnx=GRAPH in weights)]
+    python_env = {
+        "python": platform.python_version(),
+        "build_dependencies": ["pip"],
+        "dependencies": ["-r requirements.txt"],
+    }
+    texts = {
+        "requirements.txt": "".join(f"{line}\n" for line in pip),
+        "python_env.yaml": yaml.safe_dump(python_env, sort_keys=False),
+        "conda.yaml": conda_yaml([*pip, *map(as_installed, NO_CODE_PACKAGES)]),
+        MLMODEL: _mlmodel(answerer),
+    }
+    copies = under("model", weights) | under("code", package_files())
+    write_bundle(out, {**copies, **{name: text.encode() for name, text in texts.items()}}, RECORD)
+
+
+def _check_is_free(out: Path, overwrite: bool) -> None:
+    with refusing_unwritable(out):
+        names = [path.name for path in out.iterdir()] if out.is_dir() else []
+        is_ours = any(name.startswith(RECORD) for name in names)  # or its draft
+        if out.is_file() or (names and not (is_ours and (overwrite or MLMODEL not in names))):
+            raise InputError(f"{out} exists, and is not an empty folder. Delete it, or name another.")
+
+
+def _mlmodel(answerer: Answerer) -> str:
+    flavor = {
+        "loader_module": pyfunc.__name__,
+        "data": "model",
+        "code": "code",
+        "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
+        "python_version": platform.python_version(),
+    }
+    # Strings alone: a nested type stops Azure's no-code deployment as it starts.
+    inputs = [{"type": "string", "name": name, "required": name == TEXT} for name in answerer.columns]
+    outputs = [{"type": "string", "name": pyfunc.ANSWER, "required": True}]
+    content = {
+        "flavors": {"python_function": flavor},
+        "signature": {"inputs": json.dumps(inputs), "outputs": json.dumps(outputs)},
+        "metadata": {"ner_trainer_version": __version__, "ner_trainer_task": answerer.task},
+    }
+    return yaml.safe_dump(content, sort_keys=False)

@@ -1,0 +1,40 @@
+"""Which folder holds a model, and which of its files are needed to run it."""
+
+import re
+from pathlib import Path
+
+from ner_trainer.errors import InputError
+from ner_trainer.storage import MODEL_FILE, read_json
+
+DEEPEST = 4  # Azure nests a job's output in a folder or two of its own
+GRAPH = "model.onnx"
+OTHER_FILE = re.compile(r"model\.onnx(\.data)?|README\.md|SOURCE\.md|LICEN[CS]E(\.\w+)?|NOTICE")
+PICKLED = re.compile(r".*\.bin(\.index\.json)?")
+
+
+def find_model(root: Path) -> Path:
+    """The model nearest the top: the folder itself, or the one in a run's output or in an MLflow model."""
+    for depth in range(DEEPEST + 1):
+        configs = sorted(root.glob("*/" * depth + "config.json"))
+        found = [path.parent for path in configs if "model_type" in (read_json(path) or {})]
+        if len(found) > 1:
+            raise InputError(f"{root} holds several models, such as {found[0]} and {found[1]}. Name one of them.")
+        if found:
+            return found[0]
+    raise InputError(f"{root} holds no model. Name a folder that `train` or `export` wrote, or a job's output.")
+
+
+def model_files(folder: Path) -> dict[str, Path]:
+    """By their paths in the folder. Pickles stay behind, and so does what only lies beside the model."""
+    paths = {path.relative_to(folder).as_posix(): path for path in sorted([*folder.glob("*"), *folder.glob("*/*")])}
+    files = {
+        name: path
+        for name, path in paths.items()
+        if (MODEL_FILE.fullmatch(name) or OTHER_FILE.fullmatch(name)) and not PICKLED.fullmatch(name)
+    }
+    if not any(name.endswith((".safetensors", GRAPH)) for name in files):
+        raise InputError(
+            f"{folder} has no model.safetensors, and pickled weights are not shipped. Load the model in transformers, "
+            "call save_pretrained on it and on its tokenizer, and name that folder."
+        )
+    return files
