@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ner_trainer.config import TrainConfig, inference_options
-from ner_trainer.errors import InputError
+from ner_trainer.serving.request import TEXT, TEXT_PAIR
 from ner_trainer.tasks import task_of
-
-TEXT, TEXT_PAIR = "text", "text_pair"  # as transformers names them
 
 Answers = list[dict[str, Any]]
 Partners = Sequence[str | None]
@@ -24,8 +22,6 @@ class Answerer:
 
     def __call__(self, texts: Sequence[str], partners: Partners | None = None) -> Answers:
         """A model of pairs scores each text that has a partner, and embeds the others."""
-        if partners is not None and TEXT_PAIR not in self.columns:
-            raise InputError(f'This model takes single texts. Leave out "{TEXT_PAIR}".')
         with self._lock:
             return self._answer(texts, partners or [None] * len(texts))
 

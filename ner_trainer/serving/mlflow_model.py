@@ -11,9 +11,10 @@ from ner_trainer import __version__
 from ner_trainer.config import PathLike
 from ner_trainer.errors import InputError
 from ner_trainer.serving import pyfunc
-from ner_trainer.serving.answering import TEXT, Answerer
+from ner_trainer.serving.answering import Answerer
 from ner_trainer.serving.bundle import package_files, under, write_bundle
 from ner_trainer.serving.model_files import GRAPH, find_model, model_files
+from ner_trainer.serving.request import TEXT
 from ner_trainer.serving.requirements import INFERENCE_SERVER, as_installed, conda_yaml, serving_requirements
 from ner_trainer.storage import refusing_unwritable
 

@@ -6,7 +6,8 @@ from typing import Any
 from pandas import DataFrame
 
 from ner_trainer.errors import InputError
-from ner_trainer.serving.answering import TEXT, TEXT_PAIR, Answerer
+from ner_trainer.serving.answering import Answerer
+from ner_trainer.serving.request import TEXT, TEXT_PAIR
 
 ANSWER = "answer"
 

@@ -1,12 +1,13 @@
 from argparse import Namespace
 
-from ner_trainer.cli.azure import job, rehearse, submit
+from ner_trainer.cli.azure import endpoint, job, rehearse, submit
 from ner_trainer.cli.parsing import Parser
 
 COMMANDS = {
     "job": (job, "Write a folder with an Azure ML job and all that it refers to."),
-    "rehearse": (rehearse, "Run a job on this machine, as Azure would."),
-    "submit": (submit, "Submit a job, and stream its log."),
+    "endpoint": (endpoint, "Write a folder with a managed online endpoint that serves a model."),
+    "rehearse": (rehearse, "Run a job or an endpoint's deployment on this machine, as Azure would."),
+    "submit": (submit, "Submit a job and stream its log, or create an endpoint."),
 }
 
 
