@@ -1,19 +1,24 @@
 """What a task gives the engine."""
 
+from __future__ import annotations
+
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
-from transformers import PreTrainedModel
 
 from ner_trainer.config import TASKS, TrainConfig, foreign_options
 from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.packing import Inputs
+
+if TYPE_CHECKING:  # `tasks` imports this module to run an exported model too
+    from torch import Tensor
+    from transformers import PreTrainedModel
+
+    from ner_trainer.runtime.packing import Inputs
 
 Scores = dict[str, Any]
 

@@ -17,8 +17,7 @@ from ner_trainer.data.text.tags import to_spans
 from ner_trainer.report.excerpts import Excerpt, excerpt
 from ner_trainer.report.intervals import Bootstrap, Intervals
 from ner_trainer.report.mistakes import KINDS, WRONG_TYPE, Mistake, find_mistakes
-from ner_trainer.tasks.ner.tagging.head import WordScores
-from ner_trainer.tasks.ner.tagging.viterbi import Decoder
+from ner_trainer.tasks.ner.tagging.viterbi import Decoder, WordScores
 
 MOST_EXAMPLES = 1000
 DISPUTES_OF_A_KIND = 10

@@ -12,7 +12,7 @@ from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.saving.record import OPTIONS, RECORD
 from ner_trainer.errors import InputError
 from ner_trainer.storage import read_json
-from ner_trainer.tasks.ner.context import hash_in_context
+from ner_trainer.tasks.ner.neighbours import hash_in_context
 
 
 def training_data(model: str) -> Dataset | None:

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 # More tokens at once than these buy no speed.
 MOST_TOKENS = {"cpu": 4096, "cuda": 32768}
+# To predict on a CPU, activations should stay in the cache; and a smaller batch of sorted rows has less padding.
+CPU_TOKENS = 1024
 
 Sizes = NDArray[np.int64]
 Footprint = tuple[tuple[int, int], ...]  # the slots and the row length of each stack's input, as a task laid it out
@@ -117,6 +119,9 @@ class RowShape:
             MicroBatch(part + [[] for _ in range(_round_count(len(part), math.ceil) - len(part))], length, self)
             for part in parts
         ]
+
+
+GROUPED_BY_LENGTH = RowShape(most_padding=32)  # for prediction
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from ner_trainer.errors import first_line
 from ner_trainer.runtime.kernels.bert import READ_SLOTS
+from ner_trainer.runtime.rows import Arrays, fill_rows
 
 Inputs = dict[str, Tensor]
 
@@ -22,17 +23,11 @@ TOLERANCE = 1e-4
 
 def lay_out(rows: Sequence[Sequence[ArrayLike]], length: int, pad_id: int) -> dict[str, Tensor]:
     """Tensors for `run_model`, from each row's sequences of subword ids."""
-    input_ids = np.full((len(rows), length), pad_id, dtype=np.int64)
-    segments, positions = np.zeros_like(input_ids), np.zeros_like(input_ids)
-    for row, sequences in enumerate(rows):
-        start = 0
-        for segment, ids in enumerate(map(np.asarray, sequences), start=1):
-            span = row, slice(start, start + len(ids))
-            input_ids[span], segments[span], positions[span] = ids, segment, np.arange(len(ids))
-            start += len(ids)
-    packed = any(len(sequences) != 1 for sequences in rows)
-    arrays = {"segments": segments, "positions": positions} if packed else {"attention_mask": segments}
-    return {name: torch.from_numpy(array) for name, array in {"input_ids": input_ids, **arrays}.items()}
+    return as_tensors(fill_rows(rows, length, pad_id))
+
+
+def as_tensors(arrays: Arrays) -> Inputs:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 class _Interface(NamedTuple):

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ner_trainer.console import EVERY_RANK, log
 from ner_trainer.errors import InputError, TrainingError
-from ner_trainer.runtime.batching import MOST_TOKENS, MicroBatch, RowShape, Sizes, TokenBudget
+from ner_trainer.runtime.batching import CPU_TOKENS, GROUPED_BY_LENGTH, MOST_TOKENS, MicroBatch, Sizes, TokenBudget
 from ner_trainer.runtime.devices import choose_device
 from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
 from ner_trainer.runtime.memory import is_out_of_memory, release_memory
@@ -23,10 +23,6 @@ from ner_trainer.runtime.precision import (
     native_precision,
     precision_for_model,
 )
-
-# On a CPU, activations should stay in the cache; and the smaller a batch of sorted rows, the less of it is padding.
-CPU_TOKENS = 1024
-GROUPED_BY_LENGTH = RowShape(most_padding=32)
 
 Work = Callable[[PreTrainedModel, Inputs], list[Any]]  # an array for each example, or a tuple that starts with a number
 

@@ -18,8 +18,6 @@ from ner_trainer.errors import InputError, first_line
 # How `accelerate launch` hands its config to the processes.
 LAUNCH_CONFIG_PREFIXES = ("ACCELERATE_", "FSDP_", "MEGATRON_LM_", "PARALLELISM_CONFIG_")
 
-LONGEST_DEFAULT = 512
-
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
@@ -97,21 +95,6 @@ def _dropout_rates(config: PreTrainedConfig) -> dict[str, float | None]:
     """Each family names them differently."""
     named = {name: value for name, value in config.to_dict().items() if "dropout" in name or name.endswith("pdrop")}
     return {name: value for name, value in named.items() if value is None or type(value) in (int, float)}
-
-
-def choose_max_length(
-    asked: int | None, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None, option: str = "max_length"
-) -> int:
-    limit: int | None = getattr(config, "max_position_embeddings", None)
-    if limit is not None and limit < 1:  # XLNet's way to say that there is none
-        limit = None
-    if limit and any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
-        limit -= 2  # their positions start at 2
-    if asked and limit and asked > limit:
-        comfort = " For NER nothing is lost, since longer inputs are split into windows." * (option == "max_length")
-        raise InputError(f"--{option} is {asked}, but this model takes at most {limit} subwords. Lower it.{comfort}")
-    stated = tokenizer.model_max_length if tokenizer is not None else LONGEST_DEFAULT
-    return asked or int(min(limit or LONGEST_DEFAULT, stated, LONGEST_DEFAULT))
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:

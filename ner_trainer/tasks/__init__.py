@@ -1,20 +1,22 @@
 """What a model learns. Each task in `config.TASKS` is a folder here, whose `__init__` is a `TaskPackage`."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from importlib import import_module
-from typing import Any, Protocol, cast
-
-from datasets import Dataset
-from transformers import PreTrainedConfig
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from ner_trainer.config import DEFAULT_TASK, TASKS, TrainConfig
 from ner_trainer.data.records import Record
 from ner_trainer.engine.task import Examples, Scores, Task
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.pretrained import load_config
-from ner_trainer.tasks.settings import saved_settings
+from ner_trainer.runtime.protocols import ModelConfig
+from ner_trainer.tasks.settings import read_config, saved_settings
 from ner_trainer.tasks.streams import Output, Request
+
+if TYPE_CHECKING:  # an exported model runs without it
+    from datasets import Dataset
 
 
 class SavedModel(Protocol):
@@ -34,7 +36,7 @@ class TaskPackage(Protocol):
     def made_up(self, config: TrainConfig, words: list[str]) -> list[Record]:
         """For `plan` without data: a few records that the task would train on, whose texts are these words."""
 
-    def recognises(self, model: str, config: PreTrainedConfig) -> bool:
+    def recognises(self, model: str, config: ModelConfig) -> bool:
         """Whether a model that does not name its task does this one."""
 
     def load(self, model: str, config: TrainConfig) -> SavedModel:
@@ -52,7 +54,7 @@ def task_of(model: str, config: TrainConfig | None = None) -> str:
     """The one that the options ask for, else the model's own."""
     if config and config.task != DEFAULT_TASK:
         return config.task
-    model_config = load_config(model)
+    model_config = read_config(model)
     if (saved := saved_settings(model_config).get("task")) is None:
         return next((task for task in TASKS if package_of(task).recognises(model, model_config)), DEFAULT_TASK)
     if saved not in TASKS:

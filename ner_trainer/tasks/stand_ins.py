@@ -14,7 +14,8 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.data.corpus import store
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.pretrained import LONGEST_DEFAULT, load_config, load_tokenizer
+from ner_trainer.runtime.lengths import LONGEST_DEFAULT
+from ner_trainer.runtime.pretrained import load_config, load_tokenizer
 from ner_trainer.tasks import package_of
 
 SUBWORDS_PER_WORD = 2  # on the safe side: English news has about 1.3, and tweets 1.8

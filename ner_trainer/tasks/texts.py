@@ -1,11 +1,10 @@
 """Texts as a caller hands them to a trained model."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
-
-from pandas import DataFrame
 
 from ner_trainer.data.tabular.columns import TEXT_NAMES, named
 from ner_trainer.errors import InputError
@@ -15,7 +14,8 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 def strings_in(given: Any, taker: str) -> list[str]:
     """The items of any iterable, or a DataFrame's one column of texts."""
-    if isinstance(given, DataFrame):
+    pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
+    if pandas and isinstance(given, pandas.DataFrame):
         names = list(given.columns)
         if len(columns := [0] if len(names) == 1 else named(names, TEXT_NAMES)) == 1:
             given = given.iloc[:, columns[0]]

@@ -3,8 +3,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ner_trainer.runtime.batching import GlobalBatches, MicroBatch, RowShape, TokenBudget, split_into_shares
-from ner_trainer.runtime.predicting import GROUPED_BY_LENGTH
+from ner_trainer.runtime.batching import (
+    GROUPED_BY_LENGTH,
+    GlobalBatches,
+    MicroBatch,
+    RowShape,
+    TokenBudget,
+    split_into_shares,
+)
 
 SENTENCES = np.random.RandomState(0).gamma(3, 9, 3200).astype(np.int64) + 3
 seeded = settings(derandomize=True, deadline=None, database=None)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ner_trainer.engine.step.worker import Turn, Worker
 from ner_trainer.engine.task import Examples
-from ner_trainer.runtime.batching import RowShape, Sizes, split_into_shares
-from ner_trainer.runtime.predicting import GROUPED_BY_LENGTH
+from ner_trainer.runtime.batching import GROUPED_BY_LENGTH, RowShape, Sizes, split_into_shares
 
 
 class LockstepWorker(Worker):

@@ -1,18 +1,27 @@
 """Named-entity recognition: words to windows of subwords, and logits back to entities."""
 
-from collections.abc import Iterator
+from __future__ import annotations
 
-from transformers import PreTrainedConfig
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from ner_trainer.config import TrainConfig, inference_options
 from ner_trainer.data.records import Sentence
+from ner_trainer.engine.task import Task
+from ner_trainer.runtime.protocols import ModelConfig
 from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.tagger import Tagger
 from ner_trainer.tasks.ner.tagging.labels import labels_of
-from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.streams import Output, Request, answer_texts
 
-build = NerTask
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def build(config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
+    from ner_trainer.tasks.ner.task import NerTask  # loads torch, which an exported model runs without
+
+    return NerTask(config, corpora)
 
 
 def load(model: str, config: TrainConfig) -> Predictor:
@@ -23,7 +32,7 @@ def made_up(config: TrainConfig, words: list[str]) -> list[Sentence]:
     return [Sentence(words, [f"B-{name}"] * len(words), 0, "", 0) for name in ("PER", "ORG", "LOC", "MISC")]
 
 
-def recognises(model: str, config: PreTrainedConfig) -> bool:
+def recognises(model: str, config: ModelConfig) -> bool:
     return bool(labels_of(config))
 
 

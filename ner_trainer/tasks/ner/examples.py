@@ -6,7 +6,6 @@ from typing import Any
 
 import datasets
 import numpy as np
-import torch
 from datasets import Dataset
 from numpy.typing import NDArray
 
@@ -15,12 +14,12 @@ from ner_trainer.data.corpus import column, count_entities
 from ner_trainer.data.labels.mapping import suggest_label_map
 from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.packing import Inputs
+from ner_trainer.runtime.packing import Inputs, as_tensors
+from ner_trainer.runtime.rows import Arrays
 from ner_trainer.tasks.cache import NUMBERS, encode_cached, lengths_of
-from ner_trainer.tasks.ner.context import find_neighbours, hash_in_context
 from ner_trainer.tasks.ner.metric import score_tags
-from ner_trainer.tasks.ner.tagging.head import WordScores
-from ner_trainer.tasks.ner.tagging.viterbi import Decoder
+from ner_trainer.tasks.ner.neighbours import find_neighbours, hash_in_context
+from ner_trainer.tasks.ner.tagging.viterbi import Decoder, WordScores
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
 
 ENCODING_VERSION = 1  # part of the cache key: raise it when the same inputs would give other windows
@@ -40,8 +39,11 @@ class NerExamples:
         self.word_counts = lengths_of(self.windows, "word_starts")
 
     def collate(self, micro_batch: MicroBatch) -> Inputs:
+        return as_tensors(self.arrays(micro_batch))
+
+    def arrays(self, micro_batch: MicroBatch) -> Arrays:
         windows = self.windows[micro_batch.examples].to_pydict()
-        labels = torch.tensor([label for window in windows["labels"] for label in window])
+        labels = np.array([label for window in windows["labels"] for label in window], dtype=np.int64)
         return {
             **collate_windows(windows["input_ids"], windows["word_starts"], micro_batch, self.pad_id),
             "labels": labels,

@@ -1,28 +1,29 @@
 """`export`: a model as an ONNX folder, checked against PyTorch, and written whole or not at all."""
 
-import copy
 import logging
 import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ner_trainer.errors import InputError, NerTrainerError, first_line, require_extra
 from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.packing import Inputs, run_model
+from ner_trainer.runtime.packing import as_tensors, run_model
 from ner_trainer.runtime.predicting import TorchRuntime
+from ner_trainer.runtime.rows import Arrays
 from ner_trainer.storage import whole_or_absent
-from ner_trainer.tasks.ner.onnx_runtime import EXPORTED_AS, GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
+from ner_trainer.tasks.ner.onnx_runtime import GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
 from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.tagging.scheme import TAG_SCHEME
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
-from ner_trainer.tasks.settings import FORMAT_VERSION, SETTINGS_KEY
+from ner_trainer.tasks.settings import EXPORTED_AS, record_settings
 
 # The error that is allowed in the labels' scores, as a share of their spread (both are root mean squares).
 TOLERANCE = {"fp32": 1e-3, "int8": 0.25}
@@ -56,20 +57,20 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
             _write_graph(name, source.runtime.model, probes[0], draft / GRAPH_FILE)
             if int8:
                 _quantize(draft / GRAPH_FILE)
-        config = copy.deepcopy(source.config)
+        config = cast(PreTrainedConfig, source.config)
         settings = {**source.settings, EXPORTED_AS: kind, TAG_SCHEME: "iob1" if source.decoder.iob1 else "iob2"}
-        setattr(config, SETTINGS_KEY, {"format_version": FORMAT_VERSION, **settings})
+        record_settings(config, **settings)
         config.save_pretrained(draft)
-        source.windower.tokenizer.save_pretrained(draft)
+        cast(PreTrainedTokenizerBase, source.windower.tokenizer).save_pretrained(draft)
         (draft / "README.md").write_text(CARD.format(kind=kind), encoding="utf-8")
         if (card := Path(name) / "README.md").is_file():
             shutil.copyfile(card, draft / "SOURCE.md")
 
-        exported = OnnxRuntime(str(draft), kind)
+        exported = OnnxRuntime(str(draft), config, "cpu", "no")
         return max(_checked_error(source.runtime, exported, inputs, kind) for inputs in probes)
 
 
-def _probes(windower: Windower) -> list[Inputs]:
+def _probes(windower: Windower) -> list[Arrays]:
     """Batches of several shapes, with and without padding, from one word to a full window."""
     words, full = PROBE.split(), windower.max_length
     probes = []
@@ -90,11 +91,11 @@ class _Logits(torch.nn.Module):
         return run_model(self.model, {"input_ids": input_ids, "attention_mask": attention_mask})
 
 
-def _write_graph(name: str, model: PreTrainedModel, example: Inputs, path: Path) -> None:
+def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path) -> None:
     try:
         program = torch.onnx.export(
             _Logits(model).eval(),
-            tuple(example[key] for key in INPUT_NAMES),
+            tuple(torch.from_numpy(example[key]) for key in INPUT_NAMES),
             input_names=INPUT_NAMES,
             output_names=["logits"],
             dynamic_shapes={key: {0: "batch", 1: "sequence"} for key in INPUT_NAMES},
@@ -131,10 +132,10 @@ def _quietly() -> Iterator[None]:
         root.handlers[:] = handlers  # the quantizer configures the root logger
 
 
-def _checked_error(source: TorchRuntime, exported: OnnxRuntime, inputs: Inputs, kind: str) -> float:
+def _checked_error(source: TorchRuntime, exported: OnnxRuntime, inputs: Arrays, kind: str) -> float:
     shape = " x ".join(map(str, inputs["input_ids"].shape))
     advice = "Nothing was written. " + ("Export without --int8." if kind == "int8" else "Run this model in PyTorch.")
-    expected = np.concatenate(source(inputs))
+    expected = np.concatenate(source(as_tensors(inputs)))
     try:
         found = np.concatenate(exported(inputs))
     except Exception as failure:  # onnxruntime's errors share no other base

@@ -1,30 +1,41 @@
-"""Run an exported model's forward pass in onnxruntime, on the CPU."""
+"""Run an exported folder on the CPU, with onnxruntime and tokenizers, and without torch or transformers."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
+import psutil
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from ner_trainer.errors import InputError, first_line, require_extra
-from ner_trainer.runtime.packing import Inputs
-from ner_trainer.runtime.predicting import CPU_TOKENS
-from ner_trainer.tasks.ner.tagging.head import WordScores
+from ner_trainer.runtime.batching import CPU_TOKENS, GROUPED_BY_LENGTH, MicroBatch, Sizes
+from ner_trainer.runtime.lengths import LONGEST_DEFAULT
+from ner_trainer.runtime.protocols import ModelConfig
+from ner_trainer.runtime.rows import Arrays
+from ner_trainer.tasks.ner.tagging.viterbi import WordScores
+from ner_trainer.tasks.settings import EXPORTED_AS, saved_settings
 
-EXPORTED_AS = "onnx"  # the key in an exported model's settings; its value is "fp32" or "int8"
 GRAPH_FILE = "model.onnx"
 INPUT_NAMES = ("input_ids", "attention_mask")
 _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 
-class OnnxRuntime:
-    device, max_tokens = torch.device("cpu"), CPU_TOKENS
+@dataclass
+class ExportedTokenizer:
+    backend_tokenizer: Tokenizer
+    pad_token_id: int | None
+    unk_token_id: int | None
+    model_max_length: int
 
-    def __init__(self, name: str, kind: str, device: str | None = None, mixed_precision: str = "auto") -> None:
-        self.kind = kind
+
+class OnnxRuntime:
+    def __init__(self, name: str, config: ModelConfig, device: str | None, mixed_precision: str) -> None:
+        self.kind = saved_settings(config)[EXPORTED_AS]
         if device not in (None, "cpu") or mixed_precision not in ("auto", "no"):
             raise InputError(
                 f"{name} is an exported model, which runs on the CPU at the precision that it was exported in. "
@@ -35,18 +46,33 @@ class OnnxRuntime:
             import onnxruntime
 
             options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = torch.get_num_threads()  # so that OMP_NUM_THREADS holds here too
-            graph = Path(name) / GRAPH_FILE
-            try:
+            options.intra_op_num_threads = _threads()
+            options.enable_mem_pattern = False  # a plan for each shape costs memory, and shapes seldom repeat
+            with _loading(name, GRAPH_FILE) as graph:
                 self.session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-            except Exception as error:  # onnxruntime's errors share no other base
-                raise InputError(
-                    f"Cannot load {graph}: {first_line(error).rstrip('.')}. "
-                    "Copy the whole exported folder to this machine, or export it again."
-                ) from error
 
-    def __call__(self, inputs: Inputs) -> list[WordScores]:
-        ids, mask = (inputs[name].numpy() for name in INPUT_NAMES)
+    @staticmethod
+    def load_tokenizer(name: str) -> ExportedTokenizer:
+        with _loading(name, "tokenizer.json") as path:
+            backend = Tokenizer.from_file(str(path))
+        with _loading(name, "tokenizer_config.json") as path:
+            saved = json.loads(path.read_bytes())
+            pad, unknown = (saved.get(f"{role}_token") for role in ("pad", "unk"))
+            return ExportedTokenizer(
+                backend,
+                backend.token_to_id(pad) if pad else None,
+                backend.token_to_id(unknown) if unknown else None,
+                saved.get("model_max_length") or LONGEST_DEFAULT,
+            )
+
+    def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes) -> list[WordScores]:
+        scores: dict[int, WordScores] = {}
+        for micro_batch in GROUPED_BY_LENGTH.cut(range(len(sizes)), sizes, CPU_TOKENS):
+            scores.update(zip(micro_batch.examples, self(collate(micro_batch)), strict=True))
+        return [scores[index] for index in range(len(sizes))]
+
+    def __call__(self, inputs: Arrays) -> list[WordScores]:
+        ids, mask = (inputs[name] for name in INPUT_NAMES)
         if self.kind == "int8":  # activations are rounded by the range of all that runs together, padding included
             alone = (row[None, real] for row, real in zip(ids, mask > 0, strict=True))
             rows = [self._logits(row, np.ones_like(row))[0] for row in alone]
@@ -54,12 +80,37 @@ class OnnxRuntime:
             logits[mask > 0] = np.concatenate(rows)
         else:
             logits = self._logits(ids, mask)
-        scores = torch.from_numpy(logits).flatten(0, 1)[inputs["word_slots"]].log_softmax(-1).numpy()
-        return np.split(scores, np.cumsum(inputs["word_counts"].tolist())[:-1])
+        scores = _log_softmax(logits.reshape(ids.size, -1)[inputs["word_slots"]])
+        return np.split(scores, np.cumsum(inputs["word_counts"])[:-1])
 
     def _logits(self, *arrays: NDArray[np.int64]) -> NDArray[np.float32]:
         logits: NDArray[np.float32] = self.session.run(None, dict(zip(INPUT_NAMES, arrays, strict=True)))[0]
         return logits
+
+
+def _log_softmax(logits: NDArray[np.float32]) -> WordScores:
+    shifted = logits - logits.max(-1, keepdims=True)
+    scores: WordScores = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return scores
+
+
+def _threads() -> int:
+    """As torch counts them. onnxruntime's own default ignores OMP_NUM_THREADS, and the cores that a process may use."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+@contextmanager
+def _loading(folder: str, file: str) -> Iterator[Path]:
+    try:
+        yield (path := Path(folder, file))
+    except Exception as error:  # the errors of onnxruntime and tokenizers share no other base
+        raise InputError(
+            f"Cannot load {path}: {first_line(error).rstrip('.')}. "
+            "Copy the whole exported folder to this machine, or export it again."
+        ) from error
 
 
 @contextmanager

@@ -1,31 +1,34 @@
 """A trained model on one device: sentences of words in, a score for each word and label out."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import islice
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from datasets import Dataset
-from transformers import AutoModelForTokenClassification, PreTrainedConfig
 
 from ner_trainer.config import TASKS
 from ner_trainer.data.text.rule import SplittingRule
 from ner_trainer.data.text.tags import parse_tag
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.batching import MicroBatch, Sizes, TokenBudget, batches_of
-from ner_trainer.runtime.packing import Inputs
-from ner_trainer.runtime.predicting import TorchRuntime, predict_examples
-from ner_trainer.runtime.pretrained import choose_max_length, load_tokenizer, load_weights
+from ner_trainer.runtime.batching import MicroBatch, Sizes, batches_of
+from ner_trainer.runtime.lengths import choose_max_length
+from ner_trainer.runtime.protocols import FastTokenizer, ModelConfig
+from ner_trainer.runtime.rows import Arrays
 from ner_trainer.tasks import SavedModel, task_of
-from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.onnx_runtime import EXPORTED_AS, OnnxRuntime
-from ner_trainer.tasks.ner.tagging.head import WordScores, load_ner_config, word_scores
+from ner_trainer.tasks.ner.onnx_runtime import OnnxRuntime
 from ner_trainer.tasks.ner.tagging.labels import labels_of
 from ner_trainer.tasks.ner.tagging.scheme import PROBES, SCHEMES, TAG_SCHEME, is_iob2
-from ner_trainer.tasks.ner.tagging.viterbi import Decoder
+from ner_trainer.tasks.ner.tagging.viterbi import Decoder, WordScores
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
-from ner_trainer.tasks.settings import saved_settings
+from ner_trainer.tasks.settings import EXPORTED_AS, read_config, saved_settings
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+    from ner_trainer.tasks.ner.examples import NerExamples
 
 # The more are sorted by length together, the less is padding; fewer would keep less in memory.
 SUBWORDS_AT_ONCE = 2**16
@@ -33,11 +36,23 @@ SUBWORDS_AT_ONCE = 2**16
 _NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
 
 
+class Runtime(Protocol):
+    """All that differs between a PyTorch model and an exported one."""
+
+    def __init__(self, name: str, config: ModelConfig, device: str | None, mixed_precision: str) -> None: ...
+
+    @staticmethod
+    def load_tokenizer(name: str) -> FastTokenizer: ...
+
+    def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes) -> list[WordScores]:
+        """In the order of `sizes`."""
+
+
 class Predictor(SavedModel):
     def __init__(
         self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
     ) -> None:
-        self.config = config = load_ner_config(name)
+        self.config = config = read_config(name)
         self.settings = saved_settings(config)
         if "task" in self.settings:  # NER, the first there was, is the one that a model does not name
             raise InputError(
@@ -46,16 +61,11 @@ class Predictor(SavedModel):
             )
         labels = _labels(name, config)
         self.splitting = SplittingRule(**self.settings.get("splitting", {}))
-        tokenizer = load_tokenizer(name)
+        runtime = OnnxRuntime if EXPORTED_AS in self.settings else _torch_runtime()
+        tokenizer = runtime.load_tokenizer(name)
         max_length = choose_max_length(max_length or self.settings.get("max_length"), config, tokenizer)
         self.windower = Windower(tokenizer, max_length, self.settings.get("context", 0))
-        load = partial(load_weights, AutoModelForTokenClassification, name, config)
-        self.runtime = (
-            OnnxRuntime(name, self.settings[EXPORTED_AS], device, mixed_precision)
-            if EXPORTED_AS in self.settings
-            else TorchRuntime(load, word_scores, device, mixed_precision)
-        )
-        self.budget = TokenBudget(self.runtime.max_tokens)
+        self.runtime: Runtime = runtime(name, config, device, mixed_precision)
         self.decoder = Decoder(labels, maybe_iob1=not self._is_iob2(name, labels))
 
     def score_words(
@@ -69,9 +79,11 @@ class Predictor(SavedModel):
 
     def predict(self, corpus: Dataset) -> tuple[NerExamples, list[WordScores]]:
         """The corpus as windows, and one prediction for each."""
+        from ner_trainer.tasks.ner.examples import NerExamples  # loads datasets and torch, which tagging can do without
+
         examples = NerExamples("evaluation", corpus, self.windower, self.decoder.labels, maybe_iob1=self.decoder.iob1)
         examples.warn_of_unknown_types()
-        return examples, self._run(examples.collate, examples.sizes)
+        return examples, self.runtime.score_windows(examples.arrays, examples.sizes)
 
     def _is_iob2(self, name: str, labels: list[str]) -> bool:
         if (stated := self.settings.get(TAG_SCHEME)) is None:  # our own models have a splitting rule
@@ -81,19 +93,21 @@ class Predictor(SavedModel):
         return str(stated).lower() == "iob2"
 
     def _predict_windows(self, windows: list[Window]) -> list[WordScores]:
-        def collate(micro_batch: MicroBatch) -> Inputs:
+        def collate(micro_batch: MicroBatch) -> Arrays:
             input_ids, _, word_starts = zip(*(windows[index] for index in micro_batch.examples), strict=True)
             return collate_windows(input_ids, word_starts, micro_batch, self.windower.pad_id)
 
-        return self._run(collate, np.array([len(window.input_ids) for window in windows], dtype=np.int64))
-
-    def _run(self, collate: Callable[[MicroBatch], Inputs], sizes: Sizes) -> list[WordScores]:
-        return predict_examples(
-            lambda batch: self.runtime(collate(batch)), range(len(sizes)), sizes, self.budget, self.runtime.device
-        )
+        sizes = np.array([len(window.input_ids) for window in windows], dtype=np.int64)
+        return self.runtime.score_windows(collate, sizes)
 
 
-def _labels(name: str, config: PreTrainedConfig) -> list[str]:
+def _torch_runtime() -> type[Runtime]:
+    from ner_trainer.tasks.ner.torch_runtime import TorchTagging
+
+    return TorchTagging
+
+
+def _labels(name: str, config: ModelConfig) -> list[str]:
     if not (labels := labels_of(config)):
         raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
     try:

@@ -16,10 +16,12 @@ from ner_trainer.data.text.rule import SplittingRule
 from ner_trainer.data.text.tags import labels_for
 from ner_trainer.engine.task import Card, Task, as_code
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.pretrained import choose_max_length, load_tokenizer, load_weights, set_dropout
+from ner_trainer.runtime.lengths import choose_max_length
+from ner_trainer.runtime.pretrained import load_tokenizer, load_weights, set_dropout
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.tagging.head import load_ner_config, summed_loss, word_scores
-from ner_trainer.tasks.ner.tagging.labels import labels_of, relabel, set_labels
+from ner_trainer.tasks.ner.tagging.labels import labels_of
+from ner_trainer.tasks.ner.tagging.relabel import relabel, set_labels
 from ner_trainer.tasks.ner.windows import Windower
 from ner_trainer.tasks.settings import record_settings
 

@@ -7,12 +7,11 @@ from itertools import accumulate, chain, islice, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
-from transformers import PreTrainedTokenizerBase
 
 from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.packing import Inputs, lay_out
+from ner_trainer.runtime.protocols import FastTokenizer
+from ner_trainer.runtime.rows import Arrays, fill_rows
 from ner_trainer.tasks.ner.context import Subwords, last, surround
 
 OVERLAP = 0.25  # so a word has an eighth of a window of context on either side, wherever the sentence has it
@@ -26,14 +25,19 @@ class Window(NamedTuple):
 
 
 class Windower:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, context: int = 0) -> None:
+    def __init__(self, tokenizer: FastTokenizer, max_length: int, context: int = 0) -> None:
         self.tokenizer, self.max_length, self.context = tokenizer, max_length, context
         self.pad_id: int = tokenizer.pad_token_id or 0  # GPT-2 has none, and padding is masked
-        probe = tokenizer(["a", "b"], is_split_into_words=True)
-        inside = [place for place, word in enumerate(probe.word_ids()) if word is not None]
-        self.prefix, self.suffix = probe["input_ids"][: inside[0]], probe["input_ids"][inside[-1] + 1 :]
+        backend = tokenizer.backend_tokenizer
+        # A tokenizer.json may ask for both, which would lose words or add slots.
+        backend.no_truncation()
+        backend.no_padding()
+        probe = backend.encode(["a", "b"], is_pretokenized=True)
+        inside = [place for place, word in enumerate(probe.word_ids) if word is not None]
+        self.prefix, self.suffix = probe.ids[: inside[0]], probe.ids[inside[-1] + 1 :]
         # Byte-level tokenizers need the spaces between words, or they read each as the tail of the one before.
-        self.space = "" if probe["input_ids"] == tokenizer("a b")["input_ids"] else " "
+        self.space = "" if probe.ids == backend.encode("a b").ids else " "
+        backend.encode_special_tokens = True  # a word such as "[SEP]" or "<pad>" is text like any other
 
     def __call__(
         self, sentences: Iterable[Sequence[str]], follows: Iterable[bool] | None = None
@@ -58,21 +62,18 @@ class Windower:
 
     def _subwords(self, sentences: Iterator[tuple[Sequence[str], bool]]) -> Iterator[Subwords]:
         # A word that yields no subwords, such as a zero-width space, keeps its place as the unknown token.
-        stand_in = [self.tokenizer.unk_token_id or 0]
+        stand_in, backend = [self.tokenizer.unk_token_id or 0], self.tokenizer.backend_tokenizer
+        if not backend.encode_special_tokens:  # pickling loses the setting
+            backend.encode_special_tokens = True
         while batch := list(islice(sentences, SENTENCES_AT_ONCE)):
-            encoded = self.tokenizer(
-                [
-                    [self.space + word if place or follows else word for place, word in enumerate(words)]
-                    for words, follows in batch
-                ],
-                is_split_into_words=True,
-                add_special_tokens=False,
-                split_special_tokens=True,  # a word such as "[SEP]" or "<pad>" is text like any other
-                verbose=False,
-            )
-            for index, (words, follows) in enumerate(batch):
+            spaced = [
+                [self.space + word if place or follows else word for place, word in enumerate(words)]
+                for words, follows in batch
+            ]
+            encodings = backend.encode_batch(spaced, is_pretokenized=True, add_special_tokens=False)
+            for (words, follows), encoding in zip(batch, encodings, strict=True):
                 pieces: list[list[int]] = [[] for _ in words]
-                for piece, word in zip(encoded["input_ids"][index], encoded.word_ids(index), strict=True):
+                for piece, word in zip(encoding.ids, encoding.word_ids, strict=True):
                     if word is not None:
                         pieces[word].append(piece)
                 pieces = [word or stand_in for word in pieces]
@@ -90,7 +91,7 @@ def place_windows(length: int, capacity: int) -> Iterator[tuple[int, int, int]]:
 
 def collate_windows(
     input_ids: Sequence[ArrayLike], word_starts: Sequence[ArrayLike], micro_batch: MicroBatch, pad_id: int
-) -> Inputs:
+) -> Arrays:
     """The windows come in the micro-batch's order. `word_slots` indexes the flattened rows, a slot a word."""
     windows = iter(zip(map(np.asarray, input_ids), map(np.asarray, word_starts), strict=True))
     rows, slots = [], []
@@ -103,7 +104,7 @@ def collate_windows(
             offset += len(ids)
         rows.append(row)
     return {
-        **lay_out(rows, micro_batch.length, pad_id),
-        "word_slots": torch.from_numpy(np.concatenate(slots)),
-        "word_counts": torch.tensor([len(owned) for owned in slots]),
+        **fill_rows(rows, micro_batch.length, pad_id),
+        "word_slots": np.concatenate(slots),
+        "word_counts": np.array([len(owned) for owned in slots], dtype=np.int64),
     }

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from transformers import PreTrainedConfig
-
 from ner_trainer.config import TrainConfig, inference_options
 from ner_trainer.data.records import Pair, ReadOptions
 from ner_trainer.data.unlabelled import read_text_pairs
+from ner_trainer.runtime.protocols import ModelConfig
 from ner_trainer.tasks.pairs.pooling import has_pipeline
 from ner_trainer.tasks.pairs.predictor import PairPredictor
 from ner_trainer.tasks.pairs.scale import parse_range
@@ -28,7 +27,7 @@ def made_up(config: TrainConfig, words: list[str]) -> list[Pair]:
     return [Pair(" ".join(words), " ".join(words), score, "", 0) for score in parse_range(config.score_range or "0,1")]
 
 
-def recognises(model: str, config: PreTrainedConfig) -> bool:
+def recognises(model: str, config: ModelConfig) -> bool:
     return has_pipeline(model)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from transformers import PreTrainedConfig
 
 from ner_trainer.config import Pooling
-from ner_trainer.runtime.pretrained import choose_max_length, load_tokenizer
+from ner_trainer.runtime.lengths import choose_max_length
+from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks.pairs.pooling import load_pipeline
 
 ABSENT = 0  # in place of a text's id, where a pair has fewer negatives than another

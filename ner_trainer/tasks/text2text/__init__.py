@@ -10,6 +10,7 @@ from ner_trainer.data.pairs.ordered import SOURCE_NAMES
 from ner_trainer.data.records import Example
 from ner_trainer.data.tabular.columns import key
 from ner_trainer.data.unlabelled import TextColumn
+from ner_trainer.runtime.protocols import ModelConfig
 from ner_trainer.tasks.settings import stated_columns
 from ner_trainer.tasks.streams import Output, Request, answer_texts
 from ner_trainer.tasks.text2text.model import is_seq2seq
@@ -25,8 +26,8 @@ def made_up(config: TrainConfig, words: list[str]) -> list[Example]:
     return [Example(source, target, "", 0)]
 
 
-def recognises(model: str, config: PreTrainedConfig) -> bool:
-    return is_seq2seq(config)
+def recognises(model: str, config: ModelConfig) -> bool:
+    return isinstance(config, PreTrainedConfig) and is_seq2seq(config)
 
 
 def predict(request: Request) -> Iterator[list[Output]]:

@@ -7,7 +7,8 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from ner_trainer.config import DEFAULT_TARGET_LENGTH, GENERATION_OPTIONS, TrainConfig
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.pretrained import choose_max_length, load_tokenizer
+from ner_trainer.runtime.lengths import choose_max_length
+from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks.settings import saved_settings
 from ner_trainer.tasks.text2text.model import Markers, is_seq2seq
 

@@ -2,16 +2,14 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.packing import Inputs, read_slots
 from ner_trainer.runtime.pretrained import load_config
+from ner_trainer.tasks.ner.tagging.viterbi import WordScores
 from ner_trainer.tasks.settings import saved_settings
-
-WordScores = NDArray[np.float32]  # log-probabilities, words x labels
 
 
 def load_ner_config(name: str) -> PreTrainedConfig:

@@ -1,57 +1,11 @@
-"""Going on from a model that tags already: its head keeps what it knows of each label."""
+"""The labels of a saved head."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
-
-import torch
-from transformers import PreTrainedConfig, PreTrainedModel
-
-from ner_trainer.console import log
-from ner_trainer.data.text.tags import parse_tag
-
-_IN_IOB2 = {"S": "B", "E": "I"}
+from ner_trainer.runtime.protocols import ModelConfig
 
 
-def labels_of(config: PreTrainedConfig) -> list[str]:
+def labels_of(config: ModelConfig) -> list[str]:
     """In the order of the head's rows. Empty for a model that has not been trained to tag."""
     if not any(kind.endswith("ForTokenClassification") for kind in config.architectures or ()):
         return []
     names = {int(number): label for number, label in (config.id2label or {}).items()}
     return [names[number] for number in sorted(names)]
-
-
-def set_labels(config: PreTrainedConfig, labels: Sequence[str]) -> None:
-    config.id2label = dict(enumerate(labels))
-    config.label2id = {label: number for number, label in enumerate(labels)}
-
-
-@torch.no_grad()
-def relabel(model: PreTrainedModel, labels: Sequence[str]) -> None:
-    """Give the head these IOB2 labels. Rows are matched by name, since equal counts say nothing of their meaning."""
-    rows = defaultdict(list)
-    for row, label in enumerate(labels_of(model.config)):
-        with suppress(ValueError):  # such as LABEL_0
-            prefix, name = parse_tag(label)
-            rows[_IN_IOB2.get(prefix, prefix), name].append(row)
-
-    body = set(model.base_model.modules())
-    *_, head = (layer for layer in model.modules() if isinstance(layer, torch.nn.Linear) and layer not in body)
-    fresh = {
-        "weight": torch.randn(len(labels), head.in_features) * getattr(model.config, "initializer_range", 0.02),
-        "bias": torch.zeros(len(labels)),
-    }
-    for part, old in list(head.named_parameters()):
-        for row, (prefix, name) in enumerate(map(parse_tag, labels)):
-            # BIOES has two rows for each of ours, and bare types have one for both.
-            if sources := rows.get((prefix, name)) or rows.get(("I", name)) or rows.get(("B", name)):
-                fresh[part][row] = old[sources].mean(0)
-        setattr(head, part, torch.nn.Parameter(fresh[part]))
-    head.out_features = len(labels)
-    model.num_labels = len(labels)  # type: ignore[assignment]
-    set_labels(model.config, labels)
-
-    had, has = {name for _, name in rows} - {""}, {parse_tag(label)[1] for label in labels} - {""}
-    fates = {"keeps": had & has, "adds": has - had, "drops (the training data has none)": had - has}
-    told = (f"{fate} {', '.join(sorted(types))}" for fate, types in fates.items() if types)
-    log.info(f"The model's head {'; '.join(told)}.")

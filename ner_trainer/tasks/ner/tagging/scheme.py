@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from ner_trainer.data.text.tags import parse_tag
-from ner_trainer.tasks.ner.tagging.head import WordScores
+from ner_trainer.tasks.ner.tagging.viterbi import WordScores
 
 TAG_SCHEME = "tag_scheme"  # the key in a model's settings with which its owner can say
 SCHEMES = ("iob1", "iob2")

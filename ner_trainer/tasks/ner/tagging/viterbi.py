@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ner_trainer.data.text.tags import Span, parse_tag, to_iob2, to_spans
-from ner_trainer.tasks.ner.tagging.head import WordScores
+
+WordScores = NDArray[np.float32]  # log-probabilities, words x labels
 
 
 class Decoder:

@@ -1,0 +1,106 @@
+"""An exported folder runs without torch, and is read as transformers would read it."""
+
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
+
+from ner_trainer import InputError, Tagger
+from ner_trainer.runtime.pretrained import load_config, load_tokenizer
+from ner_trainer.tasks.ner.onnx_runtime import OnnxRuntime
+from ner_trainer.tasks.ner.windows import Windower
+from ner_trainer.tasks.settings import read_config
+from tests.support.commands import ROOT
+from tests.support.models import FAMILIES
+
+# The first release's export of tests/formats/1/tagger, less its cards and the stack traces in its graph.
+RELEASED = Path(__file__).with_name("released_export")
+EXPECTED = json.loads((ROOT / "tests/formats/1/expected.json").read_text())
+HEAVY = ["accelerate", "datasets", "huggingface_hub", "pandas", "pyarrow", "scipy", "torch", "transformers"]
+SENTENCES = [["Mara", "left", "\u200b", "[SEP]", "</s>", "<|endoftext|>", "王", "Quenby" * 9, "."], ["So", "did", "I"]]
+
+
+def run_python(code, *arguments):
+    return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_the_tagger_and_predict_import_nothing_heavy():
+    code = f"""
+import sys, ner_trainer.cli.predict, ner_trainer.cli.predictions
+from ner_trainer import Tagger
+from ner_trainer.tasks import package_of, task_of
+package_of(task_of(sys.argv[1]))
+print([name for name in {HEAVY} if name in sys.modules])"""
+    done = run_python(code, RELEASED)
+    assert done.stdout == "[]\n", done.stderr
+
+
+def predict_without_heavy_packages(*arguments):
+    code = f"import sys; sys.modules |= dict.fromkeys({HEAVY}); import ner_trainer.cli as cli; sys.exit(cli.main())"
+    return run_python(code, "predict", *arguments)
+
+
+@pytest.mark.slow
+def test_a_released_export_predicts_where_torch_is_absent(tmp_path):
+    (file := tmp_path / "texts.csv").write_text(f'id,text\n7,"{EXPECTED["text"]}"\n')
+    done = predict_without_heavy_packages(RELEASED, file)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["entities"] == [pytest.approx(entity, abs=1e-3) for entity in EXPECTED["entities"]]
+
+
+def test_another_model_is_refused_there_with_what_it_needs():
+    done = predict_without_heavy_packages(ROOT / "tests/formats/1/tagger", "--text", "a")
+    assert done.returncode == 2
+    assert "any other model needs torch and transformers" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [*((family, {}) for family in FAMILIES), ("roberta", {"add_prefix_space": True})]
+)
+def test_windows_are_those_of_transformers_whatever_tokenizer_json_asks(tiny_model, tmp_path, family, settings):
+    source = AutoTokenizer.from_pretrained(tiny_model(family), model_max_length=100, **settings)
+    source.save_pretrained(tmp_path)
+    saved = Tokenizer.from_file(file := str(tmp_path / "tokenizer.json"))
+    saved.enable_truncation(4)
+    saved.enable_padding(length=200, pad_token=source.pad_token or source.eos_token)
+    saved.save(file)
+
+    exported = OnnxRuntime.load_tokenizer(str(tmp_path))
+    for name in ("pad_token_id", "unk_token_id", "model_max_length"):
+        assert getattr(exported, name) == getattr(source, name)
+    found, expected = (Windower(tokenizer, 24, context=6)(SENTENCES, [False, True]) for tokenizer in (exported, source))
+    assert list(found) == list(expected)
+
+
+def test_special_tokens_stay_text_in_a_pickled_copy(tiny_model):
+    windower = Windower(load_tokenizer(tiny_model()), 64)
+    assert list(pickle.loads(pickle.dumps(windower))(SENTENCES)) == list(windower(SENTENCES))
+
+
+def test_every_family_keeps_its_limit_under_a_known_name():
+    """`read_config` knows these two."""
+    kinds = (CONFIG_MAPPING[name] for name in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES)
+    assert {kind.attribute_map.get("max_position_embeddings") for kind in kinds} == {None, "n_positions"}
+
+
+@pytest.mark.parametrize("family", ["roberta", "gpt2"])
+def test_the_limit_of_an_export_is_read_without_transformers(tiny_model, tmp_path, family):
+    config = load_config(tiny_model(family))
+    config.ner_trainer = {"onnx": "fp32"}
+    config.save_pretrained(tmp_path)
+    assert read_config(str(tmp_path)).max_position_embeddings == config.max_position_embeddings
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{")], ids=["absent", "cut"])
+def test_a_damaged_tokenizer_is_named(tmp_path, file, damage):
+    damage(shutil.copytree(RELEASED, tmp_path / "out") / file)
+    with pytest.raises(InputError, match=f"Cannot load .*{file}.*export it again"):
+        Tagger.from_pretrained(tmp_path / "out")
