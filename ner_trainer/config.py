@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from ner_trainer.errors import InputError
@@ -25,6 +26,7 @@ COLUMN_OPTIONS = ("text_column_name", "label_column_name")
 GENERATION_OPTIONS = ("source_prefix", "max_source_length", "max_target_length", "num_beams")
 # How `azure rehearse` keeps a run short, whatever script calls `train`.
 REHEARSAL_VARIABLES = {name: f"NER_TRAINER_{name.upper()}" for name in ("max_train_steps", "checkpointing_steps")}
+REHEARSING = "NER_TRAINER_REHEARSAL"  # set in every rehearsed process, which must upload nothing
 
 
 class TaskEntry(NamedTuple):
@@ -166,6 +168,13 @@ class TrainConfig:
         None, "output", "The MLflow run to log to. Default: the active one, or the job's."
     )
     save_total_limit: int = option(2, "output", "How many checkpoints to keep.", least=1)
+    push_to_hub: bool = option(False, "output", "Upload the finished model to the Hugging Face hub.")
+    hub_model_id: str | None = option(
+        None, "output", "Its repository there: NAME or OWNER/NAME. Default: the name of output_dir, in your account."
+    )
+    hub_private_repo: bool | None = option(
+        None, "output", "Create that repository private. Default: public, unless its organization says otherwise."
+    )
 
     max_tokens: int | Literal["auto"] = option(
         "auto", "hardware", "Subwords that a process holds in memory at once; auto: from the free memory.", least=1
@@ -208,6 +217,8 @@ class TrainConfig:
                 f"--encoding cannot be {self.encoding!r}. It takes a name such as utf-8 or cp1252."
             ) from None
         parse_label_map(self.label_map)
+        if self.push_to_hub:
+            hub_repo_name(self)
         if self.train_file and self.dataset_name:
             raise InputError("Both --train_file and --dataset_name are given. Pass one of them.")
         if self.dataset_config_name and not self.dataset_name:
@@ -248,6 +259,20 @@ def parse_label_map(option: str | None) -> dict[str, str]:
         if new_types.setdefault(old, new[0]) != new[0]:
             raise InputError(f"--label_map gives {old!r} two new names. Keep one.")
     return new_types
+
+
+def hub_repo_name(config: TrainConfig) -> str:
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    name = config.hub_model_id or Path(config.output_dir).absolute().name  # as in transformers' scripts
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        raise InputError(
+            f"A repository on the hub cannot be named {name!r}{'' if config.hub_model_id else ', after --output_dir'}. "
+            "Pass --hub_model_id NAME or OWNER/NAME: up to 96 letters and digits, with single - _ or . between them."
+        ) from None
+    return name
 
 
 def global_batch_size(config: TrainConfig, world_size: int) -> int:

@@ -13,6 +13,7 @@ from ner_trainer.data.corpus import InMemory
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.distributed.process_group import join_cluster
 from ner_trainer.engine.run import run
+from ner_trainer.engine.saving.hub import prepare_repo, push_model
 from ner_trainer.engine.saving.output_dir import OutputDir
 from ner_trainer.engine.setup import inspect_hardware
 from ner_trainer.engine.task import Task
@@ -54,7 +55,10 @@ def train_as_told(config: TrainConfig, given: Mapping[str, InMemory] = {}, task:
         task = task or cluster.local_main_first(
             lambda: package_of(config.task).build(config, load_splits(config, given))
         )
+        repo_id = cluster.on_main(lambda: prepare_repo(config))  # only now, so that bad data leaves no empty one
         metrics = run(task, config, cluster, hardware, partial(training_report, task))
+        if repo_id:
+            push_model(repo_id, config, cluster)
     return TrainResult(OutputDir(config).model, metrics, cluster.is_main)
 
 

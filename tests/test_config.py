@@ -25,6 +25,8 @@ from ner_trainer.config import global_batch_size
         ({"output_dir": ""}, "--output_dir is empty"),
         ({"train_file": "a", "dataset_name": "b"}, "Pass one of them"),
         ({"batch_size": 8, "gradient_accumulation_steps": 2}, "or drop --batch_size"),
+        ({"push_to_hub": True, "hub_model_id": "a/b/c"}, "cannot be named 'a/b/c'. Pass --hub_model_id"),
+        ({"push_to_hub": True, "output_dir": "runs/my run"}, "cannot be named 'my run', after --output_dir"),
     ],
 )
 def test_bad_values_are_refused_by_name(given, message):

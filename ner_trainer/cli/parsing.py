@@ -32,6 +32,8 @@ ADVICE = {
     **dict.fromkeys(("source_lang", "target_lang"), "Name both with --text_column_name translation.en,translation.de."),
     "val_max_target_length": "Drop it: --max_target_length bounds generation too.",
     "predict_with_generate": "Drop it: --task text2text always generates.",
+    "hub_token": "Options are saved and logged, so set the variable HF_TOKEN instead, or run `hf auth login`.",
+    "hub_strategy": "Drop it: --push_to_hub uploads the best model once, at the end.",
     **dict.fromkeys(
         ("config_name", "tokenizer_name", "model_type"),
         "Save the config, the tokenizer and the weights into one folder, and pass that as --model_name_or_path.",

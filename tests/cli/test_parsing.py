@@ -18,7 +18,7 @@ def test_dashes_aliases_and_booleans():
     assert found == TrainConfig(train_file="a-b.csv", num_train_epochs=2, use_cpu=True, packing=False, max_tokens=64)
 
 
-@pytest.mark.parametrize("text", ["null", "007", "a: b", "true", "$HOME; ls"])
+@pytest.mark.parametrize("text", ["null", "007", "a: b", "true", "$HOME; ls", "@options.txt"])
 def test_text_stays_text(text):
     assert parse("--train_file", text).train_file == text
 
@@ -51,6 +51,13 @@ def test_a_bad_config_file_is_explained(tmp_path, content, message):
 def test_an_option_of_transformers_scripts_is_not_taken_for_a_typo(flag, advice):
     with pytest.raises(InputError, match=advice):
         parse(flag)
+
+
+@pytest.mark.parametrize("arguments", [["--hub_token", "hf_secret"], ["--hub-token=hf_secret"]])
+def test_a_token_is_no_option_and_is_not_repeated(arguments):
+    with pytest.raises(InputError, match=r"HF_TOKEN.*hf auth login") as refusal:
+        parse(*arguments)
+    assert "hf_secret" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

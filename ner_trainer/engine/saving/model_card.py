@@ -41,7 +41,9 @@ def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[st
 
 def _source(config: TrainConfig, split: str) -> str:
     path = getattr(config, f"{split}_file") or config.train_file
-    return as_code(Path(path).name if path else config.dataset_name) if path or config.dataset_name else "memory"
+    if not path and (name := config.dataset_name):
+        return as_code(Path(name).resolve().name if Path(name).exists() else name)
+    return as_code(Path(path).name) if path else "memory"
 
 
 def _table(header: list[str], rows: Iterable[list[Any]]) -> str:

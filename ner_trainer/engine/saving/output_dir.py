@@ -141,7 +141,8 @@ class OutputDir:
         options: dict[str, Any] = asdict(self.config) | dict.fromkeys(
             [*BATCH_FACTORS, "checkpoint_dir", "mlflow_run_id"]
         )
-        options |= {"batch_size": identity["batch_size"], "overwrite_output_dir": False}
+        # Nor may a repeat delete a run, or replace a published model, unasked.
+        options |= {"batch_size": identity["batch_size"], "overwrite_output_dir": False, "push_to_hub": False}
         for name in PATH_OPTIONS:
             with suppress(OSError):  # a list of labels may be too long for a file's name
                 if options[name] and (name.endswith("_file") or Path(options[name]).exists()):
