@@ -12,6 +12,7 @@ from packaging.version import Version
 
 from ner_trainer.diagnosis.versions import FLOORS
 from ner_trainer.runtime.builds import BUILDS
+from ner_trainer.serving.requirements import ALWAYS_NEEDED, INFERENCE_SERVER, ONNX_RUNTIME, declared_requirements
 from tests.support.commands import ROOT
 
 SETUP = ConfigParser()
@@ -43,6 +44,12 @@ def test_doctor_knows_the_floors():
     assert {name: Version(floor) for name, floor in FLOORS.items()} == {
         name: version(REQUIRED[name], ">=") for name in FLOORS
     }
+
+
+def test_a_served_model_gets_what_is_declared():
+    assert set(map(canonicalize_name, ALWAYS_NEEDED)) == set(REQUIRED)
+    assert declared_requirements()["endpoint"] == [INFERENCE_SERVER]
+    assert ONNX_RUNTIME in declared_requirements()["onnx"]
 
 
 def test_jobs_get_a_torch_that_is_tested():

@@ -28,7 +28,8 @@ def init() -> None:
     answerer = Answerer(str(find_model(Path(os.environ["AZUREML_MODEL_DIR"]))))
 
 
-@rawhttp  # so that a body is measured as it arrives, and read whatever its content type
+# Raw, so that a body is measured as it arrives, and read whatever its content type.
+@rawhttp  # type: ignore[untyped-decorator]
 def run(request: Any) -> Any:
     try:
         query = read_query(request.stream, LIMITS, answerer.columns)
