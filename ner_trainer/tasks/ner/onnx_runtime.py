@@ -48,6 +48,8 @@ class OnnxRuntime:
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads = _threads()
             options.enable_mem_pattern = False  # a plan for each shape costs memory, and shapes seldom repeat
+            # Without VNNI, x86's fastest int8 products saturate, which turns BERT's scores into noise.
+            options.add_session_config_entry("session.x64quantprecision", "1")
             with _loading(name, GRAPH_FILE) as graph:
                 self.session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 

@@ -13,9 +13,10 @@ from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
 
 from ner_trainer import InputError, Tagger
+from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.pretrained import load_config, load_tokenizer
 from ner_trainer.tasks.ner.onnx_runtime import OnnxRuntime
-from ner_trainer.tasks.ner.windows import Windower
+from ner_trainer.tasks.ner.windows import Windower, collate_windows
 from ner_trainer.tasks.settings import read_config
 from tests.support.commands import ROOT
 from tests.support.models import FAMILIES
@@ -104,3 +105,23 @@ def test_a_damaged_tokenizer_is_named(tmp_path, file, damage):
     damage(shutil.copytree(RELEASED, tmp_path / "out") / file)
     with pytest.raises(InputError, match=f"Cannot load .*{file}.*export it again"):
         Tagger.from_pretrained(tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_int8_products_do_not_saturate(tmp_path):
+    """Only a processor with AVX2 and without VNNI can fail this."""
+    import onnx
+
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 18]>
+        products (int64[1, 2] input_ids, int64[1, 2] attention_mask) => (float[1, 2, 2] logits)
+        <int8[2, 4] weights = {127, 0, 127, 0, 127, 0, 127, 0}, int8 zero = {0}, int64[3] shape = {1, 2, 2}> {
+            bytes = Cast <to = 2> (input_ids)
+            sums = MatMulInteger (bytes, weights, , zero)
+            floats = Cast <to = 1> (sums)
+            logits = Reshape (floats, shape)
+        }""")
+    onnx.save(model, tmp_path / "model.onnx")
+    runtime = OnnxRuntime(str(tmp_path), read_config(str(RELEASED)), "cpu", "no")
+    [scores] = runtime(collate_windows([[255, 255]], [[0]], MicroBatch([[0]], 2), 0))
+    assert scores.tolist() == [[0, -2 * 255 * 127]]
