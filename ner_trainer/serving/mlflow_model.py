@@ -31,7 +31,7 @@ def write_mlflow_model(model: PathLike, out: PathLike, *, overwrite: bool = Fals
     name = str(find_model(Path(model)) if Path(model).is_dir() else model)
     answerer = Answerer(name, use_cpu=True)  # which refuses what could not be served, and fetches a model on the hub
     weights = model_files(Path(name) if Path(name).is_dir() else Path(hf_hub_download(name, "config.json")).parent)
-    pip = [as_installed(MLFLOW), *serving_requirements(onnx=GRAPH in weights)]
+    pip = [as_installed(MLFLOW), *serving_requirements(torch=GRAPH not in weights, onnx=GRAPH in weights)]
     python_env = {
         "python": platform.python_version(),
         "build_dependencies": ["pip"],

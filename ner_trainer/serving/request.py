@@ -15,7 +15,7 @@ CHUNK_BYTES = 2**16
 
 class Limits(NamedTuple):
     max_texts: int = 100
-    max_characters: int = 50_000  # of all the texts together
+    max_characters: int = 20_000  # of all the texts together
 
     @classmethod
     def from_variables(cls, variables: Mapping[str, str]) -> "Limits":

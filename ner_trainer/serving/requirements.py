@@ -52,12 +52,16 @@ def as_installed(requirement: str) -> str:
     return f"{name_of(requirement)}=={version}" if is_on_an_index else requirement
 
 
-def serving_requirements(*, onnx: bool) -> list[str]:
-    """Pinned as installed. torch loses the label of its build, such as +cpu, which PyPI's releases lack."""
+def serving_requirements(*, torch: bool, onnx: bool) -> list[str]:
+    """For a model that runs on either or both, pinned as installed."""
+    names = [name for name in ALWAYS_NEEDED if torch or name not in ("torch", "accelerate")] + [ONNX_RUNTIME] * onnx
+    return [_torch_release() if name == "torch" else as_installed(name) for name in names]
+
+
+def _torch_release() -> str:
+    """Without the label of its build, such as +cpu, which PyPI's releases lack."""
     release = re.fullmatch(r"([\d.]+)(\+.*)?", metadata.version("torch"))
-    torch = f"torch=={release[1]}" if release else "torch"
-    names = [*ALWAYS_NEEDED, *[ONNX_RUNTIME] * onnx]
-    return [torch if name == "torch" else as_installed(name) for name in names]
+    return f"torch=={release[1]}" if release else "torch"
 
 
 def conda_yaml(pip: Sequence[str], python: str = PYTHON) -> str:

@@ -19,6 +19,8 @@ from tests.support.sample import SAMPLE
 
 pytestmark = pytest.mark.slow
 
+ONNX = ROOT / "tests" / "tasks" / "ner" / "released_export"
+
 
 @pytest.fixture
 def write(tmp_path):
@@ -55,6 +57,18 @@ def test_a_registered_model_answers_as_predict_does_where_ner_trainer_is_not_ins
     assert (json.loads(answer), verdict) == (expected, "blue: passed")
     assert [line.split(": ")[1][:3] for line in requests] == ["200", "400", "400", "400", "400", "200"]
     assert (file.parent / "rehearsal-1/azureml-app/azureml-models/ner/1/output/model/config.json").exists()
+
+
+def test_an_onnx_export_is_served_with_no_torch_and_on_no_gpu(write, tmp_path, capfd):
+    on_a_gpu = ["--out", str(tmp_path / "gpu"), "--instance_type", "Standard_NC4as_T4_v3"]
+    assert main(["azure", "endpoint", str(ONNX), *on_a_gpu]) == 2
+    assert "paid for and idle" in capfd.readouterr().err
+    file = write(ONNX)
+    assert "torch" not in file.with_name("environment.yml").read_text()
+    (file.parent / "code" / "torch.py").write_text("raise ImportError")
+    [expected] = predicted(ONNX, [{"text": TEXTS[0]}], tmp_path, capfd)
+    assert main(["azure", "rehearse", str(file), "--text", TEXTS[0]]) == 0
+    assert json.loads(capfd.readouterr().out.splitlines()[0]) == expected
 
 
 def test_pairs_are_scored_on_loopback_alone_and_a_huge_body_gets_its_cause(write, tmp_path, capfd):

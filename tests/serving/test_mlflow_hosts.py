@@ -25,6 +25,7 @@ PYFUNC = """
 import json, sys, mlflow.pyfunc, pandas
 
 answers = mlflow.pyfunc.load_model(sys.argv[1]).predict(pandas.DataFrame({"text": json.loads(sys.argv[2])}))
+assert "torch" not in sys.modules
 print(json.dumps([sys.modules["ner_trainer"].__file__, list(answers["answer"])]))
 """
 SPARK = """
@@ -98,10 +99,11 @@ def run(python, tmp_path, monkeypatch):
     return run_script
 
 
-def test_pyfunc_runs_the_carried_code_on_an_onnx_model(trained_model, expected, run, tmp_path):
+def test_pyfunc_runs_the_carried_code_on_an_onnx_model_without_torch(trained_model, expected, run, tmp_path):
     export(trained_model, tmp_path / "onnx")
     export(tmp_path / "onnx", tmp_path / "both", format="mlflow")
-    assert "onnxruntime==" in (tmp_path / "both" / "requirements.txt").read_text()
+    needed = {line.partition("=")[0] for line in (tmp_path / "both" / "requirements.txt").read_text().splitlines()}
+    assert needed & {"onnxruntime", "torch", "accelerate"} == {"onnxruntime"}
     code, answers = json.loads(run(PYFUNC, tmp_path / "both"))
     assert code == str(tmp_path / "both" / "code" / "ner_trainer" / "__init__.py")
     assert list(map(json.loads, answers)) == expected

@@ -107,9 +107,16 @@ class Endpoint:
         }
         return _as_yaml("managedOnlineDeployment", content)
 
-    def conda_file(self, *, onnx: bool) -> str:
-        packages = [line for line in serving_requirements(onnx=onnx) if name_of(line) != "torch"]
-        return conda_yaml([*self.build.pip_arguments, *packages, as_installed(INFERENCE_SERVER)])
+    def conda_file(self, *, is_onnx: bool) -> str:
+        """What a registered model holds cannot be seen from here, so it gets both runtimes."""
+        if is_onnx and self.build.cuda != "cpu":
+            raise InputError(
+                f"{self.model} is an ONNX export, which runs on the CPU, so the GPU of {self.instance_type} would be "
+                "paid for and idle. Pass another --instance_type, or name the model that it was exported from."
+            )
+        needed = serving_requirements(torch=not is_onnx, onnx=is_onnx or self.is_registered)
+        packages = [line for line in needed if name_of(line) != "torch"]
+        return conda_yaml([*([] if is_onnx else self.build.pip_arguments), *packages, as_installed(INFERENCE_SERVER)])
 
 
 def _as_yaml(schema: str, content: dict[str, Any]) -> str:

@@ -24,8 +24,7 @@ def write_endpoint(endpoint: Endpoint, folder: Path, *, overwrite: bool = False)
     weights = {} if endpoint.is_registered else _local_model(Path(endpoint.model))
     texts = {
         f"{CODE}/.amlignore": "__pycache__/\n",
-        # What a registered model holds cannot be seen from here.
-        CONDA_FILE: endpoint.conda_file(onnx=endpoint.is_registered or GRAPH in weights),
+        CONDA_FILE: endpoint.conda_file(is_onnx=GRAPH in weights),
         ENDPOINT_FILE: endpoint.endpoint_yaml(),
         DEPLOYMENT_FILE: endpoint.deployment_yaml(),
     }
