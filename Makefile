@@ -8,7 +8,7 @@ FLOORS_PYTHON ?= python3.10
 SAMPLE := ner_trainer/sample
 DEMO := outputs/demo
 
-.PHONY: demo install test test-slow test-floors test-all gpu-check lint
+.PHONY: demo install test test-slow test-floors test-mltable test-all gpu-check lint
 
 demo: $(VENV)/installed
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -27,9 +27,14 @@ test-slow: $(VENV)/installed-all
 	$(BIN)/python $(PYTEST) -m slow
 
 test-floors: $(FLOORS)/installed
-	$(FLOORS)/bin/python $(PYTEST) -m "not slow" tests/runtime tests/engine tests/tasks tests/data tests/test_formats.py
+	$(FLOORS)/bin/python $(PYTEST) -m "not slow" tests/runtime tests/engine tests/tasks tests/data tests/test_formats.py \
+		tests/azure/test_submission.py tests/azure/test_deploying.py
 
-test-all: test test-slow test-floors
+# mltable needs a pyarrow between the floor and the pin, so it lies over the environment, in a folder of its own.
+test-mltable: $(VENV)/installed-mltable
+	PYTHONPATH=$(abspath $(VENV)/mltable) $(BIN)/python -m pytest tests/azure/test_mltable.py
+
+test-all: test test-slow test-floors test-mltable
 
 # It installs nothing: the point is to check the environment that is there.
 gpu-check:
@@ -54,7 +59,12 @@ $(VENV)/installed-all: $(VENV)/installed-dev
 	$(PIP) --editable ".[azure,deepspeed,endpoint,mlflow,onnx,spacy]" ipykernel nbclient pyspark
 	touch $@
 
+$(VENV)/installed-mltable: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/mltable mltable==1.7.0
+	$(BIN)/python -c "import sys; sys.path.insert(0, '$(VENV)/mltable'); import mltable"
+	touch $@
+
 $(FLOORS)/installed: setup.cfg constraints-floors.txt
 	$(FLOORS_PYTHON) -m venv $(FLOORS)
-	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints-floors.txt --editable ".[test,lora]"
+	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints-floors.txt --editable ".[test,azure,lora]"
 	touch $@

@@ -10,6 +10,7 @@ from ner_trainer.azure.definition import Definition
 from ner_trainer.azure.folder import CHECKPOINT_ROOT, JOB_FILE, job_files
 from ner_trainer.azure.job import Job
 from ner_trainer.azure.launch_config import launch_config
+from ner_trainer.azure.sweep import LogRange, Sweep
 from ner_trainer.azure.vm_sizes import find_vm_size
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -29,6 +30,11 @@ JOBS = {
     "t4_4_gpus_zero3_mpi": Job(config=on_sample(sharding="zero3"), size=FOUR_T4S, launcher="mpi"),
     "t4_2_nodes": Job(config=on_sample(batch_size=64), size=FOUR_T4S, instance_count=2, spot=True),
     "t4_pipeline": Job(config=on_sample(), size=ONE_T4, pipeline=True, register="ner-sample"),
+    "t4_sweep": Job(
+        config=on_sample(),
+        size=FOUR_T4S,
+        sweep=Sweep({"learning_rate": LogRange(1e-5, 1e-4), "batch_size": (16, 32)}, "f1", max_trials=8),
+    ),
 }
 ON_CPUS = (
     "# MULTI_GPU with the GPUs hidden: it is the only type for which the launcher starts several processes "

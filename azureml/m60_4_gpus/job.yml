@@ -7,9 +7,8 @@ tags:
 code: code
 command: >-
   accelerate launch --config_file accelerate.yaml
-  --machine_rank ${NODE_RANK:-0}
-  --main_process_ip ${MASTER_ADDR:-127.0.0.1}
-  --main_process_port ${MASTER_PORT:-6105}
+  --main_process_ip 127.0.0.1
+  --main_process_port 0
   -m ner_trainer
   --train_file '${{inputs.train_file}}'
   --validation_file '${{inputs.validation_file}}'
@@ -52,3 +51,4 @@ distribution:
 environment_variables:
   NER_TRAINER_EXPECTED_WORLD_SIZE: '4'
   NER_TRAINER_REQUIRE_GPU: '1'
+  NER_TRAINER_JOB: command

@@ -48,3 +48,4 @@ distribution:
 environment_variables:
   NER_TRAINER_EXPECTED_WORLD_SIZE: '4'
   NER_TRAINER_REQUIRE_GPU: '1'
+  NER_TRAINER_JOB: command

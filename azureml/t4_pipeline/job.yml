@@ -6,6 +6,7 @@ tags:
   vm_size: Standard_NC4as_T4_v3
 settings:
   default_compute: azureml:serverless
+  force_rerun: true
 inputs:
   train_file:
     type: uri_file
@@ -67,9 +68,8 @@ jobs:
     code: code
     command: >-
       accelerate launch --config_file accelerate.yaml
-      --machine_rank ${NODE_RANK:-0}
-      --main_process_ip ${MASTER_ADDR:-127.0.0.1}
-      --main_process_port ${MASTER_PORT:-6105}
+      --main_process_ip 127.0.0.1
+      --main_process_port 0
       -m ner_trainer
       --train_file '${{inputs.train_file}}'
       --validation_file '${{inputs.validation_file}}'
@@ -114,6 +114,7 @@ jobs:
     environment_variables:
       NER_TRAINER_EXPECTED_WORLD_SIZE: '1'
       NER_TRAINER_REQUIRE_GPU: '1'
+      NER_TRAINER_JOB: pipeline
   evaluate:
     type: command
     code: code

@@ -3,12 +3,13 @@
 import os
 import re
 import shlex
-from dataclasses import Field, fields
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from ner_trainer.azure.job import Job
-from ner_trainer.config import TASKS
+from ner_trainer.azure.node import MODEL, TABLE, VALUE
+from ner_trainer.azure.node.inputs import TABLE_FILE
+from ner_trainer.config import TASKS, TrainConfig
 from ner_trainer.diagnosis import OPTIONS as DOCTOR_OPTIONS
 from ner_trainer.errors import InputError
 from ner_trainer.option_values import allowed_by
@@ -18,7 +19,9 @@ Files = dict[str, str | Path]
 
 OUTPUT_OPTIONS = ("output_dir", "checkpoint_dir")  # these become named outputs
 REMOTE_PREFIXES = ("azureml:", "https://", "wasbs://", "abfss://")
-ASSET = re.compile(r"(azureml:[\w.-]+[:@][\w.-]+)(/[\w./ -]*)?", re.ASCII)
+IN_A_REGISTRY = r"azureml://registries/[\w.-]+/(?:models|data)/[\w.-]+/(?:versions|labels)/[\w.-]+"
+ASSET = re.compile(rf"(azureml:[\w.-]+[:@][\w.-]+|{IN_A_REGISTRY})(/[\w./ -]*)?", re.ASCII)
+PATH_OPTIONS = {declared.name for declared in fields(TrainConfig) if os.PathLike in allowed_by(declared.type)}
 # Azure rewrites the command before a shell sees it, and does not say what it does with quotes, `$` or newlines.
 SAFE_IN_COMMAND = re.compile(r"(?!-)[\w .,:/@+=-]+", re.ASCII)
 BRAT_SUFFIXES = (".txt", ".ann")
@@ -26,6 +29,14 @@ BRAT_SUFFIXES = (".txt", ".ann")
 
 def is_remote(value: object) -> bool:
     return str(value).startswith(REMOTE_PREFIXES)
+
+
+def is_table(value: object) -> bool:
+    return Path(str(value)).name == TABLE_FILE
+
+
+def is_marked(words: str) -> bool:
+    return any(mark in words for mark in (VALUE, TABLE, MODEL))
 
 
 def placeholder(reference: str, below: str = "") -> str:
@@ -45,6 +56,7 @@ class Arguments:
         self.files: Files = {}
         self.paths: dict[str, str] = {}  # for each input, the word that stands for it
         self.flags: dict[str, str] = {}
+        self.values: dict[str, str] = {}  # those that the node fills in
         for declared in fields(job.config):
             name, value = declared.name, getattr(job.config, declared.name)
             # Stated, so that a rehearsal can replace it. Where it means fp16, `auto` stays: T5 would overflow.
@@ -53,9 +65,11 @@ class Arguments:
                 value = job.precision
             unwanted = name in OUTPUT_OPTIONS or (job.doctor and name not in DOCTOR_OPTIONS)
             default = TASKS[job.config.task].default_model if name == "model_name_or_path" else declared.default
-            if unwanted or (value == default and not stated):
+            if job.sweep and name in job.sweep.space:
+                self.flags[name] = f"--{name} ${{{{search_space.{name}}}}}"
+            elif unwanted or (value == default and not stated):
                 continue
-            if _is_input(declared, value):
+            elif is_input(name, value):
                 self.paths[name] = self._remote(name, value) if is_remote(value) else self._local(name, Path(value))
                 self.flags[name] = f"--{name} {self.paths[name]}"
             else:
@@ -67,14 +81,23 @@ class Arguments:
             for number, text in enumerate(job.script_arguments, 1)
         ]
 
+    @property
+    def marks(self) -> bool:
+        """Whether any word is for the node to fill in."""
+        return any(map(is_marked, [*self.flags.values(), *self.for_script]))
+
+    @property
+    def has_tables(self) -> bool:
+        return any(word.startswith(TABLE) for word in self.paths.values())
+
     def flags_among(self, names: list[str]) -> list[str]:
         return [flag for name, flag in self.flags.items() if name in names]
 
     def _literal(self, name: str, text: str) -> str:
         if SAFE_IN_COMMAND.fullmatch(text):
             return shlex.quote(text)
-        self.files[f"code/values/{name}"] = text
-        return f'"$(cat values/{name})"'
+        self.values[name] = text
+        return VALUE + name
 
     def _local(self, name: str, path: Path) -> str:
         path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
@@ -85,6 +108,8 @@ class Arguments:
         place, below = f"inputs/{name}", ""
         if path.is_dir():
             kind, self.files[place] = "uri_folder", path
+        elif is_table(path):
+            kind, self.files[place] = "mltable", path.parent
         elif path.suffix in BRAT_SUFFIXES and all(path.with_suffix(end).is_file() for end in BRAT_SUFFIXES):
             kind, below = "uri_folder", f"/{safe_name(path)}"
             self.files |= {f"{place}/{safe_name(part)}": part for part in map(path.with_suffix, BRAT_SUFFIXES)}
@@ -98,26 +123,32 @@ class Arguments:
         below = ""
         if asset := ASSET.fullmatch(address):
             address, below = asset[1], asset[2] or ""
-        elif not re.fullmatch(r"\w+://[^'\n]+", address):
+        elif not re.fullmatch(r"(?!azureml://registries/)\w+://[^'\n]+", address):
             raise InputError(
-                f"--{name} cannot be {address!r}. Write azureml:NAME:VERSION, azureml:NAME@latest or "
-                "azureml://datastores/STORE/paths/PATH, with no quote in it."
+                f"--{name} cannot be {address!r}. Write azureml:NAME:VERSION, azureml:NAME@latest, "
+                "azureml://registries/REGISTRY/models/NAME/versions/VERSION or azureml://datastores/STORE/paths/PATH, "
+                "with no quote in it."
             )
         if name == "model_name_or_path":
             kind = "custom_model" if asset or "/models/" in address.partition("/paths/")[0] else "uri_folder"
+        elif below == f"/{TABLE_FILE}" or (not asset and is_table(address)):
+            kind, address, below = "mltable", address if asset else address.removesuffix(TABLE_FILE), ""
         else:
             kind = "uri_folder" if below or address.endswith("/") else "uri_file"
         return self._add_input(name, kind, address, below.rstrip("/"))
 
     def _add_input(self, name: str, kind: str, path: str, below: str) -> str:
         # Downloaded, not mounted: every rank reads all of it, and safetensors maps its files into memory.
-        self.inputs[name] = {"type": kind, "path": path, "mode": "download"}
-        return placeholder(f"inputs.{name}", below)
+        # Of a table the node gets only the address, which is the one mode that serves tabular assets of every age.
+        self.inputs[name] = {"type": kind, "path": path, "mode": "direct" if kind == "mltable" else "download"}
+        mark = TABLE if kind == "mltable" or is_table(below) else MODEL if kind == "custom_model" and not below else ""
+        return mark + placeholder(f"inputs.{name}", below.removesuffix(f"/{TABLE_FILE}"))
 
 
-def _is_input(declared: Field[Any], value: Any) -> bool:
-    if declared.name in ("model_name_or_path", "dataset_name"):  # any other value is a name on the hub
-        return is_remote(value) or value.startswith((".", "/", "~")) or Path(value).is_dir()
-    if declared.name == "label_names":  # any other value is the list itself
-        return is_remote(value) or os.path.isfile(value)  # noqa: PTH113 (pathlib raises for a name that long)
-    return os.PathLike in allowed_by(declared.type)
+def is_input(name: str, value: object) -> bool:
+    text = str(value)
+    if name in ("model_name_or_path", "dataset_name"):  # any other value is a name on the hub
+        return is_remote(text) or text.startswith((".", "/", "~")) or Path(text).is_dir()
+    if name == "label_names":  # any other value is the list itself
+        return is_remote(text) or os.path.isfile(text)  # noqa: PTH113 (pathlib raises for a name that long)
+    return name in PATH_OPTIONS

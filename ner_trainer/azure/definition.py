@@ -6,20 +6,22 @@ from typing import Any
 
 import yaml
 
-from ner_trainer.azure.arguments import Arguments, placeholder, safe_name
-from ner_trainer.azure.environment import image_for
+from ner_trainer.azure.arguments import Arguments, is_marked, placeholder, safe_name
+from ner_trainer.azure.environment import environment_of
 from ner_trainer.azure.job import Job
 from ner_trainer.data.records import READ_OPTIONS
-from ner_trainer.engine.distributed.launch import DEFAULT_PORT, EXPECTED_WORLD_SIZE, LOOPBACK, REQUIRE_GPU
+from ner_trainer.engine.distributed.launch import EXPECTED_WORLD_SIZE, JOB_KIND, LOOPBACK, REQUIRE_GPU
 
 Section = dict[str, Any]
 
 HEADER = "# Written by `ner-trainer azure job`."
 SCHEMAS = "https://azuremlschemas.azureedge.net/latest"
 LAUNCH_CONFIG = "accelerate.yaml"
-CONDA_FILE = "environment.yml"
-MODEL_OUTPUT = "model"
-VM_SIZE_TAG = "vm_size"
+MODEL_OUTPUT, MLFLOW_OUTPUT = "model", "mlflow_model"
+VM_SIZE_TAG = "vm_size"  # `submit` holds the cluster to it
+REGISTER_TAG = "register"  # `submit` registers a sweep's winner under it
+NODE_COMMAND = "python -m ner_trainer.azure.node"
+EACH_TRIAL = "/${{name}}"
 DOCTOR_COMMAND = "-m ner_trainer doctor"
 
 
@@ -30,13 +32,15 @@ class Definition:
     checkpoint_path: str
 
     def as_yaml(self) -> str:
-        kind = "pipeline" if self.job.pipeline else "command"
+        job = self.job
+        body = {"command": self._command_job, "pipeline": self._pipeline, "sweep": self._sweep}[job.kind]
         document = {
-            "$schema": f"{SCHEMAS}/{kind}Job.schema.json",
-            "type": kind,
+            "$schema": f"{SCHEMAS}/{job.kind}Job.schema.json",
+            "type": job.kind,
             "experiment_name": "ner_trainer",
-            "tags": {VM_SIZE_TAG: self.job.size.name},  # `submit` holds the cluster to it
-            **(self._pipeline() if self.job.pipeline else self._command_job()),
+            "tags": {VM_SIZE_TAG: job.size.name} | ({REGISTER_TAG: job.register} if job.sweep and job.register else {}),
+            **self._identity(),
+            **body(),
         }
         text = yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
         # Folded, so that the command reads a flag a line and loads as one line: Azure would run each by itself.
@@ -45,6 +49,19 @@ class Definition:
     def _command_job(self) -> Section:
         compute = {"compute": f"azureml:{self.job.compute}"} if self.job.compute else {}
         return {**self._training(self.arguments.inputs, self._outputs()), **compute}
+
+    def _sweep(self) -> Section:
+        assert self.job.sweep
+        job = self._command_job()
+        shared: Section = {key: job.pop(key) for key in ("inputs", "outputs", "compute", "queue_settings") if key in job}
+        return {**self.job.sweep.settings(self.job.config.seed), **shared, "trial": job}
+
+    def _identity(self) -> Section:
+        if not self.job.identity:
+            return {}
+        kind, _, client_id = self.job.identity.partition(":")
+        identity = {"type": "user_identity" if kind == "user" else "managed"}
+        return {"identity": identity | ({"client_id": client_id} if client_id else {})}
 
     def _pipeline(self) -> Section:
         arguments, outputs = self.arguments, self._outputs() | {"scores": {"type": "uri_folder"}}
@@ -58,10 +75,11 @@ class Definition:
         evaluate = self._side_step(self._evaluate_command(), given | {"model": trained}, {"scores": kept["scores"]})
         steps = {"check": check, "train": train, "evaluate": evaluate}
         return {
-            "settings": {"default_compute": f"azureml:{self.job.compute or 'serverless'}"},
+            # Azure would reuse a step whose inputs have the same addresses, whatever is behind them now.
+            "settings": {"default_compute": f"azureml:{self.job.compute or 'serverless'}", "force_rerun": True},
             "inputs": arguments.inputs,
             "outputs": outputs,
-            "jobs": {name: {"type": "command", **step} for name, step in steps.items()},
+            "jobs": {name: {"type": "command", **step, **self._identity()} for name, step in steps.items()},
         }
 
     def _check_command(self) -> list[str]:
@@ -92,6 +110,8 @@ class Definition:
         by_accelerate = job.launcher == "accelerate"
         program = safe_name(job.script) if job.script else "-m ner_trainer"
         folders = {"output_dir": MODEL_OUTPUT, "checkpoint_dir": "checkpoints"}
+        if MLFLOW_OUTPUT in outputs:
+            folders["mlflow_dir"] = MLFLOW_OUTPUT
         if job.doctor:  # it proves the mount that checkpoints will go to
             program, folders = DOCTOR_COMMAND, {"output_dir": "checkpoints"}
         command = [
@@ -107,29 +127,26 @@ class Definition:
                 "type": "mpi" if job.launcher == "mpi" else "pytorch",
                 "process_count_per_instance": 1 if by_accelerate else job.size.gpus,
             },
-            "environment_variables": {EXPECTED_WORLD_SIZE: str(job.world_size), REQUIRE_GPU: "1"},
+            "environment_variables": {EXPECTED_WORLD_SIZE: str(job.world_size), REQUIRE_GPU: "1", JOB_KIND: job.kind},
         }
 
     def _accelerate_launch(self) -> list[str]:
-        def variable(name: str, default: object) -> str:
-            """Azure does not promise its variables to a job of one process."""
-            return f"${name}" if self.job.instance_count > 1 else f"${{{name}:-{default}}}"
-
-        return [
-            f"accelerate launch --config_file {LAUNCH_CONFIG}",
-            f"--machine_rank {variable('NODE_RANK', 0)}",
-            f"--main_process_ip {variable('MASTER_ADDR', LOOPBACK)}",
-            f"--main_process_port {variable('MASTER_PORT', DEFAULT_PORT)}",
-        ]
+        launch = f"accelerate launch --config_file {LAUNCH_CONFIG}"
+        if self.job.instance_count == 1:  # Azure does not promise its variables to a job of one process
+            return [launch, f"--main_process_ip {LOOPBACK}", "--main_process_port 0"]  # 0 finds a free one
+        master = ["--main_process_ip $MASTER_ADDR", "--main_process_port $MASTER_PORT"]
+        return [launch, "--machine_rank $NODE_RANK", *master]
 
     def _step(self, command: list[str], inputs: Section, outputs: Section, instance_count: int = 1) -> Section:
         job = self.job
+        if job.environment or any(map(is_marked, command)):
+            command = [NODE_COMMAND, *command]
         step = {
             "code": "code",
             "command": "\n".join(command),
             "inputs": inputs,
             "outputs": outputs,
-            "environment": {"image": image_for(job), "conda_file": CONDA_FILE},
+            "environment": environment_of(job),
             "resources": {"instance_count": instance_count} | ({} if job.compute else {"instance_type": job.size.name}),
             "queue_settings": {"job_tier": "spot"} if job.spot else {},
         }
@@ -137,13 +154,19 @@ class Definition:
 
     def _outputs(self) -> Section:
         """Mounted, since an output that is uploaded at the end is lost with a pre-empted node."""
-        model = {"type": "custom_model", "mode": "rw_mount"}
-        if (path := str(self.job.config.output_dir)).startswith("azureml://"):
-            model["path"] = path
-        if self.job.register:
-            model |= zip(("name", "version"), self.job.register.split(":"), strict=False)
-        checkpoints = {"type": "uri_folder", "mode": "rw_mount", "path": self.checkpoint_path}
-        return ({} if self.job.doctor else {MODEL_OUTPUT: model}) | {"checkpoints": checkpoints}
+        job, own = self.job, EACH_TRIAL if self.job.sweep else ""
+        models = {MODEL_OUTPUT: {"type": "custom_model", "mode": "rw_mount"}}
+        if (path := str(job.config.output_dir)).startswith("azureml://"):
+            models[MODEL_OUTPUT]["path"] = path.rstrip("/") + own if own else path
+        if job.register_format == "mlflow":
+            models[MLFLOW_OUTPUT] = {"type": "mlflow_model", "mode": "rw_mount"}
+        if job.register and not job.sweep:  # there it would register every trial
+            registered = models.get(MLFLOW_OUTPUT, models[MODEL_OUTPUT])
+            registered |= zip(("name", "version"), job.register.split(":"), strict=False)
+        path = self.checkpoint_path.rstrip("/").removesuffix(own) + own if own else self.checkpoint_path
+        return ({} if job.doctor else models) | {
+            "checkpoints": {"type": "uri_folder", "mode": "rw_mount", "path": path}
+        }
 
 
 def _bound(reference: str, port: Section) -> Section:

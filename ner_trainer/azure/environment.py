@@ -1,18 +1,14 @@
-"""The job's environment: one of Microsoft's images for CUDA and MPI, and a conda file for Python and the packages."""
+"""The job's environment: the user's own, or one of Microsoft's images for CUDA and MPI with a conda file."""
 
 import re
-import sys
-from configparser import ConfigParser
-from importlib import metadata
-from pathlib import Path
+from typing import Any
 
-import yaml
-
-import ner_trainer
+from ner_trainer.azure.arguments import Arguments
 from ner_trainer.azure.job import Job
 from ner_trainer.runtime.builds import build_for
+from ner_trainer.serving.requirements import PYTHON, as_installed, conda_yaml, declared_requirements, name_of
 
-PACKAGE = Path(ner_trainer.__file__).parent
+CONDA_FILE = "environment.yml"
 DEFAULT_PYTHON = "3.11"  # the one that constraints.txt is for
 TRACKER_PACKAGES = ("aim", "clearml", "comet_ml", "dvclive", "swanlab", "tensorboard", "trackio", "wandb")
 IMAGES = {
@@ -21,53 +17,30 @@ IMAGES = {
 }
 
 
-def image_for(job: Job) -> str:
-    return IMAGES[build_for(job.size.capability).cuda]
+def environment_of(job: Job) -> str | dict[str, Any]:
+    """As job.yml states it."""
+    if job.environment:
+        return job.environment if job.environment.startswith("azureml:") else {"image": job.environment}
+    return {"image": IMAGES[build_for(job.size.capability).cuda], "conda_file": CONDA_FILE}
 
 
 def conda_file(job: Job, *, pinned: bool) -> str:
     """`pinned` takes the versions that are installed here, so that Azure runs what was rehearsed."""
-    packages = [line for line in _requirements(job) if _name(line) != "torch"]
-    python = "{}.{}".format(*sys.version_info) if pinned else DEFAULT_PYTHON
-    pip = build_for(job.size.capability).pip_arguments
-    pip += map(_as_installed, packages) if pinned else packages
-    environment = {
-        "name": "ner_trainer",
-        "channels": ["conda-forge"],
-        "dependencies": [f"python={python}", "pip", {"pip": pip}],
+    packages = [line for line in requirements(job, mlflow=True) if name_of(line) != "torch"]
+    free = ["pyarrow"] if Arguments(job).has_tables else []  # mltable needs an older one than most machines have
+    if pinned:
+        packages = [line if name_of(line) in free else as_installed(line) for line in packages]
+    return conda_yaml(build_for(job.size.capability).pip_arguments + packages, PYTHON if pinned else DEFAULT_PYTHON)
+
+
+def requirements(job: Job, *, mlflow: bool) -> list[str]:
+    reported_to = re.split(r"[,\s]+", job.config.report_to)
+    extras = {
+        "": True,
+        "mlflow": mlflow or job.sweep or "mlflow" in reported_to,
+        "lora": any(config.lora_rank for config in job.configs),
+        "deepspeed": job.sharding in ("zero2", "zero3"),
+        "mltable": Arguments(job).has_tables,
     }
-    return yaml.safe_dump(environment, sort_keys=False)
-
-
-def _requirements(job: Job) -> list[str]:
-    extras = {"": True, "mlflow": True, "lora": job.config.lora_rank, "deepspeed": job.sharding in ("zero2", "zero3")}
-    trackers = [name for name in TRACKER_PACKAGES if name in re.split(r"[,\s]+", job.config.report_to)]
-    declared = _declared_requirements()
+    declared, trackers = declared_requirements(), [name for name in TRACKER_PACKAGES if name in reported_to]
     return [line for extra, needed in extras.items() if needed for line in declared[extra]] + trackers
-
-
-def _declared_requirements() -> dict[str, list[str]]:
-    """By extra. In a checkout setup.cfg is read, since an editable install's metadata goes stale."""
-    setup = ConfigParser(interpolation=None)
-    setup.read(PACKAGE.parent / "setup.cfg", encoding="utf-8")
-    if setup.get("metadata", "name", fallback="") == PACKAGE.name:
-        lists = {"": setup["options"]["install_requires"], **setup["options.extras_require"]}
-        return {extra: lines.strip().splitlines() for extra, lines in lists.items()}
-    declared: dict[str, list[str]] = {}
-    for line in metadata.requires(PACKAGE.name) or ():
-        requirement, _, extra = line.partition("; extra == ")
-        declared.setdefault(extra.strip("'\""), []).append(requirement)
-    return declared
-
-
-def _name(requirement: str) -> str:
-    return re.split(r"[^\w.-]", requirement)[0]
-
-
-def _as_installed(requirement: str) -> str:
-    try:
-        version = metadata.version(_name(requirement))
-    except metadata.PackageNotFoundError:
-        return requirement
-    is_on_an_index = "+" not in version and "dev" not in version
-    return f"{_name(requirement)}=={version}" if is_on_an_index else requirement

@@ -1,19 +1,22 @@
 """The job's folder: job.yml, and all that it refers to."""
 
 import hashlib
+import json
 import shutil
 import tempfile
 from pathlib import Path
 
 from ner_trainer.azure.arguments import OUTPUT_OPTIONS, Arguments, Files, is_remote, safe_name
-from ner_trainer.azure.definition import CONDA_FILE, HEADER, LAUNCH_CONFIG, Definition
-from ner_trainer.azure.environment import PACKAGE, conda_file
+from ner_trainer.azure.definition import HEADER, LAUNCH_CONFIG, Definition
+from ner_trainer.azure.environment import CONDA_FILE, conda_file, requirements
 from ner_trainer.azure.job import Job
 from ner_trainer.azure.launch_config import launch_config
+from ner_trainer.azure.node import SETTINGS_FILE
 from ner_trainer.azure.snapshot import copy_clean, files_in
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.errors import InputError
+from ner_trainer.serving.requirements import PACKAGE
 from ner_trainer.storage import file_sha256
 
 JOB_FILE = "job.yml"
@@ -23,13 +26,20 @@ CHECKPOINT_ROOT = "azureml://datastores/${{default_datastore}}/paths/ner_trainer
 
 def job_files(job: Job, *, pinned: bool = True) -> Files:
     """Everything in the folder but job.yml."""
+    arguments = Arguments(job)
+    for_node = {"requirements": requirements(job, mlflow=False) if job.environment else [], "values": arguments.values}
     return {
-        CONDA_FILE: conda_file(job, pinned=pinned),
+        **({} if job.environment else {CONDA_FILE: conda_file(job, pinned=pinned)}),
+        **(
+            {f"code/{SETTINGS_FILE}": json.dumps(for_node, indent=2) + "\n"}
+            if arguments.marks or job.environment
+            else {}
+        ),
         "code/.amlignore": "__pycache__/\n",
         f"code/{LAUNCH_CONFIG}": launch_config(job.instance_count, job.size.gpus, job.precision, job.sharding),
         f"code/{PACKAGE.name}": PACKAGE,  # it is on no index, so it travels with the job
         **({f"code/{safe_name(job.script)}": job.script} if job.script else {}),
-        **Arguments(job).files,
+        **arguments.files,
     }
 
 
@@ -92,5 +102,6 @@ def _write(content: str | Path, target: Path, folder: Path) -> None:
 def _replace(target: Path, source: Path) -> None:
     if target.is_dir():
         shutil.rmtree(target)
+    target.unlink(missing_ok=True)
     if source.exists():
         source.replace(target)

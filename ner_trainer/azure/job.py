@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ner_trainer.azure.sweep import Sweep
 from ner_trainer.azure.vm_sizes import VmSize
 from ner_trainer.config import Precision, Sharding, TrainConfig
 from ner_trainer.engine.distributed.sharding import choose_sharding
@@ -12,8 +13,15 @@ from ner_trainer.errors import InputError
 
 # accelerate: Azure starts `accelerate launch` once a node. pytorch and mpi: Azure starts plain Python once a GPU.
 Launcher = Literal["accelerate", "pytorch", "mpi"]
+ModelFormat = Literal["custom", "mlflow"]
 
 NAME = r"[A-Za-z0-9][\w.-]*"
+MODEL_NAME = r"[A-Za-z0-9][\w-]{0,254}"
+REGISTERED_ENVIRONMENT = (
+    rf"azureml:{NAME}[:@]{NAME}|azureml://registries/{NAME}/environments/{NAME}/(?:versions|labels)/{NAME}"
+)
+IMAGE = r"(?!azureml:)[a-z0-9][\w.:-]*(?:/[\w.-]+)+(?::[\w.-]+)?(?:@sha256:[0-9a-f]{64})?"
+IDENTITY = r"user|managed(?::[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})?"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,14 +37,26 @@ class Job:
     script: Path | None = None
     script_arguments: tuple[str, ...] = ()
     register: str | None = None  # NAME or NAME:VERSION
+    register_format: ModelFormat = "custom"
+    environment: str | None = None  # a registered one or an image; None builds one
+    identity: str | None = None  # user, managed or managed:CLIENT_ID
+    sweep: Sweep | None = None
     pipeline: bool = False
     doctor: bool = False  # run `doctor` in place of training
 
     def __post_init__(self) -> None:
         self._check_names()
         self._check_program()
+        if self.sweep:
+            self.sweep.check(self.config)
+        if self.register_format != "custom" and not self.register:
+            raise InputError("--register_format needs a name to register under. Add --register NAME.")
+        if self.config.push_to_hub and not self.config.hub_model_id:
+            raise InputError("A job's output folder has no name to give a repository. Add --hub_model_id OWNER/NAME.")
         if self.spot and self.compute:
             raise InputError("--spot is for serverless jobs: a cluster has its own tier. Drop --spot or --compute.")
+        if self.size.is_arm and not self.environment:
+            raise InputError(f"{self.size.name} has Arm CPUs, and the default image is for x86. Pass --environment.")
         if self.config.use_cpu:
             raise InputError("With --use_cpu the job would pay for GPUs and use none. Drop it: rehearsals need no GPU.")
         if self.config.overwrite_output_dir:
@@ -50,6 +70,14 @@ class Job:
         return self.instance_count * self.size.gpus
 
     @property
+    def kind(self) -> str:
+        return "sweep" if self.sweep else "pipeline" if self.pipeline else "command"
+
+    @property
+    def configs(self) -> list[TrainConfig]:
+        return self.sweep.variants(self.config) if self.sweep else [self.config]
+
+    @property
     def precision(self) -> Precision:
         from ner_trainer.runtime.precision import choose_precision, gpu_precision  # loads torch
 
@@ -60,19 +88,28 @@ class Job:
         return choose_sharding(self.config.sharding, self.world_size)
 
     def _check_names(self) -> None:
-        for option, value, pattern in (
-            ("vm_size", self.size.name, NAME),
-            ("compute", self.compute, NAME),
-            ("register", self.register, rf"{NAME}(:{NAME})?"),
+        plain = "Azure's names have only letters, digits, - and _"
+        environments = (
+            "Write azureml:NAME:VERSION, azureml:NAME@latest, azureml://registries/REGISTRY/environments/NAME/labels/"
+            "latest, or an image with its registry, as in mine.azurecr.io/ner:1"
+        )
+        for option, pattern, advice in (
+            ("vm_size", NAME, plain),
+            ("compute", NAME, plain),
+            ("register", rf"{MODEL_NAME}(:{NAME})?", f"{plain}, and a version follows a colon: ner-v2 or ner:2"),
+            ("environment", f"{REGISTERED_ENVIRONMENT}|{IMAGE}", environments),
+            ("identity", IDENTITY, "Write user, managed, or managed:CLIENT_ID with the identity's client ID"),
         ):
+            value = self.size.name if option == "vm_size" else getattr(self, option)
             if value is not None and not re.fullmatch(pattern, value, re.ASCII):
-                raise InputError(f"--{option} cannot be {value!r}. Azure's names have only letters, digits, - and _.")
+                raise InputError(f"--{option} cannot be {value!r}. {advice}.")
 
     def _check_program(self) -> None:
         if self.script_arguments and not self.script:
             raise InputError(f"{self.script_arguments[0]} is not an option. Only a --script takes other arguments.")
         if self.doctor:
-            if other := next((name for name in ("script", "pipeline", "register") if getattr(self, name)), None):
+            others = ("script", "pipeline", "register", "sweep")
+            if other := next((name for name in others if getattr(self, name)), None):
                 raise InputError(f"--doctor trains no model of yours, so --{other} has nothing to do. Drop one.")
         elif self.script:
             if not self.script.is_file():
@@ -81,5 +118,7 @@ class Job:
                 raise InputError(f"A script named {self.script.name} could not import ner_trainer. Rename it.")
         elif not (self.config.train_file or self.config.dataset_name):
             raise InputError("There is nothing to train on. Pass --train_file, --dataset_name or --script.")
+        if self.pipeline and self.sweep:
+            raise InputError("A job is either a pipeline or a sweep. Drop --pipeline or --sweep.")
         if self.pipeline and not (self.config.train_file and self.config.test_file):
             raise InputError("--pipeline checks --train_file and evaluates on --test_file. Pass both.")

@@ -2,18 +2,23 @@
 
 from dataclasses import replace
 from datetime import date
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ner_trainer.azure.arguments import is_remote
+from ner_trainer.azure.arguments import is_remote, is_table
 from ner_trainer.azure.job import Job
+from ner_trainer.azure.node.inputs import TABLE_FILE
+from ner_trainer.azure.sweep import OBJECTIVES
 from ner_trainer.azure.vm_sizes import VmSize
-from ner_trainer.config import TASKS, TrainConfig, options_in
+from ner_trainer.config import TASKS, PathLike, TrainConfig, options_in
 from ner_trainer.console import gib, log
 from ner_trainer.data.splits import SPLITS, load_splits
 from ner_trainer.errors import InputError
 
 if TYPE_CHECKING:
     from ner_trainer.planning import Plan
+
+DECIDE_THE_MEMORY = ("model_name_or_path", "max_length", "max_source_length", "max_target_length", "lora_rank", "optim")
 
 
 def warn_if_retired(size: VmSize) -> None:
@@ -34,8 +39,47 @@ def plan_on(config: TrainConfig, size: VmSize, nodes: int) -> "Plan":
     )
 
 
+def monitor_of(config: TrainConfig) -> str:
+    if config.task != "pairs":
+        return OBJECTIVES[config.task][0]
+    source = config.validation_file or config.train_file
+    if _is_unread(source) or not (source or config.dataset_name):
+        raise InputError(
+            "The pairs cannot be read here, and they decide the sweep's objective. "
+            "Pass --objective spearman if they have scores, and else --objective mrr."
+        )
+    splits = load_splits(_alone(config, source) if source else config, {})
+    return "spearman" if "score" in splits.get("validation", splits["train"]).column_names else "mrr"
+
+
 def check_job(job: Job) -> None:
     config = _without_remote_data(job.config)
+    if job.sweep and not job.script:
+        _check_validation(job.config)
+    variants = job.sweep.variants(config) if job.sweep else [config]
+    for variant in {tuple(getattr(c, name) for name in DECIDE_THE_MEMORY): c for c in variants}.values():
+        _check_training(job, variant)
+
+
+def warn_of_what_a_job_lacks(job: Job) -> None:
+    if job.config.push_to_hub:
+        log.warning("The nodes do not get your hub token. Set HF_TOKEN for them, or the job fails before it trains.")
+    if job.sweep and "seed" in job.sweep.space and not job.config.validation_file:
+        log.warning(
+            "The seed chooses the held-out data, so trials may be scored on different data. Pass --validation_file."
+        )
+    for split in SPLITS:
+        if (path := getattr(job.config, f"{split}_file")) and not is_remote(path) and Path(path, TABLE_FILE).is_file():
+            log.warning(f"{path} is read as plain files. To apply its {TABLE_FILE}, name {Path(path, TABLE_FILE)}.")
+
+
+def _check_validation(config: TrainConfig) -> None:
+    may_hold_splits = config.dataset_name or _is_unread(config.train_file) or Path(config.train_file or "").is_dir()
+    if not (config.validation_file or may_hold_splits or (config.holdout_fraction and not config.test_file)):
+        raise InputError("A sweep ranks its trials on validation data, and this job has none. Pass --validation_file.")
+
+
+def _check_training(job: Job, config: TrainConfig) -> None:
     if job.script:
         log.info(f"The checks take the script to train --task {config.task}. For any other, pass --skip_checks.")
         try:
@@ -58,15 +102,22 @@ def check_job(job: Job) -> None:
 def _check_files(config: TrainConfig) -> None:
     for split in SPLITS:
         if path := getattr(config, f"{split}_file"):
-            alone = replace(config, train_file=path, validation_file=None, test_file=None, dataset_name=None,
-                            dataset_config_name=None, holdout_fraction=0)  # fmt: skip
-            load_splits(alone, {})
+            load_splits(_alone(config, path), {})
+
+
+def _alone(config: TrainConfig, path: PathLike) -> TrainConfig:
+    others: dict[str, Any] = dict.fromkeys(("validation_file", "test_file", "dataset_name", "dataset_config_name"))
+    return replace(config, train_file=path, holdout_fraction=0, **others)
+
+
+def _is_unread(value: object) -> bool:
+    return is_remote(value) or is_table(value)
 
 
 def _without_remote_data(config: TrainConfig) -> TrainConfig:
-    remote: dict[str, Any] = {name: None for name, value in options_in(config, "data").items() if is_remote(value)}
+    remote: dict[str, Any] = {name: None for name, value in options_in(config, "data").items() if _is_unread(value)}
     if remote:
-        log.info(f"Not checked, since it is stored on Azure: {', '.join(f'--{name}' for name in remote)}.")
+        log.info(f"Not checked, since only the job can read it: {', '.join(f'--{name}' for name in remote)}.")
         remote["holdout_fraction"] = 0  # what is left may look like training data alone, which the job's is not
     return replace(config, **remote)
 

@@ -23,6 +23,11 @@ class VmSize:
     retired_on: date | None = None
 
     @property
+    def is_arm(self) -> bool:
+        """These GPUs come with Grace CPUs."""
+        return self.gpu.startswith("GB")
+
+    @property
     def nvlink(self) -> bool:
         """Between all its GPUs, as in the ND series. Some NC sizes have it between pairs."""
         return self.name.startswith("Standard_ND")

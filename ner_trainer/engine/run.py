@@ -1,5 +1,6 @@
 """A whole run: admit it to its folder, assemble, resume, train, and report."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -11,11 +12,13 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, format_score, gib, log
 from ner_trainer.engine.compiling import compile_layers
 from ner_trainer.engine.distributed.cluster import Cluster
+from ner_trainer.engine.distributed.launch import JOB_KIND
 from ner_trainer.engine.forecast import Hardware
 from ner_trainer.engine.forecast.forecaster import suited_to_model
 from ner_trainer.engine.loop import Loop
 from ner_trainer.engine.saving.checkpointer import Checkpointer
 from ner_trainer.engine.saving.identity import Identity, identify
+from ner_trainer.engine.saving.job_checkpoints import checkpoint_folder
 from ner_trainer.engine.saving.output_dir import OutputDir
 from ner_trainer.engine.setup import build_worker
 from ner_trainer.engine.state import Evaluation, Outcome
@@ -36,6 +39,8 @@ def run(task: Task, config: TrainConfig, cluster: Cluster, hardware: Hardware, r
     own_identity = identify(config, task, cluster.world_size)
     if any(other != own_identity for other in cluster.gather(own_identity)):
         raise InputError("The ranks have different data, models or options. Give every node the same ones.")
+    if os.environ.get(JOB_KIND) and (shared := config.checkpoint_dir):
+        config = replace(config, checkpoint_dir=cluster.on_main(lambda: checkpoint_folder(shared, own_identity)))
     identity = cluster.on_main(lambda: OutputDir(config).admit(own_identity))
     if task.coupling and min(identity["batch_size"], len(task.splits["train"].sizes)) == 1:
         raise InputError(
@@ -81,6 +86,8 @@ def _train(task: Task, output: OutputDir, identity: Identity, cluster: Cluster, 
         if evaluation and evaluation.split == "test":
             scores["test"] = evaluation.scores
             trackers.log("test", evaluation.scores, state.step)
+        if os.environ.get(JOB_KIND) == "sweep":  # which may rank a trial by its last score, and not by the kept one
+            trackers.log("validation", state.best_scores, state.step)
         checkpointer.publish(state, scores)
         peaks = cluster.gather(peak_memory(cluster.device))
         training = {

@@ -2,12 +2,60 @@ import os
 from itertools import count
 
 import pytest
+import requests
 import yaml
 
 from ner_trainer.cli import main
 from tests.support.commands import ROOT, flags
 
 FOUR_T4S = "Standard_NC64as_T4_v3"
+HUB_MODEL = "google-bert/bert-base-cased"
+
+
+@pytest.fixture
+def azure(monkeypatch, tmp_path):
+    """Points every MLClient at the fake, with a stub for a credential."""
+    from azure.ai.ml import MLClient
+    from azure.ai.ml.constants._common import STORAGE_ACCOUNT_URLS
+    from azure.ai.ml.constants._common import LROConfigurations as Polling
+
+    from ner_trainer.azure import submission
+    from ner_trainer.azure.service import following
+    from tests.azure.fake_azure import FakeAzure, StubCredential
+
+    build, send = MLClient.__init__, requests.adapters.HTTPAdapter.send
+
+    def send_without_tls(adapter, request, **settings):
+        """The SDK sends tokens to https addresses only."""
+        assert f"://{fake.host}/" in request.url
+        request.url = request.url.replace("https://", "http://", 1)
+        return send(adapter, request, **settings | {"proxies": {}})
+
+    with FakeAzure() as fake:
+        monkeypatch.setattr(os, "environ", dict(os.environ))  # the SDK notes its cloud there, and would look it up
+        monkeypatch.setattr(
+            MLClient, "__init__", lambda *given, **named: build(*given, **named | fake.client_settings())
+        )
+        monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", send_without_tls)
+        monkeypatch.setattr(submission, "DefaultAzureCredential", StubCredential)
+        monkeypatch.setitem(STORAGE_ACCOUNT_URLS, "AzureBlob", f"https://{fake.host}/{{}}")
+        monkeypatch.setattr(following, "POLL_SECONDS", 0)
+        monkeypatch.setattr(Polling, "POLL_INTERVAL", 0)
+        monkeypatch.chdir(tmp_path)
+        yield fake
+        fake.shutdown()
+
+
+@pytest.fixture
+def small_job(generate):
+    """A generated job with next to nothing to upload."""
+
+    def write(*more, **changes):
+        job_file = generate(*more, **{"train_file": "azureml:corpus:1", "model_name_or_path": HUB_MODEL} | changes)
+        (job_file.parent / "code" / ".amlignore").write_text("ner_trainer/\n")
+        return job_file
+
+    return write
 
 
 @pytest.fixture
@@ -30,9 +78,9 @@ def guarded():
 
     def add_guard(job_file):
         job = yaml.safe_load(job_file.read_text())
-        for step in job.get("jobs", {"": job}).values():
+        for step in job.get("jobs", {"": job.get("trial", job)}).values():
             step.setdefault("environment_variables", {}).update(
-                PYTHONPATH=str(ROOT / "tests" / "support" / "guard"),
+                PYTHONPATH=os.pathsep.join(p for p in os.environ["PYTHONPATH"].split(os.pathsep) if p != str(ROOT)),
                 TESTS_CONNECTION_LOG=os.environ["TESTS_CONNECTION_LOG"],
                 MLFLOW_DISABLE_TELEMETRY="true",
             )

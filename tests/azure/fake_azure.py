@@ -1,16 +1,17 @@
-"""Azure ML's service and its blob storage, on loopback. It shows what the SDK sends, not that Azure accepts it."""
+"""Azure ML's service and its storage, on loopback. It shows what the SDK sends, not that Azure accepts it."""
 
 import base64
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
-from xml.sax.saxutils import escape
 
-import requests
 from azure.core.credentials import AccessToken
-from azure.core.pipeline.transport import RequestsTransport
+
+from tests.azure.fake_runs import start_run
+from tests.azure.fake_storage import KEY, SAS_TOKEN, SIGNED_BY_THE_SERVICE, FakeStorage
 
 NAMES = {"subscription_id": "00000000-0000-0000-0000-000000000000", "resource_group": "lab", "workspace_name": "nlp"}
 WORKSPACE = (
@@ -18,7 +19,10 @@ WORKSPACE = (
     "/providers/Microsoft.MachineLearningServices/workspaces/{workspace_name}"
 ).format(**NAMES)
 AUDIENCE = "https://127.0.0.1/aml"
-BLOB_HEADERS = {"ETag": '"1"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT", "x-ms-blob-type": "BlockBlob"}
+STORES = (
+    "azureml://subscriptions/{subscription_id}/resourcegroups/{resource_group}/workspaces/{workspace_name}/datastores"
+).format(**NAMES)
+CONTAINERS = {"workspaceblobstore": "data", "workspaceartifactstore": "artifacts"}
 
 
 class StubCredential:
@@ -29,12 +33,16 @@ class StubCredential:
         return AccessToken(".".join([*(part.decode().rstrip("=") for part in parts), ""]), 2**40)
 
 
-class WithoutTls(requests.adapters.HTTPAdapter):
-    """The SDK sends tokens to https addresses only."""
+class Request(NamedTuple):
+    method: str
+    path: str
+    query: dict
+    headers: dict
+    body: bytes
 
-    def send(self, request, **settings):
-        request.url = request.url.replace("https://", "http://", 1)
-        return super().send(request, **settings)
+    @property
+    def authorization(self):
+        return self.headers.get("Authorization", "")
 
 
 def failure(status, code, message):
@@ -46,61 +54,68 @@ class FakeAzure(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.host = f"127.0.0.1:{self.server_port}"
         self.resources = {}  # what was PUT, by its path in the workspace
-        self.blobs = {}  # by container/name
+        self.storage, self.runs = FakeStorage(), {}
         self.clusters = {}  # name: (VM size, most nodes)
-        self.refusal = None  # the answer to a new job
+        self.data_assets = {"corpus": "uri_file", "test": "uri_file"}
+        self.refusals = {}  # by a part of a request's path: its answer
         self.final_status, self.error, self.log, self.model_files = "Completed", None, "", {}
-        self.polls = 0
+        self.lists_outputs = self.names_a_winner = True
+        self.deployment_error = None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def client_settings(self):
-        session = requests.Session()
-        session.trust_env = False
-        session.mount("https://", WithoutTls())
         addresses = ("resource_manager", "azure_portal", "active_directory", "registry_discovery_endpoint")
         metadata = dict.fromkeys(addresses, f"https://{self.host}/")
         metadata |= {"aml_resource_id": AUDIENCE, "storage_endpoint": "invalid"}
         cloud = {"cloud": f"fake-{self.server_port}", "cloud_metadata": metadata}
-        return {**cloud, "transport": RequestsTransport(session=session), "show_progress": False}
+        return {**cloud, "show_progress": False}
 
     def created(self, kind):
         return [body["properties"] for path, body in self.resources.items() if path.startswith(f"/{kind}/")]
 
-    def uploaded(self, container):
-        return {name.partition("/")[2]: data for name, data in self.blobs.items() if name.startswith(f"{container}/")}
-
-    def answer(self, method, path, query, body):
-        if path.startswith("/storage/"):
-            return self.answer_storage(method, path.removeprefix("/storage/"), query, body)
-        if path == "/discovery":
+    def answer(self, request):
+        if request.path.startswith("/storage/"):
+            return self.storage.answer(request, request.path.removeprefix("/storage/"))
+        if request.path == "/discovery":
             return 200, {"api": f"https://{self.host}"}
-        if path == "/log":
-            return 200, self.log.encode()
-        prefix, found, path = path.partition(WORKSPACE)
+        prefix, found, path = request.path.partition(WORKSPACE)
         if not found:
             return failure(404, "ResourceNotFound", "The workspace was not found.")
+        if refusal := next((answer for part, answer in self.refusals.items() if part in request.path), None):
+            return refusal
         if prefix:
-            return self.answer_history(path)
-        if method == "PUT":
-            return self.create(path, json.loads(body))
+            return self.answer_history(path, json.loads(request.body or "{}"))
+        if request.method == "PUT":
+            return self.create(path, json.loads(request.body))
         return self.answer_workspace(path)
 
     def create(self, path, resource):
-        name = path.rpartition("/")[2]
+        name, properties = path.rpartition("/")[2], resource["properties"]
+        resource = self.resources[path] = resource | {"id": WORKSPACE + path, "name": name, "systemData": {}}
         if path.startswith("/jobs/"):
-            if self.refusal:
-                return self.refusal
+            self.runs |= {run.name: run for job in [start_run(name, properties, self)] for run in (job, *job.children)}
             studio = {"Studio": {"jobServiceType": "Studio", "endpoint": f"https://studio.invalid/runs/{name}"}}
-            resource["properties"] |= {"status": "Starting", "services": studio}
-            self.blobs |= {f"data/azureml/{name}/model/{file}": data for file, data in self.model_files.items()}
-        self.resources[path] = resource | {"id": WORKSPACE + path, "name": name, "systemData": {}}
-        return 201, self.resources[path]
+            properties |= {"status": "Starting", "services": studio}
+            if properties["jobType"] == "Command":
+                logs = f"azureml://datastores/workspaceartifactstore/ExperimentRun/dcid.{name}"
+                properties["outputs"]["default"] = {
+                    "jobOutputType": "uri_folder",
+                    "uri": logs,
+                    "mode": "ReadWriteMount",
+                }
+        if path.startswith("/models/"):
+            properties |= {"flavors": {}, "properties": {}}
+        if "/deployments/" in path:
+            properties |= {"scaleSettings": {"scaleType": "Default"}}
+        if path.startswith("/onlineEndpoints/"):
+            traffic = properties.get("traffic") or {}
+            if absent := [name for name in traffic if f"{path}/deployments/{name}" not in self.resources]:
+                return failure(400, "UserError", f"No deployment {absent[0]} can take traffic.")
+            properties |= {"provisioningState": "Creating", "scoringUri": f"https://{name}.invalid/score"}
+            return 201, resource, {"Azure-AsyncOperation": f"https://{self.host}{WORKSPACE}/operations{path}"}
+        return 201, resource
 
     def answer_workspace(self, path):
-        store = {"datastoreType": "AzureBlob", "accountName": "storage", "containerName": "data", "isDefault": True}
-        store["credentials"] = {"credentialsType": "Sas"}
-        datastore = {"id": f"{WORKSPACE}/datastores/workspaceblobstore", "name": "workspaceblobstore"}
-        datastore["properties"] = store
         match path.split("/")[1:]:
             case []:
                 properties = {"discoveryUrl": f"https://{self.host}/discovery"}
@@ -109,24 +124,58 @@ class FakeAzure(ThreadingHTTPServer):
             case ["codes", _, "versions"]:
                 return 200, {"value": []}
             case ["codes", *_, "startPendingUpload"]:
-                address = f"http://{self.host}/storage/code"
-                credential = {"credentialType": "SAS", "sasUri": f"{address}?sig=x"}
+                address = f"https://{self.host}/storage/code"
+                credential = {"credentialType": "SAS", "sasUri": f"{address}?{SIGNED_BY_THE_SERVICE}"}
                 return 200, {"blobReferenceForConsumption": {"blobUri": address, "credential": credential}}
             case ["datastores"]:
-                return 200, {"value": [datastore]}
-            case ["datastores", _]:
-                return 200, datastore
-            case ["datastores", _, "listSecrets"]:
-                return 200, {"secretsType": "Sas", "sasToken": "sig=x"}
+                return 200, {"value": [self.datastore("workspaceblobstore")]}
+            case ["datastores", name]:
+                return 200, self.datastore(name)
+            case ["datastores", _, "listSecrets"] if self.storage.access != "identity":
+                by_key = self.storage.access == "key"
+                return 200, {"secretsType": "AccountKey" if by_key else "Sas", "key": KEY, "sasToken": SAS_TOKEN}
             case ["computes"]:
                 return 200, {"value": [self.cluster(name) for name in self.clusters]}
             case ["computes", name] if name in self.clusters:
                 return 200, self.cluster(name)
-            case ["jobs", _] if path in self.resources:
-                self.resources[path]["properties"]["status"] = self.final_status
+            case ["data", name] if name in self.data_assets:
+                return 200, {"name": name, "properties": {"dataType": self.data_assets[name], "latestVersion": "1"}}
+            case ["data", name, "versions", _] if name in self.data_assets:
+                properties = {"dataType": self.data_assets[name], "dataUri": f"{STORES}/lake/paths/{name}"}
+                asset = {"id": f"{WORKSPACE}/data/{name}/versions/1", "name": "1", "systemData": {}}
+                return 200, asset | {"properties": properties}
+            case ["models" | "onlineEndpoints", _, "versions" | "deployments"]:
+                if (found := self.below(path)) or path.startswith("/online"):
+                    return 200, {"value": found}
+            case ["operations", *_] if "/deployments/" in path and self.deployment_error:
+                return 200, {
+                    "status": "Failed",
+                    "error": {"code": "ResourceNotReady", "message": self.deployment_error},
+                }
+            case ["operations", *_]:
+                return 200, {"status": "Succeeded"}
+            case ["onlineEndpoints", *_, "getLogs"]:
+                return 200, {"content": "Worker exited with status 3"}
+            case ["jobs", name] if path in self.resources:
+                self.poll(self.runs[name], self.resources[path]["properties"])
         if path in self.resources:
             return 200, self.resources[path]
         return failure(404, "UserError", f"Not found: {path}")
+
+    def below(self, path):
+        return [body for other, body in self.resources.items() if other.startswith(f"{path}/")]
+
+    def poll(self, run, job):
+        run.advance(self.storage)
+        job["status"] = run.status
+        if job["jobType"] == "Sweep" and run.status == "Completed" and self.names_a_winner:
+            job.setdefault("properties", {})["best_child_run_id"] = f"{run.name}_1"
+
+    def datastore(self, name):
+        kind = {"key": "AccountKey", "sas": "Sas", "identity": "None"}[self.storage.access]
+        store = {"datastoreType": "AzureBlob", "accountName": "storage", "containerName": CONTAINERS[name]}
+        store |= {"isDefault": name == "workspaceblobstore", "credentials": {"credentialsType": kind}}
+        return {"id": f"{WORKSPACE}/datastores/{name}", "name": name, "properties": store}
 
     def cluster(self, name):
         size, most = self.clusters[name]
@@ -134,39 +183,36 @@ class FakeAzure(ThreadingHTTPServer):
         properties = {"computeType": "AmlCompute", "properties": settings}
         return {"id": f"{WORKSPACE}/computes/{name}", "name": name, "location": "here", "properties": properties}
 
-    def answer_history(self, path):
-        if path.endswith("/rundata"):
-            return 200, {"runMetadata": {"outputs": {}}}
-        self.polls += 1
-        details = {"status": "Running" if self.polls == 1 else self.final_status}
-        details["logFiles"] = {"user_logs/std_log_process_0.txt": f"https://{self.host}/log"}
-        return 200, details | ({"error": {"error": {"message": self.error}}} if self.error else {})
-
-    def answer_storage(self, method, name, query, body):
-        if method == "PUT":
-            if "comp" not in query:
-                self.blobs[name] = body
-            return 200 if "comp" in query else 201, b"", BLOB_HEADERS
-        if query.get("comp") == ["list"]:
-            found = (blob for blob in self.uploaded(name) if blob.startswith(query["prefix"][0]))
-            properties = "<Properties><BlobType>BlockBlob</BlobType></Properties>"
-            listing = "".join(f"<Blob><Name>{escape(blob)}</Name>{properties}</Blob>" for blob in found)
-            xml = f'<EnumerationResults ContainerName="{name}"><Blobs>{listing}</Blobs></EnumerationResults>'
-            return 200, xml.encode(), {"Content-Type": "application/xml"}
-        if name not in self.blobs:
-            return 404, b"", {"x-ms-error-code": "BlobNotFound"}
-        size = len(self.blobs[name])
-        extent = {"Content-Range": f"bytes 0-{size - 1}/{size}"}
-        return 206 if method == "GET" else 200, self.blobs[name], BLOB_HEADERS | extent
+    def answer_history(self, path, body):
+        match path.split("/")[1:]:
+            case ["runs", name, "details"]:
+                return 200, self.runs[name].details(self.host)
+            case ["runs", name, "children"]:
+                return 200, {"value": [child.summary() for child in self.runs[name].children]}
+            case ["rundata"]:
+                assets = self.runs[body["runId"]].assets() if self.lists_outputs else {}
+                outputs = {name: {"assetId": asset, "type": kind} for name, (asset, kind, _) in assets.items()}
+                return 200, {"runMetadata": {"outputs": outputs}}
+            case [service, "batchGetResolvedUris"]:
+                key, of_models = ("path", True) if service == "models" else ("uri", False)
+                known = {
+                    asset: {key: f"{STORES}/workspaceblobstore/paths/{place}", "type": kind}
+                    for run in self.runs.values()
+                    for asset, kind, place in run.assets().values()
+                    if kind.endswith("Model") == of_models
+                }
+                return 200, {"values": {asset: known[asset] for asset in body["values"]}}
+        return failure(404, "UserError", f"Not found: {path}")
 
 
 class Handler(BaseHTTPRequestHandler):
     def respond(self):
         address, body = urlsplit(self.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = re.sub("/+", "/", unquote(address.path))
-        status, content, *headers = self.server.answer(self.command, path, parse_qs(address.query), body)
+        request = Request(self.command, path, parse_qs(address.query), self.headers, body)
+        status, content, *headers = self.server.answer(request)
         if isinstance(content, dict):
-            content, headers = json.dumps(content).encode(), [{"Content-Type": "application/json"}]
+            content, headers = json.dumps(content).encode(), [{"Content-Type": "application/json", **dict(*headers)}]
         self.send_response(status)
         for name, value in {"Content-Length": len(content), **dict(*headers)}.items():
             self.send_header(name, str(value))
@@ -174,7 +220,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(content)
 
-    do_GET = do_HEAD = do_POST = do_PUT = respond
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = respond
 
     def log_message(self, *_):
         pass

@@ -2,10 +2,12 @@
 
 import json
 
+import pandas
 import pytest
 import yaml
 from azure.ai.ml import load_job
 
+from ner_trainer import Tagger
 from ner_trainer.azure.rehearsal import rehearse
 from tests.support.models import download
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
@@ -90,6 +92,20 @@ def test_a_preempted_job_resumes_on_fresh_nodes(generate, guarded, options):
 
 
 @slow
+def test_a_job_in_the_users_environment_registers_an_mlflow_model(generate, guarded, options):
+    from mlflow.pyfunc import load_model
+
+    job_file = guarded(generate(register="ner", register_format="mlflow", environment="azureml:ner:1", gpus=2))
+    output = load_job(job_file).outputs["mlflow_model"]
+    assert (output.type, output.name, load_job(job_file).outputs["model"].name) == ("mlflow_model", "ner", None)
+    [verdict] = rehearse(job_file)
+    assert_one_group_trained_as_one_process(verdict, 2, options)
+    text = "Ada Lovelace lives in Thornwick."
+    [answer] = load_model(str(verdict.outputs["mlflow_model"])).predict(pandas.DataFrame({"text": [text]})).iloc[:, 0]
+    assert json.loads(answer)["entities"] == Tagger.from_pretrained(verdict.outputs["model"] / "model")(text)
+
+
+@slow
 def test_a_users_script_runs_the_same_way(generate, guarded, options, tmp_path):
     settings = {name: value for name, value in options.items() if not name.endswith(("_file", "_path", "_dir"))}
     (tmp_path / "mine.py").write_text(SCRIPT.format(settings=settings))
@@ -103,7 +119,6 @@ def test_a_launcher_under_several_processes_a_node_fails_with_the_fix(generate, 
     job_file = guarded(generate(gpus=2))
     job = yaml.safe_load(job_file.read_text())
     job["distribution"]["process_count_per_instance"] = 2
-    job["command"] = job["command"].replace("${MASTER_PORT:-6105}", "0")  # else the two may race for the port
     job_file.write_text(yaml.safe_dump(job))
     [verdict] = rehearse(job_file)
     assert "set process_count_per_instance to 1" in verdict.fault

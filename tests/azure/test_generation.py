@@ -14,14 +14,15 @@ from accelerate.commands.config.config_args import load_config_from_file
 from azure.ai.ml import load_job
 from transformers import BertConfig
 
-from ner_trainer.azure import environment
 from ner_trainer.azure.rehearsal import rehearse
 from ner_trainer.azure.vm_sizes import vm_sizes
 from ner_trainer.runtime.builds import build_for
+from ner_trainer.serving import requirements
 from tests.support.commands import ROOT
 
 EXAMPLES = runpy.run_path(str(ROOT / "azureml" / "generate.py"))["examples"]
-STORE = "azureml://datastores/lake/paths"
+STORE, REGISTRY = "azureml://datastores/lake/paths", "azureml://registries/shared"
+SHARED_MODEL = f"{REGISTRY}/models/bert/versions/2"
 
 
 def read(path):
@@ -58,7 +59,7 @@ def test_the_sdk_and_accelerate_load_every_example():
     assert jobs
     assert configs
     for path in jobs:
-        assert load_job(path)._validate().passed
+        assert (job := load_job(path)).type == "sweep" or job._validate().passed  # a sweep has only its schema
     for path in configs:
         config = load_config_from_file(str(path))
         assert config.num_processes % config.num_machines == 0
@@ -137,7 +138,7 @@ def test_an_installed_package_reads_its_requirements_from_its_metadata(generate,
     required = ["torch>=2", "absent<6,>=5", 'plugin>=1; extra == "mlflow"', 'other; extra == "dev"']
     (info / "METADATA").write_text("Name: ner_trainer\n" + "".join(f"Requires-Dist: {line}\n" for line in required))
     monkeypatch.syspath_prepend(info.parent)
-    monkeypatch.setattr(environment, "PACKAGE", info.parent / "ner_trainer")
+    monkeypatch.setattr(requirements, "PACKAGE", info.parent / "ner_trainer")
     assert pip_lines(generate())[2:] == ["absent<6,>=5", "plugin>=1"]
 
 
@@ -176,6 +177,8 @@ def test_a_brat_text_travels_with_its_annotations(generate, tmp_path):
         ("train_file", "azureml:corpus:3/en/train.csv", "uri_folder", "azureml:corpus:3", "/en/train.csv"),
         ("train_file", f"{STORE}/my data.csv", "uri_file", f"{STORE}/my data.csv", ""),
         ("model_name_or_path", "azureml:tagger:2/model", "custom_model", "azureml:tagger:2", "/model"),
+        ("model_name_or_path", f"{SHARED_MODEL}/en", "custom_model", SHARED_MODEL, "/en"),
+        ("train_file", f"{REGISTRY}/data/c/labels/latest/", "uri_folder", f"{REGISTRY}/data/c/labels/latest", ""),
         ("model_name_or_path", f"{STORE}/models/bert", "uri_folder", f"{STORE}/models/bert", ""),
     ],
 )
@@ -187,8 +190,60 @@ def test_assets_become_inputs(generate, name, value, kind, path, below):
 
 
 @pytest.mark.parametrize(
+    ("value", "kind", "path", "below"),
+    [
+        ("azureml:corpus:3/MLTable", "mltable", "azureml:corpus:3", ""),
+        ("azureml:corpus:3/en/MLTable", "uri_folder", "azureml:corpus:3", "/en"),
+        (f"{STORE}/corpus/MLTable", "mltable", f"{STORE}/corpus/", ""),
+        ("asset/MLTable", "mltable", "inputs/train_file", ""),
+    ],
+)
+def test_an_mltable_is_read_by_the_node(generate, tmp_path, monkeypatch, value, kind, path, below):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "asset").mkdir()
+    (tmp_path / "asset" / "MLTable").touch()
+    job_file = generate(train_file=value, skip_checks=False)
+    assert load_job(job_file).inputs["train_file"].type == kind
+    assert read(job_file)["inputs"]["train_file"]["path"] == path
+    assert option(job_file, "train_file") == "table%${{inputs.train_file}}" + below
+    assert {"mltable", "pyarrow>=18"} <= {re.sub("(?<=mltable).*", "", line) for line in pip_lines(job_file)}
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["azureml:ner:3", "azureml:ner@latest", f"{REGISTRY}/environments/e/labels/latest", "my.azurecr.io/a/b:1.2"],
+)
+def test_an_environment_of_the_users_takes_the_place_of_the_conda_file(generate, given):
+    folder = generate().parent
+    job = load_job(generate(environment=given, out=folder, overwrite=True))
+    assert given.endswith(job.environment if isinstance(job.environment, str) else job.environment.image)
+    assert not (folder / "environment.yml").exists()
+
+
+@pytest.mark.parametrize("kind", [{}, {"pipeline": True}, {"sweep": "seed=1,2"}, {"doctor": True}])
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_command_has_only_the_shell_syntax_of_microsofts_own_jobs(generate, kind, nodes):
+    changes = {"text_column_name": "it's $x", "test_file": "azureml:t:1/MLTable", "identity": "user"}
+    job_file = generate(**kind, **changes, instance_count=nodes)
+    job = read(job_file)
+    assert load_job(job_file).type == job["type"]
+    for step in job.get("jobs", {"": job.get("trial", job)}).values():
+        assert re.fullmatch(r"(?:[\w ./%=:'-]|\$\{\{[\w.]+\}\}|\$[A-Z_]+| && | > )+", step["command"])
+
+
+@pytest.mark.parametrize(
     "value",
-    ["two  words", "it's", '"$HOME"; touch hacked `id`', "${{inputs.x}}", "a: b # c\nd", "--help", "wört\\", "no"],
+    [
+        "two  words",
+        "it's",
+        '"$HOME"; touch hacked `id`',
+        "${{inputs.x}}",
+        "a: b # c\nd",
+        "--help",
+        "wört\\",
+        "no",
+        "value%x",
+    ],
 )
 def test_a_users_text_reaches_the_program_unchanged(generate, tmp_path, value):
     script = tmp_path / "echo.py"
@@ -279,6 +334,15 @@ def test_a_job_whose_gpus_would_not_pay_is_written_with_a_warning(generate, caps
         ({"compute": "gpus", "spot": True}, "a cluster has its own tier"),
         ({"compute": "a b"}, "--compute cannot be"),
         ({"register": "a/b"}, "--register cannot be"),
+        ({"register": "ner.v2"}, "ner-v2 or ner:2"),
+        ({"register": "n" * 256}, "--register cannot be"),
+        ({"register_format": "mlflow"}, "Add --register"),
+        ({"environment": "ner:3"}, "azureml:NAME:VERSION"),
+        ({"environment": "azureml://registries/azureml/environments/acpt"}, "labels/latest"),
+        ({"identity": "managed:me"}, "client ID"),
+        ({"vm_size": "Standard_ND128isr_GB300_v6"}, "Arm CPUs"),
+        ({"push_to_hub": True}, "--hub_model_id"),
+        ({"model_name_or_path": f"{REGISTRY}/models/bert"}, "versions/VERSION"),
         ({"train_file": None}, "nothing to train on"),
         ({"train_file": Path("missing.csv")}, "does not exist"),
         ({"train_file": "azureml:corpus"}, "azureml:NAME:VERSION"),

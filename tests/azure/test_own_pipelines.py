@@ -128,7 +128,7 @@ def test_another_program_gets_the_flag_if_it_has_it(write, caplog, script, text,
 )
 def test_a_job_gets_the_flag_where_it_trains(write, tmp_path, script, text):
     write("src/a.py", script)
-    [step] = read_steps(write("job.yml", command(text.replace(" FLAG", ""), code="src")), tmp_path, {})
+    [step], _ = read_steps(write("job.yml", command(text.replace(" FLAG", ""), code="src")), tmp_path, {}, None)
     assert limited(step, {"max_train_steps": 2}).command == text.replace("FLAG", "--max_train_steps 2")
 
 

@@ -1,56 +1,39 @@
 """`azure submit` through the real SDK, with only the service faked."""
 
+import binascii
 import json
-import os
 import re
 
 import pytest
 import yaml
-from azure.ai.ml import MLClient
-from azure.ai.ml.constants._common import STORAGE_ACCOUNT_URLS
 from azure.ai.ml.operations._run_history_constants import RunHistoryConstants
 from azure.core.exceptions import ClientAuthenticationError
 
 from ner_trainer.azure import submission
-from ner_trainer.azure.environment import PACKAGE
+from ner_trainer.azure.service import history
 from ner_trainer.cli import main
-from tests.azure.fake_azure import NAMES, WORKSPACE, FakeAzure, StubCredential, failure
+from ner_trainer.serving.requirements import PACKAGE
+from tests.azure.conftest import HUB_MODEL
+from tests.azure.fake_azure import NAMES, WORKSPACE, StubCredential, failure
 from tests.support.commands import ROOT, flags
 
-HUB_MODEL = "google-bert/bert-base-cased"
+pytestmark = pytest.mark.usefixtures("azure")
 
-
-@pytest.fixture(autouse=True)
-def azure(monkeypatch, tmp_path):
-    """Points every MLClient at the fake, with a stub for a credential."""
-    build = MLClient.__init__
-    with FakeAzure() as fake:
-        monkeypatch.setattr(os, "environ", dict(os.environ))  # the SDK notes its cloud there, and would look it up
-        monkeypatch.setattr(
-            MLClient, "__init__", lambda *given, **named: build(*given, **named | fake.client_settings())
-        )
-        monkeypatch.setattr(submission, "DefaultAzureCredential", StubCredential)
-        monkeypatch.setitem(STORAGE_ACCOUNT_URLS, "AzureBlob", f"http://{fake.host}/{{}}")
-        monkeypatch.setattr(RunHistoryConstants, "_WAIT_COMPLETION_POLLING_INTERVAL_MIN", 0)
-        monkeypatch.chdir(tmp_path)
-        yield fake
-        fake.shutdown()
-
-
-@pytest.fixture
-def small_job(generate):
-    """A generated job with next to nothing to upload."""
-
-    def write(**changes):
-        job_file = generate(train_file="azureml:corpus:1", model_name_or_path=HUB_MODEL, **changes)
-        (job_file.parent / "code" / ".amlignore").write_text("ner_trainer/\n")
-        return job_file
-
-    return write
+LOG = "Rank 0 of 8: node0\nÉpoque ŠŽ€€€€€€€€€€€€€€€€€€€€€€€€ 1\nThe model is in /mnt/model"
+MODEL_FILES = {"model/config.json": b"{}", "metrics.json": b"[]"}
+KINDS = {
+    "command": {},
+    "pipeline": {"pipeline": True, "test_file": "azureml:test:1"},
+    "sweep": {"sweep": "weight_decay=0,0.1,0.2"},
+}
 
 
 def submit(job_file, *more, **names):
     return main(["azure", "submit", str(job_file), *flags(NAMES | names), *more])
+
+
+def fetched(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def code_files():
@@ -72,16 +55,16 @@ def test_a_whole_submit_sends_the_job_streams_its_log_and_fetches_the_model(
     assert (job["resources"]["instanceCount"], job["resources"]["instanceType"]) == (2, "Standard_NC64as_T4_v3")
     assert job["queueSettings"]["jobTier"] == "Spot"
     assert not job.get("computeId")
-    assert job["environmentVariables"] == {"NER_TRAINER_EXPECTED_WORLD_SIZE": "8", "NER_TRAINER_REQUIRE_GPU": "1"}
+    assert job["environmentVariables"] == yaml.safe_load(job_file.read_text())["environment_variables"]
     model, checkpoints = job["outputs"]["model"], job["outputs"]["checkpoints"]
     assert (model["jobOutputType"], model["assetName"], model["assetVersion"]) == ("custom_model", "tagger", "7")
     assert checkpoints["mode"] == "ReadWriteMount"
     assert "/paths/ner_trainer/checkpoints/" in checkpoints["uri"]
     assert "torch==2.13.0+cu126" in environment["condaFile"]
 
-    assert azure.uploaded("code").keys() == code_files()
-    assert azure.uploaded("code")["code/ner_trainer/config.py"] == (PACKAGE / "config.py").read_bytes()
-    data = {name: content for name, content in azure.uploaded("data").items() if name.startswith("LocalUpload/")}
+    assert azure.storage.holds("code").keys() == code_files()
+    assert azure.storage.holds("code")["code/ner_trainer/config.py"] == (PACKAGE / "config.py").read_bytes()
+    data = {name: content for name, content in azure.storage.holds("data").items() if name.startswith("LocalUpload/")}
     assert data == {job["inputs"]["train_file"]["uri"].partition("/paths/")[2]: train_file.read_bytes()}
 
     shown = capsys.readouterr().out
@@ -103,8 +86,164 @@ def test_the_example_pipeline_is_sent_with_its_steps_bound_and_the_linked_code(a
         "model": "custom_model",
         "test_file": "uri_file",
     }
-    assert azure.uploaded("code").keys() == code_files()
-    assert not azure.polls
+    assert azure.storage.holds("code").keys() == code_files()
+    assert pipeline["settings"]["force_rerun"] is True
+    assert not any(run.polls for run in azure.runs.values())
+
+
+@pytest.mark.parametrize("access", ["key", "sas", "identity"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_job_shows_its_training_log_and_gives_its_model(
+    azure, small_job, train_file, tmp_path, capsys, kind, access
+):
+    azure.log, azure.model_files, azure.storage.access = LOG, MODEL_FILES, access
+    assert submit(small_job(**KINDS[kind], train_file=train_file), "--download", "fetched") == 0
+    assert train_file.read_bytes() in azure.storage.holds("data").values()
+    shown = capsys.readouterr()
+    assert [line for line in shown.out.splitlines() if line in LOG] == LOG.splitlines()
+    assert "cannot be read" not in shown.err
+    assert fetched(tmp_path / "fetched") == MODEL_FILES
+
+
+@pytest.mark.parametrize(("access", "call"), [("identity", "stream"), ("sas", "stream"), ("key", "download")])
+def test_the_sdks_own_calls_crash_on_this_fake_as_they_do_on_azure(azure, small_job, monkeypatch, access, call):
+    """Once they no longer do, `history` can give way to them."""
+    monkeypatch.setattr(RunHistoryConstants, "_WAIT_COMPLETION_POLLING_INTERVAL_MIN", 0)
+    azure.storage.access, azure.log, client = access, LOG, submission.connect(*NAMES.values())
+    name = submission.submit(client, small_job(), wait=call == "download")
+    with pytest.raises((TypeError, binascii.Error)):
+        getattr(client.jobs, call)(name, **({"output_name": "model"} if call == "download" else {}))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("lists_outputs", [True, False])
+def test_a_model_at_a_path_of_the_users_is_found(azure, small_job, tmp_path, kind, lists_outputs):
+    azure.model_files, azure.lists_outputs = MODEL_FILES, lists_outputs
+    job_file = small_job(**KINDS[kind], output_dir="azureml://datastores/workspaceblobstore/paths/mine")
+    assert submit(job_file, "--download", "fetched") == 0
+    assert fetched(tmp_path / "fetched") == MODEL_FILES
+
+
+def test_a_pipelines_model_may_be_a_plain_folder(azure, small_job, tmp_path):
+    azure.model_files, job_file = MODEL_FILES, small_job(**KINDS["pipeline"])
+    job_file.write_text(job_file.read_text().replace("custom_model", "uri_folder"))
+    assert submit(job_file, "--download", "fetched") == 0
+    assert fetched(tmp_path / "fetched") == MODEL_FILES
+
+
+@pytest.mark.parametrize(("status", "exit_status"), [("Completed", 0), ("Failed", 1)])
+@pytest.mark.parametrize("trouble", ["storage", "history", "a bug"])
+def test_trouble_with_the_log_hides_no_status(azure, small_job, monkeypatch, capsys, trouble, status, exit_status):
+    azure.final_status, azure.error = status, "Out of disk"
+    if trouble == "storage":
+        azure.storage.closed["artifacts"] = "AuthorizationPermissionMismatch"
+    elif trouble == "history":
+        azure.refusals["/history/"] = failure(400, "UserError", "No.")
+    else:
+        monkeypatch.setattr(history, "read_log", None)
+    assert submit(small_job(**KINDS["pipeline"])) == exit_status
+    shown = capsys.readouterr()
+    said = " ".join(shown.err.split())
+    assert said.count("The log cannot be read") == 1
+    assert f": {status}" in said
+    assert ("Storage Blob Data Reader" in said) == (trouble == "storage")
+    assert ("Out of disk" in said) == (status == "Failed" and trouble != "history")
+    assert "sig=" not in said
+    assert "<Error>" not in shown.out
+
+
+def test_a_failed_download_says_where_the_model_is_and_how_to_fetch_it(azure, small_job, tmp_path, capsys):
+    azure.model_files, azure.storage.closed["data"] = MODEL_FILES, "AuthorizationPermissionMismatch"
+    assert submit(small_job(), "--download", "fetched") == 1
+    said, [name] = capsys.readouterr().err, azure.runs
+    assert f"/paths/azureml/{name}/model" in said
+    assert "Storage Blob Data Reader" in said
+    azure.storage.closed.clear()
+    again = re.search(r"To try again: ner-trainer (.*) DIR", said)[1].split()
+    assert main([*again, "fetched", *flags(NAMES)]) == 0
+    assert fetched(tmp_path / "fetched") == MODEL_FILES
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        ("AuthorizationPermissionMismatch", "Storage Blob Data Contributor role on the workspace's storage account"),
+        ("AuthorizationFailure", "firewall"),
+        ("KeyBasedAuthenticationNotPermitted", "identity-based"),
+        ("AuthenticationFailed", "sync-keys"),
+    ],
+)
+@pytest.mark.parametrize("container", ["code", "data"])
+def test_a_403_from_storage_is_not_blamed_on_the_workspace(
+    azure, small_job, train_file, capsys, code, advice, container
+):
+    azure.storage.closed[container] = code
+    assert submit(small_job(train_file=train_file)) == 2
+    said = capsys.readouterr().err
+    assert advice in said
+    assert "Data Scientist" not in said
+
+
+def test_a_sweep_is_sent_with_its_distributed_trial_and_only_its_winner_is_registered(azure, small_job, capsys):
+    job_file = small_job(
+        "--sweep", "weight_decay=1e-3..1e-1", instance_count=2, spot=True, identity="user", register="ner:4",
+        register_format="mlflow",
+    )  # fmt: skip
+    assert submit(job_file) == 0
+    [sweep], name = azure.created("jobs"), next(iter(azure.runs))
+    assert sweep["trial"]["distribution"]["distributionType"] == "PyTorch"
+    assert sweep["trial"]["resources"]["instanceCount"] == 2
+    assert sweep["trial"]["environmentVariables"]["NER_TRAINER_JOB"] == "sweep"
+    assert (sweep["queueSettings"]["jobTier"], sweep["identity"]["identityType"]) == ("Spot", "UserIdentity")
+    assert sweep["searchSpace"]["weight_decay"] == ["loguniform", pytest.approx([-6.9078, -2.3026], abs=1e-4)]
+    assert not any(port.get("assetName") for port in sweep["outputs"].values())
+    assert f"Best trial: {name}_1" in capsys.readouterr().out
+
+    model = azure.resources["/models/ner/versions/4"]
+    assert model["properties"]["modelType"] == "mlflow_model"
+    assert model["properties"]["modelUri"] == f"azureml://jobs/{name}_1/outputs/mlflow_model"
+    assert main(["azure", "follow", name, *flags(NAMES)]) == 0
+    assert azure.resources["/models/ner/versions/4"] is model
+
+
+def test_a_winner_that_cannot_be_registered_is_still_fetched(azure, small_job, tmp_path, capsys):
+    azure.model_files, azure.refusals["/models/ner"] = MODEL_FILES, failure(403, "AuthorizationFailed", "No.")
+    assert submit(small_job(**KINDS["sweep"], register="ner"), "--download", "fetched") == 1
+    assert "az ml model create --name ner --type custom_model --path azureml://jobs/" in capsys.readouterr().err
+    assert fetched(tmp_path / "fetched") == MODEL_FILES
+
+
+def test_a_sweep_without_a_winner_has_nothing_to_fetch(azure, small_job, capsys):
+    azure.names_a_winner = False
+    assert submit(small_job(**KINDS["sweep"]), "--download", "fetched") == 1
+    assert "none has logged validation_f1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_companys_environment_identity_and_assets_are_sent(azure, small_job, kind):
+    client_id, base = "0a1b2c3d-0000-0000-0000-000000000000", "azureml://registries/shared/models/bert/versions/2"
+    azure.data_assets["corpus"] = "mltable"
+    job_file = small_job(
+        **KINDS[kind], environment="azureml:ner:3", identity=f"managed:{client_id}", model_name_or_path=base,
+        train_file="azureml:corpus@latest/MLTable",
+    )  # fmt: skip
+    assert submit(job_file, "--no_wait") == 0
+    [job] = azure.created("jobs")
+    assert job["identity"] == {"identityType": "Managed", "clientId": client_id}
+    assert job["inputs"]["model_name_or_path"]["uri"] == base
+    table = job["inputs"]["train_file"]
+    assert (table["jobInputType"], table["mode"]) == ("mltable", "Direct")
+    assert table["uri"] == f"{WORKSPACE}/data/corpus/versions/1"
+    assert f"{WORKSPACE}/environments/ner/versions/3" in json.dumps([job, azure.created("components")])
+    assert not azure.created("environments")
+
+
+@pytest.mark.parametrize(("kind", "ending"), [("mltable", "/MLTable\n"), ("uri_folder", "/\n")])
+def test_an_asset_of_another_type_is_refused_with_its_spelling(azure, small_job, capsys, kind, ending):
+    azure.data_assets["corpus"] = kind
+    assert submit(small_job(train_file="azureml:corpus@latest")) == 2
+    assert f"--train_file azureml:corpus@latest{ending}" in capsys.readouterr().err
+    assert not azure.storage.blobs
 
 
 def test_config_json_names_the_workspace_and_the_job_its_cluster_and_assets(azure, small_job, tmp_path):
@@ -126,9 +265,10 @@ def test_config_json_names_the_workspace_and_the_job_its_cluster_and_assets(azur
         ("Completed", None, "its output model is empty"),
     ],
 )
-def test_a_job_that_gives_no_model_exits_with_1(azure, small_job, capsys, status, error, message):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_job_that_gives_no_model_exits_with_1(azure, small_job, capsys, status, error, message, kind):
     azure.final_status, azure.error = status, error
-    assert submit(small_job(), "--download", "fetched") == 1
+    assert submit(small_job(**KINDS[kind]), "--download", "fetched") == 1
     assert message in capsys.readouterr().err
 
 
@@ -140,12 +280,12 @@ def test_a_job_that_gives_no_model_exits_with_1(azure, small_job, capsys, status
         ({"gpus": ("Standard_NC64as_T4_v3", 1)}, "needs 2 nodes, but gpus grows to 1"),
     ],
 )
-@pytest.mark.parametrize("pipeline", [False, True])
-def test_a_wrong_cluster_is_refused_before_any_upload(azure, small_job, capsys, clusters, message, pipeline):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_wrong_cluster_is_refused_before_any_upload(azure, small_job, capsys, clusters, message, kind):
     azure.clusters = clusters
-    assert submit(small_job(compute="gpus", instance_count=2, pipeline=pipeline, test_file="azureml:test:1")) == 2
+    assert submit(small_job(compute="gpus", instance_count=2, **KINDS[kind])) == 2
     assert message in capsys.readouterr().err
-    assert not azure.blobs
+    assert not azure.storage.blobs
 
 
 @pytest.mark.parametrize(
@@ -156,7 +296,7 @@ def test_a_wrong_cluster_is_refused_before_any_upload(azure, small_job, capsys, 
     ],
 )
 def test_a_refusal_is_explained(azure, small_job, capsys, refusal, message):
-    azure.refusal = refusal
+    azure.refusals["/jobs/"] = refusal
     assert submit(small_job()) == 2
     said = capsys.readouterr().err
     assert message in said
@@ -176,7 +316,7 @@ def test_ctrl_c_leaves_the_job_running_and_says_so(small_job, monkeypatch, capsy
     def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("azure.ai.ml.operations._job_ops_helper._wait_before_polling", interrupt)
+    monkeypatch.setattr("ner_trainer.azure.service.following.time.sleep", interrupt)
     assert submit(small_job()) == 1
     assert "The job goes on" in capsys.readouterr().err
 

@@ -88,6 +88,17 @@ def test_a_jobs_mlflow_run_is_joined_by_rank_0_and_left_open(options, store, mon
 
 
 @pytest.mark.slow
+def test_a_sweeps_trial_logs_the_kept_models_score_last(options, store, monkeypatch, trained_model):
+    run_id = store.create_run(store.create_experiment("job")).info.run_id
+    monkeypatch.setenv("MLFLOW_RUN_ID", run_id)
+    monkeypatch.setenv("NER_TRAINER_JOB", "sweep")
+    ruinous = {"model_name_or_path": trained_model, "learning_rate": 1, "warmup_ratio": 0.5, "eval_steps": 1}
+    result = train_on(1, options | ruinous | {"validation_file": SAMPLE / "validation.csv"})
+    *_, last_validation, last = (metric.value for metric in store.get_metric_history(run_id, "validation_f1"))
+    assert last_validation < last == result.metrics["validation"]["f1"]
+
+
+@pytest.mark.slow
 def test_on_databricks_the_experiment_is_a_path(options, store, monkeypatch):
     monkeypatch.setattr("mlflow.get_tracking_uri", lambda: "databricks")  # the client still gets the local store
     train_on(1, options | {"report_to": "mlflow"})

@@ -13,7 +13,7 @@ from ner_trainer.azure.rehearsal.job_file import read_steps
 from ner_trainer.azure.rehearsal.limits import limited, trains
 from ner_trainer.azure.rehearsal.steps import PLACEHOLDER, Step
 from ner_trainer.azure.rehearsal.variables import local_gpus
-from ner_trainer.azure.rehearsal.verdict import Verdict, judge
+from ner_trainer.azure.rehearsal.verdict import Verdict, judge, ranked
 from ner_trainer.console import counted, log
 from ner_trainer.errors import InputError
 
@@ -24,15 +24,16 @@ def rehearse(
     *,
     max_train_steps: int | None = None,
     preempt_at_step: int | None = None,
+    max_trials: int | None = None,
     inputs: Mapping[str, Path] | None = None,
 ) -> list[Verdict]:
-    """A verdict for each step, up to the first that fails. Named outputs land in `folder`/outputs."""
+    """A verdict for each step or trial, up to the first that fails. Named outputs land in `folder`/outputs."""
     if os.name != "posix":
         raise InputError("A job's command needs a POSIX shell. On Windows, rehearse it in WSL.")
     if preempt_at_step and max_train_steps and preempt_at_step >= max_train_steps:
         raise InputError("--preempt_at_step leaves nothing to resume. Set it below --max_train_steps.")
     folder = (folder or _unused_folder(job_file.parent)).absolute()
-    steps = read_steps(job_file, folder / "outputs", inputs or {})
+    steps, objective = read_steps(job_file, folder / "outputs", inputs or {}, max_trials)
     if preempt_at_step and not any(map(trains, steps)):
         log.warning("No step is seen to train, so --preempt_at_step pre-empts none.")
     _claim(folder)
@@ -42,7 +43,7 @@ def rehearse(
         verdicts.append(_rehearse_step(short, folder, preempt_at_step if trains(step) else None))
         if verdicts[-1].fault:
             break
-    return verdicts
+    return ranked(verdicts, objective) if objective else verdicts
 
 
 def _rehearse_step(step: Step, folder: Path, preempt_at_step: int | None) -> Verdict:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,27 @@ from ner_trainer.azure.arguments import is_remote
 from ner_trainer.azure.rehearsal import components
 from ner_trainer.azure.rehearsal.components import Section, local_path
 from ner_trainer.azure.rehearsal.steps import PLACEHOLDER, Step
+from ner_trainer.azure.rehearsal.trials import Objective, trials_of
 from ner_trainer.errors import InputError
 
 Value = Path | str | None
 
 
-def read_steps(job_file: Path, outputs: Path, stand_ins: Mapping[str, Path]) -> list[Step]:
-    """In an order in which they can run. Named outputs go under `outputs`; `stand_ins` replace inputs, by name."""
-    with components.reading(job_file, "a command job or a pipeline of them") as job:
-        return _Job(job, job_file.absolute().parent, outputs, stand_ins).steps()
+def read_steps(
+    job_file: Path, outputs: Path, stand_ins: Mapping[str, Path], max_trials: int | None
+) -> tuple[list[Step], Objective | None]:
+    """In an order in which they can run, with a sweep's objective. Named outputs go under `outputs`."""
+    with components.reading(job_file, "a command job, or a pipeline or a sweep of them") as job:
+        base = job_file.absolute().parent
+        if job.get("type") != "sweep":
+            if max_trials:
+                raise InputError(f"--max_trials is for a sweep, and {job_file} is none. Drop it.")
+            return _Job(job, base, outputs, stand_ins).steps(), None
+        steps = []
+        for number, (values, trial) in enumerate(trials_of(job, max_trials), 1):
+            [step] = _Job(trial, base, outputs / f"trial-{number}", stand_ins).steps()
+            steps.append(replace(step, name=f"trial-{number}", swept=values))
+        return steps, Objective(job["objective"]["primary_metric"], job["objective"]["goal"].lower() == "maximize")
 
 
 @dataclass

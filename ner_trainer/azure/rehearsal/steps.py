@@ -27,6 +27,7 @@ class Step:
     nodes: int
     copies_per_node: int
     in_pipeline: bool
+    swept: str = ""  # a trial's values, as NAME=VALUE
 
     def __post_init__(self) -> None:
         declared = {f"inputs.{name}" for name in self.inputs} | {f"outputs.{name}" for name in self.outputs}

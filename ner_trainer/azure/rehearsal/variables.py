@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 
 from ner_trainer.azure.rehearsal.steps import Step
+from ner_trainer.config import REHEARSING
 from ner_trainer.engine.distributed.launch import LOOPBACK, REQUIRE_GPU
 
 # Where this machine keeps its tools and caches, and how it reaches the hub. A node would inherit nothing else.
@@ -36,6 +37,7 @@ def process_variables(step: Step, rank: int, port: int, gpus: list[str]) -> dict
         "PYTHONUNBUFFERED": "1",
         **step.variables,
         **{name: str(value) for name, value in _azure_variables(step, rank, port).items()},
+        REHEARSING: "1",
         "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),

@@ -2,14 +2,15 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ner_trainer.azure.definition import DOCTOR_COMMAND
 from ner_trainer.azure.rehearsal.attempt import Attempt, Ending
+from ner_trainer.azure.rehearsal.trials import Objective
 from ner_trainer.azure.snapshot import files_in
-from ner_trainer.console import counted, gib
+from ner_trainer.console import counted, gib, log
 from ner_trainer.errors import LOST_CONTACT
 
 INTRODUCTION = re.compile(r"\bRank 0 of (\d+): ")  # what each group's first rank logs once the group has formed
@@ -19,13 +20,21 @@ INTRODUCTION = re.compile(r"\bRank 0 of (\d+): ")  # what each group's first ran
 class Verdict:
     step: str
     groups: list[int]  # the size of each process group that formed
-    training: dict[str, Any]  # "train" in metrics.json, if one was written
+    metrics: dict[str, Any]  # metrics.json, if one was written
     outputs: dict[str, Path]
     logs: list[Path]
     fault: str | None
+    swept: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def training(self) -> dict[str, Any]:
+        return dict(self.metrics.get("train", {}))
 
     def lines(self) -> list[str]:
         lines = [f"{self.step}: {'FAILED' if self.fault else 'passed'}"]
+        if self.swept:
+            lines.append(f"  values: {self.swept}")
         if self.groups:
             sizes = " and ".join(counted(size, "rank") for size in self.groups)
             lines.append(f"  world: {counted(len(self.groups), 'group')} of {sizes}")
@@ -38,7 +47,7 @@ class Verdict:
             size = f"{sum(file.stat().st_size for file in files) / 2**20:,.1f} MiB"
             content = f"{counted(len(files), 'file')}, {size}, in {path}" if files else "NOTHING WAS WRITTEN"
             lines.append(f"  output {name}: {content}")
-        return [*lines, f"  logs: {self.logs[0].parent}"]
+        return [*lines, f"  logs: {self.logs[0].parent}", *self.notes]
 
 
 def judge(attempt: Attempt, ending: Ending, *, must_resume: bool) -> Verdict:
@@ -46,8 +55,9 @@ def judge(attempt: Attempt, ending: Ending, *, must_resume: bool) -> Verdict:
     unwritten = list(outputs) if not any(map(files_in, outputs.values())) else []
     if (history := attempt.working_folder(0) / "outputs").is_dir():  # Azure keeps this folder too
         outputs["./outputs"] = history
-    texts = [log.read_text(encoding="utf-8", errors="replace") for log in ending.logs]
-    training = _training_metrics(list(outputs.values()))
+    texts = [path.read_text(encoding="utf-8", errors="replace") for path in ending.logs]
+    metrics = _metrics(list(outputs.values()))
+    training = metrics.get("train", {})
     groups = [int(found[1]) for text in texts if (found := INTRODUCTION.search(text))]
     if training and not groups:  # a script may have silenced the log
         groups = [training["world_size"]]
@@ -63,13 +73,34 @@ def judge(attempt: Attempt, ending: Ending, *, must_resume: bool) -> Verdict:
             f"Nothing was written to any output ({', '.join(unwritten)}), so Azure would keep no result. "
             f"Pass ${{{{outputs.{unwritten[0]}}}}} to the script and write there, or drop the outputs."
         )
-    return Verdict(attempt.step.name, groups, training, outputs, ending.logs, fault)
+    return Verdict(attempt.step.name, groups, metrics, outputs, ending.logs, fault, attempt.step.swept)
 
 
-def _training_metrics(folders: list[Path]) -> dict[str, Any]:
+def ranked(trials: list[Verdict], objective: Objective) -> list[Verdict]:
+    """Each trial with its score, and the last with the winner too."""
+    if trials[-1].fault:
+        return trials
+    scores = [objective.score_in(trial.metrics) for trial in trials]
+    defined = [(score, trial) for score, trial in zip(scores, trials, strict=True) if score is not None]
+    if not defined and not (trials[0].metrics and objective.metric.startswith(("validation_", "test_"))):
+        log.warning(f"No best trial is named: a rehearsal sees only the scores of `train`, not {objective.metric}.")
+        return trials
+    if not defined:
+        fault = (
+            f"No trial has a {objective.metric}, so Azure could name no winner. Give the job validation data, and an "
+            f"objective among its scores: {', '.join(trials[0].metrics.get('validation', ())) or 'it has none'}."
+        )
+        return [*trials[:-1], replace(trials[-1], fault=fault)]
+    best, winner = (max if objective.greater_is_better else min)(defined, key=lambda pair: pair[0])
+    notes = [[f"  {objective.metric}: {'undefined' if score is None else f'{score:.4f}'}"] for score in scores]
+    notes[-1].append(f"best: {winner.step} ({winner.swept}), with {objective.metric} {best:.4f}")
+    return [replace(trial, notes=its) for trial, its in zip(trials, notes, strict=True)]
+
+
+def _metrics(folders: list[Path]) -> dict[str, Any]:
     for path in (path for folder in folders for path in folder.rglob("metrics.json")):
         if path.with_name("run.json").exists():  # so it is ours, and not a script's
-            return dict(json.loads(path.read_bytes())["train"])
+            return dict(json.loads(path.read_bytes()))
     return {}
 
 

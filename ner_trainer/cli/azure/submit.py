@@ -1,26 +1,40 @@
 import logging
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from ner_trainer.cli.parsing import Parser
 from ner_trainer.errors import require_extra
 
+if TYPE_CHECKING:
+    from azure.ai.ml import MLClient
+
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("job_file", metavar="JOB.yml", help="The job.")
+    parser.add_argument("job_file", metavar="FILE.yml", help="A job, or an endpoint's deployment.")
+    add_workspace_arguments(parser)
+    parser.add_flag("no_wait", "Return once the job is submitted.")
+
+
+def add_workspace_arguments(parser: Parser) -> None:
     workspace = parser.add_argument_group("Workspace", "Default: the one in config.json, in this folder or above it.")
     parser.add_argument("--subscription_id", metavar="ID", group=workspace)
     parser.add_argument("--resource_group", metavar="NAME", group=workspace)
     parser.add_argument("--workspace_name", metavar="NAME", group=workspace)
     parser.add_argument("--download", metavar="DIR", help="Fetch the model here when the job has completed.")
-    parser.add_flag("no_wait", "Return once the job is submitted.")
 
 
 def run(arguments: Namespace) -> None:
+    client = client_from(arguments)
+    from ner_trainer.azure.submission import submit
+
+    submit(client, arguments.job_file, wait=not arguments.no_wait, download=arguments.download)
+
+
+def client_from(arguments: Namespace) -> "MLClient":
     for module in ("azure.ai.ml", "azure.identity"):
-        require_extra(module, "azure", "Submitting a job")
-    from ner_trainer.azure.submission import connect, submit
+        require_extra(module, "azure", "Reaching Azure")
+    from ner_trainer.azure.submission import connect
 
     # It warns, six times a job, of experimental classes that only the SDK itself uses.
     logging.getLogger("azure.ai.ml._utils._experimental").setLevel(logging.ERROR)
-    client = connect(arguments.subscription_id, arguments.resource_group, arguments.workspace_name)
-    submit(client, arguments.job_file, wait=not arguments.no_wait, download=arguments.download)
+    return connect(arguments.subscription_id, arguments.resource_group, arguments.workspace_name)

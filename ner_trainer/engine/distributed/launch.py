@@ -13,7 +13,7 @@ Environment = Mapping[str, str]
 # A job sets these so that a wrong launch fails, whichever script it runs.
 EXPECTED_WORLD_SIZE = "NER_TRAINER_EXPECTED_WORLD_SIZE"
 REQUIRE_GPU = "NER_TRAINER_REQUIRE_GPU"
-
+JOB_KIND = "NER_TRAINER_JOB"  # command, pipeline or sweep
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 6105  # Azure's

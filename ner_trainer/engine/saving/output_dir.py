@@ -12,6 +12,7 @@ import yaml
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
+from ner_trainer.engine.distributed.launch import JOB_KIND
 from ner_trainer.engine.saving.checkpoint import list_checkpoints
 from ner_trainer.engine.saving.identity import BATCH_FACTORS, Identity, differences, resumed_identity
 from ner_trainer.engine.saving.presence import Presence
@@ -152,4 +153,6 @@ class OutputDir:
 
     def _refusal(self, cause: str) -> InputError:
         folders = "--output_dir and --checkpoint_dir" if self.config.checkpoint_dir else "--output_dir"
+        if os.environ.get(JOB_KIND):  # a job may be restarted, so it cannot overwrite
+            return InputError(f"{cause}. Write the job again with another {folders}, or without them.")
         return InputError(f"{cause}. Pass another {folders}, or --overwrite_output_dir to delete it and start again.")

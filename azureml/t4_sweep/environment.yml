@@ -1,0 +1,34 @@
+name: ner_trainer
+channels:
+- conda-forge
+dependencies:
+- python=3.11
+- pip
+- pip:
+  - --extra-index-url https://download.pytorch.org/whl/cu126
+  - torch==2.13.0+cu126
+  - accelerate>=1.11,<2
+  - chardet>=7.7,<8
+  - datasets>=4.0,<6
+  - evaluate>=0.4.3,<0.5
+  - huggingface_hub>=1.5
+  - jinja2>=3.1
+  - numpy>=1.23.5
+  - openpyxl>=3.1
+  - pandas>=1.5.3
+  - protobuf>=4.21.1
+  - psutil>=5.9
+  - pyarrow>=18
+  - pyyaml>=6
+  - regex>=2025.10.22
+  - rich>=13.8
+  - rouge-score>=0.1.2
+  - sacrebleu>=2.4
+  - safetensors>=0.8
+  - scipy>=1.10
+  - sentencepiece>=0.2
+  - seqeval>=1.2.2
+  - tokenizers>=0.22.1
+  - transformers>=5.15,<6
+  - typing_extensions>=4.12
+  - azureml-mlflow>=1.62

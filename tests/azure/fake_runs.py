@@ -1,0 +1,87 @@
+"""Jobs as Azure runs them: a log that grows to the last moment, child runs, and outputs that become assets."""
+
+from dataclasses import dataclass, field
+
+from tests.azure.fake_storage import SIGNED_BY_THE_SERVICE
+
+POLLS = 3  # a job ends when it has been asked for so many times
+ASSET_TYPES = {"custom_model": "CustomModel", "mlflow_model": "MLFlowModel", "uri_folder": "UriFolder"}
+
+
+@dataclass
+class Run:
+    name: str
+    title: str
+    log_name: str
+    log: str
+    final_status: str = "Completed"
+    error: str | None = None
+    outputs: dict = field(default_factory=dict)  # name: (type, path in the datastore)
+    children: list = field(default_factory=list)
+    polls: int = 0
+
+    @property
+    def status(self):
+        return "Queued" if self.polls == 0 else "Running" if self.polls < POLLS else self.final_status
+
+    def advance(self, storage):
+        self.polls += 1
+        text = self.log.encode()
+        shown = text if self.polls >= POLLS else text[: len(text) * self.polls // POLLS]  # perhaps in mid-letter
+        storage.blobs[self.log_blob] = shown
+        for child in self.children:
+            child.advance(storage)
+
+    @property
+    def log_blob(self):
+        return f"artifacts/ExperimentRun/dcid.{self.name}/{self.log_name}"
+
+    def details(self, host):
+        logs = {self.log_name: self.log_blob, "user_logs/std_log_process_1.txt": "artifacts/another-rank"}
+        signed = {name: f"https://{host}/storage/{blob}?{SIGNED_BY_THE_SERVICE}" for name, blob in logs.items()}
+        details = {"runId": self.name, "status": self.status, "logFiles": signed if self.polls else {}}
+        failed = self.error and self.polls >= POLLS
+        return details | ({"error": {"error": {"message": self.error}}} if failed else {})
+
+    def summary(self):
+        return {"runId": self.name, "displayName": self.title, "status": self.status, "properties": {}, "tags": {}}
+
+    def assets(self):
+        """By the output's name: its ID, type and path."""
+        place = "azureml://locations/here/workspaces/1/{}/azureml_{}_output_{}/versions/1"
+        return {
+            name: (place.format("data" if kind == "UriFolder" else "models", self.name, name), kind, path)
+            for name, (kind, path) in self.outputs.items()
+        }
+
+
+def start_run(name, job, azure):
+    """Only the run that trains writes the model. A pipeline's or a sweep's own log says nothing of it."""
+
+    def training(run_name, title, files, **ending):
+        run = Run(run_name, title, "user_logs/std_log_process_0.txt", azure.log, **ending)
+        for output, port in job.get("outputs", {}).items():
+            stated = (port.get("uri") or "").partition("/paths/")[2].replace("${{name}}", run_name)
+            run.outputs[output] = ASSET_TYPES[port["jobOutputType"]], stated or f"azureml/{run_name}/{output}"
+        if "model" in run.outputs:
+            folder = run.outputs["model"][1].rstrip("/")
+            azure.storage.blobs |= {f"data/{folder}/{file}": data for file, data in files.items()}
+            azure.storage.blobs[f"data/{folder}_2/stranger"] = b"of another output"
+        return run
+
+    ending = {"final_status": azure.final_status, "error": azure.error}
+    if job["jobType"] == "Command":
+        return training(name, name, azure.model_files, **ending)
+    if job["jobType"] == "Pipeline":
+        train = training("7f3a-guid", "train", azure.model_files, **ending)
+        check = Run("1c9e-guid", "check", "user_logs/std_log.txt", "Faults: none\n")
+        error = azure.error and "Pipeline has failed child jobs."
+        log = "logs/azureml/executionlogs.txt", "Submitting 1 runs\n"
+        return Run(name, name, *log, azure.final_status, error, train.outputs, [train, check])
+    losers = dict.fromkeys(azure.model_files, b"a loser")
+    trials = [
+        training(f"{name}_{n}", f"trial_{n}", azure.model_files if n == 1 else losers, **ending) for n in (2, 1, 0)
+    ]
+    return Run(
+        name, name, "azureml-logs/hyperdrive.txt", "[SCHEDULER] Scheduling\n", azure.final_status, children=trials
+    )
