@@ -79,6 +79,7 @@ def rehearse_deployment(
         seconds, timeout = time.monotonic() - started, deployment.request_timeout_ms / 1000
         first = _exchange(server, "one text", {TEXT: text}, timeout)
         bad = [_exchange(server, name, body, timeout) for name, body in _bad_requests(limits).items()]
+        log.info(f"Timing the largest request that is allowed, for up to {timeout:g} s.")
         largest = _exchange(server, "the largest allowed", {TEXT: _largest(limits)}, timeout)
     fault = None
     # How long the largest takes depends on the machine, and this is not Azure's.
