@@ -1,5 +1,7 @@
 """Fine-tune transformers for named-entity recognition, with the same result on one GPU or many."""
 
+from __future__ import annotations  # so that azure.node starts, and can refuse a Python that is too old
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

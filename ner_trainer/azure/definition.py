@@ -53,7 +53,9 @@ class Definition:
     def _sweep(self) -> Section:
         assert self.job.sweep
         job = self._command_job()
-        shared: Section = {key: job.pop(key) for key in ("inputs", "outputs", "compute", "queue_settings") if key in job}
+        shared: Section = {
+            key: job.pop(key) for key in ("inputs", "outputs", "compute", "queue_settings") if key in job
+        }
         return {**self.job.sweep.settings(self.job.config.seed), **shared, "trial": job}
 
     def _identity(self) -> Section:

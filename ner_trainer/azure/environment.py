@@ -1,9 +1,9 @@
 """The job's environment: the user's own, or one of Microsoft's images for CUDA and MPI with a conda file."""
 
 import re
-from typing import Any
 
 from ner_trainer.azure.arguments import Arguments
+from ner_trainer.azure.existing_environment import existing_environment
 from ner_trainer.azure.job import Job
 from ner_trainer.runtime.builds import build_for
 from ner_trainer.serving.requirements import PYTHON, as_installed, conda_yaml, declared_requirements, name_of
@@ -17,10 +17,10 @@ IMAGES = {
 }
 
 
-def environment_of(job: Job) -> str | dict[str, Any]:
+def environment_of(job: Job) -> str | dict[str, str]:
     """As job.yml states it."""
     if job.environment:
-        return job.environment if job.environment.startswith("azureml:") else {"image": job.environment}
+        return existing_environment(job.environment)
     return {"image": IMAGES[build_for(job.size.capability).cuda], "conda_file": CONDA_FILE}
 
 

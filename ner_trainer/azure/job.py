@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ner_trainer.azure.existing_environment import existing_environment
 from ner_trainer.azure.sweep import Sweep
 from ner_trainer.azure.vm_sizes import VmSize
 from ner_trainer.config import Precision, Sharding, TrainConfig
@@ -17,10 +18,6 @@ ModelFormat = Literal["custom", "mlflow"]
 
 NAME = r"[A-Za-z0-9][\w.-]*"
 MODEL_NAME = r"[A-Za-z0-9][\w-]{0,254}"
-REGISTERED_ENVIRONMENT = (
-    rf"azureml:{NAME}[:@]{NAME}|azureml://registries/{NAME}/environments/{NAME}/(?:versions|labels)/{NAME}"
-)
-IMAGE = r"(?!azureml:)[a-z0-9][\w.:-]*(?:/[\w.-]+)+(?::[\w.-]+)?(?:@sha256:[0-9a-f]{64})?"
 IDENTITY = r"user|managed(?::[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})?"
 
 
@@ -47,6 +44,8 @@ class Job:
     def __post_init__(self) -> None:
         self._check_names()
         self._check_program()
+        if self.environment is not None:
+            existing_environment(self.environment)
         if self.sweep:
             self.sweep.check(self.config)
         if self.register_format != "custom" and not self.register:
@@ -89,15 +88,10 @@ class Job:
 
     def _check_names(self) -> None:
         plain = "Azure's names have only letters, digits, - and _"
-        environments = (
-            "Write azureml:NAME:VERSION, azureml:NAME@latest, azureml://registries/REGISTRY/environments/NAME/labels/"
-            "latest, or an image with its registry, as in mine.azurecr.io/ner:1"
-        )
         for option, pattern, advice in (
             ("vm_size", NAME, plain),
             ("compute", NAME, plain),
             ("register", rf"{MODEL_NAME}(:{NAME})?", f"{plain}, and a version follows a colon: ner-v2 or ner:2"),
-            ("environment", f"{REGISTERED_ENVIRONMENT}|{IMAGE}", environments),
             ("identity", IDENTITY, "Write user, managed, or managed:CLIENT_ID with the identity's client ID"),
         ):
             value = self.size.name if option == "vm_size" else getattr(self, option)

@@ -71,6 +71,19 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f'"{name}" is not a command. The commands are {", ".join(COMMANDS)}.')
 
+    try:
+        return _run(name, argv)
+    except ModuleNotFoundError as error:  # as in the small install that only runs an exported model
+        from ner_trainer.serving.requirements import ALWAYS_NEEDED
+
+        if str(error.name).replace("_", "-") not in {name.replace("_", "-") for name in ALWAYS_NEEDED}:
+            raise
+        raise InputError(
+            f"This needs {error.name}, which is not installed. In your clone of ner_trainer, run: pip install ."
+        ) from None
+
+
+def _run(name: str, argv: list[str]) -> int:
     from ner_trainer.cli.parsing import Parser
     from ner_trainer.console import showing_messages
     from ner_trainer.runtime.allocator import keep_freed_memory

@@ -15,8 +15,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     config = config_from(arguments)
     with stdout_to_stderr():
-        from ner_trainer.serving.mlflow_model import _check_is_free as check_is_free
-        from ner_trainer.serving.mlflow_model import write_mlflow_model
+        from ner_trainer.serving.mlflow_model import check_is_free, write_mlflow_model
         from ner_trainer.training import train
 
         if arguments.mlflow_dir:

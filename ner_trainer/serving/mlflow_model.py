@@ -27,7 +27,7 @@ NO_CODE_PACKAGES = (INFERENCE_SERVER, "azureml-ai-monitoring")
 def write_mlflow_model(model: PathLike, out: PathLike, *, overwrite: bool = False) -> None:
     """MLmodel comes last, so `out` is a model only when it is whole. One that was cut short is always replaced."""
     out = Path(out)
-    _check_is_free(out, overwrite)
+    check_is_free(out, overwrite)
     name = str(find_model(Path(model)) if Path(model).is_dir() else model)
     answerer = Answerer(name, use_cpu=True)  # which refuses what could not be served, and fetches a model on the hub
     weights = model_files(Path(name) if Path(name).is_dir() else Path(hf_hub_download(name, "config.json")).parent)
@@ -47,7 +47,7 @@ def write_mlflow_model(model: PathLike, out: PathLike, *, overwrite: bool = Fals
     write_bundle(out, {**copies, **{name: text.encode() for name, text in texts.items()}}, RECORD)
 
 
-def _check_is_free(out: Path, overwrite: bool) -> None:
+def check_is_free(out: Path, overwrite: bool) -> None:
     with refusing_unwritable(out):
         names = [path.name for path in out.iterdir()] if out.is_dir() else []
         is_ours = any(name.startswith(RECORD) for name in names)  # or its draft

@@ -11,8 +11,8 @@ ENDPOINT = "/onlineEndpoints/tagger"
 
 @pytest.fixture
 def write(azure, tmp_path):
-    def run(model="azureml:ner:3"):
-        assert main(["azure", "endpoint", str(model), "--out", str(tmp_path / "out"), "--name", "tagger"]) == 0
+    def run(model="azureml:ner:3", *more):
+        assert main(["azure", "endpoint", str(model), "--out", str(tmp_path / "out"), "--name", "tagger", *more]) == 0
         (tmp_path / "out" / "code" / ".amlignore").write_text("ner_trainer/\n")
         return tmp_path / "out" / "deployment.yml"
 
@@ -61,6 +61,19 @@ def test_a_lack_of_quota_is_explained_for_an_endpoint(azure, write, capsys):
     said = capsys.readouterr().err
     assert "lacks the quota" in said
     assert "--spot" not in said
+
+
+def test_a_missing_script_is_refused_before_anything_is_billed(azure, write):
+    deployment_file = write()
+    (deployment_file.parent / "code" / "score.py").unlink()
+    assert submit(deployment_file) == 2
+    assert not azure.resources
+
+
+def test_an_environment_of_the_users_is_not_built(azure, write):
+    assert submit(write("azureml:ner:3", "--environment", "azureml:serving:2")) == 0
+    [deployment] = azure.below(f"{ENDPOINT}/deployments")
+    assert deployment["properties"]["environmentId"] == f"{WORKSPACE}/environments/serving/versions/2"
 
 
 def test_bad_requests_create_nothing(azure, write, capsys):

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from ner_trainer.azure.environment import IMAGES
+from ner_trainer.azure.existing_environment import existing_environment
 from ner_trainer.azure.vm_sizes import DEFAULT_CAPABILITY, vm_sizes
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.builds import TorchBuild, build_for
@@ -48,6 +49,7 @@ class Endpoint:
     name: str
     deployment_name: str = "blue"
     instance_type: str = "Standard_DS3_v2"
+    environment: str | None = None  # a registered one or an image; None builds one
     instance_count: int = 1
     workers: int = 1
     request_timeout_ms: int = 90_000
@@ -57,6 +59,8 @@ class Endpoint:
         check_name("--name", self.name)
         check_name("--deployment_name", self.deployment_name)
         check_timeout("--request_timeout_ms", self.request_timeout_ms)
+        if self.environment is not None:
+            existing_environment(self.environment)
         counts = {"instance_count": self.instance_count, "workers": self.workers, **self.limits._asdict()}
         if wrong := next((name for name, count in counts.items() if count < 1), None):
             raise InputError(f"--{wrong} cannot be {counts[wrong]}. It must be 1 or more.")
@@ -89,12 +93,13 @@ class Endpoint:
             "SCORING_TIMEOUT_MS": str(self.request_timeout_ms),  # the worker gives up when the caller has
             "HF_HUB_OFFLINE": "1",
         }
+        built = {"image": IMAGES.get(self.build.cuda, CPU_IMAGE), "conda_file": CONDA_FILE}
         content = {
             "name": self.deployment_name,
             "endpoint_name": self.name,
             "model": self.model if self.is_registered else {"path": MODEL, "type": "custom_model"},
             "code_configuration": {"code": CODE, "scoring_script": SCRIPT},
-            "environment": {"image": IMAGES.get(self.build.cuda, CPU_IMAGE), "conda_file": CONDA_FILE},
+            "environment": existing_environment(self.environment) if self.environment else built,
             "environment_variables": variables,
             "instance_type": self.instance_type,
             "instance_count": self.instance_count,

@@ -7,6 +7,7 @@ from azure.ai.ml import MLClient, load_online_deployment, load_online_endpoint
 from azure.core.exceptions import AzureError, ResourceNotFoundError
 
 from ner_trainer.azure.endpoint import ENDPOINT_FILE
+from ner_trainer.azure.endpoint.deployment_file import read_deployment
 from ner_trainer.azure.service.refusals import explaining_errors, one_line
 from ner_trainer.console import log
 from ner_trainer.errors import InputError, NerTrainerError
@@ -18,6 +19,7 @@ def deploy(client: MLClient, deployment_file: Path, *, wait: bool) -> str:
     """Returns the endpoint's name. One that exists keeps its settings, and its other deployments their traffic."""
     if not wait:
         raise InputError("A deployment gets its traffic only once it is up, so it must be waited for. Drop --no_wait.")
+    read_deployment(deployment_file)  # for what the SDK's loader lets through
     deployment = _load(load_online_deployment, deployment_file)
     name = str(deployment.endpoint_name)
     with explaining_errors(client, "the endpoint"):

@@ -73,7 +73,9 @@ def _explained(error: Exception, client: MLClient, what: str) -> NerTrainerError
         return None
     status, said = getattr(error, "status_code", None) or 400, one_line(getattr(error, "message", error))
     if "quota" in said.lower():
-        return InputError(f"The subscription lacks the quota: {said} {QUOTA_ADVICE if what == 'the job' else MORE_QUOTA}")
+        return InputError(
+            f"The subscription lacks the quota: {said} {QUOTA_ADVICE if what == 'the job' else MORE_QUOTA}"
+        )
     if status >= 500:
         return TrainingError(f"Azure failed: {said} Look for {what} in the studio, then try again.")
     fixes = {403: f"Ask for the AzureML Data Scientist role on {workspace}.", 404: f"Check that {workspace} has it."}

@@ -1,6 +1,6 @@
 from argparse import Namespace
 
-from ner_trainer.cli.azure import endpoint, job, rehearse, submit
+from ner_trainer.cli.azure import endpoint, follow, job, rehearse, submit
 from ner_trainer.cli.parsing import Parser
 
 COMMANDS = {
@@ -8,6 +8,7 @@ COMMANDS = {
     "endpoint": (endpoint, "Write a folder with a managed online endpoint that serves a model."),
     "rehearse": (rehearse, "Run a job or an endpoint's deployment on this machine, as Azure would."),
     "submit": (submit, "Submit a job and stream its log, or create an endpoint."),
+    "follow": (follow, "Stream the log of a job that was submitted, and fetch its model."),
 }
 
 

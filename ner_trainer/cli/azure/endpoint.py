@@ -28,6 +28,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--instance_type", default=Endpoint.instance_type, metavar="SIZE", help="A VM size. Default: %(default)s."
     )
+    parser.add_argument(
+        "--environment", metavar="E", help="A registered environment or an image, with what environment.yml lists."
+    )
     for name, (default, help) in COUNTS.items():
         parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{help} Default: {default}.")
 
@@ -38,6 +41,7 @@ def run(arguments: Namespace) -> None:
         name=default_name(arguments.out) if arguments.name is None else arguments.name,
         deployment_name=arguments.deployment_name,
         instance_type=arguments.instance_type,
+        environment=arguments.environment,
         instance_count=arguments.instance_count,
         workers=arguments.workers,
         request_timeout_ms=arguments.request_timeout_ms,
