@@ -76,10 +76,10 @@ def _dispatch(argv: list[str]) -> int:
     except ModuleNotFoundError as error:  # as in the small install that only runs an exported model
         from ner_trainer.serving.requirements import ALWAYS_NEEDED
 
-        if str(error.name).replace("_", "-") not in {name.replace("_", "-") for name in ALWAYS_NEEDED}:
+        if (package := str(error.name).partition(".")[0]) not in ALWAYS_NEEDED:
             raise
         raise InputError(
-            f"This needs {error.name}, which is not installed. In your clone of ner_trainer, run: pip install ."
+            f"This needs {package}, which is not installed. In your clone of ner_trainer, run: pip install ."
         ) from None
 
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,8 @@ def test_a_bare_environment_fails_at_once_with_all_that_it_lacks(generate):
     done = run_on_a_node(generate("--sweep", "lora_rank=4,8", environment="mine.azurecr.io/bare:1"), "-S")
     assert (done.returncode, done.stdout) == (2, "")
     [said] = done.stderr.splitlines()
-    assert all(f"lacks {name}" in said for name in ("accelerate", "torch", "seqeval", "peft", "azureml-mlflow"))
+    lacking = said.partition("it lacks ")[2].partition(". Pass")[0].split(", ")
+    assert {"accelerate", "torch", "seqeval", "peft", "azureml-mlflow"} <= set(lacking)
     assert '"transformers>=5.15,<6"' in said
     assert "deepspeed" not in said
 
@@ -43,8 +45,9 @@ def test_a_bare_environment_fails_at_once_with_all_that_it_lacks(generate):
     [("2.7.0a0+7c8ec84.nv25", True), ("2.7", True), ("2.13.0+cu126", True), ("2.6.9", False), ("3.0.0", False)],
 )
 def test_a_version_is_held_to_both_bounds(monkeypatch, version, will_do):
-    monkeypatch.setattr(requirements.metadata, "version", lambda _: version)
-    assert requirements._fault("torch>=2.7.0a0,<3") == (None if will_do else f"has torch {version}")
+    monkeypatch.setattr(requirements, "_installed", lambda _: version)
+    with nullcontext() if will_do else pytest.raises(InputError, match=f"it has torch {version}"):
+        requirements.check_requirements(["torch>=2.7.0a0,<3"])
 
 
 def test_an_old_python_is_named(monkeypatch):

@@ -6,16 +6,15 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ner_trainer.azure.endpoint.deployment_file import Deployment, read_deployment
 from ner_trainer.azure.endpoint.server import Server, last_error, serving
+from ner_trainer.azure.rehearsal.folder import claim, unused_folder
 from ner_trainer.console import log
 from ner_trainer.errors import InputError, require_extra
 from ner_trainer.serving.request import TEXT, Limits
-from ner_trainer.storage import refusing_unwritable
 
 SAMPLE_TEXT = "Ada Lovelace lived in London."
 GRACE_SECONDS = 10  # for the server's own answer to a request that took too long
@@ -72,7 +71,7 @@ def rehearse_deployment(
     if len(text) > limits.max_characters:
         raise InputError(f"--text has {len(text):,} characters, and the limit is {limits.max_characters:,}. Cut it.")
     require_extra("azureml_inference_server_http", "azure,endpoint", "Rehearsing an endpoint")
-    folder = _empty_folder(folder or _unused_folder(path.parent))
+    folder = claim(folder or unused_folder(path.parent))
     log.info(f"Starting {deployment.name} under Azure's inference server, on loopback.")
     started = time.monotonic()
     with serving(deployment, model, folder) as server:
@@ -116,18 +115,6 @@ def _limits(deployment: Deployment) -> Limits:
     except ValueError:
         pass
     raise InputError(f"{' and '.join(Limits().as_variables())} take whole numbers from 1. Correct the deployment.")
-
-
-def _unused_folder(parent: Path) -> Path:
-    return next(path for number in count(1) if not (path := parent / f"rehearsal-{number}").exists())
-
-
-def _empty_folder(folder: Path) -> Path:
-    with refusing_unwritable(folder, "Pass another --out"):
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise InputError(f"{folder} is not empty. Pass another --out.")
-    return folder
 
 
 def _bad_requests(limits: Limits) -> dict[str, Any]:

@@ -20,27 +20,31 @@ def check_requirements(requirements: list[str]) -> None:
     if os.environ.get(REHEARSING):
         print("A rehearsal does not run in the job's environment, so that is not checked.", file=sys.stderr)
         return
-    faults = {line: fault for line in requirements if (fault := _fault(line))}
-    found, fix = list(faults.values()), "pip install " + " ".join(f'"{line}"' for line in faults)
+    versions = {line: _installed(_name(line)) for line in requirements}
+    unmet = [line for line, version in versions.items() if not (version and _allows(line, version))]
+    absent = [_name(line) for line in unmet if not versions[line]]
+    found = [f"has {_name(line)} {versions[line]}" for line in unmet if versions[line]]
+    found += [f"lacks {', '.join(absent)}"] if absent else []
+    fix = "pip install " + " ".join(f'"{line}"' for line in unmet)
     if _release(python := platform.python_version()) < _release(LEAST_PYTHON):
         found, fix = [f"has Python {python}"], f"Python {LEAST_PYTHON} or later"
     if found:
         raise InputError(
-            f"The job's environment will not do: it {', '.join(found)}. "
+            f"The job's environment will not do: it {'; it '.join(found)}. "
             f"Pass another --environment, or build on this one with: {fix}"
         )
 
 
-def _fault(requirement: str) -> str | None:
-    name = re.split(r"[^\w.-]", requirement)[0]
-    try:
-        version = metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return f"lacks {name}"
-    bounds = re.findall(r"(>=|<)([\d.]+)", requirement)
-    return (
-        None if all(BOUNDS[kind](_release(version), _release(to)) for kind, to in bounds) else f"has {name} {version}"
-    )
+def _name(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0]
+
+
+def _installed(name: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=name)), None)
+
+
+def _allows(requirement: str, version: str) -> bool:
+    return all(BOUNDS[kind](_release(version), _release(to)) for kind, to in re.findall(r"(>=|<)([\d.]+)", requirement))
 
 
 def _release(version: str) -> list[int]:

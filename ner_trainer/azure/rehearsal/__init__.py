@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 from ner_trainer.azure.rehearsal.attempt import Attempt
+from ner_trainer.azure.rehearsal.folder import claim, unused_folder
 from ner_trainer.azure.rehearsal.job_file import read_steps
 from ner_trainer.azure.rehearsal.limits import limited, trains
 from ner_trainer.azure.rehearsal.steps import PLACEHOLDER, Step
@@ -32,11 +32,11 @@ def rehearse(
         raise InputError("A job's command needs a POSIX shell. On Windows, rehearse it in WSL.")
     if preempt_at_step and max_train_steps and preempt_at_step >= max_train_steps:
         raise InputError("--preempt_at_step leaves nothing to resume. Set it below --max_train_steps.")
-    folder = (folder or _unused_folder(job_file.parent)).absolute()
+    folder = (folder or unused_folder(job_file.parent)).absolute()
     steps, objective = read_steps(job_file, folder / "outputs", inputs or {}, max_trials)
     if preempt_at_step and not any(map(trains, steps)):
         log.warning("No step is seen to train, so --preempt_at_step pre-empts none.")
-    _claim(folder)
+    claim(folder)
     verdicts = []
     for step in steps:
         short = limited(step, {"max_train_steps": max_train_steps, "checkpointing_steps": preempt_at_step})
@@ -79,16 +79,3 @@ def _has_saved(attempt: Attempt, step: int) -> bool:
     roots = (*attempt.step.outputs.values(), attempt.working_folder(0) / "outputs")
     saved = (Checkpoint.at(Path(parent), step) for root in roots for parent, _, _ in os.walk(root))
     return any(checkpoint.state() for checkpoint in saved)
-
-
-def _unused_folder(parent: Path) -> Path:
-    return next(path for number in count(1) if not (path := parent / f"rehearsal-{number}").exists())
-
-
-def _claim(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Pass another --out.") from None
-    if any(folder.iterdir()):
-        raise InputError(f"{folder} is not empty, and a job's outputs start empty. Pass another --out.")

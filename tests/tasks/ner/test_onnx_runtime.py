@@ -43,23 +43,29 @@ print([name for name in {HEAVY} if name in sys.modules])"""
     assert done.stdout == "[]\n", done.stderr
 
 
-def predict_without_heavy_packages(*arguments):
+def run_without_heavy_packages(*arguments):
     code = f"import sys; sys.modules |= dict.fromkeys({HEAVY}); import ner_trainer.cli as cli; sys.exit(cli.main())"
-    return run_python(code, "predict", *arguments)
+    return run_python(code, *arguments)
 
 
 @pytest.mark.slow
 def test_a_released_export_predicts_where_torch_is_absent(tmp_path):
     (file := tmp_path / "texts.csv").write_text(f'id,text\n7,"{EXPECTED["text"]}"\n')
-    done = predict_without_heavy_packages(RELEASED, file)
+    done = run_without_heavy_packages("predict", RELEASED, file)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["entities"] == [pytest.approx(entity, abs=1e-3) for entity in EXPECTED["entities"]]
 
 
 def test_another_model_is_refused_there_with_what_it_needs():
-    done = predict_without_heavy_packages(ROOT / "tests/formats/1/tagger", "--text", "a")
+    done = run_without_heavy_packages("predict", ROOT / "tests/formats/1/tagger", "--text", "a")
     assert done.returncode == 2
     assert "any other model needs torch and transformers" in done.stderr
+
+
+def test_another_command_is_refused_there_with_the_install():
+    done = run_without_heavy_packages("evaluate", RELEASED, ROOT / "ner_trainer/sample/test.csv")
+    assert done.returncode == 2
+    assert "which is not installed. In your clone of ner_trainer, run: pip install ." in done.stderr
 
 
 @pytest.mark.parametrize(
