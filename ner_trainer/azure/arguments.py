@@ -54,6 +54,7 @@ class Arguments:
     def __init__(self, job: Job) -> None:
         self.inputs: dict[str, dict[str, str]] = {}
         self.files: Files = {}
+        self.is_for_a_script = job.script is not None
         self.paths: dict[str, str] = {}  # for each input, the word that stands for it
         self.flags: dict[str, str] = {}
         self.values: dict[str, str] = {}  # those that the node fills in
@@ -80,11 +81,6 @@ class Arguments:
             text if re.fullmatch(r"-[\w=.-]*", text, re.ASCII) else self._literal(f"argument_{number}", text)
             for number, text in enumerate(job.script_arguments, 1)
         ]
-
-    @property
-    def marks(self) -> bool:
-        """Whether any word is for the node to fill in."""
-        return any(map(is_marked, [*self.flags.values(), *self.for_script]))
 
     @property
     def has_tables(self) -> bool:
@@ -121,13 +117,15 @@ class Arguments:
     def _remote(self, name: str, address: str) -> str:
         """Azure wants an input's type stated, so a slash after an asset's version marks it as a folder."""
         below = ""
+        if re.match(r"azureml:[\w.-]+:latest(/|$)", address):
+            raise InputError(f"--{name} cannot be {address}. Write @latest for the newest version.")
         if asset := ASSET.fullmatch(address):
             address, below = asset[1], asset[2] or ""
         elif not re.fullmatch(r"(?!azureml://registries/)\w+://[^'\n]+", address):
             raise InputError(
                 f"--{name} cannot be {address!r}. Write azureml:NAME:VERSION, azureml:NAME@latest, "
-                "azureml://registries/REGISTRY/models/NAME/versions/VERSION or azureml://datastores/STORE/paths/PATH, "
-                "with no quote in it."
+                "azureml://registries/REGISTRY/KIND/NAME/versions/VERSION or azureml://datastores/STORE/paths/PATH, "
+                "with no quote in it. KIND is models or data."
             )
         if name == "model_name_or_path":
             kind = "custom_model" if asset or "/models/" in address.partition("/paths/")[0] else "uri_folder"
@@ -141,7 +139,8 @@ class Arguments:
         # Downloaded, not mounted: every rank reads all of it, and safetensors maps its files into memory.
         # Of a table the node gets only the address, which is the one mode that serves tabular assets of every age.
         self.inputs[name] = {"type": kind, "path": path, "mode": "direct" if kind == "mltable" else "download"}
-        mark = TABLE if kind == "mltable" or is_table(below) else MODEL if kind == "custom_model" and not below else ""
+        is_searched = kind == "custom_model" and not (below or self.is_for_a_script)  # which may read any layout
+        mark = TABLE if kind == "mltable" or is_table(below) else MODEL if is_searched else ""
         return mark + placeholder(f"inputs.{name}", below.removesuffix(f"/{TABLE_FILE}"))
 
 

@@ -18,6 +18,7 @@ HEADER = "# Written by `ner-trainer azure job`."
 SCHEMAS = "https://azuremlschemas.azureedge.net/latest"
 LAUNCH_CONFIG = "accelerate.yaml"
 MODEL_OUTPUT, MLFLOW_OUTPUT = "model", "mlflow_model"
+TRAINING_STEP = "train"
 VM_SIZE_TAG = "vm_size"  # `submit` holds the cluster to it
 REGISTER_TAG = "register"  # `submit` registers a sweep's winner under it
 NODE_COMMAND = "python -m ner_trainer.azure.node"
@@ -70,12 +71,12 @@ class Definition:
         given = {name: _bound(f"inputs.{name}", port) for name, port in arguments.inputs.items()}
         kept = {name: _bound(f"outputs.{name}", port) for name, port in outputs.items()}
         checked = _bound("jobs.check.outputs.checked", {"type": "uri_folder"})
-        trained = _bound(f"jobs.train.outputs.{MODEL_OUTPUT}", {"type": "custom_model", "mode": "download"})
+        trained = _bound(f"jobs.{TRAINING_STEP}.outputs.{MODEL_OUTPUT}", {"type": "custom_model", "mode": "download"})
         check = self._side_step(self._check_command(), given, {"checked": {"type": "uri_folder"}})
         # Training reads nothing from `checked`, but a step waits only for the outputs that it takes.
         train = self._training(given | {"checked": checked}, {name: kept[name] for name in self._outputs()})
         evaluate = self._side_step(self._evaluate_command(), given | {"model": trained}, {"scores": kept["scores"]})
-        steps = {"check": check, "train": train, "evaluate": evaluate}
+        steps = {"check": check, TRAINING_STEP: train, "evaluate": evaluate}
         return {
             # Azure would reuse a step whose inputs have the same addresses, whatever is behind them now.
             "settings": {"default_compute": f"azureml:{self.job.compute or 'serverless'}", "force_rerun": True},

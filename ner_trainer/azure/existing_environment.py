@@ -11,6 +11,11 @@ IMAGE = r"(?!azureml:)[a-z0-9][\w.:-]*(/[\w.-]+)+(:[\w.-]+)?(@sha256:[0-9a-f]{64
 
 def existing_environment(given: str) -> str | dict[str, str]:
     """As Azure's YAML states it."""
+    if given.endswith((".yml", ".yaml", "Dockerfile")):
+        raise InputError(
+            f"--environment {given} is a file. Register it with `az ml environment create`, and pass its name; or drop "
+            "the option, and edit the environment.yml that is written."
+        )
     if re.fullmatch(REGISTERED, given, re.ASCII):
         return given
     if re.fullmatch(IMAGE, given, re.ASCII):

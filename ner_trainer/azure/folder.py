@@ -27,14 +27,14 @@ CHECKPOINT_ROOT = "azureml://datastores/${{default_datastore}}/paths/ner_trainer
 def job_files(job: Job, *, pinned: bool = True) -> Files:
     """Everything in the folder but job.yml."""
     arguments = Arguments(job)
-    for_node = {"requirements": requirements(job, mlflow=False) if job.environment else [], "values": arguments.values}
+    for_node = {
+        "check": bool(job.environment),
+        "requirements": requirements(job, mlflow=False),
+        "values": arguments.values,
+    }
     return {
         **({} if job.environment else {CONDA_FILE: conda_file(job, pinned=pinned)}),
-        **(
-            {f"code/{SETTINGS_FILE}": json.dumps(for_node, indent=2) + "\n"}
-            if arguments.marks or job.environment
-            else {}
-        ),
+        f"code/{SETTINGS_FILE}": json.dumps(for_node, indent=2) + "\n",
         "code/.amlignore": "__pycache__/\n",
         f"code/{LAUNCH_CONFIG}": launch_config(job.instance_count, job.size.gpus, job.precision, job.sharding),
         f"code/{PACKAGE.name}": PACKAGE,  # it is on no index, so it travels with the job

@@ -91,7 +91,11 @@ class Job:
         for option, pattern, advice in (
             ("vm_size", NAME, plain),
             ("compute", NAME, plain),
-            ("register", rf"{MODEL_NAME}(:{NAME})?", f"{plain}, and a version follows a colon: ner-v2 or ner:2"),
+            (
+                "register",
+                rf"{MODEL_NAME}(:(?!latest$){NAME})?",
+                f"{plain}, and a version follows a colon: ner-v2 or ner:2",
+            ),
             ("identity", IDENTITY, "Write user, managed, or managed:CLIENT_ID with the identity's client ID"),
         ):
             value = self.size.name if option == "vm_size" else getattr(self, option)

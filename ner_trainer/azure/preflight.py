@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from ner_trainer.azure.arguments import is_remote, is_table
 from ner_trainer.azure.job import Job
 from ner_trainer.azure.node.inputs import TABLE_FILE
-from ner_trainer.azure.sweep import OBJECTIVES
+from ner_trainer.azure.sweep import CORRELATIONS, OBJECTIVES
 from ner_trainer.azure.vm_sizes import VmSize
 from ner_trainer.config import TASKS, PathLike, TrainConfig, options_in
 from ner_trainer.console import gib, log
 from ner_trainer.data.splits import SPLITS, load_splits
 from ner_trainer.errors import InputError
+from ner_trainer.tasks.settings import is_exported
 
 if TYPE_CHECKING:
     from ner_trainer.planning import Plan
@@ -55,7 +56,7 @@ def monitor_of(config: TrainConfig) -> str:
 def check_job(job: Job) -> None:
     config = _without_remote_data(job.config)
     if job.sweep and not job.script:
-        _check_validation(job.config)
+        _check_objective(job.config, job.sweep.objective)
     variants = job.sweep.variants(config) if job.sweep else [config]
     for variant in {tuple(getattr(c, name) for name in DECIDE_THE_MEMORY): c for c in variants}.values():
         _check_training(job, variant)
@@ -63,7 +64,10 @@ def check_job(job: Job) -> None:
 
 def warn_of_what_a_job_lacks(job: Job) -> None:
     if job.config.push_to_hub:
-        log.warning("The nodes do not get your hub token. Set HF_TOKEN for them, or the job fails before it trains.")
+        log.warning(
+            "The nodes do not get your hub token, and job.yml is no place for one. Unless they have HF_TOKEN, the job "
+            "fails before it trains. You can instead --download the model, and run `hf upload` on it."
+        )
     if job.sweep and "seed" in job.sweep.space and not job.config.validation_file:
         log.warning(
             "The seed chooses the held-out data, so trials may be scored on different data. Pass --validation_file."
@@ -73,13 +77,29 @@ def warn_of_what_a_job_lacks(job: Job) -> None:
             log.warning(f"{path} is read as plain files. To apply its {TABLE_FILE}, name {Path(path, TABLE_FILE)}.")
 
 
-def _check_validation(config: TrainConfig) -> None:
-    may_hold_splits = config.dataset_name or _is_unread(config.train_file) or Path(config.train_file or "").is_dir()
-    if not (config.validation_file or may_hold_splits or (config.holdout_fraction and not config.test_file)):
+def _check_objective(config: TrainConfig, objective: str) -> None:
+    """Without it every trial would be paid for, and none would win."""
+    files = [config.train_file, config.validation_file, config.test_file]
+    if not any(map(_is_unread, files)):
+        has_validation = "validation" in load_splits(config, {})
+    else:
+        train = str(config.train_file or "")
+        is_folder = "/" in train and not Path(train).suffix if is_remote(train) else Path(train).is_dir()
+        may_hold_splits = config.dataset_name or is_folder or is_table(train)
+        has_validation = bool(
+            config.validation_file or may_hold_splits or (config.holdout_fraction and not config.test_file)
+        )
+    if not has_validation:
         raise InputError("A sweep ranks its trials on validation data, and this job has none. Pass --validation_file.")
+    if config.task == "pairs" and not _is_unread(config.validation_file or config.train_file):
+        monitor = monitor_of(config)
+        if (objective in CORRELATIONS) != (monitor in CORRELATIONS):
+            raise InputError(f"These pairs are scored by {monitor}, and have no {objective}. Drop --objective.")
 
 
 def _check_training(job: Job, config: TrainConfig) -> None:
+    if not job.script and is_exported(str(config.model_name_or_path)):
+        raise InputError(f"{config.model_name_or_path} is an ONNX export. Name the model that it was exported from.")
     if job.script:
         log.info(f"The checks take the script to train --task {config.task}. For any other, pass --skip_checks.")
         try:

@@ -10,7 +10,7 @@ from azure.identity import DefaultAzureCredential
 
 from ner_trainer.azure.definition import MODEL_OUTPUT, REGISTER_TAG, VM_SIZE_TAG
 from ner_trainer.azure.endpoint import is_deployment
-from ner_trainer.azure.service.checks import check_cluster, check_data_assets
+from ner_trainer.azure.service.checks import check_assets, check_cluster
 from ner_trainer.azure.service.deploying import deploy
 from ner_trainer.azure.service.following import wait_for
 from ner_trainer.azure.service.outputs import BEST_TRIAL, download_model, register_winner
@@ -49,7 +49,7 @@ def submit(client: MLClient, job_file: PathLike, *, wait: bool = True, download:
     with explaining_errors(client, "the job"):
         client.workspaces.get(client.workspace_name)  # first, or a wrong name would read as a missing cluster
         check_cluster(client, job)
-        check_data_assets(client, job)
+        check_assets(client, Path(job_file))
         created = client.jobs.create_or_update(job)
     name = str(created.name)
     print(f"Submitted {name}: {created.studio_url}", flush=True)

@@ -9,12 +9,14 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.errors import InputError
 
 SWEEPABLE = [item.name for item in fields(TrainConfig) if item.metadata["group"] == "training" and item.name != "task"]
+CORRELATIONS = ("spearman", "pearson")  # of pairs that have scores
 # By task. The first is its monitor, except for pairs, where the data decides.
 OBJECTIVES = {
     "ner": ("f1", "precision", "recall"),
-    "pairs": ("spearman", "pearson", "mrr", "recall_at_1"),
+    "pairs": (*CORRELATIONS, "mrr", "recall_at_1"),
     "text2text": ("loss", "exact_match", "bleu", "rouge_l"),
 }
+OVERRULED_BY = {"num_train_epochs": "max_train_steps", "warmup_ratio": "num_warmup_steps"}
 RANDOM_TRIALS, MOST_TRIALS, CONCURRENT_TRIALS = 12, 1000, 4
 
 
@@ -60,7 +62,10 @@ class Sweep:
         }
 
     def check(self, config: TrainConfig) -> None:
-        self.variants(config)
+        first, *_ = self.variants(config)
+        for name, other in OVERRULED_BY.items():
+            if name in self.space and getattr(first, other) is not None:
+                raise InputError(f"--{other} takes the place of {name}, so sweeping that changes nothing. Drop one.")
         if self.objective not in (scores := OBJECTIVES[config.task]):
             raise InputError(f"--objective cannot be {self.objective}. For this task it takes {', '.join(scores)}.")
         if self.trials > MOST_TRIALS:

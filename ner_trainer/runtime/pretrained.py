@@ -50,6 +50,8 @@ def _loading(part: str, name: str) -> Iterator[None]:
 def load_config(name: str) -> PreTrainedConfig:
     if name.startswith((".", "/")) and not Path(name).is_dir():
         raise InputError(f"The model folder {name} does not exist. Check the path.")
+    if os.path.isfile(Path(name, "model", "config.json")) and not Path(name, "config.json").exists():  # noqa: PTH113
+        raise InputError(f"{name} is not a model, but holds one. Name {Path(name, 'model')}.")
     if name.encode(errors="replace").decode() != name:
         raise InputError(f"transformers cannot open {name!a}, since that path is not UTF-8. Rename the folder.")
     with _loading("config", name):

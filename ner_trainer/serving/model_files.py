@@ -15,10 +15,15 @@ PICKLED = re.compile(r".*\.bin(\.index\.json)?")
 def find_model(root: Path) -> Path:
     """The model nearest the top: the folder itself, or the one in a run's output or in an MLflow model."""
     for depth in range(DEEPEST + 1):
-        configs = sorted(root.glob("*/" * depth + "config.json"))
+        configs = sorted(root.glob("[!.]*/" * depth + "config.json"))
         found = [path.parent for path in configs if "model_type" in (read_json(path) or {})]
         if len(found) > 1:
             raise InputError(f"{root} holds several models, such as {found[0]} and {found[1]}. Name one of them.")
+        if found and any((root / above / "job.yml").exists() for above in found[0].relative_to(root).parents):
+            raise InputError(
+                f"{found[0]} lies in a job's folder, so it is a base model or a rehearsal's. Name the job's output, "
+                "which `azure submit --download` fetches, or that very folder."
+            )
         if found:
             return found[0]
     raise InputError(f"{root} holds no model. Name a folder that `train` or `export` wrote, or a job's output.")
@@ -33,6 +38,8 @@ def model_files(folder: Path) -> dict[str, Path]:
         if (MODEL_FILE.fullmatch(name) or OTHER_FILE.fullmatch(name)) and not PICKLED.fullmatch(name)
     }
     if not any(name.endswith((".safetensors", GRAPH)) for name in files):
+        if not any(map(PICKLED.fullmatch, paths)):
+            raise InputError(f"{folder} has neither model.safetensors nor {GRAPH}. Copy the whole folder again.")
         raise InputError(
             f"{folder} has no model.safetensors, and pickled weights are not shipped. Load the model in transformers, "
             "call save_pretrained on it and on its tokenizer, and name that folder."

@@ -29,6 +29,10 @@ def read_config(name: str) -> ModelConfig:
     return load_config(name)
 
 
+def is_exported(name: str) -> bool:
+    return _exported_config(name) is not None
+
+
 def _exported_config(name: str) -> ModelConfig | None:
     try:
         saved = json.loads(Path(name, "config.json").read_bytes())

@@ -91,6 +91,8 @@ class FakeAzure(ThreadingHTTPServer):
 
     def create(self, path, resource):
         name, properties = path.rpartition("/")[2], resource["properties"]
+        if self.resources.get(path, {}).get("properties", {}).get("provisioningState") == "Failed":
+            return failure(400, "BadRequest", "It failed during initial provisioning. Delete and re-create.")
         resource = self.resources[path] = resource | {"id": WORKSPACE + path, "name": name, "systemData": {}}
         if path.startswith("/jobs/"):
             self.runs |= {run.name: run for job in [start_run(name, properties, self)] for run in (job, *job.children)}
@@ -107,11 +109,13 @@ class FakeAzure(ThreadingHTTPServer):
             properties |= {"flavors": {}, "properties": {}}
         if "/deployments/" in path:
             properties |= {"scaleSettings": {"scaleType": "Default"}}
+            properties["provisioningState"] = "Failed" if self.deployment_error else "Succeeded"
         if path.startswith("/onlineEndpoints/"):
+            properties.setdefault("provisioningState", "Creating")
             traffic = properties.get("traffic") or {}
             if absent := [name for name in traffic if f"{path}/deployments/{name}" not in self.resources]:
                 return failure(400, "UserError", f"No deployment {absent[0]} can take traffic.")
-            properties |= {"provisioningState": "Creating", "scoringUri": f"https://{name}.invalid/score"}
+            properties |= {"scoringUri": f"https://{name}.invalid/score"}
             return 201, resource, {"Azure-AsyncOperation": f"https://{self.host}{WORKSPACE}/operations{path}"}
         return 201, resource
 

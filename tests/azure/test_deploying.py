@@ -12,7 +12,7 @@ ENDPOINT = "/onlineEndpoints/tagger"
 @pytest.fixture
 def write(azure, tmp_path):
     def run(model="azureml:ner:3", *more):
-        assert main(["azure", "endpoint", str(model), "--out", str(tmp_path / "out"), "--name", "tagger", *more]) == 0
+        assert main(["azure", "endpoint", str(model), "--out", str(tmp_path / "out"), "--name", "Tagger", *more]) == 0
         (tmp_path / "out" / "code" / ".amlignore").write_text("ner_trainer/\n")
         return tmp_path / "out" / "deployment.yml"
 
@@ -53,6 +53,9 @@ def test_a_deployment_that_fails_shows_its_log_and_how_to_stop_paying(azure, wri
     assert "Worker exited with status 3" in shown.out
     assert all(part in shown.err for part in (azure.deployment_error, "az ml online-endpoint delete --name tagger"))
     assert not azure.resources[ENDPOINT]["properties"].get("traffic")
+    azure.deployment_error = None
+    assert submit(write("azureml:ner:4", "--overwrite")) == 2
+    assert "az ml online-deployment delete --endpoint-name tagger --name blue" in capsys.readouterr().err
 
 
 def test_a_lack_of_quota_is_explained_for_an_endpoint(azure, write, capsys):
@@ -79,7 +82,7 @@ def test_an_environment_of_the_users_is_not_built(azure, write):
 def test_bad_requests_create_nothing(azure, write, capsys):
     deployment_file = write()
     endpoint_file = deployment_file.with_name("endpoint.yml")
-    endpoint_file.write_text(endpoint_file.read_text().replace("tagger", "other"))
+    endpoint_file.write_text(endpoint_file.read_text().replace("Tagger", "other"))
     for more, message in [(["--no_wait"], "Drop --no_wait"), (["--download", "x"], "nothing to"), ([], "names other")]:
         assert submit(deployment_file, *more) == 2
         assert message in capsys.readouterr().err

@@ -170,3 +170,13 @@ def test_the_rehearsal_refuses_options_that_do_not_fit(write, out, capfd, file, 
     assert main(["azure", "rehearse", str(out / file), *arguments]) == 2
     assert message in capfd.readouterr().err
     assert not list(out.glob("rehearsal-*"))
+
+
+def test_overwriting_keeps_the_deployments_name(write, out):
+    assert (write(deployment_name="green"), write(overwrite=True)) == (0, 0)
+    assert load_online_deployment(out / "deployment.yml").name == "green"
+
+
+def test_the_base_model_in_a_jobs_folder_is_not_served(write, generate, capsys):
+    assert write(generate(model_name_or_path=TAGGER).parent) == 2
+    assert "lies in a job's folder" in capsys.readouterr().err

@@ -2,6 +2,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -151,6 +152,7 @@ def test_the_folder_holds_the_data_and_the_code_and_nothing_else(generate, tmp_p
     assert [name for name in listing(job_file.parent) if not name.startswith("code/ner_trainer/")] == [
         "code/.amlignore",
         "code/accelerate.yaml",
+        "code/node.json",
         "code/run_me.py",
         "environment.yml",
         "inputs/train_file/run me.py",
@@ -309,6 +311,29 @@ def test_a_script_keeps_its_own_model_under_any_task(generate, tmp_path):
     assert "--model_name_or_path" not in read(job_file)["command"]
 
 
+def test_only_a_script_gets_a_registered_models_root(generate, tmp_path):
+    (tmp_path / "mine.py").touch()
+    ours, theirs = (generate(model_name_or_path="azureml:base:1", script=s) for s in (None, tmp_path / "mine.py"))
+    assert option(theirs, "model_name_or_path") == "${{inputs.model_name_or_path}}"
+    assert option(ours, "model_name_or_path") == "model%${{inputs.model_name_or_path}}"
+
+
+@pytest.mark.parametrize("kind", [{}, {"pipeline": True, "test_file": "azureml:t:1"}])
+def test_a_rehearsal_fails_if_the_output_to_register_is_empty(generate, tmp_path, train_file, kind):
+    (tmp_path / "mine.py").write_text("import sys\nopen(sys.argv[sys.argv.index('--output_dir') + 1] + '/x', 'w')")
+    job_file = generate(
+        script=tmp_path / "mine.py", register="ner", register_format="mlflow", launcher="pytorch", gpus=1, **kind
+    )
+    *_, verdict = rehearse(job_file, inputs={"test_file": train_file} if kind else {})
+    assert "Nothing was written to the output mlflow_model" in verdict.fault
+
+
+def test_a_runs_folder_is_not_taken_for_its_model(generate, trained_model, tmp_path, capsys):
+    shutil.copytree(trained_model, tmp_path / "run" / "model")
+    generate(model_name_or_path=tmp_path / "run", skip_checks=False, status=2)
+    assert f"Name {tmp_path / 'run' / 'model'}." in capsys.readouterr().err
+
+
 def test_a_job_that_cannot_fit_is_refused_with_what_would(generate, tmp_path, capsys):
     BertConfig(num_hidden_layers=2).save_pretrained(tmp_path / "wide")
     job = {"vm_size": "Standard_NV48s_v3", "model_name_or_path": tmp_path / "wide", "skip_checks": False}
@@ -335,6 +360,10 @@ def test_a_job_whose_gpus_would_not_pay_is_written_with_a_warning(generate, caps
         ({"compute": "a b"}, "--compute cannot be"),
         ({"register": "a/b"}, "--register cannot be"),
         ({"register": "ner.v2"}, "ner-v2 or ner:2"),
+        ({"register": "ner:latest"}, "--register cannot be"),
+        ({"train_file": "azureml:corpus:latest"}, "Write @latest"),
+        ({"environment": "envs/conda.yml"}, "is a file"),
+        ({"model_name_or_path": ROOT / "tests/tasks/ner/released_export", "skip_checks": False}, "an ONNX export"),
         ({"register": "n" * 256}, "--register cannot be"),
         ({"register_format": "mlflow"}, "Add --register"),
         ({"environment": "ner:3"}, "azureml:NAME:VERSION"),

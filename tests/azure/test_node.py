@@ -40,6 +40,12 @@ def test_a_bare_environment_fails_at_once_with_all_that_it_lacks(generate):
     assert "deepspeed" not in said
 
 
+@pytest.mark.parametrize(("python_options", "status"), [((), 0), (("-S",), 2)])
+def test_an_image_can_be_checked_against_any_job(generate, python_options, status):
+    arguments = [sys.executable, *python_options, "-m", "ner_trainer.azure.node"]
+    assert subprocess.run(arguments, cwd=generate().parent / "code", check=False).returncode == status
+
+
 @pytest.mark.parametrize(
     ("version", "will_do"),
     [("2.7.0a0+7c8ec84.nv25", True), ("2.7", True), ("2.13.0+cu126", True), ("2.6.9", False), ("3.0.0", False)],

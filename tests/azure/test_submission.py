@@ -38,7 +38,11 @@ def fetched(folder):
 
 def code_files():
     files = (path for path in PACKAGE.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    return {f"code/{path.relative_to(ROOT)}" for path in files} | {"code/accelerate.yaml", "code/.amlignore"}
+    return {f"code/{path.relative_to(ROOT)}" for path in files} | {
+        "code/accelerate.yaml",
+        "code/node.json",
+        "code/.amlignore",
+    }
 
 
 def test_a_whole_submit_sends_the_job_streams_its_log_and_fetches_the_model(
@@ -122,6 +126,23 @@ def test_a_model_at_a_path_of_the_users_is_found(azure, small_job, tmp_path, kin
     job_file = small_job(**KINDS[kind], output_dir="azureml://datastores/workspaceblobstore/paths/mine")
     assert submit(job_file, "--download", "fetched") == 0
     assert fetched(tmp_path / "fetched") == MODEL_FILES
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("trouble", ["unlisted", "unresolved"])
+def test_a_model_that_run_history_loses_is_found_in_the_usual_place(azure, small_job, tmp_path, kind, trouble):
+    azure.model_files, azure.lists_outputs = MODEL_FILES, trouble != "unlisted"
+    azure.refusals["batchGetResolvedUris"] = failure(403, "Forbidden", "No.")
+    assert submit(small_job(**KINDS[kind]), "--download", "fetched") == 0
+    assert fetched(tmp_path / "fetched") == MODEL_FILES
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_version_that_is_taken_is_refused_before_training(azure, small_job, capsys, kind):
+    azure.create("/models/ner/versions/4", {"properties": {"modelType": "custom_model", "modelUri": "azureml://x"}})
+    assert submit(small_job(**KINDS[kind], register="ner:4")) == 2
+    assert "has a model ner:4 already" in capsys.readouterr().err
+    assert not azure.runs
 
 
 def test_a_pipelines_model_may_be_a_plain_folder(azure, small_job, tmp_path):
@@ -239,9 +260,10 @@ def test_a_companys_environment_identity_and_assets_are_sent(azure, small_job, k
 
 
 @pytest.mark.parametrize(("kind", "ending"), [("mltable", "/MLTable\n"), ("uri_folder", "/\n")])
-def test_an_asset_of_another_type_is_refused_with_its_spelling(azure, small_job, capsys, kind, ending):
+@pytest.mark.parametrize("job", KINDS)
+def test_an_asset_of_another_type_is_refused_with_its_spelling(azure, small_job, capsys, kind, ending, job):
     azure.data_assets["corpus"] = kind
-    assert submit(small_job(train_file="azureml:corpus@latest")) == 2
+    assert submit(small_job(**KINDS[job], train_file="azureml:corpus@latest")) == 2
     assert f"--train_file azureml:corpus@latest{ending}" in capsys.readouterr().err
     assert not azure.storage.blobs
 

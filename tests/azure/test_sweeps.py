@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,9 @@ def test_the_objective_is_the_tasks_monitor(generate, tmp_path):
         ("learning_rate=1e-5", {}, "has one value"),
         ("learning_rate=1e-5,fast", {}, "--learning_rate cannot be 'fast'"),
         ("learning_rate=1e-4..1e-5", {}, "LOW..HIGH"),
+        ("learning_rate=1e-5...1e-3", {}, "Write it as in"),
+        ("learning_rate=1e-5,", {}, "with no space"),
+        ("epochs=1,2", {"num_train_epochs": None, "max_train_steps": 2}, "changes nothing"),
         ("weight_decay=0..1", {}, "both above 0"),
         ("batch_size=8..64", {}, "takes no range"),
         ("model_name_or_path=a;id,b", {"model_name_or_path": None}, "cannot hold 'a;id'"),
@@ -92,12 +96,24 @@ def test_the_objective_is_the_tasks_monitor(generate, tmp_path):
         ("learning_rate=1,2", {"push_to_hub": True}, "every trial would upload"),
         ("learning_rate=1,2", {"task": "pairs", "train_file": "azureml:pairs:1"}, "--objective spearman"),
         ("learning_rate=1,2", {"test_file": SAMPLE / "test.csv", "skip_checks": False}, "Pass --validation_file"),
+        ("seed=1,2", {"train_file": "azureml:c:1", "test_file": "azureml:t:1", "skip_checks": False}, "has none"),
         (None, {"max_trials": 3}, "Add --sweep"),
     ],
 )
 def test_bad_sweeps_are_refused(generate, capsys, more, changes, message):
     assert not generate(sweep=more, **changes, status=2).parent.exists()
     assert message in capsys.readouterr().err
+
+
+def test_an_objective_that_the_local_data_cannot_give_is_refused(generate, tmp_path, capsys):
+    (folder := tmp_path / "splits").mkdir()
+    for split in ("train", "test"):
+        shutil.copy(SAMPLE / f"{split}.csv", folder)
+    generate(*GRID, train_file=folder, skip_checks=False, status=2)
+    assert "Pass --validation_file" in capsys.readouterr().err
+    unscored = write_pairs(tmp_path / "pairs.csv", sample_pairs(40, scored=False))
+    generate(*GRID, task="pairs", train_file=unscored, objective="pearson", skip_checks=False, status=2)
+    assert "scored by mrr, and have no pearson" in capsys.readouterr().err
 
 
 SCORER = """

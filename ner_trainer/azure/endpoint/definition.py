@@ -66,7 +66,7 @@ class Endpoint:
             raise InputError(f"--{wrong} cannot be {counts[wrong]}. It must be 1 or more.")
         if not re.fullmatch(r"Standard_[\w-]+", self.instance_type, re.ASCII | re.IGNORECASE):
             raise InputError(f"--instance_type cannot be {self.instance_type!r}. Name a size, as Standard_DS3_v2.")
-        if self.is_registered and not REGISTERED.fullmatch(self.model):
+        if self.is_registered and (not REGISTERED.fullmatch(self.model) or self.model.endswith(":latest")):
             raise InputError(
                 f"{self.model!r} is not a registered model. Write azureml:NAME:VERSION, azureml:NAME@latest or "
                 "azureml://registries/REGISTRY/models/NAME/versions/VERSION, with no folder after it."

@@ -8,6 +8,7 @@ import yaml
 
 from ner_trainer.azure.endpoint import DEPLOYMENT_FILE, ENDPOINT_FILE
 from ner_trainer.azure.endpoint.definition import CODE, CONDA_FILE, MODEL, SCRIPT, Endpoint
+from ner_trainer.console import log
 from ner_trainer.errors import InputError
 from ner_trainer.serving.bundle import package_files, under, write_bundle
 from ner_trainer.serving.model_files import GRAPH, find_model, model_files
@@ -33,11 +34,16 @@ def write_endpoint(endpoint: Endpoint, folder: Path, *, overwrite: bool = False)
     return folder / DEPLOYMENT_FILE
 
 
-def default_name(folder: Path) -> str:
-    """Random, since no two in a region may share one. A folder keeps its name, or each submission would add a bill."""
+def default_names(folder: Path) -> tuple[str, str]:
+    """The endpoint's and the deployment's. A folder keeps its names, or each submission would add a bill."""
+    random = f"ner-trainer-{secrets.token_hex(4)}"  # no two in a region may share one
+    return _name_in(folder / ENDPOINT_FILE) or random, _name_in(folder / DEPLOYMENT_FILE) or Endpoint.deployment_name
+
+
+def _name_in(file: Path) -> str | None:
     with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
-        return str(yaml.safe_load((folder / ENDPOINT_FILE).read_bytes())["name"])
-    return f"ner-trainer-{secrets.token_hex(4)}"
+        return str(yaml.safe_load(file.read_bytes())["name"])
+    return None
 
 
 def _local_model(root: Path) -> dict[str, Path]:
@@ -49,6 +55,8 @@ def _local_model(root: Path) -> dict[str, Path]:
     from ner_trainer.serving.answering import Answerer
 
     model = find_model(root)
+    if model != root:
+        log.info(f"Taking the model in {model}")
     files = model_files(model)
     Answerer(str(model), use_cpu=True)  # what does not load here would fail on Azure, once its image is built
     return files

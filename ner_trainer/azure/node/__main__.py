@@ -16,7 +16,7 @@ MARKED = re.compile(rf"(--\w+=)?({VALUE}|{TABLE}|{MODEL})(.*)", re.DOTALL)
 
 def main(command: list[str]) -> None:
     settings = json.loads(Path(SETTINGS_FILE).read_bytes())
-    if settings["requirements"]:
+    if settings["check"] or not command:
         check_requirements(settings["requirements"])
     if not command:
         print("This environment will do.")

@@ -96,6 +96,7 @@ class _Job:
             nodes=int(resources.get("instance_count", 1)),
             copies_per_node=int(distribution.get("process_count_per_instance", 1)),
             in_pipeline=bool(prefix),
+            registered={key for key in outputs if self._is_registered(_ports(step, "outputs").get(key))},
         )
 
     def _outputs(self, name: str, step: Section, component: Section) -> tuple[dict[str, Path], set[str]]:
@@ -112,6 +113,11 @@ class _Job:
                 files.add(key)
             self.bound[f"parent.jobs.{name}.outputs.{key}"] = folders[key] / (key if key in files else "")
         return folders, files
+
+    def _is_registered(self, port: Any) -> bool:
+        if exposed := _binding(port):
+            port = _ports(self.job, "outputs").get(exposed.removeprefix("parent.outputs."))
+        return isinstance(port, dict) and ("name" in port or port.get("type") == "mlflow_model")
 
     def _input(self, name: str, port: Any) -> Value:
         self.input_names.append(name)

@@ -27,6 +27,7 @@ class Step:
     nodes: int
     copies_per_node: int
     in_pipeline: bool
+    registered: set[str]  # the outputs that Azure would make an asset of
     swept: str = ""  # a trial's values, as NAME=VALUE
 
     def __post_init__(self) -> None:

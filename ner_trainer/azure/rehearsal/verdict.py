@@ -73,6 +73,8 @@ def judge(attempt: Attempt, ending: Ending, *, must_resume: bool) -> Verdict:
             f"Nothing was written to any output ({', '.join(unwritten)}), so Azure would keep no result. "
             f"Pass ${{{{outputs.{unwritten[0]}}}}} to the script and write there, or drop the outputs."
         )
+    if not fault and (empty := [name for name in sorted(attempt.step.registered) if not files_in(outputs[name])]):
+        fault = f"Nothing was written to the output {empty[0]}, which is to be registered. Have the script write there."
     return Verdict(attempt.step.name, groups, metrics, outputs, ending.logs, fault, attempt.step.swept)
 
 
@@ -86,9 +88,10 @@ def ranked(trials: list[Verdict], objective: Objective) -> list[Verdict]:
         log.warning(f"No best trial is named: a rehearsal sees only the scores of `train`, not {objective.metric}.")
         return trials
     if not defined:
+        names = [name for name in trials[0].metrics.get("validation", ()) if name not in ("support", "per_type")]
         fault = (
             f"No trial has a {objective.metric}, so Azure could name no winner. Give the job validation data, and an "
-            f"objective among its scores: {', '.join(trials[0].metrics.get('validation', ())) or 'it has none'}."
+            f"objective among its scores: {', '.join(names) or 'it has none'}."
         )
         return [*trials[:-1], replace(trials[-1], fault=fault)]
     best, winner = (max if objective.greater_is_better else min)(defined, key=lambda pair: pair[0])

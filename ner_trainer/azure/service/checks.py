@@ -1,16 +1,18 @@
 """What the SDK sends unchecked, and Azure would find wrong only after the upload, or once the nodes are paid for."""
 
 import re
+from pathlib import Path
 from typing import Any
 
+import yaml
 from azure.ai.ml import MLClient
 from azure.core.exceptions import ResourceNotFoundError
 
-from ner_trainer.azure.definition import VM_SIZE_TAG
+from ner_trainer.azure.definition import REGISTER_TAG, VM_SIZE_TAG
 from ner_trainer.console import counted
 from ner_trainer.errors import InputError
 
-NAMED_ASSET = re.compile(r"(?:azureml:)?([\w.-]+)([:@])([\w.-]+)")
+NAMED_ASSET = re.compile(r"azureml:([\w.-]+)([:@])([\w.-]+)")
 ENDINGS = {"uri_file": "", "uri_folder": "/", "mltable": "/MLTable"}  # how `azure job` is told an asset's type
 
 
@@ -39,16 +41,38 @@ def check_cluster(client: MLClient, job: Any) -> None:
         )
 
 
-def check_data_assets(client: MLClient, job: Any) -> None:
-    """Of a job that `azure job` wrote, which took each asset's type from how its name was spelt."""
-    for option, port in job.inputs.items() if VM_SIZE_TAG in job.tags else ():
-        named = NAMED_ASSET.fullmatch(str(port.path)) if getattr(port, "type", None) in ENDINGS else None
-        if not named:
-            continue
+def check_assets(client: MLClient, job_file: Path) -> None:
+    """Of a job that `azure job` wrote. From the file, since a loaded pipeline hides its inputs' types."""
+    job = yaml.safe_load(job_file.read_bytes())
+    if VM_SIZE_TAG not in (tags := job.get("tags") or {}):
+        return
+    for option, port in (job.get("inputs") or {}).items():
+        if isinstance(port, dict) and port.get("type") in ENDINGS:
+            _check_type(client, option, port["type"], str(port.get("path")))
+    name, _, version = str(tags.get(REGISTER_TAG, "")).partition(":")
+    outputs = [port for port in (job.get("outputs") or {}).values() if str((port or {}).get("type")).endswith("_model")]
+    for model in [{"name": name, "version": version}, *outputs]:
+        if model.get("version"):
+            _check_version_is_free(client, model["name"], str(model["version"]))
+
+
+def _check_type(client: MLClient, option: str, expected: str, address: str) -> None:
+    if named := NAMED_ASSET.fullmatch(address):
         name, mark, version = named.groups()
         asset = client.data.get(name, version) if mark == ":" else client.data.get(name, label=version)
-        if asset.type != port.type and asset.type in ENDINGS:
+        if asset.type != expected and asset.type in ENDINGS:
             raise InputError(
-                f"{name}{mark}{version} is of type {asset.type}, and the job takes it for {port.type}. "
-                f"Write the job again with --{option} azureml:{name}{mark}{version}{ENDINGS[asset.type]}"
+                f"{address} is of type {asset.type}, and the job takes it for {expected}. "
+                f"Write the job again with --{option} {address}{ENDINGS[asset.type]}"
             )
+
+
+def _check_version_is_free(client: MLClient, name: str, version: str) -> None:
+    try:
+        client.models.get(name, version)
+    except ResourceNotFoundError:
+        return
+    raise InputError(
+        f"The workspace has a model {name}:{version} already. Write the job again with another version, or with "
+        f"--register {name} for the next one."
+    )

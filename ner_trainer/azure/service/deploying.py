@@ -21,7 +21,7 @@ def deploy(client: MLClient, deployment_file: Path, *, wait: bool) -> str:
         raise InputError("A deployment gets its traffic only once it is up, so it must be waited for. Drop --no_wait.")
     read_deployment(deployment_file)  # for what the SDK's loader lets through
     deployment = _load(load_online_deployment, deployment_file)
-    name = str(deployment.endpoint_name)
+    name = deployment.endpoint_name = str(deployment.endpoint_name).lower()  # as the SDK has the endpoint's own
     with explaining_errors(client, "the endpoint"):
         client.workspaces.get(client.workspace_name)  # first, or a wrong name would read as a missing endpoint
         try:
@@ -29,6 +29,10 @@ def deploy(client: MLClient, deployment_file: Path, *, wait: bool) -> str:
         except ResourceNotFoundError:
             _create_endpoint(client, name, deployment_file.with_name(ENDPOINT_FILE))
     remove = f"The endpoint's instances are billed until you run `az ml online-endpoint delete --name {name}`."
+    retry = (
+        "Azure cannot update a deployment that never came up, so before you submit again, run "
+        f"`az ml online-deployment delete --endpoint-name {name} --name {deployment.name}` if this one is new."
+    )
     log.info(f"Creating the deployment {deployment.name}. Azure builds an image first, which takes many minutes.")
     try:
         with explaining_errors(client, "the deployment"):
@@ -39,7 +43,7 @@ def deploy(client: MLClient, deployment_file: Path, *, wait: bool) -> str:
         raise
     except NerTrainerError as error:
         _show_log(client, name, deployment.name)
-        raise type(error)(f"{error} {remove}") from error
+        raise type(error)(f"{error} {retry} {remove}") from error
     print(f"Deployed {name}: {endpoint.scoring_uri}", flush=True)
     log.info(f"For its key, run `az ml online-endpoint get-credentials --name {name}`. {remove}")
     return name

@@ -1,14 +1,15 @@
 """The model of a job that has completed: fetching it, and for a sweep, naming and registering the winner."""
 
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from azure.ai.ml import MLClient
 from azure.ai.ml.entities import Model
-from azure.core.exceptions import ResourceNotFoundError
+from azure.core.exceptions import HttpResponseError, ResourceNotFoundError
 
-from ner_trainer.azure.definition import MLFLOW_OUTPUT, MODEL_OUTPUT, REGISTER_TAG
+from ner_trainer.azure.definition import MLFLOW_OUTPUT, MODEL_OUTPUT, REGISTER_TAG, TRAINING_STEP
 from ner_trainer.azure.service import history
 from ner_trainer.azure.service.refusals import storage_advice
 from ner_trainer.console import log
@@ -36,9 +37,10 @@ def register_winner(client: MLClient, sweep: Any) -> None:
             Model(name=name, version=version or None, type=kind, path=path, tags={"trial": trial})
         )
     except Exception as error:  # the SDK's errors share no other base
+        named = f"--name {name} --version {version}" if version else f"--name {name}"
         raise TrainingError(
             f"The winner could not be registered ({first_line(error).rstrip('.')}). "
-            f"Run: az ml model create --name {name} --type {kind} --path {path}"
+            f"Run: az ml model create {named} --type {kind} --path {path}"
         ) from error
     log.info(f"It is registered as azureml:{model.name}:{model.version}")
 
@@ -55,7 +57,7 @@ def download_model(client: MLClient, job: Any, folder: Path) -> None:
     name = _best_trial(job) if job.type == "sweep" else str(job.name)
     address = f"azureml://jobs/{name}/outputs/{MODEL_OUTPUT}"
     try:
-        address = history.output_address(client, name, MODEL_OUTPUT) or _usual_address(client, job, name)
+        address = _address(client, job, name)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             history.download_folder(client, address, Path(scratch))
@@ -75,8 +77,14 @@ def download_model(client: MLClient, job: Any, folder: Path) -> None:
     log.info(f"The job's output is in {folder}")
 
 
-def _usual_address(client: MLClient, job: Any, name: str) -> str:
-    """Run history does not list every output."""
+def _address(client: MLClient, job: Any, name: str) -> str:
+    """Where run history says, and else where it is usually put."""
+    with suppress(HttpResponseError):
+        if listed := history.output_address(client, name, MODEL_OUTPUT):
+            return listed
+    if job.type == "pipeline":  # its outputs lie under the steps that wrote them
+        steps = client.jobs.list(parent_job_name=name)
+        name = next((str(step.name) for step in steps if step and step.display_name == TRAINING_STEP), name)
     store = client.datastores.get_default().name
     usual = f"azureml://datastores/{store}/paths/azureml/{name}/{MODEL_OUTPUT}"
     stated = str(getattr(job.outputs.get(MODEL_OUTPUT), "path", None) or usual)

@@ -3,7 +3,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from ner_trainer.azure.endpoint.definition import Endpoint
-from ner_trainer.azure.endpoint.folder import default_name, write_endpoint
+from ner_trainer.azure.endpoint.folder import default_names, write_endpoint
 from ner_trainer.cli.parsing import Parser
 from ner_trainer.console import log
 from ner_trainer.serving.request import Limits
@@ -22,9 +22,9 @@ def add_arguments(parser: Parser) -> None:
         "model", help="A trained or exported model's folder, a job's output, or azureml:NAME:VERSION or @latest."
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to write.")
-    parser.add_flag("overwrite", "Replace the endpoint that the folder holds, and keep its name.")
+    parser.add_flag("overwrite", "Replace the endpoint that the folder holds, and keep its names.")
     parser.add_argument("--name", help="The endpoint's name, unique in its region. Default: ner-trainer-RANDOM.")
-    parser.add_argument("--deployment_name", default=Endpoint.deployment_name, metavar="NAME", help="Default: blue.")
+    parser.add_argument("--deployment_name", metavar="NAME", help="Default: blue.")
     parser.add_argument(
         "--instance_type", default=Endpoint.instance_type, metavar="SIZE", help="A VM size. Default: %(default)s."
     )
@@ -36,10 +36,11 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    name, deployment_name = default_names(arguments.out)
     endpoint = Endpoint(
         model=arguments.model,
-        name=default_name(arguments.out) if arguments.name is None else arguments.name,
-        deployment_name=arguments.deployment_name,
+        name=name if arguments.name is None else arguments.name,
+        deployment_name=deployment_name if arguments.deployment_name is None else arguments.deployment_name,
         instance_type=arguments.instance_type,
         environment=arguments.environment,
         instance_count=arguments.instance_count,

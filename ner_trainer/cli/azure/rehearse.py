@@ -52,10 +52,11 @@ def run(arguments: Namespace) -> None:
 def _of_job(arguments: Namespace) -> Sequence[Verdict]:
     from ner_trainer.azure.rehearsal import rehearse
 
-    if arguments.job_file.name == ENDPOINT_FILE and is_deployment(
-        beside := arguments.job_file.with_name(DEPLOYMENT_FILE)
-    ):
-        raise InputError(f"{arguments.job_file} only names the endpoint. Rehearse {beside}.")
+    given = arguments.job_file
+    if given.name == ENDPOINT_FILE and is_deployment(beside := given.with_name(DEPLOYMENT_FILE)):
+        raise InputError(f"{given} only names the endpoint. Rehearse {beside}.")
+    if is_deployment(inside := given / DEPLOYMENT_FILE):
+        raise InputError(f"{given} is a folder. Rehearse {inside}.")
     if arguments.text is not None:
         raise InputError(f"--text is for an endpoint, and {arguments.job_file} is no deployment. Drop it.")
     return rehearse(

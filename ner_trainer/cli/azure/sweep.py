@@ -60,8 +60,8 @@ def _name_and_text(item: str) -> tuple[str, str]:
     name, _, text = (part.strip() for part in item.partition("="))
     name = name.lstrip("-").replace("-", "_")
     name = ALIASES.get(name, name)
-    if not text:
-        raise InputError(f"--sweep cannot be {item!r}. Write it as in {FORMS}.")
+    if not text or "..." in text or text.endswith(","):
+        raise InputError(f"--sweep cannot be {item!r}. Write it as in {FORMS}, with no space.")
     if name not in SWEEPABLE:
         close = [] if name in OPTIONS else difflib.get_close_matches(name, SWEEPABLE, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"It can vary {', '.join(SWEEPABLE)}."
@@ -73,7 +73,9 @@ def _choices(name: str, text: str, arguments: Namespace) -> tuple[Any, ...]:
     words = [word.strip() for word in text.split(",")]
     values = tuple(dict.fromkeys(_value(name, word, arguments) for word in words))
     for word in words:
-        if not re.fullmatch(r"\w[\w./+-]*|\.\d+", word, re.ASCII) or is_input(name, word):
+        if is_input(name, word):
+            raise InputError(f"--sweep {name} cannot hold {word!r}, a folder or an asset. It takes names on the hub.")
+        if not re.fullmatch(r"\w[\w./+-]*|\.\d+", word, re.ASCII):
             raise InputError(
                 f"--sweep {name} cannot hold {word!r}. Azure pastes each value into the command, so it takes "
                 "numbers, plain words and names on the hub."
