@@ -197,6 +197,7 @@ def point_at(url, home, patch=None):
     for name, value in constants.items():
         patch.setattr(f"huggingface_hub.constants.{name}", value)
     patch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+    patch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it keeps the endpoint of its first use
     patch.setenv("HF_TOKEN", WRITER)
     for name in ("TESTS_MAY_DOWNLOAD", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE"):
         patch.delenv(name, raising=False)
