@@ -157,19 +157,20 @@ class Definition:
 
     def _outputs(self) -> Section:
         """Mounted, since an output that is uploaded at the end is lost with a pre-empted node."""
-        job, own = self.job, EACH_TRIAL if self.job.sweep else ""
+        job = self.job
         models = {MODEL_OUTPUT: {"type": "custom_model", "mode": "rw_mount"}}
         if (path := str(job.config.output_dir)).startswith("azureml://"):
-            models[MODEL_OUTPUT]["path"] = path.rstrip("/") + own if own else path
+            models[MODEL_OUTPUT]["path"] = self._unshared(path)
         if job.register_format == "mlflow":
             models[MLFLOW_OUTPUT] = {"type": "mlflow_model", "mode": "rw_mount"}
         if job.register and not job.sweep:  # there it would register every trial
             registered = models.get(MLFLOW_OUTPUT, models[MODEL_OUTPUT])
             registered |= zip(("name", "version"), job.register.split(":"), strict=False)
-        path = self.checkpoint_path.rstrip("/").removesuffix(own) + own if own else self.checkpoint_path
-        return ({} if job.doctor else models) | {
-            "checkpoints": {"type": "uri_folder", "mode": "rw_mount", "path": path}
-        }
+        checkpoints = {"type": "uri_folder", "mode": "rw_mount", "path": self._unshared(self.checkpoint_path)}
+        return ({} if job.doctor else models) | {"checkpoints": checkpoints}
+
+    def _unshared(self, path: str) -> str:
+        return path.rstrip("/").removesuffix(EACH_TRIAL) + EACH_TRIAL if self.job.sweep else path
 
 
 def _bound(reference: str, port: Section) -> Section:

@@ -6,7 +6,8 @@ from ner_trainer.azure.arguments import Arguments
 from ner_trainer.azure.existing_environment import existing_environment
 from ner_trainer.azure.job import Job
 from ner_trainer.runtime.builds import build_for
-from ner_trainer.serving.requirements import PYTHON, as_installed, conda_yaml, declared_requirements, name_of
+from ner_trainer.serving.requirements import PYTHON, as_installed, conda_yaml, declared_requirements
+from ner_trainer.versions import name_of
 
 CONDA_FILE = "environment.yml"
 DEFAULT_PYTHON = "3.11"  # the one that constraints.txt is for

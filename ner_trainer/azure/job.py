@@ -88,17 +88,14 @@ class Job:
 
     def _check_names(self) -> None:
         plain = "Azure's names have only letters, digits, - and _"
-        for option, pattern, advice in (
-            ("vm_size", NAME, plain),
-            ("compute", NAME, plain),
-            (
-                "register",
-                rf"{MODEL_NAME}(:(?!latest$){NAME})?",
-                f"{plain}, and a version follows a colon: ner-v2 or ner:2",
-            ),
-            ("identity", IDENTITY, "Write user, managed, or managed:CLIENT_ID with the identity's client ID"),
+        versioned = f"{plain}, and a version follows a colon: ner-v2 or ner:2"
+        identities = "Write user, managed, or managed:CLIENT_ID with the identity's client ID"
+        for option, value, pattern, advice in (
+            ("vm_size", self.size.name, NAME, plain),
+            ("compute", self.compute, NAME, plain),
+            ("register", self.register, rf"{MODEL_NAME}(:(?!latest$){NAME})?", versioned),
+            ("identity", self.identity, IDENTITY, identities),
         ):
-            value = self.size.name if option == "vm_size" else getattr(self, option)
             if value is not None and not re.fullmatch(pattern, value, re.ASCII):
                 raise InputError(f"--{option} cannot be {value!r}. {advice}.")
 

@@ -79,22 +79,21 @@ def warn_of_what_a_job_lacks(job: Job) -> None:
 
 def _check_objective(config: TrainConfig, objective: str) -> None:
     """Without it every trial would be paid for, and none would win."""
-    files = [config.train_file, config.validation_file, config.test_file]
-    if not any(map(_is_unread, files)):
-        has_validation = "validation" in load_splits(config, {})
-    else:
-        train = str(config.train_file or "")
-        is_folder = "/" in train and not Path(train).suffix if is_remote(train) else Path(train).is_dir()
-        may_hold_splits = config.dataset_name or is_folder or is_table(train)
-        has_validation = bool(
-            config.validation_file or may_hold_splits or (config.holdout_fraction and not config.test_file)
-        )
-    if not has_validation:
+    if not _may_have_validation(config):
         raise InputError("A sweep ranks its trials on validation data, and this job has none. Pass --validation_file.")
     if config.task == "pairs" and not _is_unread(config.validation_file or config.train_file):
         monitor = monitor_of(config)
         if (objective in CORRELATIONS) != (monitor in CORRELATIONS):
             raise InputError(f"These pairs are scored by {monitor}, and have no {objective}. Drop --objective.")
+
+
+def _may_have_validation(config: TrainConfig) -> bool:
+    if not any(_is_unread(getattr(config, f"{split}_file")) for split in SPLITS):
+        return "validation" in load_splits(config, {})
+    train = str(config.train_file or "")
+    is_folder = "/" in train and not Path(train).suffix if is_remote(train) else Path(train).is_dir()
+    may_hold_splits = config.dataset_name or is_folder or is_table(train)
+    return bool(config.validation_file or may_hold_splits or (config.holdout_fraction and not config.test_file))
 
 
 def _check_training(job: Job, config: TrainConfig) -> None:

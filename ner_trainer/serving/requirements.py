@@ -9,6 +9,8 @@ from pathlib import Path
 
 import yaml
 
+from ner_trainer.versions import name_of
+
 PACKAGE = Path(__file__).parents[1]
 PYTHON = "{}.{}".format(*sys.version_info)
 # install_requires again, by name: a job exports from a bare copy of the package, with no setup.cfg and no metadata.
@@ -36,10 +38,6 @@ def declared_requirements() -> dict[str, list[str]]:
         requirement, _, extra = line.partition("; extra == ")
         declared.setdefault(extra.strip("'\""), []).append(requirement)
     return declared
-
-
-def name_of(requirement: str) -> str:
-    return re.split(r"[^\w.-]", requirement)[0]
 
 
 def as_installed(requirement: str) -> str:

@@ -51,7 +51,7 @@ def test_an_image_can_be_checked_against_any_job(generate, python_options, statu
     [("2.7.0a0+7c8ec84.nv25", True), ("2.7", True), ("2.13.0+cu126", True), ("2.6.9", False), ("3.0.0", False)],
 )
 def test_a_version_is_held_to_both_bounds(monkeypatch, version, will_do):
-    monkeypatch.setattr(requirements, "_installed", lambda _: version)
+    monkeypatch.setattr(requirements, "installed_version", lambda _: version)
     with nullcontext() if will_do else pytest.raises(InputError, match=f"it has torch {version}"):
         requirements.check_requirements(["torch>=2.7.0a0,<3"])
 

@@ -6,17 +6,18 @@ from typing import Any
 
 import yaml
 
-from ner_trainer.azure.environment import IMAGES
+from ner_trainer.azure.definition import SCHEMAS
+from ner_trainer.azure.environment import CONDA_FILE, IMAGES
 from ner_trainer.azure.existing_environment import existing_environment
 from ner_trainer.azure.vm_sizes import DEFAULT_CAPABILITY, vm_sizes
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.builds import TorchBuild, build_for
 from ner_trainer.serving.request import Limits
-from ner_trainer.serving.requirements import INFERENCE_SERVER, as_installed, conda_yaml, name_of, serving_requirements
+from ner_trainer.serving.requirements import INFERENCE_SERVER, as_installed, conda_yaml, serving_requirements
+from ner_trainer.versions import name_of
 
-SCHEMAS = "https://azuremlschemas.azureedge.net/latest"
 CPU_IMAGE = "mcr.microsoft.com/azureml/openmpi5.0-ubuntu24.04"
-CODE, SCRIPT, MODEL, CONDA_FILE = "code", "score.py", "model", "environment.yml"
+CODE, SCRIPT, MODEL = "code", "score.py", "model"
 LONGEST_TIMEOUT_MS = 180_000
 NAME = re.compile(r"(?=.{3,32}$)[A-Za-z](-?[A-Za-z0-9])*")
 REGISTERED = re.compile(

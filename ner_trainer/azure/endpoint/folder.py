@@ -7,7 +7,8 @@ from pathlib import Path
 import yaml
 
 from ner_trainer.azure.endpoint import DEPLOYMENT_FILE, ENDPOINT_FILE
-from ner_trainer.azure.endpoint.definition import CODE, CONDA_FILE, MODEL, SCRIPT, Endpoint
+from ner_trainer.azure.endpoint.definition import CODE, MODEL, SCRIPT, Endpoint
+from ner_trainer.azure.environment import CONDA_FILE
 from ner_trainer.console import log
 from ner_trainer.errors import InputError
 from ner_trainer.serving.bundle import package_files, under, write_bundle

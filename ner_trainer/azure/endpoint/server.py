@@ -17,9 +17,9 @@ from ner_trainer.azure.endpoint.deployment_file import Deployment
 from ner_trainer.azure.rehearsal.attempt import POLL_SECONDS, WARDEN
 from ner_trainer.azure.rehearsal.variables import INHERITED
 from ner_trainer.azure.snapshot import copy_clean
+from ner_trainer.engine.distributed.launch import LOOPBACK
 from ner_trainer.errors import TrainingError
 
-LOOPBACK = "127.0.0.1"
 # The server's own command listens on every interface, so gunicorn runs its app instead.
 APP = "azureml_inference_server_http.server.entry:app"
 LISTENING = re.compile(rf"Listening at: http://{re.escape(LOOPBACK)}:(\d+)")
