@@ -1,5 +1,6 @@
 """Running out of memory costs one rank some time, and changes nothing else."""
 
+import ctypes
 import resource
 from functools import partial
 
@@ -16,6 +17,8 @@ from tests.support.faults import around_loss, before_each_step, failing_mid_back
 from tests.support.ranks import Ranks, outcomes_on, own_rank, train_on, train_with
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
+
+M_ARENA_MAX = -8
 
 
 def fail_once(fail, at_step, at_call):
@@ -97,6 +100,9 @@ def test_evaluation_recovers_too(options, trained_model, tmp_path):
 
 
 def limit_address_space():
+    # When an allocation fails, glibc may reserve 64 MiB of addresses for a new arena, which the limit would count.
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+
     def limit(loop):
         if own_rank() == 1 and loop.state.step == 1:
             loop.worker.budget.max_tokens = 100_000
