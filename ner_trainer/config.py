@@ -20,10 +20,12 @@ ALIASES = {"data_dir": "train_file", "epochs": "num_train_epochs"}
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_PER_DEVICE_BATCH_SIZE = 8  # as in transformers' scripts
 DEFAULT_EPOCHS, LEAST_STEPS, MOST_EPOCHS = 3, 300, 30
+MOST_VALIDATIONS = 6
 DEFAULT_CONTEXT = 64  # as in FLERT
 DEFAULT_TARGET_LENGTH = 128  # as in transformers' scripts
 DEFAULT_ENCODER = "FacebookAI/roberta-base"
 COLUMN_OPTIONS = ("text_column_name", "label_column_name")
+TEACHER_OPTIONS = ("teacher", "unlabelled_file", "unlabelled_format", "unlabelled_column_name")
 GENERATION_OPTIONS = ("source_prefix", "max_source_length", "max_target_length", "num_beams")
 # How `azure rehearse` keeps a run short, whatever script calls `train`.
 REHEARSAL_VARIABLES = {name: f"NER_TRAINER_{name.upper()}" for name in ("max_train_steps", "checkpointing_steps")}
@@ -43,7 +45,9 @@ class _Unstated(str):
 
 # The one table of tasks. Each has a folder of its name in tasks/.
 TASKS = {
-    "ner": TaskEntry("tags entities", "sentence", ("label_names", "label_map", "head", "context")),
+    "ner": TaskEntry(
+        "tags entities", "sentence", ("label_names", "label_map", "head", "context", "augment", *TEACHER_OPTIONS)
+    ),
     "pairs": TaskEntry("embeds sentence pairs", "pair", ("score_range", "pooling", "normalize", "temperature")),
     "text2text": TaskEntry("writes one text from another", "example", GENERATION_OPTIONS, "google/flan-t5-base"),
 }
@@ -92,6 +96,10 @@ class TrainConfig:
         least=0, below=0.5,
     )  # fmt: skip
     split_seed: int = option(42, "data", "Decides what is held out, and the folds of crossval.", least=0, below=2**32)
+    teacher: PathLike | None = option(None, "data", "NER: a trained model whose scores for unlabelled_file are learnt.")
+    unlabelled_file: PathLike | None = option(None, "data", "Raw text for the teacher: whatever predict reads.")
+    unlabelled_format: str | None = option(None, "data", "Its format, as predict's --format. Default: told by content.")
+    unlabelled_column_name: str | None = option(None, "data", "Its column of texts. Default: found.")
 
     task: TaskName = option(
         DEFAULT_TASK,
@@ -113,6 +121,9 @@ class TrainConfig:
         0, "training", f"NER: subwords of the neighbouring sentences shown on each side; true: {DEFAULT_CONTEXT}.",
         least=0,
     )  # fmt: skip
+    augment: Literal["casing"] | None = option(
+        None, "training", "NER: casing shows some of each epoch's examples in lower case, and some in upper case."
+    )
     score_range: str | None = option(
         None, "training", "Pairs: the lowest and the highest possible score, as in 0,5. Default: told from the data."
     )
@@ -159,7 +170,11 @@ class TrainConfig:
     max_grad_norm: float = option(1.0, "training", "Clip the gradient to this norm; 0 turns clipping off.", least=0)
     dropout: float | None = option(None, "training", "Every dropout rate. Default: the model's own.", least=0, below=1)
     lora_rank: int | None = option(None, "training", "Train LoRA adapters of this rank, merged on save.", least=1)
-    eval_steps: int | None = option(None, "training", "Validate every N steps. Default: every epoch.", least=1)
+    eval_steps: int | None = option(
+        None, "training",
+        f"Validate every N steps. Default: every epoch, or {MOST_VALIDATIONS} times at most in the default epochs.",
+        least=1,
+    )  # fmt: skip
     early_stopping_patience: int | None = option(
         None, "training", "Stop after this many validations without a better score.", least=1
     )
@@ -230,6 +245,9 @@ class TrainConfig:
             hub_repo_name(self)
         if self.train_file and self.dataset_name:
             raise InputError("Both --train_file and --dataset_name are given. Pass one of them.")
+        given = [name for name in TEACHER_OPTIONS if getattr(self, name)]
+        if given and (lacking := [name for name in ("teacher", "unlabelled_file") if name not in given]):
+            raise InputError(f"--{given[0]} needs --{lacking[0]}. Add it, or drop the option.")
         if self.dataset_config_name and not self.dataset_name:
             raise InputError("--dataset_config_name needs --dataset_name. Add it, or drop the option.")
         if self.batch_size and (self.per_device_train_batch_size or self.gradient_accumulation_steps):
@@ -282,6 +300,10 @@ def hub_repo_name(config: TrainConfig) -> str:
             "Pass --hub_model_id NAME or OWNER/NAME: up to 96 letters and digits, with single - _ or . between them."
         ) from None
     return name
+
+
+def has_labelled_data(config: TrainConfig) -> bool:
+    return bool(config.train_file or config.dataset_name or config.validation_file or config.test_file)
 
 
 def global_batch_size(config: TrainConfig, world_size: int) -> int:

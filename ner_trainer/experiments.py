@@ -80,7 +80,10 @@ def _read_folds(
     config: TrainConfig, folds: int, given: Mapping[str, InMemory]
 ) -> tuple[Dataset, list[dict[str, Dataset]]]:
     corpora = read_splits(config, given)
-    corpus = corpora.pop("train")
+    if (corpus := corpora.pop("train", None)) is None:
+        raise InputError("The folds are parts of labelled data, and there is none. Pass --train_file.")
+    if config.teacher:
+        log.warning("If the teacher was trained on this data, it has seen every fold, and the scores will be too high.")
     if corpora.pop("test", None) is not None:
         log.info("The test split is not used: each fold is tested on its own part of the training split.")
     if corpora:

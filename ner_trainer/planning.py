@@ -85,21 +85,21 @@ def planned_task(config: TrainConfig, world_size: int, given: Mapping[str, InMem
     config = with_head_settled(config, str(config.model_name_or_path))
     with with_a_tokenizer(config) as loadable:
         if has_data := _has_data(config, given):
-            corpus = load_splits(config, given)["train"]
+            corpora = {split: corpus for split, corpus in load_splits(config, given).items() if split == "train"}
         else:
             log.info("With no training data to measure, every example is taken to be --max_length long.")
-            corpus = made_up_corpus(config, global_batch_size(config, world_size))
+            corpora = {"train": made_up_corpus(config, global_batch_size(config, world_size))}
 
         @cache
         def task_for(max_length: int | None) -> Task:
             with nullcontext() if has_data and max_length == config.max_length else silenced():
-                return package_of(config.task).build(replace(loadable, max_length=max_length), {"train": corpus})
+                return package_of(config.task).build(replace(loadable, max_length=max_length), corpora)
 
         yield task_for
 
 
 def _has_data(config: TrainConfig, given: Mapping[str, InMemory]) -> bool:
-    return bool(config.train_file or config.dataset_name or given)
+    return bool(config.train_file or config.dataset_name or config.teacher or given)
 
 
 def _plan(forecaster: Forecaster, task_for: TaskFor) -> Plan:

@@ -18,6 +18,7 @@ from ner_trainer.option_values import allowed_by
 Files = dict[str, str | Path]
 
 OUTPUT_OPTIONS = ("output_dir", "checkpoint_dir")  # these become named outputs
+MODEL_OPTIONS = ("model_name_or_path", "teacher")
 REMOTE_PREFIXES = ("azureml:", "https://", "wasbs://", "abfss://")
 IN_A_REGISTRY = r"azureml://registries/[\w.-]+/(?:models|data)/[\w.-]+/(?:versions|labels)/[\w.-]+"
 ASSET = re.compile(rf"(azureml:[\w.-]+[:@][\w.-]+|{IN_A_REGISTRY})(/[\w./ -]*)?", re.ASCII)
@@ -127,7 +128,7 @@ class Arguments:
                 "azureml://registries/REGISTRY/KIND/NAME/versions/VERSION or azureml://datastores/STORE/paths/PATH, "
                 "with no quote in it. KIND is models or data."
             )
-        if name == "model_name_or_path":
+        if name in MODEL_OPTIONS:
             kind = "custom_model" if asset or "/models/" in address.partition("/paths/")[0] else "uri_folder"
         elif below == f"/{TABLE_FILE}" or (not asset and is_table(address)):
             kind, address, below = "mltable", address if asset else address.removesuffix(TABLE_FILE), ""
@@ -146,7 +147,7 @@ class Arguments:
 
 def is_input(name: str, value: object) -> bool:
     text = str(value)
-    if name in ("model_name_or_path", "dataset_name"):  # any other value is a name on the hub
+    if name in (*MODEL_OPTIONS, "dataset_name"):  # any other value is a name on the hub
         return is_remote(text) or text.startswith((".", "/", "~")) or Path(text).is_dir()
     if name == "label_names":  # any other value is the list itself
         return is_remote(text) or os.path.isfile(text)  # noqa: PTH113 (pathlib raises for a name that long)

@@ -115,7 +115,7 @@ class Job:
                 raise InputError(f"There is no script {self.script}. Check the path.")
             if self.script.stem == "ner_trainer":
                 raise InputError(f"A script named {self.script.name} could not import ner_trainer. Rename it.")
-        elif not (self.config.train_file or self.config.dataset_name):
+        elif not (self.config.train_file or self.config.dataset_name or self.config.teacher):
             raise InputError("There is nothing to train on. Pass --train_file, --dataset_name or --script.")
         if self.pipeline and self.sweep:
             raise InputError("A job is either a pipeline or a sweep. Drop --pipeline or --sweep.")

@@ -12,7 +12,7 @@ from ner_trainer.azure.job import Job
 from ner_trainer.azure.node.inputs import TABLE_FILE
 from ner_trainer.azure.sweep import CORRELATIONS, OBJECTIVES
 from ner_trainer.azure.vm_sizes import VmSize
-from ner_trainer.config import TASKS, PathLike, TrainConfig, options_in
+from ner_trainer.config import TASKS, TEACHER_OPTIONS, PathLike, TrainConfig, options_in
 from ner_trainer.console import gib, log
 from ner_trainer.data.corpus import InMemory
 from ner_trainer.data.splits import SPLITS, load_splits
@@ -142,6 +142,8 @@ def _is_unread(value: object) -> bool:
 
 def _without_remote_data(config: TrainConfig) -> TrainConfig:
     remote: dict[str, Any] = {name: None for name, value in options_in(config, "data").items() if _is_unread(value)}
+    if remote.keys() & TEACHER_OPTIONS:  # neither the teacher nor its text can be checked without the other
+        remote |= {name: None for name in TEACHER_OPTIONS if getattr(config, name)}
     if remote:
         log.info(f"Not checked, since only the job can read it: {', '.join(f'--{name}' for name in remote)}.")
         remote["holdout_fraction"] = 0  # what is left may look like training data alone, which the job's is not

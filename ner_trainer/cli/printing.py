@@ -58,6 +58,17 @@ def print_comparison(found: dict[str, Any]) -> None:
     Console(markup=False, emoji=False, highlight=False).print(found["verdict"], soft_wrap=True)
 
 
+def print_distillation(found: dict[str, Any]) -> None:
+    numbers = (Column(name, justify="right") for name in ("F1", "parameters", "MB", "sentences/s"))
+    table = Table(found["split"], *numbers, box=box.SIMPLE_HEAD)
+    for role in ("teacher", "student"):
+        model = found[role]
+        cells = model["f1"], model["parameters"], round(model["bytes"] / 1e6), round(model["sentences_per_second"])
+        table.add_row(role, *("" if cell is None else format_score(cell) for cell in cells))
+    print_table(table)
+    print(f"  The student's F1 against the teacher: {format_score(found['agreement'])}")
+
+
 def _by_name(scores: dict[str, Any], title: str) -> Table:
     table = Table(title, Column(justify="right"), box=box.SIMPLE_HEAD)
     for name, value in scores.items():

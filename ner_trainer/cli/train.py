@@ -2,7 +2,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from ner_trainer.cli.parsing import Parser, config_from
-from ner_trainer.cli.printing import print_json, print_scores, stdout_to_stderr
+from ner_trainer.cli.printing import print_distillation, print_json, print_scores, stdout_to_stderr
 from ner_trainer.console import log
 
 
@@ -31,4 +31,6 @@ def run(arguments: Namespace) -> None:
         for split in ("validation", "test"):
             if split in result.metrics:
                 print_scores(result.metrics[split], split)
+        if "distillation" in result.metrics:
+            print_distillation(result.metrics["distillation"])
     log.info(f"The model is in {result.model_dir}")

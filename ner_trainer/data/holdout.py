@@ -198,7 +198,11 @@ def _number(hasher: hashlib.blake2b) -> int:
 
 
 def _parts(corpus: Dataset, sides: Mapping[str, Rows]) -> dict[str, Dataset]:
-    return {split: Dataset.from_file(str(store_batches(_rows(corpus, rows)))) for split, rows in sides.items()}
+    return {split: rows_of(corpus, rows) for split, rows in sides.items()}
+
+
+def rows_of(corpus: Dataset, wanted: Rows) -> Dataset:
+    return Dataset.from_file(str(store_batches(_rows(corpus, wanted))))
 
 
 def _rows(corpus: Dataset, wanted: Rows) -> Iterator[pa.Table]:

@@ -36,7 +36,7 @@ def complete_splits(config: TrainConfig, corpora: dict[str, Dataset]) -> dict[st
 
 
 def holds_out(config: TrainConfig, corpora: Mapping[str, Dataset]) -> bool:
-    return len(corpora) == 1 and config.holdout_fraction > 0
+    return set(corpora) == {"train"} and config.holdout_fraction > 0
 
 
 def read_splits(config: TrainConfig, given: Mapping[str, InMemory]) -> dict[str, Dataset]:
@@ -68,7 +68,7 @@ def _locate_splits(
         path = None if split == "train" else getattr(config, f"{split}_file")
         if path or split in given:
             located[split] = locate(path or given[split], f"the {split} set", options, findings, split)
-    if "train" not in located:
+    if "train" not in located and not config.teacher:
         raise InputError("There is nothing to train on. Pass --train_file FILE or --dataset_name NAME.")
     return located
 

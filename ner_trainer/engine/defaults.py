@@ -3,12 +3,19 @@
 import math
 from dataclasses import replace
 
-from ner_trainer.config import DEFAULT_EPOCHS, LEAST_STEPS, MOST_EPOCHS, TrainConfig, global_batch_size
+from ner_trainer.config import (
+    DEFAULT_EPOCHS,
+    LEAST_STEPS,
+    MOST_EPOCHS,
+    MOST_VALIDATIONS,
+    TrainConfig,
+    global_batch_size,
+)
 from ner_trainer.engine.model import build_skeleton
 from ner_trainer.engine.task import Task
 from ner_trainer.runtime.pretrained import layers_of
 
-DERIVED = ("num_train_epochs", "learning_rate")
+DERIVED = ("num_train_epochs", "learning_rate", "eval_steps")
 # By the weights in a model's layers: MiniLM has 11 million, distilbert 43, bert-base 85 and bert-large 302.
 LEARNING_RATES = {20e6: 3e-4, 60e6: 1e-4, 200e6: 5e-5, 600e6: 2e-5, math.inf: 1e-5}
 LORA_FACTOR = 5
@@ -17,10 +24,14 @@ LORA_FACTOR = 5
 def with_defaults(config: TrainConfig, task: Task, world_size: int) -> TrainConfig:
     steps_per_epoch = math.ceil(len(task.splits["train"].sizes) / global_batch_size(config, world_size))
     epochs = min(max(DEFAULT_EPOCHS, math.ceil(LEAST_STEPS / steps_per_epoch)), MOST_EPOCHS)
+    # Whoever counts epochs, or validations without a gain, expects one each epoch.
+    is_counted = config.num_train_epochs or config.max_train_steps or config.early_stopping_patience
+    epochs_apart = 1 if is_counted else math.ceil(epochs / MOST_VALIDATIONS)
     return replace(
         config,
         num_train_epochs=config.num_train_epochs or (None if config.max_train_steps else epochs),
         learning_rate=config.learning_rate or _learning_rate(task, config),
+        eval_steps=config.eval_steps or (epochs_apart * steps_per_epoch if epochs_apart > 1 else None),
     )
 
 

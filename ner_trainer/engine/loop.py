@@ -92,6 +92,8 @@ class Loop:
 
     def train_step(self, stop_request: StopRequest) -> QueuedStep:
         step, device = self.state.step, self.cluster.device
+        if draw_epoch := getattr(self.task, "draw_epoch", None):
+            draw_epoch(step // self.batches.steps_per_epoch)
         batch = self.batches[step]
         failure: Exception | None
         try:

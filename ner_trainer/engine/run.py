@@ -63,12 +63,17 @@ def run(
         log.info(f"{output.root} holds this run, finished. To train it again, pass --overwrite_output_dir.")
         return metrics
     cluster.on_main(output.check_writable)
-    reset_peak_memory(cluster.device)
     try:
         gpus = [cluster.device] if cluster.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), torch.enable_grad(), without_cudnn_attention():
+            if prepare := getattr(task, "prepare_on_ranks", None):  # a task that does not subclass Task lacks these
+                prepare(cluster, config.checkpoint_dir)
+            reset_peak_memory(cluster.device)
             hardware = suited_to_model(hardware, task, config)
             outcome = _train(task, output, identity, cluster, hardware, callback, part)
+            if conclude := getattr(task, "final_metrics", None):
+                release_memory(cluster.device)
+                outcome.metrics.update(cluster.on_main(lambda: conclude(output.model, outcome.metrics, cluster.device)))
         cluster.on_main(lambda: output.finish(outcome.metrics, report(config, outcome)))
     finally:
         if cluster.is_main:
@@ -102,7 +107,6 @@ def _train(
 
         scores = {"validation": state.best_scores} if state.best_scores else {}
         checkpointer.load_best(state)
-        # A task that does not subclass Task lacks the attribute.
         if (calibrate := getattr(task, "calibrate", None)) and "validation" in task.splits:
             predictions = _validation_predictions(loop)
             checkpointer.wait()  # a model that is still being written reads the task
@@ -132,7 +136,7 @@ def _train(
 def _evaluate_best(loop: Loop) -> Evaluation | None:
     task = loop.task
     split = next(split for split in ("test", "validation", "train") if split in task.splits)
-    if split == "train" and len(loop.worker.examples.sizes) > SMALL_CORPUS:
+    if split == "train" and (len(loop.worker.examples.sizes) > SMALL_CORPUS or getattr(task, "draw_epoch", None)):
         return None
     evaluation = _evaluation_of_best(loop, split)
     if split == "train":  # a small corpus can leave a model that has learnt nothing, and scoring warns of that

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ner_trainer.config import TASKS, TrainConfig, foreign_options
+from ner_trainer.config import TASKS, PathLike, TrainConfig, foreign_options
 from ner_trainer.runtime.batching import MicroBatch
 
 if TYPE_CHECKING:  # `tasks` imports this module to run an exported model too
-    from torch import Tensor
+    from torch import Tensor, device
     from transformers import PreTrainedModel
 
+    from ner_trainer.engine.distributed.cluster import Cluster
     from ner_trainer.runtime.packing import Inputs
 
 Scores = dict[str, Any]
@@ -69,6 +70,9 @@ class Task(Protocol):
     saves_in_background: bool = False  # whether `save_model` may run in a thread of its own while training goes on
     # Given the best model's predictions for the validation data, on rank 0, before that model is last built and saved.
     calibrate: Callable[[Sequence[Any]], None] | None = None
+    # Given each step's epoch, before it. The training examples may then change, though not in number.
+    draw_epoch: Callable[[int], None] | None = None
+    other_inputs: Mapping[str, str] = {}  # hashes by name; a resume is refused when one has changed
     learning_rate_factor: float = 1  # on the default rate, which suits encoders
     coupling: Coupling | None = None  # takes the place of `loss`
 
@@ -91,6 +95,14 @@ class Task(Protocol):
     @abstractmethod
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         """Write plain Hugging Face files."""
+
+    def prepare_on_ranks(self, cluster: Cluster, checkpoint_dir: PathLike | None) -> None:
+        """Long work on every rank, once the run is sure to train and before its model is built."""
+        return
+
+    def final_metrics(self, model: Path, scores: Mapping[str, Scores], device: device) -> dict[str, Any]:
+        """More entries for metrics.json. On rank 0, once the model is saved and out of memory."""
+        return {}
 
 
 def options_used(task: Task, config: TrainConfig, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def _sections(details: Details) -> dict[str, Details]:
 
 
 def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
-    scores = {split: found for split, found in outcome.metrics.items() if split != "train"}
+    scores = {split: found for split, found in outcome.metrics.items() if split in ("validation", "test")}
     evaluation, details = outcome.evaluation, None
     if evaluation:
         scores[evaluation.split] = evaluation.scores
@@ -77,12 +77,13 @@ def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
     options = options_used(task, config, asdict(config))
     return render(
         model=config.model_name_or_path,
-        data=config.train_file or config.dataset_name,
+        data=config.train_file or config.dataset_name or config.unlabelled_file,
         scores=scores,
         split=evaluation.split if evaluation else None,
         **_sections(details),
         monitor=task.monitor,
         run=outcome.metrics["train"],
+        distillation=outcome.metrics.get("distillation"),
         best_step=outcome.best_step,
         charts=learning_curves(outcome, task.monitor),
         options=[(name, value, value != getattr(TrainConfig, name)) for name, value in options.items()],

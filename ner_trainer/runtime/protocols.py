@@ -1,6 +1,6 @@
 """What is read of transformers' configs and tokenizers by code that must also run without transformers."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tokenizers import Tokenizer
 
@@ -26,3 +26,8 @@ class FastTokenizer(Protocol):
     pad_token_id: int | None
     unk_token_id: int | None
     model_max_length: int
+
+
+class ModelSize(NamedTuple):
+    parameters: int | None  # an exported graph does not tell them from its constants
+    bytes: int  # of the weights, in float32 or as they were exported

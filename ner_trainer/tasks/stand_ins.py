@@ -35,7 +35,7 @@ def with_a_tokenizer(config: TrainConfig) -> Iterator[TrainConfig]:
         try:
             load_tokenizer(model)
         except InputError:
-            if config.train_file or config.dataset_name:
+            if config.train_file or config.dataset_name or config.teacher:
                 log.warning(
                     "The model's tokenizer cannot be loaded, so lengths are estimated from the counts of words."
                 )

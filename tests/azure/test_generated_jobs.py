@@ -12,7 +12,7 @@ from ner_trainer.azure.rehearsal import rehearse
 from tests.support.models import download
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
 from tests.support.ranks import train_on
-from tests.support.sample import LABELS, SAMPLE
+from tests.support.sample import LABELS, SAMPLE, write_raw
 from tests.support.texts import sample_texts, write_texts
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
 
@@ -89,6 +89,19 @@ def test_a_preempted_job_resumes_on_fresh_nodes(generate, guarded, options):
     [verdict] = rehearse(job_file, preempt_at_step=2)
     assert 2 <= verdict.training["resumed_from_step"] < verdict.training["steps"]
     assert_one_group_trained_as_one_process(verdict, 2, options)
+
+
+@slow
+def test_a_student_is_taught_on_two_nodes(generate, guarded, options, trained_model, tmp_path):
+    options |= {"teacher": trained_model, "unlabelled_file": write_raw(tmp_path / "raw.txt"), "augment": "casing"}
+    job_file = guarded(generate(launcher="pytorch", instance_count=2, gpus=1, skip_checks=None))
+    assert load_job(job_file)._validate().passed
+    [verdict] = rehearse(job_file)
+    assert (verdict.fault, verdict.groups) == (None, [2])
+    assert list(verdict.outputs["checkpoints"].glob("teacher/*.scores")), "they would go with a pre-empted node"
+    assert_same_training(
+        verdict.outputs["model"] / "model", train_on(1, options).model_dir, options["model_name_or_path"]
+    )
 
 
 @slow

@@ -55,6 +55,13 @@ def test_the_committed_examples_are_the_generators_output():
     assert not (ROOT / "azureml" / "__init__.py").exists(), "it would hide Microsoft's azureml.mlflow"
 
 
+def test_a_teacher_is_a_model_like_any_other(generate, tmp_path):
+    job = read(generate(teacher="azureml:big:3", unlabelled_file="azureml:texts:1", skip_checks=None))
+    assert [job["inputs"][name]["type"] for name in ("teacher", "unlabelled_file")] == ["custom_model", "uri_file"]
+    job_file = generate(teacher="dslim/bert-base-NER", unlabelled_file="azureml:texts:1", train_file=None)
+    assert option(job_file, "teacher") == "dslim/bert-base-NER"
+
+
 def test_the_sdk_and_accelerate_load_every_example():
     jobs, configs = list(ROOT.glob("azureml/*/job.yml")), list(ROOT.glob("accelerate_configs/*"))
     assert jobs

@@ -9,6 +9,7 @@ from transformers import AlbertConfig, AutoModel, BertConfig
 
 from ner_trainer import TrainConfig
 from ner_trainer.engine.defaults import with_defaults
+from ner_trainer.engine.saving.identity import BATCH_FACTORS, resumed_identity
 from tests.support.faults import signal_at_step
 from tests.support.ranks import outcomes_on, train_on, train_with
 
@@ -34,6 +35,22 @@ def test_larger_models_learn_more_slowly(model_config, rate):
 @pytest.mark.parametrize(("examples", "epochs"), [(10_000, 3), (1600, 6), (400, 24), (40, 30)])
 def test_a_small_corpus_gets_more_epochs(examples, epochs):
     assert derived(examples=examples).num_train_epochs == epochs
+
+
+@pytest.mark.parametrize(("examples", "eval_steps"), [(10_000, None), (1600, None), (400, 4 * 13), (40, 5 * 2)])
+def test_the_extra_epochs_of_a_small_corpus_bring_no_more_than_six_validations(examples, eval_steps):
+    assert derived(examples=examples).eval_steps == eval_steps
+
+
+@pytest.mark.parametrize("counted", ["num_train_epochs", "max_train_steps", "early_stopping_patience"])
+def test_whoever_counts_gets_a_validation_each_epoch(counted):
+    assert derived(examples=40, **{counted: 30}).eval_steps is None
+
+
+def test_a_run_that_validated_each_epoch_before_that_default_goes_on_so():
+    earlier = {"derived": ["num_train_epochs"], "num_train_epochs": 30, "eval_steps": None}
+    now = {**dict.fromkeys(BATCH_FACTORS), **earlier, "derived": ["num_train_epochs", "eval_steps"], "eval_steps": 10}
+    assert resumed_identity(earlier, now)["eval_steps"] is None
 
 
 def test_a_number_of_steps_leaves_no_epochs_to_misreport():

@@ -24,6 +24,12 @@ def write_csv(path, rows):
     return path
 
 
+def write_raw(path, count=40):
+    """Training sentences as plain text, from after those of the fixture `train_file`."""
+    path.write_text("".join(" ".join(words) + "\n" for words, _ in sample_rows("train")[33 : 33 + count]))
+    return path
+
+
 def planted_records():
     """The training sentences with ids, and the ids of those that have an error of type, boundary or omission."""
     rows = sample_rows("train")

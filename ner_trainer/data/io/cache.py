@@ -1,4 +1,4 @@
-"""Our Arrow files in the cache of `datasets`: named by content, checked before use, and removed when long unused."""
+"""Our files in the cache of `datasets`: named by content, checked before use, and removed when long unused."""
 
 import os
 import shutil
@@ -15,6 +15,7 @@ import pyarrow as pa
 from ner_trainer.storage import file_sha256, refusing_unwritable
 
 DAYS_KEPT = 7
+SCORES_SUFFIX = ".scores"  # a teacher's
 
 
 @contextmanager
@@ -61,7 +62,7 @@ def _reuse(path: Path, digest: bytes) -> bool:
 
 def _remove_unused(folder: Path) -> None:
     """With the drafts of killed runs. A run that has a file mapped keeps its content."""
-    for path in (*folder.glob("*.arrow"), *folder.glob("tmp*")):
+    for path in (*folder.glob("*.arrow"), *folder.glob(f"*{SCORES_SUFFIX}"), *folder.glob("tmp*")):
         with suppress(OSError):
             if time.time() - max(path.stat().st_atime, path.stat().st_mtime) > DAYS_KEPT * 24 * 3600:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

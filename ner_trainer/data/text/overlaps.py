@@ -39,10 +39,14 @@ def depths(spans: Iterable[Span]) -> dict[Span, int]:
     return found
 
 
+def outermost_first(span: Span) -> tuple[int, Span]:
+    return span.start - span.end, span
+
+
 def outermost(spans: Iterable[Span]) -> list[Span]:
     """Of those that overlap, the one of most words, and of equally long ones the first."""
     kept, taken = [], set[int]()
-    for span in sorted(spans, key=lambda span: (span.start - span.end, span)):
+    for span in sorted(spans, key=outermost_first):
         if taken.isdisjoint(words := range(span.start, span.end)):
             kept.append(span)
             taken.update(words)

@@ -23,7 +23,8 @@ def identify(config: TrainConfig, task: Task, world_size: int, split_seed: int |
         "batch_size": global_batch_size(config, world_size),
         "max_length": task.max_length,
         **identify_model(str(config.model_name_or_path)),
-        "data": {split: examples.content_hash for split, examples in task.splits.items()},
+        "data": {split: examples.content_hash for split, examples in task.splits.items()}
+        | dict(getattr(task, "other_inputs", {})),
         **({} if split_seed is None else {"split_seed": split_seed}),
     }
 
@@ -52,7 +53,7 @@ def _sampled_hash(folder: Path) -> str:
 
 def resumed_identity(earlier: Identity, now: Identity) -> Identity:
     """What was settled at the first start stays: another number of processes, or a later release, would change it."""
-    kept = [name for name in now["derived"] if name in earlier.get("derived", ())]
+    kept = [name for name in now["derived"] if name in earlier.get("derived", ()) or earlier.get(name, 0) is None]
     if any(now[name] for name in BATCH_FACTORS) and all(now[name] == earlier.get(name) for name in BATCH_FACTORS):
         kept.append("batch_size")
     return now | {name: earlier[name] for name in kept}
@@ -62,9 +63,8 @@ def differences(earlier: Identity, now: Identity) -> list[str]:
     if "folds" in earlier:
         return ["it is a cross-validation"]
     data = earlier.get("data", {})
-    found = [
-        f"its {split} data differs" for split in {**data, **now["data"]} if data.get(split) != now["data"].get(split)
-    ]
+    changed = [name for name in {**data, **now["data"]} if data.get(name) != now["data"].get(name)]
+    found = ["its teacher differs" if name == "teacher" else f"its {name} data differs" for name in changed]
     seeds = earlier.get("split_seed"), now.get("split_seed")
     if found and None not in seeds and seeds[0] != seeds[1]:
         found = [f"its --split_seed is {seeds[0]}, not {seeds[1]}"]

@@ -43,6 +43,7 @@ def _source(config: TrainConfig, split: str) -> str:
     path = getattr(config, f"{split}_file") or config.train_file
     if not path and (name := config.dataset_name):
         return as_code(Path(name).resolve().name if Path(name).exists() else name)
+    path = path or (config.unlabelled_file if split == "train" else None)
     return as_code(Path(path).name) if path else "memory"
 
 

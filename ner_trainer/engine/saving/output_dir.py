@@ -32,7 +32,10 @@ from ner_trainer.engine.saving.record import (
 from ner_trainer.errors import InputError
 from ner_trainer.storage import json_bytes, read_json, refusing_unwritable, writing_to
 
-PATH_OPTIONS = ("train_file", "validation_file", "test_file", "dataset_name", "label_names", "model_name_or_path")
+PATH_OPTIONS = (
+    "train_file", "validation_file", "test_file", "unlabelled_file", "dataset_name", "label_names",
+    "model_name_or_path", "teacher",
+)  # fmt: skip
 
 
 class HeldOut(NamedTuple):

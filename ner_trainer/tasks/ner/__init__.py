@@ -19,9 +19,11 @@ if TYPE_CHECKING:
 
 
 def build(config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
-    from ner_trainer.tasks.ner.task import NerTask  # loads torch, which an exported model runs without
+    # These load torch, which an exported model runs without.
+    from ner_trainer.tasks.ner.distilling.task import DistillationTask
+    from ner_trainer.tasks.ner.task import NerTask
 
-    return NerTask(config, corpora)
+    return (DistillationTask if config.teacher else NerTask)(config, corpora)
 
 
 def load(model: str, config: TrainConfig) -> Predictor:

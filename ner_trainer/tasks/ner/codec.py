@@ -1,6 +1,6 @@
 """The half of a head that needs no torch: entities to its targets, and its outputs back to entities."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -27,6 +27,9 @@ class Reading(Protocol):
     def probability(self, span: Span) -> float:
         """That exactly this span is an entity, found or not. It is the model's own, before calibration."""
 
+    def likely_spans(self) -> Mapping[Span, float]:
+        """Every span whose `probability` is not negligible, with that."""
+
     def log_probability(self) -> float:
         """That the whole reading is right: every entity, and that there is no other."""
 
@@ -44,6 +47,11 @@ class Codec(Protocol):
 
     def collate(self, windows: Sequence[Window], targets: Sequence[list[int]], arrays: Arrays) -> Arrays:
         """What the loss needs beside `arrays`, which `collate_windows` made of the same windows."""
+
+    def collate_likely(
+        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
+    ) -> Arrays:
+        """The same for soft targets: for each window, the probabilities of its whole sentence's spans."""
 
     def summarise(self, outputs: WordOutputs) -> WindowScores: ...
 

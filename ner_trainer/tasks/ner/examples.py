@@ -30,14 +30,25 @@ FEATURES = {
 
 
 class NerExamples:
-    def __init__(self, name: str, corpus: Dataset, windower: Windower, codec: Codec) -> None:
-        self.name, self.corpus, self.codec = name, corpus, codec
+    def __init__(self, name: str, corpus: Dataset, windower: Windower, codec: Codec, casing: str | None = None) -> None:
+        """`casing` names a method of str, through which each word goes."""
+        self.name, self.corpus, self.windower, self.codec = name, corpus, windower, codec
         self.pad_id = windower.pad_id
         self.content_hash = hash_in_context(corpus, windower.context)
         self.follows = find_neighbours(corpus) if windower.context else np.zeros(len(corpus), dtype=bool)
-        self.windows = _encode(corpus, self.content_hash, self.follows, windower, codec)
+        self.windows = _encode(corpus, self.content_hash, self.follows, windower, codec, casing)
         self.sizes = lengths_of(self.windows, "input_ids")
         self.word_counts = lengths_of(self.windows, "word_starts")
+
+    def recased(self, casing: str) -> "NerExamples":
+        return NerExamples(self.name, self.corpus, self.windower, self.codec, casing)
+
+    def sentence_bounds(self) -> NDArray[np.int64]:
+        """The number of each sentence's first window, and then the count of windows."""
+        return np.append(np.flatnonzero(self.windows.data.column("first_word").to_numpy() == 0), len(self.sizes))
+
+    def windows_at(self, numbers: list[int]) -> list[Window]:
+        return _as_windows(self.windows[numbers].to_pydict())
 
     def collate(self, micro_batch: MicroBatch) -> Inputs:
         return as_tensors(self.arrays(micro_batch))
@@ -51,8 +62,7 @@ class NerExamples:
     def readings(self, predictions: Sequence[WindowScores]) -> Iterator[Reading]:
         """From one prediction a window to a reading of each sentence of the corpus."""
         windows = (window for batch in self.windows.iter(ROWS_AT_ONCE) for window in _as_windows(batch.to_pydict()))
-        opens_sentence = np.flatnonzero(self.windows.data.column("first_word").to_numpy() == 0).tolist()
-        for start, end in pairwise([*opens_sentence, len(predictions)]):
+        for start, end in pairwise(self.sentence_bounds().tolist()):
             yield self.codec.read(list(islice(windows, end - start)), predictions[start:end])
 
     def score(self, predictions: Sequence[WindowScores]) -> Scores:
@@ -92,13 +102,18 @@ def _as_windows(columns: dict[str, list[Any]]) -> list[Window]:
     return list(map(Window, *(columns[name] for name in Window._fields)))
 
 
-def _encode(corpus: Dataset, corpus_hash: str, follows: NDArray[np.bool_], windower: Windower, codec: Codec) -> Dataset:
+def _encode(
+    corpus: Dataset, corpus_hash: str, follows: NDArray[np.bool_], windower: Windower, codec: Codec, casing: str | None
+) -> Dataset:
     words = corpus.select_columns("tokens")
 
     def to_windows(_: object, rows: list[int]) -> dict[str, list[Any]]:
         # A sentence has at least one subword, so this many more of them hold all the context.
         margin = slice(max(0, rows[0] - windower.context), rows[-1] + 1 + windower.context)
-        by_sentence = islice(windower(words[margin]["tokens"], follows[margin]), rows[0] - margin.start, None)
+        sentences = words[margin]["tokens"]
+        if casing:
+            sentences = [[getattr(word, casing)() for word in sentence] for sentence in sentences]
+        by_sentence = islice(windower(sentences, follows[margin]), rows[0] - margin.start, None)
         columns: dict[str, list[Any]] = {name: [] for name in FEATURES}
         for spans, windows in zip(entities_in(corpus.select(rows)), by_sentence, strict=False):
             targets, out_of_reach = codec.targets(windows, spans)
@@ -109,6 +124,6 @@ def _encode(corpus: Dataset, corpus_hash: str, follows: NDArray[np.bool_], windo
         return columns
 
     tokenizer = windower.tokenizer.backend_tokenizer.to_str()
-    settings = [windower.max_length, windower.context, windower.for_spans, codec.labels]
+    settings = [windower.max_length, windower.context, windower.for_spans, codec.labels, casing]
     key = [ENCODING_VERSION, corpus_hash, tokenizer, *settings]
     return encode_cached(corpus, to_windows, FEATURES, key, with_indices=True, input_columns="line")

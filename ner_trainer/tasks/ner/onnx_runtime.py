@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from ner_trainer.errors import InputError, first_line, require_extra
 from ner_trainer.runtime.batching import CPU_TOKENS, GROUPED_BY_LENGTH, MicroBatch, Sizes
 from ner_trainer.runtime.lengths import LONGEST_DEFAULT
-from ner_trainer.runtime.protocols import ModelConfig
+from ner_trainer.runtime.protocols import ModelConfig, ModelSize
 from ner_trainer.runtime.rows import Arrays
 from ner_trainer.tasks.ner.codec import Codec, WindowScores, WordOutputs
 from ner_trainer.tasks.settings import EXPORTED_AS, saved_settings
@@ -52,6 +52,10 @@ class OnnxRuntime:
             options.add_session_config_entry("session.x64quantprecision", "1")
             with _loading(name, GRAPH_FILE) as graph:
                 self.session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        self._bytes = sum(file.stat().st_size for file in Path(name).glob(f"{GRAPH_FILE}*"))
+
+    def size(self) -> ModelSize:
+        return ModelSize(None, self._bytes)
 
     @staticmethod
     def load_tokenizer(name: str) -> ExportedTokenizer:

@@ -17,7 +17,7 @@ from ner_trainer.data.text.tags import Span, parse_tag
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import MicroBatch, Sizes, batches_of
 from ner_trainer.runtime.lengths import choose_max_length
-from ner_trainer.runtime.protocols import FastTokenizer, ModelConfig
+from ner_trainer.runtime.protocols import FastTokenizer, ModelConfig, ModelSize
 from ner_trainer.runtime.rows import Arrays
 from ner_trainer.tasks import SavedModel, task_of
 from ner_trainer.tasks.ner.calibration import Calibration
@@ -56,6 +56,8 @@ class Runtime(Protocol):
     def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes, codec: Codec) -> list[WindowScores]:
         """In the order of `sizes`."""
 
+    def size(self) -> ModelSize: ...
+
 
 class Predictor(SavedModel):
     def __init__(
@@ -63,18 +65,7 @@ class Predictor(SavedModel):
     ) -> None:
         self.config = config = read_config(name)
         self.settings = saved_settings(config)
-        if "task" in self.settings:  # NER, the first there was, is the one that a model does not name
-            raise InputError(
-                f"{name} {TASKS[task_of(name)].purpose}, and tags no words. Name a model that was trained with "
-                "--task ner. This one's README.md says how to load it."
-            )
-        if not (head := head_of(config)):
-            raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
-        self.codec: Codec = (
-            SpanCodec(labels_of(config), self.settings["overlaps"])
-            if head == "spans"
-            else TagCodec(_tags(name, config))
-        )
+        self.codec, head = codec_of(name, config), head_of(config)
         self.name, self.calibration = name, Calibration.from_settings(self.settings, name)
         self._told_of_no_fit = False
         self.splitting = SplittingRule(**self.settings.get("splitting", {}))
@@ -149,6 +140,19 @@ class Predictor(SavedModel):
 
         sizes = np.array([len(window.input_ids) for window in windows], dtype=np.int64)
         return self.runtime.score_windows(collate, sizes, self.codec)
+
+
+def codec_of(name: str, config: ModelConfig) -> Codec:
+    """Refuses a model that finds no entities, without loading its weights."""
+    settings = saved_settings(config)
+    if "task" in settings:  # NER, the first there was, is the one that a model does not name
+        raise InputError(
+            f"{name} {TASKS[task_of(name)].purpose}, and tags no words. Name a model that was trained with "
+            "--task ner. This one's README.md says how to load it."
+        )
+    if not (head := head_of(config)):
+        raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
+    return SpanCodec(labels_of(config), settings["overlaps"]) if head == "spans" else TagCodec(_tags(name, config))
 
 
 def check_choice_for(name: str, threshold: float, min_precision: float | None) -> None:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities, entities_in
-from ner_trainer.data.text.overlaps import overlapping_pairs
+from ner_trainer.data.text.overlaps import Overlap, overlapping_pairs
 from ner_trainer.data.text.rule import SplittingRule
 from ner_trainer.data.text.tags import labels_for
 from ner_trainer.engine.task import Task
@@ -25,6 +25,8 @@ from ner_trainer.tasks.ner.calibration import CALIBRATION, Calibration
 from ner_trainer.tasks.ner.codec import Codec, WindowScores
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.head import head_named, load_ner_config, set_labels, word_outputs
+from ner_trainer.tasks.ner.likely import LikelySpans
+from ner_trainer.tasks.ner.mixture import CASINGS, Mixture, Source
 from ner_trainer.tasks.ner.saved_head import labels_to_keep
 from ner_trainer.tasks.ner.spans.codec import SpanCodec
 from ner_trainer.tasks.ner.tagging.codec import TagCodec
@@ -37,12 +39,13 @@ SENTENCES_SAMPLED = 2000  # for the splitting rule
 class NerTask(Task):
     monitor = "f1"
     packs = saves_in_background = True
-    splits: dict[str, NerExamples]
+    splits: dict[str, NerExamples | Mixture]
     calibration: Calibration | None = None
 
     def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
-        kind = config.head or "tags"
-        self.codec, settings = _choose_codec(kind, corpora["train"])
+        kind, gold = config.head or "tags", corpora.get("train")
+        types, overlaps = self._entities_to_learn(gold)
+        self.codec, settings = _choose_codec(kind, sorted(types), sorted(overlaps))
         self.head = head_named(kind)
         self.card = self.head.card(self.codec.labels)
         self.base_model = str(config.model_name_or_path)
@@ -52,18 +55,22 @@ class NerTask(Task):
 
         self.earlier_labels = labels_to_keep(self.base_model, self.model_config, kind)
         set_labels(self.model_config, self.codec.labels)
-        sample = corpora["train"][:: 1 + len(corpora["train"]) // SENTENCES_SAMPLED]["tokens"]
         settings |= {"max_length": self.max_length, "context": config.context}
-        record_settings(self.model_config, **settings, splitting=asdict(SplittingRule.of(sample)))
+        record_settings(self.model_config, **settings, splitting=asdict(self._splitting_rule(gold)))
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
 
-        windower = Windower(self.tokenizer, self.max_length, config.context, for_spans=kind == "spans")
-        self.splits = {split: NerExamples(split, corpus, windower, self.codec) for split, corpus in corpora.items()}
-        for examples in self.splits.values():
+        self.windower = windower = Windower(self.tokenizer, self.max_length, config.context, for_spans=kind == "spans")
+        self.labelled = {split: NerExamples(split, corpus, windower, self.codec) for split, corpus in corpora.items()}
+        for examples in self.labelled.values():
             _describe(examples)
-        if config.context:
-            _warn_of_doubtful_context(self.splits["train"])
+        if config.context and gold:
+            _warn_of_doubtful_context(self.labelled["train"])
+        self.splits = dict(self.labelled)
+        casings = CASINGS if config.augment and _sees_case(windower, self.base_model) else {}
+        if casings or config.teacher:
+            mixture = Mixture(self._sources(), casings, config.seed)
+            self.splits["train"], self.draw_epoch = mixture, mixture.draw_epoch
 
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
         config = copy.deepcopy(self.model_config)
@@ -81,7 +88,7 @@ class NerTask(Task):
         return float(self.splits["train"].word_counts[list(batch)].sum())
 
     def calibrate(self, predictions: Sequence[WindowScores]) -> None:
-        examples = self.splits["validation"]
+        examples = self.labelled["validation"]
         sentences = zip(examples.readings(predictions), map(set, entities_in(examples.corpus)), strict=True)
         found = ((reading.probability(span), span in gold) for reading, gold in sentences for span in reading.entities)
         self.calibration = Calibration.fit(found, count_entities(examples.corpus).total())
@@ -95,16 +102,38 @@ class NerTask(Task):
         self.head.save_model(model, folder)
         self.tokenizer.save_pretrained(folder)
 
+    def _entities_to_learn(self, gold: Dataset | None) -> tuple[set[str], set[Overlap]]:
+        """Their types, and how they may overlap."""
+        types, overlaps = set[str](), set[Overlap]()
+        for spans in entities_in(gold) if gold else ():
+            types.update(span.type for span in spans)
+            overlaps.update(kind for *_, kind in overlapping_pairs(spans))
+        return types, overlaps
 
-def _choose_codec(head: str, corpus: Dataset) -> tuple[Codec, dict[str, Any]]:
+    def _splitting_rule(self, gold: Dataset | None) -> SplittingRule:
+        assert gold
+        return SplittingRule.of(gold[:: 1 + len(gold) // SENTENCES_SAMPLED]["tokens"])
+
+    def _sources(self) -> list[Source]:
+        examples = self.labelled["train"]
+        return [Source(examples, LikelySpans.certain(entities_in(examples.corpus), sorted(self.codec.types)))]
+
+
+def _choose_codec(head: str, types: list[str], overlaps: list[Overlap]) -> tuple[Codec, dict[str, Any]]:
     """With the settings from which a saved model's is made again."""
-    if not (types := sorted(count_entities(corpus))):
+    if not types:
         raise InputError("The training data has no entities: every tag is O. Check the file and its tag column.")
     if head == "tags":
         return TagCodec(labels_for(types)), {}
-    overlaps = sorted({kind for spans in entities_in(corpus) for *_, kind in overlapping_pairs(spans)})
     log.info(f"As in the training data, entities may be {' or '.join(overlaps) or 'apart only'}.")
     return SpanCodec(types, overlaps), {"format_version": SPAN_HEAD_VERSION, "head": head, "overlaps": overlaps}
+
+
+def _sees_case(windower: Windower, model: str) -> bool:
+    lower, upper = windower([["london", "москва"], ["LONDON", "МОСКВА"]])
+    if lower == upper:
+        log.warning(f"--augment casing has no effect, since {model} reads all text in lower case.")
+    return lower != upper
 
 
 def _describe(examples: NerExamples) -> None:

@@ -10,7 +10,7 @@ from ner_trainer.runtime.batching import MicroBatch, Sizes, TokenBudget
 from ner_trainer.runtime.packing import as_tensors
 from ner_trainer.runtime.predicting import TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_tokenizer
-from ner_trainer.runtime.protocols import FastTokenizer, ModelConfig
+from ner_trainer.runtime.protocols import FastTokenizer, ModelConfig, ModelSize
 from ner_trainer.runtime.rows import Arrays
 from ner_trainer.tasks.ner.codec import Codec, WindowScores
 from ner_trainer.tasks.ner.head import head_named, word_outputs
@@ -27,6 +27,10 @@ class TorchTagging(TorchRuntime):
     @staticmethod
     def load_tokenizer(name: str) -> FastTokenizer:
         return load_tokenizer(name)
+
+    def size(self) -> ModelSize:
+        parameters = self.model.num_parameters()
+        return ModelSize(parameters, 4 * parameters)
 
     def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes, codec: Codec) -> list[WindowScores]:
         def score(micro_batch: MicroBatch) -> list[WindowScores]:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
@@ -42,6 +42,9 @@ class SpanReading:
 
     def probability(self, span: Span) -> float:
         return self.candidates.get(span, 0.0)
+
+    def likely_spans(self) -> dict[Span, float]:
+        return self.candidates
 
     def log_probability(self) -> float:
         chosen = [likely if span in self.entities else 1 - likely for span, likely in self.candidates.items()]
@@ -92,7 +95,18 @@ class SpanCodec:
             entities.append(np.stack([slots[first] // length, columns[first], label, columns[last]], -1))
         by_slot = {"word_numbers": numbers, "ends_from": ends_from, "ends_until": ends_until}
         by_slot = {name: array.reshape(rows, length) for name, array in by_slot.items()}
-        return {**by_slot, "entities": np.concatenate(entities), "turns": TURNS}
+        weights = np.ones(sum(map(len, entities)), dtype=np.float32)
+        return {**by_slot, "entities": np.concatenate(entities), "weights": weights, "turns": TURNS}
+
+    def collate_likely(
+        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
+    ) -> Arrays:
+        targets, weights = [], []
+        for window, its in zip(windows, likely, strict=True):
+            owned = in_text_order(filter(window.owns, its))
+            targets += self.targets([window], owned)[0]
+            weights += [its[span] for span in owned]
+        return self.collate(windows, targets, arrays) | {"weights": np.array(weights, dtype=np.float32)}
 
     def summarise(self, outputs: WordOutputs) -> WindowScores:
         """A row for each likely span: its first word, its type, its last word and its probability."""

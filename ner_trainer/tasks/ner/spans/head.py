@@ -80,7 +80,7 @@ def summed_loss(model: PreTrainedModel, inputs: Inputs) -> Tensor:
     if by_type.shape[-2] > TYPES_AT_ONCE:  # each group is computed again in backward, so only one is ever held
         loss_of = partial(checkpoint, loss_of, use_reentrant=False)
     losses = [
-        loss_of(keys, group, angles, owned, inputs["entities"], number * TYPES_AT_ONCE)
+        loss_of(keys, group, angles, owned, inputs["entities"], inputs["weights"], number * TYPES_AT_ONCE)
         for number, group in enumerate(torch.split(by_type, TYPES_AT_ONCE, -2))
     ]
     return torch.stack(losses).sum()
@@ -98,13 +98,13 @@ def card(labels: Sequence[str]) -> Card:
 
 
 def _loss_of_types(
-    keys: Tensor, by_type: Tensor, angles: Tensor, owned: Tensor, entities: Tensor, first_type: int
+    keys: Tensor, by_type: Tensor, angles: Tensor, owned: Tensor, entities: Tensor, weights: Tensor, first_type: int
 ) -> Tensor:
     with torch.autocast(keys.device.type, enabled=False):  # sums along a row need float32
         logits: Tensor = span_logits(keys, by_type, angles, torch)
         row, first, label, last = entities.unbind(-1)
         types = first_type + torch.arange(by_type.shape[-2], device=keys.device)
-        gold = logits[row, first, :, last] * (label[:, None] == types)
+        gold = logits[row, first, :, last] * (label[:, None] == types) * weights[:, None]
         ignored = (logits < NEGLIGIBLE) | ~owned[:, :, None, :]
         return nn.functional.softplus(logits.masked_fill(ignored, -torch.inf)).sum() - gold.sum()
 

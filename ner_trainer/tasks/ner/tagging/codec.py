@@ -1,12 +1,13 @@
 """Entities to a tag a word, and the words' logits back to entities."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ner_trainer.data.text.overlaps import outermost
+from ner_trainer.data.text.overlaps import outermost, outermost_first
 from ner_trainer.data.text.tags import Span, to_iob2, to_spans
 from ner_trainer.runtime.rows import Arrays
 from ner_trainer.tasks.ner.codec import SILENCE_WEIGHT, WindowScores, WordOutputs
@@ -15,6 +16,8 @@ from ner_trainer.tasks.ner.tagging.viterbi import Decoder, WordScores
 from ner_trainer.tasks.ner.windows import Window
 
 LEAST_SCORE = -50.0  # for a tag that the model lacks
+LEAST_PROBABILITY = 1e-3  # a less likely span is not passed on to a student
+TEMPERATURE = 2.0  # for soft targets: a fine-tuned teacher is so sure that its doubts would hardly show
 
 
 class TagReading:
@@ -29,6 +32,9 @@ class TagReading:
 
     def probability(self, span: Span) -> float:
         return self._lattice.of_span(span)
+
+    def likely_spans(self) -> dict[Span, float]:
+        return self._lattice.spans_above(LEAST_PROBABILITY)
 
     def log_probability(self) -> float:
         return float(self._chosen.sum())
@@ -88,6 +94,25 @@ class TagCodec:
 
     def collate(self, windows: Sequence[Window], targets: Sequence[list[int]], arrays: Arrays) -> Arrays:
         return {"labels": np.array([label for window in targets for label in window], dtype=np.int64)}
+
+    def collate_likely(
+        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
+    ) -> Arrays:
+        softened = np.concatenate(list(map(self._tag_probabilities, windows, likely))) ** (1 / TEMPERATURE)
+        return {"labels": (softened / softened.sum(-1, keepdims=True)).astype(np.float32)}
+
+    def _tag_probabilities(self, window: Window, likely: Mapping[Span, float]) -> NDArray[np.float64]:
+        """Each span takes its probability from O. Where spans that overlap ask for more, the outermost are served."""
+        length, outside = max([window.words.stop, *(span.end for span in likely)]), self._numbers["O"]
+        tags = np.zeros((length, len(self.labels)))
+        tags[:, outside] = 1
+        for span in sorted(likely, key=outermost_first):
+            words = tags[span.start : span.end]
+            share = min(likely[span], words[:, outside].min())
+            words[:, outside] -= share
+            words[0, self._numbers[f"B-{span.type}"]] += share
+            words[1:, self._numbers[f"I-{span.type}"]] += share
+        return tags[window.words]
 
     def summarise(self, outputs: WordOutputs) -> WindowScores:
         shifted = outputs - outputs.max(-1, keepdims=True)

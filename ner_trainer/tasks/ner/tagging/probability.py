@@ -34,3 +34,20 @@ class Lattice:
         if span.end < len(words):
             mass *= apart[own] @ (words[span.end] * self._backward[span.end])
         return min(float(mass.sum()), 1.0)
+
+    def spans_above(self, least: float) -> dict[Span, float]:
+        """As `of_span` for all spans at once. Those that may still reach `least` grow a word at a time."""
+        decoder, words, backward = self._decoder, self._words, self._backward
+        (apart, joined), types, free = decoder.transitions, sorted(decoder.types), np.ones((1, len(decoder.labels)))
+        of_type = np.array([np.isin(np.arange(len(apart)), decoder.of_type[name]) for name in types]).T
+        closing = np.concatenate([(words * backward)[1:] @ apart.T, free])
+        mass = words * np.concatenate([free, self._forward[:-1] @ apart]) * ~decoder.outside
+        firsts, lasts, found = np.arange(len(words)), np.arange(len(words)), {}
+        while len(firsts):
+            ended = (mass * closing[lasts]) @ of_type
+            for row, kind in zip(*np.nonzero(ended > least), strict=True):
+                found[Span(int(firsts[row]), int(lasts[row]) + 1, types[kind])] = min(float(ended[row, kind]), 1.0)
+            grows = ((mass * backward[lasts]).sum(-1) > least) & (lasts + 1 < len(words))
+            firsts, lasts = firsts[grows], lasts[grows] + 1
+            mass = mass[grows] @ joined * words[lasts]
+        return found

@@ -33,6 +33,10 @@ def test_a_span_has_the_summed_probability_of_the_valid_sequences_that_spell_it(
     assert [reading.probability(span) for span in spans] == pytest.approx(
         [expected[span] / expected["all"] for span in spans], abs=1e-6
     )
+    likely_enough = {span: share for span in spans if (share := expected[span] / expected["all"]) > 1e-3}
+    assert {span: p for span, p in reading.likely_spans().items() if span.type == "X"} == pytest.approx(
+        likely_enough, abs=1e-6
+    )
 
 
 def test_a_long_sentence_whose_likeliest_tags_are_never_valid_does_not_underflow():

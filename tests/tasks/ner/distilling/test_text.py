@@ -1,0 +1,66 @@
+import pytest
+from datasets import Dataset
+
+from ner_trainer import InputError, TrainConfig
+from ner_trainer.data.splits import load_splits
+from ner_trainer.data.text.rule import SplittingRule
+from ner_trainer.tasks.ner.distilling.task import DistillationTask
+from ner_trainer.tasks.ner.distilling.text import read_unlabelled, stands_in
+from tests.support.sample import SAMPLE, sample_rows
+
+
+def corpus_of(*texts):
+    return Dataset.from_dict({"tokens": list(map(str.split, texts))})
+
+
+def test_texts_are_documents_that_the_teachers_rule_splits(tmp_path):
+    (file := tmp_path / "raw.csv").write_bytes(
+        'id;text\r\n1;"Zoë’s e-mail came. So did Émile."\r\n2;\r\n3;Fin\r\n'.encode("utf-16")
+    )
+    text = read_unlabelled(TrainConfig(teacher="t", unlabelled_file=file), SplittingRule(cut=["hyphens"]))
+    assert list(map(" ".join, text["tokens"])) == ["Zoë ’s e - mail came .", "So did Émile .", "Fin"]
+    assert list(text["document"]) == [0, 0, 2]
+
+
+def test_the_options_of_labelled_files_do_not_describe_the_raw_one(tmp_path):
+    def words(**options):
+        return read_unlabelled(TrainConfig(teacher="t", unlabelled_file=file, **options), SplittingRule())[0]["tokens"]
+
+    (file := tmp_path / "raw.csv").write_text("id,remark\n1,Hello\n")
+    labelled = {"train_file": "a", "format": "conll", "text_column_name": "id"}
+    with pytest.raises(InputError, match="Name it with --unlabelled_column_name, or pass --unlabelled_format lines"):
+        words(**labelled)
+    assert words(**labelled, unlabelled_column_name="remark") == words(text_column_name="remark") == ["Hello"]
+
+
+@pytest.mark.parametrize(
+    ("raw", "is_known"),
+    [
+        ("Ada Lovelace did n't leave London that year .", True),
+        ("ADA LOVELACE DIDN'T LEAVE LONDON THAT YEAR", True),
+        ("A Headline Ada Lovelace didn't leave London that year . More", True),
+        ("The second sentence of a passage stands alone .", True),
+        ("Thanks !", True),
+        ("Thanks for the fish .", False),
+        ("Ada Lovelace did n't leave London that day .", False),
+        ("? ?", False),
+    ],
+)
+def test_held_out_text_is_known_however_it_is_cut(raw, is_known):
+    held_out = corpus_of(
+        "Ada Lovelace did n't leave London that year .",
+        "Thanks .",
+        ". .",
+        "One . The second sentence of a passage stands alone .",
+    )
+    assert stands_in(corpus_of(raw), [held_out]).tolist() == [is_known]
+
+
+def test_held_out_text_is_left_out_and_counted(taught):
+    planted = [words for split in ("validation", "test") for words, _ in sample_rows(split)[:2]]
+    with taught["unlabelled_file"].open("a") as file:
+        file.write("".join(" ".join(words).replace(" .", ".") + "\n" for words in planted))
+    config = TrainConfig(**taught, validation_file=SAMPLE / "validation.csv", test_file=SAMPLE / "test.csv")
+    task = DistillationTask(config, load_splits(config, {}))
+    assert task.left_out == 4
+    assert list(task.taught.examples.corpus["tokens"]) == list(task.text["tokens"])[:40]
