@@ -1,4 +1,4 @@
-"""F1 over several seeds, for each of several settings. Every other option goes to `ner-trainer train`."""
+"""F1, or another score, over several seeds, for each of several settings. Every other option goes to `ner-trainer train`."""
 
 import argparse
 import logging
@@ -15,6 +15,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", nargs="+", default=["1", "2", "3"])
     parser.add_argument("--split", choices=["validation", "test"], default="validation", help="Choose by validation.")
+    parser.add_argument("--score", default="f1", help="For pairs, spearman or mrr.")
     parser.add_argument("--compare", nargs="+", default=[""], help='Settings, as in "--epochs 2" "--epochs 4".')
     options, shared = parser.parse_known_args()
     logging.basicConfig(level=logging.WARNING)
@@ -24,9 +25,9 @@ def main():
         for seed in options.seeds:
             with tempfile.TemporaryDirectory() as output:
                 config = parse_options([*shared, *shlex.split(setting), "--seed", seed, "--output_dir", output])
-                scores.append(100 * train(config).metrics[options.split]["f1"])
+                scores.append(100 * train(config).metrics[options.split][options.score])
         by_seed = ", ".join(f"{score:.2f}" for score in scores)
-        print(f"{setting or 'as given'}: {options.split} F1 {statistics.mean(scores):.2f} ({by_seed})", flush=True)
+        print(f"{setting or 'as given'}: {options.split} {options.score} {statistics.mean(scores):.2f} ({by_seed})", flush=True)
 
 
 if __name__ == "__main__":

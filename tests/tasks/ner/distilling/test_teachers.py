@@ -23,7 +23,7 @@ def labels_of(result):
 
 def test_without_labels_it_compresses_a_model_into_another_tokenizer(taught, tiny_model, tmp_path, capsys):
     write_raw(taught["unlabelled_file"], 360)
-    taught |= {"train_file": None, "holdout_fraction": None, "num_train_epochs": 6}
+    taught |= {"train_file": None, "holdout_fraction": None, "num_train_epochs": 14}
     assert main(["train", *flags(taught | {"model_name_or_path": tiny_model("xlm-roberta", head=False)})]) == 0
     found = json.loads((taught["output_dir"] / "metrics.json").read_text())["distillation"]
     assert (found["split"], found["unlabelled_sentences"], found["teacher"]["f1"]) == ("unlabelled", 324, None)
