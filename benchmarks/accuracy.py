@@ -1,4 +1,4 @@
-"""F1, or another score, over several seeds, for each of several settings. Every other option goes to `ner-trainer train`."""
+"""A score over several seeds, for each of several settings. Every other option goes to `ner-trainer train`."""
 
 import argparse
 import logging
@@ -27,7 +27,10 @@ def main():
                 config = parse_options([*shared, *shlex.split(setting), "--seed", seed, "--output_dir", output])
                 scores.append(100 * train(config).metrics[options.split][options.score])
         by_seed = ", ".join(f"{score:.2f}" for score in scores)
-        print(f"{setting or 'as given'}: {options.split} {options.score} {statistics.mean(scores):.2f} ({by_seed})", flush=True)
+        print(
+            f"{setting or 'as given'}: {options.split} {options.score} {statistics.mean(scores):.2f} ({by_seed})",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -47,7 +47,12 @@ def hard_tags(work, seed):
     return trained(work, f"hard-{seed}", model_name_or_path=SMALL, seed=seed, train_file=tagged, max_train_steps=steps)
 
 
-ARMS = {"alone": alone, "student": student, "hard_tags": hard_tags}
+def all_labels(work, seed):
+    """What perfect answers for the raw text would be worth."""
+    return trained(work, f"all-{seed}", model_name_or_path=SMALL, seed=seed, train_file=work / "all.jsonl")
+
+
+ARMS = {"alone": alone, "student": student, "hard_tags": hard_tags, "all_labels": all_labels}
 
 
 def print_scores(work, seeds, arms):

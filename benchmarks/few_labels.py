@@ -23,10 +23,10 @@ def add_corpus_options(parser):
 
 
 def prepare(options):
-    """Write labelled.jsonl, raw.jsonl, validation.jsonl and test.jsonl."""
+    """Write all.jsonl, its parts labelled.jsonl and raw.jsonl, validation.jsonl and test.jsonl."""
     logging.basicConfig(level=logging.WARNING)
     keep_freed_memory()
-    if (options.work / "test.jsonl").exists():
+    if (options.work / "all.jsonl").exists():
         return
     files = {name: getattr(options, name) for name in ("train_file", "validation_file", "test_file")}
     splits = load_splits(ner_trainer.TrainConfig(**files, holdout_fraction=HELD_OUT), {})
@@ -37,6 +37,7 @@ def prepare(options):
     write_rows(options.work / "raw.jsonl", [{"tokens": row["tokens"]} for row in rows["train"][options.labelled :]])
     for split in ("validation", "test"):
         write_rows(options.work / f"{split}.jsonl", rows[split])
+    write_rows(options.work / "all.jsonl", rows["train"])
 
 
 def write_rows(file, rows):

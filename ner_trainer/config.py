@@ -25,7 +25,7 @@ DEFAULT_CONTEXT = 64  # as in FLERT
 DEFAULT_TARGET_LENGTH = 128  # as in transformers' scripts
 DEFAULT_ENCODER = "FacebookAI/roberta-base"
 COLUMN_OPTIONS = ("text_column_name", "label_column_name")
-TEACHER_OPTIONS = ("teacher", "unlabelled_file", "unlabelled_format", "unlabelled_column_name")
+TEACHER_OPTIONS = ("teacher", "unlabelled_file", "unlabelled_format", "unlabelled_encoding", "unlabelled_column_name")
 GENERATION_OPTIONS = ("source_prefix", "max_source_length", "max_target_length", "num_beams")
 # How `azure rehearse` keeps a run short, whatever script calls `train`.
 REHEARSAL_VARIABLES = {name: f"NER_TRAINER_{name.upper()}" for name in ("max_train_steps", "checkpointing_steps")}
@@ -99,6 +99,7 @@ class TrainConfig:
     teacher: PathLike | None = option(None, "data", "NER: a trained model whose scores for unlabelled_file are learnt.")
     unlabelled_file: PathLike | None = option(None, "data", "Raw text for the teacher: whatever predict reads.")
     unlabelled_format: str | None = option(None, "data", "Its format, as predict's --format. Default: told by content.")
+    unlabelled_encoding: str | None = option(None, "data", "Its encoding. Default: detected.")
     unlabelled_column_name: str | None = option(None, "data", "Its column of texts. Default: found.")
 
     task: TaskName = option(
@@ -234,12 +235,13 @@ class TrainConfig:
         for name, task in foreign_options(self).items():
             if getattr(self, name) != getattr(TrainConfig, name):
                 raise InputError(f"--{name} is for --task {task}, not {self.task}. Drop it, or change the task.")
-        try:
-            "".encode(self.encoding or "utf-8")
-        except (LookupError, ValueError):
-            raise InputError(
-                f"--encoding cannot be {self.encoding!r}. It takes a name such as utf-8 or cp1252."
-            ) from None
+        for name in ("encoding", "unlabelled_encoding"):
+            try:
+                "".encode(getattr(self, name) or "utf-8")
+            except (LookupError, ValueError):
+                raise InputError(
+                    f"--{name} cannot be {getattr(self, name)!r}. It takes a name such as utf-8 or cp1252."
+                ) from None
         parse_label_map(self.label_map)
         if self.push_to_hub:
             hub_repo_name(self)
@@ -300,10 +302,6 @@ def hub_repo_name(config: TrainConfig) -> str:
             "Pass --hub_model_id NAME or OWNER/NAME: up to 96 letters and digits, with single - _ or . between them."
         ) from None
     return name
-
-
-def has_labelled_data(config: TrainConfig) -> bool:
-    return bool(config.train_file or config.dataset_name or config.validation_file or config.test_file)
 
 
 def global_batch_size(config: TrainConfig, world_size: int) -> int:

@@ -85,7 +85,9 @@ def planned_task(config: TrainConfig, world_size: int, given: Mapping[str, InMem
     config = with_head_settled(config, str(config.model_name_or_path))
     with with_a_tokenizer(config) as loadable:
         if has_data := _has_data(config, given):
-            corpora = {split: corpus for split, corpus in load_splits(config, given).items() if split == "train"}
+            corpora = load_splits(config, given)
+            if not config.teacher:  # whose text must not repeat the other splits
+                corpora = {"train": corpora["train"]}
         else:
             log.info("With no training data to measure, every example is taken to be --max_length long.")
             corpora = {"train": made_up_corpus(config, global_batch_size(config, world_size))}

@@ -75,7 +75,7 @@ def train_as_told(
             config = cluster.local_main_first(lambda: with_head_settled(config, str(config.model_name_or_path)))
             earlier = cluster.on_main(OutputDir(config).runs_to_resume)
             corpora, held_out = cluster.local_main_first(lambda: _splits_of_run(config, given, earlier))
-            task = cluster.local_main_first(lambda: package_of(config.task).build(config, corpora))
+            task = _build_task(config, corpora, cluster)
         repo_id = cluster.on_main(lambda: prepare_repo(config))  # only now, so that bad data leaves no empty one
         metrics = run(task, config, cluster, hardware, partial(training_report, task), held_out, callback)
         if repo_id:
@@ -88,9 +88,15 @@ def train_on(config: TrainConfig, corpora: Mapping[str, Dataset], cluster: Clust
     checkpoints = config.checkpoint_dir and Path(config.checkpoint_dir, part)
     config = replace(_as_rehearsed(config), output_dir=Path(config.output_dir, part), checkpoint_dir=checkpoints)
     hardware = inspect_hardware(config, cluster)
-    task = cluster.local_main_first(lambda: package_of(config.task).build(config, corpora))
+    task = _build_task(config, corpora, cluster)
     metrics = run(task, config, cluster, hardware, partial(training_report, task), HeldOut(), None, part)
     return TrainResult(OutputDir(config).model, metrics, cluster.is_main)
+
+
+def _build_task(config: TrainConfig, corpora: Mapping[str, Dataset], cluster: Cluster) -> Task:
+    """A teacher's text may take longer to read than --ddp_timeout."""
+    build = partial(package_of(config.task).build, config, corpora)
+    return cluster.local_main_first(build, patiently=bool(config.teacher))
 
 
 def _splits_of_run(

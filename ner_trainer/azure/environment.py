@@ -7,6 +7,7 @@ from ner_trainer.azure.existing_environment import existing_environment
 from ner_trainer.azure.job import Job
 from ner_trainer.runtime.builds import build_for
 from ner_trainer.serving.requirements import PYTHON, as_installed, conda_yaml, declared_requirements
+from ner_trainer.tasks.settings import is_exported
 from ner_trainer.versions import name_of
 
 CONDA_FILE = "environment.yml"
@@ -41,6 +42,7 @@ def requirements(job: Job, *, mlflow: bool) -> list[str]:
         "mlflow": mlflow or job.sweep or "mlflow" in reported_to,
         "lora": any(config.lora_rank for config in job.configs),
         "deepspeed": job.sharding in ("zero2", "zero3"),
+        "onnx": job.config.teacher and is_exported(str(job.config.teacher)),
         "mltable": Arguments(job).has_tables,
     }
     declared, trackers = declared_requirements(), [name for name in TRACKER_PACKAGES if name in reported_to]

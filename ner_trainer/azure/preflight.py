@@ -61,6 +61,10 @@ def monitor_of(config: TrainConfig) -> str:
 
 def check_job(job: Job) -> None:
     config = _without_remote_data(job.config)
+    if job.config.teacher and not is_remote(job.config.teacher):
+        from ner_trainer.tasks.ner.distilling.teacher import Teacher
+
+        Teacher(job.config)  # which refuses a model that cannot teach
     if job.sweep and not job.script:
         _check_objective(job.config, job.sweep.objective)
     variants = job.sweep.variants(config) if job.sweep else [config]
@@ -142,7 +146,7 @@ def _is_unread(value: object) -> bool:
 
 def _without_remote_data(config: TrainConfig) -> TrainConfig:
     remote: dict[str, Any] = {name: None for name, value in options_in(config, "data").items() if _is_unread(value)}
-    if remote.keys() & TEACHER_OPTIONS:  # neither the teacher nor its text can be checked without the other
+    if remote.keys() & TEACHER_OPTIONS:  # a config holds both or neither
         remote |= {name: None for name in TEACHER_OPTIONS if getattr(config, name)}
     if remote:
         log.info(f"Not checked, since only the job can read it: {', '.join(f'--{name}' for name in remote)}.")

@@ -16,7 +16,7 @@ from ner_trainer.engine.replica.optimizer import learning_rate_schedule
 from ner_trainer.engine.saving.checkpointer import Checkpointer
 from ner_trainer.engine.state import Evaluation, RunState
 from ner_trainer.engine.step.worker import OutOfOptions, Worker
-from ner_trainer.engine.task import Scores
+from ner_trainer.engine.task import Scores, examples_of
 from ner_trainer.engine.tracking import Trackers
 from ner_trainer.engine.waiting import WaitingReport
 from ner_trainer.errors import TrainingError
@@ -190,12 +190,12 @@ class Loop:
     def predict(self, split: str) -> list[Any]:
         """Each example is predicted once, by one rank, and rank 0 gets them all."""
         self.replica.model.eval()
-        parts = self.cluster.gather_on_main(self.worker.predict(self.task.splits[split]))
+        parts = self.cluster.gather_on_main(self.worker.predict(examples_of(self.task, split)))
         found = {index: value for part in parts for index, value in part.items()}
         return [found[index] for index in range(len(found))]
 
     def evaluate(self, split: str) -> Evaluation:
-        examples, predictions = self.task.splits[split], self.predict(split)
+        examples, predictions = examples_of(self.task, split), self.predict(split)
         scores = self.cluster.on_main(lambda: examples.score(predictions))
         self.latest = Evaluation(split, self.state.step, scores, predictions)
         return self.latest

@@ -23,7 +23,7 @@ from ner_trainer.engine.saving.job_checkpoints import checkpoint_folder
 from ner_trainer.engine.saving.output_dir import HeldOut, OutputDir
 from ner_trainer.engine.setup import build_worker
 from ner_trainer.engine.state import Evaluation, Outcome
-from ner_trainer.engine.task import Task
+from ner_trainer.engine.task import Task, examples_of
 from ner_trainer.engine.tracking import choose_trackers, tracking
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import GlobalBatches
@@ -66,9 +66,6 @@ def run(
     try:
         gpus = [cluster.device] if cluster.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), torch.enable_grad(), without_cudnn_attention():
-            if prepare := getattr(task, "prepare_on_ranks", None):  # a task that does not subclass Task lacks these
-                prepare(cluster, config.checkpoint_dir)
-            reset_peak_memory(cluster.device)
             hardware = suited_to_model(hardware, task, config)
             outcome = _train(task, output, identity, cluster, hardware, callback, part)
             if conclude := getattr(task, "final_metrics", None):
@@ -93,6 +90,11 @@ def _train(
 ) -> Outcome:
     config = output.config
     tracker_names = cluster.together(lambda: choose_trackers(config) if cluster.is_main else [])
+    if prepare := getattr(
+        task, "prepare_on_ranks", None
+    ):  # a task that does not subclass Task lacks the optional parts
+        prepare(cluster, config.checkpoint_dir)
+    reset_peak_memory(cluster.device)
     with build_worker(task, config, cluster, hardware) as worker, ExitStack() as stack:
         cluster.on_main(lambda: output.claim(identity))
         trackers = stack.enter_context(tracking(tracker_names, config, part))  # only now: some write to the folder
@@ -136,8 +138,10 @@ def _train(
 def _evaluate_best(loop: Loop) -> Evaluation | None:
     task = loop.task
     split = next(split for split in ("test", "validation", "train") if split in task.splits)
-    if split == "train" and (len(loop.worker.examples.sizes) > SMALL_CORPUS or getattr(task, "draw_epoch", None)):
-        return None
+    if split == "train":
+        examples = examples_of(task, split)
+        if len(examples.sizes) > SMALL_CORPUS or (getattr(task, "draw_epoch", None) and examples is task.splits[split]):
+            return None
     evaluation = _evaluation_of_best(loop, split)
     if split == "train":  # a small corpus can leave a model that has learnt nothing, and scoring warns of that
         score = format_score(evaluation.scores.get(task.monitor))

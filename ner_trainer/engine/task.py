@@ -72,6 +72,7 @@ class Task(Protocol):
     calibrate: Callable[[Sequence[Any]], None] | None = None
     # Given each step's epoch, before it. The training examples may then change, though not in number.
     draw_epoch: Callable[[int], None] | None = None
+    undrawn: Examples | None = None  # with that: the training data as it was given, which alone can be scored
     other_inputs: Mapping[str, str] = {}  # hashes by name; a resume is refused when one has changed
     learning_rate_factor: float = 1  # on the default rate, which suits encoders
     coupling: Coupling | None = None  # takes the place of `loss`
@@ -103,6 +104,11 @@ class Task(Protocol):
     def final_metrics(self, model: Path, scores: Mapping[str, Scores], device: device) -> dict[str, Any]:
         """More entries for metrics.json. On rank 0, once the model is saved and out of memory."""
         return {}
+
+
+def examples_of(task: Task, split: str) -> Examples:
+    """For scoring and describing it."""
+    return (split == "train" and getattr(task, "undrawn", None)) or task.splits[split]
 
 
 def options_used(task: Task, config: TrainConfig, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.data.text.tags import Span
 from ner_trainer.engine.state import Evaluation, Outcome
-from ner_trainer.engine.task import Examples, Scores, Task, options_used
+from ner_trainer.engine.task import Examples, Scores, Task, examples_of, options_used
 from ner_trainer.errors import first_line
 from ner_trainer.report.analysis import Analysis, analyse
 from ner_trainer.report.curves import learning_curves
@@ -48,7 +48,7 @@ def sample_of(examples: Examples, predictions: Sequence[Any]) -> SampleOutputs |
 
 
 def _details(task: Task, evaluation: Evaluation) -> Details:
-    examples, training = task.splits[evaluation.split], task.splits["train"]
+    examples, training = examples_of(task, evaluation.split), examples_of(task, "train")
     if not isinstance(examples, NerExamples):
         return sample_of(examples, evaluation.predictions)
     known = None if examples is training else getattr(training, "corpus", None)

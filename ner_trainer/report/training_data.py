@@ -50,8 +50,9 @@ def _of_run(run: Path) -> Dataset | None:
             config = replace(config, validation_file=None, test_file=None, holdout_fraction=0)
         with silenced():  # that run has said all there is to say about its data
             corpora = read_splits(config, {})
-            if holds_out(config, corpora) and len(identity["data"]) > 1:
+            if holds_out(config, corpora) and identity["data"].keys() & {"validation", "test"}:
                 corpora = (hold_out if "split_seed" in identity else shuffled_hold_out)(corpora["train"], config)
+        corpus = corpora["train"]  # which a student may have done without
     except (InputError, OSError, KeyError, TypeError, yaml.YAMLError):  # the data has gone, or this is no run of ours
         return None
-    return corpora["train"] if hash_in_context(corpora["train"], config.context) == trained_on else None
+    return corpus if hash_in_context(corpus, config.context) == trained_on else None

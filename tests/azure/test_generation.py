@@ -20,6 +20,7 @@ from ner_trainer.azure.vm_sizes import vm_sizes
 from ner_trainer.runtime.builds import build_for
 from ner_trainer.serving import requirements
 from tests.support.commands import ROOT
+from tests.support.sample import SAMPLE
 
 EXAMPLES = runpy.run_path(str(ROOT / "azureml" / "generate.py"))["examples"]
 STORE, REGISTRY = "azureml://datastores/lake/paths", "azureml://registries/shared"
@@ -55,11 +56,19 @@ def test_the_committed_examples_are_the_generators_output():
     assert not (ROOT / "azureml" / "__init__.py").exists(), "it would hide Microsoft's azureml.mlflow"
 
 
-def test_a_teacher_is_a_model_like_any_other(generate, tmp_path):
+def test_a_teacher_is_a_model_like_any_other(generate, tiny_model, trained_model):
     job = read(generate(teacher="azureml:big:3", unlabelled_file="azureml:texts:1", skip_checks=None))
     assert [job["inputs"][name]["type"] for name in ("teacher", "unlabelled_file")] == ["custom_model", "uri_file"]
     job_file = generate(teacher="dslim/bert-base-NER", unlabelled_file="azureml:texts:1", train_file=None)
     assert option(job_file, "teacher") == "dslim/bert-base-NER"
+    remote = {
+        "train_file": "azureml:data:1",
+        "format": "conll",
+        "unlabelled_file": "azureml:texts:1",
+        "skip_checks": None,
+    }
+    generate(**remote, teacher=tiny_model(head=False), status=2)
+    generate(**remote | {"unlabelled_file": SAMPLE / "test.csv"}, teacher=trained_model)
 
 
 def test_the_sdk_and_accelerate_load_every_example():

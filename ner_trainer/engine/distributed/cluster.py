@@ -1,6 +1,8 @@
 """This process's place among the others, and the few ways in which they talk. Every method is a collective."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -9,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ner_trainer.errors import InputError, NerTrainerError, TrainingError, first_line
+
+HEARTBEAT_SECONDS = 0.5  # below the shortest --ddp_timeout
 
 T = TypeVar("T")
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -89,10 +93,28 @@ class Cluster:
         """Run `action` on rank 0 alone, and give its result or its failure to all."""
         return self.broadcast(self.together(lambda: action() if self.is_main else None))
 
-    def local_main_first(self, action: Callable[[], T]) -> T:
+    def patiently(self, action: Callable[[], T]) -> T:
+        """As `together`, however long it takes: it runs in a thread, while the ranks go on answering each other."""
+        outcome: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(action())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        if self.world_size == 1:
+            return action()
+        threading.Thread(target=work, daemon=True).start()  # a daemon, or Ctrl-C would wait for it
+        while any(self.gather(not wait([outcome], HEARTBEAT_SECONDS).done)):
+            pass
+        return self.together(outcome.result)
+
+    def local_main_first(self, action: Callable[[], T], *, patiently: bool = False) -> T:
         """One rank a node fills that node's caches, and then the others read them."""
-        first = self.together(lambda: action() if self.local_rank == 0 else None)
-        return self.together(lambda: cast(T, first) if self.local_rank == 0 else action())
+        run = self.patiently if patiently else self.together
+        first = run(lambda: action() if self.local_rank == 0 else None)
+        return run(lambda: cast(T, first) if self.local_rank == 0 else action())
 
     def share_failure(self, failure: Exception | None) -> None:
         """Raise on every rank if any has a failure."""

@@ -1,8 +1,6 @@
 """--push_to_hub: a repository that is proved writable before training, and gets the model after it."""
 
 import os
-import threading
-from concurrent.futures import Future, wait
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
@@ -17,7 +15,6 @@ from ner_trainer.errors import InputError, TrainingError, first_line
 from ner_trainer.storage import MODEL_FILE
 
 LOG_IN = "Set HF_TOKEN to a token that may write, or run `hf auth login`"
-HEARTBEAT_SECONDS = 0.5  # below the shortest --ddp_timeout
 
 
 def prepare_repo(config: TrainConfig) -> str | None:
@@ -53,21 +50,8 @@ def prepare_repo(config: TrainConfig) -> str | None:
 
 
 def push_model(repo_id: str, config: TrainConfig, cluster: Cluster) -> None:
-    """Call this on every rank. Rank 0 uploads in a thread, and goes on answering the others, so that none times out."""
-    upload: Future[None] = Future()
-
-    def work() -> None:
-        try:
-            _upload(repo_id, OutputDir(config))
-            upload.set_result(None)
-        except BaseException as error:
-            upload.set_exception(error)
-
-    if cluster.is_main:
-        threading.Thread(target=work, daemon=True).start()  # a daemon, or Ctrl-C would wait for it
-    while cluster.on_main(lambda: not wait([upload], HEARTBEAT_SECONDS).done):
-        pass
-    cluster.on_main(upload.result)
+    """Call this on every rank. Rank 0 uploads, and the others wait however long that takes."""
+    cluster.patiently(lambda: _upload(repo_id, OutputDir(config)) if cluster.is_main else None)
 
 
 def _upload(repo_id: str, output: OutputDir) -> None:

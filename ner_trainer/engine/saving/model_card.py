@@ -9,11 +9,11 @@ import yaml
 from ner_trainer import __version__
 from ner_trainer.config import TrainConfig, options_in
 from ner_trainer.console import format_score
-from ner_trainer.engine.task import Scores, Task, as_code, options_used
+from ner_trainer.engine.task import Scores, Task, as_code, examples_of, options_used
 
 
 def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[str, Scores]) -> str:
-    (purpose, usage, metadata), splits = task.card, task.splits
+    (purpose, usage, metadata), splits = task.card, {split: examples_of(task, split) for split in task.splits}
     base = str(config.model_name_or_path)
     if Path(base).is_dir():
         base = Path(base).resolve().name  # a local path is nobody else's business

@@ -43,8 +43,7 @@ class Mixture:
     def __init__(self, sources: Sequence[Source], casings: Mapping[str, float], seed: int) -> None:
         self.sources, self.seed, self.thresholds = sources, seed, np.cumsum(list(casings.values()))
         first = sources[0].examples
-        self.corpus, self.content_hash = first.corpus, first.content_hash
-        self.codec, self.pad_id = first.codec, first.pad_id
+        self.content_hash, self.codec, self.pad_id = first.content_hash, first.codec, first.pad_id
         self.versions = [
             _Version(source, examples, examples.sentence_bounds())
             for source in sources

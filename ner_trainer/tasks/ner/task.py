@@ -10,7 +10,7 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ner_trainer.config import TrainConfig
+from ner_trainer.config import TrainConfig, parse_label_map
 from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities, entities_in
 from ner_trainer.data.text.overlaps import Overlap, overlapping_pairs
@@ -56,6 +56,8 @@ class NerTask(Task):
         self.earlier_labels = labels_to_keep(self.base_model, self.model_config, kind)
         set_labels(self.model_config, self.codec.labels)
         settings |= {"max_length": self.max_length, "context": config.context}
+        if config.label_map:
+            settings["label_map"] = parse_label_map(config.label_map)
         record_settings(self.model_config, **settings, splitting=asdict(self._splitting_rule(gold)))
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
@@ -71,6 +73,7 @@ class NerTask(Task):
         if casings or config.teacher:
             mixture = Mixture(self._sources(), casings, config.seed)
             self.splits["train"], self.draw_epoch = mixture, mixture.draw_epoch
+            self.undrawn = self.labelled.get("train")
 
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
         config = copy.deepcopy(self.model_config)

@@ -56,12 +56,17 @@ def test_over_the_epochs_every_window_of_every_casing_is_shown(options):
     assert shown == {(version, window) for version, count in enumerate(counts) for window in range(count)}
 
 
-def test_a_model_learns_to_read_lower_case(options, trained_model, tmp_path):
+def test_a_model_learns_to_read_lower_case(options, trained_model, tmp_path, caplog):
+    caplog.set_level("INFO")
     lower = write_csv(tmp_path / "lower.csv", [(map(str.lower, words), tags) for words, tags in sample_rows("train")])
     options |= {"train_file": SAMPLE / "train.csv", "augment": "casing", "num_train_epochs": 8}
     model = train_on(1, options).model_dir
     assert evaluate(model, lower)["f1"] > evaluate(trained_model, lower)["f1"] + 0.3
     assert evaluate(model, SAMPLE / "train.csv")["f1"] > 0.9
+    assert (
+        f"On its own training data, the model's f1 is {evaluate(model, SAMPLE / 'train.csv', mixed_precision='no')['f1']:.4f}"
+        in caplog.text
+    )
 
 
 def test_a_model_that_has_no_case_is_told_so(options, tiny_model, tmp_path, caplog):

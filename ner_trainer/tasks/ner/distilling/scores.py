@@ -40,25 +40,26 @@ DIGEST_BYTES = 32
 
 
 class Part:
-    """Its file starts with the hash of the rest, since a mount can neither rename nor lock."""
+    """It has a copy in each folder. That starts with the hash of the rest, since a mount cannot rename."""
 
-    def __init__(self, rows: range, file: Path) -> None:
-        self.rows, self.file = rows, file
+    def __init__(self, rows: range, stem: str, folders: list[Path]) -> None:
+        self.rows = rows
+        self.files = [folder / f"{stem}-{rows.start}-{rows.stop}{SCORES_SUFFIX}" for folder in folders]
 
     def read(self) -> bytes | None:
-        try:
-            content = self.file.read_bytes()
-        except OSError:
-            return None
-        with suppress(OSError):  # so that the cache keeps it
-            os.utime(self.file)
-        digest, scores = content[:DIGEST_BYTES], content[DIGEST_BYTES:]
-        return scores if hashlib.sha256(scores).digest() == digest else None
+        for file in filter(os.path.isfile, self.files):
+            with suppress(OSError):  # so that the cache keeps it
+                os.utime(file)
+            with suppress(OSError), file.open("rb") as content:
+                if content.read(DIGEST_BYTES) == hashlib.sha256(scores := content.read()).digest():
+                    return scores
+        return None
 
     def write(self, scores: bytes) -> None:
-        with writing_to(self.file.parent):
-            self.file.parent.mkdir(parents=True, exist_ok=True)
-            write_bytes(self.file, hashlib.sha256(scores).digest() + scores)
+        for file in self.files:
+            with writing_to(file.parent):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                write_bytes(file, hashlib.sha256(scores).digest() + scores)
 
 
 class Scoring:
@@ -69,15 +70,16 @@ class Scoring:
         self.predictor: Predictor | None = None
         self.cache = cluster.together(_cache)
         # A job's cache goes with its node, and its checkpoints stay.
-        self.folder = Path(checkpoint_dir, "teacher") if checkpoint_dir else self.cache
+        self.folders = [self.cache, Path(checkpoint_dir, "teacher")] if checkpoint_dir else [self.cache]
 
     def scores_for(self, corpus: Dataset, name: str) -> LikelySpans:
         # A file that each rank maps and nobody names: it takes no memory, and goes with the process.
-        with tempfile.TemporaryFile(dir=self.cache, buffering=0) as spool:
+        with tempfile.TemporaryFile(dir=self.cache) as spool:
 
             def append(scores: bytes) -> None:
                 with writing_to(self.cache):
                     spool.write(scores)
+                    spool.flush()
 
             for scores in self._rounds(corpus, name):
                 self.cluster.together(partial(append, scores))
@@ -91,7 +93,7 @@ class Scoring:
         cluster, reader, reused = self.cluster, _Reader(corpus, self.teacher), 0
         key = [VERSION, self.teacher.model_hash, self.teacher.precision, hash_in_context(corpus, self.teacher.context)]
         stem = f"teacher-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"
-        parts = [Part(rows, self.folder / f"{stem}-{rows.start}-{rows.stop}{SCORES_SUFFIX}") for rows in reader.parts()]
+        parts = [Part(rows, stem, self.folders) for rows in reader.parts()]
         log.info(f"The teacher scores the {name} data: {counted(len(corpus), 'sentence')}.")
         with showing_progress(len(corpus)) if cluster.is_main else nullcontext() as advance:
             for start in range(0, len(parts), cluster.world_size):
@@ -104,7 +106,7 @@ class Scoring:
                 if advance:
                     advance(sum(len(part.rows) for part in together), together[-1].rows.stop)
         if reused:
-            log.info(f"The scores of {reused:,} of them were in {self.folder} already.")
+            log.info(f"The scores of {reused:,} of them had been saved already.")
 
     def _compute(self, parts: list[Part], reader: _Reader) -> list[bytes]:
         """At most one part a rank."""

@@ -113,5 +113,9 @@ class DistillationTask(NerTask):
 
     def _hold_back(self) -> Dataset:
         count = min(MOST_HELD_BACK, int(self.config.holdout_fraction * len(self.text)))
-        self.is_learnt[np.linspace(0, len(self.text) - 1, count, dtype=np.int64)] = False
-        return rows_of(self.text, ~self.is_learnt) if count else self.text
+        is_held = np.zeros(len(self.text), dtype=bool)
+        is_held[np.linspace(0, len(self.text) - 1, count, dtype=np.int64)] = True
+        if not count or (is_copy := stands_in(self.text, [held := rows_of(self.text, is_held)])).all():
+            return self.text
+        self.is_learnt = ~is_copy
+        return held

@@ -25,7 +25,9 @@ class Teacher:
             self.own_types = sorted(codec_of(self.name, model_config).types)
         except InputError as error:
             raise InputError(f"--teacher cannot be used. {error}") from None
-        settings, new_types = saved_settings(model_config), parse_label_map(config.label_map)
+        settings = saved_settings(model_config)
+        # What its own training has applied would, a second time, swap types back.
+        new_types = dict(parse_label_map(config.label_map).items() - settings.get("label_map", {}).items())
         self.types = [new_types.get(name, name) for name in self.own_types]  # O for one that is dropped
         self.overlaps: list[Overlap] = settings.get("overlaps", [])
         self.splitting = SplittingRule(**settings.get("splitting", {}))
@@ -46,6 +48,8 @@ class Teacher:
     def check_types(self, gold: Collection[str]) -> None:
         """Where the two disagree on what is an entity, the teacher has far more sentences."""
         taught = set(self.types) - {"O"}
+        if renamed := [f"{old} as {new}" for old, new in zip(self.own_types, self.types, strict=True) if old != new]:
+            log.info(f"By --label_map, the teacher's types are read anew: {', '.join(renamed)}.")
         if not taught:
             raise InputError(f"--label_map drops every type of the teacher: {', '.join(self.own_types)}. Keep one.")
         if lacking := sorted(set(gold) - taught):

@@ -1,16 +1,18 @@
 """The unlabelled text as a corpus, and which of its sentences a student may see."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from ner_trainer.config import TrainConfig, has_labelled_data
+from ner_trainer.config import REHEARSAL_VARIABLES, TrainConfig
+from ner_trainer.console import log
 from ner_trainer.data.corpus import column, store
 from ner_trainer.data.records import ReadOptions, Sentence, storable
 from ner_trainer.data.text.rule import SplittingRule
@@ -19,7 +21,13 @@ from ner_trainer.data.unlabelled import open_texts
 from ner_trainer.errors import InputError
 from ner_trainer.tasks.texts import as_in_training
 
-OWN_OPTIONS = {"format": "unlabelled_format", "text_column_name": "unlabelled_column_name"}
+# The usual ones describe the labelled files.
+OWN_OPTIONS = {
+    "format": "unlabelled_format",
+    "encoding": "unlabelled_encoding",
+    "text_column_name": "unlabelled_column_name",
+}
+SENTENCES_REHEARSED = 500  # where a rehearsal is cut short, so is the teacher's work
 LEAST_LETTERS = 24  # a shorter sentence may stand inside another by chance
 _NO_LETTERS = re.compile(r"[\W_]+")
 
@@ -27,10 +35,8 @@ _NO_LETTERS = re.compile(r"[\W_]+")
 def read_unlabelled(config: TrainConfig, rule: SplittingRule) -> Dataset:
     """Each text is a document, whose sentences and words are those that `predict` would see."""
     file = str(config.unlabelled_file)
-    # --format and --text_column_name describe the labelled files, if there are any.
     stated = {name: getattr(config, own) for name, own in OWN_OPTIONS.items()}
-    if not has_labelled_data(config):
-        stated = {name: value or getattr(config, name) for name, value in stated.items()}
+    most = SENTENCES_REHEARSED if os.environ.get(REHEARSAL_VARIABLES["max_train_steps"]) else None
 
     def sentences() -> Iterator[Sentence]:
         count = 0
@@ -42,8 +48,9 @@ def read_unlabelled(config: TrainConfig, rule: SplittingRule) -> Dataset:
         if not count:
             raise InputError(f"{file} holds no text. Pass another --unlabelled_file.")
 
+    log.info(f"Reading {file}.")
     try:
-        return Dataset.from_file(str(store(sentences())))
+        return Dataset.from_file(str(store(islice(sentences(), most))))
     except InputError as error:
         message = str(error).replace(", or pass a text with --text", " of --unlabelled_file")
         for name, own in OWN_OPTIONS.items():

@@ -5,6 +5,6 @@ from tests.support.sample import write_raw
 
 @pytest.fixture
 def taught(options, trained_model, tmp_path):
-    """`options`, with a teacher and 40 raw sentences. Its scores go to the test's own folder."""
+    """`options`, with a teacher and 40 raw sentences."""
     raw = write_raw(tmp_path / "raw.txt")
-    return options | {"teacher": trained_model, "unlabelled_file": raw, "checkpoint_dir": tmp_path / "checkpoints"}
+    return options | {"teacher": trained_model, "unlabelled_file": raw}

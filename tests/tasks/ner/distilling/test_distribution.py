@@ -2,18 +2,22 @@
 
 import os
 import signal
+import time
+from datetime import timedelta
 from functools import partial
 from weakref import ref
 
+import datasets
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
+from ner_trainer import InputError, training
 from ner_trainer.data.text.tags import Span
 from ner_trainer.engine.loop import Loop
 from ner_trainer.runtime.batching import GlobalBatches
-from ner_trainer.tasks.ner.distilling import scores
+from ner_trainer.tasks.ner.distilling import scores, task
 from ner_trainer.tasks.ner.distilling.teacher import Teacher
 from ner_trainer.tasks.ner.predictor import Predictor
 from tests.support.faults import before_each_step, signal_at_step
@@ -73,7 +77,7 @@ def test_a_student_with_casing_learns_as_in_a_textbook_loop(taught, tmp_path, wo
 
 
 def test_a_span_head_in_short_windows_learns_alike_on_two_ranks(taught, tmp_path):
-    taught |= PLAIN_SGD | {"augment": "casing", "head": "spans", "max_length": 12, "checkpoint_dir": None}
+    taught |= PLAIN_SGD | {"augment": "casing", "head": "spans", "max_length": 12}
     start, alone, together = (
         train_on(ranks, taught | {"learning_rate": rate, "output_dir": tmp_path / f"{ranks}-{rate}"}).model_dir
         for ranks, rate in ((1, 1e-9), (1, 0.05), (2, 0.05))
@@ -84,6 +88,7 @@ def test_a_span_head_in_short_windows_learns_alike_on_two_ranks(taught, tmp_path
 def noting_parts(notes, last=None):
     """Each rank notes the parts that it scores, and rank 0 is killed in the one after its `last`."""
     small_parts()
+    datasets.config.HF_DATASETS_CACHE = f"{notes}-cache-{own_rank()}"  # as on fresh nodes
     score, file = scores._Reader.score, notes / f"rank-{own_rank()}"
 
     def noted(reader, predictor, rows):
@@ -101,7 +106,7 @@ def test_a_run_killed_while_the_teacher_scores_goes_on_from_there_on_more_ranks(
     def noted(name):
         return [sorted(map(int, file.read_text().split())) for file in sorted((tmp_path / name).iterdir())]
 
-    taught |= PLAIN_SGD
+    taught |= PLAIN_SGD | {"checkpoint_dir": tmp_path / "checkpoints"}
     assert outcomes_on(1, train_with, taught, partial(noting_parts, tmp_path / "first", 3)) == [None]
     torn = max((taught["checkpoint_dir"] / "teacher").iterdir(), key=lambda file: int(file.name.split("-")[2]))
     torn.write_bytes(torn.read_bytes()[:-5])
@@ -111,6 +116,30 @@ def test_a_run_killed_while_the_teacher_scores_goes_on_from_there_on_more_ranks(
     assert of_one and of_other and not set(of_one) & set(of_other)  # noqa: PT018
     unbroken = train_on(1, taught | {"output_dir": tmp_path / "unbroken", "checkpoint_dir": None})
     assert_same_training(resumed.model_dir, unbroken.model_dir, taught["model_name_or_path"])
+
+
+def reading_slowly():
+    read = task.read_unlabelled
+
+    def slowly(*arguments):
+        time.sleep(3 * (own_rank() == 0))
+        return read(*arguments)
+
+    join = training.inspect_hardware
+
+    def then_cut_the_timeout(*arguments):
+        hardware = join(*arguments)
+        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+        return hardware
+
+    def stop(*_):
+        raise InputError("the text was read")
+
+    task.read_unlabelled, training.inspect_hardware, training.run = slowly, then_cut_the_timeout, stop
+
+
+def test_the_ranks_wait_for_the_text_however_long_it_takes(taught):
+    assert list(map(str, outcomes_on(2, train_with, taught, reading_slowly))) == ["the text was read"] * 2
 
 
 def test_a_resume_in_a_later_epoch_draws_the_same_casings(taught, tmp_path):

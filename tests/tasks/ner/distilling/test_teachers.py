@@ -6,11 +6,12 @@ import shutil
 import pytest
 import torch
 
-from ner_trainer import InputError, TrainConfig, evaluate, export, plan
+from ner_trainer import InputError, TrainConfig, audit, evaluate, export, plan
 from ner_trainer.cli import main
 from ner_trainer.engine.distributed.cluster import Cluster
 from ner_trainer.tasks.ner.distilling import scores
 from ner_trainer.tasks.ner.distilling.task import DistillationTask
+from ner_trainer.tasks.ner.distilling.teacher import Teacher
 from tests.support.commands import flags
 from tests.support.nested import nested_rows, write_spans
 from tests.support.ranks import train_on
@@ -30,6 +31,7 @@ def test_without_labels_it_compresses_a_model_into_another_tokenizer(taught, tin
     assert found["agreement"] > 0.8
     assert f"against the teacher: {found['agreement']:.4f}" in capsys.readouterr().out
     assert evaluate(taught["output_dir"] / "model", SAMPLE / "train.csv")["f1"] > 0.8
+    assert audit(taught["output_dir"] / "model", SAMPLE / "test.csv"), "which looks for the run's training data"
     card = (taught["output_dir"] / "model" / "README.md").read_text()
     assert "on 324 unlabelled sentences" in card
     assert str(taught["teacher"].parent) not in card
@@ -50,7 +52,7 @@ def test_the_run_sets_the_two_side_by_side_on_the_test_data(taught, train_file):
 def test_a_span_teacher_passes_on_nested_entities_and_tags_get_the_outermost(taught, tmp_path, caplog):
     rows = nested_rows("train", ["nested"])
     nested = write_spans(tmp_path / "nested.jsonl", rows)
-    quick = {"batch_size": 16, "num_train_epochs": 6, "checkpoint_dir": None}
+    quick = {"batch_size": 16, "num_train_epochs": 6}
     alone = {"train_file": nested, "head": "spans", "teacher": None, "unlabelled_file": None}
     teacher = train_on(1, taught | quick | alone | {"output_dir": tmp_path / "teacher"}).model_dir
     taught |= quick | {"teacher": teacher, "train_file": None, "unlabelled_file": write_raw(tmp_path / "all.txt", 360)}
@@ -96,6 +98,13 @@ def test_label_map_renames_merges_and_drops_the_teachers_types(taught):
     assert result.metrics["distillation"]["teacher"]["f1"] > 0.95
 
 
+def test_a_map_that_the_teacher_was_trained_with_is_not_applied_again(taught, options):
+    swap = {"label_map": "PER=LOC,LOC=PER"}
+    teacher = train_on(1, options | swap | {"max_train_steps": 1}).model_dir
+    assert Teacher(TrainConfig(**taught | swap)).types == ["PER", "ORG", "LOC"]
+    assert Teacher(TrainConfig(**taught | swap | {"teacher": teacher})).types == ["LOC", "ORG", "PER"]
+
+
 def test_types_that_only_one_side_has(taught, tmp_path, caplog):
     (gold := tmp_path / "gold.conll").write_text("Ada B-PERSON\nleft O\n")
     with pytest.raises(InputError, match=r"has PERSON, which the teacher does not find.*--label_map PERSON=PER"):
@@ -122,12 +131,12 @@ def test_the_teacher_and_the_text_are_the_run_and_their_paths_are_not(taught, tm
 
 
 @pytest.mark.parametrize("head", ["tags", "spans"])
-def test_plan_counts_the_raw_text_and_scores_none_of_it(taught, head, caplog):
+def test_plan_counts_the_raw_text_and_scores_none_of_it(taught, head, caplog, monkeypatch):
+    monkeypatch.delattr(scores._Reader, "score")
     short = plan(TrainConfig(**taught, head=head), gpu_memory=16)
     taught["unlabelled_file"].write_text(("Mateo , " * 200 + "\n") * 16)
     long = plan(TrainConfig(**taught | {"train_file": None}, head=head), gpu_memory=16)
     assert long["breakdown"]["activations"] > 3 * short["breakdown"]["activations"]
-    assert not taught["checkpoint_dir"].exists()
     assert "rough" not in caplog.text
 
 

@@ -1,7 +1,7 @@
 import pytest
 from datasets import Dataset
 
-from ner_trainer import InputError, TrainConfig
+from ner_trainer import InputError, TrainConfig, plan
 from ner_trainer.data.splits import load_splits
 from ner_trainer.data.text.rule import SplittingRule
 from ner_trainer.tasks.ner.distilling.task import DistillationTask
@@ -26,11 +26,12 @@ def test_the_options_of_labelled_files_do_not_describe_the_raw_one(tmp_path):
     def words(**options):
         return read_unlabelled(TrainConfig(teacher="t", unlabelled_file=file, **options), SplittingRule())[0]["tokens"]
 
-    (file := tmp_path / "raw.csv").write_text("id,remark\n1,Hello\n")
-    labelled = {"train_file": "a", "format": "conll", "text_column_name": "id"}
+    (file := tmp_path / "raw.csv").write_text("id,remark\n1,Grüße\n", encoding="utf-8")
+    labelled = {"train_file": "a", "format": "conll", "text_column_name": "id", "encoding": "cp1252"}
     with pytest.raises(InputError, match="Name it with --unlabelled_column_name, or pass --unlabelled_format lines"):
         words(**labelled)
-    assert words(**labelled, unlabelled_column_name="remark") == words(text_column_name="remark") == ["Hello"]
+    assert words(**labelled, unlabelled_column_name="remark") == ["Grüße"]
+    assert words(unlabelled_column_name="remark", unlabelled_encoding="mac_roman") != ["Grüße"]
 
 
 @pytest.mark.parametrize(
@@ -64,3 +65,18 @@ def test_held_out_text_is_left_out_and_counted(taught):
     task = DistillationTask(config, load_splits(config, {}))
     assert task.left_out == 4
     assert list(task.taught.examples.corpus["tokens"]) == list(task.text["tokens"])[:40]
+    with pytest.raises(InputError, match="also stands in"):
+        plan(TrainConfig(**taught, test_file=SAMPLE / "train.csv"), gpu_memory=16)
+
+
+def test_no_copy_of_the_text_that_is_held_back_is_learnt(taught):
+    taught["unlabelled_file"].write_text(taught["unlabelled_file"].read_text() * 3)
+    task = DistillationTask(TrainConfig(**taught | {"holdout_fraction": 0.1}), {})
+    held, learnt = (set(map(tuple, its["tokens"])) for its in (task.compared, task.taught.examples.corpus))
+    assert (len(held | learnt), held & learnt) == (40, set())
+
+
+def test_a_short_rehearsal_reads_only_the_start(tmp_path, monkeypatch):
+    (file := tmp_path / "raw.txt").write_text("Ada left.\n" * 600)
+    monkeypatch.setenv("NER_TRAINER_MAX_TRAIN_STEPS", "2")
+    assert len(read_unlabelled(TrainConfig(teacher="t", unlabelled_file=file), SplittingRule())) == 500
