@@ -62,11 +62,8 @@ def test_a_model_learns_to_read_lower_case(options, trained_model, tmp_path, cap
     options |= {"train_file": SAMPLE / "train.csv", "augment": "casing", "num_train_epochs": 8}
     model = train_on(1, options).model_dir
     assert evaluate(model, lower)["f1"] > evaluate(trained_model, lower)["f1"] + 0.3
-    assert evaluate(model, SAMPLE / "train.csv")["f1"] > 0.9
-    assert (
-        f"On its own training data, the model's f1 is {evaluate(model, SAMPLE / 'train.csv', mixed_precision='no')['f1']:.4f}"
-        in caplog.text
-    )
+    assert (as_written := evaluate(model, SAMPLE / "train.csv", mixed_precision="no")["f1"]) > 0.9
+    assert f"On its own training data, the model's f1 is {as_written:.4f}" in caplog.text
 
 
 def test_a_model_that_has_no_case_is_told_so(options, tiny_model, tmp_path, caplog):

@@ -154,6 +154,7 @@ def test_a_resume_in_a_later_epoch_draws_the_same_casings(taught, tmp_path):
 
 
 def test_the_teacher_is_out_of_memory_while_the_student_trains(taught, monkeypatch):
+    taught["unlabelled_file"].write_text("No other test has this text scored.")
     models, alive, load = [], [], Teacher.load
 
     def watched(teacher, device):

@@ -6,7 +6,7 @@ from ner_trainer.data.splits import load_splits
 from ner_trainer.data.text.rule import SplittingRule
 from ner_trainer.tasks.ner.distilling.task import DistillationTask
 from ner_trainer.tasks.ner.distilling.text import read_unlabelled, stands_in
-from tests.support.sample import SAMPLE, sample_rows
+from tests.support.sample import SAMPLE, sample_rows, write_csv
 
 
 def corpus_of(*texts):
@@ -65,8 +65,11 @@ def test_held_out_text_is_left_out_and_counted(taught):
     task = DistillationTask(config, load_splits(config, {}))
     assert task.left_out == 4
     assert list(task.taught.examples.corpus["tokens"]) == list(task.text["tokens"])[:40]
+    planted_file = write_csv(
+        taught["unlabelled_file"].with_name("planted.csv"), [(its, ["O"] * len(its)) for its in planted]
+    )
     with pytest.raises(InputError, match="also stands in"):
-        plan(TrainConfig(**taught, test_file=SAMPLE / "train.csv"), gpu_memory=16)
+        plan(TrainConfig(**taught, validation_file=SAMPLE / "train.csv", test_file=planted_file), gpu_memory=16)
 
 
 def test_no_copy_of_the_text_that_is_held_back_is_learnt(taught):
