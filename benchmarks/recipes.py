@@ -1,4 +1,4 @@
-"""Validation F1 under changes that are no options: averaged weights and layer-wise decay. Also a base model's rate."""
+"""Validation F1 of a small model with averaged weights or layer-wise decay, and of a base model at other rates."""
 
 import argparse
 import json
@@ -10,11 +10,8 @@ import torch
 from few_labels import BASE, SMALL, add_corpus_options, base_model, f1_of, prepare, trained
 
 from ner_trainer.engine.loop import Loop
-from ner_trainer.engine.replica import ddp
-from ner_trainer.runtime.pretrained import layers_of
 
 MOMENTUM = 0.98  # of the moving average, which so spans a sixth of a run of 300 steps
-LAYER_DECAY = 0.8
 
 
 def averaged(work, seed):
@@ -33,32 +30,20 @@ def averaged(work, seed):
 
     def validate_each(loop):
         weights, scores = [weight.detach() for weight in loop.replica.model.parameters()], {}
-        for name, values in (averages | {"the defaults": [weight.clone() for weight in weights]}).items():
+        for name, values in (averages | {"the last weights": [weight.clone() for weight in weights]}).items():
             torch._foreach_copy_(weights, values)
             scores[name] = 100 * loop.evaluate("validation").scores["f1"]
         result.write_text(json.dumps(scores))
         return validate(loop)
 
     with patch.object(Loop, "train_step", step_and_average), patch.object(Loop, "validate", validate_each):
-        trained(work, f"averaged-{seed}", model_name_or_path=SMALL, seed=seed)
+        trained(work, f"averaged-{seed}", model_name_or_path=SMALL, layer_lr_decay=1, seed=seed)
     return json.loads(result.read_text())
 
 
 def layer_wise(work, seed):
-    def with_decay(plain, model, config):
-        layers, arguments = layers_of(model), plain(model, config)
-        depths = dict.fromkeys(model.base_model.embeddings.parameters(), len(layers))
-        depths |= {weight: depth for depth, layer in enumerate(reversed(layers)) for weight in layer.parameters()}
-        groups = [
-            group | {"params": [weight], "lr_multiplier": LAYER_DECAY ** depths.get(weight, 0)}
-            for group in arguments["params"]
-            for weight in group["params"]
-        ]
-        return arguments | {"params": groups}
-
-    with patch.object(ddp, "optimizer_arguments", partial(with_decay, ddp.optimizer_arguments)):
-        run = trained(work, f"layer-wise-{seed}", model_name_or_path=SMALL, seed=seed)
-    return {f"layer-wise decay of {LAYER_DECAY}": f1_of(run, "validation")}
+    run = trained(work, f"small-{seed}", model_name_or_path=SMALL, seed=seed)
+    return {"layer-wise decay, the default": f1_of(run, "validation")}
 
 
 def base_rate(work, seed, rate):

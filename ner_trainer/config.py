@@ -162,6 +162,10 @@ class TrainConfig:
     head_lr_multiplier: float = option(
         1.0, "training", "Under AdamW, the head learns this many times as fast as it would.", above=0
     )
+    layer_lr_decay: float | None = option(
+        None, "training", "Each layer learns this many times as fast as the one above. Default: by the model's size.",
+        above=0,
+    )  # fmt: skip
     lr_scheduler_type: Literal["linear", "cosine", "constant"] = option(
         "linear", "training", "How the learning rate decays after the warm-up."
     )

@@ -167,9 +167,10 @@ def _describe(loop: Loop, hardware: Hardware) -> None:
     worker = loop.worker
     trained = worker.replica.parameter_count
     precision = "fp32" if hardware.precision == "no" else hardware.precision
+    by_layer = f" (x{decay:g} a layer down)" if (decay := loop.config.layer_lr_decay) else ""
     log.info(
         f"Training {trained:,} parameters of {loop.config.model_name_or_path} for {counted(loop.total_steps, 'step')}: "
-        f"global batch {loop.batches.batch_size}, learning rate {loop.config.learning_rate:g}, precision {precision}, "
-        f"sharding {hardware.sharding}, {'packed' if worker.row_shape.packing else 'padded'} rows, "
-        f"up to {worker.budget.max_tokens:,} tokens at a time"
+        f"global batch {loop.batches.batch_size}, learning rate {loop.config.learning_rate:g}{by_layer}, "
+        f"precision {precision}, sharding {hardware.sharding}, "
+        f"{'packed' if worker.row_shape.packing else 'padded'} rows, up to {worker.budget.max_tokens:,} tokens at a time"
     )

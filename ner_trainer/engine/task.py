@@ -75,6 +75,7 @@ class Task(Protocol):
     undrawn: Examples | None = None  # with that: the training data as it was given, which alone can be scored
     other_inputs: Mapping[str, str] = {}  # hashes by name; a resume is refused when one has changed
     learning_rate_factor: float = 1  # on the default rate, which suits encoders
+    small_model_lr_decay: float | None = None  # the default --layer_lr_decay of a small model at its default rate
     coupling: Coupling | None = None  # takes the place of `loss`
 
     @abstractmethod

@@ -19,7 +19,9 @@ LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16
 
 def derived(model_config=MINI, examples=10_000, **options):
     splits = {"train": SimpleNamespace(sizes=range(examples))}
-    task = SimpleNamespace(splits=splits, build_model=lambda pretrained: AutoModel.from_config(model_config))
+    task = SimpleNamespace(
+        splits=splits, small_model_lr_decay=0.8, build_model=lambda pretrained: AutoModel.from_config(model_config)
+    )
     return with_defaults(TrainConfig(**options), task, 1)
 
 
@@ -30,6 +32,12 @@ def derived(model_config=MINI, examples=10_000, **options):
 def test_larger_models_learn_more_slowly(model_config, rate):
     assert derived(model_config).learning_rate == rate
     assert derived(model_config, lora_rank=4).learning_rate == pytest.approx(5 * rate)
+
+
+def test_layer_wise_decay_comes_with_the_default_rate_of_a_small_model_alone():
+    assert (derived().layer_lr_decay, derived(layer_lr_decay=1).layer_lr_decay) == (0.8, 1)
+    others = derived(BertConfig()), derived(learning_rate=3e-4), derived(lora_rank=4), derived(optim="sgd")
+    assert [config.layer_lr_decay for config in others] == [None] * 4
 
 
 @pytest.mark.parametrize(("examples", "epochs"), [(10_000, 3), (1600, 6), (400, 24), (40, 30)])
@@ -47,10 +55,11 @@ def test_whoever_counts_gets_a_validation_each_epoch(counted):
     assert derived(examples=40, **{counted: 30}).eval_steps is None
 
 
-def test_a_run_that_validated_each_epoch_before_that_default_goes_on_so():
+def test_a_run_from_before_a_default_goes_on_without_it():
     earlier = {"derived": ["num_train_epochs"], "num_train_epochs": 30, "eval_steps": None}
     now = {**dict.fromkeys(BATCH_FACTORS), **earlier, "derived": ["num_train_epochs", "eval_steps"], "eval_steps": 10}
-    assert resumed_identity(earlier, now)["eval_steps"] is None
+    now |= {"derived": [*now["derived"], "layer_lr_decay"], "layer_lr_decay": 0.8}
+    assert resumed_identity(earlier, now) == now | {"eval_steps": None, "layer_lr_decay": None}
 
 
 def test_a_number_of_steps_leaves_no_epochs_to_misreport():
@@ -68,3 +77,4 @@ def test_a_resume_keeps_what_its_first_start_derived(options, monkeypatch):
     monkeypatch.setattr("ner_trainer.engine.defaults.LEARNING_RATES", {1e12: 0.5})  # as a later release may
     assert train_on(1, options).metrics["train"]["resumed_from_step"] == 2
     assert json.loads((options["output_dir"] / "run.json").read_text())["identity"]["learning_rate"] == 3e-4
+    assert "\nlayer_lr_decay: 0.8\n" in (options["output_dir"] / "config.yaml").read_text()

@@ -39,13 +39,20 @@ def assert_same_training(found, expected, start):
     assert distance(found, expected) < TOLERANCE
 
 
+def depth_of(name):
+    """In a tiny BERT, which has two layers."""
+    return 2 if ".embeddings." in name else int(".layer.0." in name)
+
+
 def reference_weights(options, skipped_steps=()):
     """A textbook loop on whole padded batches. It shares nothing with ner_trainer but the order of the examples."""
     assert options["optim"] == "sgd"
     rows = read_csv(options["train_file"])
     tokenizer = AutoTokenizer.from_pretrained(options["model_name_or_path"])
     model = AutoModelForTokenClassification.from_pretrained(options["model_name_or_path"]).eval()
-    optimizer = torch.optim.SGD(model.parameters(), options["learning_rate"])
+    rate, decay = options["learning_rate"], options.get("layer_lr_decay") or 1
+    groups = [{"params": [it], "lr": rate * decay ** depth_of(name)} for name, it in model.named_parameters()]
+    optimizer = torch.optim.SGD(groups, rate)
     batches = GlobalBatches(len(rows), options["batch_size"], options.get("seed", 42))
     for step in range(options["num_train_epochs"] * batches.steps_per_epoch):
         words, tags = zip(*(rows[index] for index in batches[step]), strict=True)

@@ -53,10 +53,10 @@ def _sampled_hash(folder: Path) -> str:
 
 def resumed_identity(earlier: Identity, now: Identity) -> Identity:
     """What was settled at the first start stays: another number of processes, or a later release, would change it."""
-    kept = [name for name in now["derived"] if name in earlier.get("derived", ()) or earlier.get(name, 0) is None]
+    kept = [name for name in now["derived"] if name in earlier.get("derived", ()) or earlier.get(name) is None]
     if any(now[name] for name in BATCH_FACTORS) and all(now[name] == earlier.get(name) for name in BATCH_FACTORS):
         kept.append("batch_size")
-    return now | {name: earlier[name] for name in kept}
+    return now | {name: earlier.get(name) for name in kept}
 
 
 def differences(earlier: Identity, now: Identity) -> list[str]:

@@ -34,6 +34,7 @@ from ner_trainer.tasks.ner.windows import Windower
 from ner_trainer.tasks.settings import SPAN_HEAD_VERSION, record_settings, saved_settings
 
 SENTENCES_SAMPLED = 2000  # for the splitting rule
+SMALL_MODEL_LR_DECAY = 0.8  # measured with tags alone
 
 
 class NerTask(Task):
@@ -47,6 +48,7 @@ class NerTask(Task):
         types, overlaps = self._entities_to_learn(gold)
         self.codec, settings = _choose_codec(kind, sorted(types), sorted(overlaps))
         self.head = head_named(kind)
+        self.small_model_lr_decay = SMALL_MODEL_LR_DECAY if kind == "tags" else None
         self.card = self.head.card(self.codec.labels)
         self.base_model = str(config.model_name_or_path)
         self.model_config = load_ner_config(self.base_model)

@@ -26,6 +26,7 @@ def _deepspeed_on_cpu(monkeypatch):
 @pytest.mark.parametrize("max_grad_norm", [0, 0.5])
 @pytest.mark.parametrize("sharding", MODES)
 def test_it_matches_an_independent_loop(options, sharding, max_grad_norm):
+    options["layer_lr_decay"] = 0.5 if max_grad_norm else None  # many groups, some of them empty on a rank
     options |= PLAIN_SGD | {"sharding": sharding, "max_tokens": 64, "max_grad_norm": max_grad_norm}
     assert_same_training(train_on(2, options).model_dir, reference_weights(options), options["model_name_or_path"])
 
