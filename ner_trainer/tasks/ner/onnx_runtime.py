@@ -22,6 +22,7 @@ from ner_trainer.tasks.settings import EXPORTED_AS, saved_settings
 
 GRAPH_FILE = "model.onnx"
 INPUT_NAMES = ("input_ids", "attention_mask")
+CPU_INFO = Path("/proc/cpuinfo")
 _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 
@@ -49,7 +50,8 @@ class OnnxRuntime:
             options.intra_op_num_threads = _threads()
             options.enable_mem_pattern = False  # a plan for each shape costs memory, and shapes seldom repeat
             # Without VNNI, x86's fastest int8 products saturate, which turns BERT's scores into noise.
-            options.add_session_config_entry("session.x64quantprecision", "1")
+            # With it they are exact, and onnxruntime's precaution would halve the speed.
+            options.add_session_config_entry("session.x64quantprecision", "0" if _has_vnni() else "1")
             with _loading(name, GRAPH_FILE) as graph:
                 self.session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._bytes = sum(file.stat().st_size for file in Path(name).glob(f"{GRAPH_FILE}*"))
@@ -91,6 +93,11 @@ class OnnxRuntime:
     def _logits(self, *arrays: NDArray[np.int64]) -> NDArray[np.float32]:
         logits: NDArray[np.float32] = self.session.run(None, dict(zip(INPUT_NAMES, arrays, strict=True)))[0]
         return logits
+
+
+def _has_vnni() -> bool:
+    """As far as is known, which is on Linux."""
+    return CPU_INFO.is_file() and b"avx512_vnni" in CPU_INFO.read_bytes()
 
 
 def _threads() -> int:
