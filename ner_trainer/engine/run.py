@@ -90,9 +90,8 @@ def _train(
 ) -> Outcome:
     config = output.config
     tracker_names = cluster.together(lambda: choose_trackers(config) if cluster.is_main else [])
-    if prepare := getattr(
-        task, "prepare_on_ranks", None
-    ):  # a task that does not subclass Task lacks the optional parts
+    # A task that does not subclass Task lacks the optional members.
+    if prepare := getattr(task, "prepare_on_ranks", None):
         prepare(cluster, config.checkpoint_dir)
     reset_peak_memory(cluster.device)
     with build_worker(task, config, cluster, hardware) as worker, ExitStack() as stack:
@@ -167,10 +166,11 @@ def _describe(loop: Loop, hardware: Hardware) -> None:
     worker = loop.worker
     trained = worker.replica.parameter_count
     precision = "fp32" if hardware.precision == "no" else hardware.precision
+    rows = "packed" if worker.row_shape.packing else "padded"
     by_layer = f" (x{decay:g} a layer down)" if (decay := loop.config.layer_lr_decay) else ""
     log.info(
         f"Training {trained:,} parameters of {loop.config.model_name_or_path} for {counted(loop.total_steps, 'step')}: "
         f"global batch {loop.batches.batch_size}, learning rate {loop.config.learning_rate:g}{by_layer}, "
-        f"precision {precision}, sharding {hardware.sharding}, "
-        f"{'packed' if worker.row_shape.packing else 'padded'} rows, up to {worker.budget.max_tokens:,} tokens at a time"
+        f"precision {precision}, sharding {hardware.sharding}, {rows} rows, "
+        f"up to {worker.budget.max_tokens:,} tokens at a time"
     )
