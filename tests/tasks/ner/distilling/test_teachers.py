@@ -64,6 +64,7 @@ def test_a_span_teacher_passes_on_nested_entities_and_tags_get_the_outermost(tau
         assert ("pass --head spans" in caplog.text) != learns_surnames
 
 
+@pytest.mark.slow
 def test_an_exported_model_teaches_too(taught, tmp_path):
     export(taught["teacher"], exported := tmp_path / "onnx")
     found = train_on(1, taught | {"teacher": exported, "test_file": SAMPLE / "test.csv"}).metrics["distillation"]
