@@ -171,3 +171,16 @@ def test_overflow_fails_mixed_precision_and_an_unwritable_folder_fails_resume(tm
     found = failures(*outcomes_on(1, partial(diagnose, a_precision_that_overflows, **options)))
     assert "too far" in found["mixed_precision"]
     assert "Pass another --output_dir" in found["resume"]
+
+
+@pytest.mark.parametrize(
+    ("link", "library", "said"),
+    [("InfiniBand", "libabsent.so", "falls back to TCP"), ("InfiniBand", "libm.so.6", "loads."), ("Ethernet", "", "")],
+)
+def test_it_says_whether_infiniband_can_be_used(tmp_path, monkeypatch, link, library, said):
+    (port := tmp_path / "mlx5_0" / "ports" / "1").mkdir(parents=True)
+    (port / "link_layer").write_text(f"{link}\n")
+    monkeypatch.setattr(hardware, "INFINIBAND_DEVICES", tmp_path)
+    monkeypatch.setattr(hardware, "VERBS_LIBRARY", library)
+    assert said in hardware.describe_infiniband()
+    assert bool(hardware.describe_infiniband()) == bool(said)

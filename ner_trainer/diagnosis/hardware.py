@@ -1,8 +1,10 @@
 """The checks that train nothing: this rank's device, the group, and the link between the ranks."""
 
+import ctypes
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -20,6 +22,7 @@ MESSAGE_BYTES = 25 * 2**20  # one of DDP's buckets
 ROUNDS = 5
 SLOWEST_BYTES_A_SECOND = 50e6  # less than half of gigabit Ethernet
 BASE_MODEL_BYTES = 496e6  # roberta-base's gradients
+INFINIBAND_DEVICES, VERBS_LIBRARY = Path("/sys/class/infiniband"), "libibverbs.so.1"
 LINK_ADVICE = (
     "Set NCCL_DEBUG=INFO to see the link in use, and choose another with NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME, "
     "NCCL_P2P_DISABLE=1 or --ddp_backend gloo."
@@ -58,6 +61,8 @@ def check_group(cluster: Cluster) -> CheckResult:
     measured = f"{counted(cluster.world_size, 'rank')} on {counted(nodes, 'node')}{backend}: {', '.join(devices)}."
     if cluster.device.type == "cuda" and (idle := torch.cuda.device_count() - cluster.local_size) > 0:
         measured += f" {counted(idle, 'GPU')} of this node had no rank, and went unchecked."
+    if nodes > 1:
+        measured += "".join(dict.fromkeys(cluster.gather(describe_infiniband())))
     unlike = [
         f"Rank {rank} has {name} {own.get(name, 'missing')}, and rank 0 has {version}."
         for rank, own in enumerate(versions)
@@ -65,6 +70,20 @@ def check_group(cluster: Cluster) -> CheckResult:
         if own.get(name) != version
     ]
     return judged(not unlike, measured, f"{' '.join(unlike[:3])} Give every node the same environment.")
+
+
+def describe_infiniband() -> str:
+    """Say whether NCCL can use this node's InfiniBand, if it has any. Without libibverbs it takes TCP, in silence."""
+    if not any(path.read_text().strip() == "InfiniBand" for path in INFINIBAND_DEVICES.glob("*/ports/*/link_layer")):
+        return ""
+    try:
+        ctypes.CDLL(VERBS_LIBRARY)
+    except OSError:
+        return (
+            " A node has InfiniBand, but libibverbs does not load, so NCCL falls back to TCP, which is far slower. "
+            "Use an image with Debian's libibverbs1 and ibverbs-providers."
+        )
+    return " A node has InfiniBand, and libibverbs loads."
 
 
 def check_all_reduce(cluster: Cluster) -> CheckResult:

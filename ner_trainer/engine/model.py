@@ -58,9 +58,12 @@ def persistent_buffers(model: torch.nn.Module) -> list[str]:
 
 
 def set_buffer(model: torch.nn.Module, name: str, value: torch.Tensor) -> None:
-    """A buffer may have changed its shape in training."""
+    """Set a buffer in place, since CUDA graphs are recorded anew for one that moves. Its shape may have changed."""
     buffer = model.get_buffer(name)
-    buffer.data = value.to(buffer, copy=True)
+    if buffer.shape == value.shape:
+        buffer.data.copy_(value)
+    else:
+        buffer.data = value.to(buffer, copy=True)
 
 
 def head_parameters(model: PreTrainedModel) -> list[torch.nn.Parameter]:

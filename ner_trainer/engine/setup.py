@@ -49,6 +49,9 @@ def inspect_hardware(config: TrainConfig, cluster: Cluster) -> Hardware:
         memory = free_memory(device, cluster.local_size)
         return Hardware(device.type, memory, precision, cluster.world_size, sharding, started=True)
 
+    # NCCL connects a pair of ranks when one first sends to the other, with buffers of about 0.4 GB a peer on rank 0.
+    # Left until the first validation gathers its predictions, that memory would have been promised to training.
+    cluster.gather_on_main(None)
     by_rank = cluster.gather(cluster.together(inspect))
     own = by_rank[cluster.rank]
     if len({hardware.precision for hardware in by_rank}) > 1:  # unlike devices, and one gradient scale for all

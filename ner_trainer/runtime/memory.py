@@ -16,6 +16,7 @@ T = TypeVar("T")
 OUT_OF_MEMORY = re.compile(
     "out of memory|can't allocate memory|not enough memory|bad_alloc|_STATUS_ALLOC_FAILED|could not create a primitive$"
 )
+HEADROOM = 0.15  # of a GPU's memory
 CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -41,6 +42,13 @@ def free_memory(device: torch.device, processes_on_node: int) -> int:
         if path.exists() and (limit := path.read_text().strip()).isdigit():
             free = min(free, int(limit) // processes_on_node - psutil.Process().memory_info().rss)
     return int(free)
+
+
+def has_headroom(device: torch.device) -> bool:
+    """Tell whether the run has stayed well below a GPU's size. Near it, fragmentation can fail what once fitted."""
+    if device.type != "cuda":
+        return True
+    return peak_memory(device) <= (1 - HEADROOM) * torch.cuda.get_device_properties(device).total_memory
 
 
 def reset_peak_memory(device: torch.device) -> None:

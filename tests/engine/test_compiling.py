@@ -10,9 +10,10 @@ from ner_trainer.engine import setup
 from ner_trainer.engine.step.worker import Worker
 from ner_trainer.runtime.kernels.compiled import CompiledLayers
 from tests.support.commands import accelerate_launch, flags
-from tests.support.faults import around_loss, out_of_memory, signal_at_step
+from tests.support.faults import around_loss, before_each_step, out_of_memory, signal_at_step
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
 from tests.support.ranks import Ranks, outcomes_on, train_on, train_with
+from tests.support.sample import write_csv
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance, reference_weights
 
 BACKEND = "ACCELERATE_DYNAMO_BACKEND"
@@ -184,3 +185,19 @@ def test_out_of_memory_ends_compilation_for_good(options, fault, message):
         [result] = ranks.outcomes()
         assert "stays eager" in ranks.log()
     assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
+
+
+def graphs_by_step(options):
+    graphs = []
+    before_each_step(lambda loop: graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"]))
+    train_with(options)
+    return [*graphs, torch._dynamo.utils.counters["stats"]["unique_graphs"]]
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_rows_with_and_without_padding_compile_before_the_first_step(options, tmp_path, packing):
+    rows = [(["a"] * length, ["B-PER"] * length) for length in [62, 62, 62, 55] * 6]
+    options |= {"train_file": write_csv(tmp_path / "full.csv", rows), "max_length": 64, "batch_size": 2}
+    [graphs] = outcomes_on(1, graphs_by_step, options | {"packing": packing, "pad_to_max_length": not packing})
+    assert len(set(graphs)) == 1
+    assert graphs[0]

@@ -18,7 +18,7 @@ from ner_trainer.runtime.batching import Footprint, MicroBatch, RowShape, Sizes,
 from ner_trainer.runtime.compat import checkpoints_activations
 from ner_trainer.runtime.device_queue import send
 from ner_trainer.runtime.kernels.compiled import CompiledLayers
-from ner_trainer.runtime.memory import is_out_of_memory, release_memory
+from ner_trainer.runtime.memory import has_headroom, is_out_of_memory, release_memory
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.predicting import predict_examples
 
@@ -77,7 +77,7 @@ class Worker:
             return False
         if self.compiled and self.compiled.uses_cuda_graphs:  # no other shape can use the memory that they hold
             return self.compiled.selected
-        return self.budget.is_safe(self.footprint)
+        return self.budget.is_safe(self.footprint) and has_headroom(self.cluster.device)
 
     def _attempt(self, micro_batches: list[MicroBatch], divisor: float) -> Tensor:
         total, reduces = torch.zeros((), device=self.cluster.device), False
@@ -190,8 +190,9 @@ class Worker:
 
     def training_inputs(self, micro_batch: MicroBatch, *, compiled: bool = True) -> Inputs:
         """With the layers chosen for them. A task may lay a micro-batch out anew, so only these show its size."""
-        inputs = self.inputs(self.examples, micro_batch)
-        self.select_layers(inputs if compiled else None)
+        on_host = self.examples.collate(micro_batch)
+        self.select_layers(on_host if compiled else None)
+        inputs = self.on_device(on_host)
         stacks = (inputs[name] for name in ("input_ids", "decoder_input_ids") if name in inputs)
         laid_out = tuple((ids.numel(), ids.shape[-1]) for ids in stacks)
         self.footprint = laid_out or ((micro_batch.slots, micro_batch.length),)
@@ -209,4 +210,7 @@ class Worker:
         )
 
     def inputs(self, examples: Examples, micro_batch: MicroBatch) -> Inputs:
-        return {name: send(tensor, self.cluster.device) for name, tensor in examples.collate(micro_batch).items()}
+        return self.on_device(examples.collate(micro_batch))
+
+    def on_device(self, inputs: Inputs) -> Inputs:
+        return {name: send(tensor, self.cluster.device) for name, tensor in inputs.items()}

@@ -24,11 +24,13 @@ class Shape(NamedTuple):
     rows: int
     length: int
     packed: bool  # its mask differs
+    masked: bool  # transformers drops a mask that hides nothing, and the layers then have another graph
 
     @classmethod
     def of(cls, inputs: Inputs) -> "Shape":
-        rows, length = inputs["input_ids"].shape
-        return cls(rows, length, "segments" in inputs)
+        """Describe inputs that are still on the host, where reading the mask does not wait for a GPU."""
+        (rows, length), packed = inputs["input_ids"].shape, "segments" in inputs
+        return cls(rows, length, packed, packed or not inputs["attention_mask"].all())
 
 
 class CompiledLayers:

@@ -3,8 +3,10 @@
 from functools import partial
 
 import pytest
+import torch
 import transformers
 
+from ner_trainer.engine.model import set_buffer
 from tests.support.faults import signal_at_step
 from tests.support.models import family_parts
 from tests.support.ranks import outcomes_on, train_on, train_with
@@ -29,3 +31,12 @@ def test_buffers_are_resumed_and_published(options, tmp_path, world_size, shardi
     assert weights_of(unbroken.model_dir)[RANGE] > 1
     outcomes_on(world_size, train_with, options, partial(signal_at_step, 3))
     assert distance(train_on(world_size, options).model_dir, unbroken.model_dir) == 0
+
+
+def test_a_buffer_stays_in_its_place_unless_its_shape_changes():
+    norm = torch.nn.BatchNorm1d(2)
+    address = norm.running_mean.data_ptr()
+    set_buffer(norm, "running_mean", torch.ones(2))
+    assert (norm.running_mean.data_ptr(), norm.running_mean.tolist()) == (address, [1, 1])
+    set_buffer(norm, "running_mean", torch.ones(3))
+    assert norm.running_mean.tolist() == [1, 1, 1]

@@ -2,12 +2,17 @@
 
 import time
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from ner_trainer import InputError
+from ner_trainer.engine import setup
 from ner_trainer.engine.replica.ddp import Replica
+from ner_trainer.engine.step import worker
 from ner_trainer.engine.step.worker import GUARDED_STEPS
+from ner_trainer.runtime import memory
 from ner_trainer.runtime.batching import GlobalBatches
 from ner_trainer.tasks.pairs.losses import InBatchNegatives
 from tests.support.faults import around_loss, before_each_step
@@ -106,3 +111,32 @@ def test_a_contrastive_step_counts_the_wait_for_embeddings(options, tiny_model, 
     options |= {"train_file": write_pairs(tmp_path / "pairs.csv", sample_pairs(32, scored=False))}
     assert train_on(2, options, hold_up_the_embeddings_of_rank_1).metrics["train"]["waiting_share"] > 0.25
     assert train_on(1, options | {"output_dir": tmp_path / "alone"}).metrics["train"]["waiting_share"] == 0
+
+
+def order_of_gathering_and_measuring(options):
+    events, gather, measure = [], torch.distributed.gather_object, setup.free_memory
+    torch.distributed.gather_object = lambda *given, **named: events.append("gather") or gather(*given, **named)
+    setup.free_memory = lambda *given: events.append("measure") or measure(*given)
+    train_with(options)
+    return events
+
+
+def test_the_ranks_gather_once_before_free_memory_is_measured(options):
+    """NCCL takes memory for each peer at the first gather."""
+    assert outcomes_on(2, order_of_gathering_and_measuring, options) == [["gather", "measure", "gather"]] * 2
+
+
+def overlapped_backwards(options, peak_share):
+    """The CPU stands in for a GPU of which this share has been used."""
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(total_memory=100)
+    torch.cuda.max_memory_allocated = lambda device: 100 * peak_share
+    worker.has_headroom = lambda device: memory.has_headroom(torch.device("cuda"))
+    overlapped, reducing = [], Replica.reducing
+    Replica.reducing = lambda replica, reduces: overlapped.append(reduces) or reducing(replica, reduces)
+    train_with(options)
+    return any(overlapped)
+
+
+@pytest.mark.parametrize(("peak_share", "overlaps"), [(0.5, True), (0.95, False)])
+def test_backward_overlaps_communication_only_with_headroom(options, peak_share, overlaps):
+    assert outcomes_on(2, overlapped_backwards, options, peak_share) == [overlaps] * 2
