@@ -7,11 +7,13 @@ from pathlib import Path
 from ner_trainer import TrainConfig
 from ner_trainer.azure.arguments import Arguments
 from ner_trainer.azure.definition import Definition
-from ner_trainer.azure.folder import CHECKPOINT_ROOT, JOB_FILE, job_files
+from ner_trainer.azure.folder import CHECKPOINT_ROOT, settings_files
 from ner_trainer.azure.job import Job
 from ner_trainer.azure.launch_config import launch_config
+from ner_trainer.azure.staging import staged_inputs
 from ner_trainer.azure.sweep import LogRange, Sweep
 from ner_trainer.azure.vm_sizes import find_vm_size
+from ner_trainer.manifest import JOB_FILE
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "ner_trainer" / "sample"
@@ -58,7 +60,8 @@ def examples():
     for name, job in JOBS.items():
         # Checkpoints go by the job's name, since the linked code and data may change under these files.
         definition = Definition(job, Arguments(job), CHECKPOINT_ROOT + "/${{name}}")
-        files = {JOB_FILE: definition.as_yaml(), **job_files(job, pinned=False)}
+        files = {JOB_FILE: definition.as_yaml(), **settings_files(job, pinned=False), **staged_inputs(job)}
+        files["code/ner_trainer"] = ROOT / "ner_trainer"
         found |= {f"azureml/{name}/{path}": content for path, content in files.items()}
     return found
 

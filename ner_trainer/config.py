@@ -29,6 +29,7 @@ TEACHER_OPTIONS = ("teacher", "unlabelled_file", "unlabelled_format", "unlabelle
 GENERATION_OPTIONS = ("source_prefix", "max_source_length", "max_target_length", "num_beams")
 # How `azure rehearse` keeps a run short, whatever script calls `train`.
 REHEARSAL_VARIABLES = {name: f"NER_TRAINER_{name.upper()}" for name in ("max_train_steps", "checkpointing_steps")}
+OBJECTIVE_PREFIX = "best_validation"  # a sweep's trial logs its kept model's scores under this, once
 REHEARSING = "NER_TRAINER_REHEARSAL"  # set in every rehearsed process, which must upload nothing
 
 
@@ -202,7 +203,7 @@ class TrainConfig:
         None, "output", "Its repository there: NAME or OWNER/NAME. Default: the name of output_dir, in your account."
     )
     hub_private_repo: bool | None = option(
-        None, "output", "Create that repository private. Default: public, unless its organization says otherwise."
+        None, "output", "Keep that repository private, which is the default. false: publish the model."
     )
 
     max_tokens: int | Literal["auto"] = option(

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,6 +15,7 @@ from rich.console import Console
 from rich.text import Text
 
 SECONDS_BETWEEN_LINES = 30
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line feed
 
 
 class _StandardError:
@@ -54,7 +56,7 @@ EVERY_RANK = {"every_rank": True}
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        message = ("WARNING: " if warning else "") + record.getMessage()
+        message = ("WARNING: " if warning else "") + escape_controls(record.getMessage())
         if not stderr.is_terminal:
             message = f"{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')} {message}"
         stderr.print(Text(message, style="bold yellow" if warning else ""), soft_wrap=True)
@@ -114,8 +116,18 @@ def muted_stderr() -> Iterator[None]:
         yield
 
 
+def escape_controls(text: str) -> str:
+    """Spell out control characters, so that a file's name or its text cannot drive the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
+
+
+def file_size(size: int) -> str:
+    power = min(3, max(0, size.bit_length() - 1) // 10)
+    return f"{size / 1024**power:,.1f} {'KMG'[power - 1]}iB" if power else counted(size, "byte")
 
 
 def counted(count: int, noun: str) -> str:

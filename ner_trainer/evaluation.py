@@ -12,6 +12,7 @@ from pandas import DataFrame
 from ner_trainer.config import GENERATION_OPTIONS, TASKS, PathLike, TrainConfig
 from ner_trainer.console import log, showing_messages
 from ner_trainer.data.corpus import InMemory, count_entities, entities_in, load_corpus
+from ner_trainer.data.inputs import is_private
 from ner_trainer.data.labels.mapping import suggest_label_map
 from ner_trainer.data.records import ENTITY_READ_OPTIONS, READ_OPTIONS, ReadOptions
 from ner_trainer.data.splits import load_splits
@@ -59,6 +60,7 @@ def evaluate(
         config = _suited_to(name, config, threshold, min_precision)
         # The files are read first, so that their faults come before the model loads.
         corpus = load_corpus(data, replace(ReadOptions.of(config).held_out, role="gold"))
+        private = bool(report) and is_private([data], ReadOptions.of(config))
         given = load_splits(replace(config, holdout_fraction=0), {})["train"] if config.train_file else None
         saved = package_of(config.task).load(name, config)
         if isinstance(saved, Predictor):
@@ -69,7 +71,7 @@ def evaluate(
         if report:
             file = None if isinstance(data, InMemory) else os.fspath(data)
             limits = {"threshold": threshold, "min_precision": min_precision}
-            write_report(Path(report), scores_report(name, file, scores, details, limits))
+            write_report(Path(report), scores_report(name, file, scores, details, limits), private=private)
     return scores
 
 

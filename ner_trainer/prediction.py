@@ -10,9 +10,10 @@ from ner_trainer.console import showing_messages
 from ner_trainer.data.unlabelled.inputs import Unlabelled, require_file
 from ner_trainer.errors import InputError
 from ner_trainer.keywords import RUNNING_OPTIONS, config_of, model_name
+from ner_trainer.storage import json_line
 from ner_trainer.tasks import package_of, task_of
 from ner_trainer.tasks.ner.thresholds import check_choice
-from ner_trainer.tasks.streams import Output, Request, as_json
+from ner_trainer.tasks.streams import Output, Request
 
 OPTIONS = ("format", "text_column_name", "encoding", "on_bad_rows", *GENERATION_OPTIONS, *RUNNING_OPTIONS)
 
@@ -37,7 +38,9 @@ def predict(
     config = config_of("predict", options, OPTIONS)
     with showing_messages():
         batches = stream_predictions(Request(model_name(model), data, text, config, threshold, min_precision))
-        return [json.loads(as_json(output)) for batch in batches for output in batch]  # so a date is a string here too
+        return [
+            json.loads(json_line(output)) for batch in batches for output in batch
+        ]  # so a date is a string here too
 
 
 def stream_predictions(request: Request) -> Iterator[list[Output]]:

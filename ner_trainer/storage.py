@@ -1,12 +1,15 @@
-"""Files written whole or not at all. What a run writes needs no rename or lock, which mounts lack."""
+"""Files written whole or not at all, and for no more readers than they should have.
+
+What a run writes needs no rename or lock, which mounts lack.
+"""
 
 import hashlib
 import json
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+import stat
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,9 +17,17 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ner_trainer.errors import InputError, TrainingError
+from ner_trainer.scratch import scratch_folder, temporary, uninterruptible
+
+# By path in a folder: the bytes to write, or the file to copy.
+Files = Mapping[str, Path | bytes]
 
 PARTIAL = ".ner_trainer-partial"  # a name that no stranger's file has
 CHUNK_BYTES = 2**16
+OWNER_ONLY = 0o600
+# JSON allows these control characters unescaped, and a terminal obeys them: U+009B starts an escape sequence.
+_C1_CONTROL = re.compile(r"[\x7f-\x9f]")
+_encode_json = json.JSONEncoder(ensure_ascii=False, default=str).encode  # Parquet's fields may be dates
 # What transformers and sentence-transformers load from a model's folder.
 MODEL_FILE = re.compile(
     r"""(?:\d_\w+/)?(?:
@@ -50,13 +61,43 @@ def refusing_unwritable(place: str | Path, fix: str = "Choose another place") ->
 
 
 @contextmanager
-def whole_or_absent(target: Path) -> Iterator[Path]:
-    """Gives a path for a file or a folder, which becomes `target` if nothing fails."""
+def whole_or_absent(target: Path, *, private: bool = False) -> Iterator[Path]:
+    """Give a path for a file or a folder, which becomes `target` if nothing fails. A `private` one is its owner's."""
     with refusing_unwritable(target):
+        target = Path(os.path.realpath(target))  # a link stays a link
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            yield (draft := Path(scratch) / "draft")  # the scratch folder itself is readable by its owner alone
+        with scratch_folder(target.parent) as scratch:
+            yield (draft := scratch / "draft")
+            _restrict_readers(draft, target, private)
             draft.replace(target)
+
+
+def is_world_readable(files: Iterable[Path]) -> bool:
+    """Tell whether every user of this machine can read all these files, and enter all the folders above them."""
+    try:
+        resolved = {file.resolve() for file in files}
+        folders = {folder for parent in {file.parent for file in resolved} for folder in (parent, *parent.parents)}
+        needed = [(resolved, stat.S_IRGRP | stat.S_IROTH), (folders, stat.S_IXGRP | stat.S_IXOTH)]
+        return all(path.stat().st_mode & bits == bits for paths, bits in needed for path in paths)
+    except OSError:
+        return False
+
+
+def keep_to_owner(path: Path) -> None:
+    """Take every permission on a file or a folder from its group and from other users."""
+    with suppress(OSError):  # a mount may have one mode for all its files
+        path.chmod(path.stat().st_mode & 0o700)
+
+
+def _restrict_readers(draft: Path, target: Path, private: bool) -> None:
+    """Give a draft no reader that the file it replaces lacks, and none but its owner if it is private."""
+    own, allowed = draft.stat(), 0o700 if private else 0o7777
+    if target.exists():
+        replaced = target.stat()
+        allowed &= (replaced.st_mode | 0o700) & ~(0 if replaced.st_gid == own.st_gid else stat.S_IRWXG)
+    if stat.S_IMODE(own.st_mode) & ~allowed:
+        with suppress(OSError):  # a mount may have one mode for all its files
+            draft.chmod(own.st_mode & allowed)
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -67,8 +108,17 @@ def write_bytes(path: Path, data: bytes) -> None:
             os.fsync(file.fileno())
 
 
+def json_line(value: Any) -> str:
+    """Write a value as one line of JSON, with letters of any script as they are and every control character escaped."""
+    return _escape_controls(_encode_json(value))
+
+
 def json_bytes(value: Any) -> bytes:
-    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+    return (_escape_controls(json.dumps(value, indent=2, ensure_ascii=False)) + "\n").encode(errors="backslashreplace")
+
+
+def _escape_controls(text: str) -> str:
+    return _C1_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -87,24 +137,42 @@ def check_format_version(saved: Mapping[str, Any], place: str | Path, newest: in
         )
 
 
-def replace_files(folder: Path, files: Mapping[str, Path | bytes]) -> None:
-    """Write every file beside its target first, so that a full disk leaves the old ones whole."""
-    drafts = {folder / name: folder / (name + PARTIAL) for name in files}
-    try:
-        for draft, source in zip(drafts.values(), files.values(), strict=True):
-            draft.parent.mkdir(parents=True, exist_ok=True)
+def replace_files(folder: Path, files: Files, private: Collection[str] = ()) -> None:
+    """Write every file beside its target first, so that a full disk leaves the old ones whole.
+
+    Only their owner can read the files that `private` names.
+    """
+    drafts = {name: folder / (name + PARTIAL) for name in files}
+    with temporary(drafts.values()):
+        for name, source in files.items():
+            (draft := drafts[name]).parent.mkdir(parents=True, exist_ok=True)
+            draft.unlink(missing_ok=True)
+            draft.touch(OWNER_ONLY if name in private else 0o666, exist_ok=False)
+            _restrict_readers(draft, folder / name, name in private)
             if isinstance(source, bytes):
                 write_bytes(draft, source)
             else:
                 shutil.copyfile(source, draft)
-        for target, draft in drafts.items():
-            try:
-                draft.replace(target)
-            except OSError:  # no rename here; a kill during this copy is repaired from the checkpoint
-                shutil.copyfile(draft, target)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
+        with uninterruptible():
+            for name, draft in drafts.items():
+                try:
+                    draft.replace(folder / name)
+                except OSError:  # no rename here; after a kill during this copy, the draft shows the file to be ours
+                    os.close(os.open(folder / name, os.O_CREAT | os.O_WRONLY, stat.S_IMODE(draft.stat().st_mode)))
+                    _restrict_readers(folder / name, draft, name in private)
+                    shutil.copyfile(draft, folder / name)
+
+
+def start_of(path: Path) -> bytes:
+    """Read a file's first bytes. Anything else has none."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(CHUNK_BYTES)
+
+
+def sha256_of(content: Path | bytes) -> str:
+    return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else file_sha256(content).hex()
 
 
 def file_sha256(path: Path) -> bytes:

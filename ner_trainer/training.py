@@ -13,6 +13,7 @@ from ner_trainer.config import REHEARSAL_VARIABLES, TrainConfig
 from ner_trainer.console import log, showing_messages
 from ner_trainer.data.corpus import InMemory
 from ner_trainer.data.holdout import shuffled_hold_out
+from ner_trainer.data.inputs import has_private_data
 from ner_trainer.data.split_file import write_split
 from ner_trainer.data.splits import complete_splits, holds_out, read_splits
 from ner_trainer.engine.distributed.cluster import Cluster
@@ -70,26 +71,37 @@ def train_as_told(
     """Whatever a rehearsal asks: doctor's trials must run to their end."""
     with showing_messages(), join_cluster(config) as cluster:
         hardware = inspect_hardware(config, cluster)
-        held_out = HeldOut()
+        held_out, private = HeldOut(), True  # of the data of a task of the user's own, nothing is known
         if not task:
             config = cluster.local_main_first(lambda: with_head_settled(config, str(config.model_name_or_path)))
             earlier = cluster.on_main(OutputDir(config).runs_to_resume)
             corpora, held_out = cluster.local_main_first(lambda: _splits_of_run(config, given, earlier))
             task = _build_task(config, corpora, cluster)
+            private = cluster.on_main(lambda: has_private_data(config, given.values()))
         repo_id = cluster.on_main(lambda: prepare_repo(config))  # only now, so that bad data leaves no empty one
-        metrics = run(task, config, cluster, hardware, partial(training_report, task), held_out, callback)
+        report = partial(training_report, task)
+        metrics = run(task, config, cluster, hardware, report, held_out, callback, private=private)
         if repo_id:
             push_model(repo_id, config, cluster)
     return TrainResult(OutputDir(config).model, metrics, cluster.is_main)
 
 
-def train_on(config: TrainConfig, corpora: Mapping[str, Dataset], cluster: Cluster, part: str) -> TrainResult:
-    """One of several runs, in the folder `part`, on splits that were read with the head settled."""
+def config_of_part(config: TrainConfig, part: str) -> TrainConfig:
+    """Give one of several runs its own folders, named `part`."""
     checkpoints = config.checkpoint_dir and Path(config.checkpoint_dir, part)
-    config = replace(_as_rehearsed(config), output_dir=Path(config.output_dir, part), checkpoint_dir=checkpoints)
+    return replace(_as_rehearsed(config), output_dir=Path(config.output_dir, part), checkpoint_dir=checkpoints)
+
+
+def train_on(
+    config: TrainConfig, corpora: Mapping[str, Dataset], cluster: Cluster, part: str, *, private: bool
+) -> TrainResult:
+    """Train one of several runs, in the folder `part`, on splits that were read with the head settled."""
+    config = config_of_part(config, part)
     hardware = inspect_hardware(config, cluster)
     task = _build_task(config, corpora, cluster)
-    metrics = run(task, config, cluster, hardware, partial(training_report, task), HeldOut(), None, part)
+    metrics = run(
+        task, config, cluster, hardware, partial(training_report, task), HeldOut(), None, part, private=private
+    )
     return TrainResult(OutputDir(config).model, metrics, cluster.is_main)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from ner_trainer import InputError, TrainConfig, crossval, train
 from ner_trainer.cli import main
+from tests.serving.support import files_of
 from tests.support.commands import flags
 from tests.support.ranks import outcomes_on
 from tests.support.sample import planted_records, write_json_lines
@@ -124,3 +125,19 @@ def test_options_that_cannot_work_are_refused_before_anything_is_written(options
     assert main(["crossval", *flags(options), *more]) == 2
     assert message in capfd.readouterr().err
     assert not options["output_dir"].exists()
+
+
+@pytest.mark.parametrize("obstacle", ["an edited file", "its model", "its audit"])
+def test_overwriting_refuses_before_it_deletes_anything(finished, tmp_path, obstacle):
+    folder = shutil.copytree(finished[0].output_dir, tmp_path / "cv")
+    if obstacle == "an edited file":
+        (folder / "fold-3/metrics.json").write_text("mine")
+    changes = {
+        "an edited file": {},
+        "its model": {"model_name_or_path": folder / "fold-2/model"},
+        "its audit": {"train_file": folder / "audit.jsonl"},
+    }[obstacle]
+    before = files_of(folder)
+    with pytest.raises(InputError, match=r"would delete|have changed since"):
+        crossval(replace(finished[0], output_dir=folder, overwrite_output_dir=True, **changes), folds=3)
+    assert files_of(folder) == before

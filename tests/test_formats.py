@@ -1,4 +1,7 @@
-"""What a release saved opens in every later one. Add a folder to tests/formats for each new version; change none."""
+"""What a release saved opens in every later one. Add a folder to tests/formats for each new version; change none.
+
+tests/azure opens the jobs and endpoints in its `folders-N`.
+"""
 
 import json
 import shutil
@@ -20,7 +23,7 @@ from tests.support.weights import assert_same_training
 FORMATS = Path(__file__).with_name("formats")
 
 
-@pytest.fixture(params=sorted(FORMATS.iterdir()), ids=lambda path: path.name)
+@pytest.fixture(params=sorted(FORMATS.glob("[0-9]*")), ids=lambda path: path.name)
 def saved(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "saved"))
     return json.loads(Path("expected.json").read_text())

@@ -16,8 +16,9 @@ command: >-
   --model_name_or_path google-bert/bert-base-cased
   --batch_size 128
   --mixed_precision no
-  --output_dir '${{outputs.model}}'
+  --output_dir '${{outputs.run}}'
   --checkpoint_dir '${{outputs.checkpoints}}'
+  --model_output '${{outputs.model}}'
 inputs:
   train_file:
     type: uri_file
@@ -34,6 +35,9 @@ inputs:
 outputs:
   model:
     type: custom_model
+    mode: rw_mount
+  run:
+    type: uri_folder
     mode: rw_mount
   checkpoints:
     type: uri_folder

@@ -13,8 +13,9 @@ command: >-
   --test_file '${{inputs.test_file}}'
   --mixed_precision auto
   --sharding zero3
-  --output_dir '${{outputs.model}}'
+  --output_dir '${{outputs.run}}'
   --checkpoint_dir '${{outputs.checkpoints}}'
+  --model_output '${{outputs.model}}'
 inputs:
   train_file:
     type: uri_file
@@ -31,6 +32,9 @@ inputs:
 outputs:
   model:
     type: custom_model
+    mode: rw_mount
+  run:
+    type: uri_folder
     mode: rw_mount
   checkpoints:
     type: uri_folder
@@ -49,3 +53,4 @@ environment_variables:
   NER_TRAINER_EXPECTED_WORLD_SIZE: '4'
   NER_TRAINER_REQUIRE_GPU: '1'
   NER_TRAINER_JOB: command
+  PYTORCH_CUDA_ALLOC_CONF: expandable_segments:True

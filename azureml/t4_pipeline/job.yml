@@ -25,6 +25,9 @@ outputs:
     type: custom_model
     mode: rw_mount
     name: ner-sample
+  run:
+    type: uri_folder
+    mode: rw_mount
   checkpoints:
     type: uri_folder
     mode: rw_mount
@@ -75,8 +78,9 @@ jobs:
       --validation_file '${{inputs.validation_file}}'
       --test_file '${{inputs.test_file}}'
       --mixed_precision auto
-      --output_dir '${{outputs.model}}'
+      --output_dir '${{outputs.run}}'
       --checkpoint_dir '${{outputs.checkpoints}}'
+      --model_output '${{outputs.model}}'
     inputs:
       train_file:
         type: uri_file
@@ -98,6 +102,10 @@ jobs:
         type: custom_model
         mode: rw_mount
         path: ${{parent.outputs.model}}
+      run:
+        type: uri_folder
+        mode: rw_mount
+        path: ${{parent.outputs.run}}
       checkpoints:
         type: uri_folder
         mode: rw_mount
@@ -115,6 +123,7 @@ jobs:
       NER_TRAINER_EXPECTED_WORLD_SIZE: '1'
       NER_TRAINER_REQUIRE_GPU: '1'
       NER_TRAINER_JOB: pipeline
+      PYTORCH_CUDA_ALLOC_CONF: expandable_segments:True
   evaluate:
     type: command
     code: code

@@ -18,7 +18,7 @@ search_space:
     - 16
     - 32
 objective:
-  primary_metric: validation_f1
+  primary_metric: best_validation_f1
   goal: maximize
 limits:
   max_total_trials: 8
@@ -40,6 +40,9 @@ outputs:
   model:
     type: custom_model
     mode: rw_mount
+  run:
+    type: uri_folder
+    mode: rw_mount
   checkpoints:
     type: uri_folder
     mode: rw_mount
@@ -57,8 +60,9 @@ trial:
     --batch_size ${{search_space.batch_size}}
     --learning_rate ${{search_space.learning_rate}}
     --mixed_precision auto
-    --output_dir '${{outputs.model}}'
-    --checkpoint_dir '${{outputs.checkpoints}}'
+    --output_dir '${{outputs.run}}'
+    --checkpoint_dir '${{outputs.checkpoints}}'/$AZUREML_RUN_ID
+    --model_output '${{outputs.model}}'
   environment:
     image: mcr.microsoft.com/azureml/openmpi5.0-cuda12.6-ubuntu24.04
     conda_file: environment.yml
@@ -72,3 +76,4 @@ trial:
     NER_TRAINER_EXPECTED_WORLD_SIZE: '4'
     NER_TRAINER_REQUIRE_GPU: '1'
     NER_TRAINER_JOB: sweep
+    PYTORCH_CUDA_ALLOC_CONF: expandable_segments:True

@@ -10,15 +10,15 @@ from ner_trainer.azure.job import Job
 from ner_trainer.azure.node import MODEL, TABLE, VALUE
 from ner_trainer.azure.node.inputs import TABLE_FILE
 from ner_trainer.config import TASKS, TrainConfig
+from ner_trainer.data.inputs import with_files_beside
+from ner_trainer.data.records import ReadOptions
 from ner_trainer.diagnosis import OPTIONS as DOCTOR_OPTIONS
 from ner_trainer.errors import InputError
 from ner_trainer.option_values import allowed_by
 
-# By path in the job's folder: the text to write, or the file or folder to copy.
-Files = dict[str, str | Path]
-
 OUTPUT_OPTIONS = ("output_dir", "checkpoint_dir")  # these become named outputs
 MODEL_OPTIONS = ("model_name_or_path", "teacher")
+LABELLED_OPTIONS = ("train_file", "validation_file", "test_file")
 REMOTE_PREFIXES = ("azureml:", "https://", "wasbs://", "abfss://")
 IN_A_REGISTRY = r"azureml://registries/[\w.-]+/(?:models|data)/[\w.-]+/(?:versions|labels)/[\w.-]+"
 ASSET = re.compile(rf"(azureml:[\w.-]+[:@][\w.-]+|{IN_A_REGISTRY})(/[\w./ -]*)?", re.ASCII)
@@ -54,7 +54,9 @@ class Arguments:
 
     def __init__(self, job: Job) -> None:
         self.inputs: dict[str, dict[str, str]] = {}
-        self.files: Files = {}
+        self.files: dict[str, Path] = {}  # those that an option names, by their paths in the job's folder
+        self.folders: dict[str, Path] = {}  # by option; `staging` picks the files in them
+        self.read_options = ReadOptions.of(job.config)
         self.is_for_a_script = job.script is not None
         self.paths: dict[str, str] = {}  # for each input, the word that stands for it
         self.flags: dict[str, str] = {}
@@ -104,12 +106,16 @@ class Arguments:
             )
         place, below = f"inputs/{name}", ""
         if path.is_dir():
-            kind, self.files[place] = "uri_folder", path
+            kind, self.folders[name] = "uri_folder", path
         elif is_table(path):
-            kind, self.files[place] = "mltable", path.parent
-        elif path.suffix in BRAT_SUFFIXES and all(path.with_suffix(end).is_file() for end in BRAT_SUFFIXES):
+            kind, self.folders[name] = "mltable", path.parent
+        elif name in LABELLED_OPTIONS and len(files := with_files_beside([path], self.read_options)) > 1:
             kind, below = "uri_folder", f"/{safe_name(path)}"
-            self.files |= {f"{place}/{safe_name(part)}": part for part in map(path.with_suffix, BRAT_SUFFIXES)}
+            # brat's two files must keep one name between them, and Azure's labels file has the names of its texts.
+            renamed = files if path.suffix.lower() in BRAT_SUFFIXES else [path]
+            for file in files:
+                name_there = safe_name(file) if file in renamed else file.relative_to(path.parent).as_posix()
+                self.files[f"{place}/{name_there}"] = file
         else:
             kind, place = "uri_file", f"{place}/{safe_name(path)}"
             self.files[place] = path

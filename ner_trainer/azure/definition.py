@@ -11,18 +11,22 @@ from ner_trainer.azure.environment import environment_of
 from ner_trainer.azure.job import Job
 from ner_trainer.data.records import READ_OPTIONS
 from ner_trainer.engine.distributed.launch import EXPECTED_WORLD_SIZE, JOB_KIND, LOOPBACK, REQUIRE_GPU
+from ner_trainer.manifest import JOB_HEADER
 
 Section = dict[str, Any]
 
-HEADER = "# Written by `ner-trainer azure job`."
 SCHEMAS = "https://azuremlschemas.azureedge.net/latest"
 LAUNCH_CONFIG = "accelerate.yaml"
-MODEL_OUTPUT, MLFLOW_OUTPUT = "model", "mlflow_model"
+MODEL_OUTPUT, MLFLOW_OUTPUT = "model", "mlflow_model"  # these hold the model alone, since they may be registered
+RUN_OUTPUT = "run"  # all that `train` writes, with the splits and the report
 TRAINING_STEP = "train"
 VM_SIZE_TAG = "vm_size"  # `submit` holds the cluster to it
 REGISTER_TAG = "register"  # `submit` registers a sweep's winner under it
 NODE_COMMAND = "python -m ner_trainer.azure.node"
+COPY_MODEL_COMMAND = "python -m ner_trainer.serving.model_output"
 EACH_TRIAL = "/${{name}}"
+TRIAL_FOLDER = "/$AZUREML_RUN_ID"  # Azure does not document whether ${{name}} is the trial's name or the sweep's
+ALLOCATOR_SETTINGS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # against fragmentation as shapes vary
 DOCTOR_COMMAND = "-m ner_trainer doctor"
 
 
@@ -45,7 +49,7 @@ class Definition:
         }
         text = yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
         # Folded, so that the command reads a flag a line and loads as one line: Azure would run each by itself.
-        return f"{HEADER}\n" + re.sub(r"(?m)^( *command: )\|-$", r"\1>-", text)
+        return f"{JOB_HEADER}\n" + re.sub(r"(?m)^( *command: )\|-$", r"\1>-", text)
 
     def _command_job(self) -> Section:
         compute = {"compute": f"azureml:{self.job.compute}"} if self.job.compute else {}
@@ -112,7 +116,9 @@ class Definition:
         job = self.job
         by_accelerate = job.launcher == "accelerate"
         program = safe_name(job.script) if job.script else "-m ner_trainer"
-        folders = {"output_dir": MODEL_OUTPUT, "checkpoint_dir": "checkpoints"}
+        folders = {"output_dir": RUN_OUTPUT, "checkpoint_dir": "checkpoints"}
+        if not job.script:
+            folders["model_output"] = MODEL_OUTPUT
         if MLFLOW_OUTPUT in outputs:
             folders["mlflow_dir"] = MLFLOW_OUTPUT
         if job.doctor:  # it proves the mount that checkpoints will go to
@@ -122,16 +128,24 @@ class Definition:
             program,
             *self.arguments.for_script,
             *self.arguments.flags.values(),
-            *(f"--{option} {placeholder(f'outputs.{output}')}" for option, output in folders.items()),
+            *(f"--{option} {self._folder_of(output)}" for option, output in folders.items()),
         ]
+        if job.script:  # which knows no --model_output
+            command.append(f"&& {COPY_MODEL_COMMAND} {self._folder_of(RUN_OUTPUT)} {self._folder_of(MODEL_OUTPUT)}")
+        variables = {EXPECTED_WORLD_SIZE: str(job.world_size), REQUIRE_GPU: "1", JOB_KIND: job.kind}
         return {
             **self._step(command, inputs, outputs, job.instance_count),
             "distribution": {
                 "type": "mpi" if job.launcher == "mpi" else "pytorch",
                 "process_count_per_instance": 1 if by_accelerate else job.size.gpus,
             },
-            "environment_variables": {EXPECTED_WORLD_SIZE: str(job.world_size), REQUIRE_GPU: "1", JOB_KIND: job.kind},
+            "environment_variables": variables | ({} if job.size.may_be_virtual else ALLOCATOR_SETTINGS),
         }
+
+    def _folder_of(self, output: str) -> str:
+        """Name an output in the command. Where trials might share its path, each gets a folder of its own in it."""
+        may_be_shared = self.job.sweep and "path" in self._outputs()[output]
+        return placeholder(f"outputs.{output}") + (TRIAL_FOLDER if may_be_shared else "")
 
     def _accelerate_launch(self) -> list[str]:
         launch = f"accelerate launch --config_file {LAUNCH_CONFIG}"
@@ -159,15 +173,16 @@ class Definition:
         """Mounted, since an output that is uploaded at the end is lost with a pre-empted node."""
         job = self.job
         models = {MODEL_OUTPUT: {"type": "custom_model", "mode": "rw_mount"}}
+        run = {"type": "uri_folder", "mode": "rw_mount"}
         if (path := str(job.config.output_dir)).startswith("azureml://"):
-            models[MODEL_OUTPUT]["path"] = self._unshared(path)
+            run["path"] = self._unshared(path)
         if job.register_format == "mlflow":
             models[MLFLOW_OUTPUT] = {"type": "mlflow_model", "mode": "rw_mount"}
         if job.register and not job.sweep:  # there it would register every trial
             registered = models.get(MLFLOW_OUTPUT, models[MODEL_OUTPUT])
             registered |= zip(("name", "version"), job.register.split(":"), strict=False)
         checkpoints = {"type": "uri_folder", "mode": "rw_mount", "path": self._unshared(self.checkpoint_path)}
-        return ({} if job.doctor else models) | {"checkpoints": checkpoints}
+        return ({} if job.doctor else models | {RUN_OUTPUT: run}) | {"checkpoints": checkpoints}
 
     def _unshared(self, path: str) -> str:
         return path.rstrip("/").removesuffix(EACH_TRIAL) + EACH_TRIAL if self.job.sweep else path

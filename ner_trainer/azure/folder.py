@@ -2,73 +2,86 @@
 
 import hashlib
 import json
-import shutil
-import tempfile
+import os
 from pathlib import Path
 
-from ner_trainer.azure.arguments import OUTPUT_OPTIONS, Arguments, Files, is_remote, safe_name
-from ner_trainer.azure.definition import HEADER, LAUNCH_CONFIG, Definition
+from ner_trainer.azure.arguments import OUTPUT_OPTIONS, Arguments, is_remote, safe_name
+from ner_trainer.azure.definition import LAUNCH_CONFIG, Definition
 from ner_trainer.azure.environment import CONDA_FILE, conda_file, requirements
 from ner_trainer.azure.job import Job
 from ner_trainer.azure.launch_config import launch_config
 from ner_trainer.azure.node import SETTINGS_FILE
-from ner_trainer.azure.snapshot import copy_clean, files_in
+from ner_trainer.azure.staging import report_inputs, staged_inputs
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.errors import InputError
-from ner_trainer.serving.requirements import PACKAGE
-from ner_trainer.storage import file_sha256
+from ner_trainer.manifest import JOB_FILE, Manifest, is_job_without_manifest
+from ner_trainer.serving.bundle import AMLIGNORE, package_files, under
+from ner_trainer.storage import Files, is_world_readable, keep_to_owner, refusing_unwritable, sha256_of
 
-JOB_FILE = "job.yml"
 ENTRIES = ("code", "inputs", CONDA_FILE, JOB_FILE)
 CHECKPOINT_ROOT = "azureml://datastores/${{default_datastore}}/paths/ner_trainer/checkpoints"
 
 
-def job_files(job: Job, *, pinned: bool = True) -> Files:
-    """Everything in the folder but job.yml."""
-    arguments = Arguments(job)
+def settings_files(job: Job, *, pinned: bool = True) -> dict[str, str]:
+    """Return the texts that go beside job.yml, by their paths in the folder."""
     for_node = {
         "check": bool(job.environment),
         "requirements": requirements(job, mlflow=False),
-        "values": arguments.values,
+        "values": Arguments(job).values,
     }
     return {
         **({} if job.environment else {CONDA_FILE: conda_file(job, pinned=pinned)}),
         f"code/{SETTINGS_FILE}": json.dumps(for_node, indent=2) + "\n",
-        "code/.amlignore": "__pycache__/\n",
+        "code/.amlignore": AMLIGNORE,
         f"code/{LAUNCH_CONFIG}": launch_config(job.instance_count, job.size.gpus, job.precision, job.sharding),
-        f"code/{PACKAGE.name}": PACKAGE,  # it is on no index, so it travels with the job
-        **({f"code/{safe_name(job.script)}": job.script} if job.script else {}),
-        **arguments.files,
     }
 
 
 def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
-    """Returns the path of job.yml."""
+    """Write the job's folder, and return the path of job.yml. What the user has added there stays."""
     check_folder_is_free(folder, overwrite=overwrite)
     _check_outputs(job.config)
-    files = job_files(job)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # Through a draft, since an input may lie in the folder that is being replaced.
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as scratch:
-            draft = Path(scratch)
-            for name, content in files.items():
-                _write(content, draft / name, folder)
-            _write(Definition(job, Arguments(job), _checkpoint_path(job, draft)).as_yaml(), draft / JOB_FILE, folder)
-            for name in ENTRIES:
-                _replace(folder / name, draft / name)
-    except OSError as error:
-        raise InputError(f"Cannot write the job to {folder}: {error}. Fix that, or pass another --out.") from None
+    with refusing_unwritable(f"the job to {folder}", "Fix that, or pass another --out"):
+        inputs, texts = staged_inputs(job), settings_files(job)
+        script = {f"code/{safe_name(job.script)}": job.script} if job.script else {}
+        files = {**{name: text.encode() for name, text in texts.items()}, **under("code", package_files())}
+        files |= script | inputs
+        files[JOB_FILE] = Definition(job, Arguments(job), _checkpoint_path(job, files)).as_yaml().encode()
+
+        private = {name for name, source in (script | inputs).items() if not is_world_readable([source])}
+        private |= {JOB_FILE} if private else set()  # it has the files' names
+        manifest, editable = Manifest.of(folder, "job"), {JOB_FILE, CONDA_FILE, *texts, *script}
+        if is_job_without_manifest(folder):
+            files = _set_aside_earlier_job(manifest, files)
+        manifest.replace_all(files, editable=editable, private=private)
+        if any(name.startswith("inputs/") for name in private):
+            keep_to_owner(folder / "inputs")
+    report_inputs(job, inputs, folder / "inputs")
     return folder / JOB_FILE
 
 
 def check_folder_is_free(folder: Path, *, overwrite: bool) -> None:
-    taken, job_file = [folder / name for name in ENTRIES if (folder / name).exists()], folder / JOB_FILE
-    if taken and not (job_file.is_file() and job_file.read_bytes().startswith(HEADER.encode())):
+    """Refuse a folder with another job, or with a `code` or `inputs` of the user's, which would be uploaded whole."""
+    with refusing_unwritable(f"the job to {folder}", "Pass another --out"):
+        taken = [folder / name for name in ENTRIES if (folder / name).exists()]
+        is_ours = Manifest.of(folder, "job").exists or is_job_without_manifest(folder)
+    if taken and not is_ours:
         raise InputError(f"{taken[0]} exists and is not from `ner-trainer azure job`. Pass another --out.")
-    if taken and not overwrite:
+    if folder / JOB_FILE in taken and not overwrite:  # it is written last, so without it the job was cut short
         raise InputError(f"{folder} holds a job already. Pass another --out, or --overwrite to replace it.")
+
+
+def _set_aside_earlier_job(manifest: Manifest, files: Files) -> dict[str, Path | bytes]:
+    """Move away what a release without manifests wrote. Return `files`, with sources that have moved renamed."""
+    folder = manifest.folder
+    names = {CONDA_FILE, "inputs", *("/".join(name.split("/")[:2]) for name in files if name.startswith("code/"))}
+    moved = [*sorted(name for name in names if os.path.lexists(folder / name)), JOB_FILE]
+    sources = {name: source.resolve() for name, source in files.items() if isinstance(source, Path)}
+    previous, root = manifest.set_aside(moved), folder.resolve()
+    assert previous
+    was_inside = {name for name, source in sources.items() if any(source.is_relative_to(root / old) for old in moved)}
+    return {**files, **{name: previous / sources[name].relative_to(root) for name in was_inside}}
 
 
 def _check_outputs(config: TrainConfig) -> None:
@@ -81,27 +94,11 @@ def _check_outputs(config: TrainConfig) -> None:
             log.warning(f"--{name} {value} is ignored: a job writes to its named outputs, or to an azureml:// path.")
 
 
-def _checkpoint_path(job: Job, draft: Path) -> str:
-    """Named by the job's content, so that submitting it again resumes it, and another job starts afresh."""
+def _checkpoint_path(job: Job, files: Files) -> str:
+    """Name the checkpoints by the job's content, so that submitting it again resumes it, and another starts afresh."""
     if is_remote(job.config.checkpoint_dir):
         return str(job.config.checkpoint_dir)
     digest = hashlib.sha256(Definition(job, Arguments(job), CHECKPOINT_ROOT).as_yaml().encode())
-    for path in files_in(draft):
-        digest.update(file_sha256(path))
+    for name in sorted(files):
+        digest.update(sha256_of(files[name]).encode())
     return f"{CHECKPOINT_ROOT}/{digest.hexdigest()[:16]}"
-
-
-def _write(content: str | Path, target: Path, folder: Path) -> None:
-    if isinstance(content, Path):
-        copy_clean(content, target, without=folder)
-    else:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(content.encode())  # as bytes, so that Windows adds no carriage returns
-
-
-def _replace(target: Path, source: Path) -> None:
-    if target.is_dir():
-        shutil.rmtree(target)
-    target.unlink(missing_ok=True)
-    if source.exists():
-        source.replace(target)

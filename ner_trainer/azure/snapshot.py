@@ -1,7 +1,9 @@
-"""Copy what a job needs, and nothing that only happens to lie beside it."""
+"""Copy a job's code for a rehearsal, without what only happens to lie beside it."""
 
 import shutil
 from pathlib import Path
+
+from ner_trainer.data.discovery import is_environment
 
 
 def copy_clean(source: Path, target: Path, *, without: Path) -> None:
@@ -19,8 +21,7 @@ def copy_clean(source: Path, target: Path, *, without: Path) -> None:
 
 
 def is_private(path: Path) -> bool:
-    is_environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
-    return path.name.startswith(".") or path.name == "__pycache__" or is_environment
+    return path.name.startswith(".") or path.name == "__pycache__" or is_environment(path)
 
 
 def files_in(path: Path) -> list[Path]:

@@ -1,23 +1,29 @@
 """Submit a job or a deployment through azure-ai-ml, follow a job, and fetch its model."""
 
+import secrets
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from azure.ai.ml import MLClient, load_job
 from azure.ai.ml.entities import Job
 from azure.ai.ml.exceptions import MlException
+from azure.core.exceptions import ResourceNotFoundError
 from azure.identity import DefaultAzureCredential
 
-from ner_trainer.azure.definition import MODEL_OUTPUT, REGISTER_TAG, VM_SIZE_TAG
+from ner_trainer.azure.definition import MLFLOW_OUTPUT, MODEL_OUTPUT, REGISTER_TAG, RUN_OUTPUT, VM_SIZE_TAG
 from ner_trainer.azure.endpoint import is_deployment
-from ner_trainer.azure.service.checks import check_assets, check_cluster
+from ner_trainer.azure.service.checks import check_assets, check_cluster, check_workspace
 from ner_trainer.azure.service.deploying import deploy
 from ner_trainer.azure.service.following import wait_for
+from ner_trainer.azure.service.outages import is_throttling, retrying
 from ner_trainer.azure.service.outputs import BEST_TRIAL, download_model, register_winner
 from ner_trainer.azure.service.refusals import explaining_errors, one_line
 from ner_trainer.config import PathLike
 from ner_trainer.console import log
 from ner_trainer.errors import InputError
+from ner_trainer.scratch import remove_abandoned_scratch
 
 
 def connect(subscription_id: str | None, resource_group: str | None, workspace_name: str | None) -> MLClient:
@@ -46,11 +52,12 @@ def submit(client: MLClient, job_file: PathLike, *, wait: bool = True, download:
     if download is not None and not wait:
         raise InputError("--download needs the job to finish. Drop it, or drop --no_wait.")
     _check_download(job, download)
+    _warn_if_run_is_registered(job)
     with explaining_errors(client, "the job"):
-        client.workspaces.get(client.workspace_name)  # first, or a wrong name would read as a missing cluster
-        check_cluster(client, job)
-        check_assets(client, Path(job_file))
-        created = client.jobs.create_or_update(job)
+        check_workspace(client)
+        retrying(lambda: check_cluster(client, job))
+        retrying(lambda: check_assets(client, Path(job_file)))
+        created = _create(client, Path(job_file), job.name)
     name = str(created.name)
     print(f"Submitted {name}: {created.studio_url}", flush=True)
     if wait:
@@ -63,8 +70,34 @@ def submit(client: MLClient, job_file: PathLike, *, wait: bool = True, download:
 def follow(client: MLClient, name: str, *, download: PathLike | None = None) -> None:
     """Stream a job's log, and raise unless it completes. It may have ended already."""
     with explaining_errors(client, "the request"):
-        _check_download(client.jobs.get(name), download)
+        _check_download(retrying(lambda: client.jobs.get(name), is_throttling), download)
     _finish(client, name, download)
+
+
+def _create(client: MLClient, job_file: Path, stated_name: str | None) -> Any:
+    """Upload and create the job. It is named here, so that a request whose answer was lost starts no second job."""
+    name, attempts = stated_name or f"ner_trainer_{secrets.token_hex(6)}", count()
+
+    def attempt() -> Any:
+        if next(attempts) and not stated_name:
+            with suppress(ResourceNotFoundError):
+                return client.jobs.get(name)
+        job = _load(job_file)  # anew, since the SDK changes a job as it uploads
+        job.name = name
+        return client.jobs.create_or_update(job)
+
+    return retrying(attempt)
+
+
+def _warn_if_run_is_registered(job: Any) -> None:
+    """Warn of a job that an earlier release wrote, whose output `model` is the run's whole folder."""
+    outputs = getattr(job, "outputs", None) or {}
+    if VM_SIZE_TAG in job.tags and MODEL_OUTPUT in outputs and not {RUN_OUTPUT, MLFLOW_OUTPUT} & set(outputs):
+        log.warning(
+            f"An earlier ner_trainer wrote this job, so its output {MODEL_OUTPUT} holds the splits and the report too, "
+            "which quote your data. Whoever can read that model, once it is registered, can read them. To keep them "
+            "apart, write the job again with --overwrite."
+        )
 
 
 def _finish(client: MLClient, name: str, download: PathLike | None) -> None:
@@ -97,5 +130,6 @@ def _check_download(job: Job, download: PathLike | None) -> None:
         return
     if MODEL_OUTPUT not in (getattr(job, "outputs", None) or {}):
         raise InputError(f"--download fetches the output named {MODEL_OUTPUT}, which this job lacks. Drop it.")
+    remove_abandoned_scratch(Path(download))  # of a download that was killed
     if (folder := Path(download)).exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not empty. Pass another --download.")

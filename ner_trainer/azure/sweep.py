@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from ner_trainer.config import TrainConfig
+from ner_trainer.config import OBJECTIVE_PREFIX, TrainConfig
 from ner_trainer.errors import InputError
 
 SWEEPABLE = [item.name for item in fields(TrainConfig) if item.metadata["group"] == "training" and item.name != "task"]
@@ -55,7 +55,7 @@ class Sweep:
             "sampling_algorithm": "grid" if is_grid else {"type": "random", "seed": seed},
             "search_space": {name: _distribution(values) for name, values in self.space.items()},
             "objective": {
-                "primary_metric": f"validation_{self.objective}",
+                "primary_metric": f"{OBJECTIVE_PREFIX}_{self.objective}",
                 "goal": "minimize" if self.objective == "loss" else "maximize",
             },
             "limits": {"max_total_trials": self.trials, "max_concurrent_trials": concurrent},

@@ -45,7 +45,8 @@ def sweep_of(
             space[name] = _choices(name, values, config)
     from ner_trainer.azure.preflight import monitor_of
 
-    return Sweep(space, (objective or monitor_of(config)).removeprefix("validation_"), max_trials, concurrent_trials)
+    score = (objective or monitor_of(config)).removeprefix("best_").removeprefix("validation_")
+    return Sweep(space, score, max_trials, concurrent_trials)
 
 
 def sweepable(name: str) -> str:

@@ -29,6 +29,11 @@ class VmSize:
         return self.gpu.startswith("GB")
 
     @property
+    def may_be_virtual(self) -> bool:
+        """Tell whether its GPUs may be vGPUs, as in the NV series, whose drivers can lack CUDA's virtual memory API."""
+        return self.name.lower().startswith("standard_nv")
+
+    @property
     def nvlink(self) -> bool:
         """Between all its GPUs, as in the ND series. Some NC sizes have it between pairs."""
         return self.name.startswith("Standard_ND")

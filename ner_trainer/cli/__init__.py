@@ -1,5 +1,6 @@
 """The command line. Each command is one module with `add_arguments(parser)` and `run(arguments)`."""
 
+import errno
 import os
 import sys
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from ner_trainer import __version__
 from ner_trainer.errors import InputError, NerTrainerError
+from ner_trainer.scratch import remove_temporary_files
 
 COMMANDS = {
     "train": "Fine-tune a model. This is the default when only options are given.",
@@ -27,6 +29,7 @@ COMMANDS = {
     "export": "Write a model as ONNX, or as an MLflow model.",
     "azure": "Write, rehearse and submit Azure ML jobs and endpoints.",
 }
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 RUN_A_MODEL = ("train", "evaluate", "compare", "crossval", "audit", "suggest", "predict")
 
 
@@ -37,7 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             setattr(sys, name, Path(os.devnull).open("w", errors="replace"))  # noqa: SIM115
             os.dup2(getattr(sys, name).fileno(), number)
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()  # here, where a full disk can be explained
+        return status
     except NerTrainerError as error:
         if error.is_echo:
             time.sleep(1)  # once a rank exits the launcher kills the rest, perhaps before the message is out
@@ -47,20 +52,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _say("Interrupted.")
         status = 1
-    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
+    except BrokenPipeError:  # as under `| head`
+        status = 1
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            place = error.filename or "the output"
+            _say(f"Error: Cannot write {place}: {error.strerror}. It is incomplete. Make room, and run this again.")
+        else:
+            traceback.print_exc()
+        status = 1
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 1
-    except Exception:
-        traceback.print_exc()
-        status = 1
     _leave_group_at_once(status)
     return status
 
 
 def _say(message: str) -> None:
-    from ner_trainer.console import stderr
+    from ner_trainer.console import escape_controls, stderr
 
-    stderr.file.write(f"{message}\n")
+    stderr.file.write(f"{escape_controls(message)}\n")
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -107,4 +119,5 @@ def _leave_group_at_once(status: int) -> None:
     if distributed and distributed.is_initialized():
         sys.stdout.flush()
         sys.stderr.flush()
+        remove_temporary_files()
         os._exit(status)

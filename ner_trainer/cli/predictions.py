@@ -9,7 +9,8 @@ from rich.text import Text as Styled
 
 from ner_trainer.data.text.overlaps import in_text_order, overlapping_pairs
 from ner_trainer.data.text.tags import Span
-from ner_trainer.tasks.streams import Output, as_json
+from ner_trainer.storage import json_line
+from ner_trainer.tasks.streams import Output
 
 COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red", "bright_cyan", "bright_green", "bright_magenta")
 # A text must not steer the terminal, and half an emoji cannot be printed.
@@ -19,7 +20,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
 def print_json_lines(outputs: list[Output]) -> None:
     for output in outputs:
         # JSON is UTF-8 in any locale. A lone surrogate becomes the escape that JSON has for it.
-        sys.stdout.buffer.write(as_json(output).encode(errors="backslashreplace") + b"\n")
+        sys.stdout.buffer.write(json_line(output).encode(errors="backslashreplace") + b"\n")
     sys.stdout.buffer.flush()
 
 

@@ -1,6 +1,5 @@
 """Results, on standard output."""
 
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ner_trainer.console import format_score
+from ner_trainer.storage import json_line
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, ensure_ascii=False), flush=True)
+    print(json_line(value), flush=True)
 
 
 def print_table(table: Table) -> None:

@@ -5,9 +5,9 @@ from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.cli.predictions import print_json_lines
 from ner_trainer.data.unlabelled import FORMATS
 from ner_trainer.keywords import RUNNING_OPTIONS
+from ner_trainer.storage import json_line
 from ner_trainer.suggesting import choose
 from ner_trainer.suggesting.outputs import FROM_NAME, TO_NAME
-from ner_trainer.tasks.streams import as_json
 
 
 def add_arguments(parser: Parser) -> None:
@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> None:
     form = arguments.label_studio, arguments.from_name, arguments.to_name
     chosen = choose(arguments.model, file, config_from(arguments), arguments.count, arguments.exclude, *form)
     if arguments.label_studio:  # it imports one list, and no JSON Lines
-        tasks = ",\n".join(map(as_json, chosen))
+        tasks = ",\n".join(map(json_line, chosen))
         sys.stdout.buffer.write(f"[\n{tasks}\n]\n".encode(errors="backslashreplace"))
         sys.stdout.buffer.flush()
     else:

@@ -8,6 +8,7 @@ from ner_trainer.console import log
 
 def add_arguments(parser: Parser) -> None:
     parser.add_flag("json", "Print metrics.json in place of the table.")
+    parser.add_argument("--model_output", type=Path, metavar="DIR", help="Also copy the model alone to DIR/model.")
     parser.add_argument("--mlflow_dir", type=Path, metavar="DIR", help="Also write the model here, as MLflow's.")
     parser.add_train_options()
 
@@ -15,14 +16,20 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     config = config_from(arguments)
     with stdout_to_stderr():
-        from ner_trainer.serving.mlflow_model import check_is_free, write_mlflow_model
+        from ner_trainer.engine.distributed.launch import current_launch
+        from ner_trainer.serving import mlflow_model, model_output
         from ner_trainer.training import train
 
-        if arguments.mlflow_dir:
-            check_is_free(arguments.mlflow_dir, overwrite=True)
+        if current_launch().rank == 0:  # another node may see only half of an earlier attempt's files
+            if arguments.model_output:
+                model_output.check_is_free(Path(config.output_dir), arguments.model_output)
+            if arguments.mlflow_dir:
+                mlflow_model.check_is_free(arguments.mlflow_dir, overwrite=True)  # a job may be restarted
         result = train(config)
+        if arguments.model_output and result.is_main_process:
+            model_output.write_model_output(Path(config.output_dir), arguments.model_output)
         if arguments.mlflow_dir and result.is_main_process:
-            write_mlflow_model(result.model_dir, arguments.mlflow_dir, overwrite=True)  # a job may be restarted
+            mlflow_model.write_mlflow_model(result.model_dir, arguments.mlflow_dir, overwrite=True)
     if not result.is_main_process:
         return
     if arguments.json:

@@ -1,6 +1,6 @@
 """`convert`: any corpus to JSON Lines or CoNLL, written whole or not at all."""
 
-import json
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any, TextIO
 from ner_trainer.config import PathLike
 from ner_trainer.data.discovery import locate
 from ner_trainer.data.findings import Findings, Place, quoted
+from ner_trainer.data.inputs import is_private
 from ner_trainer.data.kinds import KINDS
 from ner_trainer.data.reading import read_records
 from ner_trainer.data.records import PROVENANCE, ReadOptions, Record, Sentence
 from ner_trainer.data.tabular.layout import DOCSTART
 from ner_trainer.data.text.overlaps import overlapping_pairs
 from ner_trainer.errors import InputError
-from ner_trainer.storage import whole_or_absent
+from ner_trainer.manifest import folder_that_wrote
+from ner_trainer.storage import json_line, whole_or_absent
 
 if TYPE_CHECKING:
     from ner_trainer.data.corpus import InMemory
@@ -34,9 +36,12 @@ def convert(source: "PathLike | InMemory", target: Path, options: ReadOptions) -
         raise InputError(f"CoNLL cannot hold {options.noun}s. End the name of {target} in {' or '.join(suffixes)}.")
     findings = Findings()
     data, name = locate(source, "the data set", options, findings)
-    with whole_or_absent(target) as draft:
-        if isinstance(data, list) and target.exists() and any(map(target.samefile, data)):
-            raise InputError(f"{target} is also the input, which would be lost. Write to another file.")
+    inputs = [*(data if isinstance(data, list) else ()), *filter(os.path.isfile, [options.label_names or ""])]
+    with whole_or_absent(target, private=is_private([source], options)) as draft:
+        if target.exists() and any(map(target.samefile, inputs)):
+            raise InputError(f"{target} is also an input, which would be lost. Write to another file.")
+        if owner := folder_that_wrote(target):
+            raise InputError(f"{target} is part of what ner_trainer wrote in {owner}. Write to another file.")
         count = write(
             read_records(data, name, replace(options, keeps_text=write is _write_json_lines), findings), draft
         )
@@ -51,7 +56,6 @@ def _open(path: Path) -> TextIO:
 
 def _write_json_lines(records: Iterable[Record], path: Path) -> int:
     """Every line has the same keys, since readers take the columns from the first ones."""
-    encode = json.JSONEncoder(ensure_ascii=False).encode
     first_lines: dict[str, int] = {}  # at which each of the optional keys appears
     count = 0
     with _open(path) as file:
@@ -61,7 +65,7 @@ def _write_json_lines(records: Iterable[Record], path: Path) -> int:
                 first_lines = dict.fromkeys(optional, count) | first_lines
             if "document" in first_lines and isinstance(record, Sentence):
                 optional |= _document(record)
-            file.write(encode(content | {name: optional.get(name) for name in first_lines}) + "\n")
+            file.write(json_line(content | {name: optional.get(name) for name in first_lines}) + "\n")
             count += 1
     if any(first_lines.values()):
         _add_late_keys(path, first_lines)

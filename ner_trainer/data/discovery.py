@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +25,7 @@ from ner_trainer.data.reading import Files, reads_as
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
+from ner_trainer.manifest import entries_written_in
 from ner_trainer.storage import MODEL_FILE, PARTIAL
 
 if TYPE_CHECKING:
@@ -53,7 +55,8 @@ _SURELY_DATA = re.compile(
     re.I,
 )
 _OF_A_RUN = re.compile(
-    rf"(?:run|metrics|complete)\.json|mlflow\.db|events\.out\..*|.*(?:\.safetensors|\.onnx|\.pt|{re.escape(PARTIAL)})"
+    rf"(?:run|metrics|complete)\.json|mlflow\.db|events\.out\..*|"
+    rf".*(?:\.safetensors|\.onnx|\.onnx\.data|\.pt|\d\.scores|{re.escape(PARTIAL)})"
 )
 _FOLDER_OF_A_RUN = re.compile(r"step-\d{8,}|wandb|mlruns|__pycache__")
 _OF_SPARK = re.compile(r"_(?:SUCCESS|(?:committed|started)_\w+|(?:common_)?metadata)")
@@ -134,6 +137,11 @@ def find_texts(source: PathLike, findings: Findings) -> list[Path]:
     return files
 
 
+def files_under(folder: Path) -> list[Path]:
+    """List a folder's files, less hidden ones, environments, and whatever ner_trainer or a tracker wrote there."""
+    return [file for file in _listed(folder, {}) if not _why_an_output(file, folder)]
+
+
 def one_corpus(source: PathLike, by_split: dict[str | None, list[Path]], split: str | None = None) -> list[Path]:
     """Splits are never joined: of several, only the one that is asked for is taken."""
     if len(by_split) == 1:
@@ -167,7 +175,32 @@ def _listed(path: Path, passed_over: dict[Path, str]) -> list[Path]:
         raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save the data to a file.")
     elif not (matches := glob.glob(str(path), recursive=True)):
         raise InputError(f"There is no file or folder {printable(str(path))}. Check the path.")
-    return sorted({file for match in matches for file in _files_under(Path(match), passed_over)})
+    root, written_in = _root(path), cache(entries_written_in)
+    files: set[Path] = set()
+    for match in map(Path, matches):
+        # A pattern can reach into a folder that a walk would not enter.
+        between = list(takewhile(lambda place: place not in (root, place.parent), (match, *match.parents)))
+        if barred := [(place, why) for place in between if (why := _why_not_entered(place, written_in(place.parent)))]:
+            passed_over.update(barred[-1:])
+        else:
+            files.update(_files_under(match, passed_over))
+    return sorted(files)
+
+
+def _why_not_entered(path: Path, written_beside: set[str]) -> str | None:
+    if path.name in written_beside:
+        return "ner_trainer wrote it"
+    if not os.path.isdir(path):
+        return None
+    if is_environment(path):
+        return "it is a Python environment"
+    is_logs = path.name == "logs" and _is_run(path.parent)
+    return "a program wrote this folder" if is_logs or _is_fold(path) or _FOLDER_OF_A_RUN.fullmatch(path.name) else None
+
+
+def is_environment(folder: Path) -> bool:
+    """Tell whether a folder is a virtual or a conda environment, whose packages have data files of their own."""
+    return os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta")
 
 
 def _files_under(path: Path, passed_over: dict[Path, str]) -> Iterator[Path]:
@@ -180,12 +213,10 @@ def _files_under(path: Path, passed_over: dict[Path, str]) -> Iterator[Path]:
             raise InputError(
                 f"{printable(str(path))} cannot be read: {error.strerror}. Check its permissions."
             ) from None
+        written_here = entries_written_in(path)
         for child in children:
-            is_logs = child.name == "logs" and _is_run(path)
-            if child.name.startswith("."):
-                passed_over[child] = "it is hidden"
-            elif os.path.isdir(child) and (is_logs or _is_fold(child) or _FOLDER_OF_A_RUN.fullmatch(child.name)):
-                passed_over[child] = "a program wrote this folder"
+            if reason := "it is hidden" if child.name.startswith(".") else _why_not_entered(child, written_here):
+                passed_over[child] = reason
             else:
                 yield from _files_under(child, passed_over)
     else:
@@ -274,8 +305,8 @@ def _without_labelled_texts(files: list[Path], options: ReadOptions, passed_over
     for file in set(files) - texts if texts else ():
         with suppress(InputError, BadRow):  # it is reported when the file is read
             source = Source(str(file), options, Findings())
-            if texts_of := getattr(reader_for(source), "texts_of", None):
-                labelled.setdefault(file.parent, set()).update(texts_of(source))
+            if files_beside := getattr(reader_for(source), "files_beside", None):
+                labelled.setdefault(file.parent, set()).update(path.name for path in files_beside(source))
     around = {text: [labelled[folder] for folder in text.parents if folder in labelled] for text in texts}
     for text, names in around.items():
         if names and not any(text.name in its for its in names):

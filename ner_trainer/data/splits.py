@@ -16,6 +16,7 @@ from ner_trainer.data.holdout import hold_out
 from ner_trainer.data.reading import read_records
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.errors import InputError, first_line
+from ner_trainer.scratch import scratch_until_exit
 
 SPLITS = tuple(SPLIT_NAMES)
 
@@ -93,8 +94,10 @@ def _folder_splits(source: PathLike, options: ReadOptions, findings: Findings) -
 
 
 def _hub_splits(config: TrainConfig) -> dict[str, Dataset]:
+    # `datasets` would copy a local folder's text into its own cache, for anyone to read and for good.
+    cache = str(scratch_until_exit()) if Path(str(config.dataset_name)).exists() else None
     try:
-        found = datasets.load_dataset(config.dataset_name, config.dataset_config_name)
+        found = datasets.load_dataset(config.dataset_name, config.dataset_config_name, cache_dir=cache)
     except Exception as error:  # the hub, the network and each builder raise their own kinds
         raise InputError(
             f"Cannot load the data set {config.dataset_name}: {first_line(error)} "

@@ -1,7 +1,7 @@
-"""What `doctor` trains: a tiny BERT with random weights, on the sentences that come with the package."""
+"""What `doctor` trains: a tiny BERT with random weights, on made-up sentences."""
 
+import random
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,15 +10,16 @@ from torch import Tensor
 from transformers import BertConfig, BertForTokenClassification, BertTokenizer, PreTrainedModel
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.data.corpus import column, read_corpus
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.model import build_trainable
 from ner_trainer.runtime.batching import GlobalBatches, RowShape
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import quiet_transformers
+from ner_trainer.scratch import scratch_folder
 from ner_trainer.tasks.ner.task import NerTask
 
-SENTENCES = Path(__file__).parents[1] / "sample" / "train.csv"
+SENTENCE_COUNT = 400
+WORDS = {kind: [f"{kind.lower()}{number}" for number in range(40)] for kind in ("O", "PER", "LOC", "ORG")}
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 128}
 WIDTH = 1024  # of the feed-forward layers, so that activations outweigh all else
@@ -27,16 +28,28 @@ MORE_THAN_ANY_DEVICE = 2**50  # bytes
 Weights = dict[str, Tensor]
 
 
+def write_sentences(path: Path) -> Path:
+    """Write tagged sentences of many lengths as CoNLL, the same ones on every rank."""
+    draw, lines = random.Random(0), []
+    for _ in range(SENTENCE_COUNT):
+        for kind in draw.choices(list(WORDS), weights=(12, 1, 1, 1), k=draw.randint(5, 16)):
+            tags = ["O"] if kind == "O" else [f"B-{kind}", f"I-{kind}"][: draw.randint(1, 2)]
+            lines += [f"{draw.choice(WORDS[kind])} {tag}" for tag in tags]
+        lines.append("")
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return path
+
+
 def model_files() -> dict[str, bytes]:
     """As bytes, for rank 0 to send: the nodes may share no disk."""
-    words = sorted({word for words in column(read_corpus(SENTENCES), "tokens") for word in words})
+    words = [word for of_a_kind in WORDS.values() for word in of_a_kind]
     tokenizer = BertTokenizer({piece: n for n, piece in enumerate([*SPECIAL_TOKENS, *words])}, do_lower_case=False)
-    with torch.random.fork_rng([]), quiet_transformers(), tempfile.TemporaryDirectory() as folder:
+    with torch.random.fork_rng([]), quiet_transformers(), scratch_folder() as folder:
         torch.default_generator.manual_seed(0)
         settings = BertConfig.from_dict({**SHAPE, "vocab_size": len(tokenizer), "intermediate_size": WIDTH})
         BertForTokenClassification(settings).bert.save_pretrained(folder)  # with no head, as users' models come
         tokenizer.save_pretrained(folder)
-        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 class WatchedTask(NerTask):

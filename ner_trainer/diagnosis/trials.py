@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -15,7 +14,7 @@ from safetensors.torch import load
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import silenced
 from ner_trainer.diagnosis.result import CheckResult, judged
-from ner_trainer.diagnosis.subject import SENTENCES, WatchedTask, Weights, distance, model_files, textbook_weights
+from ner_trainer.diagnosis.subject import WatchedTask, Weights, distance, model_files, textbook_weights, write_sentences
 from ner_trainer.engine.distributed.cluster import Cluster
 from ner_trainer.engine.forecast.forecaster import FRAGMENTATION, Forecaster
 from ner_trainer.engine.saving.checkpoint import Checkpoint
@@ -26,6 +25,7 @@ from ner_trainer.errors import InputError
 from ner_trainer.runtime.memory import tensor_peak
 from ner_trainer.runtime.precision import DTYPES, native_precision
 from ner_trainer.runtime.pretrained import without_launch_config
+from ner_trainer.scratch import scratch_folder
 from ner_trainer.storage import refusing_unwritable
 from ner_trainer.training import TrainResult, train_as_told
 
@@ -54,13 +54,13 @@ class Trials:
     def __init__(self, asked: TrainConfig, cluster: Cluster, stack: ExitStack) -> None:
         self.cluster, self.asked_output = cluster, Path(asked.output_dir)
         self.hardware = inspect_hardware(asked, cluster)
-        self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.scratch = stack.enter_context(scratch_folder())
         (model := self.scratch / "tiny-bert").mkdir()
         for name, content in cluster.on_main(model_files).items():
             (model / name).write_bytes(content)
         self.config = replace(
             asked,
-            train_file=SENTENCES,
+            train_file=write_sentences(self.scratch / "sentences.conll"),
             holdout_fraction=0,
             model_name_or_path=model,
             batch_size=SENTENCES_A_RANK * cluster.world_size,
@@ -170,13 +170,13 @@ def _go_back_to_earlier_checkpoint(config: TrainConfig) -> None:
 def _folder_inside(parent: Path) -> Iterator[Path]:
     """A new folder. Afterwards it is gone, and so are the parents that were made for it."""
     made = [path for path in (parent, *parent.absolute().parents) if not os.path.lexists(path)]
-    with refusing_unwritable(f"to {parent}", "Pass another --output_dir"):
-        parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix="doctor-", dir=parent)).absolute()
     try:
-        yield folder
+        with ExitStack() as stack:
+            with refusing_unwritable(f"to {parent}", "Pass another --output_dir"):
+                parent.mkdir(parents=True, exist_ok=True)
+                folder = stack.enter_context(scratch_folder(parent)).absolute()
+            yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
         for path in made:
             with suppress(OSError):
                 path.rmdir()

@@ -24,11 +24,12 @@ from ner_trainer.engine.saving.output_dir import HeldOut, OutputDir
 from ner_trainer.engine.setup import build_worker
 from ner_trainer.engine.state import Evaluation, Outcome
 from ner_trainer.engine.task import Task, examples_of
-from ner_trainer.engine.tracking import choose_trackers, tracking
+from ner_trainer.engine.tracking import choose_trackers, log_objective, tracking
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import GlobalBatches
 from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
 from ner_trainer.runtime.memory import peak_memory, peak_memory_kind, release_memory, reset_peak_memory
+from ner_trainer.scratch import temporary
 
 Metrics = dict[str, Any]
 Report = Callable[[TrainConfig, Outcome], str]  # makes the HTML, on rank 0
@@ -44,8 +45,13 @@ def run(
     held_out: HeldOut,
     callback: Callback | None,
     part: str | None = None,
+    *,
+    private: bool = True,
 ) -> Metrics:
-    """Call this on every rank. It returns the contents of metrics.json. Trackers know one of several runs as `part`."""
+    """Train on every rank, and return the contents of metrics.json.
+
+    Trackers know one of several runs as `part`. If the data is `private`, so are the files that quote it.
+    """
     own_identity = identify(config, task, cluster.world_size, held_out.split_seed)
     if any(other != own_identity for other in cluster.gather(own_identity)):
         raise InputError("The ranks have different data, models or options. Give every node the same ones.")
@@ -58,12 +64,15 @@ def run(
             "Use more examples and a larger --batch_size."
         )
     config = replace(config, **{name: identity[name] for name in identity["derived"]})
-    output = OutputDir(config, held_out)
+    output = OutputDir(config, held_out, private=private)
     if metrics := cluster.on_main(output.finished_metrics):
         log.info(f"{output.root} holds this run, finished. To train it again, pass --overwrite_output_dir.")
         return metrics
     cluster.on_main(output.check_writable)
-    try:
+    with ExitStack() as stack:
+        stack.callback(release_memory, cluster.device)  # for the caller's next run
+        if cluster.is_main:
+            stack.enter_context(temporary(output.presence.files))
         gpus = [cluster.device] if cluster.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), torch.enable_grad(), without_cudnn_attention():
             hardware = suited_to_model(hardware, task, config)
@@ -72,10 +81,6 @@ def run(
                 release_memory(cluster.device)
                 outcome.metrics.update(cluster.on_main(lambda: conclude(output.model, outcome.metrics, cluster.device)))
         cluster.on_main(lambda: output.finish(outcome.metrics, report(config, outcome)))
-    finally:
-        if cluster.is_main:
-            output.presence.leave()
-        release_memory(cluster.device)  # for the caller's next run
     return outcome.metrics
 
 
@@ -116,9 +121,9 @@ def _train(
         if evaluation and evaluation.split == "test":
             scores["test"] = evaluation.scores
             trackers.log("test", evaluation.scores, state.step)
-        if os.environ.get(JOB_KIND) == "sweep":  # which may rank a trial by its last score, and not by the kept one
-            trackers.log("validation", state.best_scores, state.step)
         checkpointer.publish(state, scores)
+        if os.environ.get(JOB_KIND) == "sweep" and not part:
+            cluster.patiently(lambda: log_objective(config, state.best_scores, state.step) if cluster.is_main else None)
         peaks = cluster.gather(peak_memory(cluster.device))
         training = {
             "steps": state.step,
@@ -142,7 +147,9 @@ def _evaluate_best(loop: Loop) -> Evaluation | None:
         if len(examples.sizes) > SMALL_CORPUS or (getattr(task, "draw_epoch", None) and examples is task.splits[split]):
             return None
     evaluation = _evaluation_of_best(loop, split)
-    if split == "train":  # a small corpus can leave a model that has learnt nothing, and scoring warns of that
+    if warn := getattr(task, "warn_of_final_model", None):
+        loop.cluster.on_main(lambda: warn(split, evaluation.predictions, evaluation.scores))
+    if split == "train":  # a small corpus can leave a model that has learnt nothing
         score = format_score(evaluation.scores.get(task.monitor))
         log.info(f"Nothing was held out. On its own training data, the model's {task.monitor} is {score}.")
     return evaluation

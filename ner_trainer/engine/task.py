@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ner_trainer.config import TASKS, PathLike, TrainConfig, foreign_options
+from ner_trainer.console import escape_controls
 from ner_trainer.runtime.batching import MicroBatch
 
 if TYPE_CHECKING:  # `tasks` imports this module to run an exported model too
@@ -70,6 +71,8 @@ class Task(Protocol):
     saves_in_background: bool = False  # whether `save_model` may run in a thread of its own while training goes on
     # Given the best model's predictions for the validation data, on rank 0, before that model is last built and saved.
     calibrate: Callable[[Sequence[Any]], None] | None = None
+    # Given a split's name, and the kept model's predictions and scores for it, on rank 0, once at the end.
+    warn_of_final_model: Callable[[str, Sequence[Any], Scores], None] | None = None
     # Given each step's epoch, before it. The training examples may then change, though not in number.
     draw_epoch: Callable[[int], None] | None = None
     undrawn: Examples | None = None  # with that: the training data as it was given, which alone can be scored
@@ -122,7 +125,7 @@ def options_used(task: Task, config: TrainConfig, options: Mapping[str, Any]) ->
 
 
 def as_code(value: Any) -> str:
-    """Inside a code span, users' text is neither Markdown nor HTML."""
-    text = " ".join(str(value).split())
+    """Put a user's text in a code span, where it is neither Markdown nor HTML, nor a terminal's command."""
+    text = escape_controls(" ".join(str(value).split()))
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -1,27 +1,31 @@
-"""Experiment trackers, fed from rank 0. One that is slow or broken never holds up training, nor ends it."""
+"""Experiment trackers, fed from rank 0. A slow or broken one never holds up training, and its gaps are reported."""
 
 import os
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 
-from ner_trainer.config import TrainConfig, active_mlflow_run
-from ner_trainer.console import log
-from ner_trainer.errors import InputError, first_line
+from ner_trainer.config import OBJECTIVE_PREFIX, TrainConfig, active_mlflow_run
+from ner_trainer.console import counted, log
+from ner_trainer.errors import InputError, TrainingError, first_line
 
 PROJECT = "ner_trainer"
 DATABRICKS_EXPERIMENT = f"/Shared/{PROJECT}"  # there, a name is a path in the workspace
 INSIDE_A_TRACKED_JOB = ("AZUREML_RUN_ID", "DATABRICKS_RUNTIME_VERSION")
 MOST_FAILURES = 3
 SECONDS_TO_FINISH = 60
+MAX_LAG_SECONDS = 10  # a tracker that takes one point a call skips older points of the loss, to keep up with the scores
+MAX_METRICS_A_BATCH = 200  # Azure's docs say 250, and its service has refused more than 200
+OBJECTIVE_RETRY_SECONDS = (2, 8, 30)  # MLflow's client also retries each request by itself, for minutes
 LONGEST_VALUE = 499  # Azure's limit is not documented; below 500 is safe
 
 
@@ -48,27 +52,98 @@ def _run_to_join(config: TrainConfig) -> str | None:
     return config.mlflow_run_id or active_mlflow_run() or os.environ.get("MLFLOW_RUN_ID")
 
 
+class Point(NamedTuple):
+    values: dict[str, float]
+    step: int
+    is_score: bool  # of a validation or the test, as opposed to one of the many points of the loss
+    logged_at: float
+
+
+def _point(prefix: str, values: Mapping[str, Any], step: int) -> Point:
+    """Keep the overall numbers. Scores by type stay out: Azure takes only 50 metric names a run."""
+    numbers = {f"{prefix}_{name}": value for name, value in values.items() if isinstance(value, int | float)}
+    return Point(numbers, step, prefix != "train", time.time())
+
+
 class _Feed:
     """Calls one tracker from a thread of its own."""
 
-    def __init__(self, name: str, tracker: Any) -> None:
+    def __init__(self, name: str, tracker: Any, options: dict[str, Any]) -> None:
         self.name, self.tracker = name, tracker
-        self.calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._serve, daemon=True)
+        self.points: queue.SimpleQueue[Point | None] = queue.SimpleQueue()  # None ends them
+        self.logged: list[Point] = []
+        self.delivered: list[Point] = []
+        self.failures, self.run_has_failed = 0, False
+        self.thread = threading.Thread(target=self._serve, args=[options], daemon=True)
         self.thread.start()
 
-    def _serve(self) -> None:
-        failures = 0
-        while call := self.calls.get():
-            if failures == MOST_FAILURES:
-                continue
-            try:
-                call()
-                failures = 0
-            except Exception as error:
-                failures += 1
-                outcome = "It is turned off" if failures == MOST_FAILURES else "Training goes on"
-                log.warning(f"The {self.name} tracker failed: {first_line(error).rstrip('.')}. {outcome}.")
+    def log(self, point: Point) -> None:
+        self.logged.append(point)
+        self.points.put(point)
+
+    def close(self, run_has_failed: bool) -> None:
+        """Wait a while for the tracker, and say what it has not received."""
+        self.run_has_failed = run_has_failed
+        self.points.put(None)
+        self.thread.join(SECONDS_TO_FINISH)
+        lost = Counter(point.is_score for point in self.logged) - Counter(point.is_score for point in self.delivered)
+        if lost[True]:
+            log.warning(
+                f"The {self.name} tracker did not get {counted(lost[True], 'set')} of validation or test scores. "
+                "They are all in the log, and the kept model's in metrics.json."
+            )
+        if lost[False]:
+            log.warning(f"The {self.name} tracker did not get {counted(lost[False], 'point')} of the training loss.")
+
+    def _serve(self, options: dict[str, Any]) -> None:
+        self._call(self.tracker.start)
+        self._call(partial(self.tracker.store_init_configuration, options))
+        unsent_scores: list[Point] = []
+        for batch in self._batches():
+            if not self._send(batch):
+                unsent_scores += [point for point in batch if point.is_score]
+        for score in unsent_scores:  # the tracker may be back by now
+            with suppress(Exception):
+                self._deliver([score])
+        has_status = isinstance(self.tracker, MlflowRun) and self.run_has_failed
+        self._call(partial(self.tracker.finish, "FAILED") if has_status else self.tracker.finish)
+
+    def _batches(self) -> Iterator[list[Point]]:
+        """Give MLflow all that is waiting in one batch, since a request can take longer than many steps."""
+        started, batch = time.time(), []
+        for point in iter(self.points.get, None):
+            if isinstance(self.tracker, MlflowRun):
+                batch.append(point)
+                if self.points.empty():
+                    yield batch
+                    batch = []
+            elif point.is_score or time.time() - max(point.logged_at, started) < MAX_LAG_SECONDS:
+                yield [point]
+        if batch:
+            yield batch
+
+    def _send(self, batch: list[Point]) -> bool:
+        return self.failures < MOST_FAILURES and self._call(partial(self._deliver, batch))
+
+    def _deliver(self, batch: list[Point]) -> None:
+        if isinstance(self.tracker, MlflowRun):
+            self.tracker.log_points(batch)
+        else:
+            for point in batch:
+                self.tracker.log(point.values, step=point.step)
+        self.delivered += batch
+
+    def _call(self, call: Callable[[], object]) -> bool:
+        """Make a call, and say whether it worked."""
+        try:
+            call()
+        except Exception as error:
+            self.failures += 1
+            outcome = "It is turned off until the run ends" if self.failures == MOST_FAILURES else "Training goes on"
+            log.warning(f"The {self.name} tracker failed: {first_line(error).rstrip('.')}. {outcome}.")
+            return False
+        self.failures = 0
+        return True
 
 
 class Trackers:
@@ -76,10 +151,8 @@ class Trackers:
         self.feeds: list[_Feed] = []
 
     def log(self, prefix: str, values: Mapping[str, Any], step: int) -> None:
-        """Scores by type stay out: Azure takes only 50 metric names a run."""
-        numbers = {f"{prefix}_{name}": value for name, value in values.items() if isinstance(value, int | float)}
         for feed in self.feeds:
-            feed.calls.put(partial(feed.tracker.log, numbers, step=step))
+            feed.log(_point(prefix, values, step))
 
 
 @contextmanager
@@ -89,23 +162,37 @@ def tracking(names: list[str], config: TrainConfig, part: str | None = None) -> 
     options = {name: value for name, value in asdict(config).items() if value is not None}
     for name in names:
         try:
-            tracker = _create(name, config, part)
+            trackers.feeds.append(_Feed(name, _create(name, config, part), options))
         except Exception as error:
             log.warning(f"The {name} tracker could not start: {first_line(error).rstrip('.')}. Training goes on.")
-            continue
-        trackers.feeds.append(feed := _Feed(name, tracker))
-        feed.calls.put(tracker.start)
-        feed.calls.put(partial(tracker.store_init_configuration, options))
     succeeded = False
     try:
         yield trackers
         succeeded = True
     finally:
         for feed in trackers.feeds:
-            failed = isinstance(feed.tracker, MlflowRun) and not succeeded
-            feed.calls.put(partial(feed.tracker.finish, "FAILED") if failed else feed.tracker.finish)
-            feed.calls.put(None)
-            feed.thread.join(SECONDS_TO_FINISH)
+            feed.close(run_has_failed=not succeeded)
+
+
+def log_objective(config: TrainConfig, scores: Mapping[str, Any], step: int) -> None:
+    """Send the kept model's scores for a sweep to rank this trial by, and fail the trial if they cannot be sent.
+
+    They have names of their own and are sent once, so it does not matter whether Azure takes a last value or a best.
+    """
+    if not (run_id := _run_to_join(config) or os.environ.get("AZUREML_RUN_ID")):
+        return  # as in a rehearsal
+    for seconds in (*OBJECTIVE_RETRY_SECONDS, None):
+        try:
+            (run := MlflowRun(run_id)).start()
+            run.log_points([_point(OBJECTIVE_PREFIX, scores, step)])
+            return
+        except Exception as error:
+            if seconds is None:
+                raise TrainingError(
+                    f"This trial's score could not be sent to MLflow ({first_line(error).rstrip('.')}), so the sweep "
+                    f"cannot rank it. Its model is safe in {Path(config.output_dir, 'model')}. Submit the sweep again."
+                ) from error
+            time.sleep(seconds)
 
 
 def _create(name: str, config: TrainConfig, part: str | None) -> Any:
@@ -144,11 +231,16 @@ class MlflowRun:
         new = [Param(name, str(value)[:LONGEST_VALUE]) for name, value in options.items() if name not in logged]
         self.client.log_batch(self.run_id, params=new)
 
-    def log(self, values: dict[str, float], step: int) -> None:
+    def log_points(self, points: list[Point]) -> None:
         from mlflow.entities import Metric
 
-        now = int(1000 * time.time())
-        self.client.log_batch(self.run_id, [Metric(name, value, now, step) for name, value in values.items()])
+        metrics = [
+            Metric(name, value, int(1000 * point.logged_at), point.step)
+            for point in points
+            for name, value in point.values.items()
+        ]
+        for start in range(0, len(metrics), MAX_METRICS_A_BATCH):
+            self.client.log_batch(self.run_id, metrics[start : start + MAX_METRICS_A_BATCH])
 
     def finish(self, status: str = "FINISHED") -> None:
         if self.is_own:

@@ -3,8 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ner_trainer.errors import InputError
+
+BuildName = Literal["cpu", "cu126", "cu130"]
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
 FIRST_NCCL_WITHOUT_MAXWELL = (2, 28)
@@ -32,6 +35,13 @@ def build_for(capability: float) -> TorchBuild:
     if capability < min(BUILDS):
         raise InputError(f"torch has no build for compute capability {capability}. Choose a newer GPU.")
     return next(build for least, build in BUILDS.items() if capability >= least)
+
+
+def pip_arguments_for(build: BuildName, requirement: str) -> list[str]:
+    """Ask pip for a build of torch. The CPU's is not pinned: pip prefers it where it exists, and macOS has none."""
+    if build == "cpu":
+        return [f"--extra-index-url {TORCH_INDEX}/cpu", requirement]
+    return next(known for known in BUILDS.values() if known.cuda == build).pip_arguments
 
 
 def has_kernels(architectures: Sequence[str], capability: float) -> bool:

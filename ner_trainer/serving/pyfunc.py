@@ -6,7 +6,7 @@ from typing import Any
 from pandas import DataFrame
 
 from ner_trainer.errors import InputError
-from ner_trainer.serving.answering import Answerer
+from ner_trainer.serving.answering import load_for_serving
 from ner_trainer.serving.request import TEXT, TEXT_PAIR
 
 ANSWER = "answer"
@@ -14,7 +14,7 @@ ANSWER = "answer"
 
 class PyfuncModel:
     def __init__(self, model: str) -> None:
-        self._answerer = Answerer(model)
+        self._answerer = load_for_serving(model)
 
     def predict(self, frame: DataFrame, params: dict[str, Any] | None = None) -> DataFrame:
         """A missing text counts as an empty one, as in `predict`, so that one null does not fail a Spark job."""

@@ -19,6 +19,13 @@ ALWAYS_NEEDED = (
     *("protobuf", "psutil", "pyarrow", "pyyaml", "regex", "rich", "rouge-score", "sacrebleu", "safetensors", "scipy"),
     *("sentencepiece", "seqeval", "tokenizers", "torch", "transformers", "typing_extensions"),
 )
+# What serving imports. A server may install these each time that it starts, so it gets no others.
+SERVING_NEEDS = (
+    *("chardet", "huggingface_hub", "numpy", "pandas", "psutil", "pyyaml", "regex", "rich", "safetensors"),
+    *("tokenizers", "typing_extensions"),
+)
+PYTORCH_NEEDS = ("protobuf", "sentencepiece", "torch", "transformers")
+OTHER_TASKS_NEED = ("datasets", "pyarrow", "scipy")  # pairs and text to text
 INFERENCE_SERVER = "azureml-inference-server-http>=1.5.1"
 ONNX_RUNTIME = "onnxruntime>=1.23"
 
@@ -50,9 +57,10 @@ def as_installed(requirement: str) -> str:
     return f"{name_of(requirement)}=={version}" if is_on_an_index else requirement
 
 
-def serving_requirements(*, torch: bool, onnx: bool) -> list[str]:
-    """For a model that runs on either or both, pinned as installed."""
-    names = [name for name in ALWAYS_NEEDED if torch or name not in ("torch", "accelerate")] + [ONNX_RUNTIME] * onnx
+def serving_requirements(task: str | None, *, torch: bool, onnx: bool) -> list[str]:
+    """List what a model of this task, or of any, needs to run on either runtime or both, pinned as installed."""
+    names = sorted([*SERVING_NEEDS, *PYTORCH_NEEDS * torch, *OTHER_TASKS_NEED * (task != "ner")])
+    names += [ONNX_RUNTIME] * onnx
     return [_torch_release() if name == "torch" else as_installed(name) for name in names]
 
 

@@ -52,6 +52,7 @@ class TaggerComponent:
         """With a copy of the model, so that the pipeline loads on any machine."""
         from huggingface_hub import try_to_load_from_cache
 
+        from ner_trainer.model_files import as_shared, files_of_model
         from ner_trainer.storage import MODEL_FILE, refusing_unwritable, replace_files
 
         self.initialize()  # so that only a tagger is saved, and one from the hub is in the cache
@@ -61,7 +62,7 @@ class TaggerComponent:
             if not isinstance(cached, str):
                 raise InputError(f"The files of {self.model} are gone since it was loaded. Put them back to save it.")
             source = Path(cached).parent
-        files = {file.name: file for file in source.glob("[!.]*") if file.is_file()}
+        files = {name: as_shared(file) for name, file in files_of_model(source).items()}
         with refusing_unwritable(target):
             replace_files(target, files)
             for file in target.iterdir():

@@ -15,12 +15,13 @@ from ner_trainer.data.findings import quoted
 from ner_trainer.data.unlabelled import Texts
 from ner_trainer.errors import InputError
 from ner_trainer.keywords import RUNNING_OPTIONS, config_of, model_name
+from ner_trainer.storage import json_line
 from ner_trainer.suggesting.excluded import Excluded
 from ner_trainer.suggesting.outputs import FROM_NAME, TO_NAME, as_line, as_task
 from ner_trainer.suggesting.shortlist import Shortlist
 from ner_trainer.suggesting.uncertainty import Candidate, candidates_among
 from ner_trainer.tasks.ner.tagger import Tagger
-from ner_trainer.tasks.streams import Output, Request, as_json, in_batches, showing_progress, weight_of
+from ner_trainer.tasks.streams import Output, Request, in_batches, showing_progress, weight_of
 
 if TYPE_CHECKING:  # an exported model runs without datasets and pandas
     from ner_trainer.data.corpus import InMemory
@@ -51,7 +52,7 @@ def suggest(
     config = config_of("suggest", options, OPTIONS)
     with showing_messages():
         chosen = choose(model_name(model), data, config, count, exclude, label_studio, from_name, to_name)
-    return [json.loads(as_json(output)) for output in chosen]  # so a date is a string here too
+    return [json.loads(json_line(output)) for output in chosen]  # so a date is a string here too
 
 
 def choose(

@@ -1,6 +1,5 @@
 """What lets `plan` build the real task where it has no data, or no tokenizer."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +15,7 @@ from ner_trainer.data.corpus import store
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.lengths import LONGEST_DEFAULT
 from ner_trainer.runtime.pretrained import load_config, load_tokenizer
+from ner_trainer.scratch import scratch_folder
 from ner_trainer.tasks import package_of
 
 SUBWORDS_PER_WORD = 2  # on the safe side: English news has about 1.3, and tweets 1.8
@@ -31,7 +31,7 @@ def made_up_corpus(config: TrainConfig, count: int) -> Dataset:
 def with_a_tokenizer(config: TrainConfig) -> Iterator[TrainConfig]:
     """A config.json is enough to plan with, so a model without a tokenizer gets one in a temporary copy."""
     model_config = load_config(model := str(config.model_name_or_path))
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         try:
             load_tokenizer(model)
         except InputError:

@@ -1,6 +1,5 @@
 """What the tasks share in `predict`: its request, its texts in batches, and its progress."""
 
-import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,8 +22,6 @@ RECORD_OVERHEAD = 32  # in characters, so that a batch of empty texts ends too
 
 T = TypeVar("T")
 Output = dict[str, Any]  # one line of JSON
-
-as_json = json.JSONEncoder(ensure_ascii=False, default=str).encode  # Parquet's fields may be dates
 
 
 class Request(NamedTuple):

@@ -18,6 +18,7 @@ def azure(monkeypatch, tmp_path):
     from azure.ai.ml import MLClient
     from azure.ai.ml.constants._common import STORAGE_ACCOUNT_URLS
     from azure.ai.ml.constants._common import LROConfigurations as Polling
+    from azure.core.pipeline.policies._retry import RetryPolicyBase
 
     from ner_trainer.azure import submission
     from ner_trainer.azure.service import following
@@ -40,6 +41,7 @@ def azure(monkeypatch, tmp_path):
         monkeypatch.setattr(submission, "DefaultAzureCredential", StubCredential)
         monkeypatch.setitem(STORAGE_ACCOUNT_URLS, "AzureBlob", f"https://{fake.host}/{{}}")
         monkeypatch.setattr(following, "POLL_SECONDS", 0)
+        monkeypatch.setattr(RetryPolicyBase, "get_backoff_time", lambda *_: 0)  # the SDK still retries three times
         monkeypatch.setattr(Polling, "POLL_INTERVAL", 0)
         monkeypatch.chdir(tmp_path)
         yield fake

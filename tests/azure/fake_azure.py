@@ -22,6 +22,7 @@ AUDIENCE = "https://127.0.0.1/aml"
 STORES = (
     "azureml://subscriptions/{subscription_id}/resourcegroups/{resource_group}/workspaces/{workspace_name}/datastores"
 ).format(**NAMES)
+HANG_UP, LOSE_THE_ANSWER = "hang up", "lose the answer"
 CONTAINERS = {"workspaceblobstore": "data", "workspaceartifactstore": "artifacts"}
 
 
@@ -61,6 +62,8 @@ class FakeAzure(ThreadingHTTPServer):
         self.final_status, self.error, self.log, self.model_files = "Completed", None, "", {}
         self.lists_outputs = self.names_a_winner = True
         self.deployment_error = None
+        self.trials_share_a_name = False  # Azure does not say whose name ${{name}} is in a sweep
+        self.outage = lambda request: None  # gives a status for a request that fails, or HANG_UP or LOSE_THE_ANSWER
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def client_settings(self):
@@ -156,6 +159,8 @@ class FakeAzure(ThreadingHTTPServer):
                     "status": "Failed",
                     "error": {"code": "ResourceNotReady", "message": self.deployment_error},
                 }
+            case ["onlineEndpoints", _] if path in self.resources:
+                self.resources[path]["properties"]["provisioningState"] = "Succeeded"
             case ["operations", *_]:
                 return 200, {"status": "Succeeded"}
             case ["onlineEndpoints", *_, "getLogs"]:
@@ -214,7 +219,13 @@ class Handler(BaseHTTPRequestHandler):
         address, body = urlsplit(self.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = re.sub("/+", "/", unquote(address.path))
         request = Request(self.command, path, parse_qs(address.query), self.headers, body)
-        status, content, *headers = self.server.answer(request)
+        trouble = self.server.outage(request)
+        if trouble == LOSE_THE_ANSWER:
+            self.server.answer(request)
+        if trouble in (HANG_UP, LOSE_THE_ANSWER):
+            return
+        answer = failure(trouble, "Unavailable", "Try again.") if trouble else self.server.answer(request)
+        status, content, *headers = answer
         if isinstance(content, dict):
             content, headers = json.dumps(content).encode(), [{"Content-Type": "application/json", **dict(*headers)}]
         self.send_response(status)

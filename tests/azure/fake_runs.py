@@ -58,14 +58,19 @@ class Run:
 def start_run(name, job, azure):
     """Only the run that trains writes the model. A pipeline's or a sweep's own log says nothing of it."""
 
+    name_in_paths = name if job["jobType"] == "Sweep" and azure.trials_share_a_name else None
+
     def training(run_name, title, files, **ending):
         run = Run(run_name, title, "user_logs/std_log_process_0.txt", azure.log, **ending)
         for output, port in job.get("outputs", {}).items():
-            stated = (port.get("uri") or "").partition("/paths/")[2].replace("${{name}}", run_name)
+            stated = (port.get("uri") or "").partition("/paths/")[2].replace("${{name}}", name_in_paths or run_name)
             run.outputs[output] = ASSET_TYPES[port["jobOutputType"]], stated or f"azureml/{run_name}/{output}"
-        if "model" in run.outputs:
-            folder = run.outputs["model"][1].rstrip("/")
-            azure.storage.blobs |= {f"data/{folder}/{file}": data for file, data in files.items()}
+        for output in {"model", "run"} & run.outputs.keys():
+            folder, is_apart = run.outputs[output][1].rstrip("/"), output == "model" and "run" in run.outputs
+            if f"outputs.{output}}}}}'/$AZUREML_RUN_ID" in job.get("trial", {}).get("command", ""):
+                folder += f"/{run_name}"
+            written = {file: data for file, data in files.items() if file.startswith("model/") or not is_apart}
+            azure.storage.blobs |= {f"data/{folder}/{file}": data for file, data in written.items()}
             azure.storage.blobs[f"data/{folder}_2/stranger"] = b"of another output"
         return run
 
@@ -82,6 +87,7 @@ def start_run(name, job, azure):
     trials = [
         training(f"{name}_{n}", f"trial_{n}", azure.model_files if n == 1 else losers, **ending) for n in (2, 1, 0)
     ]
-    return Run(
-        name, name, "azureml-logs/hyperdrive.txt", "[SCHEDULER] Scheduling\n", azure.final_status, children=trials
-    )
+    # The oldest child is no trial: it builds the image.
+    preparation = Run(f"{name}_preparation", "preparation", "azureml-logs/20_image_build_log.txt", "Step 1/9\n")
+    log = "azureml-logs/hyperdrive.txt", "[SCHEDULER] Scheduling\n"
+    return Run(name, name, *log, azure.final_status, children=[*trials, preparation])

@@ -9,7 +9,7 @@ from azure.ai.ml import load_online_deployment, load_online_endpoint
 from ner_trainer import export
 from ner_trainer.azure.endpoint import is_deployment
 from ner_trainer.cli import main
-from tests.serving.support import EMBEDDER, TAGGER, files_of
+from tests.serving.support import EMBEDDER, TAGGER, files_of, shared_files_of
 from tests.support.commands import ROOT, flags
 
 
@@ -41,7 +41,7 @@ def test_the_sdk_loads_both_files_with_the_options(write, out):
     for probe in (deployment.liveness_probe, deployment.readiness_probe):
         assert probe.period * probe.failure_threshold > 180
     assert (out / deployment.code_configuration.code / deployment.scoring_script).is_file()
-    assert files_of(out / deployment.model.path) == files_of(TAGGER)
+    assert files_of(out / deployment.model.path) == shared_files_of(TAGGER)
     assert not list((out / "code").rglob("config.json"))  # the server would take one for its settings
     assert deployment.environment.conda_file["dependencies"][-1]["pip"][-1].startswith("azureml-inference-server-http")
     assert not any(line.startswith("onnx") for line in pip_of(out))
@@ -67,6 +67,13 @@ def test_the_instance_type_decides_the_image_and_torch(write, out, size, build):
     assert write(instance_type=size) == 0
     assert [line.partition("+")[2] for line in pip_of(out) if line.startswith("torch")] == [build]
     assert ("cuda" in load_online_deployment(out / "deployment.yml").environment.image) == (build != "cpu")
+    variables = load_online_deployment(out / "deployment.yml").environment_variables
+    assert ("NER_TRAINER_REQUIRE_GPU" in variables) == (build != "cpu")
+
+
+def test_the_default_size_is_not_one_that_is_being_retired(write, out):
+    assert write() == 0
+    assert load_online_deployment(out / "deployment.yml").instance_type == "Standard_D4as_v4"
 
 
 def test_the_model_is_found_in_a_jobs_output_and_in_an_mlflow_model(write, tmp_path):
@@ -75,7 +82,7 @@ def test_the_model_is_found_in_a_jobs_output_and_in_an_mlflow_model(write, tmp_p
     (tmp_path / "download" / "config.json").write_text('{"workspace_name": "ours"}')
     for name in ("mlflow", "download"):
         assert write(tmp_path / name, out=tmp_path / f"{name}-endpoint") == 0
-        assert files_of(tmp_path / f"{name}-endpoint" / "model") == files_of(EMBEDDER)
+        assert files_of(tmp_path / f"{name}-endpoint" / "model") == shared_files_of(EMBEDDER)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +120,7 @@ def test_overwriting_keeps_the_name_and_the_users_files(write, out, capfd):
     assert write() == 2
     assert "--overwrite" in capfd.readouterr().err
     assert write(out / "model", overwrite=True) == 0
-    assert files_of(out / "model") == files_of(TAGGER)
+    assert files_of(out / "model") == shared_files_of(TAGGER)
     assert write(overwrite=True) == 0
     assert not (out / "model").exists()
     assert ((out / "endpoint.yml").read_text(), (out / "code" / "mine.py").read_text()) == (name, "mine")
@@ -123,7 +130,7 @@ def test_a_strangers_file_is_never_replaced(write, out, capfd):
     out.mkdir()
     (out / "environment.yml").write_text("mine")
     assert write(overwrite=True) == 2
-    assert "ner_trainer did not write it" in capfd.readouterr().err
+    assert "are not from ner_trainer" in capfd.readouterr().err
     assert files_of(out) == {"environment.yml": b"mine"}
 
 

@@ -148,7 +148,7 @@ def test_the_pipeline_checks_trains_and_evaluates(generate, guarded, trained_mod
     assert (check.fault, train.fault, evaluate.fault) == (None, None, None)
     assert (train.groups, train.training["steps"]) == ([1], 2)
     scores = json.loads((evaluate.outputs["scores"] / "scores.json").read_text())
-    trained = json.loads((train.outputs["model"] / "metrics.json").read_text())["test"]
+    trained = json.loads((train.outputs["run"] / "metrics.json").read_text())["test"]
     assert 0 < scores.pop("calibration_error") < 1
     assert scores == trained
     assert scores["f1"] > 0.1
@@ -175,4 +175,4 @@ def test_text_to_text_generates_and_stops_early_under_mpi_and_zero3(generate, gu
     [verdict] = rehearse(guarded(generate(launcher="mpi", gpus=2, sharding="zero3", num_beams=2, register="t5")))
     assert (verdict.fault, verdict.groups) == (None, [2])
     assert all(said in verdict.logs[0].read_text() for said in ("sharding zero3", "Stopping early", '"begin: '))
-    assert json.loads((verdict.outputs["model"] / "metrics.json").read_text())["validation"]["rouge_l"] > 0
+    assert json.loads((verdict.outputs["run"] / "metrics.json").read_text())["validation"]["rouge_l"] > 0

@@ -171,9 +171,9 @@ def test_the_folder_holds_the_data_and_the_code_and_nothing_else(generate, tmp_p
         "code/node.json",
         "code/run_me.py",
         "environment.yml",
-        "inputs/train_file/run me.py",
         "inputs/train_file/train.csv",
         "job.yml",
+        "ner_trainer_job.json",
     ]
     assert not [name for name in listing(job_file.parent) if name.endswith(".pyc")]
     assert load_job(job_file).inputs["train_file"].type == "uri_folder"

@@ -37,7 +37,7 @@ def fetched(folder):
 
 
 def code_files():
-    files = (path for path in PACKAGE.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    files = (path for path in PACKAGE.rglob("*") if path.is_file() and not {"__pycache__", "sample"} & set(path.parts))
     return {f"code/{path.relative_to(ROOT)}" for path in files} | {
         "code/accelerate.yaml",
         "code/node.json",
@@ -177,7 +177,7 @@ def test_a_failed_download_says_where_the_model_is_and_how_to_fetch_it(azure, sm
     azure.model_files, azure.storage.closed["data"] = MODEL_FILES, "AuthorizationPermissionMismatch"
     assert submit(small_job(), "--download", "fetched") == 1
     said, [name] = capsys.readouterr().err, azure.runs
-    assert f"/paths/azureml/{name}/model" in said
+    assert f"/paths/azureml/{name}/run" in said
     assert "Storage Blob Data Reader" in said
     azure.storage.closed.clear()
     again = re.search(r"To try again: ner-trainer (.*) DIR", said)[1].split()
@@ -237,7 +237,7 @@ def test_a_winner_that_cannot_be_registered_is_still_fetched(azure, small_job, t
 def test_a_sweep_without_a_winner_has_nothing_to_fetch(azure, small_job, capsys):
     azure.names_a_winner = False
     assert submit(small_job(**KINDS["sweep"]), "--download", "fetched") == 1
-    assert "none has logged validation_f1" in capsys.readouterr().err
+    assert "none has logged best_validation_f1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -284,7 +284,7 @@ def test_config_json_names_the_workspace_and_the_job_its_cluster_and_assets(azur
         ("Failed", "Process exited with code 2", "Process exited with code 2"),
         ("Failed", "The vCPU quota of 0 is less than 64", "Request more under Quota"),
         ("Canceled", None, "ended as Canceled"),
-        ("Completed", None, "its output model is empty"),
+        ("Completed", None, "its output run is empty"),
     ],
 )
 @pytest.mark.parametrize("kind", KINDS)
@@ -359,3 +359,33 @@ def test_bad_requests_send_nothing(azure, small_job, tmp_path, capsys):
         assert status() == 2
         assert message in capsys.readouterr().err
     assert not azure.resources
+
+
+def test_a_sweep_shows_one_trials_log_and_the_build_of_its_image(azure, small_job, capsys):
+    azure.log = LOG
+    assert submit(small_job(**KINDS["sweep"])) == 0
+    headings = set(re.findall(r"(?m)^--- (trial_\d|preparation):", capsys.readouterr().out))
+    assert headings == {"preparation", "trial_0"}
+
+
+def test_trials_that_share_a_path_keep_apart_and_the_winner_is_fetched(azure, small_job, tmp_path):
+    azure.model_files, azure.trials_share_a_name = MODEL_FILES, True
+    job_file = small_job(**KINDS["sweep"], output_dir="azureml://datastores/workspaceblobstore/paths/mine")
+    assert submit(job_file, "--download", "fetched") == 0
+    assert fetched(tmp_path / "fetched") == MODEL_FILES
+    assert "--checkpoint_dir '${{outputs.checkpoints}}'/$AZUREML_RUN_ID" in azure.created("jobs")[0]["trial"]["command"]
+
+
+def test_of_a_download_only_the_model_is_for_others_to_read(azure, small_job, tmp_path):
+    azure.model_files = MODEL_FILES | {"splits/test.jsonl": b"Ada", "report.html": b"Ada"}
+    assert submit(small_job(), "--download", "fetched") == 0
+    open_files = [name for name in fetched(tmp_path / "fetched") if (tmp_path / "fetched" / name).stat().st_mode & 0o44]
+    assert fetched(tmp_path / "fetched") == azure.model_files
+    assert sorted(open_files) == sorted(MODEL_FILES)
+
+
+def test_a_job_folder_of_an_earlier_release_is_submitted_and_fetched(azure, tmp_path, capsys):
+    azure.model_files = MODEL_FILES
+    assert submit(ROOT / "tests/formats/folders-1/job/job.yml", "--download", "fetched") == 0
+    assert fetched(tmp_path / "fetched") == MODEL_FILES
+    assert "holds the splits and the report too" in capsys.readouterr().err

@@ -26,9 +26,9 @@ def options(options):
 def test_lists_make_a_grid_over_the_same_trial(generate):
     plain = load_job(generate(instance_count=2, learning_rate=0.5, batch_size=7, compute="gpus"))
     sweep = load_job(generate(*GRID, instance_count=2, compute="gpus"))
-    assert sweep.trial.command == plain.command.replace("0.5", "${{search_space.learning_rate}}").replace(
-        "--batch_size 7", "--batch_size ${{search_space.batch_size}}"
-    )
+    assert sweep.trial.command.replace("/$AZUREML_RUN_ID", "") == plain.command.replace(
+        "0.5", "${{search_space.learning_rate}}"
+    ).replace("--batch_size 7", "--batch_size ${{search_space.batch_size}}")
     assert (sweep.trial.distribution, sweep.compute) == (plain.distribution, plain.compute)
     assert sweep.trial.resources.instance_count == 2
     assert {name: choice.values for name, choice in sweep.search_space.items()} == {
@@ -51,7 +51,7 @@ def test_a_range_or_a_small_budget_is_sampled_at_random(generate, more, trials):
 @pytest.mark.parametrize("paths", [{}, {"output_dir": f"{STORE}/models/", "checkpoint_dir": f"{STORE}/state"}])
 def test_trials_share_no_output(generate, paths):
     outputs = load_job(generate(*GRID, register="ner", register_format="mlflow", **paths)).outputs
-    assert outputs.keys() == {"model", "mlflow_model", "checkpoints"}
+    assert outputs.keys() == {"model", "mlflow_model", "run", "checkpoints"}
     assert all(port.path is None or port.path.endswith("/${{name}}") for port in outputs.values())
     assert not any(port.name for port in outputs.values())
 
@@ -63,11 +63,11 @@ def test_the_objective_is_the_tasks_monitor(generate, tmp_path):
 
     scored, unscored = (write_pairs(tmp_path / f"{s}.csv", sample_pairs(40, scored=s)) for s in (True, False))
     assert OBJECTIVES.keys() == TASKS.keys()
-    assert objective() == ("validation_f1", "maximize")
-    assert objective(task="text2text") == ("validation_loss", "minimize")
-    assert objective(task="text2text", objective="bleu") == ("validation_bleu", "maximize")
-    assert objective(task="pairs", train_file=scored) == ("validation_spearman", "maximize")
-    assert objective(task="pairs", train_file=scored, validation_file=unscored) == ("validation_mrr", "maximize")
+    assert objective() == ("best_validation_f1", "maximize")
+    assert objective(task="text2text") == ("best_validation_loss", "minimize")
+    assert objective(task="text2text", objective="bleu") == ("best_validation_bleu", "maximize")
+    assert objective(task="pairs", train_file=scored) == ("best_validation_spearman", "maximize")
+    assert objective(task="pairs", train_file=scored, validation_file=unscored) == ("best_validation_mrr", "maximize")
 
 
 @pytest.mark.parametrize(
@@ -162,6 +162,8 @@ def test_a_generated_sweep_trains_its_trials_on_two_ranks_and_names_the_best(gen
     trials = {trial.swept: trial for trial in rehearse(job_file, max_train_steps=2)}
     gentle, wild = trials["learning_rate=1e-06"], trials["learning_rate=1.0"]
     assert [(trial.fault, trial.groups) for trial in trials.values()] == [(None, [2])] * 2
-    score = json.loads(Path(gentle.outputs["model"], "metrics.json").read_text())["validation"]["f1"]
+    score = json.loads(Path(gentle.outputs["run"], "metrics.json").read_text())["validation"]["f1"]
     assert score > wild.metrics["validation"]["f1"]
-    assert [*trials.values()][-1].lines()[-1] == f"best: {gentle.step} ({gentle.swept}), with validation_f1 {score:.4f}"
+    assert [*trials.values()][-1].lines()[
+        -1
+    ] == f"best: {gentle.step} ({gentle.swept}), with best_validation_f1 {score:.4f}"

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from ner_trainer.cli import main
+from tests.support.ranks import train_on
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +42,7 @@ def test_a_fault_leaves_the_target_as_it_was(capsys):
     [
         ("in.txt", "out.csv", "End its name in .jsonl or .conll"),
         ("in.txt", "in.txt/out.jsonl", "Cannot write"),
-        ("tab.jsonl", "./tab.jsonl", "is also the input"),
+        ("tab.jsonl", "./tab.jsonl", "is also an input"),
         ("tab.jsonl", "out.conll", "tab.jsonl, line 1: CoNLL cannot hold"),
     ],
 )
@@ -77,3 +78,14 @@ def test_overlaps_are_written_as_spans_and_refused_by_conll(capsys):
         '{"tokens": ["Bank", "of", "Tarn"], "spans": [[0, 3, "ORG"], [2, 3, "LOC"]], "text": "Bank of Tarn", '
         '"word_offsets": [[0, 4], [5, 7], [8, 12]]}',
     ]
+
+
+def test_neither_the_label_names_nor_a_runs_split_is_replaced(options, tmp_path, capsys):
+    (names := tmp_path / "names.conll").write_text("O\nB-PER\n")
+    (data := tmp_path / "data.jsonl").write_text('{"tokens": ["Ada"], "ner_tags": [1]}\n')
+    train_on(1, options | {"holdout_fraction": 0.1, "max_train_steps": 1})
+    for target, cause in [(names, "also an input"), (options["output_dir"] / "splits/test.jsonl", "ner_trainer wrote")]:
+        before = target.read_bytes()
+        assert main(["convert", str(data), str(target), "--label_names", str(names)]) == 2
+        assert cause in capsys.readouterr().err
+        assert target.read_bytes() == before

@@ -79,6 +79,14 @@ def test_a_model_that_finds_nothing_is_warned_of(options, caplog, validation_fil
     assert "--num_train_epochs" in caplog.text
 
 
+def test_the_first_steps_of_a_healthy_run_are_not(options, caplog):
+    caplog.set_level("INFO", "ner_trainer")
+    result = train_on(1, options | {"validation_file": options["train_file"], "max_train_steps": 60, "eval_steps": 6})
+    assert "Validation f1 at step 6: 0.0000" in caplog.text
+    assert result.metrics["validation"]["f1"] > 0.3
+    assert "NO ENTITIES" not in caplog.text
+
+
 def train_with_other_file_on_rank_1(options, other):
     return train_with(options | ({"train_file": other} if own_rank() == 1 else {}))
 

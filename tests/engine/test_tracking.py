@@ -1,11 +1,14 @@
 import os
 import threading
+import time
 
 import pytest
 from accelerate import tracking as accelerate_tracking
 
-from ner_trainer import InputError, TrainConfig, crossval
+from ner_trainer import InputError, TrainConfig, crossval, train
 from ner_trainer.engine import tracking
+from ner_trainer.errors import TrainingError
+from tests.support.fake_mlflow import fake_mlflow
 from tests.support.ranks import train_on
 from tests.support.sample import SAMPLE
 
@@ -48,11 +51,43 @@ def test_a_broken_tracker_is_turned_off(options, tracker, caplog):
     assert "turned off" in caplog.text
 
 
-def test_a_tracker_that_hangs_is_left_behind(options, tracker, monkeypatch):
+def test_scores_that_a_tracker_missed_are_sent_again_at_the_end(options, tracker):
+    def log(self, values, step=None, failures=iter(range(3))):  # noqa: B008
+        if next(failures, None) is not None:
+            raise ConnectionError
+        self.entries.append((step, values))
+
+    tracker.log = log
+    train_on(1, options | {"report_to": "diary", "validation_file": SAMPLE / "validation.csv"})
+    assert [step for step, values in tracker.entries if "validation_f1" in values] == [3, 6]
+
+
+def test_a_tracker_that_lags_skips_points_of_the_loss_and_no_score(options, tracker, monkeypatch, caplog):
+    last_step, log = threading.Event(), tracker.log
+
+    def log_late(self, values, step=None):
+        last_step.wait()
+        time.sleep(0.2 * (step == 1))
+        log(self, values, step)
+
+    tracker.log = log_late
+    monkeypatch.setattr(tracking, "MAX_LAG_SECONDS", 0.1)
+    splits = {"validation_file": SAMPLE / "validation.csv", "test_file": SAMPLE / "test.csv", "report_to": "diary"}
+    train(TrainConfig(**options, **splits), callback=lambda progress: last_step.set() if progress.step == 6 else None)
+    _, *sent = ((step, next(iter(values)).partition("_")[0]) for step, values in tracker.entries)
+    assert [entry for entry in sent if entry[1] != "train"] == [(3, "validation"), (6, "validation"), (6, "test")]
+    assert (2, "train") not in sent
+    assert "points of the training loss" in caplog.text
+
+
+def test_a_tracker_that_hangs_is_left_behind_with_a_warning(options, tracker, monkeypatch, caplog):
     release = threading.Event()
     tracker.log = lambda *_, **__: release.wait()
     monkeypatch.setattr(tracking, "SECONDS_TO_FINISH", 0.1)
-    assert train_on(1, options | {"report_to": "diary"}).metrics["train"]["steps"] == 6
+    assert (
+        train_on(1, options | {"report_to": "diary", "test_file": SAMPLE / "test.csv"}).metrics["train"]["steps"] == 6
+    )
+    assert "did not get 1 set of validation or test scores" in caplog.text
     release.set()
 
 
@@ -101,14 +136,52 @@ def test_a_jobs_mlflow_run_is_joined_by_rank_0_and_left_open(options, store, mon
 
 
 @pytest.mark.slow
-def test_a_sweeps_trial_logs_the_kept_models_score_last(options, store, monkeypatch, trained_model):
+def test_a_sweeps_trial_logs_the_kept_models_score_once_under_its_own_name(options, store, monkeypatch, trained_model):
     run_id = store.create_run(store.create_experiment("job")).info.run_id
     monkeypatch.setenv("MLFLOW_RUN_ID", run_id)
     monkeypatch.setenv("NER_TRAINER_JOB", "sweep")
     ruinous = {"model_name_or_path": trained_model, "learning_rate": 1, "warmup_ratio": 0.5, "eval_steps": 1}
-    result = train_on(1, options | ruinous | {"validation_file": SAMPLE / "validation.csv"})
-    *_, last_validation, last = (metric.value for metric in store.get_metric_history(run_id, "validation_f1"))
-    assert last_validation < last == result.metrics["validation"]["f1"]
+    result = train_on(2, options | ruinous | {"validation_file": SAMPLE / "validation.csv"})
+    [objective] = store.get_metric_history(run_id, "best_validation_f1")
+    assert store.get_metric_history(run_id, "validation_f1")[-1].value < objective.value
+    assert objective.value == result.metrics["validation"]["f1"]
+
+
+@pytest.fixture
+def trial(options, monkeypatch):
+    """Options for a sweep's trial of 200 steps and 4 validations, and its server, which takes 0.7 s a call."""
+    with fake_mlflow() as server:
+        variables = {"MLFLOW_TRACKING_URI": server.url, "MLFLOW_RUN_ID": "trial", "NER_TRAINER_JOB": "sweep"}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        splits = {"validation_file": SAMPLE / "validation.csv", "test_file": SAMPLE / "test.csv"}
+        yield options | splits | {"max_train_steps": 200, "eval_steps": 50}, server
+
+
+@pytest.mark.slow
+def test_a_slow_server_gets_every_point_of_a_fast_run(trial, caplog):
+    options, server = trial
+    metrics = train_on(1, options).metrics
+    assert [step for step, _ in server.history("train_loss")] == list(range(1, 201))
+    assert [step for step, _ in server.history("validation_f1")] == [50, 100, 150, 200]
+    assert server.history("test_f1") == [(200, metrics["test"]["f1"])]
+    assert server.history("best_validation_f1") == [(200, metrics["validation"]["f1"])]
+    assert "tracker" not in caplog.text
+
+
+@pytest.mark.slow
+def test_the_objective_is_sent_after_the_tracker_is_off_or_the_trial_fails(trial, monkeypatch):
+    options, server = trial
+    monkeypatch.setattr(tracking, "OBJECTIVE_RETRY_SECONDS", (0, 0))
+    server.seconds_a_call, server.refuses = 0, bool
+    with pytest.raises(TrainingError, match="sweep cannot rank it"):
+        train_on(1, options)
+    assert (options["output_dir"] / "model/config.json").exists()
+
+    attempts = iter([True, False])
+    server.refuses = lambda metrics: metrics and (not metrics[0]["key"].startswith("best_") or next(attempts))
+    metrics = train_on(1, options).metrics
+    assert server.history("best_validation_f1") == [(200, metrics["validation"]["f1"])]
 
 
 @pytest.mark.slow

@@ -5,6 +5,8 @@ import pytest
 
 from ner_trainer import TrainConfig, train
 from ner_trainer.cli import main
+from tests.data.io.test_cache import with_small_files
+from tests.support.ranks import Ranks
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 
 
@@ -78,3 +80,24 @@ def test_refusals_come_before_the_model_loads(tiny_model, tmp_path, monkeypatch,
     assert main(["evaluate", tiny_model(), "data.csv", *arguments]) == 2
     assert message in capfd.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["data.csv"]
+
+
+def test_the_report_replaces_only_an_earlier_page_of_evaluate(trained_model, tmp_path, capfd):
+    (mine := tmp_path / "index.html").write_text("<!doctype html><title>Mine</title>")
+    of_a_run = shutil.copy(trained_model.with_name("report.html"), tmp_path)
+    command = ["evaluate", str(trained_model), str(SAMPLE / "test.csv"), "--report"]
+    for page in (mine, of_a_run):
+        assert main([*command, str(page)]) == 2
+        assert "which `evaluate` did not write" in capfd.readouterr().err
+    assert main([*command, str(tmp_path / "errors.html")]) == main([*command, str(tmp_path / "errors.html")]) == 0
+
+
+def test_a_full_disk_leaves_the_earlier_report_whole(trained_model, tmp_path):
+    data, page = write_csv(tmp_path / "data.csv", sample_rows("test")[:2]), tmp_path / "errors.html"
+    command = ["evaluate", str(trained_model), str(data), "--report", str(page)]
+    assert main(command) == 0
+    before = page.read_bytes()
+    with Ranks(1, with_small_files, len(before) // 2, main, command) as process:
+        process.outcomes()
+        assert f"Cannot write {page}" in process.log()
+    assert page.read_bytes() == before

@@ -1,6 +1,7 @@
 """Users' text stays text, and the filter works in a real browser."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -89,3 +90,22 @@ def test_the_filter_works_and_a_script_token_is_inert(page, browser, tmp_path):
     browser.get((tmp_path / "unescaped.html").as_uri())
     assert browser.title != "ran"
     assert "Content Security Policy" in browser.get_log("browser")[0]["message"]
+
+
+@pytest.mark.slow
+def test_a_line_number_is_never_broken(page, browser, tmp_path):
+    """The file's name grows a letter at a time, so that the cell's edge falls at each place in the number."""
+    (tmp_path / "report.html").write_text(re.sub(r":\d+(?=(</span>)?</td></tr>)", ":1234", page), encoding="utf-8")
+    browser.get((tmp_path / "report.html").as_uri())
+    lines = browser.execute_script("""
+        const cell = document.querySelector("#examples tbody td:last-child"), found = [];
+        const number = cell.lastChild.firstChild ?? cell.lastChild, range = document.createRange();
+        for (let letters = 0; letters < 40; letters++) {
+          cell.prepend("x");
+          range.setStart(number, number.length - ":1234".length);
+          range.setEnd(number, number.length);
+          found.push([range.toString(), range.getClientRects().length]);
+        }
+        return found;
+    """)
+    assert lines == [[":1234", 1]] * 40

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from ner_trainer.cli import main
+from ner_trainer.model_files import without_file_names
 from tests.support.commands import ROOT
 
 GUARD = ROOT / "tests" / "support" / "guard"
@@ -36,6 +37,12 @@ def roughly(value):
 
 def files_of(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def shared_files_of(model):
+    """A saved model's files as they leave it: these were saved with the names of their data files in the card."""
+    files = files_of(model)
+    return files | {"README.md": without_file_names(files["README.md"])}
 
 
 def python_without_ner_trainer(folder):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,10 +17,38 @@ from ner_trainer import InputError, export
 from ner_trainer.cli import main
 from ner_trainer.config import TASKS
 from ner_trainer.serving.answering import LOADERS
-from ner_trainer.serving.mlflow_model import RECORD, write_mlflow_model
+from ner_trainer.serving.mlflow_model import write_mlflow_model
 from ner_trainer.serving.pyfunc import _load_pyfunc
-from tests.serving.support import EMBEDDER, TAGGER, TEXTS, files_of, predicted, roughly
+from tests.serving.support import EMBEDDER, TAGGER, TEXTS, files_of, predicted, roughly, shared_files_of
+from tests.support.commands import ROOT
 from tests.support.texts import save_tiny_seq2seq
+
+RECORD = "ner_trainer_mlflow.json"
+ONNX = ROOT / "tests" / "tasks" / "ner" / "released_export"
+# Serves a text with only the packages that requirements.txt brings, and those that they require.
+WITH_ITS_REQUIREMENTS_ALONE = """
+import sys
+from importlib import metadata
+from pathlib import Path
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+wanted, installed = list(map(Requirement, Path(sys.argv[1], "requirements.txt").read_text().split())), set()
+while wanted:
+    if (name := canonicalize_name(wanted.pop().name)) not in installed and name != "mlflow-skinny":
+        installed.add(name)
+        others = map(Requirement, metadata.requires(name) or ())
+        wanted += [other for other in others if not other.marker or other.marker.evaluate({"extra": ""})]
+for module, providers in metadata.packages_distributions().items():
+    if module not in sys.modules and installed.isdisjoint(map(canonicalize_name, providers)):
+        sys.modules[module] = None
+sys.modules.pop("ner_trainer", None)
+sys.path.insert(0, f"{sys.argv[1]}/code")
+import pandas
+from ner_trainer.serving.pyfunc import _load_pyfunc
+
+print(_load_pyfunc(f"{sys.argv[1]}/model").predict(pandas.DataFrame({"text": ["Ada left."]}))["answer"][0])
+"""
 
 
 def answers(model, folder, **columns):
@@ -78,11 +108,13 @@ def test_it_takes_the_model_from_a_runs_folder_and_nothing_that_lies_beside_it(t
     for name in (".env", "training_args.bin", "pytorch_model.bin", "train.json"):
         (model / name).write_text("private")
     export(tmp_path / "run", tmp_path / "out", format="mlflow")
-    assert files_of(tmp_path / "out" / "model") == files_of(TAGGER)
+    assert files_of(tmp_path / "out" / "model") == shared_files_of(TAGGER)
     assert not list((tmp_path / "out").rglob("*.pyc"))
     pip = yaml.safe_load((tmp_path / "out" / "conda.yaml").read_text())["dependencies"][-1]["pip"]
     names = {line.partition("=")[0].rstrip(">") for line in pip}
-    assert names >= {"mlflow-skinny", "azureml-inference-server-http", "azureml-ai-monitoring", "scipy"}
+    assert names >= {"mlflow-skinny", "azureml-inference-server-http", "azureml-ai-monitoring"}
+    assert not names & {"accelerate", "datasets", "evaluate", "scipy", "seqeval"}
+    assert "--extra-index-url https://download.pytorch.org/whl/cpu" in pip
     assert f"torch=={torch.__version__.partition('+')[0]}" in pip
 
 
@@ -118,7 +150,7 @@ def test_a_mount_is_filled_in_place_with_mlmodel_last(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "replace", refuse)
     export(TAGGER, tmp_path / "mount", format="mlflow")
     assert (tmp_path / "mount").is_symlink()
-    assert files_of(tmp_path / "blob" / "model") == files_of(TAGGER)
+    assert files_of(tmp_path / "blob" / "model") == shared_files_of(TAGGER)
     assert renames[-2:] == ["MLmodel", RECORD]
 
 
@@ -144,7 +176,7 @@ def test_only_an_export_of_ours_is_written_over(tmp_path):
         export(TAGGER, out, format="mlflow")
     (out / "notes.txt").write_text("mine")
     write_mlflow_model(TAGGER, out, overwrite=True)
-    assert files_of(out / "model") == files_of(TAGGER)
+    assert files_of(out / "model") == shared_files_of(TAGGER)
     assert not (out / "model" / "1_Pooling").exists()
     assert (out / "notes.txt").read_text() == "mine"
 
@@ -152,10 +184,34 @@ def test_only_an_export_of_ours_is_written_over(tmp_path):
     (out / "MLmodel").unlink()  # as a kill leaves it
     (out / "model" / "model.safetensors").rename(out / "model" / "model.safetensors.ner_trainer-partial")
     export(TAGGER, out, format="mlflow")
-    assert files_of(out / "model") == files_of(TAGGER)
+    assert files_of(out / "model") == shared_files_of(TAGGER)
     assert files_of(out).keys() == whole.keys()
 
     (out / RECORD).unlink()
     with pytest.raises(InputError, match="not an empty folder"):
         write_mlflow_model(EMBEDDER, out, overwrite=True)
-    assert files_of(out / "model") == files_of(TAGGER)
+    assert files_of(out / "model") == shared_files_of(TAGGER)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [TAGGER, ONNX, EMBEDDER, "t5"], ids=["tagger", "onnx", "pairs", "text2text"])
+def test_the_requirements_are_enough_to_serve(tmp_path, model):
+    export(save_tiny_seq2seq(tmp_path / "bart", "bart") if model == "t5" else model, tmp_path / "out", format="mlflow")
+    done = subprocess.run([sys.executable, "-c", WITH_ITS_REQUIREMENTS_ALONE, tmp_path / "out"], capture_output=True)
+    assert "Ada left." in done.stdout.decode(), done.stderr.decode()
+
+
+def test_the_export_chooses_the_build_of_torch(tmp_path):
+    assert main(["export", str(TAGGER), str(tmp_path / "out"), "--format", "mlflow", "--torch_build", "cu126"]) == 0
+    assert "torch==2.13.0+cu126" in (tmp_path / "out" / "conda.yaml").read_text()
+    assert main(["export", str(TAGGER), str(tmp_path / "onnx"), "--torch_build", "cu126"]) == 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a torch that sees no GPU")
+def test_a_server_says_its_device_and_refuses_the_cpu_where_a_gpu_is_required(monkeypatch, capsys):
+    _load_pyfunc(str(TAGGER))
+    assert " on cpu" in capsys.readouterr().err
+    monkeypatch.setenv("NER_TRAINER_REQUIRE_GPU", "1")
+    for model in (TAGGER, ONNX):
+        with pytest.raises(InputError, match="This deployment needs a GPU"):
+            _load_pyfunc(str(model))

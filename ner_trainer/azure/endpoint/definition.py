@@ -10,6 +10,7 @@ from ner_trainer.azure.definition import SCHEMAS
 from ner_trainer.azure.environment import CONDA_FILE, IMAGES
 from ner_trainer.azure.existing_environment import existing_environment
 from ner_trainer.azure.vm_sizes import DEFAULT_CAPABILITY, vm_sizes
+from ner_trainer.engine.distributed.launch import REQUIRE_GPU
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.builds import TorchBuild, build_for
 from ner_trainer.serving.request import Limits
@@ -49,7 +50,7 @@ class Endpoint:
     model: str  # a folder, or a registered model
     name: str
     deployment_name: str = "blue"
-    instance_type: str = "Standard_DS3_v2"
+    instance_type: str = "Standard_D4as_v4"
     environment: str | None = None  # a registered one or an image; None builds one
     instance_count: int = 1
     workers: int = 1
@@ -66,7 +67,7 @@ class Endpoint:
         if wrong := next((name for name, count in counts.items() if count < 1), None):
             raise InputError(f"--{wrong} cannot be {counts[wrong]}. It must be 1 or more.")
         if not re.fullmatch(r"Standard_[\w-]+", self.instance_type, re.ASCII | re.IGNORECASE):
-            raise InputError(f"--instance_type cannot be {self.instance_type!r}. Name a size, as Standard_DS3_v2.")
+            raise InputError(f"--instance_type cannot be {self.instance_type!r}. Name a size, as Standard_D4as_v4.")
         if self.is_registered and (not REGISTERED.fullmatch(self.model) or self.model.endswith(":latest")):
             raise InputError(
                 f"{self.model!r} is not a registered model. Write azureml:NAME:VERSION, azureml:NAME@latest or "
@@ -93,6 +94,7 @@ class Endpoint:
             "WORKER_COUNT": str(self.workers),
             "SCORING_TIMEOUT_MS": str(self.request_timeout_ms),  # the worker gives up when the caller has
             "HF_HUB_OFFLINE": "1",
+            **({} if self.build.cuda == "cpu" else {REQUIRE_GPU: "1"}),
         }
         built = {"image": IMAGES.get(self.build.cuda, CPU_IMAGE), "conda_file": CONDA_FILE}
         content = {
@@ -113,14 +115,14 @@ class Endpoint:
         }
         return _as_yaml("managedOnlineDeployment", content)
 
-    def conda_file(self, *, is_onnx: bool) -> str:
-        """What a registered model holds cannot be seen from here, so it gets both runtimes."""
+    def conda_file(self, *, task: str | None, is_onnx: bool) -> str:
+        """List the packages. What a registered model holds cannot be seen from here, so it gets those of every kind."""
         if is_onnx and self.build.cuda != "cpu":
             raise InputError(
                 f"{self.model} is an ONNX export, which runs on the CPU, so the GPU of {self.instance_type} would be "
                 "paid for and idle. Pass another --instance_type, or name the model that it was exported from."
             )
-        needed = serving_requirements(torch=not is_onnx, onnx=is_onnx or self.is_registered)
+        needed = serving_requirements(task, torch=not is_onnx, onnx=is_onnx or self.is_registered)
         packages = [line for line in needed if name_of(line) != "torch"]
         return conda_yaml([*([] if is_onnx else self.build.pip_arguments), *packages, as_installed(INFERENCE_SERVER)])
 

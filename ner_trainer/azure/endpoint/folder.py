@@ -11,27 +11,31 @@ from ner_trainer.azure.endpoint.definition import CODE, MODEL, SCRIPT, Endpoint
 from ner_trainer.azure.environment import CONDA_FILE
 from ner_trainer.console import log
 from ner_trainer.errors import InputError
-from ner_trainer.serving.bundle import package_files, under, write_bundle
-from ner_trainer.serving.model_files import GRAPH, find_model, model_files
+from ner_trainer.manifest import Manifest
+from ner_trainer.model_files import GRAPH, find_model, model_files
+from ner_trainer.serving.bundle import AMLIGNORE, package_files, under
 from ner_trainer.storage import refusing_unwritable
-
-RECORD = "ner_trainer_endpoint.json"
 
 
 def write_endpoint(endpoint: Endpoint, folder: Path, *, overwrite: bool = False) -> Path:
-    """Returns the path of deployment.yml."""
+    """Write the endpoint's folder, and return the path of deployment.yml. What the user has added there stays."""
     with refusing_unwritable(folder):
-        if not overwrite and (folder / RECORD).exists() and (folder / DEPLOYMENT_FILE).exists():
+        manifest = Manifest.of(folder, "endpoint")
+        if not overwrite and manifest.exists and (folder / DEPLOYMENT_FILE).exists():
             raise InputError(f"{folder} holds an endpoint already. Pass another --out, or --overwrite to replace it.")
-    weights = {} if endpoint.is_registered else _local_model(Path(endpoint.model))
+        taken = [folder / name for name in (CODE, MODEL) if (folder / name).exists() and not manifest.exists]
+    if taken:  # such as a run's own model/, which may hold more than the model
+        raise InputError(f"{taken[0]} exists, and ner_trainer did not write it for an endpoint. Pass another --out.")
+    task, weights = (None, {}) if endpoint.is_registered else _local_model(Path(endpoint.model))
     texts = {
-        f"{CODE}/.amlignore": "__pycache__/\n",
-        CONDA_FILE: endpoint.conda_file(is_onnx=GRAPH in weights),
+        f"{CODE}/.amlignore": AMLIGNORE,
+        CONDA_FILE: endpoint.conda_file(task=task, is_onnx=GRAPH in weights),
         ENDPOINT_FILE: endpoint.endpoint_yaml(),
         DEPLOYMENT_FILE: endpoint.deployment_yaml(),
     }
     copies = under(MODEL, weights) | under(CODE, {SCRIPT: Path(__file__).with_name(SCRIPT), **package_files()})
-    write_bundle(folder, {**copies, **{name: text.encode() for name, text in texts.items()}}, RECORD)
+    files = {**copies, **{name: text.encode() for name, text in texts.items()}}
+    manifest.replace_all(files, editable={*texts, f"{CODE}/{SCRIPT}"})
     return folder / DEPLOYMENT_FILE
 
 
@@ -47,7 +51,8 @@ def _name_in(file: Path) -> str | None:
     return None
 
 
-def _local_model(root: Path) -> dict[str, Path]:
+def _local_model(root: Path) -> tuple[str, dict[str, Path | bytes]]:
+    """Return the task and the files of the model in a folder."""
     if not root.is_dir():
         raise InputError(
             f"There is no folder {root}. Name a model's folder, or a registered model as azureml:NAME:VERSION. "
@@ -59,5 +64,5 @@ def _local_model(root: Path) -> dict[str, Path]:
     if model != root:
         log.info(f"Taking the model in {model}")
     files = model_files(model)
-    Answerer(str(model), use_cpu=True)  # what does not load here would fail on Azure, once its image is built
-    return files
+    # What does not load here would fail on Azure, once its image is built.
+    return Answerer(str(model), use_cpu=True).task, files

@@ -15,6 +15,7 @@ from ner_trainer.azure.rehearsal.folder import claim, unused_folder
 from ner_trainer.console import log
 from ner_trainer.errors import InputError, require_extra
 from ner_trainer.serving.request import TEXT, Limits
+from ner_trainer.storage import json_line
 
 SAMPLE_TEXT = "Ada Lovelace lived in London."
 GRACE_SECONDS = 10  # for the server's own answer to a request that took too long
@@ -145,6 +146,6 @@ def _exchange(server: Server, name: str, body: Any, timeout: float) -> Exchange:
 def _readable(body: str) -> str:
     """As `predict` prints it: the server escapes all that is not ASCII."""
     try:
-        return json.dumps(json.loads(body), ensure_ascii=False).encode(errors="backslashreplace").decode()
+        return json_line(json.loads(body)).encode(errors="backslashreplace").decode()
     except ValueError:
         return body

@@ -12,7 +12,7 @@ from azureml_inference_server_http.api.aml_response import AMLResponse
 sys.path.insert(0, str(Path(__file__).parent))
 
 from ner_trainer.errors import InputError
-from ner_trainer.serving.model_files import find_model
+from ner_trainer.model_files import find_model
 from ner_trainer.serving.request import Limits, read_query
 
 LIMITS = Limits.from_variables(os.environ)
@@ -23,9 +23,9 @@ def init() -> None:
     global answerer
     if (workers := int(os.environ.get("WORKER_COUNT", 1))) > 1:  # each would otherwise start a thread on every core
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // workers)))
-    from ner_trainer.serving.answering import Answerer
+    from ner_trainer.serving.answering import load_for_serving
 
-    answerer = Answerer(str(find_model(Path(os.environ["AZUREML_MODEL_DIR"]))))
+    answerer = load_for_serving(str(find_model(Path(os.environ["AZUREML_MODEL_DIR"]))))
 
 
 # Raw, so that a body is measured as it arrives, and read whatever its content type.

@@ -15,9 +15,9 @@ from pathlib import Path
 from ner_trainer.azure.endpoint.definition import REGISTERED
 from ner_trainer.azure.endpoint.deployment_file import Deployment
 from ner_trainer.azure.rehearsal.attempt import POLL_SECONDS, WARDEN
-from ner_trainer.azure.rehearsal.variables import INHERITED
+from ner_trainer.azure.rehearsal.variables import INHERITED, local_gpus
 from ner_trainer.azure.snapshot import copy_clean
-from ner_trainer.engine.distributed.launch import LOOPBACK
+from ner_trainer.engine.distributed.launch import LOOPBACK, REQUIRE_GPU
 from ner_trainer.errors import TrainingError
 
 # The server's own command listens on every interface, so gunicorn runs its app instead.
@@ -52,6 +52,8 @@ def serving(deployment: Deployment, model: Path, folder: Path) -> Iterator[Serve
         **_lay_out(deployment, model, app),
         "AML_APP_INSIGHTS_ENABLED": "false",
     }
+    if not local_gpus():
+        variables.pop(REQUIRE_GPU, None)
     workers, timeout = variables.get("WORKER_COUNT", "1"), variables.get("WORKER_TIMEOUT", WORKER_TIMEOUT)
     options = ["--bind", f"{LOOPBACK}:0", "--workers", workers, "--timeout", timeout, "--no-control-socket"]
     with (

@@ -4,7 +4,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from ner_trainer.azure.rehearsal.steps import PLACEHOLDER, Step
 from ner_trainer.azure.rehearsal.variables import process_variables
 from ner_trainer.azure.snapshot import copy_clean
 from ner_trainer.engine.distributed.launch import LOOPBACK
+from ner_trainer.scratch import scratch_folder
 
 WARDEN = Path(__file__).with_name("warden.py")
 POLL_SECONDS = 0.05
@@ -48,7 +48,7 @@ class Attempt:
         logs = [self.folder / f"std_log_process_{rank}.txt" for rank in range(step.nodes * step.copies_per_node)]
         with ExitStack() as stack:
             # Paths are pasted into the command, so they go through a link whose name, like Azure's, needs no quoting.
-            alias = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rehearsal-"))) / "job"
+            alias = stack.enter_context(scratch_folder()) / "job"
             alias.symlink_to(self.folder)
             commands = [self._prepare_node(node, alias) for node in range(step.nodes)]
             gpus_per_node, processes = len(self.gpus) // step.nodes, []

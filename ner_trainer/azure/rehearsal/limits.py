@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ner_trainer.azure.definition import COPY_MODEL_COMMAND
 from ner_trainer.azure.rehearsal.steps import Step
 from ner_trainer.config import REHEARSAL_VARIABLES
 from ner_trainer.console import log
@@ -68,7 +69,7 @@ def _ends_of_trainings(step: Step) -> list[tuple[int, str]]:
 
 def _parts(step: Step) -> list[re.Match[str]]:
     """The simple commands that may train."""
-    parts = SIMPLE_COMMAND.finditer(step.command)
+    parts = (part for part in SIMPLE_COMMAND.finditer(step.command) if COPY_MODEL_COMMAND not in part[0])
     return [part for part in parts if part[0].strip() and part[0][0] != "#" and not INSTALLS.search(part[0])]
 
 

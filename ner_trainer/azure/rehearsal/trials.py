@@ -16,12 +16,12 @@ DRAWS = 100  # for each trial, to find values that no other has
 
 
 class Objective(NamedTuple):
-    metric: str  # as it is logged: validation_f1
+    metric: str  # as it is logged: best_validation_f1, or validation_f1 in a sweep of the user's own
     greater_is_better: bool
 
     def score_in(self, metrics: dict[str, Any]) -> float | None:
         """From the contents of metrics.json."""
-        split, _, name = self.metric.partition("_")
+        split, _, name = self.metric.removeprefix("best_").partition("_")
         score = metrics.get(split, {}).get(name)
         return score if isinstance(score, int | float) else None
 

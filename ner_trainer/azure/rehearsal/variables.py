@@ -14,7 +14,7 @@ from ner_trainer.engine.distributed.launch import LOOPBACK, REQUIRE_GPU
 # Where this machine keeps its tools and caches, and how it reaches the hub. A node would inherit nothing else.
 INHERITED = re.compile(
     r"HOME|USER|LANG|LC_\w+|TMPDIR|XDG_CACHE_HOME|LD_LIBRARY_PATH|CUDA_HOME|OMP_NUM_THREADS"
-    r"|HF_\w+|DO_NOT_TRACK|\w+_PROXY|\w+_proxy|SSL_CERT_\w+|\w+_CA_BUNDLE"
+    r"|HF_\w+|NER_TRAINER_NO_CACHE|DO_NOT_TRACK|\w+_PROXY|\w+_proxy|SSL_CERT_\w+|\w+_CA_BUNDLE"
 )
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 

@@ -84,7 +84,9 @@ def ranked(trials: list[Verdict], objective: Objective) -> list[Verdict]:
         return trials
     scores = [objective.score_in(trial.metrics) for trial in trials]
     defined = [(score, trial) for score, trial in zip(scores, trials, strict=True) if score is not None]
-    if not defined and not (trials[0].metrics and objective.metric.startswith(("validation_", "test_"))):
+    if not defined and not (
+        trials[0].metrics and objective.metric.startswith(("best_validation_", "validation_", "test_"))
+    ):
         log.warning(f"No best trial is named: a rehearsal sees only the scores of `train`, not {objective.metric}.")
         return trials
     if not defined:

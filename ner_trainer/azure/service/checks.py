@@ -9,11 +9,20 @@ from azure.ai.ml import MLClient
 from azure.core.exceptions import ResourceNotFoundError
 
 from ner_trainer.azure.definition import REGISTER_TAG, VM_SIZE_TAG
+from ner_trainer.azure.service.outages import is_throttling, retrying
 from ner_trainer.console import counted
 from ner_trainer.errors import InputError
 
 NAMED_ASSET = re.compile(r"azureml:([\w.-]+)([:@])([\w.-]+)")
 ENDINGS = {"uri_file": "", "uri_folder": "/", "mltable": "/MLTable"}  # how `azure job` is told an asset's type
+
+
+def check_workspace(client: MLClient) -> None:
+    """Ask for the workspace first, or a wrong name would read as a missing cluster or endpoint.
+
+    No outage is waited out yet: a first request that fails is more likely a wrong proxy or login.
+    """
+    retrying(lambda: client.workspaces.get(client.workspace_name), is_throttling)
 
 
 def check_cluster(client: MLClient, job: Any) -> None:

@@ -1,5 +1,8 @@
 """Create a managed online endpoint and its deployment."""
 
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +11,12 @@ from azure.core.exceptions import AzureError, ResourceNotFoundError
 
 from ner_trainer.azure.endpoint import ENDPOINT_FILE
 from ner_trainer.azure.endpoint.deployment_file import read_deployment
+from ner_trainer.azure.service import following
+from ner_trainer.azure.service.checks import check_workspace
+from ner_trainer.azure.service.outages import is_transient, retrying
 from ner_trainer.azure.service.refusals import explaining_errors, one_line
 from ner_trainer.console import log
-from ner_trainer.errors import InputError, NerTrainerError
+from ner_trainer.errors import InputError, NerTrainerError, TrainingError
 
 LOG_LINES = 30
 
@@ -23,11 +29,8 @@ def deploy(client: MLClient, deployment_file: Path, *, wait: bool) -> str:
     deployment = _load(load_online_deployment, deployment_file)
     name = deployment.endpoint_name = str(deployment.endpoint_name).lower()  # as the SDK has the endpoint's own
     with explaining_errors(client, "the endpoint"):
-        client.workspaces.get(client.workspace_name)  # first, or a wrong name would read as a missing endpoint
-        try:
-            client.online_endpoints.get(name)
-        except ResourceNotFoundError:
-            _create_endpoint(client, name, deployment_file.with_name(ENDPOINT_FILE))
+        check_workspace(client)
+        retrying(lambda: _create_endpoint(client, name, deployment_file.with_name(ENDPOINT_FILE)))
     remove = f"The endpoint's instances are billed until you run `az ml online-endpoint delete --name {name}`."
     retry = (
         "Azure cannot update a deployment that never came up, so before you submit again, run "
@@ -36,8 +39,8 @@ def deploy(client: MLClient, deployment_file: Path, *, wait: bool) -> str:
     log.info(f"Creating the deployment {deployment.name}. Azure builds an image first, which takes many minutes.")
     try:
         with explaining_errors(client, "the deployment"):
-            client.online_deployments.begin_create_or_update(deployment).result()
-            endpoint = _route_traffic(client, name, deployment.name)
+            _create_deployment(client, deployment)
+            endpoint = retrying(lambda: _route_traffic(client, name, deployment.name))
     except KeyboardInterrupt:
         log.warning(f"Azure goes on with the deployment. Submit it again to give it its traffic. {remove}")
         raise
@@ -57,11 +60,37 @@ def _load(loader: Any, file: Path) -> Any:
 
 
 def _create_endpoint(client: MLClient, name: str, file: Path) -> None:
+    """Create the endpoint, unless it exists. After an outage, Azure may still be creating it."""
+    with suppress(ResourceNotFoundError):
+        _wait_until_settled(lambda: client.online_endpoints.get(name))
+        return
     endpoint = _load(load_online_endpoint, file)
     if endpoint.name != name:
         raise InputError(f"The deployment is for the endpoint {name}, but {file} names {endpoint.name}. Change one.")
     log.info(f"Creating the endpoint {name}.")
     client.online_endpoints.begin_create_or_update(endpoint).result()
+
+
+def _create_deployment(client: MLClient, deployment: Any) -> None:
+    """Create the deployment and wait for it. The SDK's poller dies in an outage, while Azure goes on."""
+    poller = retrying(lambda: client.online_deployments.begin_create_or_update(deployment))
+    try:
+        poller.result()
+    except AzureError as error:
+        if not is_transient(error):
+            raise
+        state = _wait_until_settled(lambda: client.online_deployments.get(deployment.name, deployment.endpoint_name))
+        if state != "Succeeded":
+            raise TrainingError(f"The deployment {deployment.name} ended as {state}.") from None
+
+
+def _wait_until_settled(get: Callable[[], Any]) -> str:
+    """Wait until Azure has finished with an endpoint or a deployment, and return its state."""
+    while True:
+        state = retrying(get).provisioning_state
+        if (state := str(getattr(state, "value", state))) not in ("Creating", "Updating", "Scaling"):
+            return state
+        time.sleep(following.POLL_SECONDS)
 
 
 def _route_traffic(client: MLClient, name: str, deployment: str) -> Any:

@@ -2,12 +2,14 @@
 
 import re
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from azure.ai.ml import MLClient
 from azure.core.exceptions import AzureError
 
 from ner_trainer.azure.service import history
+from ner_trainer.azure.service.outages import retrying
 from ner_trainer.azure.service.refusals import QUOTA_ADVICE, one_line, storage_advice
 from ner_trainer.console import log
 from ner_trainer.errors import TrainingError, first_line
@@ -27,7 +29,7 @@ def wait_for(client: MLClient, name: str) -> Any:
     watcher = _Watcher(client)
     try:
         while True:
-            job = client.jobs.get(name)
+            job = retrying(lambda: client.jobs.get(name))
             watcher.show(job)  # after the status, so that the log of a job that has ended is whole
             if (status := _status(job)) in FINAL_STATUSES:
                 break
@@ -48,6 +50,13 @@ def _status(job: Any) -> str:
     return str(getattr(job.status, "value", job.status))  # an enum, for the statuses that the SDK knows
 
 
+def _is_trial(name: str, sweep: str, logs: Iterable[str]) -> bool:
+    """Tell a sweep's trial from the child that prepares its image: by its name, or else by its having a user's log."""
+    if name.startswith(f"{sweep}_"):
+        return name.removeprefix(f"{sweep}_").isdigit()
+    return any(file.startswith("user_logs/") for file in logs)
+
+
 class _Watcher:
     def __init__(self, client: MLClient) -> None:
         self.client = client
@@ -56,7 +65,7 @@ class _Watcher:
         self.shown: dict[tuple[str, str], str] = {}  # the text so far, by job and file
         self.heading: tuple[str, str] | None = None
         self.read_to_the_end: set[str] = set()
-        self.first_trial: str | None = None  # trials run side by side, so only one's log is shown
+        self.trials: list[str] = []  # a sweep's. They run side by side, so only the first one's log is shown
         self.has_warned = False
 
     def show(self, job: Any) -> None:
@@ -66,24 +75,25 @@ class _Watcher:
                 runs += reversed([child for child in self.client.jobs.list(parent_job_name=job.name) if child])
         except Exception as error:
             self._warn(error)
-        if job.type == "sweep" and runs[1:]:
-            self.first_trial = self.first_trial or runs[1].name
         for run in (*runs[1:], job):
             title = str(job.name if run is job else run.display_name or run.name)
-            is_quiet = job.type == "sweep" and run is not job and run.name != self.first_trial
             try:
-                self._read(run, title, is_quiet)
+                self._read(run, title, sweep=job.name if job.type == "sweep" and run is not job else None)
             except Exception as error:
                 self._warn(error)
             if self.statuses.get(run.name) != (status := _status(run)):
                 self.statuses[run.name] = status
                 log.info(f"{title}: {status}")
 
-    def _read(self, run: Any, title: str, is_quiet: bool) -> None:
+    def _read(self, run: Any, title: str, sweep: str | None) -> None:
+        """Show what is new in a run's log. `sweep` names its parent, if that is one."""
         has_ended = _status(run) in FINAL_STATUSES
-        if run.name in self.read_to_the_end or (is_quiet and _status(run) != "Failed"):
+        if run.name in self.read_to_the_end or (run.name in self.trials[1:] and _status(run) != "Failed"):
             return
         details = history.details_of(self.client, run.name)
+        if sweep and run.name not in self.trials and _is_trial(run.name, sweep, details.logs):
+            self.trials.append(run.name)
+        is_quiet = run.name in self.trials[1:]
         if details.error:
             self.errors[run.name] = one_line(details.error)
         for file in [] if is_quiet else sorted(filter(SHOWN_LOG.fullmatch, details.logs)):

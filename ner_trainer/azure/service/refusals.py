@@ -13,6 +13,7 @@ from azure.core.exceptions import (
     ServiceResponseError,
 )
 
+from ner_trainer.azure.service.outages import THROTTLED, TIMED_OUT
 from ner_trainer.errors import InputError, NerTrainerError, TrainingError, first_line
 
 MORE_QUOTA = "Request more under Quota in the Azure ML studio, or choose fewer nodes or another VM size."
@@ -72,10 +73,12 @@ def _explained(error: Exception, client: MLClient, what: str) -> NerTrainerError
     if not isinstance(error, HttpResponseError | MlException):
         return None
     status, said = getattr(error, "status_code", None) or 400, one_line(getattr(error, "message", error))
-    if "quota" in said.lower():
+    if "quota" in said.lower() and status != THROTTLED:
         return InputError(
             f"The subscription lacks the quota: {said} {QUOTA_ADVICE if what == 'the job' else MORE_QUOTA}"
         )
+    if status in (TIMED_OUT, THROTTLED):
+        return TrainingError(f"Azure is too busy to take {what}: {said} Nothing needs fixing. Try again later.")
     if status >= 500:
         return TrainingError(f"Azure failed: {said} Look for {what} in the studio, then try again.")
     fixes = {403: f"Ask for the AzureML Data Scientist role on {workspace}.", 404: f"Check that {workspace} has it."}

@@ -37,7 +37,7 @@ _GENERAL = ("arrow", "workbook", "word_tags", "objects", "separated", "conll")
 
 
 class Reader(Protocol):
-    """One whose files label .txt files beside them also has `texts_of(source)`, which gives their names."""
+    """One that reads other files with the one that it is given also has `files_beside(source)`, which lists them."""
 
     def recognises(self, source: Source) -> bool: ...
     def read(self, source: Source) -> Iterator[Sentence]: ...

@@ -1,10 +1,10 @@
-"""Our files in the cache of `datasets`: named by content, checked before use, and removed when long unused."""
+"""Our files in the cache of `datasets`: private, named by content, checked before use, and removed when long unused."""
 
 import os
 import shutil
-import tempfile
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -12,26 +12,46 @@ from pathlib import Path
 import datasets
 import pyarrow as pa
 
-from ner_trainer.storage import file_sha256, refusing_unwritable
+from ner_trainer.scratch import SCRATCH_PREFIX, remove_abandoned_scratch, scratch_folder, scratch_until_exit
+from ner_trainer.storage import OWNER_ONLY, file_sha256, keep_to_owner, refusing_unwritable
 
 DAYS_KEPT = 7
+NO_CACHE = "NER_TRAINER_NO_CACHE"
 SCORES_SUFFIX = ".scores"  # a teacher's
 
 
 @contextmanager
 def cache_folder() -> Iterator[Path]:
-    folder = Path(datasets.config.HF_DATASETS_CACHE) / "ner_trainer"
-    with refusing_unwritable(f"to the cache {folder}", "Make room there, or set HF_DATASETS_CACHE to another folder"):
-        folder.mkdir(parents=True, exist_ok=True)
-        _remove_unused(folder)
-        yield folder
+    """Give the folder to cache in. With the cache turned off, that is one which goes when this process ends."""
+    root = Path(datasets.config.HF_DATASETS_CACHE)
+    is_off = os.environ.get(NO_CACHE, "").lower() not in ("", "0", "false") or not datasets.is_caching_enabled()
+    place, variable = ("a temporary file", "TMPDIR") if is_off else (f"to the cache {root}", "HF_DATASETS_CACHE")
+    with refusing_unwritable(place, f"Make room there, or set {variable} to another folder"):
+        if folder := None if is_off else _private_folder_in(root):
+            _remove_unused(folder)
+        yield folder or scratch_until_exit()
+
+
+def _private_folder_in(root: Path) -> Path | None:
+    """Make a folder that only this user can open. Storage that has no owners or modes cannot give one."""
+    root.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":  # there a user's profile is private already
+        (root / "ner_trainer").mkdir(exist_ok=True)
+        return root / "ner_trainer"
+    for folder in (root / "ner_trainer", root / f"ner_trainer-{os.geteuid()}"):  # users may share `root`
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.stat().st_uid == os.geteuid():
+            keep_to_owner(folder)  # earlier releases left it open
+            if not folder.stat().st_mode & 0o077:
+                return folder
+    return None
 
 
 def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
     batches = iter(batches)
     first = next(batches, pa.record_batch({}))
-    with cache_folder() as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
-        draft = Path(scratch) / "corpus.arrow"
+    with cache_folder() as folder, scratch_folder(folder) as scratch:
+        (draft := scratch / "corpus.arrow").touch(OWNER_ONLY)
         with draft.open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
             for batch in chain([first], batches):
                 writer.write(batch)
@@ -43,26 +63,33 @@ def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
     return stored
 
 
-@contextmanager
-def checked(path: Path) -> Iterator[bool]:
-    """For a file that is named by what it is made from. Gives whether it is there and sound; if not, write it."""
-    digest = path.with_suffix(".sha256")
-    yield (is_sound := digest.is_file() and _reuse(path, digest.read_bytes()))
-    if not is_sound:
-        digest.write_bytes(file_sha256(path))
+def cached_file(name: str, write: Callable[[Path], object]) -> Path:
+    """Return a file that is named by what it is made from. Unless it is there and sound, `write` makes it."""
+    with cache_folder() as folder:
+        path = folder / name
+        digest = path.with_suffix(".sha256")
+        if not (digest.is_file() and _reuse(path, digest.read_bytes())):
+            with scratch_folder(folder) as scratch:
+                write(draft := scratch / name)
+                draft.chmod(OWNER_ONLY)
+                digest.write_bytes(file_sha256(draft))
+                draft.replace(path)
+    return path
 
 
 def _reuse(path: Path, digest: bytes) -> bool:
     if not path.is_file() or file_sha256(path) != digest:
         return False
-    with suppress(OSError):  # it may be another user's
+    with suppress(OSError):  # another process may have just replaced it
         os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
     return True
 
 
 def _remove_unused(folder: Path) -> None:
-    """With the drafts of killed runs. A run that has a file mapped keeps its content."""
-    for path in (*folder.glob("*.arrow"), *folder.glob(f"*{SCORES_SUFFIX}"), *folder.glob("tmp*")):
+    """Remove old files, and the drafts of killed runs. A run that has a file mapped keeps its content."""
+    remove_abandoned_scratch(folder)
+    patterns = ("*.arrow", f"*{SCORES_SUFFIX}", "tmp*", f"{SCRATCH_PREFIX}*")
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
         with suppress(OSError):
             if time.time() - max(path.stat().st_atime, path.stat().st_mtime) > DAYS_KEPT * 24 * 3600:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

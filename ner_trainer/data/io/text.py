@@ -55,7 +55,7 @@ _NOT_DATA = {
 class TextFile:
     def __init__(self, path: Path, encoding: str | None, warn: Callable[[str], None] | None = None) -> None:
         """Without an `encoding` one is detected, and `warn`, or else the log, hears of any that is not Unicode."""
-        self.path, self.stated_encoding = path, encoding
+        self.path, self.stated_encoding, self._has_checked_size = path, encoding, False
         self._warn = warn or (lambda guess: log.warning(f"{path} is not UTF-8, and was {guess}."))
 
     @cached_property
@@ -156,8 +156,16 @@ class TextFile:
     def _bytes(self) -> Iterator[bytes]:
         with self._open() as file:
             while chunk := file.read(CHUNK):
-                self.check_unpacked_size(file.tell())
                 yield chunk
+                if isinstance(file, gzip.GzipFile) and not self._has_checked_size:
+                    self._check_whole_size()
+
+    def _check_whole_size(self) -> None:
+        """Unpack it all once, keeping nothing. That is far quicker than meeting the limit while it is parsed."""
+        with self._open() as file:
+            while file.read(CHUNK):
+                self.check_unpacked_size(file.tell())
+        self._has_checked_size = True
 
     def _sample(self) -> bytes:
         """From just before the first byte that is not ASCII, since the rest tells nothing."""
@@ -165,7 +173,7 @@ class TextFile:
             return self.magic
         chunks = self._bytes()
         for chunk in chunks:
-            if first := re.search(rb"[\x80-\xff]", chunk):
+            if not chunk.isascii() and (first := re.search(rb"[\x80-\xff]", chunk)):
                 # chardet would take a first word such as BMW, or a stray control byte, for a binary file's.
                 sample = b" " * bool(first.start()) + chunk[max(0, first.start() - 200) :] + next(chunks, b"")
                 return _CONTROL.sub(b"", sample[:SAMPLE_BYTES])

@@ -7,7 +7,6 @@ import glob
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +20,7 @@ from ner_trainer.data.io.json import JsonValue, as_json
 from ner_trainer.data.records import storable
 from ner_trainer.data.tabular.columns import distinct_names
 from ner_trainer.errors import InputError
+from ner_trainer.scratch import scratch_folder
 
 IN_MEMORY = "the data"
 ALL_LEFT_OUT = "Every record is faulty, so no text is left. Fix the faults above, or check --text_column_name."
@@ -31,8 +31,8 @@ Unlabelled: TypeAlias = PathLike | Iterable[Any]
 
 @contextmanager
 def saved_standard_input() -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        with Path(folder, "input").open("wb") as copy:
+    with scratch_folder() as folder:
+        with (folder / "input").open("wb") as copy:
             shutil.copyfileobj(sys.stdin.buffer, copy)
         yield copy.name
 

@@ -1,13 +1,11 @@
 """Saving and resuming. Rank 0 alone touches the disk: it gathers to save and broadcasts to resume."""
 
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +25,7 @@ from ner_trainer.engine.step.worker import Worker
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import TrainingError
 from ner_trainer.runtime.pretrained import quiet_transformers
+from ner_trainer.scratch import scratch_folder
 from ner_trainer.storage import writing_to
 
 MODEL_KINDS = (WEIGHT, BUFFER)
@@ -214,8 +213,8 @@ class Checkpointer:
             )
         merge_adapters(model)
         # Through a local folder, since transformers and safetensors rename what they write.
-        with writing_to(self.output.model), tempfile.TemporaryDirectory() as scratch, quiet_transformers():
+        with writing_to(self.output.model), scratch_folder() as scratch, quiet_transformers():
             card = model_card(self.worker.task, self.config, self.identity["batch_size"], scores)
-            Path(scratch, "README.md").write_text(card, encoding="utf-8", errors="replace")
-            self.worker.task.save_model(model, Path(scratch))
-            self.output.publish(Path(scratch))
+            (scratch / "README.md").write_text(card, encoding="utf-8", errors="replace")
+            self.worker.task.save_model(model, scratch)
+            self.output.publish(scratch)

@@ -28,11 +28,11 @@ def prepare_repo(config: TrainConfig) -> str | None:
         return None
     if not get_token():
         raise InputError(f"--push_to_hub needs a token, and there is none. {LOG_IN}.")
-    api, name = HfApi(), hub_repo_name(config)
+    api, name, private = HfApi(), hub_repo_name(config), config.hub_private_repo is not False
     try:
-        repo_id = api.create_repo(name, private=config.hub_private_repo, exist_ok=True).repo_id
+        repo_id = api.create_repo(name, private=private, exist_ok=True).repo_id
         api.auth_check(repo_id, write=True)  # `exist_ok` passes any repository that can be read
-        is_exposed = config.hub_private_repo and not api.model_info(repo_id).private
+        is_exposed = private and not api.model_info(repo_id).private
     except Exception as error:  # the HTTP client's errors share no base with the hub's
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else 0
         cause = f"--push_to_hub cannot write to {name} ({_cause(error)})"
@@ -42,10 +42,11 @@ def prepare_repo(config: TrainConfig) -> str | None:
         raise InputError(f"{cause}. {fix}.") from error
     if is_exposed:
         raise InputError(
-            f"{repo_id} exists and is public, which --hub_private_repo does not change. "
-            "Make it private in its settings, or pass another --hub_model_id."
+            f"{repo_id} exists and is public, and a model can give away text that it was trained on. Make it private "
+            "in its settings, or pass another --hub_model_id. To publish the model, pass --hub_private_repo false."
         )
-    log.info(f"The finished model will be uploaded to {api.endpoint}/{repo_id}")
+    visibility = "private" if private else "not kept private"
+    log.info(f"The finished model will be uploaded to {api.endpoint}/{repo_id} ({visibility}).")
     return repo_id
 
 
@@ -55,9 +56,8 @@ def push_model(repo_id: str, config: TrainConfig, cluster: Cluster) -> None:
 
 
 def _upload(repo_id: str, output: OutputDir) -> None:
-    """In one commit, so that the hub never holds half a model. Only what the run wrote: the rest may be private."""
-    written = (name for name in RunRecord(output.root).present() if name.startswith("model/"))
-    files = {name.removeprefix("model/"): output.root / name for name in written}
+    """Upload in one commit, so that the hub never holds half a model."""
+    files = RunRecord(output.root).shared_model()
     api = HfApi()
     log.info(f"Uploading {output.model} to {repo_id}.")
     try:

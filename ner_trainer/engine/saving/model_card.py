@@ -30,21 +30,14 @@ def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[st
         names = [name for name, value in next(iter(scores.values())).items() if not isinstance(value, dict | list)]
         rows = ([split, *(format_score(found.get(name)) for name in names)] for split, found in scores.items())
         parts.append("## Scores\n\n" + _table(["Data", *names], rows))
-    data = ([split, _source(config, split), len(found.sizes), found.content_hash] for split, found in splits.items())
-    parts.append("## Data\n\n" + _table(["Split", "From", "Examples", "SHA-256 of the content"], data))
+    # The card travels with the model, and a file's name may say whom its text is about.
+    data = ([split, len(found.sizes), found.content_hash] for split, found in splits.items())
+    parts.append("## Data\n\n" + _table(["Split", "Examples", "SHA-256 of the content"], data))
     options = options_in(config, "training") | {"model_name_or_path": base, "batch_size": batch_size}
     used = options_used(task, config, options | {"max_length": task.max_length})
     settings = ([name, as_code(value)] for name, value in used.items())
     parts.append("## Settings\n\n" + _table(["Option", "Value"], settings))
     return "\n\n".join(parts) + "\n"
-
-
-def _source(config: TrainConfig, split: str) -> str:
-    path = getattr(config, f"{split}_file") or config.train_file
-    if not path and (name := config.dataset_name):
-        return as_code(Path(name).resolve().name if Path(name).exists() else name)
-    path = path or (config.unlabelled_file if split == "train" else None)
-    return as_code(Path(path).name) if path else "memory"
 
 
 def _table(header: list[str], rows: Iterable[list[Any]]) -> str:

@@ -30,6 +30,7 @@ from ner_trainer.engine.saving.record import (
     model_files,
 )
 from ner_trainer.errors import InputError
+from ner_trainer.scratch import scratch_folder
 from ner_trainer.storage import json_bytes, read_json, refusing_unwritable, writing_to
 
 PATH_OPTIONS = (
@@ -48,8 +49,10 @@ class HeldOut(NamedTuple):
 class OutputDir:
     record: RunRecord  # from `claim` on
 
-    def __init__(self, config: TrainConfig, held_out: HeldOut | None = None) -> None:
+    def __init__(self, config: TrainConfig, held_out: HeldOut | None = None, *, private: bool = True) -> None:
+        """If the data is `private`, only their owner can read the files that quote it or name its files."""
         self.config = config
+        self.private_files = [OPTIONS, REPORT, *SPLIT_FILES.values()] if private else []
         self.splits = {SPLIT_FILES[split]: write for split, write in (held_out or HeldOut()).writers.items()}
         self.root = Path(config.output_dir)
         self.checkpoints = Path(config.checkpoint_dir or self.root / "checkpoints")
@@ -82,7 +85,7 @@ class OutputDir:
         if lost := list(filter(record.is_lost, model)):
             log.warning(f"This run had finished, but {self.root / lost[0]} is gone. It is made again.")
             return None
-        return None if record.strangers({METRICS, *model_files(self.root), *model} - {CARD}) else metrics
+        return None if record.untracked({METRICS, *model_files(self.root), *model} - {CARD}) else metrics
 
     def check_writable(self) -> None:
         self._refuse_strangers(RunRecord(self.root))
@@ -90,6 +93,11 @@ class OutputDir:
             with refusing_unwritable(f"to {folder}", f"Pass another --{option}"):
                 nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
                 tempfile.NamedTemporaryFile(dir=nearest).close()
+
+    def check_overwritable(self) -> None:
+        """Make every refusal that --overwrite_output_dir can meet here, before a run elsewhere deletes anything."""
+        self.admit({})  # what is overwritten is not compared
+        self.check_writable()
 
     def claim(self, identity: Identity) -> None:
         """Call this once the model has loaded, so that a run that cannot start has deleted nothing."""
@@ -99,6 +107,7 @@ class OutputDir:
             self._admitted(identity, record)  # again, since another run may have come and gone by now
             self._refuse_strangers(record)
             self.presence.take_over()
+            record.remove_drafts()
             record.delete([METRICS])
             if self.config.overwrite_output_dir:
                 record.delete([MODEL_CONFIG])
@@ -108,7 +117,7 @@ class OutputDir:
             elif not self._resumes(record):
                 record.delete(SPLIT_FILES.values())  # of a run that failed before it saved
             record.begin(identity)
-            record.write({OPTIONS: self._options_yaml(identity)})
+            record.write({OPTIONS: self._options_yaml(identity)}, self.private_files)
             self._write_splits()
 
     def publish(self, folder: Path) -> None:
@@ -122,29 +131,29 @@ class OutputDir:
     def _write(self, files: Mapping[str, Path | bytes]) -> None:
         with writing_to(self.root):
             self.presence.check()
-            self.record.write(files)
+            self.record.write(files, self.private_files)
 
     def _write_splits(self) -> None:
         for name, write in self.splits.items():
-            if self.record.strangers([name]):  # only a run that resumes gets here
+            if self.record.untracked([name]):  # only a run that resumes gets here
                 log.warning(
                     f"{self.root / name} is not as this run wrote it. It is left alone, and is not read: "
                     "correct labels in the training data."
                 )
                 continue
-            with tempfile.TemporaryDirectory() as scratch:
-                write(draft := Path(scratch, "split.jsonl"))
-                self.record.write({name: draft})
+            with scratch_folder() as scratch:
+                write(draft := scratch / "split.jsonl")
+                self.record.write({name: draft}, self.private_files)
 
     def _resumes(self, record: RunRecord) -> bool:
         return not self.config.overwrite_output_dir and bool(self._earlier_runs(record))
 
     def _admitted(self, identity: Identity, record: RunRecord) -> Identity:
         if self.config.overwrite_output_dir:
-            self._refuse_deleting_inputs(record.present(), "--overwrite_output_dir")
+            self.refuse_deleting_inputs(record.present(), "--overwrite_output_dir")
             return identity
         if not self._resumes(record):
-            self._refuse_deleting_inputs(set(record.present()) & set(SPLIT_FILES.values()), "A new run here")
+            self.refuse_deleting_inputs(set(record.present()) & set(SPLIT_FILES.values()), "A new run here")
         for place, earlier in self._earlier_runs(record):
             identity = resumed_identity(earlier, identity)
             if found := differences(earlier, identity):
@@ -166,18 +175,19 @@ class OutputDir:
         if self._resumes(record):  # it can do without them
             names = [name for name in names if name not in SPLIT_FILES.values()]
         folders = [name for name in ("model", *["splits"] * bool(self.splits)) if not (self.root / name).is_dir()]
-        if strangers := record.strangers([*names, *folders]):
+        if untracked := [self.root / name for name in record.untracked([*names, *folders])]:
             raise InputError(
                 f"By {self.root / RECORD}, these files are not from a run of ner_trainer, or have changed since: "
-                f"{', '.join(map(str, strangers))}. No option replaces them. Move them, or pass another --output_dir."
+                f"{', '.join(map(str, untracked))}. No option replaces them. Move them, or pass another --output_dir."
             )
-        if not (record.is_ours or self.config.overwrite_output_dir) and (others := list(self.model.glob("[!.]*"))):
+        if not (record.exists or self.config.overwrite_output_dir) and (others := list(self.model.glob("[!.]*"))):
             raise InputError(
                 f"{others[0]} is not from a run of ner_trainer. "
                 "Pass another --output_dir, or --overwrite_output_dir to save the model beside it."
             )
 
-    def _refuse_deleting_inputs(self, files: Iterable[str], cause: str) -> None:
+    def refuse_deleting_inputs(self, files: Iterable[str], cause: str) -> None:
+        """Refuse if an option names one of these files of the folder, which `cause` would delete or replace."""
         doomed = {path.resolve() for name in files for path in (self.root / name, (self.root / name).parent)}
         doomed.discard(self.root.resolve())
         for name in PATH_OPTIONS:

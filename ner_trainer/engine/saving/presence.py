@@ -68,10 +68,10 @@ class Presence:
                     "Give each run its own --output_dir and --checkpoint_dir."
                 )
 
-    def leave(self) -> None:
-        for folder in self.folders:
-            with suppress(OSError):
-                (folder / self.name).unlink()
+    @property
+    def files(self) -> list[Path]:
+        """List the files that show this run to be alive. It removes them when it ends."""
+        return [folder / self.name for folder in self.folders]
 
     def _mark(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

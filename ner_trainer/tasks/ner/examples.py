@@ -67,15 +67,7 @@ class NerExamples:
 
     def score(self, predictions: Sequence[WindowScores]) -> Scores:
         """Against the corpus itself, so no gold entity can be lost on the way to subwords."""
-        scores = score_corpus(self.corpus, (reading.entities for reading in self.readings(predictions)))
-        nothing_is_right = scores["support"] and not scores["f1"]
-        if nothing_is_right and not any(reading.entities for reading in self.readings(predictions)):
-            log.warning(
-                f"THE MODEL PREDICTS NO ENTITIES in the {self.name} data, which has {scores['support']:,}. If this is "
-                "the final model, it has learnt too little: try more --num_train_epochs, a smaller "
-                "--batch_size, or another --learning_rate (1e-4 to 3e-4 for small models, 2e-5 for large ones)."
-            )
-        return scores
+        return score_corpus(self.corpus, (reading.entities for reading in self.readings(predictions)))
 
     def warn_of_sure_misses(self) -> None:
         lost = int(self.windows.data.column("out_of_reach").to_numpy().sum())

@@ -1,7 +1,6 @@
 """`export`: a model as an ONNX folder, checked against PyTorch, and written whole or not at all."""
 
 import logging
-import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ner_trainer.errors import InputError, NerTrainerError, first_line, require_extra
+from ner_trainer.manifest import Manifest
+from ner_trainer.model_files import without_file_names
 from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.packing import as_tensors, run_model
 from ner_trainer.runtime.predicting import TorchRuntime
@@ -31,6 +32,7 @@ from ner_trainer.tasks.settings import EXPORTED_AS, record_settings
 
 Logits = NDArray[np.float32]  # a row for each choice among labels
 WORDS_PAIRED = 16
+MAX_GRAPH_BYTES = 1.5 * 2**30  # in one file, with a margin below protobuf's 2 GB
 # The error that is allowed in the labels' scores, as a share of their spread (both are root mean squares).
 TOLERANCE = {"fp32": 1e-3, "int8": 0.25}
 PROBE = "On 3 May , Ada Lovelace of the Royal Society left London for a meeting with Siemens in Berlin ."
@@ -53,7 +55,7 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
     """Returns the largest error against PyTorch at any shape, in the measure of TOLERANCE."""
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require_extra(module, "onnx", "Exporting")
-    with whole_or_absent(target.resolve()) as draft, without_telemetry():
+    with whole_or_absent(target) as draft, without_telemetry():
         if target.exists() and (target.is_file() or any(target.iterdir())):
             raise InputError(f"{target} exists, and is not an empty folder. Delete it, or name another.")
         draft.mkdir()
@@ -62,9 +64,11 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
             raise InputError(f"{name} is an exported model already. Name the model that it was exported from.")
         kind, probes = "int8" if int8 else "fp32", _probes(source.windower)
         with _quietly():
-            _write_graph(name, source.runtime.model, probes[0], draft / GRAPH_FILE)
+            # A large graph keeps its weights in a second file, which an int8 export must not carry along.
+            graph = (draft.parent if int8 else draft) / GRAPH_FILE
+            _write_graph(name, source.runtime.model, probes[0], graph)
             if int8:
-                _quantize(draft / GRAPH_FILE)
+                _quantize(graph, draft / GRAPH_FILE)
         config = cast(PreTrainedConfig, source.config)
         settings, outputs, logits_of = {**source.settings, EXPORTED_AS: kind}, SPAN_OUTPUTS, _logits_of_some_spans
         if isinstance(source.codec, TagCodec):
@@ -75,7 +79,8 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
         cast(PreTrainedTokenizerBase, source.windower.tokenizer).save_pretrained(draft)
         (draft / "README.md").write_text(CARD.format(kind=kind, outputs=outputs), encoding="utf-8")
         if (card := Path(name) / "README.md").is_file():
-            shutil.copyfile(card, draft / "SOURCE.md")
+            (draft / "SOURCE.md").write_bytes(without_file_names(card.read_bytes()))
+        Manifest.of(draft, "onnx").track([path.name for path in sorted(draft.iterdir())])
 
         exported = OnnxRuntime(str(draft), config, "cpu", "no")
         return max(_checked_error(source.runtime, exported, inputs, kind, logits_of) for inputs in probes)
@@ -119,13 +124,16 @@ def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path)
             f"{first_line(error.__cause__ or error).rstrip('.')}. Run it in PyTorch, or train another kind of model."
         ) from error
     assert program is not None
-    program.save(path)  # in one file, unless the weights pass ONNX's limit of 2 GB
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with paths of this machine
+    program.save(path)  # from 1.5 GiB on, the weights go into model.onnx.data
 
 
-def _quantize(path: Path) -> None:
+def _quantize(source: Path, target: Path) -> None:
     from onnxruntime.quantization import quantize_dynamic
 
-    quantize_dynamic(path, path, per_channel=True)
+    int8_bytes = sum(path.stat().st_size for path in source.parent.glob(f"{source.name}*")) / 4
+    quantize_dynamic(source, target, per_channel=True, use_external_data_format=int8_bytes > MAX_GRAPH_BYTES)
 
 
 @contextmanager

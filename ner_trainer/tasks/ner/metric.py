@@ -1,6 +1,5 @@
 """Entity-level precision, recall and F1: exact by seqeval, with an interval, and by overlap."""
 
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fsc
 from ner_trainer.data.corpus import entities_in
 from ner_trainer.data.text.tags import Span
 from ner_trainer.engine.task import Scores
+from ner_trainer.scratch import scratch_folder
 from ner_trainer.tasks.ner.bootstrap import Bootstrap, Counts, Tally
 from ner_trainer.tasks.ner.matching import count_matches
 
@@ -83,8 +83,8 @@ class Scorer:
     def _count_batch(self) -> None:
         if not self._references:
             return
-        with tempfile.TemporaryDirectory() as unused:  # it makes a cache, though it keeps nothing there
-            metric = EntityMetric(keep_in_memory=True, cache_dir=unused)
+        with scratch_folder() as unused:  # it makes a cache, though it keeps nothing there
+            metric = EntityMetric(keep_in_memory=True, cache_dir=str(unused))
             found = metric.compute(references=[self._references], predictions=[self._predictions])
         for name, counts in found.items():
             self._exact[name] += counts

@@ -16,7 +16,7 @@ from ner_trainer.data.corpus import count_entities, entities_in
 from ner_trainer.data.text.overlaps import Overlap, overlapping_pairs
 from ner_trainer.data.text.rule import SplittingRule
 from ner_trainer.data.text.tags import labels_for
-from ner_trainer.engine.task import Task
+from ner_trainer.engine.task import Scores, Task
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.lengths import choose_max_length
 from ner_trainer.runtime.packing import Inputs
@@ -102,6 +102,16 @@ class NerTask(Task):
             record_settings(self.model_config, **settings)
             predicted = counted(self.calibration.cuts[-1].kept, "predicted entity")
             log.info(f"Calibrated the probabilities on the validation data's {predicted}.")
+
+    def warn_of_final_model(self, split: str, predictions: Sequence[WindowScores], scores: Scores) -> None:
+        """Warn if the kept model finds nothing. That is usual for the first validations of a healthy run."""
+        nothing_is_right = scores["support"] and not scores["f1"]
+        if nothing_is_right and not any(reading.entities for reading in self.labelled[split].readings(predictions)):
+            log.warning(
+                f"THE MODEL PREDICTS NO ENTITIES in the {split} data, which has {scores['support']:,}. It has learnt "
+                "too little: try more --num_train_epochs, a smaller --batch_size, or another --learning_rate (1e-4 to "
+                "3e-4 for small models, 2e-5 for large ones)."
+            )
 
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         self.head.save_model(model, folder)

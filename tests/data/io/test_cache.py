@@ -83,3 +83,16 @@ def test_a_cache_that_cannot_be_made_is_named_and_scoring_needs_none(monkeypatch
     with pytest.raises(InputError, match="set HF_DATASETS_CACHE"):
         read_corpus(SAMPLE / "test.csv")
     assert score_spans([[Span(0, 1, "PER")]], [[Span(0, 1, "PER")]])["f1"] == 1
+
+
+def test_a_cache_that_an_earlier_release_left_open_is_closed(cache, trained_model):
+    cache.mkdir(parents=True, mode=0o755)
+    Predictor(str(trained_model)).evaluate(read_corpus(SAMPLE / "test.csv"))
+    assert {path.stat().st_mode & 0o077 for path in (cache, *cache.glob("*.arrow"))} == {0}
+
+
+def test_another_users_cache_is_not_used(cache, monkeypatch):
+    cache.mkdir(parents=True)
+    monkeypatch.setattr(os, "geteuid", lambda: cache.stat().st_uid + 1)  # so no folder here is this user's
+    assert len(read_corpus(SAMPLE / "test.csv")) == 70
+    assert not list(cache.parent.rglob("*.arrow"))

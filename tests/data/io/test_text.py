@@ -120,3 +120,12 @@ def test_what_is_damaged_or_beyond_a_limit_is_refused(read, monkeypatch, message
     monkeypatch.setattr("ner_trainer.data.tabular.rows.LONGEST_SENTENCE", 5000)
     with pytest.raises(InputError, match=re.escape(message)):
         read(REFUSED[message])
+
+
+def test_a_gzip_bomb_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr("ner_trainer.data.io.text.ALWAYS_UNPACKED", 8 * 2**20)
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b"a O\n\n" * 2**22))
+    file, read = TextFile(tmp_path / "a.gz", "utf-8"), []
+    with pytest.raises(InputError, match="unpacks to over 200 times"):
+        read.extend(map(len, file.chunks()))
+    assert sum(read) <= 2**20

@@ -38,9 +38,15 @@ def contents(folder):
 def test_the_model_loads_back_by_the_name_of_its_folder(hub, pushing, trained_model):
     model = train_with({**pushing, "model_name_or_path": trained_model, "learning_rate": 1e-4}).model_dir
     assert uploaded(hub) == contents(model)
-    assert (hub.repos["ada/out"].commits, hub.repos["ada/out"].private, len(hub.objects)) == (1, False, 1)
+    assert (hub.repos["ada/out"].commits, hub.repos["ada/out"].private, len(hub.objects)) == (1, True, 1)
     text = "Judges praised Mateo Elsworthy of Pinnacle Mills in Lorvaine."
     assert Tagger.from_pretrained("ada/out")(text) == Tagger.from_pretrained(model)(text) != []
+
+
+def test_a_model_is_published_only_on_request(hub, pushing):
+    for _ in range(2):
+        assert main(["train", *flags(pushing | {"hub_private_repo": "false"})]) == 0
+    assert not hub.repos["ada/out"].private
 
 
 def test_no_local_path_goes_up(hub, pushing, tmp_path):
@@ -48,7 +54,7 @@ def test_no_local_path_goes_up(hub, pushing, tmp_path):
     shutil.copy(pushing["train_file"], tmp_path / "corpus")
     train_with({**pushing, "train_file": None, "dataset_name": tmp_path / "corpus"})
     everything = b"".join(uploaded(hub).values())
-    assert b"`corpus`" in everything
+    assert b"corpus" not in uploaded(hub)["README.md"]
     for folder in (tmp_path, pushing["model_name_or_path"]):
         assert str(folder).encode() not in everything
 
@@ -78,7 +84,7 @@ def test_a_repeat_from_saved_options_does_not_replace_the_published_model(hub, p
 
 def test_an_earlier_model_is_replaced_and_its_other_files_are_named(hub, pushing, caplog):
     others = {"LICENSE": b"MIT", "added_tokens.json": b"{}"}
-    hub.repos["ada/out"] = Repo(files={"config.json": b"{}", **others})
+    hub.repos["ada/out"] = Repo(private=True, files={"config.json": b"{}", **others})
     model = train_with(pushing).model_dir
     assert uploaded(hub) == contents(model) | others
     assert "may load with this one: added_tokens.json. Delete" in caplog.text
@@ -94,6 +100,7 @@ def test_an_earlier_model_is_replaced_and_its_other_files_are_named(hub, pushing
         (None, {"hub_model_id": "bob/public"}, "(403: You have read access but"),
         (None, {"hub_model_id": "bob/new"}, "or pass another --hub_model_id"),
         (None, {"hub_model_id": "public", "hub_private_repo": True}, "ada/public exists and is public"),
+        (None, {"hub_model_id": "public"}, "To publish the model, pass --hub_private_repo false"),
         (None, {"train_file": "missing.csv"}, "missing.csv"),
     ],
 )

@@ -203,7 +203,7 @@ def test_the_saved_options_repeat_the_run_from_any_folder(options, tmp_path, mon
 def test_the_card_has_the_data_the_labels_the_settings_and_the_scores(options):
     result = train_on(1, options | {"test_file": SAMPLE / "test.csv"})
     card = (result.model_dir / "README.md").read_text()
-    assert f"| train | `train.csv` | 33 | {content_hash(read_corpus(options['train_file']))} |" in card
+    assert f"| train | 33 | {content_hash(read_corpus(options['train_file']))} |" in card
     assert all(part in card for part in ("`B-PER`", "| learning_rate | `0.01` |", "Tagger.from_pretrained"))
     assert f"{result.metrics['test']['f1']:.4f} | {result.metrics['test']['support']} |" in card
     assert str(options["train_file"].parent) not in card

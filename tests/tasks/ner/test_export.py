@@ -11,6 +11,7 @@ from ner_trainer.cli import main
 from ner_trainer.tasks.ner.export import export
 from ner_trainer.tasks.ner.onnx_runtime import OnnxRuntime
 from ner_trainer.tasks.ner.predictor import Predictor
+from tests.serving.support import TAGGER, files_of
 from tests.support.sample import SAMPLE, sample_rows
 
 TEXTS = [" ".join(words) for words, _ in sample_rows("train")[:50]]
@@ -95,3 +96,25 @@ def test_an_export_that_is_wrong_at_one_shape_leaves_nothing(tiny_model, tmp_pat
     with pytest.raises(NerTrainerError, match="On 3 x 512 subwords"):
         export(tiny_model("roberta"), tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("int8_is_large_too", [False, True])
+def test_an_int8_export_of_a_large_model_has_no_fp32_weights(trained_model, tmp_path, monkeypatch, int8_is_large_too):
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+    if int8_is_large_too:
+        monkeypatch.setattr("ner_trainer.tasks.ner.export.MAX_GRAPH_BYTES", 0)
+    export(str(trained_model), tmp_path / "fp32")
+    export(str(trained_model), tmp_path / "int8", int8=True)
+    fp32, int8 = (tmp_path / kind / "model.onnx.data" for kind in ("fp32", "int8"))
+    assert int8.exists() == int8_is_large_too
+    assert not int8_is_large_too or int8.stat().st_size < fp32.stat().st_size / 2
+    assert any(Tagger.from_pretrained(tmp_path / "int8")(TEXTS))
+
+
+@pytest.mark.slow
+def test_an_export_has_a_manifest_and_no_name_of_a_data_file(tmp_path):
+    export(str(TAGGER), tmp_path / "out")
+    files = files_of(tmp_path / "out")
+    assert json.loads(files.pop("ner_trainer_onnx.json"))["files"].keys() == files.keys()
+    assert b"| train | 16 |" in files["SOURCE.md"]

@@ -20,9 +20,9 @@ def recognises(source: Source) -> bool:
     return False
 
 
-def texts_of(source: Source) -> list[str]:
+def files_beside(source: Source) -> list[Path]:
     documents = objects_in(source.first_record["assets"], "documents") if recognises(source) else []
-    return [Path(text_of(document.get("location"))).name for document in documents]
+    return [path for document in documents if "entities" in document and (path := _text_file(document, source))]
 
 
 def read(source: Source) -> Iterator[Sentence]:
@@ -43,16 +43,19 @@ def read(source: Source) -> Iterator[Sentence]:
 
 def _read_document(document: dict[str, Any], number: int, source: Source, utf16: bool) -> list[Sentence]:
     location = Path(text_of(document.get("location")))
-    folder = source.file.path.parent
-    # A labels file may name only what lies in its own folder.
-    inside = [] if location.is_absolute() or ".." in location.parts else [folder / location]
-    path = next((path for path in [*inside, folder / location.name] if os.path.isfile(path)), None)  # noqa: PTH113
-    if path is None:
-        raise BadRow("missing texts", f"there is no text {quoted(str(location))}", "Put it beside the labels file")
     if "entities" not in document:
         source.repair(number, "documents that nobody has labelled left out", str(location))
         return []
+    if (path := _text_file(document, source)) is None:
+        raise BadRow("missing texts", f"there is no text {quoted(str(location))}", "Put it beside the labels file")
     spans = [label for region in objects_in(document, "entities") for label in objects_in(region, "labels")]
     source.start_document(location.as_posix())
     source.id = source.document_name
     return read_spans(source.text_beside(path), spans, source, number, utf16=utf16)
+
+
+def _text_file(document: dict[str, Any], source: Source) -> Path | None:
+    location, folder = Path(text_of(document.get("location"))), source.file.path.parent
+    # A labels file may name only what lies in its own folder.
+    inside = [] if location.is_absolute() or ".." in location.parts else [folder / location]
+    return next((path for path in [*inside, folder / location.name] if os.path.isfile(path)), None)  # noqa: PTH113

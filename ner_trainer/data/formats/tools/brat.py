@@ -21,8 +21,8 @@ def recognises(source: Source) -> bool:
     return path.suffix.lower() == ".ann" or (path.suffix.lower() == ".txt" and _beside(path, ".ann").is_file())
 
 
-def texts_of(source: Source) -> list[str]:
-    return [_beside(source.file.path, ".txt").name]
+def files_beside(source: Source) -> list[Path]:
+    return [_beside(source.file.path, suffix) for suffix in (".ann", ".txt")]
 
 
 def read(source: Source) -> Iterator[Sentence]:

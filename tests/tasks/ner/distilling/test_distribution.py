@@ -132,7 +132,7 @@ def reading_slowly():
         torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
         return hardware
 
-    def stop(*_):
+    def stop(*_, **__):
         raise InputError("the text was read")
 
     task.read_unlabelled, training.inspect_hardware, training.run = slowly, then_cut_the_timeout, stop

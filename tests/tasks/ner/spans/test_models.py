@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoTokenizer
 from ner_trainer import InputError, NerTrainerError, Tagger, TrainConfig, export, read_corpus, train
 from ner_trainer.cli import main
 from ner_trainer.engine.replica.optimizer import optimizer_arguments
-from ner_trainer.serving.model_files import model_files
+from ner_trainer.model_files import model_files
 from ner_trainer.tasks.ner.onnx_runtime import OnnxRuntime
 from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.spans.logits import split_outputs

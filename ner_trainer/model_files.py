@@ -1,4 +1,4 @@
-"""Which folder holds a model, and which of its files are needed to run it."""
+"""Which folder holds a model, and which of its files go with it when it is copied."""
 
 import re
 from pathlib import Path
@@ -10,6 +10,10 @@ DEEPEST = 4  # Azure nests a job's output in a folder or two of its own
 GRAPH = "model.onnx"
 OTHER_FILE = re.compile(r"model\.onnx(\.data)?|README\.md|SOURCE\.md|LICEN[CS]E(\.\w+)?|NOTICE")
 PICKLED = re.compile(r".*\.bin(\.index\.json)?")
+CARDS = ("README.md", "SOURCE.md")
+# The table in a card of an earlier release, whose second column has the names of the data files.
+TABLE_WITH_FILE_NAMES = re.compile(rb"(?m)^\| Split \| From \| Examples \| SHA-256 of the content \|\r?\n(?:\|.*\n?)*")
+SECOND_OF_FOUR_CELLS = re.compile(rb"(?m)^(\| [^|]+ \|) .* \|( [^|]+ \| [^|]+ \|)(?=\r?$)")
 
 
 def find_model(root: Path) -> Path:
@@ -29,14 +33,29 @@ def find_model(root: Path) -> Path:
     raise InputError(f"{root} holds no model. Name a folder that `train` or `export` wrote, or a job's output.")
 
 
-def model_files(folder: Path) -> dict[str, Path]:
-    """By their paths in the folder. Pickles stay behind, and so does what only lies beside the model."""
+def files_of_model(folder: Path) -> dict[str, Path]:
+    """List a model's own files by their paths in its folder, without what only lies beside them."""
     paths = {path.relative_to(folder).as_posix(): path for path in sorted([*folder.glob("*"), *folder.glob("*/*")])}
-    files = {
-        name: path
-        for name, path in paths.items()
-        if (MODEL_FILE.fullmatch(name) or OTHER_FILE.fullmatch(name)) and not PICKLED.fullmatch(name)
-    }
+    files = {name: path for name, path in paths.items() if MODEL_FILE.fullmatch(name) or OTHER_FILE.fullmatch(name)}
+    if any(name.endswith("model.safetensors") or name == "model.safetensors.index.json" for name in files):
+        files = {name: path for name, path in files.items() if not name.startswith("pytorch_model")}  # never loaded
+    return {name: path for name, path in files.items() if path.is_file()}
+
+
+def as_shared(path: Path) -> Path | bytes:
+    """Return what to copy of a model's file: the file itself, or a card without the names of data files."""
+    return without_file_names(path.read_bytes()) if path.name in CARDS else path
+
+
+def without_file_names(card: bytes) -> bytes:
+    """Remove the names of the data files from a card that an earlier release wrote."""
+    return TABLE_WITH_FILE_NAMES.sub(lambda table: SECOND_OF_FOUR_CELLS.sub(rb"\1\2", table[0]), card)
+
+
+def model_files(folder: Path) -> dict[str, Path | bytes]:
+    """Return what an export or an endpoint gets of a model, by path in its folder. Pickles stay behind."""
+    paths = files_of_model(folder)
+    files = {name: as_shared(path) for name, path in paths.items() if not PICKLED.fullmatch(name)}
     if not any(name.endswith((".safetensors", GRAPH)) for name in files):
         if not any(map(PICKLED.fullmatch, paths)):
             raise InputError(f"{folder} has neither model.safetensors nor {GRAPH}. Copy the whole folder again.")

@@ -1,0 +1,252 @@
+"""The record of which files ner_trainer wrote in a folder. Nothing else is ever replaced or deleted there.
+
+Runs, jobs, endpoints, exports and rehearsals all keep one. It holds each file's SHA-256, so a file that somebody has
+edited since is no longer ours.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, get_args
+
+from ner_trainer.console import log
+from ner_trainer.errors import InputError
+from ner_trainer.scratch import temporary
+from ner_trainer.storage import (
+    PARTIAL,
+    Files,
+    check_format_version,
+    json_bytes,
+    read_json,
+    refusing_unwritable,
+    replace_files,
+    sha256_of,
+    start_of,
+)
+
+Kind = Literal["job", "endpoint", "mlflow", "onnx", "model", "rehearsal"]
+
+FORMAT_VERSION = 2  # version 1 stated no version, and listed names without hashes
+UNKNOWN = ""  # in place of the hash of a file that is known by its name alone
+RUN_RECORD = "run.json"
+JOB_FILE, JOB_HEADER = "job.yml", "# Written by `ner-trainer azure job`."
+MADE_BESIDE_A_JOB = re.compile(r"(?:rehearsal|previous)-\d+")
+MAX_NAMES_SHOWN = 10
+
+
+class Manifest:
+    def __init__(self, path: Path) -> None:
+        self.path, self.folder = path, path.parent
+        self.files: dict[str, str] = {}  # each one's SHA-256, by its path in the folder
+        self.exists = False
+        self._drafted: list[str] = []  # what was being written when a process was killed
+        self._private: Collection[str] = ()  # holds the manifest's own name, if the names in it are private
+        self._load()
+
+    @classmethod
+    def of(cls, folder: Path, kind: Kind) -> "Manifest":
+        return cls(folder / manifest_name(kind))
+
+    def present(self) -> list[str]:
+        """List the recorded files that are still there."""
+        return [name for name in self.files if os.path.lexists(self.folder / name)]
+
+    def untracked(self, names: Iterable[str]) -> list[str]:
+        """List those of these files that exist, and that we did not write or somebody has changed since."""
+        return [name for name in dict.fromkeys(names) if os.path.lexists(self.folder / name) and not self._owns(name)]
+
+    def write(self, files: Files, private: Collection[str] = (), digests: Mapping[str, str] | None = None) -> None:
+        """Write files in their order. They are recorded first, so that after a kill they are still known as ours."""
+        digests = digests or {name: sha256_of(content) for name, content in files.items()}
+        self._save(writing=dict(digests))
+        replace_files(self.folder, files, private)
+        self.files |= digests
+        self._save()
+
+    def track(self, names: Iterable[str]) -> None:
+        """Record files that a library has just written for us."""
+        self.files |= {name: sha256_of(self.folder / name) for name in names}
+        self._save()
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete those of these files that are recorded, and the folders that this leaves empty."""
+        recorded = [name for name in dict.fromkeys(names) if name in self.files]
+        for name in recorded:
+            self._unlink(name)
+            if self.files.pop(name) == UNKNOWN:  # whatever took its place would pass for ours
+                self._save()
+        if recorded:
+            self._save()
+
+    def remove_drafts(self) -> None:
+        """Remove the drafts that a kill during `write` left. The record first takes over what they showed."""
+        if self._drafted:
+            with temporary(self.folder / (name + PARTIAL) for name in self._drafted):
+                self._save()
+            self._drafted = []
+
+    def replace_all(self, files: Files, *, editable: Collection[str] = (), private: Collection[str] = ()) -> None:
+        """Make `files` all that we have in the folder, or refuse before anything has changed.
+
+        An edit to one of the `editable` files is kept, as long as we would write that file as we did before.
+        Only their owner can read the `private` files, and then the manifest too, which has their names.
+        """
+        self._private = [self.path.name] if private else []
+        with refusing_unwritable(self.folder):
+            digests = {name: sha256_of(content) for name, content in files.items()}
+            kept = self._files_to_keep(digests, editable)
+            self.set_aside(
+                name
+                for name in self.present()
+                if name in editable and self.files[name] == UNKNOWN and not self._holds(name, digests.get(name))
+            )
+            self.remove_drafts()
+            for name in kept.difference(files):  # edited, and no longer needed: it is the user's from now on
+                del self.files[name]
+            wanted = {name: content for name, content in files.items() if name not in kept}
+            new, is_first = [name for name in wanted if name not in self.files], not self.exists
+            made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
+            try:
+                self.write(wanted, private, {name: digests[name] for name in wanted})
+            except BaseException:
+                with suppress(OSError):
+                    for name in [*new, *[self.path.name] * is_first]:
+                        self._unlink(name)
+                    for folder in made:
+                        folder.rmdir()
+                raise
+            self.delete([name for name in self.files if name not in files])
+
+    def refuse_changed_files(self) -> None:
+        """Refuse early if `replace_all` is sure to refuse, for a folder in which nothing may be edited."""
+        with refusing_unwritable(self.folder):
+            self._files_to_keep({}, ())
+
+    def set_aside(self, names: Iterable[str]) -> Path | None:
+        """Move files that may have been edited into a new folder `previous-N`, and return that."""
+        if not (names := list(names)):
+            return None
+        folder = next(path for number in count(1) if not os.path.lexists(path := self.folder / f"previous-{number}"))
+        folder.mkdir(mode=0o700)
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).rename(folder / name)
+        log.warning(
+            f"An earlier ner_trainer wrote {self.folder}, and recorded too little to tell whether you have edited "
+            f"{listed(names)}. They are now in {folder}. Carry over any edit, and delete that."
+        )
+        return folder
+
+    def _files_to_keep(self, digests: Mapping[str, str], editable: Collection[str]) -> set[str]:
+        """Find the files that are somebody else's by now, and refuse if one of them is in the way."""
+        theirs = self.untracked([*digests, *self.files])
+        differing = [name for name in theirs if not self._holds(name, digests.get(name))]
+        edits = [
+            name
+            for name in differing
+            if name in editable and name in self.files and digests.get(name) in (None, self.files[name])
+        ]
+        if in_the_way := [name for name in differing if name not in edits]:
+            raise InputError(
+                f"In {self.folder}, these files would be replaced, but they are not from ner_trainer, or have "
+                f"changed since: {listed(in_the_way)}. Nothing was written. Move them away, run this again, and carry "
+                "over your edits. Or name another folder."
+            )
+        if edits:
+            log.info(f"Kept your edits of {listed(edits)}.")
+        return set(theirs)
+
+    def _load(self) -> None:
+        saved = read_json(self.path) or read_json(self.path.with_name(self.path.name + PARTIAL)) or {}
+        check_format_version(saved, self.path, FORMAT_VERSION)
+        self.exists = isinstance(saved.get("files"), list | dict)
+        if isinstance(saved.get("files"), list):
+            saved["files"] = dict.fromkeys(saved["files"], UNKNOWN)
+        self._load_files(saved if self.exists else {})
+
+    def _load_files(self, saved: Mapping[str, Any]) -> None:
+        self.files, being_written = _inside_folder(saved.get("files", {})), _inside_folder(saved.get("writing", {}))
+        self._drafted = list(being_written)
+        for name, digest in being_written.items():
+            path, draft = self.folder / name, start_of(self.folder / (name + PARTIAL))
+            if self._holds(name, digest):
+                self.files[name] = digest
+            elif path.is_file() and draft and draft.startswith(start_of(path)):  # torn while copied from its draft
+                self.files[name] = UNKNOWN
+
+    def _content(self, pending: Mapping[str, Any]) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "files": self.files, **pending}
+
+    def _save(self, **pending: dict[str, str]) -> None:
+        replace_files(self.folder, {self.path.name: json_bytes(self._content(pending))}, self._private)
+        self.exists = True
+
+    def _owns(self, name: str) -> bool:
+        # Behind a link to a folder lie the user's own files, even if they equal our copies.
+        is_linked = any((self.folder / parent).is_symlink() for parent in PurePosixPath(name).parents[:-1])
+        if name not in self.files or is_linked or not (self.folder / name).is_file():
+            return False
+        return self.files[name] == UNKNOWN or self._holds(name, self.files[name])
+
+    def _holds(self, name: str, digest: str | None) -> bool:
+        return digest is not None and (self.folder / name).is_file() and sha256_of(self.folder / name) == digest
+
+    def _unlink(self, name: str) -> None:
+        for path in (self.folder / name, self.folder / (name + PARTIAL)):
+            path.unlink(missing_ok=True)
+        for parent in PurePosixPath(name).parents[:-1]:
+            with suppress(OSError):  # it holds other files
+                (self.folder / parent).rmdir()
+
+
+def manifest_name(kind: Kind) -> str:
+    return f"ner_trainer_{kind}.json"
+
+
+def is_job_without_manifest(folder: Path) -> bool:
+    """Tell whether an earlier release, which kept no manifest for jobs, wrote a job here."""
+    with suppress(OSError):
+        return start_of(folder / JOB_FILE).startswith(JOB_HEADER.encode()) and not Manifest.of(folder, "job").exists
+    return False
+
+
+def entries_written_in(folder: Path) -> set[str]:
+    """Name the files and folders directly in `folder` that are part of a job, an endpoint, an export or a rehearsal."""
+    entries: set[str] = set()
+    with suppress(OSError):
+        children = {path.name for path in folder.iterdir()}
+        if manifest_name("rehearsal") in children:
+            return children
+        for name in children.intersection(map(manifest_name, get_args(Kind))):
+            manifest = Manifest(folder / name)
+            entries |= {name, *(file.partition("/")[0] for file in (*manifest.files, *manifest._drafted))}
+        if JOB_FILE in children and is_job_without_manifest(folder):
+            entries |= {JOB_FILE, "code", "inputs", "environment.yml"}
+        if entries:
+            entries |= set(filter(MADE_BESIDE_A_JOB.fullmatch, children))
+    return entries
+
+
+def folder_that_wrote(file: Path) -> Path | None:
+    """Find the run, job, endpoint or export whose manifest lists an existing file, which nothing else may replace."""
+    file = Path(os.path.realpath(file))
+    for folder in file.parents if file.is_file() else ():
+        for name in (RUN_RECORD, *map(manifest_name, get_args(Kind))):
+            listing = (read_json(folder / name) or {}).get("files")
+            if isinstance(listing, list | dict) and file.relative_to(folder).as_posix() in listing:
+                return folder
+    return None
+
+
+def listed(names: Collection[str]) -> str:
+    """Join the first few names, and count the rest."""
+    more = len(names) - MAX_NAMES_SHOWN
+    return ", ".join(list(names)[:MAX_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _inside_folder(files: Mapping[str, str]) -> dict[str, str]:
+    """Drop the entries that point outside the record's own folder."""
+    return {name: digest for name, digest in files.items() if not Path(name).anchor and ".." not in Path(name).parts}

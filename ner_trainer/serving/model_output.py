@@ -1,0 +1,53 @@
+"""Copy the models out of a run's folder, without the splits, the report and the options that lie beside them.
+
+A job registers that copy. After a script of the user's own, the job runs `python -m ner_trainer.serving.model_output
+RUN OUT` to make it.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from ner_trainer.errors import InputError
+from ner_trainer.manifest import RUN_RECORD, Manifest
+from ner_trainer.storage import PARTIAL, refusing_unwritable
+
+RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK")
+
+
+def write_model_output(run: Path, out: Path, *, nested: bool = False) -> None:
+    """Copy the model that `train` saved in `run`, or with `nested` anywhere below it, to the same place in `out`.
+
+    Where there is no run of `train`, a script has saved its model in its own way, and all its files are copied.
+    """
+    from ner_trainer.engine.saving.record import RunRecord  # loads torch
+
+    folders = sorted(path.parent for path in run.rglob(RUN_RECORD)) if nested else [run]
+    records = [record for record in map(RunRecord, folders) if record.identity]
+    files: dict[str, Path | bytes] = {}
+    for record in records:
+        folder = (record.folder / "model").relative_to(run).as_posix()
+        files |= {f"{folder}/{name}": content for name, content in record.shared_model().items()}
+    if not records:
+        found = (path for path in sorted(run.rglob("*")) if path.is_file() and not path.name.endswith(PARTIAL))
+        files = {path.relative_to(run).as_posix(): path for path in found}
+    if files:
+        # config.json comes last: without it, half a model does not load.
+        Manifest.of(out, "model").replace_all(dict(sorted(files.items(), key=lambda file: "config.json" in file[0])))
+
+
+def check_is_free(run: Path, out: Path) -> None:
+    """Refuse, before training, a folder that holds anything but an earlier copy."""
+    if out.resolve().is_relative_to(run.resolve()) or run.resolve().is_relative_to(out.resolve()):
+        raise InputError("--model_output is to hold the model alone. Name a folder apart from --output_dir.")
+    with refusing_unwritable(out):
+        manifest = Manifest.of(out, "model")
+        if not manifest.exists and out.exists() and any(not path.name.endswith(PARTIAL) for path in out.iterdir()):
+            raise InputError(f"{out} exists, and is not an empty folder. Pass another --model_output.")
+    manifest.refuse_changed_files()
+
+
+if __name__ == "__main__":
+    # Azure runs the command once for each process, and only the first sees what rank 0 wrote.
+    if all(os.environ.get(name, "0") == "0" for name in RANK_VARIABLES):
+        write_model_output(Path(sys.argv[1]), Path(sys.argv[2]), nested=True)
