@@ -33,6 +33,7 @@ FORMAT_VERSION = 2  # version 1 stated no version, and listed names without hash
 UNKNOWN = ""  # in place of the hash of a file that is known by its name alone
 RUN_RECORD = "run.json"
 JOB_FILE, JOB_HEADER = "job.yml", "# Written by `ner-trainer azure job`."
+JOB_ENTRIES = ("code", "inputs", "environment.yml", JOB_FILE)
 MADE_BESIDE_A_JOB = re.compile(r"(?:rehearsal|previous)-\d+")
 MAX_NAMES_SHOWN = 10
 
@@ -58,13 +59,9 @@ class Manifest:
         """List those of these files that exist, and that we did not write or somebody has changed since."""
         return [name for name in dict.fromkeys(names) if os.path.lexists(self.folder / name) and not self._owns(name)]
 
-    def write(self, files: Files, private: Collection[str] = (), digests: Mapping[str, str] | None = None) -> None:
-        """Write files in their order. They are recorded first, so that after a kill they are still known as ours."""
-        digests = digests or {name: sha256_of(content) for name, content in files.items()}
-        self._save(writing=dict(digests))
-        replace_files(self.folder, files, private)
-        self.files |= digests
-        self._save()
+    def write(self, files: Files, private: Collection[str] = ()) -> None:
+        """Write files in their order, beside those that are there. Only their owner can read the `private` ones."""
+        self._write(files, {name: sha256_of(content) for name, content in files.items()}, private)
 
     def track(self, names: Iterable[str]) -> None:
         """Record files that a library has just written for us."""
@@ -98,27 +95,26 @@ class Manifest:
         with refusing_unwritable(self.folder):
             digests = {name: sha256_of(content) for name, content in files.items()}
             kept = self._files_to_keep(digests, editable)
-            self.set_aside(
-                name
-                for name in self.present()
-                if name in editable and self.files[name] == UNKNOWN and not self._holds(name, digests.get(name))
-            )
+            if editable:  # so users work in this folder, and may have changed any file that has no hash
+                unknown = (name for name in self.present() if self.files[name] == UNKNOWN)
+                self.set_aside(name for name in unknown if not self._holds(name, digests.get(name)))
             self.remove_drafts()
             for name in kept.difference(files):  # edited, and no longer needed: it is the user's from now on
                 del self.files[name]
             wanted = {name: content for name, content in files.items() if name not in kept}
-            new, is_first = [name for name in wanted if name not in self.files], not self.exists
+            obsolete, is_first = [name for name in self.files if name not in files], not self.exists
             made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
             try:
-                self.write(wanted, private, {name: digests[name] for name in wanted})
+                self._write(wanted, {name: digests[name] for name in wanted}, private, obsolete)
             except BaseException:
-                with suppress(OSError):
-                    for name in [*new, *[self.path.name] * is_first]:
+                with suppress(OSError):  # take back what never reached the record
+                    for name in [name for name in wanted if name not in self.files]:
                         self._unlink(name)
+                    if is_first and not self.files:
+                        self._unlink(self.path.name)
                     for folder in made:
                         folder.rmdir()
                 raise
-            self.delete([name for name in self.files if name not in files])
 
     def refuse_changed_files(self) -> None:
         """Refuse early if `replace_all` is sure to refuse, for a folder in which nothing may be edited."""
@@ -139,6 +135,21 @@ class Manifest:
             f"{listed(names)}. They are now in {folder}. Carry over any edit, and delete that."
         )
         return folder
+
+    def _write(
+        self, files: Files, digests: Mapping[str, str], private: Collection[str], obsolete: Collection[str] = ()
+    ) -> None:
+        """Record the files first, so that after a kill they are known as ours, and the folder as unfinished."""
+
+        def finish() -> None:
+            self.files |= digests
+            for name in obsolete:
+                self._unlink(name)
+                del self.files[name]
+            self._save()
+
+        self._save(writing=dict(digests))
+        replace_files(self.folder, files, private, finish)
 
     def _files_to_keep(self, digests: Mapping[str, str], editable: Collection[str]) -> set[str]:
         """Find the files that are somebody else's by now, and refuse if one of them is in the way."""
@@ -206,6 +217,12 @@ def manifest_name(kind: Kind) -> str:
     return f"ner_trainer_{kind}.json"
 
 
+def refuse_unfinished(folder: Path) -> None:
+    """Refuse a job or an endpoint whose writing was cut short: it may mix old files, new ones and drafts."""
+    if any("writing" in (read_json(folder / manifest_name(kind)) or {}) for kind in ("job", "endpoint")):
+        raise InputError(f"Writing {folder} was cut short, so its files do not match. Write it again with --overwrite.")
+
+
 def is_job_without_manifest(folder: Path) -> bool:
     """Tell whether an earlier release, which kept no manifest for jobs, wrote a job here."""
     with suppress(OSError):
@@ -218,13 +235,15 @@ def entries_written_in(folder: Path) -> set[str]:
     entries: set[str] = set()
     with suppress(OSError):
         children = {path.name for path in folder.iterdir()}
-        if manifest_name("rehearsal") in children:
+        # A rehearsal of an earlier release has no manifest.
+        is_earlier_rehearsal = {"azureml-app", "server.log"} <= children or any(folder.glob("*/attempt-1/node-0/wd"))
+        if manifest_name("rehearsal") in children or is_earlier_rehearsal:
             return children
         for name in children.intersection(map(manifest_name, get_args(Kind))):
             manifest = Manifest(folder / name)
             entries |= {name, *(file.partition("/")[0] for file in (*manifest.files, *manifest._drafted))}
         if JOB_FILE in children and is_job_without_manifest(folder):
-            entries |= {JOB_FILE, "code", "inputs", "environment.yml"}
+            entries.update(JOB_ENTRIES)
         if entries:
             entries |= set(filter(MADE_BESIDE_A_JOB.fullmatch, children))
     return entries
@@ -234,6 +253,8 @@ def folder_that_wrote(file: Path) -> Path | None:
     """Find the run, job, endpoint or export whose manifest lists an existing file, which nothing else may replace."""
     file = Path(os.path.realpath(file))
     for folder in file.parents if file.is_file() else ():
+        if file.relative_to(folder).parts[0] in JOB_ENTRIES and is_job_without_manifest(folder):
+            return folder
         for name in (RUN_RECORD, *map(manifest_name, get_args(Kind))):
             listing = (read_json(folder / name) or {}).get("files")
             if isinstance(listing, list | dict) and file.relative_to(folder).as_posix() in listing:

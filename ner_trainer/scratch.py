@@ -63,14 +63,19 @@ def temporary(paths: Iterable[Path]) -> Iterator[None]:
 
 @contextmanager
 def uninterruptible() -> Iterator[None]:
-    """Inside `temporary`, make SIGTERM wait until this block has ended."""
+    """Inside `temporary`, make SIGTERM and Ctrl-C wait until this block has ended."""
     _uninterruptible.add(block := object())
+    defers_ctrl_c = _swap_handlers(signal.default_int_handler, _defer, [signal.SIGINT])
     try:
         yield
     finally:
+        if defers_ctrl_c:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         _uninterruptible.discard(block)
         if _deferred_signals and not _uninterruptible:
-            os.kill(os.getpid(), _deferred_signals.pop())
+            number = _deferred_signals.pop()
+            _deferred_signals.clear()
+            os.kill(os.getpid(), number)
 
 
 @atexit.register
@@ -119,16 +124,22 @@ def _locked(folder: Path) -> Iterator[bool]:
         yield has_lock
 
 
-def _swap_handlers(old: object, new: "signal._HANDLER") -> None:
-    if threading.current_thread() is threading.main_thread():
-        for number in SIGNALS:
-            if signal.getsignal(number) == old:
-                signal.signal(number, new)
+def _swap_handlers(old: object, new: "signal._HANDLER", numbers: Iterable[int] = SIGNALS) -> bool:
+    """Replace a handler wherever it is in place, and say whether it was anywhere. Only the main thread can."""
+    is_main = threading.current_thread() is threading.main_thread()
+    swapped = [number for number in numbers if is_main and signal.getsignal(number) == old]
+    for number in swapped:
+        signal.signal(number, new)
+    return bool(swapped)
+
+
+def _defer(number: int, frame: FrameType | None) -> None:
+    _deferred_signals.append(number)
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
     if _uninterruptible:
-        _deferred_signals.append(number)
+        _defer(number, frame)
         return
     remove_temporary_files()
     signal.signal(number, signal.SIG_DFL)

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -137,10 +137,13 @@ def check_format_version(saved: Mapping[str, Any], place: str | Path, newest: in
         )
 
 
-def replace_files(folder: Path, files: Files, private: Collection[str] = ()) -> None:
+def replace_files(
+    folder: Path, files: Files, private: Collection[str] = (), finish: Callable[[], None] | None = None
+) -> None:
     """Write every file beside its target first, so that a full disk leaves the old ones whole.
 
-    Only their owner can read the files that `private` names.
+    Only their owner can read the files that `private` names. Once the first is replaced, a signal waits until all are,
+    and until `finish` has run.
     """
     drafts = {name: folder / (name + PARTIAL) for name in files}
     with temporary(drafts.values()):
@@ -161,6 +164,8 @@ def replace_files(folder: Path, files: Files, private: Collection[str] = ()) -> 
                     os.close(os.open(folder / name, os.O_CREAT | os.O_WRONLY, stat.S_IMODE(draft.stat().st_mode)))
                     _restrict_readers(folder / name, draft, name in private)
                     shutil.copyfile(draft, folder / name)
+            if finish:
+                finish()
 
 
 def start_of(path: Path) -> bytes:

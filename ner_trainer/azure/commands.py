@@ -18,6 +18,7 @@ from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.errors import InputError, TrainingError, require_extra
 from ner_trainer.keywords import model_name
+from ner_trainer.manifest import refuse_unfinished
 from ner_trainer.serving.request import Limits
 
 if TYPE_CHECKING:
@@ -181,6 +182,7 @@ def azure_rehearse(
     limits = {"max_train_steps": max_train_steps, "preempt_at_step": preempt_at_step, "max_trials": max_trials}
     require_counts(**limits)
     file, folder = Path(job_file), Path(out) if out else None
+    refuse_unfinished(file.parent)
     stand_ins = {name: Path(path) for name, path in dict(inputs or {}).items()}
     if is_deployment(file):
         if given := next(filter(limits.get, limits), None):
@@ -206,6 +208,7 @@ def azure_submit(client: MLClient, job_file: PathLike, *, wait: bool = True, dow
     require_sdk()
     from ner_trainer.azure.submission import submit
 
+    refuse_unfinished(Path(job_file).parent)
     return submit(client, job_file, wait=wait, download=download)
 
 

@@ -15,11 +15,10 @@ from ner_trainer.azure.staging import report_inputs, staged_inputs
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.errors import InputError
-from ner_trainer.manifest import JOB_FILE, Manifest, is_job_without_manifest
+from ner_trainer.manifest import JOB_ENTRIES, JOB_FILE, Manifest, is_job_without_manifest
 from ner_trainer.serving.bundle import AMLIGNORE, package_files, under
 from ner_trainer.storage import Files, is_world_readable, keep_to_owner, refusing_unwritable, sha256_of
 
-ENTRIES = ("code", "inputs", CONDA_FILE, JOB_FILE)
 CHECKPOINT_ROOT = "azureml://datastores/${{default_datastore}}/paths/ner_trainer/checkpoints"
 
 
@@ -54,9 +53,10 @@ def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
         manifest, editable = Manifest.of(folder, "job"), {JOB_FILE, CONDA_FILE, *texts, *script}
         if is_job_without_manifest(folder):
             files = _set_aside_earlier_job(manifest, files)
-        manifest.replace_all(files, editable=editable, private=private)
-        if any(name.startswith("inputs/") for name in private):
+        if private.intersection(inputs):  # so that their names cannot be listed either
+            (folder / "inputs").mkdir(parents=True, exist_ok=True)
             keep_to_owner(folder / "inputs")
+        manifest.replace_all(files, editable=editable, private=private)
     report_inputs(job, inputs, folder / "inputs")
     return folder / JOB_FILE
 
@@ -64,11 +64,11 @@ def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
 def check_folder_is_free(folder: Path, *, overwrite: bool) -> None:
     """Refuse a folder with another job, or with a `code` or `inputs` of the user's, which would be uploaded whole."""
     with refusing_unwritable(f"the job to {folder}", "Pass another --out"):
-        taken = [folder / name for name in ENTRIES if (folder / name).exists()]
+        taken = [path for name in JOB_ENTRIES if (path := folder / name).is_file() or any(path.glob("*"))]
         is_ours = Manifest.of(folder, "job").exists or is_job_without_manifest(folder)
     if taken and not is_ours:
         raise InputError(f"{taken[0]} exists and is not from `ner-trainer azure job`. Pass another --out.")
-    if folder / JOB_FILE in taken and not overwrite:  # it is written last, so without it the job was cut short
+    if folder / JOB_FILE in taken and not overwrite:  # it is written last, so a first write that was cut short has none
         raise InputError(f"{folder} holds a job already. Pass another --out, or --overwrite to replace it.")
 
 

@@ -9,7 +9,7 @@ import yaml
 from ner_trainer.azure.arguments import MODEL_OPTIONS, Arguments, is_table
 from ner_trainer.azure.job import Job
 from ner_trainer.console import counted, file_size, log, silenced
-from ner_trainer.data.discovery import files_under
+from ner_trainer.data.discovery import NoDataFiles, files_under
 from ner_trainer.data.inputs import files_of_split, unlabelled_files
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.manifest import listed
@@ -57,7 +57,7 @@ def _files_read(job: Job, option: str, folder: Path) -> list[Path]:
         if option == "unlabelled_file":
             return unlabelled_files(folder)
         return files_of_split(config, option.removesuffix("_file"))
-    except InputError:
+    except NoDataFiles:
         if job.script and (files := files_under(folder)):  # nothing here is for `train`, so it is all for the script
             return files
         raise

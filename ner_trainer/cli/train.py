@@ -3,7 +3,9 @@ from pathlib import Path
 
 from ner_trainer.cli.parsing import Parser, config_from
 from ner_trainer.cli.printing import print_distillation, print_json, print_scores, stdout_to_stderr
+from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
+from ner_trainer.errors import InputError
 
 
 def add_arguments(parser: Parser) -> None:
@@ -20,9 +22,11 @@ def run(arguments: Namespace) -> None:
         from ner_trainer.serving import mlflow_model, model_output
         from ner_trainer.training import train
 
+        for option in ("model_output", "mlflow_dir"):
+            _refuse_replacing_a_model(config, option, getattr(arguments, option))
         if current_launch().rank == 0:  # another node may see only half of an earlier attempt's files
             if arguments.model_output:
-                model_output.check_is_free(Path(config.output_dir), arguments.model_output)
+                model_output.check_is_free(config, arguments.model_output)
             if arguments.mlflow_dir:
                 mlflow_model.check_is_free(arguments.mlflow_dir, overwrite=True)  # a job may be restarted
         result = train(config)
@@ -41,3 +45,13 @@ def run(arguments: Namespace) -> None:
         if "distillation" in result.metrics:
             print_distillation(result.metrics["distillation"])
     log.info(f"The model is in {result.model_dir}")
+
+
+def _refuse_replacing_a_model(config: TrainConfig, option: str, folder: Path | None) -> None:
+    for name in ("model_name_or_path", "teacher"):
+        if (
+            folder
+            and (model := getattr(config, name))
+            and Path(model).resolve().is_relative_to(folder.resolve() / "model")
+        ):
+            raise InputError(f"--{option} would replace --{name} {model}. Pass another --{option}.")

@@ -65,6 +65,10 @@ _README = re.compile(r"readme(?:[-_.].*)?|(?:licen[cs]e|copying|notice|changelog
 _CACHED = re.compile(r"(?:cache-\w+|[0-9a-f]{32})\.(?:arrow|sha256)")
 
 
+class NoDataFiles(InputError):
+    """A folder or a glob has nothing that could be read."""
+
+
 def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> dict[str | None, list[Path]]:
     """By split where a folder or glob holds files named so, and else all under None."""
     path = Path(os.path.expanduser(source))
@@ -86,7 +90,7 @@ def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> di
         passed_over = {file: reason for file, reason in passed_over.items() if file not in files}
     if not files:
         others = f", only {', '.join(printable(file.name) for file in list(passed_over)[:5])}" if passed_over else ""
-        raise InputError(f"{path} holds no data files{others}. Check the path, or name the file itself.")
+        raise NoDataFiles(f"{path} holds no data files{others}. Check the path, or name the file itself.")
     files = _without_labelled_texts(files, options, passed_over)
     _refuse_copies_of_documents(files, options)
     _report(passed_over, findings)
@@ -132,7 +136,7 @@ def find_texts(source: PathLike, findings: Findings) -> list[Path]:
     passed_over |= {file: reason for file in listed if (reason := _why_not_text(file, path, asked))}
     if not (files := [file for file in listed if file not in passed_over]):
         others = f", only {', '.join(printable(file.name) for file in sorted(passed_over)[:5])}" if passed_over else ""
-        raise InputError(f"{path} holds no texts{others}. Check the path, or name the files, as in 'notes/*.md'.")
+        raise NoDataFiles(f"{path} holds no texts{others}. Check the path, or name the files, as in 'notes/*.md'.")
     _report(passed_over, findings)
     return files
 
@@ -192,6 +196,8 @@ def _why_not_entered(path: Path, written_beside: set[str]) -> str | None:
         return "ner_trainer wrote it"
     if not os.path.isdir(path):
         return None
+    if path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve()):
+        return "it links to a folder that it lies in"
     if is_environment(path):
         return "it is a Python environment"
     is_logs = path.name == "logs" and _is_run(path.parent)

@@ -8,6 +8,7 @@ import os
 import sys
 from pathlib import Path
 
+from ner_trainer.config import TrainConfig
 from ner_trainer.errors import InputError
 from ner_trainer.manifest import RUN_RECORD, Manifest
 from ner_trainer.storage import PARTIAL, refusing_unwritable
@@ -36,14 +37,17 @@ def write_model_output(run: Path, out: Path, *, nested: bool = False) -> None:
         Manifest.of(out, "model").replace_all(dict(sorted(files.items(), key=lambda file: "config.json" in file[0])))
 
 
-def check_is_free(run: Path, out: Path) -> None:
-    """Refuse, before training, a folder that holds anything but an earlier copy."""
+def check_is_free(config: TrainConfig, out: Path) -> None:
+    """Refuse, before training, a folder that holds anything but an earlier copy from this run's folder."""
+    run = Path(config.output_dir)
     if out.resolve().is_relative_to(run.resolve()) or run.resolve().is_relative_to(out.resolve()):
         raise InputError("--model_output is to hold the model alone. Name a folder apart from --output_dir.")
     with refusing_unwritable(out):
         manifest = Manifest.of(out, "model")
         if not manifest.exists and out.exists() and any(not path.name.endswith(PARTIAL) for path in out.iterdir()):
             raise InputError(f"{out} exists, and is not an empty folder. Pass another --model_output.")
+        if manifest.present() and not ((run / RUN_RECORD).exists() or config.overwrite_output_dir):
+            raise InputError(f"{out} holds the model of another run. Delete it, or pass another --model_output.")
     manifest.refuse_changed_files()
 
 

@@ -1,7 +1,10 @@
 """What a job's folder takes from the user's machine, and what writing it again may replace."""
 
 import json
+import os
 import shutil
+import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,11 +13,13 @@ from azure.ai.ml import load_job
 
 from ner_trainer import TrainConfig, azure_endpoint, check, export, predict, read_corpus
 from ner_trainer.azure.rehearsal import rehearse
+from ner_trainer.cli import main
 from ner_trainer.data.corpus import content_hash
 from ner_trainer.data.splits import load_splits
+from ner_trainer.storage import PARTIAL
 from tests.serving.support import TAGGER, files_of
-from tests.support.commands import ROOT
-from tests.support.ranks import train_on
+from tests.support.commands import ROOT, flags
+from tests.support.ranks import outcomes_on, train_on
 from tests.support.sample import SAMPLE
 
 FORMATS = ROOT / "tests" / "formats"
@@ -106,6 +111,12 @@ def test_a_script_gets_a_folder_that_has_nothing_for_train(generate, tmp_path):
     assert not generate(train_file=data, status=2).parent.exists()
 
 
+@pytest.mark.parametrize("option", ["test_file", "model_name_or_path"])
+def test_but_not_a_folder_that_is_wrong_in_another_way(generate, tmp_path, option):
+    folder = write(tmp_path / "held", {"train.csv": CSV, "dev.csv": CSV, "contract.pdf": "x", "fit.py": ""})
+    assert not generate(**{option: folder}, script=folder / "fit.py", status=2).parent.exists()
+
+
 @pytest.mark.parametrize("pattern", ["", "**/*.csv", "*"])
 def test_no_folder_that_we_wrote_is_read_as_data(generate, options, tmp_path, pattern):
     project = write(tmp_path / "project", {"mine.csv": CSV})
@@ -117,6 +128,9 @@ def test_no_folder_that_we_wrote_is_read_as_data(generate, options, tmp_path, pa
     job_file = generate(out=project / "job", script=tmp_path / "copy.py", launcher="pytorch", gpus=1)
     rehearse(job_file, project / "trial")
     assert list(project.glob("trial/outputs/*/train.csv"))
+    (shutil.copytree(project / "trial", project / "earlier-trial") / "ner_trainer_rehearsal.json").unlink()
+    if "**" not in pattern:
+        (project / "loop").symlink_to(project)
     assert not [path for path in project.rglob("sample") if "earlier" not in path.parts]
 
     assert {Path(file).name for file in read_corpus(project / pattern)["file"]} == {"mine.csv"}
@@ -209,8 +223,11 @@ def test_an_edit_in_a_saved_endpoint_survives_overwriting(tmp_path, version):
     folder = shutil.copytree(FORMATS / f"folders-{version}" / "endpoint", tmp_path / "endpoint")
     edited = (folder / "endpoint.yml").read_text() + "description: mine\n"
     write(folder, {"endpoint.yml": edited})
+    if version == 1:  # with a hash, this edit would be refused
+        write(folder, {"code/ner_trainer/__main__.py": "mine"})
     assert "azureml:ner:2" in azure_endpoint("azureml:ner:2", folder, overwrite=True).read_text()
     assert (folder / ("previous-1" if version == 1 else "") / "endpoint.yml").read_text() == edited
+    assert version == 2 or (folder / "previous-1/code/ner_trainer/__main__.py").read_text() == "mine"
     assert not (folder / "code/ner_trainer/sample").exists()
 
 
@@ -218,3 +235,41 @@ def test_an_edit_in_a_saved_endpoint_survives_overwriting(tmp_path, version):
 def test_a_job_has_the_allocator_expand_its_segments_unless_its_gpu_is_virtual(generate, size, is_set):
     variables = load_job(generate(vm_size=size)).environment_variables
     assert (variables.get("PYTORCH_CUDA_ALLOC_CONF") == "expandable_segments:True") == is_set
+
+
+def write_again_with_a_signal(command, number, event_name):
+    def watch(event, arguments):
+        if event == event_name and str(arguments[0]).endswith(f"b.csv{PARTIAL}"):
+            os.kill(os.getpid(), number)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.addaudithook(watch)
+    main(command)
+
+
+@pytest.mark.parametrize(
+    ("number", "event", "is_whole"),
+    [(signal.SIGTERM, "os.rename", True), (signal.SIGINT, "os.rename", True), (signal.SIGKILL, "open", False)],
+)
+def test_an_interrupted_overwrite_gives_the_new_job_or_one_that_is_refused(tmp_path, capsys, number, event, is_whole):
+    data, job_file = (
+        write(tmp_path / "data", dict.fromkeys(["a.csv", "b.csv", "withdrawn.csv"], CSV)),
+        tmp_path / "job/job.yml",
+    )
+    options = {"train_file": data, "out": job_file.parent, "vm_size": "Standard_NC4as_T4_v3", "skip_checks": True}
+    command = ["azure", "job", *flags(options), "--overwrite"]
+    assert main(command) == 0
+    (data / "withdrawn.csv").rename(data / "z.csv")
+    outcomes_on(1, write_again_with_a_signal, command, number, event)
+    if not is_whole:
+        assert main(["azure", "rehearse", str(job_file)]) == 2
+        assert "was cut short" in capsys.readouterr().err
+        assert main(command) == 0
+    assert staged(job_file) == ["a.csv", "b.csv", "z.csv"]
+    assert "writing" not in json.loads(job_file.with_name("ner_trainer_job.json").read_text())
+
+
+def test_a_killed_rehearsal_leaves_its_temporary_files_in_its_own_folder(generate, tmp_path):
+    script = write(tmp_path, {"fit.py": "import tempfile\ntempfile.mkstemp('.left')"}) / "fit.py"
+    rehearse(generate(script=script, launcher="pytorch", gpus=1), tmp_path / "trial")
+    assert list(tmp_path.glob("trial/job/attempt-1/node-0/tmp/*.left"))

@@ -1,9 +1,11 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from ner_trainer.cli import main
+from tests.support.commands import ROOT
 from tests.support.ranks import train_on
 
 
@@ -84,7 +86,9 @@ def test_neither_the_label_names_nor_a_runs_split_is_replaced(options, tmp_path,
     (names := tmp_path / "names.conll").write_text("O\nB-PER\n")
     (data := tmp_path / "data.jsonl").write_text('{"tokens": ["Ada"], "ner_tags": [1]}\n')
     train_on(1, options | {"holdout_fraction": 0.1, "max_train_steps": 1})
-    for target, cause in [(names, "also an input"), (options["output_dir"] / "splits/test.jsonl", "ner_trainer wrote")]:
+    earlier_job = shutil.copytree(ROOT / "tests/formats/folders-1/job", tmp_path / "job")
+    ours = [options["output_dir"] / "splits/test.jsonl", Path(shutil.copy(data, earlier_job / "inputs"))]
+    for target, cause in [(names, "also an input"), *((file, "ner_trainer wrote") for file in ours)]:
         before = target.read_bytes()
         assert main(["convert", str(data), str(target), "--label_names", str(names)]) == 2
         assert cause in capsys.readouterr().err

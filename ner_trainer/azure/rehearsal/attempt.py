@@ -54,10 +54,14 @@ class Attempt:
             gpus_per_node, processes = len(self.gpus) // step.nodes, []
             for rank, log in enumerate(logs):
                 node = rank // step.copies_per_node
+                variables = process_variables(step, rank, port, self.gpus[node * gpus_per_node :][:gpus_per_node])
+                # These processes may be killed, so their temporary files lie on their node's own disk.
+                variables["TMPDIR"] = str(alias / f"node-{node}" / "tmp")
+                Path(variables["TMPDIR"]).mkdir(exist_ok=True)
                 process = subprocess.Popen(
                     [sys.executable, WARDEN, commands[node]],
                     cwd=self.working_folder(node),
-                    env=process_variables(step, rank, port, self.gpus[node * gpus_per_node :][:gpus_per_node]),
+                    env=variables,
                     stdin=subprocess.PIPE,
                     stdout=stack.enter_context(log.open("wb")),
                     stderr=subprocess.STDOUT,

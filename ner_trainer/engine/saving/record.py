@@ -52,12 +52,12 @@ class RunRecord(Manifest):
         self.identity, self.files = identity, {name: self.files[name] for name in self.present()}
         self.lists_files |= not any(name.startswith("model/") for name in self.files)
 
-    def write(self, files: Files, private: Collection[str] = (), digests: Mapping[str, str] | None = None) -> None:
+    def write(self, files: Files, private: Collection[str] = ()) -> None:
         if not self.lists_files and CARD in files:  # the same run wrote the same names before
             self.files, self.lists_files = self.files | dict.fromkeys(files, UNKNOWN), True
         if theirs := self.untracked(files):
             raise TrainingError(f"{self.folder / theirs[0]} is not what this run wrote there. Move it, and run again.")
-        super().write(files, private, digests)
+        super().write(files, private)
 
     def _load(self) -> None:
         saved, torn = read_json(self.path) or {}, False
