@@ -128,7 +128,9 @@ def test_no_folder_that_we_wrote_is_read_as_data(generate, options, tmp_path, pa
     job_file = generate(out=project / "job", script=tmp_path / "copy.py", launcher="pytorch", gpus=1)
     rehearse(job_file, project / "trial")
     assert list(project.glob("trial/outputs/*/train.csv"))
-    (shutil.copytree(project / "trial", project / "earlier-trial") / "ner_trainer_rehearsal.json").unlink()
+    (shutil.copytree(project / "trial", project / "earlier-trial") / "ner_trainer_rehearsal.json").unlink(
+        missing_ok=True
+    )
     if "**" not in pattern:
         (project / "loop").symlink_to(project)
     assert not [path for path in project.rglob("sample") if "earlier" not in path.parts]

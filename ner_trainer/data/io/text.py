@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, groupby
 from pathlib import Path
 
@@ -55,7 +55,7 @@ _NOT_DATA = {
 class TextFile:
     def __init__(self, path: Path, encoding: str | None, warn: Callable[[str], None] | None = None) -> None:
         """Without an `encoding` one is detected, and `warn`, or else the log, hears of any that is not Unicode."""
-        self.path, self.stated_encoding, self._has_checked_size = path, encoding, False
+        self.path, self.stated_encoding = path, encoding
         self._warn = warn or (lambda guess: log.warning(f"{path} is not UTF-8, and was {guess}."))
 
     @cached_property
@@ -155,17 +155,11 @@ class TextFile:
 
     def _bytes(self) -> Iterator[bytes]:
         with self._open() as file:
+            if isinstance(file, gzip.GzipFile):
+                status = self.path.stat()
+                self.check_unpacked_size(_unpacked_size(self.path, status.st_size, status.st_mtime_ns))
             while chunk := file.read(CHUNK):
                 yield chunk
-                if isinstance(file, gzip.GzipFile) and not self._has_checked_size:
-                    self._check_whole_size()
-
-    def _check_whole_size(self) -> None:
-        """Unpack it all once, keeping nothing. That is far quicker than meeting the limit while it is parsed."""
-        with self._open() as file:
-            while file.read(CHUNK):
-                self.check_unpacked_size(file.tell())
-        self._has_checked_size = True
 
     def _sample(self) -> bytes:
         """From just before the first byte that is not ASCII, since the rest tells nothing."""
@@ -178,6 +172,15 @@ class TextFile:
                 sample = b" " * bool(first.start()) + chunk[max(0, first.start() - 200) :] + next(chunks, b"")
                 return _CONTROL.sub(b"", sample[:SAMPLE_BYTES])
         return b""
+
+
+@lru_cache
+def _unpacked_size(path: Path, packed_size: int, modified: int) -> int:
+    """Unpack a gzip file once, up to just past the limit. That is far quicker than meeting the limit while parsing."""
+    with gzip.open(path) as file:
+        while file.tell() <= max(ALWAYS_UNPACKED, MOST_PACKED * packed_size) and file.read(CHUNK):
+            pass
+        return file.tell()
 
 
 def blocks(file: TextFile) -> Iterator[tuple[int, list[Line]]]:

@@ -128,4 +128,4 @@ def test_a_gzip_bomb_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
     file, read = TextFile(tmp_path / "a.gz", "utf-8"), []
     with pytest.raises(InputError, match="unpacks to over 200 times"):
         read.extend(map(len, file.chunks()))
-    assert sum(read) <= 2**20
+    assert not read
