@@ -5,7 +5,8 @@ from pathlib import Path
 from ner_trainer.serving.requirements import PACKAGE
 from ner_trainer.storage import Files
 
-AMLIGNORE = f"__pycache__/\n{PACKAGE.name}/sample/\n"  # the second is for code that links to the package
+# The second line is for code that links to the package. The SDK matches a link's files by their real paths.
+AMLIGNORE = f"__pycache__/\n**/{PACKAGE.name}/sample/\n"
 
 
 def package_files() -> dict[str, Path]:

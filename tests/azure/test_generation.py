@@ -303,6 +303,7 @@ def test_nothing_is_overwritten_unasked(generate, tmp_path, capsys):
     assert {"notes.txt", "inputs/train_file/train.csv"} <= set(listing(folder))
 
     (tmp_path / "theirs" / "code").mkdir(parents=True)
+    (tmp_path / "theirs" / "code" / "secrets.py").touch()
     generate(out=tmp_path / "theirs", overwrite=True, status=2)
     assert "is not from `ner-trainer azure job`" in capsys.readouterr().err
 
