@@ -94,8 +94,10 @@ def test_a_saved_pipeline_needs_nothing_outside_its_folder(pipeline, spacy, trai
         shutil.copytree(trained_model, model)
     pipeline().to_disk(tmp_path / "saved")
     (tmp_path / "saved/ner_trainer/model/added_tokens.json").write_text("An earlier model's.")
+    own_files = {file.name for file in model.iterdir()} - {"ner_trainer_onnx.json"}
+    (model / "customers.csv").write_text("Not for the pipeline.")
     pipeline(model).to_disk(tmp_path / "saved")
-    assert {file.name for file in (tmp_path / "saved/ner_trainer/model").iterdir()} == {f.name for f in model.iterdir()}
+    assert {file.name for file in (tmp_path / "saved/ner_trainer/model").iterdir()} == own_files
     shutil.rmtree(model)
     moved = (tmp_path / "saved").rename(tmp_path / "moved")
     spacy.load(moved).to_disk(moved)
