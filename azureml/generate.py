@@ -59,8 +59,13 @@ def examples():
     found["azureml/.gitignore"] = "rehearsal-*/\n"
     for name, job in JOBS.items():
         # Checkpoints go by the job's name, since the linked code and data may change under these files.
-        definition = Definition(job, Arguments(job), CHECKPOINT_ROOT + "/${{name}}")
-        files = {JOB_FILE: definition.as_yaml(), **settings_files(job, pinned=False), **staged_inputs(job)}
+        arguments = Arguments(job)
+        definition = Definition(job, arguments, CHECKPOINT_ROOT + "/${{name}}")
+        files = {
+            JOB_FILE: definition.as_yaml(),
+            **settings_files(job, arguments, pinned=False),
+            **staged_inputs(job, arguments),
+        }
         files["code/ner_trainer"] = ROOT / "ner_trainer"
         found |= {f"azureml/{name}/{path}": content for path, content in files.items()}
     return found

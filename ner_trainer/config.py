@@ -275,6 +275,11 @@ class TrainConfig:
         return self
 
 
+def is_turned_on(variable: str) -> bool:
+    """Tell whether an environment variable is set to anything but 0 or false."""
+    return os.environ.get(variable, "").lower() not in ("", "0", "false")
+
+
 def active_mlflow_run() -> str | None:
     """This thread's. A process that never imported MLflow has none."""
     active = sys.modules["mlflow"].active_run() if sys.modules.get("mlflow") else None

@@ -79,7 +79,7 @@ class Manifest:
             self._save()
 
     def remove_drafts(self) -> None:
-        """Remove the drafts that a kill during `write` left. The record first takes over what they showed."""
+        """Remove the drafts that a killed `write` left. Save first, since a draft can prove that a file is ours."""
         if self._drafted:
             with temporary(self.folder / (name + PARTIAL) for name in self._drafted):
                 self._save()
@@ -95,7 +95,7 @@ class Manifest:
         with refusing_unwritable(self.folder):
             digests = {name: sha256_of(content) for name, content in files.items()}
             kept = self._files_to_keep(digests, editable)
-            if editable:  # so users work in this folder, and may have changed any file that has no hash
+            if editable:  # users edit such a folder, and without a hash nothing shows whether they changed a file
                 unknown = (name for name in self.present() if self.files[name] == UNKNOWN)
                 self.set_aside(name for name in unknown if not self._holds(name, digests.get(name)))
             self.remove_drafts()

@@ -105,7 +105,7 @@ _open_until_exit = ExitStack()
 
 
 def _prefix_on_this_host() -> str:
-    """Name the host, since a lock on a shared disk may be invisible to the others."""
+    """Return a prefix that is this host's own, since other hosts may not see its locks on a shared disk."""
     return f"{SCRATCH_PREFIX}{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"
 
 

@@ -62,7 +62,10 @@ def refusing_unwritable(place: str | Path, fix: str = "Choose another place") ->
 
 @contextmanager
 def whole_or_absent(target: Path, *, private: bool = False) -> Iterator[Path]:
-    """Give a path for a file or a folder, which becomes `target` if nothing fails. A `private` one is its owner's."""
+    """Give a path to write a file or a folder to, which becomes `target` if nothing fails.
+
+    With `private`, only its owner can read it.
+    """
     with refusing_unwritable(target):
         target = Path(os.path.realpath(target))  # a link stays a link
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -110,14 +113,16 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 def json_line(value: Any) -> str:
     """Write a value as one line of JSON, with letters of any script as they are and every control character escaped."""
-    return _escape_controls(_encode_json(value))
+    return _escape_c1_controls(_encode_json(value))
 
 
 def json_bytes(value: Any) -> bytes:
-    return (_escape_controls(json.dumps(value, indent=2, ensure_ascii=False)) + "\n").encode(errors="backslashreplace")
+    return (_escape_c1_controls(json.dumps(value, indent=2, ensure_ascii=False)) + "\n").encode(
+        errors="backslashreplace"
+    )
 
 
-def _escape_controls(text: str) -> str:
+def _escape_c1_controls(text: str) -> str:
     return _C1_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
@@ -169,7 +174,7 @@ def replace_files(
 
 
 def start_of(path: Path) -> bytes:
-    """Read a file's first bytes. Anything else has none."""
+    """Read a file's first bytes. Return no bytes for a folder, or for a path that does not exist."""
     if not path.is_file():
         return b""
     with path.open("rb") as file:

@@ -22,12 +22,12 @@ from ner_trainer.storage import Files, is_world_readable, keep_to_owner, refusin
 CHECKPOINT_ROOT = "azureml://datastores/${{default_datastore}}/paths/ner_trainer/checkpoints"
 
 
-def settings_files(job: Job, *, pinned: bool = True) -> dict[str, str]:
+def settings_files(job: Job, arguments: Arguments, *, pinned: bool = True) -> dict[str, str]:
     """Return the texts that go beside job.yml, by their paths in the folder."""
     for_node = {
         "check": bool(job.environment),
         "requirements": requirements(job, mlflow=False),
-        "values": Arguments(job).values,
+        "values": arguments.values,
     }
     return {
         **({} if job.environment else {CONDA_FILE: conda_file(job, pinned=pinned)}),
@@ -42,14 +42,16 @@ def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
     check_folder_is_free(folder, overwrite=overwrite)
     _check_outputs(job.config)
     with refusing_unwritable(f"the job to {folder}", "Fix that, or pass another --out"):
-        inputs, texts = staged_inputs(job), settings_files(job)
+        arguments = Arguments(job)
+        inputs, texts = staged_inputs(job, arguments), settings_files(job, arguments)
         script = {f"code/{safe_name(job.script)}": job.script} if job.script else {}
         files = {**{name: text.encode() for name, text in texts.items()}, **under("code", package_files())}
         files |= script | inputs
-        files[JOB_FILE] = Definition(job, Arguments(job), _checkpoint_path(job, files)).as_yaml().encode()
+        files[JOB_FILE] = Definition(job, arguments, _checkpoint_path(job, arguments, files)).as_yaml().encode()
 
         private = {name for name, source in (script | inputs).items() if not is_world_readable([source])}
-        private |= {JOB_FILE} if private else set()  # it has the files' names
+        if private:
+            private.add(JOB_FILE)  # it has the files' names
         manifest, editable = Manifest.of(folder, "job"), {JOB_FILE, CONDA_FILE, *texts, *script}
         if is_job_without_manifest(folder):
             files = _set_aside_earlier_job(manifest, files)
@@ -57,7 +59,7 @@ def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
             (folder / "inputs").mkdir(parents=True, exist_ok=True)
             keep_to_owner(folder / "inputs")
         manifest.replace_all(files, editable=editable, private=private)
-    report_inputs(job, inputs, folder / "inputs")
+    report_inputs(job, arguments, inputs, folder / "inputs")
     return folder / JOB_FILE
 
 
@@ -73,7 +75,7 @@ def check_folder_is_free(folder: Path, *, overwrite: bool) -> None:
 
 
 def _set_aside_earlier_job(manifest: Manifest, files: Files) -> dict[str, Path | bytes]:
-    """Move away what a release without manifests wrote. Return `files`, with sources that have moved renamed."""
+    """Move aside a job that has no manifest. Return `files`, with the new path of any source that was moved too."""
     folder = manifest.folder
     names = {CONDA_FILE, "inputs", *("/".join(name.split("/")[:2]) for name in files if name.startswith("code/"))}
     moved = [*sorted(name for name in names if os.path.lexists(folder / name)), JOB_FILE]
@@ -94,11 +96,11 @@ def _check_outputs(config: TrainConfig) -> None:
             log.warning(f"--{name} {value} is ignored: a job writes to its named outputs, or to an azureml:// path.")
 
 
-def _checkpoint_path(job: Job, files: Files) -> str:
+def _checkpoint_path(job: Job, arguments: Arguments, files: Files) -> str:
     """Name the checkpoints by the job's content, so that submitting it again resumes it, and another starts afresh."""
     if is_remote(job.config.checkpoint_dir):
         return str(job.config.checkpoint_dir)
-    digest = hashlib.sha256(Definition(job, Arguments(job), CHECKPOINT_ROOT).as_yaml().encode())
+    digest = hashlib.sha256(Definition(job, arguments, CHECKPOINT_ROOT).as_yaml().encode())
     for name in sorted(files):
         digest.update(sha256_of(files[name]).encode())
     return f"{CHECKPOINT_ROOT}/{digest.hexdigest()[:16]}"

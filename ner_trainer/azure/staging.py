@@ -8,6 +8,8 @@ import yaml
 
 from ner_trainer.azure.arguments import MODEL_OPTIONS, Arguments, is_table
 from ner_trainer.azure.job import Job
+from ner_trainer.azure.node.inputs import TABLE_FILE
+from ner_trainer.azure.snapshot import files_in
 from ner_trainer.console import counted, file_size, log, silenced
 from ner_trainer.data.discovery import NoDataFiles, files_under
 from ner_trainer.data.inputs import files_of_split, unlabelled_files
@@ -16,9 +18,8 @@ from ner_trainer.manifest import listed
 from ner_trainer.model_files import CARDS, files_of_model
 
 
-def staged_inputs(job: Job) -> dict[str, Path]:
+def staged_inputs(job: Job, arguments: Arguments) -> dict[str, Path]:
     """Return the files to copy, by their paths in the job's folder."""
-    arguments = Arguments(job)
     staged = dict(arguments.files)
     for option, folder in arguments.folders.items():
         files = _files_read(job, option, folder)
@@ -26,11 +27,10 @@ def staged_inputs(job: Job) -> dict[str, Path]:
     return staged
 
 
-def report_inputs(job: Job, staged: dict[str, Path], inputs_folder: Path) -> None:
+def report_inputs(job: Job, arguments: Arguments, staged: dict[str, Path], inputs_folder: Path) -> None:
     """Say how many files each input uploads and how large they are, and which ones stay here."""
-    arguments = Arguments(job)
     for option in arguments.inputs:
-        if not (files := sorted(file for file in (inputs_folder / option).rglob("*") if file.is_file())):
+        if not (inputs_folder / option).is_dir() or not (files := files_in(inputs_folder / option)):
             continue  # it is stored on Azure
         size = file_size(sum(file.stat().st_size for file in files))
         log.info(f"--{option} will upload {counted(len(files), 'file')}, {size}, from {inputs_folder / option}")
@@ -39,9 +39,9 @@ def report_inputs(job: Job, staged: dict[str, Path], inputs_folder: Path) -> Non
             log.warning(f"That includes what you have added there: {listed(added)}.")
         if (folder := arguments.folders.get(option)) and option not in MODEL_OPTIONS:
             unread = sorted(set(files_under(folder)).difference(staged.values(), files))
-            if unread := [file.relative_to(folder) for file in unread]:
+            if unread_names := [str(file.relative_to(folder)) for file in unread]:
                 advice = f" If the script reads any, copy it into {inputs_folder / option}." if job.script else ""
-                log.info(f"Not uploaded, since `train` does not read them: {listed(list(map(str, unread)))}.{advice}")
+                log.info(f"Not uploaded, since `train` does not read them: {listed(unread_names)}.{advice}")
 
 
 def _files_read(job: Job, option: str, folder: Path) -> list[Path]:
@@ -85,7 +85,7 @@ def _files_of_dataset(folder: Path, config_name: str | None) -> list[Path]:
 
 def _files_of_table(folder: Path) -> Iterator[Path]:
     """List an MLTable's own file, and the files below it that its `paths` name."""
-    yield (table := folder / "MLTable")
+    yield (table := folder / TABLE_FILE)
     try:
         entries = (yaml.safe_load(table.read_bytes()) or {}).get("paths", [])
         paths = [(kind, str(path)) for entry in entries for kind, path in entry.items()]

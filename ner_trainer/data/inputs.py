@@ -1,4 +1,4 @@
-"""Which files a command reads: for a job to upload no others, and for copies of their text to be as private."""
+"""Which files a command reads. A job uploads only these, and a copy of their text is kept as private as they are."""
 
 import os
 from collections.abc import Iterable
@@ -50,12 +50,12 @@ def with_files_beside(files: list[Path], options: ReadOptions) -> list[Path]:
 
 
 def is_private(sources: Iterable[object], options: ReadOptions) -> bool:
-    """Tell whether any user of this machine is kept from reading some labelled data. Data in memory counts so."""
+    """Tell whether labelled data is private: it is in memory, or not every user can read all its files."""
     for source in sources:
         if not isinstance(source, str | os.PathLike):
             return True
         files = [file for files in find_files(source, options, Findings()).values() for file in files]
-        if not (is_world_readable(files) and is_world_readable(with_files_beside(files, options))):
+        if not is_world_readable(with_files_beside(files, options)):
             return True
     return False
 

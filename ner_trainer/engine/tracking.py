@@ -90,7 +90,7 @@ class _Feed:
         if lost[True]:
             log.warning(
                 f"The {self.name} tracker did not get {counted(lost[True], 'set')} of validation or test scores. "
-                "They are all in the log, and the kept model's in metrics.json."
+                "The kept model's scores are in metrics.json."
             )
         if lost[False]:
             log.warning(f"The {self.name} tracker did not get {counted(lost[False], 'point')} of the training loss.")

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ner_trainer.config import TrainConfig, inference_options
+from ner_trainer.config import TrainConfig, inference_options, is_turned_on
 from ner_trainer.console import log, showing_messages
-from ner_trainer.engine.distributed.launch import REQUIRE_GPU, requires_gpu
+from ner_trainer.engine.distributed.launch import REQUIRE_GPU
 from ner_trainer.errors import InputError
 from ner_trainer.serving.request import TEXT, TEXT_PAIR
 from ner_trainer.tasks import task_of
@@ -34,20 +34,21 @@ class Answerer:
 
 def load_for_serving(model: str) -> Answerer:
     """Load a model for a server, and log its device. Where a GPU is required, refuse to serve from the CPU."""
-    device = "cpu"
-    if not is_exported(model):
+    device, is_onnx = "cpu", is_exported(model)
+    if not is_onnx:
         from ner_trainer.runtime.devices import choose_device, describe_device
 
         device = describe_device(choose_device(None))
-    if device.startswith("cpu") and requires_gpu():
-        cause = "is an ONNX export" if is_exported(model) else f"found none with torch {installed_version('torch')}"
+    on_cpu = device.startswith("cpu")
+    if on_cpu and is_turned_on(REQUIRE_GPU):
+        cause = f"{model} is an ONNX export" if is_onnx else f"torch {installed_version('torch')} sees none"
         raise InputError(
-            f"This deployment needs a GPU ({REQUIRE_GPU}), but {model} {cause}, and would run on the CPU. Use a "
+            f"This deployment needs a GPU ({REQUIRE_GPU}), but {cause}, so the model would run on the CPU. Use a "
             "CUDA build of torch that the driver supports and a PyTorch model, or a VM size without a GPU."
         )
     with showing_messages(even_if_configured=True):  # servers set up logging, at a level that would hide this
         log.info(f"Loading {model} on {device}.")
-        if device.startswith("cpu") and shutil.which("nvidia-smi"):
+        if on_cpu and not is_onnx and shutil.which("nvidia-smi"):
             log.warning("This machine has NVIDIA's driver, but the model runs on the CPU. Check the build of torch.")
     return Answerer(model)
 

@@ -9,11 +9,10 @@ import sys
 from pathlib import Path
 
 from ner_trainer.config import TrainConfig
+from ner_trainer.engine.distributed.launch import RANK_VARIABLES
 from ner_trainer.errors import InputError
 from ner_trainer.manifest import RUN_RECORD, Manifest
 from ner_trainer.storage import PARTIAL, refusing_unwritable
-
-RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK")
 
 
 def write_model_output(run: Path, out: Path, *, nested: bool = False) -> None:
@@ -53,5 +52,5 @@ def check_is_free(config: TrainConfig, out: Path) -> None:
 
 if __name__ == "__main__":
     # Azure runs the command once for each process, and only the first sees what rank 0 wrote.
-    if all(os.environ.get(name, "0") == "0" for name in RANK_VARIABLES):
+    if all(os.environ.get(rank, "0") == "0" for rank, *_ in RANK_VARIABLES):
         write_model_output(Path(sys.argv[1]), Path(sys.argv[2]), nested=True)

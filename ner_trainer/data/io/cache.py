@@ -12,7 +12,8 @@ from pathlib import Path
 import datasets
 import pyarrow as pa
 
-from ner_trainer.scratch import SCRATCH_PREFIX, remove_abandoned_scratch, scratch_folder, scratch_until_exit
+from ner_trainer.config import is_turned_on
+from ner_trainer.scratch import SCRATCH_PREFIX, scratch_folder, scratch_until_exit
 from ner_trainer.storage import OWNER_ONLY, file_sha256, keep_to_owner, refusing_unwritable
 
 DAYS_KEPT = 7
@@ -22,18 +23,19 @@ SCORES_SUFFIX = ".scores"  # a teacher's
 
 @contextmanager
 def cache_folder() -> Iterator[Path]:
-    """Give the folder to cache in. With the cache turned off, that is one which goes when this process ends."""
+    """Give the folder to cache in. With the cache turned off, it is a temporary one that lasts until exit."""
     root = Path(datasets.config.HF_DATASETS_CACHE)
-    is_off = os.environ.get(NO_CACHE, "").lower() not in ("", "0", "false") or not datasets.is_caching_enabled()
+    is_off = is_turned_on(NO_CACHE) or not datasets.is_caching_enabled()
     place, variable = ("a temporary file", "TMPDIR") if is_off else (f"to the cache {root}", "HF_DATASETS_CACHE")
     with refusing_unwritable(place, f"Make room there, or set {variable} to another folder"):
-        if folder := None if is_off else _private_folder_in(root):
+        folder = None if is_off else _private_folder_in(root)
+        if folder:
             _remove_unused(folder)
         yield folder or scratch_until_exit()
 
 
 def _private_folder_in(root: Path) -> Path | None:
-    """Make a folder that only this user can open. Storage that has no owners or modes cannot give one."""
+    """Make a folder that only this user can open. Return None on storage that has no owners or modes."""
     root.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":  # there a user's profile is private already
         (root / "ner_trainer").mkdir(exist_ok=True)
@@ -86,8 +88,7 @@ def _reuse(path: Path, digest: bytes) -> bool:
 
 
 def _remove_unused(folder: Path) -> None:
-    """Remove old files, and the drafts of killed runs. A run that has a file mapped keeps its content."""
-    remove_abandoned_scratch(folder)
+    """Remove the files and drafts that have long been unused. A run that has a file mapped keeps its content."""
     patterns = ("*.arrow", f"*{SCORES_SUFFIX}", "tmp*", f"{SCRATCH_PREFIX}*")
     for path in [path for pattern in patterns for path in folder.glob(pattern)]:
         with suppress(OSError):

@@ -72,10 +72,6 @@ def check_world_size(world_size: int, env: Environment = os.environ) -> None:
         )
 
 
-def requires_gpu() -> bool:
-    return os.environ.get(REQUIRE_GPU, "0").lower() not in ("", "0", "false")
-
-
 def _number(env: Environment, name: str, default: int) -> int:
     try:
         return int(env.get(name) or default)

@@ -11,10 +11,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ner_trainer.config import TrainConfig
+from ner_trainer.config import TrainConfig, is_turned_on
 from ner_trainer.console import counted, log, speaking_as
 from ner_trainer.engine.distributed.cluster import Cluster
-from ner_trainer.engine.distributed.launch import REQUIRE_GPU, Launch, check_world_size, current_launch, requires_gpu
+from ner_trainer.engine.distributed.launch import REQUIRE_GPU, Launch, check_world_size, current_launch
 from ner_trainer.engine.distributed.peers import among_peers, close_group_at_exit
 from ner_trainer.errors import InputError, TrainingError, first_line
 from ner_trainer.runtime.devices import describe_device, nccl_obstacle, require_kernels
@@ -140,7 +140,7 @@ def own_device(use_cpu: bool) -> torch.device:
     """Bind this process to its device. Call it before any other CUDA call, or every rank leaves a context on GPU 0."""
     local_rank = _local_rank()
     if wants_cpu(use_cpu) or not torch.cuda.is_available():
-        if requires_gpu():
+        if is_turned_on(REQUIRE_GPU):
             raise InputError(
                 f"This job needs a GPU ({REQUIRE_GPU}), but torch {torch.__version__} is using none. Check that the "
                 "VM size has GPUs, that torch is a CUDA build that the driver supports, and that --use_cpu is off."
