@@ -5,14 +5,9 @@ import shutil
 from pathlib import Path
 
 from ner_trainer import TrainConfig
-from ner_trainer.azure.arguments import Arguments
-from ner_trainer.azure.definition import Definition
-from ner_trainer.azure.folder import CHECKPOINT_ROOT, settings_files
-from ner_trainer.azure.job import Job
-from ner_trainer.azure.launch_config import launch_config
-from ner_trainer.azure.staging import staged_inputs
-from ner_trainer.azure.sweep import LogRange, Sweep
-from ner_trainer.azure.vm_sizes import find_vm_size
+from ner_trainer.azure.job import Job, LogRange, Sweep, find_vm_size
+from ner_trainer.azure.job_folder import CHECKPOINT_ROOT, settings_files, staged_inputs
+from ner_trainer.azure.job_yaml import Arguments, Definition, launch_config
 from ner_trainer.manifest import JOB_FILE
 
 ROOT = Path(__file__).resolve().parents[1]

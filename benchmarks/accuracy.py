@@ -8,7 +8,7 @@ import tempfile
 
 from ner_trainer import train
 from ner_trainer.provisional import parse_options
-from ner_trainer.runtime.allocator import keep_freed_memory
+from ner_trainer.runtime.platform import keep_freed_memory
 
 
 def main():

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import mean
 
 import ner_trainer
-from ner_trainer.runtime.allocator import keep_freed_memory
+from ner_trainer.runtime.platform import keep_freed_memory
 
 ARMS = ("base", "random", "suggested")
 SPLITS = ("validation", "test")

@@ -22,10 +22,10 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from ner_trainer import TrainConfig, train
+from ner_trainer.engine.checkpointer import THREAD_NAME
+from ner_trainer.engine.ddp import Replica
 from ner_trainer.engine.loop import Loop
-from ner_trainer.engine.replica.ddp import Replica
-from ner_trainer.engine.saving.background import THREAD_NAME
-from ner_trainer.runtime.allocator import keep_freed_memory
+from ner_trainer.runtime.platform import keep_freed_memory
 from ner_trainer.tasks.ner.task import NerTask
 
 MODELS = {

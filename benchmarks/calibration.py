@@ -5,7 +5,7 @@ import argparse
 from ner_trainer import InputError, read_corpus
 from ner_trainer.data.corpus import count_entities, entities_in
 from ner_trainer.tasks.ner.calibration import Reliability
-from ner_trainer.tasks.ner.predictor import Predictor
+from ner_trainer.tasks.ner.tagger import Predictor
 
 
 def main():

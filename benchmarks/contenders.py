@@ -22,7 +22,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from ner_trainer import TrainConfig, read_corpus, train
 from ner_trainer.cli import main as command_line
 from ner_trainer.engine.loop import Loop
-from ner_trainer.runtime.memory import peak_memory
+from ner_trainer.runtime.devices import peak_memory
 
 ON_GPU = torch.cuda.is_available()
 PADDED_STEPS = 20 if ON_GPU else 1

@@ -15,9 +15,8 @@ from few_labels import SMALL, add_corpus_options, base_model, f1_of, prepare, re
 from harness import ratios, spread
 
 import ner_trainer
-from ner_trainer.data.text.tags import to_iob2
-from ner_trainer.tasks.ner.distilling.teacher import Teacher
-from ner_trainer.tasks.ner.distilling.text import read_unlabelled, stands_in
+from ner_trainer.data.spans import to_iob2
+from ner_trainer.tasks.ner.distillation import Teacher, read_unlabelled, stands_in
 
 SPLITS = ("validation", "test")
 

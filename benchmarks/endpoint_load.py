@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ner_trainer import read_corpus
-from ner_trainer.azure.endpoint.deployment_file import read_deployment
-from ner_trainer.azure.endpoint.server import serving
-from ner_trainer.serving.request import Limits
+from ner_trainer.azure.endpoint import read_deployment
+from ner_trainer.azure.local.endpoint import serving
+from ner_trainer.serving.answering import Limits
 
 BAD_EVERY = 10
 

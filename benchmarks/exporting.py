@@ -9,10 +9,10 @@ import torch
 from harness import ratios, spread
 
 from ner_trainer import read_corpus
-from ner_trainer.runtime.allocator import keep_freed_memory
-from ner_trainer.runtime.precision import native_precision
+from ner_trainer.runtime.devices import native_precision
+from ner_trainer.runtime.platform import keep_freed_memory
 from ner_trainer.tasks.ner.export import export
-from ner_trainer.tasks.ner.predictor import Predictor
+from ner_trainer.tasks.ner.tagger import Predictor
 
 
 def main():

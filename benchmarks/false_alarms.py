@@ -9,9 +9,8 @@ import argparse
 
 import numpy as np
 
-import ner_trainer.tasks.ner.bootstrap
-from ner_trainer.tasks.ner.bootstrap import LEVEL, Bootstrap, Tally
-from ner_trainer.tasks.ner.difference import compare_tallies
+import ner_trainer.tasks.ner.metrics
+from ner_trainer.tasks.ner.metrics import LEVEL, Bootstrap, Tally, compare_tallies
 
 ENTITIES_A_SENTENCE = {"PER": 0.7, "ORG": 0.5, "LOC": 0.45, "MISC": 0.05}
 SKILL, GAIN = 1.5, 0.4  # as logits of finding an entity: F1 is about 0.80, and the gain about 0.04
@@ -50,7 +49,7 @@ def main():
     parser.add_argument("--trials", type=int, default=2000, help="For false alarms. The last two columns get a tenth.")
     parser.add_argument("--resamples", type=int, default=1000, help="`compare` takes 10000, which is slower.")
     options = parser.parse_args()
-    trials, ner_trainer.tasks.ner.bootstrap.RESAMPLES = options.trials, options.resamples
+    trials, ner_trainer.tasks.ner.metrics.RESAMPLES = options.trials, options.resamples
     print(
         "| Sentences | Documents | Equal (any type) | Equal, clustered (any type) | The same, by sentence | B better |"
     )

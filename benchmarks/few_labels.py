@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ner_trainer
 from ner_trainer.data.splits import load_splits
-from ner_trainer.runtime.allocator import keep_freed_memory
+from ner_trainer.runtime.platform import keep_freed_memory
 
 SMALL, BASE = "sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base"
 BASE_STEPS = 150  # 15 epochs of 300 sentences

@@ -15,16 +15,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import AutoConfig
 
 from ner_trainer import TrainConfig, read_corpus
-from ner_trainer.engine.forecast import Hardware
-from ner_trainer.engine.forecast.dry_run import DryRun
-from ner_trainer.engine.forecast.tracing import LiveBytes, give_fake_tensors
+from ner_trainer.commands.plan import with_a_tokenizer
+from ner_trainer.engine.fake_tensors import LiveBytes, give_fake_tensors
+from ner_trainer.engine.memory_estimate import DryRun, Hardware
 from ner_trainer.engine.model import build_trainable, tune_for_training
 from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
-from ner_trainer.runtime.memory import tensor_peak
-from ner_trainer.runtime.precision import autocast
+from ner_trainer.runtime.devices import autocast, tensor_peak, without_cudnn_attention
 from ner_trainer.tasks.ner.task import NerTask
-from ner_trainer.tasks.stand_ins import with_a_tokenizer
 
 BASE = {"num_hidden_layers": 2, "hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
 FAMILIES = {

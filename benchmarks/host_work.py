@@ -21,8 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer, BertConfig, BertModel
 
 from ner_trainer import read_corpus
+from ner_trainer.engine import ddp
 from ner_trainer.engine import model as engine_model
-from ner_trainer.engine.replica import ddp
 
 TITLES = {"trainer": "`Trainer`, tuned", "library": "ner_trainer"}
 COUNTED_STEPS, TIMED_STEPS = 10, 100

@@ -10,7 +10,7 @@ from harness import run_python
 
 from ner_trainer import read_corpus
 from ner_trainer.data.corpus import entities_in
-from ner_trainer.data.text.tags import to_iob2
+from ner_trainer.data.spans import to_iob2
 
 KINDS = ("type", "boundary", "missing")
 

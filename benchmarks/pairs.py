@@ -12,7 +12,7 @@ import torch
 from harness import ratios, run_python, spread
 
 from ner_trainer import read_corpus
-from ner_trainer.runtime.precision import native_precision
+from ner_trainer.runtime.devices import native_precision
 
 SETTINGS = {"learning_rate": 5e-5, "weight_decay": 0.01, "max_grad_norm": 1.0}
 WARM_UP = 0.1

@@ -17,8 +17,8 @@ import torch
 from harness import run_python, spread
 
 from ner_trainer import Tagger, cli, read_corpus
-from ner_trainer.runtime.allocator import keep_freed_memory
-from ner_trainer.runtime.precision import DTYPES, native_precision
+from ner_trainer.runtime.devices import DTYPES, native_precision
+from ner_trainer.runtime.platform import keep_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WARM_UP_TEXTS = 32

@@ -15,8 +15,8 @@ from harness import ratios, run_python, spread
 from transformers import AutoConfig, AutoModel
 
 from ner_trainer import read_corpus
-from ner_trainer.runtime.allocator import KERNEL_CACHES, KERNELS_KEPT
-from ner_trainer.runtime.precision import DTYPES, native_precision
+from ner_trainer.runtime.devices import DTYPES, native_precision
+from ner_trainer.runtime.platform import KERNEL_CACHES, KERNELS_KEPT
 
 # What our command line sets for itself, as anyone can give it to any program.
 ALLOCATOR = {

@@ -18,7 +18,7 @@ from sacrebleu import corpus_bleu
 
 from ner_trainer import read_corpus
 from ner_trainer.cli import main as command_line
-from ner_trainer.runtime.precision import native_precision
+from ner_trainer.runtime.devices import native_precision
 
 SETTINGS = {"learning_rate": 3e-4, "weight_decay": 0.01, "max_grad_norm": 1.0}
 WARM_UP, LONGEST, GENERATED_AT_ONCE = 0.1, 128, 128

@@ -2,8 +2,7 @@
 
 from dataclasses import fields
 
-from ner_trainer.config import ALIASES, TrainConfig
-from ner_trainer.option_values import describe_values
+from ner_trainer.config import ALIASES, TrainConfig, describe_values
 
 NOTES = {
     "data": "A resume needs the same sentences, wherever they are read from.",

@@ -6,23 +6,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ner_trainer.auditing import audit
     from ner_trainer.azure.commands import azure_endpoint, azure_follow, azure_job, azure_rehearse, azure_submit, plan
-    from ner_trainer.checking import check, convert
-    from ner_trainer.comparison import compare
+    from ner_trainer.commands.check import check, convert
+    from ner_trainer.commands.doctor import doctor
+    from ner_trainer.commands.evaluate import audit, compare, evaluate, score
+    from ner_trainer.commands.export import export
+    from ner_trainer.commands.predict import predict
+    from ner_trainer.commands.suggest import suggest
+    from ner_trainer.commands.train import TrainResult, crossval, train
     from ner_trainer.config import TrainConfig
     from ner_trainer.data.corpus import read_corpus
-    from ner_trainer.diagnosis import doctor
-    from ner_trainer.engine.progress import TrainProgress
+    from ner_trainer.engine.tracking import TrainProgress
     from ner_trainer.errors import InputError, NerTrainerError
-    from ner_trainer.evaluation import evaluate, score
-    from ner_trainer.experiments import crossval
-    from ner_trainer.prediction import predict
-    from ner_trainer.serving.exporting import export
-    from ner_trainer.suggesting import suggest
     from ner_trainer.tasks.ner.tagger import Tagger
-    from ner_trainer.tasks.pairs.embedder import Embedder
-    from ner_trainer.training import TrainResult, train
+    from ner_trainer.tasks.pairs import Embedder
 
 __version__ = "0.1.0"
 __all__ = [
@@ -56,32 +53,32 @@ __all__ = [
 
 # Names load on first use, so that importing the package loads no torch.
 _HOMES = {
-    "Embedder": "tasks.pairs.embedder",
+    "Embedder": "tasks.pairs",
     "InputError": "errors",
     "NerTrainerError": "errors",
     "Tagger": "tasks.ner.tagger",
     "TrainConfig": "config",
-    "TrainProgress": "engine.progress",
-    "TrainResult": "training",
-    "audit": "auditing",
+    "TrainProgress": "engine.tracking",
+    "TrainResult": "commands.train",
+    "audit": "commands.evaluate",
     "azure_endpoint": "azure.commands",
     "azure_follow": "azure.commands",
     "azure_job": "azure.commands",
     "azure_rehearse": "azure.commands",
     "azure_submit": "azure.commands",
-    "check": "checking",
-    "compare": "comparison",
-    "convert": "checking",
-    "crossval": "experiments",
-    "doctor": "diagnosis",
-    "evaluate": "evaluation",
-    "export": "serving.exporting",
+    "check": "commands.check",
+    "compare": "commands.evaluate",
+    "convert": "commands.check",
+    "crossval": "commands.train",
+    "doctor": "commands.doctor",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
     "plan": "azure.commands",
-    "predict": "prediction",
+    "predict": "commands.predict",
     "read_corpus": "data.corpus",
-    "score": "evaluation",
-    "suggest": "suggesting",
-    "train": "training",
+    "score": "commands.evaluate",
+    "suggest": "commands.suggest",
+    "train": "commands.train",
 }
 
 

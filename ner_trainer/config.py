@@ -1,13 +1,72 @@
-"""TrainConfig: the one list of options. The flags, config files and the options page all derive from it."""
+"""MERGED."""
 
+import difflib
+import math
 import os
 import sys
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Mapping
+from dataclasses import Field, dataclass, field, fields
+from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from ner_trainer.errors import InputError
-from ner_trainer.option_values import checked
+
+# --- was option_values.py
+# The values that an option takes, as its type hint and its bounds say.
+
+
+def allowed_by(hint: Any) -> list[Any]:
+    """Flatten a type hint into the types and the literal strings that it admits."""
+    if get_origin(hint) in (Union, UnionType):
+        return [allowed for part in get_args(hint) for allowed in allowed_by(part)]
+    return list(get_args(hint)) if get_origin(hint) is Literal else [get_origin(hint) or hint]
+
+
+def describe_values(hint: Any) -> str:
+    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    return " or ".join(names.get(kind, kind) for kind in allowed_by(hint) if kind in names or isinstance(kind, str))
+
+
+def checked(declared: Field[Any], value: Any) -> Any:
+    """The value as a plain Python one (paths and NumPy numbers are welcome), or an error that names the option."""
+    allowed = allowed_by(declared.type)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        if int in allowed and isinstance(value, Integral):
+            return _bounded(declared, int(value))
+        if float in allowed and math.isfinite(value):
+            return _bounded(declared, float(value))
+    elif isinstance(value, str):
+        if not value.strip() and declared.name != "source_prefix":  # an empty one overrules a model's own
+            raise InputError(f"--{declared.name} is empty. Give it a value, or drop it.")
+        if str in allowed or value in allowed:
+            return value
+    elif type(value) in (bool, NoneType) and type(value) in allowed:
+        return value
+    elif declared.name.endswith("_file") and hasattr(value, "shape"):
+        keyword = declared.name.replace("_file", "_dataset")
+        raise InputError(
+            f"{declared.name} takes a path. Pass a {type(value).__name__} as train(config, {keyword}=...)."
+        )
+    raise InputError(f"--{declared.name} cannot be {value!r}. It takes {describe_values(declared.type)}.")
+
+
+def _bounded(declared: Field[Any], value: float) -> float:
+    limits = declared.metadata
+    if value < limits.get("least", value):
+        raise InputError(f"--{declared.name} cannot be {value}. It must be at least {limits['least']}.")
+    if value <= limits.get("above", -math.inf):
+        raise InputError(f"--{declared.name} cannot be {value}. It must be above {limits['above']}.")
+    if value >= limits.get("below", math.inf):
+        raise InputError(f"--{declared.name} cannot be {value}. It must be below {limits['below']}.")
+    return value
+
+
+# --- was config.py
+# TrainConfig: the one list of options. The flags, config files and the options page all derive from it.
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -19,8 +78,8 @@ OnOverlap = Literal["error", "longest", "keep"]
 ALIASES = {"data_dir": "train_file", "epochs": "num_train_epochs"}
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_PER_DEVICE_BATCH_SIZE = 8  # as in transformers' scripts
-DEFAULT_EPOCHS, LEAST_STEPS, MOST_EPOCHS = 3, 300, 30
-MOST_VALIDATIONS = 6
+DEFAULT_EPOCHS, MIN_STEPS, MAX_EPOCHS = 3, 300, 30
+MAX_VALIDATIONS = 6
 DEFAULT_CONTEXT = 64  # as in FLERT
 DEFAULT_TARGET_LENGTH = 128  # as in transformers' scripts
 DEFAULT_ENCODER = "FacebookAI/roberta-base"
@@ -53,6 +112,7 @@ TASKS = {
     "text2text": TaskEntry("writes one text from another", "example", GENERATION_OPTIONS, "google/flan-t5-base"),
 }
 DEFAULT_TASK = "ner"
+
 if TYPE_CHECKING:
     TaskName = str
 else:
@@ -145,7 +205,7 @@ class TrainConfig:
     num_beams: int | None = option(None, "training", "Text to text: beams in generation. Default: 1.", least=1)
     num_train_epochs: float | None = option(
         None, "training",
-        f"Passes over the data. Default: {DEFAULT_EPOCHS}, or enough for {LEAST_STEPS} steps, up to {MOST_EPOCHS}.",
+        f"Passes over the data. Default: {DEFAULT_EPOCHS}, or enough for {MIN_STEPS} steps, up to {MAX_EPOCHS}.",
         above=0,
     )  # fmt: skip
     max_train_steps: int | None = option(None, "training", "Optimizer steps, in place of num_train_epochs.", least=1)
@@ -178,7 +238,7 @@ class TrainConfig:
     lora_rank: int | None = option(None, "training", "Train LoRA adapters of this rank, merged on save.", least=1)
     eval_steps: int | None = option(
         None, "training",
-        f"Validate every N steps. Default: every epoch, or {MOST_VALIDATIONS} times at most in the default epochs.",
+        f"Validate every N steps. Default: every epoch, or {MAX_VALIDATIONS} times at most in the default epochs.",
         least=1,
     )  # fmt: skip
     early_stopping_patience: int | None = option(
@@ -343,3 +403,35 @@ def options_in(config: TrainConfig, group: Group) -> dict[str, Any]:
 def foreign_options(config: TrainConfig) -> dict[str, str]:
     """Those of the other tasks, each with its task."""
     return {option: name for name, task in TASKS.items() if name != config.task for option in task.options}
+
+
+# --- was keywords.py
+# The keyword arguments of the public functions, which are the options of their commands.
+
+RUNNING_OPTIONS = ("max_length", "mixed_precision", "use_cpu")  # of every command that runs a saved model
+
+
+def config_of(function: str, given: Mapping[str, Any], allowed: Collection[str]) -> TrainConfig:
+    """None means the default. `label_map` may be a mapping, and `label_names` a list."""
+    for name in given:
+        if name not in allowed:
+            close = difflib.get_close_matches(name, allowed, n=1)
+            advice = f"Did you mean {close[0]}?" if close else f"Its options are {', '.join(allowed)}."
+            raise InputError(f"{function}() has no option {name}. {advice}")
+    options = {name: value for name, value in given.items() if value is not None}
+    if isinstance(label_map := options.get("label_map"), Mapping):
+        options["label_map"] = ",".join(f"{old}={new}" for old, new in label_map.items()) or None
+    if isinstance(names := options.get("label_names"), Collection) and not isinstance(names, str):
+        options["label_names"] = ",".join(map(str, names))
+    if options.keys() & GENERATION_OPTIONS:  # a saved model needs no --task
+        options.setdefault("task", "text2text")
+    return TrainConfig(**options)
+
+
+def model_name(model: object) -> str:
+    """A model's folder, or its name on the hub."""
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"The model cannot be a {type(model).__name__}. Pass the path of its folder, or its name on the hub."
+        )
+    return os.fsdecode(model)

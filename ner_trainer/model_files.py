@@ -6,7 +6,7 @@ from pathlib import Path
 from ner_trainer.errors import InputError
 from ner_trainer.storage import MODEL_FILE, read_json
 
-DEEPEST = 4  # Azure nests a job's output in a folder or two of its own
+MAX_DEPTH = 4  # Azure nests a job's output in a folder or two of its own
 GRAPH = "model.onnx"
 OTHER_FILE = re.compile(r"model\.onnx(\.data)?|README\.md|SOURCE\.md|LICEN[CS]E(\.\w+)?|NOTICE")
 PICKLED = re.compile(r".*\.bin(\.index\.json)?")
@@ -18,7 +18,7 @@ SECOND_OF_FOUR_CELLS = re.compile(rb"(?m)^(\| [^|]+ \|) .* \|( [^|]+ \| [^|]+ \|
 
 def find_model(root: Path) -> Path:
     """The model nearest the top: the folder itself, or the one in a run's output or in an MLflow model."""
-    for depth in range(DEEPEST + 1):
+    for depth in range(MAX_DEPTH + 1):
         configs = sorted(root.glob("[!.]*/" * depth + "config.json"))
         found = [path.parent for path in configs if "model_type" in (read_json(path) or {})]
         if len(found) > 1:
@@ -33,7 +33,7 @@ def find_model(root: Path) -> Path:
     raise InputError(f"{root} holds no model. Name a folder that `train` or `export` wrote, or a job's output.")
 
 
-def files_of_model(folder: Path) -> dict[str, Path]:
+def list_model_files(folder: Path) -> dict[str, Path]:
     """List a model's own files by their paths in its folder, without what only lies beside them."""
     paths = {path.relative_to(folder).as_posix(): path for path in sorted([*folder.glob("*"), *folder.glob("*/*")])}
     files = {name: path for name, path in paths.items() if MODEL_FILE.fullmatch(name) or OTHER_FILE.fullmatch(name)}
@@ -54,7 +54,7 @@ def without_file_names(card: bytes) -> bytes:
 
 def model_files(folder: Path) -> dict[str, Path | bytes]:
     """Return what an export or an endpoint gets of a model, by path in its folder. Pickles stay behind."""
-    paths = files_of_model(folder)
+    paths = list_model_files(folder)
     files = {name: as_shared(path) for name, path in paths.items() if not PICKLED.fullmatch(name)}
     if not any(name.endswith((".safetensors", GRAPH)) for name in files):
         if not any(map(PICKLED.fullmatch, paths)):

@@ -10,9 +10,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from ner_trainer.diagnosis.versions import FLOORS
-from ner_trainer.runtime.builds import BUILDS
-from ner_trainer.serving.requirements import ALWAYS_NEEDED, INFERENCE_SERVER, ONNX_RUNTIME, declared_requirements
+from ner_trainer.commands.doctor import FLOORS
+from ner_trainer.runtime.platform import BUILDS
+from ner_trainer.serving.bundle import ALWAYS_NEEDED, INFERENCE_SERVER, ONNX_RUNTIME, declared_requirements
 from tests.support.commands import ROOT
 
 SETUP = ConfigParser()

@@ -1,6 +1,6 @@
 from itertools import combinations
 
-from ner_trainer.data.text.tags import to_spans
+from ner_trainer.data.spans import to_spans
 from tests.support.sample import sample_rows
 
 

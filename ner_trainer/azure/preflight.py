@@ -6,22 +6,19 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ner_trainer.azure.arguments import is_remote, is_table
-from ner_trainer.azure.counts import require_counts
-from ner_trainer.azure.job import Job
-from ner_trainer.azure.node.inputs import TABLE_FILE
-from ner_trainer.azure.sweep import CORRELATIONS, OBJECTIVES
-from ner_trainer.azure.vm_sizes import VmSize
+from ner_trainer.azure.job import CORRELATIONS, OBJECTIVES, Job, VmSize, require_counts
+from ner_trainer.azure.job_yaml import is_remote, is_table
+from ner_trainer.azure.node import TABLE_FILE
 from ner_trainer.config import TASKS, TEACHER_OPTIONS, PathLike, TrainConfig, options_in
 from ner_trainer.console import gib, log
 from ner_trainer.data.corpus import InMemory
 from ner_trainer.data.splits import SPLITS, load_splits
 from ner_trainer.errors import InputError
-from ner_trainer.tasks.ner.saved_head import with_head_settled
-from ner_trainer.tasks.settings import is_exported
+from ner_trainer.tasks import is_exported
+from ner_trainer.tasks.ner.head import resolve_head
 
 if TYPE_CHECKING:
-    from ner_trainer.planning import Plan
+    from ner_trainer.commands.plan import Plan
 
 DECIDE_THE_MEMORY = (
     "model_name_or_path", "head", "max_length", "max_source_length", "max_target_length", "lora_rank", "optim",
@@ -39,8 +36,8 @@ def warn_if_retired(size: VmSize) -> None:
 
 def plan_on(config: TrainConfig, size: VmSize, nodes: int, given: Mapping[str, InMemory] = {}) -> "Plan":
     require_counts(instance_count=nodes)
-    from ner_trainer.engine.forecast.scaling import Links  # these load transformers
-    from ner_trainer.planning import make_plan
+    from ner_trainer.commands.plan import make_plan
+    from ner_trainer.engine.scaling import Links  # these load transformers
 
     links = Links(nodes, size.nvlink, size.infiniband)
     return make_plan(config, given, size.gib_per_gpu, size.capability, size.gpus * nodes, links)
@@ -62,7 +59,7 @@ def monitor_of(config: TrainConfig) -> str:
 def check_job(job: Job) -> None:
     config = _without_remote_data(job.config)
     if job.config.teacher and not is_remote(job.config.teacher):
-        from ner_trainer.tasks.ner.distilling.teacher import Teacher
+        from ner_trainer.tasks.ner.distillation import Teacher
 
         Teacher(job.config)  # which refuses a model that cannot teach
     if job.sweep and not job.script:
@@ -132,7 +129,7 @@ def _check_files(config: TrainConfig) -> None:
 
 def _with_its_head(config: TrainConfig) -> TrainConfig:
     model = str(config.model_name_or_path)
-    return config if is_remote(model) else with_head_settled(config, model)
+    return config if is_remote(model) else resolve_head(config, model)
 
 
 def _alone(config: TrainConfig, path: PathLike) -> TrainConfig:

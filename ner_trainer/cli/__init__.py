@@ -90,7 +90,7 @@ def _dispatch(argv: list[str]) -> int:
     try:
         return _run(name, argv)
     except ModuleNotFoundError as error:  # as in the small install that only runs an exported model
-        from ner_trainer.serving.requirements import ALWAYS_NEEDED
+        from ner_trainer.serving.bundle import ALWAYS_NEEDED
 
         if (package := str(error.name).partition(".")[0]) not in ALWAYS_NEEDED:
             raise
@@ -102,15 +102,15 @@ def _dispatch(argv: list[str]) -> int:
 def _run(name: str, argv: list[str]) -> int:
     from ner_trainer.cli.parsing import Parser
     from ner_trainer.console import showing_messages
-    from ner_trainer.runtime.allocator import keep_freed_memory
+    from ner_trainer.runtime.platform import keep_freed_memory
 
-    command = import_module(f"{__name__}.{name}")
+    module = import_module(f"{__name__}.azure" if name == "azure" else f"{__name__}.commands")
     parser = Parser(prog=f"ner-trainer {name}", description=COMMANDS[name])
-    command.add_arguments(parser)
+    getattr(module, f"add_{name}_arguments")(parser)
     if name in RUN_A_MODEL:
         keep_freed_memory()
     with showing_messages(even_if_configured=True):
-        return command.run(parser.parse(argv)) or 0
+        return getattr(module, f"run_{name}")(parser.parse(argv)) or 0
 
 
 def _leave_group_at_once(status: int) -> None:

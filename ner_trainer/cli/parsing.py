@@ -1,20 +1,23 @@
-"""Flags and config files. `--a-b` equals `--a_b`, and a boolean may stand alone or take a value."""
+"""MERGED."""
 
 import difflib
 import re
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from inspect import signature
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 
-from ner_trainer.config import ALIASES, GENERATION_OPTIONS, TrainConfig
+from ner_trainer.config import ALIASES, GENERATION_OPTIONS, TrainConfig, allowed_by, describe_values
 from ner_trainer.errors import InputError
-from ner_trainer.option_values import allowed_by, describe_values
+
+# --- was cli/parsing.py
+# Flags and config files. `--a-b` equals `--a_b`, and a boolean may stand alone or take a value.
 
 OPTIONS = {declared.name: declared for declared in fields(TrainConfig)}
 NEGATIVE = re.compile(r"-\.?\d")
@@ -183,3 +186,11 @@ def _truth(text: str) -> bool:
 
 def _metavar(kind: Any) -> str:
     return kind if isinstance(kind, str) else {int: "N", float: "X", str: "TEXT", bool: "BOOL"}.get(kind, "")
+
+
+# --- was cli/azure/keywords.py
+
+
+def keywords_for(function: Callable[..., object], arguments: Namespace, **parsed: Any) -> dict[str, Any]:
+    """A command's flags have the names of its function's parameters."""
+    return {name: getattr(arguments, name) for name in signature(function).parameters if name not in parsed} | parsed

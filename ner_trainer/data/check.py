@@ -15,10 +15,8 @@ from numpy.typing import NDArray
 
 from ner_trainer.config import PathLike
 from ner_trainer.data.discovery import find_files, require_table, split_named
-from ner_trainer.data.findings import UNREADABLE, Findings, Place, printable
-from ner_trainer.data.kinds import KINDS
-from ner_trainer.data.reading import read_records
-from ner_trainer.data.records import ReadOptions, Record
+from ner_trainer.data.read import KINDS, read_records
+from ner_trainer.data.records import UNREADABLE, Findings, Place, ReadOptions, Record, printable
 from ner_trainer.data.statistics import Statistics
 from ner_trainer.errors import InputError
 

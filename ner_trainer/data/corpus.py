@@ -1,4 +1,4 @@
-"""A corpus: records streamed into a memory-mapped Arrow file that is named by its content."""
+"""MERGED."""
 
 import hashlib
 import json
@@ -8,18 +8,22 @@ from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset
+from numpy.typing import NDArray
 from pandas import DataFrame
 
 from ner_trainer.config import DEFAULT_TASK, OnOverlap, PathLike, TaskName, TrainConfig
 from ner_trainer.console import showing_messages
+from ner_trainer.data.cache import store_batches
 from ner_trainer.data.discovery import locate as locate
-from ner_trainer.data.findings import Findings
-from ner_trainer.data.io.cache import store_batches
-from ner_trainer.data.reading import read_records
-from ner_trainer.data.records import ID_IS_INTEGER, ReadOptions, Record, RecordId
-from ner_trainer.data.text.tags import Span, to_spans
+from ner_trainer.data.read import read_records
+from ner_trainer.data.records import ID_IS_INTEGER, Findings, ReadOptions, Record, RecordId
+from ner_trainer.data.spans import Span, to_spans
+
+# --- was data/corpus.py
+# A corpus: records streamed into a memory-mapped Arrow file that is named by its content.
 
 _TEXT, _TEXTS = pa.string(), pa.list_(pa.string())
 _CONTENT = {
@@ -147,3 +151,28 @@ def store(records: Iterator[Record]) -> Path:
             yield pa.record_batch({name: pa.array(columns[name], _TYPES[name]) for name in names})
 
     return store_batches(batches())
+
+
+# --- was data/documents.py
+# Which sentences belong together, for holding data out and for resampling it alike.
+#
+# The column `document` does not say: it also numbers a whole file, and the short records between two long ones.
+
+MIN_DOCUMENT_FILES = 20  # fewer are more likely batches of labelling than documents
+LOOSE = -1
+
+
+def documents_of(corpus: Dataset) -> NDArray[np.int32]:
+    """A number for each sentence's document, or LOOSE. Among enough files, the loose sentences of each are one."""
+    documents = np.fromiter(column(corpus, "document"), np.int32, len(corpus))
+    if "in_document" not in corpus.column_names:  # `read_corpus` leaves it out where it says nothing
+        return documents
+    is_loose = ~np.fromiter(column(corpus, "in_document"), np.bool_, len(corpus))
+    first_free, files = documents.max(initial=0) + 1, dict[str, int]()
+    documents[is_loose] = LOOSE
+    for row, name in enumerate(document_names_in(corpus)):
+        if name is not None and is_loose[row]:
+            documents[row] = files.setdefault(name, first_free + len(files))
+    if len(files) < MIN_DOCUMENT_FILES:
+        documents[is_loose] = LOOSE
+    return documents

@@ -16,13 +16,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ner_trainer.config import PathLike
-from ner_trainer.data.findings import LEFT_OUT, PASSED_OVER, BadRow, Findings, Place, printable
-from ner_trainer.data.formats import reader_for
+from ner_trainer.data.files import TextFile
+from ner_trainer.data.formats import annotation_tools, format_of, webanno
 from ner_trainer.data.formats.held_out import is_split_file
-from ner_trainer.data.formats.tools import azure, webanno
-from ner_trainer.data.io.text import TextFile
-from ner_trainer.data.reading import Files, reads_as
-from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.read import Files, reads_as
+from ner_trainer.data.records import LEFT_OUT, PASSED_OVER, BadRow, Findings, Place, ReadOptions, printable
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 from ner_trainer.manifest import entries_written_in
@@ -269,7 +267,9 @@ def _why_not_text(file: Path, asked: Path, asked_suffix: str) -> str | None:
     if file.suffix.lower() == ".ann":
         return "it holds brat's labels"
     with suppress(InputError):  # it is reported when the file is read
-        if file.suffix.lower() == ".json" and azure.recognises(Source(str(file), ReadOptions(), Findings())):
+        if file.suffix.lower() == ".json" and annotation_tools.is_azure_language(
+            Source(str(file), ReadOptions(), Findings())
+        ):
             return "it holds Azure's labels"
     if _README.fullmatch(file.name) or (_NOT_DATA.fullmatch(file.name) and file.suffix != (asked_suffix or None)):
         return "its name is not that of data"
@@ -296,7 +296,7 @@ def _refuse_copies_of_documents(files: list[Path], options: ReadOptions) -> None
         folder = file.absolute().parent
         if folder.suffix and folder.parent.name in ("annotation", "curation") and file.suffix == ".tsv":
             other = first.setdefault((folder.parent.parent, folder.name), file)
-            if other != file and webanno.recognises(Source(str(file), options, Findings())):
+            if other != file and webanno.is_webanno(Source(str(file), options, Findings())):
                 project = printable(str(folder.parent.parent))
                 raise InputError(
                     f"{printable(str(other))} and {printable(str(file))} label the same document. Pass the curated "
@@ -311,7 +311,7 @@ def _without_labelled_texts(files: list[Path], options: ReadOptions, passed_over
     for file in set(files) - texts if texts else ():
         with suppress(InputError, BadRow):  # it is reported when the file is read
             source = Source(str(file), options, Findings())
-            if files_beside := getattr(reader_for(source), "files_beside", None):
+            if files_beside := format_of(source).files_beside:
                 labelled.setdefault(file.parent, set()).update(path.name for path in files_beside(source))
     around = {text: [labelled[folder] for folder in text.parents if folder in labelled] for text in texts}
     for text, names in around.items():

@@ -8,11 +8,10 @@ from pathlib import Path
 from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import silenced
 from ner_trainer.data.discovery import SPLIT_NAMES, find_files, one_corpus
-from ner_trainer.data.findings import BadRow, Findings
-from ner_trainer.data.formats import reader_for
-from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.formats import format_of
+from ner_trainer.data.records import BadRow, Findings, ReadOptions
 from ner_trainer.data.source import Source
-from ner_trainer.data.unlabelled.inputs import several_files
+from ner_trainer.data.unlabelled import several_files
 from ner_trainer.errors import InputError
 from ner_trainer.storage import is_world_readable
 
@@ -44,7 +43,7 @@ def with_files_beside(files: list[Path], options: ReadOptions) -> list[Path]:
         if options.format or file.suffix.lower() in SUFFIXES_WITH_FILES_BESIDE:
             with suppress(InputError, BadRow):  # it is reported when the file is read
                 source = Source(str(file), options, Findings())
-                if files_beside := getattr(reader_for(source), "files_beside", None):
+                if files_beside := format_of(source).files_beside:
                     found |= dict.fromkeys(filter(Path.is_file, files_beside(source)))
     return list(found)
 

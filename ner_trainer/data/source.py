@@ -9,13 +9,22 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ner_trainer.data.findings import BadRow, Findings, Place, printable, quoted
-from ner_trainer.data.io.json import JsonValue, is_json, read_values
-from ner_trainer.data.io.text import TextFile
-from ner_trainer.data.records import RawText, ReadOptions, RecordId, Sentence, as_id, storable
-from ner_trainer.data.text.overlaps import in_text_order, outermost
-from ner_trainer.data.text.tags import Span, to_iob2
-from ner_trainer.data.text.words import locate_words
+from ner_trainer.data.files import JsonValue, TextFile, is_json, read_values
+from ner_trainer.data.records import (
+    BadRow,
+    Findings,
+    Place,
+    RawText,
+    ReadOptions,
+    RecordId,
+    Sentence,
+    as_id,
+    printable,
+    quoted,
+    storable,
+)
+from ner_trainer.data.segmentation import locate_words
+from ner_trainer.data.spans import Span, in_text_order, outermost, to_iob2
 from ner_trainer.errors import InputError
 
 DOCUMENTS_REMEMBERED = 50_000  # so that memory stays bounded where each row names a document of its own
@@ -43,7 +52,7 @@ class Source:
         self.text: str | None = None  # their words as they were written
         self._documents: dict[Hashable, int] = {}
 
-    def unheard(self, label_names: list[str]) -> "Source":
+    def silent_copy(self, label_names: list[str]) -> "Source":
         """For a trial reading, which reports nothing and numbers no document."""
         twin = self.with_names(label_names)
         twin.findings, twin._documents = Findings(), {}

@@ -12,14 +12,12 @@ import numpy as np
 from typing_extensions import Self
 
 from ner_trainer.console import counted
-from ner_trainer.data.findings import Findings, Place, quoted
-from ner_trainer.data.labels.spans import SPLIT_WORDS
-from ner_trainer.data.records import Example, Pair, Record, RecordId, Sentence
+from ner_trainer.data.offsets import SPLIT_WORDS
+from ner_trainer.data.records import Example, Findings, Pair, Place, Record, RecordId, Sentence, quoted
 from ner_trainer.data.source import Source
-from ner_trainer.data.text.overlaps import depths, most_apart, outermost, overlapping_pairs
-from ner_trainer.data.text.tags import Span
+from ner_trainer.data.spans import Span, depths, most_apart, outermost, overlapping_pairs
 
-LEAST_UNLABELLED = 10  # records in a row
+MIN_UNLABELLED = 10  # records in a row
 RARE = 10  # entities of a type
 SUSPICIOUSLY_LONG = 2000  # words
 
@@ -199,6 +197,6 @@ class Ending:
 
     def warn_if_unlabelled(self, source: Source) -> None:
         run, usual_share = self.records - self.last_labelled, self.labelled / (self.last_labelled + 1)
-        if run >= LEAST_UNLABELLED and (1 - usual_share) ** run < 1e-4 and source.options.role != "predicted":
+        if run >= MIN_UNLABELLED and (1 - usual_share) ** run < 1e-4 and source.options.role != "predicted":
             detail = f"the last {run:,} records have no entities. If nobody has labelled them, remove them"
             source.findings.add("warning", "files that end without labels", source.place(self.line_after), detail)

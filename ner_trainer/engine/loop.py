@@ -10,22 +10,21 @@ import torch
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import format_score, log
-from ner_trainer.engine.distributed.signals import StopRequest, catching_stop_signals
-from ner_trainer.engine.progress import Callback, Listener, Progress, TrainProgress
-from ner_trainer.engine.replica.optimizer import learning_rate_schedule
-from ner_trainer.engine.saving.checkpointer import Checkpointer
-from ner_trainer.engine.state import Evaluation, RunState
-from ner_trainer.engine.step.worker import OutOfOptions, Worker
+from ner_trainer.engine.checkpoint import Evaluation, RunState
+from ner_trainer.engine.checkpointer import Checkpointer
+from ner_trainer.engine.launch import StopRequest, catching_stop_signals
+from ner_trainer.engine.model import learning_rate_schedule
+from ner_trainer.engine.scaling import WaitingReport
+from ner_trainer.engine.step import UnrecoverableOOM, Worker
 from ner_trainer.engine.task import Scores, examples_of
-from ner_trainer.engine.tracking import Trackers
-from ner_trainer.engine.waiting import WaitingReport
+from ner_trainer.engine.tracking import Callback, Listener, Progress, Trackers, TrainProgress
 from ner_trainer.errors import TrainingError
 from ner_trainer.runtime.batching import GlobalBatches
-from ner_trainer.runtime.device_queue import Readout, send
+from ner_trainer.runtime.devices import Readout, send
 
 POINTS_TRACKED = 200
-MOST_BAD_LOSSES = 5
-MOST_SKIPPED_STEPS = 30  # the fp16 scaler may rightly skip a dozen while it finds its scale
+MAX_BAD_LOSSES = 5
+MAX_SKIPPED_STEPS = 30  # the fp16 scaler may rightly skip a dozen while it finds its scale
 
 
 class QueuedStep(NamedTuple):
@@ -98,14 +97,14 @@ class Loop:
         failure: Exception | None
         try:
             loss, failure = self.worker.forward_backward(batch, step), self.checkpointer.failure()
-        except OutOfOptions as error:
+        except UnrecoverableOOM as error:
             loss, failure = torch.zeros((), device=device), error
         updated = self.replica.update(self.learning_rate(step))
         self.replica.share_buffers()
         # The step's one control collective: no rank acts on its own clock, signal or failure.
         votes = [bool(stop_request), self.checkpointer.is_overdue(), failure is not None, self.listener.wants_a_pause()]
         sums = torch.cat([loss.float().view(1), updated.view(1), send(torch.tensor(votes), device)])
-        sums = self.cluster.add_up(sums)
+        sums = self.cluster.all_reduce(sums)
         self.state.step += 1
         return QueuedStep(step + 1, int(self.worker.examples.sizes[batch].sum()), Readout(sums), failure)
 
@@ -202,9 +201,9 @@ class Loop:
 
     def fail_if_diverged(self, step: int) -> None:
         state = self.state
-        if state.bad_losses_in_a_row >= min(MOST_BAD_LOSSES, self.total_steps):
+        if state.bad_losses_in_a_row >= min(MAX_BAD_LOSSES, self.total_steps):
             symptom = f"The loss has not been finite for {state.bad_losses_in_a_row} steps"
-        elif state.skipped_in_a_row >= MOST_SKIPPED_STEPS:
+        elif state.skipped_in_a_row >= MAX_SKIPPED_STEPS:
             symptom = f"The gradient has not been finite for {state.skipped_in_a_row} steps"
         else:
             return

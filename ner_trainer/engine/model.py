@@ -1,18 +1,32 @@
-"""The model that trains: the task's own, or with LoRA adapters that are merged away on save."""
+"""MERGED."""
 
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any, cast
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, get_scheduler
 from transformers.pytorch_utils import Conv1D
 
-from ner_trainer.config import Sharding, TrainConfig
+from ner_trainer.config import (
+    DEFAULT_EPOCHS,
+    MAX_EPOCHS,
+    MAX_VALIDATIONS,
+    MIN_STEPS,
+    Sharding,
+    TrainConfig,
+    global_batch_size,
+)
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.compat import checkpoint_activations
-from ner_trainer.runtime.kernels import tune_model
-from ner_trainer.runtime.kernels.bert import use_lean_layers
-from ner_trainer.runtime.pretrained import quiet_transformers, without_launch_config
+from ner_trainer.runtime.kernels import tune_model, use_lean_layers
+from ner_trainer.runtime.pretrained import checkpoint_activations, layers_of, quiet_transformers, without_launch_config
+
+# --- was engine/model.py
+# The model that trains: the task's own, or with LoRA adapters that are merged away on save.
 
 
 def build_trainable(task: Task, config: TrainConfig, *, pretrained: bool = True) -> PreTrainedModel:
@@ -105,3 +119,91 @@ def _add_lora(model: PreTrainedModel, rank: int) -> None:
     inject_adapter_in_model(settings, model)
     for parameter in head:  # it is new, so it trains whole
         parameter.requires_grad_(True)
+
+
+# --- was engine/replica/optimizer.py
+# The optimizer's settings, and the learning rate as a function of the step.
+
+OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+# BERT's own epsilon. With torch's 1e-8, Adam blows the rounding noise in gradients that should be zero (attention's
+# key biases) up to whole steps, and those weights then depend on how the batch was cut.
+SETTINGS: dict[str, dict[str, Any]] = {"adamw": {"eps": 1e-6, "fused": True}, "sgd": {"fused": True}}
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
+
+
+def optimizer_arguments(model: PreTrainedModel, config: TrainConfig) -> dict[str, Any]:
+    """The rate is set before each step, to the schedule's times the group's `lr_multiplier`.
+
+    A model whose head needs a higher rate than an encoder bears has that as `least_head_learning_rate`.
+    """
+    head = set(head_parameters(model)) if config.optim == "adamw" else set()
+    multiplier = config.head_lr_multiplier
+    if config.learning_rate:
+        multiplier *= max(1, getattr(model, "least_head_learning_rate", 0) / config.learning_rate)
+    groups, depths = defaultdict(list), _depths(model) if config.layer_lr_decay else {}
+    for parameter in trainable_parameters(model).values():
+        decay = config.weight_decay if parameter.ndim > 1 else 0.0
+        slowing = (config.layer_lr_decay or 1.0) ** depths.get(parameter, 0)
+        groups[decay, multiplier if parameter in head else slowing].append(parameter)
+    settings = [{"params": group, "weight_decay": key[0], "lr_multiplier": key[1]} for key, group in groups.items()]
+    return {"params": settings, "lr": 0.0, **SETTINGS[config.optim]}
+
+
+def _depths(model: PreTrainedModel) -> dict[torch.nn.Parameter, int]:
+    """0 for the top layer. What comes before the first layer, as embeddings do, lies one below that."""
+    layers = layers_of(model)
+    depths = {weight: depth for depth, layer in enumerate(reversed(layers)) for weight in layer.parameters()}
+    return dict.fromkeys(takewhile(lambda weight: weight not in depths, model.parameters()), len(layers)) | depths
+
+
+def learning_rate_schedule(config: TrainConfig, total_steps: int) -> Callable[[int], float]:
+    """A pure function, so there is no scheduler state to save or to step once per process."""
+    warmup = int(config.warmup_ratio * total_steps) if config.num_warmup_steps is None else config.num_warmup_steps
+    name = "constant_with_warmup" if config.lr_scheduler_type == "constant" else config.lr_scheduler_type
+    scheduler: Any = get_scheduler(name, torch.optim.SGD([torch.zeros(0)]), warmup, total_steps)
+    factor = scheduler.lr_lambdas[0]
+    return lambda step: cast(float, config.learning_rate) * float(factor(step))
+
+
+# --- was engine/defaults.py
+# The options whose defaults depend on the model and on the data. docs/performance.md has the evidence.
+
+DERIVED = ("num_train_epochs", "learning_rate", "eval_steps", "layer_lr_decay")
+# By the weights in a model's layers: MiniLM has 11 million, distilbert 43, bert-base 85 and bert-large 302.
+LEARNING_RATES = {20e6: 3e-4, 60e6: 1e-4, 200e6: 5e-5, 600e6: 2e-5, math.inf: 1e-5}
+LORA_FACTOR = 5
+
+
+def with_defaults(config: TrainConfig, task: Task, world_size: int) -> TrainConfig:
+    steps_per_epoch = math.ceil(len(task.splits["train"].sizes) / global_batch_size(config, world_size))
+    epochs = min(max(DEFAULT_EPOCHS, math.ceil(MIN_STEPS / steps_per_epoch)), MAX_EPOCHS)
+    # Whoever counts epochs, or validations without a gain, expects one each epoch.
+    is_counted = config.num_train_epochs or config.max_train_steps or config.early_stopping_patience
+    epochs_apart = 1 if is_counted else math.ceil(epochs / MAX_VALIDATIONS)
+    size = None if config.learning_rate else _size(task)
+    return replace(
+        config,
+        num_train_epochs=config.num_train_epochs or (None if config.max_train_steps else epochs),
+        learning_rate=config.learning_rate if size is None else _learning_rate(task, config, size),
+        layer_lr_decay=config.layer_lr_decay or (None if size is None else _layer_lr_decay(task, config, size)),
+        eval_steps=config.eval_steps or (epochs_apart * steps_per_epoch if epochs_apart > 1 else None),
+    )
+
+
+def _size(task: Task) -> int:
+    model = build_skeleton(task)
+    layers = layers_of(model) or [model]
+    size = sum(parameter.numel() for layer in layers for parameter in layer.parameters())
+    return size * max(1, int(getattr(model.config, "num_hidden_layers", 1)) // len(layers))  # ALBERT repeats one layer
+
+
+def _layer_lr_decay(task: Task, config: TrainConfig, size: int) -> float | None:
+    """A part of the smallest models' default rate, which is too high for their lower layers."""
+    applies = size < min(LEARNING_RATES) and config.optim == "adamw" and not config.lora_rank
+    return getattr(task, "small_model_lr_decay", None) if applies else None
+
+
+def _learning_rate(task: Task, config: TrainConfig, size: int) -> float:
+    rate = next(rate for limit, rate in LEARNING_RATES.items() if size < limit)
+    rate *= getattr(task, "learning_rate_factor", 1)
+    return round(rate * (LORA_FACTOR if config.lora_rank else 1), 10)

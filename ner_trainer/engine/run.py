@@ -1,35 +1,153 @@
-"""A whole run: admit it to its folder, assemble, resume, train, and report."""
+"""MERGED."""
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
-from ner_trainer.config import TrainConfig
+from ner_trainer.config import TrainConfig, stated_max_tokens
 from ner_trainer.console import counted, format_score, gib, log
-from ner_trainer.engine.compiling import compile_layers
-from ner_trainer.engine.distributed.cluster import Cluster
-from ner_trainer.engine.distributed.launch import JOB_KIND
-from ner_trainer.engine.forecast import Hardware
-from ner_trainer.engine.forecast.forecaster import suited_to_model
+from ner_trainer.engine.checkpoint import Evaluation, Outcome, RunFingerprint, checkpoint_folder, identify
+from ner_trainer.engine.checkpointer import Checkpointer
+from ner_trainer.engine.compile import compile_layers, with_compilation_settled
+from ner_trainer.engine.ddp import own_accelerator, replica_class
+from ner_trainer.engine.distributed import Cluster
+from ner_trainer.engine.launch import BY_DEEPSPEED, JOB_KIND, check_comm_hook, choose_sharding, launcher_asks
 from ner_trainer.engine.loop import Loop
-from ner_trainer.engine.progress import Callback
-from ner_trainer.engine.saving.checkpointer import Checkpointer
-from ner_trainer.engine.saving.identity import Identity, identify
-from ner_trainer.engine.saving.job_checkpoints import checkpoint_folder
-from ner_trainer.engine.saving.output_dir import HeldOut, OutputDir
-from ner_trainer.engine.setup import build_worker
-from ner_trainer.engine.state import Evaluation, Outcome
+from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, choose_row_shape, suited_to_model
+from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing, tune_for_training
+from ner_trainer.engine.run_dir import HeldOut, OutputDir
+from ner_trainer.engine.step import WORKERS, Worker
 from ner_trainer.engine.task import Task, examples_of
-from ner_trainer.engine.tracking import choose_trackers, log_objective, tracking
-from ner_trainer.errors import InputError
-from ner_trainer.runtime.batching import GlobalBatches
-from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
-from ner_trainer.runtime.memory import peak_memory, peak_memory_kind, release_memory, reset_peak_memory
+from ner_trainer.engine.tracking import Callback, choose_trackers, log_objective, tracking
+from ner_trainer.errors import InputError, TrainingError, require_extra
+from ner_trainer.runtime.batching import GlobalBatches, RowShape, TokenBudget
+from ner_trainer.runtime.devices import (
+    choose_precision,
+    free_memory,
+    is_out_of_memory,
+    native_precision,
+    nccl_obstacle,
+    peak_memory,
+    peak_memory_kind,
+    release_memory,
+    reset_peak_memory,
+    without_cudnn_attention,
+)
+from ner_trainer.runtime.packing import packing_fault
 from ner_trainer.scratch import temporary
+
+# --- was engine/setup.py
+# From a task and a cluster to a worker that is ready to step: budget, model, packing and sharding.
+
+SMALLER = "Try --sharding fsdp on several GPUs, --lora_rank 16 or a smaller model; `ner-trainer plan` compares them."
+ROOMY_MARGIN = 1.25  # for a run with room for twice the activations that are forecast
+
+
+def inspect_hardware(config: TrainConfig, cluster: Cluster) -> Hardware:
+    """Settle the hardware options, alike on all ranks. This is quick, so it comes before the data is read."""
+    device = cluster.device
+
+    def inspect() -> Hardware:
+        sharding = choose_sharding(config.sharding, cluster.world_size)
+        if sharding in BY_DEEPSPEED:
+            require_extra("deepspeed", "deepspeed", f"--sharding {sharding}")
+        check_comm_hook(config.ddp_comm_hook, sharding)
+        if config.ddp_comm_hook == "bf16" and cluster.world_size > 1 and nccl_obstacle(device):
+            raise InputError("torch has --ddp_comm_hook bf16 only for GPUs under NCCL. Pass --ddp_comm_hook fp16.")
+        if config.lora_rank:
+            require_extra("peft", "lora", "--lora_rank")
+        precision = choose_precision(config.mixed_precision, native_precision(device), on_gpu=device.type == "cuda")
+        memory = free_memory(device, cluster.local_size)
+        return Hardware(device.type, memory, precision, cluster.world_size, sharding, started=True)
+
+    # NCCL connects a pair of ranks when one first sends to the other, with buffers of about 0.4 GB a peer on rank 0.
+    # Left until the first validation gathers its predictions, that memory would have been promised to training.
+    cluster.gather_on_main(None)
+    by_rank = cluster.gather(cluster.run_on_all_ranks(inspect))
+    own = by_rank[cluster.rank]
+    if len({hardware.precision for hardware in by_rank}) > 1:  # unlike devices, and one gradient scale for all
+        own = replace(own, precision="no")
+    if replica_class(own.sharding).lockstep:
+        own = replace(own, memory=min(hardware.memory for hardware in by_rank))
+    for variable, option in (("GRADIENT_ACCUMULATION_STEPS", "batch_size"), ("GRADIENT_CLIPPING", "max_grad_norm")):
+        # `accelerate config` writes 1 unasked, which is what happens here too.
+        if launcher_asks(f"ACCELERATE_{variable}") and os.environ[f"ACCELERATE_{variable}"] != "1":
+            log.warning(f"The launch config's {variable.lower()} has no effect, since --{option} decides that.")
+    return own
+
+
+@contextmanager
+def build_worker(task: Task, config: TrainConfig, cluster: Cluster, hardware: Hardware) -> Iterator[Worker]:
+    if launcher_asks("FSDP_ACTIVATION_CHECKPOINTING"):
+        config = replace(config, gradient_checkpointing=True)
+    config = with_compilation_settled(config, task, hardware)
+    forecast, recompute = cluster.run_on_all_ranks(lambda: _forecast(task, config, hardware))
+    model = cluster.local_main_first(lambda: build_trainable(task, config))
+    tune_for_training(model, task, cluster.device.type, hardware.sharding)
+    row_shape = _checked_row_shape(task, config, model, cluster)
+    if row_shape != choose_row_shape(config, task, cluster.device.type):  # padded rows are heavier
+        forecast, recompute = cluster.run_on_all_ranks(
+            lambda: _forecast(task, replace(config, packing=False), hardware)
+        )
+    if recompute:
+        enable_gradient_checkpointing(model)
+    with own_accelerator(cluster, hardware.precision, config.ddp_comm_hook) as accelerator:
+        try:
+            replica = replica_class(hardware.sharding)(model, config, cluster, accelerator)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise TrainingError(f"Out of memory before the first step ({forecast.breakdown}). {SMALLER}") from error
+            raise
+        roomy = forecast.breakdown.total + forecast.breakdown.activations <= hardware.memory
+        budget = TokenBudget(forecast.max_tokens, ROOMY_MARGIN if roomy else 1.0)
+        worker = WORKERS[replica.lockstep, task.coupling is not None](
+            task, replica, row_shape, budget, str(forecast.breakdown)
+        )
+        try:
+            yield worker
+        finally:
+            worker.stop_compiling()
+            replica.close()
+
+
+def _forecast(task: Task, config: TrainConfig, hardware: Hardware) -> tuple[Forecast, bool]:
+    """The forecast, and whether it needs gradient checkpointing though the options did not ask for it."""
+    forecaster = Forecaster(task, config, hardware)
+    if forecaster.least > hardware.memory:
+        parts = replace(forecaster.with_runtime(), runtime=0)
+        raise InputError(
+            f"This model needs {gib(forecaster.least)} a process before it sees any data ({parts}), "
+            f"and {gib(hardware.memory)} are free. {SMALLER}"
+        )
+    forecast = forecaster.best()
+    if forecast.fits:
+        return forecast, False
+    if stated_max_tokens(config, task.max_length):
+        log.warning(f"{forecast.max_tokens:,} tokens at a time may not fit ({forecast.breakdown}); see --max_tokens.")
+    elif forecaster.dry_run.model.supports_gradient_checkpointing and not config.gradient_checkpointing:
+        log.warning("The longest example would not fit in memory, so gradient checkpointing is turned on.")
+        return Forecaster(task, replace(config, gradient_checkpointing=True), hardware).best(), True
+    return forecast, False
+
+
+def _checked_row_shape(task: Task, config: TrainConfig, model: PreTrainedModel, cluster: Cluster) -> RowShape:
+    row_shape = choose_row_shape(config, task, cluster.device.type)
+    longest = min(int(task.splits["train"].sizes.max()), task.max_length)
+    find_fault = getattr(task, "packing_fault", None) or partial(packing_fault, longest=longest)
+    if row_shape.packing and (fault := cluster.on_main(lambda: find_fault(model))):
+        log.info(f"Rows are padded instead of packed for this model: {fault}.")
+        return choose_row_shape(replace(config, packing=False), task, cluster.device.type)
+    return row_shape
+
+
+# --- was engine/run.py
+# A whole run: admit it to its folder, assemble, resume, train, and report.
 
 Metrics = dict[str, Any]
 Report = Callable[[TrainConfig, Outcome], str]  # makes the HTML, on rank 0
@@ -57,7 +175,7 @@ def run(
         raise InputError("The ranks have different data, models or options. Give every node the same ones.")
     if os.environ.get(JOB_KIND) and (shared := config.checkpoint_dir):
         config = replace(config, checkpoint_dir=cluster.on_main(lambda: checkpoint_folder(shared, own_identity)))
-    identity = cluster.on_main(lambda: OutputDir(config).admit(own_identity))
+    identity = cluster.on_main(lambda: OutputDir(config).check_resumable(own_identity))
     if task.coupling and min(identity["batch_size"], len(task.splits["train"].sizes)) == 1:
         raise InputError(
             "This loss compares each example with the others of its batch, and here it would be alone. "
@@ -87,20 +205,20 @@ def run(
 def _train(
     task: Task,
     output: OutputDir,
-    identity: Identity,
+    identity: RunFingerprint,
     cluster: Cluster,
     hardware: Hardware,
     callback: Callback | None,
     part: str | None,
 ) -> Outcome:
     config = output.config
-    tracker_names = cluster.together(lambda: choose_trackers(config) if cluster.is_main else [])
+    tracker_names = cluster.run_on_all_ranks(lambda: choose_trackers(config) if cluster.is_main else [])
     # A task that does not subclass Task lacks the optional members.
     if prepare := getattr(task, "prepare_on_ranks", None):
         prepare(cluster, config.checkpoint_dir)
     reset_peak_memory(cluster.device)
     with build_worker(task, config, cluster, hardware) as worker, ExitStack() as stack:
-        cluster.on_main(lambda: output.claim(identity))
+        cluster.on_main(lambda: output.acquire(identity))
         trackers = stack.enter_context(tracking(tracker_names, config, part))  # only now: some write to the folder
         checkpointer = stack.enter_context(closing(Checkpointer(output, identity, worker)))
         state = checkpointer.resume()
@@ -123,7 +241,9 @@ def _train(
             trackers.log("test", evaluation.scores, state.step)
         checkpointer.publish(state, scores)
         if os.environ.get(JOB_KIND) == "sweep" and not part:
-            cluster.patiently(lambda: log_objective(config, state.best_scores, state.step) if cluster.is_main else None)
+            cluster.with_heartbeat(
+                lambda: log_objective(config, state.best_scores, state.step) if cluster.is_main else None
+            )
         peaks = cluster.gather(peak_memory(cluster.device))
         training = {
             "steps": state.step,

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # `tasks` imports this module to run an exported model too
     from torch import Tensor, device
     from transformers import PreTrainedModel
 
-    from ner_trainer.engine.distributed.cluster import Cluster
+    from ner_trainer.engine.distributed import Cluster
     from ner_trainer.runtime.packing import Inputs
 
 Scores = dict[str, Any]

@@ -1,4 +1,4 @@
-"""Which examples make a step, which of them a rank takes, and how many it holds in memory at once."""
+"""MERGED."""
 
 import bisect
 import heapq
@@ -7,13 +7,72 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from tokenizers import Tokenizer
+
+from ner_trainer.errors import InputError
+
+# --- was runtime/protocols.py
+# What is read of transformers' configs and tokenizers by code that must also run without transformers.
+
+
+class ModelConfig(Protocol):
+    """The keys of a config.json, as attributes."""
+
+    @property
+    def name_or_path(self) -> str | None: ...
+
+    @property
+    def model_type(self) -> str: ...
+
+    @property
+    def architectures(self) -> list[str] | None: ...
+
+    @property
+    def id2label(self) -> dict[Any, str] | None: ...
+
+
+class FastTokenizer(Protocol):
+    backend_tokenizer: Tokenizer
+    pad_token_id: int | None
+    unk_token_id: int | None
+    model_max_length: int
+
+
+class ModelSize(NamedTuple):
+    parameters: int | None  # an exported graph does not tell them from its constants
+    bytes: int  # of the weights, in float32 or as they were exported
+
+
+# --- was runtime/lengths.py
+# How many subwords a model takes at once.
+
+DEFAULT_MAX_LENGTH = 512
+
+
+def choose_max_length(
+    asked: int | None, config: ModelConfig, tokenizer: FastTokenizer | None, option: str = "max_length"
+) -> int:
+    limit: int | None = getattr(config, "max_position_embeddings", None)
+    if limit is not None and limit < 1:  # XLNet's way to say that there is none
+        limit = None
+    if limit and any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
+        limit -= 2  # their positions start at 2
+    if asked and limit and asked > limit:
+        comfort = " For NER nothing is lost, since longer inputs are split into windows." * (option == "max_length")
+        raise InputError(f"--{option} is {asked}, but this model takes at most {limit} subwords. Lower it.{comfort}")
+    stated = tokenizer.model_max_length if tokenizer is not None else DEFAULT_MAX_LENGTH
+    return asked or int(min(limit or DEFAULT_MAX_LENGTH, stated, DEFAULT_MAX_LENGTH))
+
+
+# --- was runtime/batching.py
+# Which examples make a step, which of them a rank takes, and how many it holds in memory at once.
 
 # More tokens at once than these buy no speed.
-MOST_TOKENS = {"cpu": 4096, "cuda": 32768}
+MAX_TOKEN_BUDGET = {"cpu": 4096, "cuda": 32768}
 # To predict on a CPU, activations should stay in the cache; and a smaller batch of sorted rows has less padding.
 CPU_TOKENS = 1024
 
@@ -219,3 +278,24 @@ def batches_of(items: Iterable[T], size_of: Callable[[T], int], size: int) -> It
             batch, filled = [], 0
     if batch:
         yield batch
+
+
+# --- was runtime/rows.py
+# Sequences of subword ids to rows of one length, in NumPy, for PyTorch and onnxruntime alike.
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def fill_rows(rows: Sequence[Sequence[ArrayLike]], length: int, pad_id: int) -> Arrays:
+    """With an attention mask if each row has one sequence, else with each slot's segment and position."""
+    input_ids = np.full((len(rows), length), pad_id, dtype=np.int64)
+    segments, positions = np.zeros_like(input_ids), np.zeros_like(input_ids)
+    for row, sequences in enumerate(rows):
+        start = 0
+        for segment, ids in enumerate(map(np.asarray, sequences), start=1):
+            span = row, slice(start, start + len(ids))
+            input_ids[span], segments[span], positions[span] = ids, segment, np.arange(len(ids))
+            start += len(ids)
+    packed = any(len(sequences) != 1 for sequences in rows)
+    arrays = {"segments": segments, "positions": positions} if packed else {"attention_mask": segments}
+    return {"input_ids": input_ids, **arrays}

@@ -1,11 +1,32 @@
-"""A device, and whether the installed torch and NCCL can use it."""
+"""MERGED."""
 
+import gc
+import os
+import re
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.backends import cuda
 
-from ner_trainer.console import counted
+from ner_trainer.config import Precision
+from ner_trainer.console import counted, log
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.builds import build_for, has_kernels, nccl_has_kernels
+from ner_trainer.runtime.platform import build_for, has_kernels, nccl_has_kernels
+from ner_trainer.runtime.pretrained import cpu_has_bf16
+
+# --- was runtime/devices.py
+# A device, and whether the installed torch and NCCL can use it.
 
 
 def describe_device(device: torch.device) -> str:
@@ -50,3 +71,211 @@ def choose_device(asked: str | None) -> torch.device:
         raise InputError(f"There is no device {asked} here. Use cpu, or cuda where there is a GPU.") from None
     require_kernels(device)
     return device
+
+
+# --- was runtime/memory.py
+# Memory as it is on this machine: what is free, what was used, and whether an error means that it ran out.
+
+T = TypeVar("T")
+
+OUT_OF_MEMORY = re.compile(
+    "out of memory|can't allocate memory|not enough memory|bad_alloc|_STATUS_ALLOC_FAILED|could not create a primitive$"
+)
+HEADROOM = 0.15  # of a GPU's memory
+CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def free_memory(device: torch.device, processes_on_node: int) -> int:
+    """What this process may still take."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + cached)
+    free = psutil.virtual_memory().available // processes_on_node
+    for path in CGROUP_LIMITS:  # in a container, the host's figure promises too much
+        if path.exists() and (limit := path.read_text().strip()).isdigit():
+            free = min(free, int(limit) // processes_on_node - psutil.Process().memory_info().rss)
+    return int(free)
+
+
+def has_headroom(device: torch.device) -> bool:
+    """Tell whether the run has stayed well below a GPU's size. Near it, fragmentation can fail what once fitted."""
+    if device.type != "cuda":
+        return True
+    return peak_memory(device) <= (1 - HEADROOM) * torch.cuda.get_device_properties(device).total_memory
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # ru_maxrss would count the launcher's peak from before the exec
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def peak_memory_kind(device: torch.device) -> str:
+    return "device" if device.type == "cuda" else "resident"
+
+
+def tensor_peak(action: Callable[[], T], device: torch.device) -> tuple[T, int]:
+    """The result of `action`, and the most bytes that the tensors made by it held at once."""
+    if device.type == "cuda":
+        release_memory(device)
+        reset_peak_memory(device)
+        before = torch.cuda.memory_allocated(device)
+        return action(), torch.cuda.max_memory_allocated(device) - before
+    # A CPU keeps no count of its tensors, so add up what its allocator tells the profiler.
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as recording:
+        result = action()
+    events = [event for event in cast(Any, recording.kineto_results).events() if event.name() == "[memory]"]
+    return result, max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+# --- was runtime/precision.py
+# Which floating-point format the hardware is fast in.
+
+DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# Parts of model types. These were pretrained in bf16, and their activations pass fp16's largest number, 65,504.
+OVERFLOW_IN_FP16 = ("t5", "gemma")
+# Model types with steps in fp32 of their own, which weights in bf16 alone cannot feed or follow.
+NEED_AUTOCAST = ("fnet", "mra")
+
+
+def gpu_precision(capability: float) -> Precision:
+    """By compute capability: `torch.cuda.is_bf16_supported` counts emulation, and says yes on a T4."""
+    return "bf16" if capability >= 8 else "fp16" if capability >= 7 else "no"
+
+
+def native_precision(device: torch.device) -> Precision:
+    if device.type == "cuda":
+        return gpu_precision(torch.cuda.get_device_capability(device)[0])
+    return "bf16" if cpu_has_bf16() else "no"
+
+
+def choose_precision(asked: Precision | str, native: Precision, *, on_gpu: bool) -> Precision:
+    # `accelerate launch` exports "no" when it was told nothing, so only another value is a choice.
+    launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if asked == "auto":
+        asked = native if launcher == "no" else launcher
+    if asked == "bf16" and on_gpu and native != "bf16":
+        raise InputError(f"This GPU has no bf16. Pass --mixed_precision {native}.")
+    if asked not in ("no", "fp16", "bf16"):
+        raise InputError(f"The precision {asked} is not supported. Pass --mixed_precision no, fp16 or bf16.")
+    return cast(Precision, asked)
+
+
+def precision_for_model(chosen: Precision, asked: str, model_type: str) -> Precision:
+    """Only the option itself gives fp16 to a model that overflows in it: a launch config describes the hardware."""
+    if chosen == "fp16" and asked == "auto" and any(part in model_type for part in OVERFLOW_IN_FP16):
+        log.info(f"The precision is fp32, since {model_type} models overflow in fp16.")
+        return "no"
+    return chosen
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    return torch.autocast(device.type, DTYPES[precision] if precision != "no" else None, enabled=precision != "no")
+
+
+# --- was runtime/device_queue.py
+# A GPU works through a queue. These send, read and time without waiting for it, so that the host stays ahead.
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory would wait for all that is queued."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+class Readout:
+    """Values on their way to the host. Reading them waits for what was queued before them, and for nothing since."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values.to("cpu", non_blocking=True)
+        self._arrival = _event(values.device) if values.is_cuda else None
+
+    def read(self) -> list[float]:
+        if self._arrival:
+            self._arrival.synchronize()
+        return self._values.tolist()
+
+
+class Stopwatch:
+    """Adds up stretches of a device's own time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._seconds = device, 0.0
+        self._start: Any = None
+        self._queued: deque[tuple[Any, Any]] = deque()
+
+    def start(self, *_: Any) -> None:
+        """It takes any arguments, so as to serve as a hook."""
+        self._start = _event(self._device) if self._device.type == "cuda" else time.perf_counter()
+
+    def stop(self) -> None:
+        start, self._start = self._start, None
+        if isinstance(start, float):
+            self._seconds += time.perf_counter() - start
+        elif start:
+            self._queued.append((start, _event(self._device)))
+            self._collect(wait=False)
+
+    def seconds(self) -> float:
+        self._collect(wait=True)
+        return self._seconds
+
+    def _collect(self, *, wait: bool) -> None:
+        while self._queued and (wait or self._queued[0][1].query()):
+            start, end = self._queued.popleft()
+            end.synchronize()
+            self._seconds += start.elapsed_time(end) / 1000
+
+
+def _event(device: torch.device) -> Any:
+    event: Any = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+# --- was runtime/kernels/cuda.py
+# On an H100 torch prefers cuDNN's attention, which builds a plan for every new shape. Ours change all the time.
+
+_lock = threading.Lock()
+_users, _callers_setting = 0, True
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """The switch is the whole process's, so the last thread to leave puts it back."""
+    global _users, _callers_setting
+    with _lock:
+        if not _users:
+            _callers_setting = cuda.cudnn_sdp_enabled()
+            if cuda.mem_efficient_sdp_enabled() or cuda.math_sdp_enabled():  # else the caller has left no other
+                cuda.enable_cudnn_sdp(False)
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                cuda.enable_cudnn_sdp(_callers_setting)

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.engine.distributed.launch import RANK_VARIABLES
+from ner_trainer.engine.launch import RANK_VARIABLES
 from ner_trainer.errors import InputError
 from ner_trainer.manifest import RUN_RECORD, Manifest
 from ner_trainer.storage import PARTIAL, refusing_unwritable
@@ -20,7 +20,7 @@ def write_model_output(run: Path, out: Path, *, nested: bool = False) -> None:
 
     Where there is no run of `train`, a script has saved its model in its own way, and all its files are copied.
     """
-    from ner_trainer.engine.saving.record import RunRecord  # loads torch
+    from ner_trainer.engine.run_dir import RunRecord  # loads torch
 
     folders = sorted(path.parent for path in run.rglob(RUN_RECORD)) if nested else [run]
     records = [record for record in map(RunRecord, folders) if record.identity]

@@ -6,8 +6,7 @@ from typing import Any
 from pandas import DataFrame
 
 from ner_trainer.errors import InputError
-from ner_trainer.serving.answering import load_for_serving
-from ner_trainer.serving.request import TEXT, TEXT_PAIR
+from ner_trainer.serving.answering import TEXT, TEXT_PAIR, load_for_serving
 
 ANSWER = "answer"
 

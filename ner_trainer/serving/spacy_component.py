@@ -13,8 +13,7 @@ from spacy.scorer import get_ner_prf
 from spacy.tokens import Doc, SpanGroup
 from spacy.util import minibatch
 
-from ner_trainer.data.text.overlaps import depths
-from ner_trainer.data.text.tags import Span
+from ner_trainer.data.spans import Span, depths
 from ner_trainer.errors import InputError
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ class TaggerComponent:
         """With a copy of the model, so that the pipeline loads on any machine."""
         from huggingface_hub import try_to_load_from_cache
 
-        from ner_trainer.model_files import as_shared, files_of_model
+        from ner_trainer.model_files import as_shared, list_model_files
         from ner_trainer.storage import MODEL_FILE, refusing_unwritable, replace_files
 
         self.initialize()  # so that only a tagger is saved, and one from the hub is in the cache
@@ -62,7 +61,7 @@ class TaggerComponent:
             if not isinstance(cached, str):
                 raise InputError(f"The files of {self.model} are gone since it was loaded. Put them back to save it.")
             source = Path(cached).parent
-        files = {name: as_shared(file) for name, file in files_of_model(source).items()}
+        files = {name: as_shared(file) for name, file in list_model_files(source).items()}
         with refusing_unwritable(target):
             replace_files(target, files)
             for file in target.iterdir():

@@ -20,8 +20,7 @@ def azure(monkeypatch, tmp_path):
     from azure.ai.ml.constants._common import LROConfigurations as Polling
     from azure.core.pipeline.policies._retry import RetryPolicyBase
 
-    from ner_trainer.azure import submission
-    from ner_trainer.azure.service import following
+    from ner_trainer.azure import follow, submission
     from tests.azure.fake_azure import FakeAzure, StubCredential
 
     build, send = MLClient.__init__, requests.adapters.HTTPAdapter.send
@@ -40,7 +39,7 @@ def azure(monkeypatch, tmp_path):
         monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", send_without_tls)
         monkeypatch.setattr(submission, "DefaultAzureCredential", StubCredential)
         monkeypatch.setitem(STORAGE_ACCOUNT_URLS, "AzureBlob", f"https://{fake.host}/{{}}")
-        monkeypatch.setattr(following, "POLL_SECONDS", 0)
+        monkeypatch.setattr(follow, "POLL_SECONDS", 0)
         monkeypatch.setattr(RetryPolicyBase, "get_backoff_time", lambda *_: 0)  # the SDK still retries three times
         monkeypatch.setattr(Polling, "POLL_INTERVAL", 0)
         monkeypatch.chdir(tmp_path)

@@ -10,8 +10,8 @@ import psutil
 import pytest
 import yaml
 
-from ner_trainer.azure.endpoint.deployment_file import read_deployment
-from ner_trainer.azure.endpoint.server import serving
+from ner_trainer.azure.endpoint import read_deployment
+from ner_trainer.azure.local.endpoint import serving
 from ner_trainer.cli import main
 from tests.serving.support import EMBEDDER, GUARD, TAGGER, TEXTS, predicted, python_without_ner_trainer, roughly
 from tests.support.commands import ROOT, flags

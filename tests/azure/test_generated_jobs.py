@@ -8,7 +8,7 @@ import yaml
 from azure.ai.ml import load_job
 
 from ner_trainer import Tagger
-from ner_trainer.azure.rehearsal import rehearse
+from ner_trainer.azure.local.run import rehearse
 from tests.support.models import download
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
 from tests.support.ranks import train_on

@@ -15,10 +15,10 @@ from accelerate.commands.config.config_args import load_config_from_file
 from azure.ai.ml import load_job
 from transformers import BertConfig
 
-from ner_trainer.azure.rehearsal import rehearse
-from ner_trainer.azure.vm_sizes import vm_sizes
-from ner_trainer.runtime.builds import build_for
-from ner_trainer.serving import requirements
+from ner_trainer.azure.job import vm_sizes
+from ner_trainer.azure.local.run import rehearse
+from ner_trainer.runtime.platform import build_for
+from ner_trainer.serving import bundle
 from tests.support.commands import ROOT
 from tests.support.sample import SAMPLE
 
@@ -155,7 +155,7 @@ def test_an_installed_package_reads_its_requirements_from_its_metadata(generate,
     required = ["torch>=2", "absent<6,>=5", 'plugin>=1; extra == "mlflow"', 'other; extra == "dev"']
     (info / "METADATA").write_text("Name: ner_trainer\n" + "".join(f"Requires-Dist: {line}\n" for line in required))
     monkeypatch.syspath_prepend(info.parent)
-    monkeypatch.setattr(requirements, "PACKAGE", info.parent / "ner_trainer")
+    monkeypatch.setattr(bundle, "PACKAGE", info.parent / "ner_trainer")
     assert pip_lines(generate())[2:] == ["absent<6,>=5", "plugin>=1"]
 
 

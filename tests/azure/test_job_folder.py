@@ -12,7 +12,7 @@ import yaml
 from azure.ai.ml import load_job
 
 from ner_trainer import TrainConfig, azure_endpoint, check, export, predict, read_corpus
-from ner_trainer.azure.rehearsal import rehearse
+from ner_trainer.azure.local.run import rehearse
 from ner_trainer.cli import main
 from ner_trainer.data.corpus import content_hash
 from ner_trainer.data.splits import load_splits

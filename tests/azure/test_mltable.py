@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from ner_trainer import InputError, read_corpus
-from ner_trainer.azure.node.inputs import save_table
-from ner_trainer.azure.rehearsal import rehearse
+from ner_trainer.azure.local.run import rehearse
+from ner_trainer.azure.node import save_table
 from tests.support.sample import SAMPLE
 
 pytest.importorskip("mltable", reason="it needs an older pyarrow: run `make test-mltable`")

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from ner_trainer import Tagger
-from ner_trainer.azure.node import requirements
-from ner_trainer.azure.node.inputs import find_model
+from ner_trainer.azure import node
+from ner_trainer.azure.node import find_model
 from ner_trainer.config import REHEARSING
 from ner_trainer.errors import InputError
 
@@ -51,16 +51,16 @@ def test_an_image_can_be_checked_against_any_job(generate, python_options, statu
     [("2.7.0a0+7c8ec84.nv25", True), ("2.7", True), ("2.13.0+cu126", True), ("2.6.9", False), ("3.0.0", False)],
 )
 def test_a_version_is_held_to_both_bounds(monkeypatch, version, will_do):
-    monkeypatch.setattr(requirements, "installed_version", lambda _: version)
+    monkeypatch.setattr(node, "installed_version", lambda _: version)
     with nullcontext() if will_do else pytest.raises(InputError, match=f"it has torch {version}"):
-        requirements.check_requirements(["torch>=2.7.0a0,<3"])
+        node.check_requirements(["torch>=2.7.0a0,<3"])
 
 
 def test_an_old_python_is_named(monkeypatch):
-    monkeypatch.setattr(requirements.platform, "python_version", lambda: "3.9.18")
-    assert requirements.REHEARSING == REHEARSING
+    monkeypatch.setattr(node.platform, "python_version", lambda: "3.9.18")
+    assert node.REHEARSING == REHEARSING
     with pytest.raises(InputError, match=r"has Python 3\.9\.18.*Python 3\.10 or later"):
-        requirements.check_requirements(["pytest"])
+        node.check_requirements(["pytest"])
 
 
 @pytest.mark.parametrize("place", ["", "model", "tagger/model"])

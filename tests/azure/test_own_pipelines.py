@@ -8,10 +8,9 @@ import yaml
 from azure.ai.ml import load_job
 
 from ner_trainer import InputError
-from ner_trainer.azure import rehearsal
-from ner_trainer.azure.rehearsal import rehearse
-from ner_trainer.azure.rehearsal.job_file import read_steps
-from ner_trainer.azure.rehearsal.limits import limited
+from ner_trainer.azure.local import run
+from ner_trainer.azure.local.parse import read_steps
+from ner_trainer.azure.local.run import limited, rehearse
 
 ENVIRONMENT = "azureml:mine:1"
 OWN_SCRIPT = """
@@ -25,7 +24,7 @@ train(TrainConfig(train_file=data, model_name_or_path=model, output_dir=out, max
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
-    monkeypatch.setattr(rehearsal, "local_gpus", list)
+    monkeypatch.setattr(run, "local_gpus", list)
 
     def write_file(name, content):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

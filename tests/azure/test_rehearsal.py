@@ -8,8 +8,8 @@ import psutil
 import pytest
 import yaml
 
-from ner_trainer.azure import rehearsal
-from ner_trainer.azure.rehearsal import attempt, rehearse
+from ner_trainer.azure.local import run
+from ner_trainer.azure.local.run import rehearse
 from ner_trainer.cli import main
 
 # It leaves a process that has lost both its parent and its session, and notes its ID.
@@ -18,8 +18,8 @@ DAEMON = "(setsid sleep 600 & echo $! > ${{outputs.out}}/pid-$RANK)"
 
 @pytest.fixture
 def write_job(tmp_path, monkeypatch):
-    monkeypatch.setattr(attempt, "SECONDS_TO_EXPLAIN", 0.2)
-    monkeypatch.setattr(rehearsal, "local_gpus", list)
+    monkeypatch.setattr(run, "SECONDS_TO_EXPLAIN", 0.2)
+    monkeypatch.setattr(run, "local_gpus", list)
 
     def write(command, kind="pytorch", nodes=1, copies=1, **more):
         job = {"command": command, "outputs": {"out": None}, "resources": {"instance_count": nodes}}
@@ -72,7 +72,7 @@ def test_an_mpi_job_gets_no_torch_ranks_and_on_one_node_no_master(write_job, nod
 
 @pytest.mark.parametrize(("gpus", "seen", "precision"), [("01234", ["0,1", "2,3"], "fp16"), ("012", ["", ""], "no")])
 def test_nodes_share_out_the_gpus_if_there_are_enough(write_job, monkeypatch, gpus, seen, precision):
-    monkeypatch.setattr(rehearsal, "local_gpus", lambda: list(gpus))
+    monkeypatch.setattr(run, "local_gpus", lambda: list(gpus))
     expected = {"NER_TRAINER_EXPECTED_WORLD_SIZE": 4}
     command = 'env; echo "SAID=--mixed_precision fp16"'
     found = variables_of(write_job(command, nodes=2, environment_variables=expected))

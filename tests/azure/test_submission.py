@@ -9,10 +9,9 @@ import yaml
 from azure.ai.ml.operations._run_history_constants import RunHistoryConstants
 from azure.core.exceptions import ClientAuthenticationError
 
-from ner_trainer.azure import submission
-from ner_trainer.azure.service import history
+from ner_trainer.azure import follow, submission
 from ner_trainer.cli import main
-from ner_trainer.serving.requirements import PACKAGE
+from ner_trainer.serving.bundle import PACKAGE
 from tests.azure.conftest import HUB_MODEL
 from tests.azure.fake_azure import NAMES, WORKSPACE, StubCredential, failure
 from tests.support.commands import ROOT, flags
@@ -161,7 +160,7 @@ def test_trouble_with_the_log_hides_no_status(azure, small_job, monkeypatch, cap
     elif trouble == "history":
         azure.refusals["/history/"] = failure(400, "UserError", "No.")
     else:
-        monkeypatch.setattr(history, "read_log", None)
+        monkeypatch.setattr(follow, "read_log", None)
     assert submit(small_job(**KINDS["pipeline"])) == exit_status
     shown = capsys.readouterr()
     said = " ".join(shown.err.split())
@@ -338,7 +337,7 @@ def test_ctrl_c_leaves_the_job_running_and_says_so(small_job, monkeypatch, capsy
     def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("ner_trainer.azure.service.following.time.sleep", interrupt)
+    monkeypatch.setattr("ner_trainer.azure.follow.time.sleep", interrupt)
     assert submit(small_job()) == 1
     assert "The job goes on" in capsys.readouterr().err
 

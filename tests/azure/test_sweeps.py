@@ -7,8 +7,8 @@ import pytest
 import yaml
 from azure.ai.ml import load_job
 
-from ner_trainer.azure.rehearsal import rehearse
-from ner_trainer.azure.sweep import OBJECTIVES
+from ner_trainer.azure.job import OBJECTIVES
+from ner_trainer.azure.local.run import rehearse
 from ner_trainer.cli import main
 from ner_trainer.config import TASKS
 from tests.support.pairs import sample_pairs, write_pairs

@@ -74,7 +74,7 @@ def test_the_saved_config_repeats_the_run(run, options, tmp_path):
     ],
 )
 def test_bad_input_exits_2_before_the_model_loads(run, options, monkeypatch, change, message):
-    monkeypatch.delattr("ner_trainer.tasks.ner.tagging.head.load_weights")
+    monkeypatch.delattr("ner_trainer.tasks.ner.tag_model.load_weights")
     status, out, err = run(*flags(options | change))
     assert (status, out) == (2, "")
     assert message in err.splitlines()[-1]

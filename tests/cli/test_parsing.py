@@ -3,7 +3,7 @@ import re
 import pytest
 
 from ner_trainer import InputError, TrainConfig
-from ner_trainer.cli import COMMANDS, main, predict
+from ner_trainer.cli import COMMANDS, commands, main
 from ner_trainer.cli.parsing import Parser, config_from
 
 
@@ -76,7 +76,7 @@ def test_an_unknown_command_lists_the_known_ones(capsys):
     "line", ["--pretty m f --threshold .5", "m --threshold .5 --pretty f", "m --pretty true f --threshold=.5"]
 )
 def test_flags_stand_anywhere_among_the_arguments(line):
-    predict.add_arguments(parser := Parser())
+    commands.add_predict_arguments(parser := Parser())
     found = parser.parse(line.split())
     assert (found.model, found.file, found.pretty, found.threshold) == ("m", "f", True, 0.5)
 

@@ -6,7 +6,7 @@ import pytest
 
 from ner_trainer import InputError, read_corpus
 from ner_trainer.cli import main
-from ner_trainer.data.text.tags import to_spans
+from ner_trainer.data.spans import to_spans
 
 TEXT = "Mara Quillon flew to Eldermouth for the talks."
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ner_trainer.cli.predictions import print_highlighted
+from ner_trainer.cli.printing import print_highlighted
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 import pytest
 
 from ner_trainer.data.discovery import find_files, one_corpus
-from ner_trainer.data.findings import Findings
-from ner_trainer.data.reading import read_records
-from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.read import read_records
+from ner_trainer.data.records import Findings, ReadOptions
 
 
 class Read:

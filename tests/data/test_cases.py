@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ner_trainer import InputError, read_corpus
-from ner_trainer.data.text.tags import to_spans
+from ner_trainer.data.spans import to_spans
 
 INPUTS = sorted((Path(__file__).parents[1] / "cases").glob("*/input.*"))
 

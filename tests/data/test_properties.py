@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 
 from ner_trainer import InputError
-from ner_trainer.data.convert import convert
+from ner_trainer.commands.check import write_converted
 from ner_trainer.data.records import ReadOptions
 
 PLAIN = ["Ada", "left", "Oslo", "NA", "null", "007", "1.50", "Málaga", "#", "#tag", '"', "'", ",", ";", "|", "北", "😀"]
@@ -217,7 +217,9 @@ def test_what_convert_writes_reads_back(read_path, tmp_path, suffix):
     for seed in range(100):
         corpus = some_corpus(random.Random(seed), [*AWKWARD, "New York", "# x", "a\u2028b"])
         rows = [(words, tagged(words, spans, "BIOES")) for words, spans in corpus]
-        convert(str(saved(tmp_path / str(seed), json_lines(objects(rows)))), tmp_path / f"out{suffix}", ReadOptions())
+        write_converted(
+            str(saved(tmp_path / str(seed), json_lines(objects(rows)))), tmp_path / f"out{suffix}", ReadOptions()
+        )
         assert read_path(tmp_path / f"out{suffix}").entities == corpus
 
 

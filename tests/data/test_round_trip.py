@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ner_trainer import InputError
-from ner_trainer.data.convert import convert
-from ner_trainer.data.kinds import KINDS
+from ner_trainer.commands.check import write_converted
+from ner_trainer.data.read import KINDS
 from ner_trainer.data.records import ReadOptions
-from ner_trainer.data.text.overlaps import in_text_order, overlapping_pairs
-from ner_trainer.data.text.tags import Span
+from ner_trainer.data.spans import Span, in_text_order, overlapping_pairs
 
 WORDS = ["Ada", "a", "O", "B-X", "0", "007", "null", "#", '"', "'s", ",", "|", "[", "\\", "Málaga", "北", "😀", "5 000"]
 TYPES = ["PER", "per", "creative-work", "Ort_Ü", "two words", "地", "a/b", "I"]
@@ -38,7 +37,7 @@ def test_every_entity_comes_back_or_the_format_is_refused(read_path, tmp_path_fa
     source.write_text("\n".join(map(json.dumps, records)))
     loses = suffix == ".conll" and any(pair for _, spans in corpus for pair in overlapping_pairs(spans))
     with pytest.raises(InputError, match="CoNLL has one tag a word") if loses else nullcontext():
-        convert(str(source), target, ReadOptions(on_overlap="keep"))
+        write_converted(str(source), target, ReadOptions(on_overlap="keep"))
     if loses:
         assert list(folder.iterdir()) == [source]
     else:
@@ -69,7 +68,7 @@ def test_ids_documents_and_raw_text_come_back(read_path, tmp_path_factory, on_ov
     folder = tmp_path_factory.mktemp("round_trip")
     source, target, again = folder / "in.jsonl", folder / "out.jsonl", folder / "again.jsonl"
     source.write_text("\n".join(map(json.dumps, records)))
-    convert(source, target, ReadOptions(on_overlap=on_overlap))
+    write_converted(source, target, ReadOptions(on_overlap=on_overlap))
     before, after = (read_path(path, on_overlap=on_overlap) for path in (source, target))
     assert [it._replace(file="", line=0) for it in after.sentences] == [
         it._replace(file="", line=0) for it in before.sentences
@@ -84,5 +83,5 @@ def test_ids_documents_and_raw_text_come_back(read_path, tmp_path_factory, on_ov
         assert {line.get("id") for line in its} == {record["id"]}
     for line in lines:
         assert [unicodedata.normalize("NFC", line["text"][a:b]) for a, b in line["word_offsets"]] == line["tokens"]
-    convert(target, again, ReadOptions(on_overlap=on_overlap))
+    write_converted(target, again, ReadOptions(on_overlap=on_overlap))
     assert list(map(json.loads, again.read_bytes().splitlines())) == lines

@@ -7,8 +7,8 @@ import pytest
 
 from ner_trainer import InputError, read_corpus
 from ner_trainer.data.corpus import content_hash, ids_in
-from ner_trainer.data.split_file import write_split
-from ner_trainer.tasks.ner.neighbours import find_neighbours
+from ner_trainer.data.splits import write_split
+from ner_trainer.tasks.ner.examples import find_neighbours
 
 FLAT, NESTED = [[0, 4, "Vitamin B-12"], [8, 12, "LOC"]], [[0, 12, "B-cell"], [8, 12, "B-cell"]]
 TEXTS = {"sentence1": "Ein Böot", "sentence2": "1"}

@@ -7,12 +7,9 @@ import datasets
 import pytest
 
 from ner_trainer import InputError, TrainConfig, convert, read_corpus
-from ner_trainer.data.corpus import load_corpus
-from ner_trainer.data.documents import LOOSE, documents_of
-from ner_trainer.data.holdout import deal_folds, hold_out
+from ner_trainer.data.corpus import LOOSE, documents_of, load_corpus
 from ner_trainer.data.records import ReadOptions
-from ner_trainer.data.split_file import write_split
-from ner_trainer.data.splits import load_splits
+from ner_trainer.data.splits import deal_folds, hold_out, load_splits, write_split
 
 
 def corpus_of(words, documents=None):

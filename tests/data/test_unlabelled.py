@@ -15,8 +15,7 @@ import pytest
 from ner_trainer import InputError, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.data.records import ReadOptions
-from ner_trainer.data.unlabelled import open_texts
-from ner_trainer.data.unlabelled.pairs import read_text_pairs
+from ner_trainer.data.unlabelled import open_texts, read_text_pairs
 
 TWO = [("Ada, é", {"id": "1"}), ("", {"id": "2"})]
 JSONL = '{"id": "1", "Text": "Ada, é"}\n{"id": "2", "Text": null}\n'

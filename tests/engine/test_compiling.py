@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from ner_trainer.engine import setup
-from ner_trainer.engine.step.worker import Worker
-from ner_trainer.runtime.kernels.compiled import CompiledLayers
+from ner_trainer.engine import run
+from ner_trainer.engine.step import Worker
+from ner_trainer.runtime.compiled import CompiledLayers
 from tests.support.commands import accelerate_launch, flags
 from tests.support.faults import around_loss, before_each_step, out_of_memory, signal_at_step
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
@@ -86,8 +86,8 @@ def test_a_run_resumes_with_the_flag_changed(options, at_first):
 
 
 def forecast_a_budget(max_tokens):
-    forecast = setup._forecast
-    setup._forecast = lambda *given: (replace(forecast(*given)[0], max_tokens=max_tokens), False)
+    forecast = run._forecast
+    run._forecast = lambda *given: (replace(forecast(*given)[0], max_tokens=max_tokens), False)
 
 
 def die_on_a_small_budget():

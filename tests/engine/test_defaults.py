@@ -8,8 +8,8 @@ import pytest
 from transformers import AlbertConfig, AutoModel, BertConfig
 
 from ner_trainer import TrainConfig
-from ner_trainer.engine.defaults import with_defaults
-from ner_trainer.engine.saving.identity import BATCH_FACTORS, resumed_identity
+from ner_trainer.engine.checkpoint import BATCH_FACTORS, resumed_identity
+from ner_trainer.engine.model import with_defaults
 from tests.support.faults import signal_at_step
 from tests.support.ranks import outcomes_on, train_on, train_with
 
@@ -74,7 +74,7 @@ def test_what_is_stated_stays():
 def test_a_resume_keeps_what_its_first_start_derived(options, monkeypatch):
     options |= {"learning_rate": None, "checkpointing_steps": 1}
     outcomes_on(1, train_with, options, partial(signal_at_step, 2))
-    monkeypatch.setattr("ner_trainer.engine.defaults.LEARNING_RATES", {1e12: 0.5})  # as a later release may
+    monkeypatch.setattr("ner_trainer.engine.model.LEARNING_RATES", {1e12: 0.5})  # as a later release may
     assert train_on(1, options).metrics["train"]["resumed_from_step"] == 2
     assert json.loads((options["output_dir"] / "run.json").read_text())["identity"]["learning_rate"] == 3e-4
     assert "\nlayer_lr_decay: 0.8\n" in (options["output_dir"] / "config.yaml").read_text()

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from ner_trainer import InputError, Tagger
-from ner_trainer.engine.distributed import process_group
-from ner_trainer.engine.distributed.launch import REQUIRE_GPU
+from ner_trainer.engine import distributed
+from ner_trainer.engine.launch import REQUIRE_GPU
 from ner_trainer.engine.loop import Loop
 from tests.support.commands import flags
 from tests.support.faults import before_each_step, freeze_at_step, signal_at_step
@@ -155,7 +155,7 @@ def as_if_on_two_hosts(rank, world_size, port):
 
 
 def allow_a_shared_gpu():
-    process_group.refuse_clashing_devices = lambda devices: None
+    distributed.refuse_clashing_devices = lambda devices: None
 
 
 def train_and_list_contexts(options, prepare=None):

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from ner_trainer import TrainConfig, read_corpus
-from ner_trainer.engine.replica.optimizer import learning_rate_schedule
-from ner_trainer.engine.saving.checkpoint import list_checkpoints
+from ner_trainer.engine.checkpoint import list_checkpoints
+from ner_trainer.engine.model import learning_rate_schedule
 from ner_trainer.errors import InputError, TrainingError
 from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.predictor import Predictor
+from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 from tests.support.sample import SAMPLE
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights

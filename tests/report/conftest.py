@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from datasets import Dataset
 
-from ner_trainer.data.text.tags import labels_for, to_spans
-from ner_trainer.report.analysis import analyse
+from ner_trainer.data.spans import labels_for, to_spans
+from ner_trainer.report.errors import analyse
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
-from ner_trainer.tasks.ner.tagging.codec import TagCodec
+from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from tests.support.scoring import score_spans
 
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from seqeval.metrics.sequence_labeling import get_entities
 
-from ner_trainer.data.text.tags import labels_for, to_iob2, to_spans
+from ner_trainer.data.spans import labels_for, to_iob2, to_spans
 from ner_trainer.report import scores_report
-from ner_trainer.report.mistakes import find_mistakes
+from ner_trainer.report.errors import find_mistakes
 
 TAG = st.sampled_from(["O", *labels_for("XYZ")])
 SENTENCES = st.lists(st.lists(st.tuples(TAG, TAG), min_size=1, max_size=8), min_size=1, max_size=6)
@@ -80,7 +80,7 @@ def test_a_name_is_seen_if_training_has_it_as_an_entity(analysis_of):
 
 
 def test_disputes_are_the_surest_errors_of_each_kind_in_any_scheme(analysis_of, monkeypatch):
-    monkeypatch.setattr("ner_trainer.report.analysis.DISPUTES_OF_A_KIND", 2)
+    monkeypatch.setattr("ner_trainer.report.errors.DISPUTES_OF_A_KIND", 2)
     gold, predicted = split("B-X", "B-X", "B-X", "O", "B-NEW", "B-X"), split("O", "O", "O", "S-X", "O", "S-X")
     sure, labels = [0.7, 0.9, 0.8, 0.6, 0.99, 0.99], ["O", "B-X", "I-X", "E-X", "S-X"]
     disputes = analysis_of(gold, predicted, sure=sure, labels=labels).disputes
@@ -111,9 +111,9 @@ def test_dropping_cases_on_the_way_changes_nothing_that_is_shown(analysis_of, mo
     chance, tags = random.Random(0), ["O", "O", "B-X", "B-X", "B-Y"]
     gold, predicted = ([chance.choices(tags, k=5) for _ in range(200)] for _ in range(2))
     sure = [chance.uniform(0.5, 1) for _ in gold]
-    monkeypatch.setattr("ner_trainer.report.analysis.MOST_EXAMPLES", 12)  # two of each of the six sorts
+    monkeypatch.setattr("ner_trainer.report.errors.MAX_EXAMPLES", 12)  # two of each of the six sorts
     whole = analysis_of(gold, predicted, sure=sure)
-    monkeypatch.setattr("ner_trainer.report.analysis.CASES_KEPT", 70)
+    monkeypatch.setattr("ner_trainer.report.errors.CASES_KEPT", 70)
     pruned = analysis_of(gold, predicted, sure=sure)
     assert whole.mistakes.total() > 500
     assert (pruned.examples, pruned.disputes) == (whole.examples, whole.disputes)

@@ -5,7 +5,7 @@ import pytest
 
 from ner_trainer import TrainConfig, train
 from ner_trainer.cli import main
-from tests.data.io.test_cache import with_small_files
+from tests.data.test_cache import with_small_files
 from tests.support.ranks import Ranks
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 

@@ -5,13 +5,11 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ner_trainer.data.text.overlaps import in_text_order, overlapping_pairs
-from ner_trainer.data.text.tags import Span
+from ner_trainer.data.spans import Span, in_text_order, overlapping_pairs
 from ner_trainer.report import scores_report
-from ner_trainer.report.analysis import analyse
-from ner_trainer.report.mistakes import find_mistakes
+from ner_trainer.report.errors import analyse, find_mistakes
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
-from ner_trainer.tasks.ner.spans.codec import SpanCodec, SpanReading
+from ner_trainer.tasks.ner.span_decoding import SpanCodec, SpanReading
 from ner_trainer.tasks.ner.windows import Window
 from tests.support.scoring import score_spans
 

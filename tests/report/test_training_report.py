@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ner_trainer import TrainConfig, train
+from ner_trainer.commands.evaluate import evaluate
 from ner_trainer.console import format_score
-from ner_trainer.engine.state import Evaluation, Outcome
-from ner_trainer.evaluation import evaluate
-from ner_trainer.report import scores_report, training_report
-from ner_trainer.report.curves import ACROSS, UP, learning_curves
+from ner_trainer.engine.checkpoint import Evaluation, Outcome
+from ner_trainer.report import ACROSS, UP, learning_curves, scores_report, training_report
 from tests.support.sample import SAMPLE
 
 RUN = {

@@ -10,12 +10,12 @@ import torch
 from torch.backends import cuda
 
 from ner_trainer import InputError, Tagger
-from ner_trainer.engine.distributed import process_group
-from ner_trainer.engine.distributed.process_group import choose_backend
+from ner_trainer.engine import distributed
+from ner_trainer.engine.distributed import choose_backend
 from ner_trainer.runtime import devices
-from ner_trainer.runtime.builds import build_for, has_kernels, nccl_has_kernels
-from ner_trainer.runtime.kernels.cuda import without_cudnn_attention
-from ner_trainer.tasks.ner import head as model
+from ner_trainer.runtime.devices import without_cudnn_attention
+from ner_trainer.runtime.platform import build_for, has_kernels, nccl_has_kernels
+from ner_trainer.tasks.ner import model
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 
 CUDA_12 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
@@ -67,7 +67,7 @@ def test_one_rank_without_nccl_takes_all_to_gloo(caplog):
 
 
 def backend_if_only_rank_0_could_use_nccl(options):
-    process_group.nccl_obstacle = lambda device: "no kernels" if own_rank() else None
+    distributed.nccl_obstacle = lambda device: "no kernels" if own_rank() else None
     train_with(options)
     return torch.distributed.get_backend()
 

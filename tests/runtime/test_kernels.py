@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoModelForTokenClassification
 
-from ner_trainer.runtime.kernels import bert, cpu, tune_model
-from ner_trainer.runtime.kernels.cpu import cpu_dropout
+from ner_trainer.runtime import kernels
+from ner_trainer.runtime.kernels import cpu_dropout, tune_model
 from ner_trainer.runtime.packing import lay_out, read_slots, run_model
 from ner_trainer.tasks.text2text.model import Markers, lay_out_texts, summed_loss
 from tests.support.models import FAMILIES, SHAPE
@@ -29,11 +29,11 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
 def test_attention_is_torchs_for_packed_padded_and_unmasked_rows(tiny_model, monkeypatch, family, rows):
     model = AutoModelForTokenClassification.from_pretrained(tiny_model(family)).eval()
     inputs = lay_out(rows, 43, model.config.pad_token_id or 0)
-    expected, attend = run_model(model, inputs), cpu._attend
+    expected, attend = run_model(model, inputs), kernels._attend
     # A rate that drops nothing takes the path for dropout, with a result that can be compared.
-    monkeypatch.setattr(cpu, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
+    monkeypatch.setattr(kernels, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
     tune_model(model, "cpu")
-    assert model.config._attn_implementation == cpu.NAME
+    assert model.config._attn_implementation == kernels.NAME
     real = inputs.get("segments", inputs.get("attention_mask")) > 0
     torch.testing.assert_close(run_model(model, inputs)[real], expected[real], atol=1e-5, rtol=1e-4)
 
@@ -44,14 +44,14 @@ def test_so_it_is_with_t5s_position_bias_and_across_to_its_encoder(tmp_path, mon
     sources, targets = (
         [texts] if packed else [[ids] for ids in texts] for texts in ([[5] * 9, [6, 7]], [[8], [9, 7, 5]])
     )
-    inputs, attend, calls = lay_out_texts(sources, targets, Markers(0, 1, 0)), cpu._attend, []
+    inputs, attend, calls = lay_out_texts(sources, targets, Markers(0, 1, 0)), kernels._attend, []
 
     def loss_and_gradients():
         return (loss := summed_loss(model, inputs)), torch.autograd.grad(loss, list(model.parameters()))
 
     expected = loss_and_gradients()
-    monkeypatch.setattr(cpu, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
-    monkeypatch.setattr(cpu, "cpu_dropout", lambda values, rate: calls.append(rate) or values)
+    monkeypatch.setattr(kernels, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
+    monkeypatch.setattr(kernels, "cpu_dropout", lambda values, rate: calls.append(rate) or values)
     tune_model(model, "cpu")
     torch.testing.assert_close(loss_and_gradients(), expected, atol=1e-4, rtol=1e-4)
     assert len(calls) >= 4
@@ -63,13 +63,13 @@ def outputs_and_gradients(model, inputs, slots):
 
 
 @pytest.mark.parametrize("rows", [[[range(5, 45), range(9, 12)]], [[range(5, 48)], [range(9, 12)]]])
-@pytest.mark.parametrize("family", bert.FAMILY)
+@pytest.mark.parametrize("family", kernels.FAMILY)
 def test_the_lean_layer_is_transformers_own(family, rows):
     config = AutoConfig.for_model(family, vocab_size=50, **SHAPE)
     model, inputs = AutoModelForTokenClassification.from_config(config).eval(), lay_out(rows, 43, config.pad_token_id)
     slots, last_rows = torch.tensor([41, 0, 7]), []
     expected = outputs_and_gradients(model, inputs, slots)
-    bert.use_lean_layers(model)
+    kernels.use_lean_layers(model)
     model.base_model.encoder.layer[-1].output.register_forward_hook(lambda *call: last_rows.append(len(call[-1])))
     torch.testing.assert_close(outputs_and_gradients(model, inputs, slots), expected)
     assert last_rows == [len(slots)]
@@ -78,5 +78,5 @@ def test_the_lean_layer_is_transformers_own(family, rows):
 def test_other_models_are_left_alone(tiny_model):
     tuned, other = (AutoModelForTokenClassification.from_pretrained(tiny_model()) for _ in range(2))
     tune_model(tuned, "cpu")
-    assert [model.config._attn_implementation for model in (tuned, other)] == [cpu.NAME, "sdpa"]
+    assert [model.config._attn_implementation for model in (tuned, other)] == [kernels.NAME, "sdpa"]
     assert [type(model.dropout) is torch.nn.Dropout for model in (tuned, other)] == [False, True]

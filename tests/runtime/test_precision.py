@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForTokenClassification
 
 from ner_trainer import NerTrainerError, Tagger
 from ner_trainer.cli import main
-from ner_trainer.runtime.predicting import TorchRuntime
+from ner_trainer.runtime.packing import TorchRuntime
 from tests.support.models import save_tiny_model
 from tests.support.ranks import train_on
 

@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 
 from ner_trainer import InputError, export
 from ner_trainer.cli import main
+from ner_trainer.commands.export import write_mlflow_model
 from ner_trainer.config import TASKS
 from ner_trainer.serving.answering import LOADERS
-from ner_trainer.serving.mlflow_model import write_mlflow_model
 from ner_trainer.serving.pyfunc import _load_pyfunc
 from tests.serving.support import EMBEDDER, TAGGER, TEXTS, files_of, predicted, roughly, shared_files_of
 from tests.support.commands import ROOT

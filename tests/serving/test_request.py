@@ -4,7 +4,7 @@ import json
 import pytest
 
 from ner_trainer import InputError
-from ner_trainer.serving.request import Limits, Query, read_query
+from ner_trainer.serving.answering import Limits, Query, read_query
 
 LIMITS = Limits(max_texts=3, max_characters=300)
 

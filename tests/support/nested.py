@@ -2,7 +2,7 @@
 
 import json
 
-from ner_trainer.data.text.tags import to_spans
+from ner_trainer.data.spans import to_spans
 from tests.support.sample import sample_rows
 
 

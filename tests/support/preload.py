@@ -15,10 +15,9 @@ import torch.distributed.optim
 
 import ner_trainer.tasks.pairs  # noqa: F401
 from ner_trainer import TrainConfig, train
+from ner_trainer.commands.plan import planned_task
 from ner_trainer.console import silenced
-from ner_trainer.engine.forecast import Hardware
-from ner_trainer.engine.forecast.forecaster import Forecaster
-from ner_trainer.planning import planned_task
+from ner_trainer.engine.memory_estimate import Forecaster, Hardware
 from ner_trainer.runtime.pretrained import quiet_transformers
 from tests.support.models import save_tiny_model
 from tests.support.sample import sample_rows, write_csv
@@ -37,6 +36,6 @@ if not torch.cuda.device_count():  # CUDA does not survive a fork
             for ranks, max_tokens in product((1, 2, 3), (64, 256, "auto")):
                 hardware = Hardware("cpu", 2**40, "no", ranks)
                 Forecaster(task_for(None), replace(config, max_tokens=max_tokens), hardware).best()
-    del sys.modules["ner_trainer.engine.forecast.tracing"]  # a test needs to see it imported
+    del sys.modules["ner_trainer.engine.fake_tensors"]  # a test needs to see it imported
 
 gc.freeze()  # or each collection in a rank would walk, and so copy, all of this

@@ -1,6 +1,6 @@
 from datasets import Dataset
 
-from ner_trainer.tasks.ner.metric import score_corpus
+from ner_trainer.tasks.ner.metrics import score_corpus
 
 
 def score_spans(gold, predicted, documents=None):

@@ -1,60 +1,75 @@
-"""One reader a format: a module with `recognises(source)` and `read(source)`, and a line in FORMATS."""
+"""The formats of labelled files, and how to choose the reader for one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from importlib import import_module
-from typing import Protocol, cast
+from pathlib import Path
+from typing import NamedTuple
 
+from ner_trainer.data.formats import annotation_tools, brat, conll, corpora, objects, spacy, tables, webanno
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 
-# Each module, with its names for --format. The first that recognises a file reads it.
-FORMATS = {
-    "arrow": ("parquet", "arrow"),
-    "workbook": ("xlsx",),
-    "tools.spacy_binary": ("docbin",),
-    "tools.brat": ("brat",),
-    "tools.webanno": ("webanno", "inception"),
-    "corpora.pubtator": ("pubtator",),
-    "tools.spacy_tuples": ("spacy_tuples",),
-    "word_tags": ("word_tags",),
-    "tools.azure": ("azure",),
-    "tools.label_studio": ("label_studio",),
-    "tools.prodigy": ("prodigy",),
-    "tools.spacy": ("spacy",),
-    "tools.dataturks": ("dataturks",),
-    "tools.sagemaker": ("sagemaker",),
-    "corpora.cluener": ("cluener",),
-    "corpora.dygie": ("dygie",),
-    "objects": ("json", "jsonl", "doccano", "gliner", "spert"),
-    "conllu": ("conllu",),
-    "separated": ("csv", "tsv"),
-    "conll": ("conll",),
-}
-# Those that take any file of their shape, which may therefore be of another format or task.
-_GENERAL = ("arrow", "workbook", "word_tags", "objects", "separated", "conll")
+
+class Format(NamedTuple):
+    """A format of labelled sentences, with the functions that recognise and read it."""
+
+    names: tuple[str, ...]  # for --format
+    recognises: Callable[[Source], bool]
+    read: Callable[[Source], Iterator[Sentence]]
+    files_beside: Callable[[Source], list[Path]] | None = None  # lists the other files that `read` opens
+    is_general: bool = False  # it takes any file of its shape, which may therefore be of another format or task
 
 
-class Reader(Protocol):
-    """One that reads other files with the one that it is given also has `files_beside(source)`, which lists them."""
+ARROW = Format(("parquet", "arrow"), tables.is_arrow, tables.read_arrow, is_general=True)
+XLSX = Format(("xlsx",), tables.is_xlsx, tables.read_xlsx, is_general=True)
+JSON = Format(
+    ("json", "jsonl", "doccano", "gliner", "spert"), objects.is_json_objects, objects.read_json_objects, is_general=True
+)
+CSV = Format(("csv", "tsv"), tables.is_csv, tables.read_csv, is_general=True)
 
-    def recognises(self, source: Source) -> bool: ...
-    def read(self, source: Source) -> Iterator[Sentence]: ...
+# The first that recognises a file reads it.
+FORMATS = (
+    ARROW,
+    XLSX,
+    Format(("docbin",), spacy.is_docbin, spacy.read_docbin),
+    Format(("brat",), brat.is_brat, brat.read_brat, brat.brat_texts),
+    Format(("webanno", "inception"), webanno.is_webanno, webanno.read_webanno),
+    Format(("pubtator",), corpora.is_pubtator, corpora.read_pubtator),
+    Format(("spacy_tuples",), spacy.is_spacy_tuples, spacy.read_spacy_tuples),
+    Format(("word_tags",), objects.is_word_tags, objects.read_word_tags, is_general=True),
+    Format(
+        ("azure",),
+        annotation_tools.is_azure_language,
+        annotation_tools.read_azure_language,
+        annotation_tools.azure_language_texts,
+    ),
+    Format(("label_studio",), annotation_tools.is_label_studio, annotation_tools.read_label_studio),
+    Format(("prodigy",), annotation_tools.is_prodigy, annotation_tools.read_prodigy),
+    Format(("spacy",), spacy.is_spacy_json, spacy.read_spacy_json),
+    Format(("dataturks",), annotation_tools.is_dataturks, annotation_tools.read_dataturks),
+    Format(("sagemaker",), annotation_tools.is_sagemaker, annotation_tools.read_sagemaker),
+    Format(("cluener",), corpora.is_cluener, corpora.read_cluener),
+    Format(("dygie",), corpora.is_dygie, corpora.read_dygie),
+    JSON,
+    Format(("conllu",), conll.is_conllu, conll.read_conllu),
+    CSV,
+    Format(("conll",), conll.is_conll, conll.read_conll, is_general=True),
+)
 
 
-def reader_for(source: Source, among: Sequence[str] = tuple(FORMATS)) -> Reader:
-    """The last of the modules `among` reads what no other recognises."""
+def format_of(source: Source, among: Sequence[Format] = FORMATS) -> Format:
+    """Return the format that --format names, else the first that recognises the file, else the last of `among`."""
     asked = (source.options.format or "auto").lower().replace("-", "_")
-    for module in among:
-        reader = cast(Reader, import_module(f"{__name__}.{module}"))
-        if asked in FORMATS[module] or (asked == "auto" and (module == among[-1] or reader.recognises(source))):
-            return reader
-    known = ", ".join(name for module in among for name in FORMATS[module])
+    for candidate in among:
+        if asked in candidate.names or (asked == "auto" and (candidate is among[-1] or candidate.recognises(source))):
+            return candidate
+    known = ", ".join(name for candidate in among for name in candidate.names)
     raise InputError(f"--format cannot be {source.options.format!r}. It takes one of {known}.")
 
 
-def has_a_reader_of_its_own(source: Source) -> bool:
+def has_specific_format(source: Source) -> bool:
+    """Tell whether a file is in the format of one tool or corpus, and so surely holds entities."""
     with suppress(InputError):
-        return reader_for(source) not in [import_module(f"{__name__}.{module}") for module in _GENERAL]
+        return not format_of(source).is_general
     return False

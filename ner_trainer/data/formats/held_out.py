@@ -7,15 +7,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ner_trainer.data.findings import BadRow, Findings, printable
+from ner_trainer.data.columns import as_list, tags_in
+from ner_trainer.data.files import TextFile
 from ner_trainer.data.formats.objects import only_objects
-from ner_trainer.data.io.text import TextFile
-from ner_trainer.data.labels.scheme import Scheme
-from ner_trainer.data.labels.spans import read_spans
-from ner_trainer.data.labels.style import BY_WORD
-from ner_trainer.data.records import PROVENANCE, Example, Pair, ReadOptions, Record, Sentence, as_id
+from ner_trainer.data.marks import BY_WORD
+from ner_trainer.data.offsets import read_spans
+from ner_trainer.data.records import (
+    PROVENANCE,
+    BadRow,
+    Example,
+    Findings,
+    Pair,
+    ReadOptions,
+    Record,
+    Sentence,
+    as_id,
+    printable,
+)
 from ner_trainer.data.source import Source
-from ner_trainer.data.tabular.cells import as_list, tags_in
+from ner_trainer.data.tags import Scheme
 from ner_trainer.errors import InputError
 
 Row = dict[str, Any]

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 from ner_trainer.config import TrainConfig, inference_options
 from ner_trainer.data.records import Sentence
 from ner_trainer.engine.task import Task
-from ner_trainer.runtime.protocols import ModelConfig
-from ner_trainer.tasks.ner.predictor import Predictor
-from ner_trainer.tasks.ner.saved_head import head_of
-from ner_trainer.tasks.ner.tagger import Tagger
+from ner_trainer.runtime.batching import ModelConfig
+from ner_trainer.tasks.ner.head import head_of
+from ner_trainer.tasks.ner.tagger import Predictor, Tagger
 from ner_trainer.tasks.streams import Output, Request, answer_texts
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
 def build(config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
     # These load torch, which an exported model runs without.
-    from ner_trainer.tasks.ner.distilling.task import DistillationTask
+    from ner_trainer.tasks.ner.distillation import DistillationTask
     from ner_trainer.tasks.ner.task import NerTask
 
     return (DistillationTask if config.teacher else NerTask)(config, corpora)

@@ -1,22 +1,91 @@
-"""From the model's own probability of a span to the share of such entities that are right, and how well that holds."""
+"""MERGED."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self
 
+from ner_trainer.console import counted
 from ner_trainer.errors import InputError
-from ner_trainer.tasks.ner.thresholds import DIGITS, Cut, cuts_of
+
+# --- was tasks/ner/thresholds.py
+# Which threshold on an entity's probability gives a wanted precision, by what the validation data showed.
+
+DIGITS = 4  # of scores and probabilities as they are given out, and so as thresholds see them
+MAX_CUTS = 50
+DEVIATIONS = 1.645  # for a one-sided bound at 95%
+
+
+class Cut(NamedTuple):
+    threshold: float
+    kept: int  # the predicted entities with at least this probability
+    right: int  # of those
+
+    @property
+    def least_precision(self) -> float:
+        """Wilson's lower bound. The plain share would promise too much, since the threshold is chosen for it."""
+        margin = DEVIATIONS * math.sqrt(self.right * (self.kept - self.right) / self.kept + DEVIATIONS**2 / 4)
+        return (self.right + DEVIATIONS**2 / 2 - margin) / (self.kept + DEVIATIONS**2)
+
+
+def cuts_of(probabilities: Sequence[float], right: NDArray[np.bool_]) -> tuple[Cut, ...]:
+    """Each keeps about as many more entities than the one before, and the last keeps all."""
+    values = np.array(probabilities)
+    last_kept = np.ceil(np.linspace(0, len(values), MAX_CUTS + 1)[1:]).astype(int) - 1
+    thresholds = sorted(set(np.sort(values)[::-1][last_kept].tolist()), reverse=True)
+    thresholds[-1] = 0.0
+    return tuple(Cut(it, int((values >= it).sum()), int(right[values >= it].sum())) for it in thresholds)
+
+
+def check_choice(threshold: float, min_precision: float | None) -> None:
+    if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
+        raise InputError(f"--threshold is {_shown(threshold)}, but scores run from 0 to 1. Try 0.9.")
+    if min_precision is None:
+        return
+    if not (isinstance(min_precision, Real) and 0 < min_precision < 1):
+        raise InputError(f"--min_precision is {_shown(min_precision)}, but must be above 0 and below 1. Try 0.9.")
+    if threshold:
+        raise InputError("--min_precision picks a threshold itself. Pass either it or --threshold.")
+
+
+def _shown(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else repr(value)
+
+
+def lowest_cut(cuts: Sequence[Cut], min_precision: float, model: str) -> Cut:
+    """The one with the most recall, among those that can be trusted with this precision."""
+    if enough := [cut for cut in cuts if cut.least_precision >= min_precision]:
+        return min(enough)
+    best = max(cuts, key=lambda cut: cut.least_precision)
+    needed = math.ceil(DEVIATIONS**2 * min_precision / (1 - min_precision))
+    fix = "train with more validation data"
+    if (predicted := max(cut.kept for cut in cuts)) < needed:
+        cause = f"it predicted only {counted(predicted, 'entity')} there, and it takes {needed:,} to show that"
+    elif any(cut.right >= min_precision * cut.kept for cut in cuts):
+        cause = "it reached that on so few entities that it may be chance"
+    else:
+        cause, fix = "no threshold reached that", "train a better model"
+    most = math.floor(100 * best.least_precision) / 100
+    lower = f"Ask for {most:g} or less" if most > 0 else "Drop --min_precision"
+    raise InputError(
+        f"The validation data of {model} does not bear out a precision of {min_precision:g}: {cause}. "
+        f"Of its {best.kept:,} surest, {best.right:,} were right. {lower}, or {fix}."
+    )
+
+
+# --- was tasks/ner/calibration.py
+# From the model's own probability of a span to the share of such entities that are right, and how well that holds.
 
 CALIBRATION = "calibration"  # the key in a model's settings
 NEAREST = 1e-6  # to 0 and 1: float32 tells no more
 # The mean of a normal prior of spread 1, so that a few entities, or all right or all wrong, give a sane fit.
 IDENTITY = np.array([1.0, 1.0, 0.0])
-LEAST_SLOPE = 0.01  # so that the order of the entities is kept
+MIN_SLOPE = 0.01  # so that the order of the entities is kept
 BINS, STEPS_A_BIN = 10, 100
 _NUMBERS = ("low_slope", "high_slope", "intercept", "support")
 
@@ -100,7 +169,7 @@ def _most_probable_weights(inputs: NDArray[np.float64], right: NDArray[np.float6
         return float((np.logaddexp(0, logits) - right * logits).sum() + np.square(weights - IDENTITY).sum() / 2)
 
     def descend(free: list[int]) -> NDArray[np.float64]:
-        weights, step = np.array([LEAST_SLOPE, LEAST_SLOPE, 0]), np.ones(3)
+        weights, step = np.array([MIN_SLOPE, MIN_SLOPE, 0]), np.ones(3)
         while np.abs(step).max() > 1e-7:
             fitted = 0.5 + 0.5 * np.tanh(inputs @ weights / 2)
             gradient = inputs.T @ (fitted - right) + weights - IDENTITY
@@ -114,7 +183,7 @@ def _most_probable_weights(inputs: NDArray[np.float64], right: NDArray[np.float6
 
     # The loss is convex, so at the best allowed weights each slope is either free or at its least.
     candidates = map(descend, ([0, 1, 2], [0, 2], [1, 2], [2]))
-    return min((weights for weights in candidates if weights[:2].min() >= LEAST_SLOPE), key=loss)
+    return min((weights for weights in candidates if weights[:2].min() >= MIN_SLOPE), key=loss)
 
 
 class Bin(NamedTuple):

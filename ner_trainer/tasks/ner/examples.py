@@ -1,8 +1,12 @@
-"""A corpus as the engine's examples: one a window, tokenized once and cached by `datasets`."""
+"""MERGED."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -10,17 +14,88 @@ from datasets import Dataset
 from numpy.typing import NDArray
 
 from ner_trainer.console import log
-from ner_trainer.data.corpus import ROWS_AT_ONCE, count_entities, entities_in
-from ner_trainer.data.labels.mapping import suggest_label_map
+from ner_trainer.data.cache import NUMBERS, encode_cached, lengths_of
+from ner_trainer.data.corpus import ROWS_AT_ONCE, content_hash, count_entities, entities_in
+from ner_trainer.data.spans import Span
+from ner_trainer.data.splits import SOURCE_ROW
+from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.engine.task import Scores
-from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.runtime.batching import Arrays, MicroBatch
 from ner_trainer.runtime.packing import Inputs, as_tensors
-from ner_trainer.runtime.rows import Arrays
-from ner_trainer.tasks.cache import NUMBERS, encode_cached, lengths_of
-from ner_trainer.tasks.ner.codec import Codec, Reading, WindowScores
-from ner_trainer.tasks.ner.metric import score_corpus
-from ner_trainer.tasks.ner.neighbours import find_neighbours, hash_in_context
+from ner_trainer.tasks.ner.head import Codec, Prediction, WindowScores
+from ner_trainer.tasks.ner.metrics import score_corpus
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
+
+# --- was tasks/ner/neighbours.py
+# Which sentences of a corpus are neighbours, and so each other's context.
+
+
+def find_neighbours(corpus: Dataset) -> NDArray[np.bool_]:
+    """For each sentence, whether it comes right after the one before it in one document."""
+    follows = np.diff(corpus.data.column("document").to_numpy()) == 0
+    if SOURCE_ROW in corpus.column_names:
+        follows &= np.diff(corpus.data.column(SOURCE_ROW).to_numpy()) == 1
+    return np.append(False, follows)
+
+
+def hash_in_context(corpus: Dataset, context: int) -> str:
+    """Only with context do the bounds of documents change what the model sees."""
+    content = content_hash(corpus)
+    return hashlib.sha256(content.encode() + find_neighbours(corpus).tobytes()).hexdigest() if context else content
+
+
+# --- was tasks/ner/likely.py
+# The likely entities of a whole corpus in one array: where a teacher and a student meet, whatever their heads.
+
+# `found` marks those that decoding kept. Saved scores have this layout: with another, raise scores.VERSION.
+ROW = np.dtype(
+    [("sentence", "<i8"), ("start", "<i4"), ("end", "<i4"), ("type", "<i4"), ("probability", "<f4"), ("found", "?")]
+)
+Rows = NDArray[np.void]
+Likely = Mapping[Span, float]
+
+
+@dataclass(frozen=True)
+class LikelySpans:
+    rows: Rows  # by sentence
+    types: Sequence[str]  # a name that stands twice merges two types, and O drops one
+
+    @classmethod
+    def certain(cls, entities: Iterable[Collection[Span]], types: Sequence[str]) -> "LikelySpans":
+        return cls(as_rows(((dict.fromkeys(spans, 1.0), spans) for spans in entities), types), types)
+
+    def likely_in(self, sentence: int) -> Likely:
+        likely = defaultdict[Span, float](float)
+        for span, probability in self._spans(self._of(sentence)):
+            likely[span] = min(1.0, likely[span] + probability)
+        return likely
+
+    def found_in(self, sentence: int) -> set[Span]:
+        rows = self._of(sentence)
+        return {span for span, _ in self._spans(rows[rows["found"]])}
+
+    def _of(self, sentence: int) -> Rows:
+        numbers = self.rows["sentence"]  # np.searchsorted would copy the column
+        return self.rows[bisect_left(numbers, sentence) : bisect_left(numbers, sentence + 1)]
+
+    def _spans(self, rows: Rows) -> list[tuple[Span, float]]:
+        spans = ((Span(start, end, self.types[kind]), likely) for _, start, end, kind, likely, _ in rows.tolist())
+        return [(span, likely) for span, likely in spans if span.type != "O"]
+
+
+def as_rows(sentences: Iterable[tuple[Likely, Collection[Span]]], types: Sequence[str], first: int = 0) -> Rows:
+    """From each sentence's likely spans and its entities."""
+    numbers = {name: number for number, name in enumerate(types)}
+    rows = (
+        (sentence, span.start, span.end, numbers[span.type], likely.get(span, 0), span in found)
+        for sentence, (likely, found) in enumerate(sentences, first)
+        for span in sorted({*likely, *found})
+    )
+    return np.fromiter(rows, ROW)
+
+
+# --- was tasks/ner/examples.py
+# A corpus as the engine's examples: one a window, tokenized once and cached by `datasets`.
 
 ENCODING_VERSION = 2  # part of the cache key: raise it when the same inputs would give other windows
 FEATURES = {
@@ -59,7 +134,7 @@ class NerExamples:
         arrays = collate_windows(windows, micro_batch, self.pad_id)
         return arrays | self.codec.collate(windows, columns["targets"], arrays)
 
-    def readings(self, predictions: Sequence[WindowScores]) -> Iterator[Reading]:
+    def readings(self, predictions: Sequence[WindowScores]) -> Iterator[Prediction]:
         """From one prediction a window to a reading of each sentence of the corpus."""
         windows = (window for batch in self.windows.iter(ROWS_AT_ONCE) for window in _as_windows(batch.to_pydict()))
         for start, end in pairwise(self.sentence_bounds().tolist()):
@@ -119,3 +194,95 @@ def _encode(
     settings = [windower.max_length, windower.context, windower.for_spans, codec.labels, casing]
     key = [ENCODING_VERSION, corpus_hash, tokenizer, *settings]
     return encode_cached(corpus, to_windows, FEATURES, key, with_indices=True, input_columns="line")
+
+
+# --- was tasks/ner/mixture.py
+# Training examples that are drawn anew each epoch: from several corpora, and in several casings.
+
+Numbers = NDArray[np.int64]
+
+CASINGS = {"lower": 0.2, "upper": 0.1}  # methods of str, each with its share of the examples
+
+
+class Source:
+    """A corpus and its targets. Those belong to words, so they hold in every casing."""
+
+    def __init__(
+        self, examples: NerExamples, targets: LikelySpans, rows: Numbers | None = None, repeats: int = 1
+    ) -> None:
+        """`rows` has each sentence's number in `targets`, where that is not its own."""
+        self.examples, self.targets, self.repeats = examples, targets, repeats
+        self.rows = np.arange(len(examples.corpus)) if rows is None else rows
+
+
+class _Version(NamedTuple):
+    """A source in one casing."""
+
+    source: Source
+    examples: NerExamples
+    bounds: Numbers  # each sentence's first window, and then their count
+
+
+class Mixture:
+    """What an example shows depends on the seed, the epoch and its number alone."""
+
+    def __init__(self, sources: Sequence[Source], casings: Mapping[str, float], seed: int) -> None:
+        self.sources, self.seed, self.thresholds = sources, seed, np.cumsum(list(casings.values()))
+        first = sources[0].examples
+        self.content_hash, self.codec, self.pad_id = first.content_hash, first.codec, first.pad_id
+        self.versions = [
+            _Version(source, examples, examples.sentence_bounds())
+            for source in sources
+            for examples in (*map(source.examples.recased, casings), source.examples)
+        ]
+        self.epoch: int | None = None
+        self._draw(0)
+        # Until training starts, the forecast of memory looks at these, and must see the longest window of all.
+        longest = max(range(len(self.versions)), key=lambda number: self.versions[number].examples.sizes.max())
+        self._show(np.array([0]), longest, np.array([self.versions[longest].examples.sizes.argmax()]))
+
+    def draw_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.epoch = epoch
+            self._draw(epoch)
+
+    def collate(self, micro_batch: MicroBatch) -> Inputs:
+        chosen, taken = np.array(micro_batch.examples), dict[int, tuple[Window, Likely]]()
+        for number in np.unique(self._version[chosen]):
+            (source, examples, bounds), its = self.versions[number], chosen[self._version[chosen] == number]
+            rows = source.rows[np.searchsorted(bounds, self._window[its], side="right") - 1]
+            for example, window, row in zip(its, examples.windows_at(self._window[its].tolist()), rows, strict=True):
+                taken[example] = window, source.targets.likely_in(row)
+        windows, targets = zip(*map(taken.__getitem__, chosen), strict=True)
+        arrays = collate_windows(windows, micro_batch, self.pad_id)
+        return as_tensors(arrays | self.codec.collate_likely(windows, targets, arrays))
+
+    def score(self, predictions: Sequence[Any]) -> Scores:
+        raise NotImplementedError("Examples that change with the epoch are never scored.")
+
+    def _draw(self, epoch: int) -> None:
+        counts = [len(source.examples.sizes) * source.repeats for source in self.sources]
+        self._version, self._window, self.sizes, self.word_counts = np.empty((4, sum(counts)), dtype=np.int64)
+        # RandomState's stream is frozen, so a checkpoint resumes under any NumPy. GlobalBatches has [seed, epoch].
+        for_casing, for_window = np.random.RandomState([self.seed, epoch, 1]).random_sample((sum(counts), 2)).T
+        casings = len(self.thresholds) + 1
+        drawn = np.repeat(np.arange(len(counts)) * casings, counts) + np.searchsorted(self.thresholds, for_casing)
+        for number, version in enumerate(self.versions):
+            place = number // casings
+            written, its = self.versions[(place + 1) * casings - 1].bounds, np.flatnonzero(drawn == number)
+            windows = (its - sum(counts[:place])) % written[-1]
+            self._show(its, number, _counterparts(windows, written, version.bounds, for_window[its]))
+
+    def _show(self, examples: Numbers, version: int, windows: Numbers) -> None:
+        shown = self.versions[version].examples
+        self._version[examples], self._window[examples] = version, windows
+        self.sizes[examples], self.word_counts[examples] = shown.sizes[windows], shown.word_counts[windows]
+
+
+def _counterparts(windows: Numbers, bounds: Numbers, other_bounds: Numbers, luck: NDArray[np.float64]) -> Numbers:
+    """In another casing a long sentence has more windows or fewer. Each stands for one at about its own place."""
+    sentences = np.searchsorted(bounds, windows, side="right") - 1
+    count, other_count = np.diff(bounds)[sentences], np.diff(other_bounds)[sentences]
+    places = (windows - bounds[sentences]) * other_count + (luck * other_count).astype(np.int64)
+    counterparts: Numbers = other_bounds[sentences] + places // count
+    return counterparts

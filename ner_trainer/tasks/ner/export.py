@@ -16,19 +16,16 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ner_trainer.errors import InputError, NerTrainerError, first_line, require_extra
 from ner_trainer.manifest import Manifest
 from ner_trainer.model_files import without_file_names
-from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.packing import as_tensors, run_model
-from ner_trainer.runtime.predicting import TorchRuntime
-from ner_trainer.runtime.rows import Arrays
+from ner_trainer.runtime.batching import Arrays, MicroBatch
+from ner_trainer.runtime.packing import TorchRuntime, as_tensors, run_model
 from ner_trainer.storage import whole_or_absent
-from ner_trainer.tasks.ner.codec import WordOutputs
-from ner_trainer.tasks.ner.onnx_runtime import GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
-from ner_trainer.tasks.ner.predictor import Predictor
-from ner_trainer.tasks.ner.spans.logits import TURNS, span_logits, split_outputs
-from ner_trainer.tasks.ner.tagging.codec import TagCodec
-from ner_trainer.tasks.ner.tagging.scheme import TAG_SCHEME
+from ner_trainer.tasks import EXPORTED_AS, record_settings
+from ner_trainer.tasks.ner.head import WordOutputs
+from ner_trainer.tasks.ner.onnx import GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
+from ner_trainer.tasks.ner.span_decoding import TURNS, span_logits, split_outputs
+from ner_trainer.tasks.ner.tag_decoding import TAG_SCHEME, TagCodec
+from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
-from ner_trainer.tasks.settings import EXPORTED_AS, record_settings
 
 Logits = NDArray[np.float32]  # a row for each choice among labels
 WORDS_PAIRED = 16

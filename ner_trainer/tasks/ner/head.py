@@ -1,77 +1,106 @@
-"""The half of a head that needs torch: its model and its loss. `codec.py` has the other half."""
+"""MERGED."""
 
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Protocol
 
 import numpy as np
-from torch import Tensor, nn
-from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, PreTrainedConfig, PreTrainedModel
+from numpy.typing import NDArray
 
+from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
-from ner_trainer.engine.task import Card
+from ner_trainer.data.spans import Span
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.packing import Inputs, read_slots
-from ner_trainer.runtime.pretrained import load_config
-from ner_trainer.tasks.ner.codec import WordOutputs
-from ner_trainer.tasks.settings import saved_settings
+from ner_trainer.runtime.batching import Arrays, ModelConfig
+from ner_trainer.tasks import read_config, saved_settings
+from ner_trainer.tasks.ner.windows import Window
 
-PACKAGES = {"tags": "tagging", "spans": "spans"}
+# --- was tasks/ner/codec.py
+# The half of a head that needs no torch: entities to its targets, and its outputs back to entities.
 
-
-class Head(Protocol):
-    """A module. Its model gives a vector a subword, and each word is read at its first."""
-
-    def build_model(self, config: PreTrainedConfig) -> PreTrainedModel:
-        """With random weights."""
-
-    def load_model(self, name: str, config: PreTrainedConfig, earlier_labels: Sequence[str]) -> PreTrainedModel:
-        """For the labels of `config`. `earlier_labels` are those of the saved head, if it is of this kind."""
-
-    def summed_loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor: ...
-
-    def save_model(self, model: PreTrainedModel, folder: Path) -> None: ...
-
-    def card(self, labels: Sequence[str]) -> Card: ...
+WordOutputs = NDArray[np.float32]  # the model's, for the words of one window
+WindowScores = NDArray[np.float32]  # as little of them as decoding needs, since a whole split's are kept
+# Of the log-odds against an entity where the model sees none: O is its answer to every name that it does not know.
+SILENCE_WEIGHT = 0.4
 
 
-def head_named(name: str) -> Head:
-    return cast(Head, import_module(f"{__package__}.{PACKAGES[name]}.head"))
+class Prediction(Protocol):
+    """What a model makes of one sentence."""
+
+    entities: dict[Span, float]  # in text order, with their scores
+
+    def confidence(self, disputed: Sequence[Span]) -> float:
+        """The model's probability for the least sure of its choices about these spans, found or not."""
+
+    def probability(self, span: Span) -> float:
+        """That exactly this span is an entity, found or not. It is the model's own, before calibration."""
+
+    def likely_spans(self) -> Mapping[Span, float]:
+        """Every span whose `probability` is not negligible, with that."""
+
+    def log_probability(self) -> float:
+        """That the whole reading is right: every entity, and that there is no other."""
+
+    def doubt(self, gold: Sequence[Span]) -> float:
+        """From 0 to 1, and above a half where the model disputes these labels: by how much it prefers its own."""
 
 
-def load_ner_config(name: str) -> PreTrainedConfig:
-    config = load_config(name)
-    if type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
-        raise InputError(
-            f"{name} is a {config.model_type} model, which transformers cannot give a token-classification head. "
-            "Choose a text encoder such as FacebookAI/roberta-base."
-        )
-    saved_settings(config)  # refuses a newer format
-    return config
+class Codec(Protocol):
+    labels: list[str]  # as in the model's config
+    types: set[str]
+    out_of_reach: str  # completes "N entities", for those that this head cannot predict
+
+    def targets(self, windows: Sequence[Window], spans: Sequence[Span]) -> tuple[list[list[int]], int]:
+        """For each of a sentence's windows, and how many of its entities, which are in text order, are out of reach."""
+
+    def collate(self, windows: Sequence[Window], targets: Sequence[list[int]], arrays: Arrays) -> Arrays:
+        """What the loss needs beside `arrays`, which `collate_windows` made of the same windows."""
+
+    def collate_likely(
+        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
+    ) -> Arrays:
+        """The same for soft targets: for each window, the probabilities of its whole sentence's spans."""
+
+    def summarise(self, outputs: WordOutputs) -> WindowScores: ...
+
+    def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Prediction:
+        """From all the windows of a sentence."""
 
 
-def set_labels(config: PreTrainedConfig, labels: Sequence[str]) -> None:
-    config.id2label = dict(enumerate(labels))
-    config.label2id = {label: number for number, label in enumerate(labels)}
+# --- was tasks/ner/saved_head.py
+# Which head a saved model has, and with which labels.
+
+HEAD_FILE = "span_head.safetensors"
 
 
-def classifier_of(model: PreTrainedModel) -> tuple[str, nn.Linear]:
-    """The last layer of a token-classification model, which each family names differently."""
-    body = set(model.base_model.modules())
-    return [(name, it) for name, it in model.named_modules() if isinstance(it, nn.Linear) and it not in body][-1]
+def head_of(config: ModelConfig) -> str | None:
+    """None for a model that has not been trained to find entities."""
+    tags = any(kind.endswith("ForTokenClassification") for kind in config.architectures or ())
+    return saved_settings(config).get("head") or ("tags" if tags else None)
 
 
-def tell_what_is_kept(had: set[str], has: set[str]) -> None:
-    fates = {"keeps": had & has, "adds": has - had, "drops (the training data has none)": had - has}
-    told = (f"{fate} {', '.join(sorted(types))}" for fate, types in fates.items() if types)
-    log.info(f"The model's head {'; '.join(told)}.")
+def labels_of(config: ModelConfig) -> list[str]:
+    """In the order of the head's rows: tags, or a span head's types."""
+    names = {int(number): label for number, label in (config.id2label or {}).items()}
+    return [names[number] for number in sorted(names)]
 
 
-def read_words(model: PreTrainedModel, inputs: Inputs) -> Tensor:
-    return read_slots(model, inputs, inputs["word_slots"]).float()
+def labels_to_keep(model: str, config: ModelConfig, head: str) -> list[str]:
+    """Those of the model's own head, if training can go on with it."""
+    if (own := head_of(config)) not in (None, head):
+        log.info(f"{model} has a head for {own}, so its encoder gets a new one for {head}.")
+    elif own == "spans" and Path(model).is_dir() and not Path(model, HEAD_FILE).exists():
+        log.warning(f"{model} has no {HEAD_FILE}, as when transformers saves the encoder, so it gets a new head.")
+    elif own:
+        return labels_of(config)
+    return []
 
 
-def word_outputs(model: PreTrainedModel, inputs: Inputs) -> list[WordOutputs]:
-    """One array a window."""
-    return np.split(read_words(model, inputs).cpu().numpy(), np.cumsum(inputs["word_counts"].tolist())[:-1])
+def resolve_head(config: TrainConfig, model: str) -> TrainConfig:
+    """The head decides how overlaps are read, so this comes before the data. Unset, it is `tags` from here on."""
+    with suppress(InputError):  # a fault of the model is told when it loads, after those of the data
+        if config.task == "ner" and head_of(read_config(model)) == "spans":
+            return replace(config, head=config.head or "spans")
+    return replace(config, head=None) if config.head == "tags" else config  # saying the default makes no other run

@@ -5,15 +5,13 @@ from collections.abc import Collection, Iterator, Mapping
 from datasets import Dataset
 
 from ner_trainer.data.corpus import column, entities_in
-from ner_trainer.data.text.tags import Span
+from ner_trainer.data.spans import Span
 from ner_trainer.engine.task import Scores
-from ner_trainer.tasks.ner.bootstrap import Bootstrap
 from ner_trainer.tasks.ner.calibration import Reliability
-from ner_trainer.tasks.ner.codec import Reading
-from ner_trainer.tasks.ner.examples import warn_of_sure_misses
-from ner_trainer.tasks.ner.metric import Scorer
-from ner_trainer.tasks.ner.neighbours import find_neighbours
-from ner_trainer.tasks.ner.predictor import Predictor
+from ner_trainer.tasks.ner.examples import find_neighbours, warn_of_sure_misses
+from ner_trainer.tasks.ner.head import Prediction
+from ner_trainer.tasks.ner.metrics import Bootstrap, Scorer
+from ner_trainer.tasks.ner.tagger import Predictor
 
 
 class ProbabilityScorer(Scorer):
@@ -33,7 +31,7 @@ class ProbabilityScorer(Scorer):
         return {**super().scores(), "calibration_error": self.reliability.error}
 
 
-def readings_of(predictor: Predictor, corpus: Dataset) -> Iterator[Reading]:
+def readings_of(predictor: Predictor, corpus: Dataset) -> Iterator[Prediction]:
     """One a sentence, after a warning of the gold entities that this model cannot find."""
     warn_of_sure_misses("evaluation", corpus, predictor.codec, _out_of_reach(predictor, corpus))
     return predictor.read(column(corpus, "tokens"), find_neighbours(corpus))

@@ -13,25 +13,21 @@ from transformers import PreTrainedModel
 from ner_trainer.config import TrainConfig, parse_label_map
 from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities, entities_in
-from ner_trainer.data.text.overlaps import Overlap, overlapping_pairs
-from ner_trainer.data.text.rule import SplittingRule
-from ner_trainer.data.text.tags import labels_for
+from ner_trainer.data.segmentation import SplittingRule
+from ner_trainer.data.spans import Overlap, labels_for, overlapping_pairs
 from ner_trainer.engine.task import Scores, Task
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.lengths import choose_max_length
+from ner_trainer.runtime.batching import choose_max_length
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_tokenizer, set_dropout
+from ner_trainer.tasks import SPAN_HEAD_VERSION, record_settings, saved_settings
 from ner_trainer.tasks.ner.calibration import CALIBRATION, Calibration
-from ner_trainer.tasks.ner.codec import Codec, WindowScores
-from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.head import head_named, load_ner_config, set_labels, word_outputs
-from ner_trainer.tasks.ner.likely import LikelySpans
-from ner_trainer.tasks.ner.mixture import CASINGS, Mixture, Source
-from ner_trainer.tasks.ner.saved_head import labels_to_keep
-from ner_trainer.tasks.ner.spans.codec import SpanCodec
-from ner_trainer.tasks.ner.tagging.codec import TagCodec
+from ner_trainer.tasks.ner.examples import CASINGS, LikelySpans, Mixture, NerExamples, Source
+from ner_trainer.tasks.ner.head import Codec, WindowScores, labels_to_keep
+from ner_trainer.tasks.ner.model import head_named, load_ner_config, set_labels, word_outputs
+from ner_trainer.tasks.ner.span_decoding import SpanCodec
+from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.windows import Windower
-from ner_trainer.tasks.settings import SPAN_HEAD_VERSION, record_settings, saved_settings
 
 SENTENCES_SAMPLED = 2000  # for the splitting rule
 SMALL_MODEL_LR_DECAY = 0.8  # measured with tags alone

@@ -1,18 +1,51 @@
-"""Words to windows of subwords. Long inputs overlap, and each word, or each span, belongs to just one window."""
+"""MERGED."""
 
 import math
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
 
-from ner_trainer.data.text.tags import Span
-from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.protocols import FastTokenizer
-from ner_trainer.runtime.rows import Arrays, fill_rows
-from ner_trainer.tasks.ner.context import Subwords, last, surround
+from ner_trainer.data.spans import Span
+from ner_trainer.runtime.batching import Arrays, FastTokenizer, MicroBatch, fill_rows
+
+# --- was tasks/ner/context.py
+# Document context: the subwords that each sentence sees of its neighbours.
+
+
+class Subwords(NamedTuple):
+    ids: list[int]
+    word_starts: list[int]
+    follows: bool  # it goes on from the sentence before it
+
+
+def surround(sentences: Iterable[Subwords], context: int) -> Iterator[tuple[list[int], Subwords, list[int]]]:
+    """Each sentence between up to `context` subwords from either side. It reads no further ahead than that."""
+    before: list[int] = []
+    waiting: deque[Subwords] = deque()
+    for arriving in chain(sentences, [None]):
+        after = list(chain.from_iterable(sentence.ids for sentence in islice(waiting, 1, None)))
+        ended = arriving is None or not arriving.follows
+        while waiting and (ended or len(after) >= context):
+            sentence = waiting.popleft()
+            yield before, sentence, after[:context]
+            before = last(before + sentence.ids, context)
+            after = after[len(waiting[0].ids) :] if waiting else []
+        if ended:
+            before = []
+        if arriving:
+            waiting.append(arriving)
+
+
+def last(ids: list[int], count: int) -> list[int]:
+    return ids[-count:] if count else []
+
+
+# --- was tasks/ner/windows.py
+# Words to windows of subwords. Long inputs overlap, and each word, or each span, belongs to just one window.
 
 OVERLAP = 0.25  # so a word has an eighth of a window of context on either side, wherever the sentence has it
 SENTENCES_AT_ONCE = 256

@@ -1,23 +1,273 @@
-"""Sentence pairs as the engine sees them."""
+"""MERGED."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
+import datasets
 import numpy as np
+import pyarrow.compute as pc
+import torch
 from datasets import Dataset
+from numpy.typing import NDArray
+from scipy import sparse, stats
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log
-from ner_trainer.engine.task import Card, Task
+from ner_trainer.data.cache import NUMBERS, encode_cached, lengths_of
+from ner_trainer.data.columns import as_score
+from ner_trainer.data.corpus import column, content_hash
+from ner_trainer.data.records import Place, quoted
+from ner_trainer.engine.task import Card, Scores, Task
 from ner_trainer.errors import InputError
+from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.runtime.devices import send
+from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import has_dropout, load_config, set_dropout
-from ner_trainer.tasks.pairs.examples import PairExamples
-from ner_trainer.tasks.pairs.losses import InBatchNegatives, cosine_regression
-from ner_trainer.tasks.pairs.model import build_encoder, pair_embeddings
-from ner_trainer.tasks.pairs.scale import score_range
-from ner_trainer.tasks.pairs.tokenizing import TextEncoder
-from ner_trainer.tasks.settings import record_settings, saved_settings
+from ner_trainer.tasks import record_settings, saved_settings
+from ner_trainer.tasks.pairs.model import (
+    ABSENT,
+    Embeddings,
+    TextEncoder,
+    build_encoder,
+    collate_texts,
+    embed_pairs,
+    pair_embeddings,
+    text_id,
+)
+
+# --- was tasks/pairs/scale.py
+# The scale on which pairs are scored.
+
+# Narrowest first.
+USUAL_SCALES = (
+    (0, 1), (-1, 1), (0, 2), (1, 3), (0, 3), (1, 4), (0, 4), (1, 5), (0, 5), (1, 7), (1, 10), (0, 10), (0, 100),
+)  # fmt: skip
+
+
+def score_range(corpus: Dataset, stated: str | None) -> tuple[float, float]:
+    """The lowest and the highest possible score: as `--score_range` states them, or else as the scores show."""
+    scores = np.fromiter(column(corpus, "score"), np.float64, len(corpus))
+    scale = parse_range(stated) if stated is not None else None
+    if scale and len(outside := np.flatnonzero((scores < scale[0]) | (scores > scale[1]))):
+        raise InputError(
+            f"{_place(corpus, outside[0])}: the score {scores[outside[0]]:g} is outside --score_range {stated} "
+            f"({counted(len(outside), 'score')} in all). Fix the scores, or the range."
+        )
+    low, high = float(scores.min()), float(scores.max())
+    if low == high:
+        raise InputError(
+            f"{corpus[0]['file']}: every training score is {low:g}, so they teach nothing. If every pair belongs "
+            "together, pass --label_column_name none to train without scores. Otherwise add pairs with other scores."
+        )
+    if scale:
+        return scale
+    # Most scores must fill the scale, so that one 50 for 5.0 does not pass for a scale of 100.
+    spread = np.ptp(np.percentile(scores, [0.5, 99.5], method="nearest"))
+    for lowest, highest in USUAL_SCALES:
+        if lowest <= low and high <= highest and (highest == 1 or spread >= (highest - lowest) / 2):
+            return float(lowest), float(highest)
+    log.warning(
+        f"The scores run from {low:g} ({_place(corpus, scores.argmin())}) to {high:g} "
+        f"({_place(corpus, scores.argmax())}), which is no usual scale, so those are taken for its ends. "
+        "If they are not, fix them or pass --score_range LOWEST,HIGHEST."
+    )
+    return low, high
+
+
+def parse_range(stated: str) -> tuple[float, float]:
+    match [as_score(end) for end in stated.strip("[]() ").split(",")]:
+        case [float(low), float(high)] if low < high:
+            return low, high
+    raise InputError(f"--score_range cannot be {quoted(stated)}. Give the lowest and the highest score, as in 0,5.")
+
+
+def _place(corpus: Dataset, index: np.integer) -> Place:
+    row = corpus[int(index)]
+    return Place(row["file"], row["line"])
+
+
+# --- was tasks/pairs/losses.py
+# Cosine regression for pairs with scores, and in-batch negatives for pairs without.
+
+ANCHORS_AT_ONCE = 256  # so that the matrix of cosines grows with the batch, and not with its square
+
+
+def cosine_regression(model: PreTrainedModel, inputs: Inputs) -> Tensor:
+    first, second = embed_pairs(model, inputs).unbind(1)
+    return ((first * second).sum(-1) - inputs["targets"]).square().sum()
+
+
+class InBatchNegatives:
+    """Each first text must pick its own second text out of the global batch's second texts and hard negatives."""
+
+    embed = staticmethod(embed_pairs)
+
+    def __init__(self, text_ids: NDArray[np.int64], temperature: float) -> None:
+        self.text_ids, self.temperature = text_ids, temperature
+
+    def losses(self, batch: Sequence[int], embeddings: Tensor) -> Iterator[Tensor]:
+        hashes = self.text_ids[list(batch)]
+        # Second texts come first, so that a pair's number is also its answer's.
+        sides, pairs = np.nonzero(hashes[:, 1:].T != ABSENT)
+        ids = np.unique(hashes, return_inverse=True)[1].reshape(hashes.shape)
+        partnerships = np.unique(ids[:, 0] * ids.size + ids[:, 1])  # one number names two texts
+        first, candidates, places, known = (
+            send(torch.from_numpy(np.ascontiguousarray(array)), embeddings.device)
+            for array in (ids[:, 0], ids[pairs, sides + 1], pairs * hashes.shape[1] + sides + 1, partnerships)
+        )
+        for own in torch.arange(len(batch), device=embeddings.device).split(ANCHORS_AT_ONCE):
+            # No negative: a copy of the first text, or of any partner that it has in this batch.
+            codes = first[own, None] * ids.size + candidates
+            related = known[torch.searchsorted(known[:-1], codes)] == codes  # `isin` would wait for a GPU
+            related |= candidates == first[own, None]
+            related.scatter_(1, own[:, None], False)
+            logits = embeddings[own, 0] @ embeddings.flatten(0, 1)[places].T / self.temperature
+            yield torch.nn.functional.cross_entropy(logits.masked_fill(related, -torch.inf), own, reduction="sum")
+
+
+# --- was tasks/pairs/metrics.py
+# Correlation with the gold scores, or retrieval where there are none. A score that is undefined is None.
+
+COSINES_AT_ONCE = 2**22
+PAIRS_RANKED_TOGETHER = 10_000  # the time grows with the square, and the other ranks are waiting
+ROUNDING = 1e-6
+
+
+def correlations(name: str, embeddings: Embeddings, gold: NDArray[np.float64]) -> Scores:
+    cosines = (embeddings[:, 0] * embeddings[:, 1]).sum(-1, dtype=np.float64)
+    if np.ptp(gold) == 0:
+        cause = "all its pairs have one score. Use pairs that differ"
+    elif not np.ptp(cosines) > ROUNDING:
+        cause = "the model gives all its pairs one cosine, or NaN. If that lasts, lower --learning_rate"
+    else:
+        spearman, pearson = stats.spearmanr(cosines, gold), stats.pearsonr(cosines, gold)
+        return {"spearman": float(spearman.statistic), "pearson": float(pearson.statistic), "support": len(gold)}
+    log.warning(f"Correlations are undefined on the {name} data, since {cause}.")
+    return {"spearman": None, "pearson": None, "support": len(gold)}
+
+
+def retrieval(name: str, embeddings: Embeddings, text_ids: NDArray[np.int64]) -> Scores:
+    count = len(text_ids)
+    if np.array_equal(text_ids[:, 0], text_ids[:, 1]) and text_ids.shape[1] == 2:
+        cause = "each text has only itself to find. Score on pairs"
+    elif len(np.setdiff1d(text_ids[:, 1:], [ABSENT])) < 2:
+        cause = "it has one second text, so there is nothing to rank"
+    elif not np.isfinite(embeddings).all():
+        cause = "the model gives NaN"
+    else:
+        groups = np.array_split(np.arange(count), math.ceil(count / PAIRS_RANKED_TOGETHER))
+        ranks = np.concatenate([part for rows in groups for part in _ranks(embeddings[rows], text_ids[rows])])
+        return {"recall_at_1": float((ranks == 1).mean()), "mrr": float((1 / ranks).mean()), "support": count}
+    log.warning(f"Recall and MRR are undefined on the {name} data, since {cause}.")
+    return {"recall_at_1": None, "mrr": None, "support": count}
+
+
+def _ranks(embeddings: Embeddings, text_ids: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
+    """Each first text ranks the distinct other texts. Any of its partners is right, and a tie counts against it."""
+    count = len(text_ids)
+    pairs, sides = np.nonzero(text_ids[:, 1:] != ABSENT)
+    offered = text_ids[pairs, sides + 1]
+    candidate_ids, first_copies, candidate_of = np.unique(offered, return_index=True, return_inverse=True)
+    query_of = np.unique(text_ids[:, 0], return_inverse=True)[1]
+    shape = (query_of.max() + 1, len(candidate_ids))
+    partners = sparse.csr_array((np.ones(count, dtype=bool), (query_of, candidate_of[sides == 0])), shape)
+    candidates = embeddings[pairs[first_copies], sides[first_copies] + 1]
+    for rows in np.array_split(np.arange(count), 1 + count * len(candidates) // COSINES_AT_ONCE):
+        cosines, right = embeddings[rows, 0] @ candidates.T, partners[query_of[rows]].toarray()
+        best = np.where(right, cosines, -np.inf).max(1, keepdims=True)
+        wrong = ~right & (candidate_ids != text_ids[rows, :1])  # a text does not compete with its own partners
+        yield 1 + (wrong & (cosines >= best - ROUNDING)).sum(1)
+
+
+# --- was tasks/pairs/examples.py
+# A corpus of pairs as the engine's examples: one a pair, with its hard negatives.
+
+ENCODING_VERSION = 2  # part of the cache key: raise it when the same inputs would give other subwords
+COLUMNS = {
+    "subwords": datasets.List(NUMBERS),
+    "text_ids": datasets.List(datasets.Value("int64")),
+    "size": datasets.Value("int64"),
+    "cut": datasets.Value("int32"),
+}
+
+
+def texts_by_pair(rows: dict[str, list[Any]]) -> list[list[str]]:
+    """The first text, the second, and any negatives. A single text is its own second."""
+    first = rows["sentence1"]
+    columns = zip(first, rows.get("sentence2", first), rows.get("negatives", [()] * len(first)), strict=True)
+    return [[one, other, *negatives] for one, other, negatives in columns]
+
+
+class PairExamples:
+    def __init__(self, name: str, corpus: Dataset, encoder: TextEncoder) -> None:
+        self.name, self.corpus, self.encoder = name, corpus, encoder
+        self.content_hash = content_hash(corpus)
+        self.encoded = _encode(corpus, self.content_hash, encoder)
+        self.sizes = self.encoded.data.column("size").to_numpy()
+        counts = lengths_of(self.encoded, "text_ids")
+        self.is_single, self.negatives = "sentence2" not in corpus.column_names, int((counts - 2).sum())
+        self.present = np.arange(counts.max()) < counts[:, None]  # pairs x texts
+        self.text_ids = np.full(self.present.shape, ABSENT, np.int64)
+        self.text_ids[self.present] = pc.list_flatten(self.encoded.data.column("text_ids")).to_numpy()
+        self.gold = np.fromiter(column(corpus, "score"), np.float64) if "score" in corpus.column_names else None
+        self.targets: NDArray[np.float32] | None = None  # the cosines to learn
+
+    def collate(self, micro_batch: MicroBatch) -> Inputs:
+        texts = list(chain.from_iterable(self.encoded[micro_batch.examples]["subwords"].to_pylist()))
+        inputs = collate_texts(texts, micro_batch.layout, self.encoder.pipeline.pooling, self.encoder.pad_id)
+        if self.negatives:
+            present = self.present[micro_batch.examples]
+            numbers = np.where(present, present.cumsum().reshape(present.shape) - 1, len(texts))
+            inputs["text_numbers"] = torch.from_numpy(numbers)
+        if self.targets is not None:
+            inputs["targets"] = torch.from_numpy(self.targets[micro_batch.examples])
+        return inputs
+
+    def score(self, predictions: Sequence[Embeddings]) -> Scores:
+        if self.gold is None:
+            return retrieval(self.name, np.stack(predictions), self.text_ids)
+        return correlations(self.name, np.stack(predictions), self.gold)
+
+    def describe(self) -> str:
+        count = counted(len(self.sizes), "single text" if self.is_single else "pair")
+        return f"{count} with {counted(self.negatives, 'hard negative')}" if self.negatives else count
+
+    def warn_of_cut_texts(self) -> None:
+        if (cut := self.encoded.data.column("cut").to_numpy()).any():
+            first, copies = self.corpus[int(cut.astype(bool).argmax())], 1 + self.is_single
+            log.warning(
+                f"In the {self.name} data, {counted(int(cut.sum()) // copies, 'text')} of "
+                f"{self.present.sum() // copies:,} had to be cut at {self.encoder.max_length} subwords "
+                f"(see --max_length), the first at {first['file']}, line {first['line']}."
+            )
+
+
+def _encode(corpus: Dataset, corpus_hash: str, encoder: TextEncoder) -> Dataset:
+    def encode(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        texts = texts_by_pair(rows)
+        found, cut = encoder(list(chain.from_iterable(texts)))
+        all_subwords, all_cut = iter(found), iter(cut)
+        subwords = [list(islice(all_subwords, len(pair))) for pair in texts]
+        return {
+            "subwords": subwords,
+            "text_ids": [list(map(text_id, pair)) for pair in subwords],
+            "size": [sum(map(len, pair)) for pair in subwords],
+            "cut": [sum(islice(all_cut, len(pair))) for pair in texts],
+        }
+
+    tokenizer = encoder.tokenizer.backend_tokenizer
+    tokenizer.no_truncation()  # it remembers the last call's, which would change the key
+    key = ["pairs", ENCODING_VERSION, corpus_hash, tokenizer.to_str(), encoder.max_length, encoder.pipeline.lower_case]
+    return encode_cached(corpus, encode, COLUMNS, [*key, corpus.column_names])
+
+
+# --- was tasks/pairs/task.py
+# Sentence pairs as the engine sees them.
 
 NOISE = 0.1  # the dropout of single texts, in a model that has none
 METADATA = {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}

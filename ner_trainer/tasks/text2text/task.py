@@ -1,23 +1,144 @@
-"""Text to text as the engine sees it."""
+"""MERGED."""
 
 import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
+import datasets
+import numpy as np
+import regex
 import torch
 from datasets import Dataset
 from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedModel
 
 from ner_trainer.config import COLUMN_OPTIONS, TrainConfig
 from ner_trainer.console import counted, log
-from ner_trainer.data.findings import quoted
-from ner_trainer.engine.task import Card, Task
+from ner_trainer.data.cache import NUMBERS, encode_cached, lengths_of
+from ner_trainer.data.corpus import column, content_hash
+from ner_trainer.data.records import quoted
+from ner_trainer.engine.task import Card, Scores, Task
+from ner_trainer.runtime.batching import MicroBatch, Sizes
+from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_config, load_weights, set_dropout
-from ner_trainer.tasks.settings import record_settings
-from ner_trainer.tasks.text2text.codec import Codec
-from ner_trainer.tasks.text2text.examples import TextExamples
-from ner_trainer.tasks.text2text.model import loss_and_output, packing_fault, summed_loss
+from ner_trainer.tasks import record_settings
+from ner_trainer.tasks.text2text.model import (
+    TextCodec,
+    Generation,
+    lay_out_texts,
+    loss_and_output,
+    packing_fault,
+    summed_loss,
+)
+
+# --- was tasks/text2text/metrics.py
+# Generated texts against their targets.
+
+# rouge_score's own words are ASCII alone. On ASCII these are the same.
+_WORD = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}]|[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}]]+", regex.V1
+)
+
+
+class _Words:
+    def tokenize(self, text: str) -> list[str]:
+        return _WORD.findall(text.lower())
+
+
+def is_exact(written: str, target: str) -> bool:
+    """Spacing aside, which tokenizers do not keep."""
+    return written.split() == target.split()
+
+
+def text_scores(written: Sequence[str], targets: Sequence[str]) -> dict[str, float]:
+    from rouge_score.rouge_scorer import RougeScorer  # it loads NLTK, which no other task should wait for
+    from sacrebleu.metrics.bleu import BLEU
+
+    rouge = RougeScorer(["rougeL"], tokenizer=_Words())
+    return {
+        "bleu": BLEU(force=True).corpus_score(written, [targets]).score,  # `force` only mutes advice on spacing
+        "rouge_l": fmean(found["rougeL"].fmeasure for found in map(rouge.score, targets, written)),
+        "exact_match": fmean(map(is_exact, written, targets)),
+    }
+
+
+# --- was tasks/text2text/examples.py
+# A corpus of sources and targets as the engine's examples.
+
+ENCODING_VERSION = 1  # part of the cache key: raise it when the same inputs would give other subwords
+SIDES = ("source", "target")
+FLAGS = ("source_cut", "target_cut", "target_unknown")
+CACHED_PER_TRAINED = 8  # a subword in training takes at least the memory of so many in generation's cache
+
+
+def generation_sizes(codec: TextCodec, source_sizes: Sizes) -> Sizes:
+    """The memory of generating from each source, in subwords of training."""
+    return np.maximum(source_sizes, codec.num_beams * (source_sizes + codec.max_target_length) // CACHED_PER_TRAINED)
+
+
+class TextExamples:
+    def __init__(self, name: str, corpus: Dataset, codec: TextCodec) -> None:
+        self.name, self.corpus, self.codec = name, corpus, codec
+        self.content_hash = content_hash(corpus)
+        self.encoded = _encode(corpus, self.content_hash, codec)
+        self.source_sizes, self.target_sizes = (lengths_of(self.encoded, side) for side in SIDES)
+        self.sizes = self.source_sizes + self.target_sizes
+        if name != "train":
+            self.sizes = np.maximum(self.sizes, generation_sizes(codec, self.source_sizes))
+
+    def collate(self, micro_batch: MicroBatch) -> Inputs:
+        chosen, codec = self.encoded[micro_batch.examples], self.codec
+        sources, targets = (
+            [list(islice(texts, len(row))) for row in micro_batch.rows]
+            for texts in (iter(chosen[side].to_pylist()) for side in SIDES)
+        )
+        return lay_out_texts(sources, targets, codec.markers, micro_batch.layout.multiple, codec.max_target_length)
+
+    def score(self, predictions: Sequence[Generation]) -> Scores:
+        loss = sum(prediction.loss for prediction in predictions) / int(self.target_sizes.sum())
+        written = self.codec.decode([prediction.subwords for prediction in predictions])
+        return {
+            "loss": loss if np.isfinite(loss) else None,
+            **text_scores(written, list(column(self.corpus, "target"))),
+            "support": len(predictions),
+        }
+
+    def warn_of_losses(self) -> None:
+        """Of what the model will not see, or cannot write."""
+        codec = self.codec
+        fates = (
+            ("source", f"had to be cut at {codec.max_source_length} subwords (see --max_source_length)"),
+            ("target", f"had to be cut at {codec.max_target_length} subwords (see --max_target_length)"),
+            ("target", "had characters that this model's tokenizer lacks, and that it can never write"),
+        )
+        for flag, (side, fate) in zip(FLAGS, fates, strict=True):
+            if len(affected := np.flatnonzero(self.encoded.data.column(flag).to_numpy())):
+                first = self.corpus[int(affected[0])]
+                log.warning(
+                    f"In the {self.name} data, {counted(len(affected), side)} of {len(self.corpus):,} {fate}, "
+                    f"the first at {first['file']}, line {first['line']}."
+                )
+
+
+def _encode(corpus: Dataset, corpus_hash: str, codec: TextCodec) -> Dataset:
+    def encode(rows: dict[str, list[str]]) -> dict[str, list[Any]]:
+        (sources, sources_cut), (targets, targets_cut) = codec.sources(rows["source"]), codec.targets(rows["target"])
+        unknown = [codec.tokenizer.unk_token_id in ids[:-1] for ids in targets]
+        return dict(zip((*SIDES, *FLAGS), (sources, targets, sources_cut, targets_cut, unknown), strict=True))
+
+    tokenizer = codec.tokenizer.backend_tokenizer
+    tokenizer.no_truncation()  # it remembers the last call's, which would change the key
+    key = ["text2text", ENCODING_VERSION, corpus_hash, tokenizer.to_str(), codec.settings, codec.markers]
+    return encode_cached(
+        corpus, encode, dict.fromkeys(SIDES, NUMBERS) | dict.fromkeys(FLAGS, datasets.Value("bool")), key
+    )
+
+
+# --- was tasks/text2text/task.py
+# Text to text as the engine sees it.
 
 T5_RATE_FACTOR = 3  # it is usually fine-tuned to generate at 1e-4 to 3e-4
 METADATA = {"library_name": "transformers", "pipeline_tag": "text-generation"}
@@ -33,7 +154,7 @@ tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)
 """
 
 
-def build_seq2seq(name: str, config: PreTrainedConfig, codec: Codec, *, pretrained: bool = True) -> PreTrainedModel:
+def build_seq2seq(name: str, config: PreTrainedConfig, codec: TextCodec, *, pretrained: bool = True) -> PreTrainedModel:
     config = copy.deepcopy(config)
     model: PreTrainedModel = (
         load_weights(AutoModelForSeq2SeqLM, name, config)
@@ -54,7 +175,7 @@ class TextToTextTask(Task):
     def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
         self.base_model = str(config.model_name_or_path)
         self.model_config = load_config(self.base_model)
-        self.codec = codec = Codec(self.base_model, self.model_config, config)
+        self.codec = codec = TextCodec(self.base_model, self.model_config, config)
         self.max_length = codec.max_source_length
         self.learning_rate_factor = T5_RATE_FACTOR if "t5" in self.model_config.model_type else 1
         self.model_config.decoder_start_token_id = codec.markers.start

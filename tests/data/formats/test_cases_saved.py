@@ -57,7 +57,7 @@ def test_predict_finds_the_texts_of_json_objects(read_path, name):
     assert found == ["".join(words) for words, _ in read_path(case(name)).entities]
 
 
-@pytest.mark.parametrize("name", [names[0] for names in FORMATS.values() if "docbin" not in names])
+@pytest.mark.parametrize("name", [known.names[0] for known in FORMATS if "docbin" not in known.names])
 def test_a_wrong_format_is_refused_or_reads_the_same(read_path, name):
     for path in map(case, NAMES):
         try:

@@ -8,8 +8,7 @@ import pytest
 
 from ner_trainer import InputError
 from ner_trainer.data.discovery import find_files
-from ner_trainer.data.findings import Findings
-from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.records import Findings, ReadOptions
 from tests.data.test_properties import json_lines
 
 TEXT = "Bank of Tarn shut"

@@ -12,7 +12,7 @@ from ner_trainer.data.corpus import entities_in
 from ner_trainer.engine.loop import Loop
 from ner_trainer.serving.answering import Answerer
 from ner_trainer.tasks.ner.calibration import Calibration
-from ner_trainer.tasks.ner.predictor import Predictor
+from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.ranks import train_on
 from tests.support.sample import sample_rows, write_csv
 
@@ -136,7 +136,7 @@ def test_the_command_takes_min_precision_and_says_the_threshold(model, capfd):
 
 
 def test_what_cannot_be_promised_is_refused_before_the_weights_load(model, trained_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("ner_trainer.tasks.ner.predictor._torch_runtime", None)
+    monkeypatch.setattr("ner_trainer.tasks.ner.tagger._torch_runtime", None)
     with pytest.raises(InputError, match=r"without a calibration.*nothing to go by"):
         load(trained_model, min_precision=0.9)
     with pytest.raises(InputError, match=r"does not bear out a precision of 0\.999"):

@@ -9,8 +9,7 @@ from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 
 from ner_trainer import InputError
-from ner_trainer.tasks.ner.calibration import Calibration, Reliability
-from ner_trainer.tasks.ner.thresholds import MOST_CUTS, Cut, lowest_cut
+from ner_trainer.tasks.ner.calibration import MAX_CUTS, Calibration, Cut, Reliability, lowest_cut
 
 
 def too_sure(count, seed=0):
@@ -78,7 +77,7 @@ def test_what_is_saved_is_small_and_counts_as_prediction_does():
     assert (
         Calibration.from_settings(json.loads(json.dumps({"calibration": calibration.as_saved()})), "m") == calibration
     )
-    assert 10 < len(calibration.cuts) <= MOST_CUTS
+    assert 10 < len(calibration.cuts) <= MAX_CUTS
     assert calibration.cuts[-1] == (0, 3000, right.sum())
     given = np.array([round(calibration.probability(value), 4) for value in raw])
     assert all((kept, hits) == ((given >= at).sum(), right[given >= at].sum()) for at, kept, hits in calibration.cuts)

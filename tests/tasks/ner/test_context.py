@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
-from ner_trainer.data.holdout import hold_out
+from ner_trainer.data.splits import hold_out
 from ner_trainer.runtime.pretrained import load_tokenizer
-from ner_trainer.tasks.ner.context import Subwords, surround
 from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.predictor import Predictor
-from ner_trainer.tasks.ner.tagging.codec import TagCodec
-from ner_trainer.tasks.ner.windows import Windower
+from ner_trainer.tasks.ner.tag_decoding import TagCodec
+from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.windows import Subwords, Windower, surround
 from tests.support.sample import LABELS, sample_rows
 
 

@@ -4,9 +4,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ner_trainer.data.text.tags import Span
-from ner_trainer.tasks.ner.bootstrap import Bootstrap, Tally
-from ner_trainer.tasks.ner.difference import compare_tallies
+from ner_trainer.data.spans import Span
+from ner_trainer.tasks.ner.metrics import Bootstrap, Tally, compare_tallies
 from tests.support.commands import ROOT
 
 SIMULATION = runpy.run_path(str(ROOT / "benchmarks" / "false_alarms.py"))
@@ -14,7 +13,7 @@ SIMULATION = runpy.run_path(str(ROOT / "benchmarks" / "false_alarms.py"))
 
 @pytest.fixture
 def share_called_different(monkeypatch):
-    monkeypatch.setattr("ner_trainer.tasks.ner.bootstrap.RESAMPLES", 1000)
+    monkeypatch.setattr("ner_trainer.tasks.ner.metrics.RESAMPLES", 1000)
     return SIMULATION["shares_called_different"]
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 from seqeval.metrics import classification_report
 
-from ner_trainer.data.text.tags import Span, labels_for, to_spans
-from ner_trainer.tasks.ner.matching import count_matches
+from ner_trainer.data.spans import Span, labels_for, to_spans
+from ner_trainer.tasks.ner.metrics import count_matches
 from tests.support.scoring import score_spans
 
 TAG = st.sampled_from(labels_for(["PER", "per", "a-b", "-", "_", "O", "B", "I-X", "two words", "地"]))
@@ -23,7 +23,7 @@ def test_on_flat_data_every_score_is_seqevals(sentences):
     report = classification_report(gold, predicted, output_dict=True, zero_division=0)
     rows = {name: {key.removesuffix("-score"): value for key, value in row.items()} for name, row in report.items()}
     per_type = {name: row for name, row in rows.items() if not name.endswith(" avg")}
-    with patch("ner_trainer.tasks.ner.metric.ENTITIES_AT_ONCE", 7):
+    with patch("ner_trainer.tasks.ner.metrics.ENTITIES_AT_ONCE", 7):
         scores = score_spans(map(to_spans, gold), map(to_spans, predicted))
     (low, high), overlap = scores.pop("f1_interval"), scores.pop("overlap")
     assert scores == {**rows["micro avg"], "per_type": per_type}

@@ -7,11 +7,11 @@ import pytest
 from transformers import BertTokenizer
 
 from ner_trainer import TrainConfig, evaluate
+from ner_trainer.data.spans import Span
 from ner_trainer.data.splits import load_splits
-from ner_trainer.data.text.tags import Span
 from ner_trainer.runtime.batching import RowShape
-from ner_trainer.tasks.ner.mixture import Mixture
-from ner_trainer.tasks.ner.tagging.codec import TagCodec
+from ner_trainer.tasks.ner.examples import Mixture
+from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.ner.windows import Window
 from tests.support.models import family_parts

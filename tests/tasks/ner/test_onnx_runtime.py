@@ -15,9 +15,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_TOKEN_CLASSIFICATIO
 from ner_trainer import InputError, Tagger
 from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.pretrained import load_config, load_tokenizer
-from ner_trainer.tasks.ner.onnx_runtime import OnnxRuntime
+from ner_trainer.tasks import read_config
+from ner_trainer.tasks.ner.onnx import OnnxRuntime
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
-from ner_trainer.tasks.settings import read_config
 from tests.support.commands import ROOT
 from tests.support.models import FAMILIES
 
@@ -34,7 +34,7 @@ def run_python(code, *arguments):
 
 def test_the_tagger_and_predict_import_nothing_heavy():
     code = f"""
-import sys, ner_trainer.cli.predict, ner_trainer.cli.predictions, ner_trainer.prediction
+import sys, ner_trainer.cli.commands, ner_trainer.cli.printing, ner_trainer.commands.predict
 from ner_trainer import Tagger
 from ner_trainer.tasks import package_of, task_of
 package_of(task_of(sys.argv[1]))

@@ -8,7 +8,7 @@ from datasets import Dataset
 from safetensors.torch import load_file, save_file
 
 from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
-from ner_trainer.tasks.ner.predictor import Predictor
+from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.models import FAMILIES
 from tests.support.sample import sample_rows, write_csv
 
@@ -144,14 +144,14 @@ def test_a_models_answers_or_its_owner_tell_iob1_from_iob2(trained_model, tmp_pa
     def swapped(label):  # so that it opens its entities with I-
         return {"B": "I", "I": "B", "O": "O"}[label[0]] + label[1:]
 
-    monkeypatch.setattr("ner_trainer.tasks.ner.predictor.PROBES", [TEXT, TEXT])  # the tiny model knows few names
+    monkeypatch.setattr("ner_trainer.tasks.ner.tagger.PROBES", [TEXT, TEXT])  # the tiny model knows few names
     assert not Predictor(from_elsewhere(trained_model, tmp_path / "a")).codec.decoder.iob1
     assert Predictor(from_elsewhere(trained_model, tmp_path / "b", swapped)).codec.decoder.iob1
     assert Predictor(from_elsewhere(trained_model, tmp_path / "c", tag_scheme="IOB1")).codec.decoder.iob1
     assert not Predictor(from_elsewhere(trained_model, tmp_path / "d", swapped, tag_scheme="iob2")).codec.decoder.iob1
     with pytest.raises(InputError, match="Write iob1 or iob2"):
         Predictor(from_elsewhere(trained_model, tmp_path / "e", tag_scheme="bio"))
-    monkeypatch.setattr("ner_trainer.tasks.ner.predictor.PROBES", ["for the talks ."])
+    monkeypatch.setattr("ner_trainer.tasks.ner.tagger.PROBES", ["for the talks ."])
     assert Predictor(str(tmp_path / "a")).codec.decoder.iob1  # with no evidence, nothing is ruled out
 
 

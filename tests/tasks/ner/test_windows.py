@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from ner_trainer import read_corpus
 from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.tagging.codec import TagCodec
+from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.windows import Windower, place_windows
 from tests.support.models import FAMILIES
 from tests.support.sample import LABELS, SAMPLE

@@ -9,8 +9,8 @@ import torch
 
 from ner_trainer.engine.loop import Loop
 from ner_trainer.errors import TrainingError
-from ner_trainer.tasks.pairs.losses import InBatchNegatives
 from ner_trainer.tasks.pairs.model import embed_pairs
+from ner_trainer.tasks.pairs.task import InBatchNegatives
 from tests.support.faults import before_each_step, current, out_of_memory, signal_at_step
 from tests.support.pairs import reference_pair_weights, sample_pairs, textbook_loss, write_pairs
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with

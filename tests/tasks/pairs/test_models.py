@@ -11,9 +11,8 @@ from transformers import BartConfig
 
 from ner_trainer import Embedder, InputError, read_corpus
 from ner_trainer.cli import main
-from ner_trainer.tasks.pairs.model import build_encoder
-from ner_trainer.tasks.pairs.pooling import Pipeline
-from ner_trainer.tasks.pairs.predictor import PairPredictor
+from ner_trainer.tasks.pairs import PairPredictor
+from ner_trainer.tasks.pairs.model import Pipeline, build_encoder
 from tests.support.commands import flags
 from tests.support.models import FAMILIES, download
 from tests.support.pairs import sample_pairs, write_pairs

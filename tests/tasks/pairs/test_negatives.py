@@ -8,8 +8,8 @@ import torch
 
 from ner_trainer import Embedder
 from ner_trainer.cli import main
-from ner_trainer.tasks.pairs.losses import InBatchNegatives
-from ner_trainer.tasks.pairs.tokenizing import ABSENT
+from ner_trainer.tasks.pairs.model import ABSENT
+from ner_trainer.tasks.pairs.task import InBatchNegatives
 from tests.support.pairs import reference_pair_weights, sample_pairs
 from tests.support.ranks import train_on, train_with
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance

@@ -13,13 +13,14 @@ import pytest
 import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
-from ner_trainer import InputError, training
-from ner_trainer.data.text.tags import Span
+from ner_trainer import InputError
+from ner_trainer.commands import train
+from ner_trainer.data.spans import Span
 from ner_trainer.engine.loop import Loop
 from ner_trainer.runtime.batching import GlobalBatches
-from ner_trainer.tasks.ner.distilling import scores, task
-from ner_trainer.tasks.ner.distilling.teacher import Teacher
-from ner_trainer.tasks.ner.predictor import Predictor
+from ner_trainer.tasks.ner import distillation
+from ner_trainer.tasks.ner.distillation import Teacher
+from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.faults import before_each_step, signal_at_step
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 from tests.support.sample import LABELS, read_csv, sample_rows, write_csv
@@ -66,7 +67,7 @@ def textbook_student(options, repeats):
 
 
 def small_parts():
-    scores.WORDS_A_PART = 60
+    distillation.WORDS_A_PART = 60
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
@@ -89,7 +90,7 @@ def noting_parts(notes, last=None):
     """Each rank notes the parts that it scores, and rank 0 is killed in the one after its `last`."""
     small_parts()
     datasets.config.HF_DATASETS_CACHE = f"{notes}-cache-{own_rank()}"  # as on fresh nodes
-    score, file = scores._Reader.score, notes / f"rank-{own_rank()}"
+    score, file = distillation._Reader.score, notes / f"rank-{own_rank()}"
 
     def noted(reader, predictor, rows):
         if own_rank() == 0 and file.exists() and len(file.read_text().split()) == last:
@@ -99,7 +100,7 @@ def noting_parts(notes, last=None):
         return score(reader, predictor, rows)
 
     notes.mkdir(exist_ok=True)
-    scores._Reader.score = noted
+    distillation._Reader.score = noted
 
 
 def test_a_run_killed_while_the_teacher_scores_goes_on_from_there_on_more_ranks(taught, tmp_path):
@@ -119,13 +120,13 @@ def test_a_run_killed_while_the_teacher_scores_goes_on_from_there_on_more_ranks(
 
 
 def reading_slowly():
-    read = task.read_unlabelled
+    read = distillation.read_unlabelled
 
     def slowly(*arguments):
         time.sleep(3 * (own_rank() == 0))
         return read(*arguments)
 
-    join = training.inspect_hardware
+    join = train.inspect_hardware
 
     def then_cut_the_timeout(*arguments):
         hardware = join(*arguments)
@@ -135,7 +136,7 @@ def reading_slowly():
     def stop(*_, **__):
         raise InputError("the text was read")
 
-    task.read_unlabelled, training.inspect_hardware, training.run = slowly, then_cut_the_timeout, stop
+    distillation.read_unlabelled, train.inspect_hardware, train.run = slowly, then_cut_the_timeout, stop
 
 
 def test_the_ranks_wait_for_the_text_however_long_it_takes(taught):

@@ -8,10 +8,9 @@ import torch
 
 from ner_trainer import InputError, TrainConfig, audit, evaluate, export, plan
 from ner_trainer.cli import main
-from ner_trainer.engine.distributed.cluster import Cluster
-from ner_trainer.tasks.ner.distilling import scores
-from ner_trainer.tasks.ner.distilling.task import DistillationTask
-from ner_trainer.tasks.ner.distilling.teacher import Teacher
+from ner_trainer.engine.distributed import Cluster
+from ner_trainer.tasks.ner import distillation
+from ner_trainer.tasks.ner.distillation import DistillationTask, Teacher
 from tests.support.commands import flags
 from tests.support.nested import nested_rows, write_spans
 from tests.support.ranks import train_on
@@ -78,7 +77,7 @@ def test_a_teacher_sees_its_context_across_the_parts(taught, tmp_path, monkeypat
     config["ner_trainer"]["context"] = 20
     (teacher / "config.json").write_text(json.dumps(config))
     task = DistillationTask(TrainConfig(**taught | {"teacher": teacher, "unlabelled_format": "document"}), {})
-    monkeypatch.setattr(scores, "WORDS_A_PART", 30)
+    monkeypatch.setattr(distillation, "WORDS_A_PART", 30)
     task.prepare_on_ranks(Cluster(torch.device("cpu")), tmp_path)
     readings = task.teacher.load("cpu").read(task.text["tokens"], [False] + [True] * len(task.text))
     for number, reading in enumerate(readings):
@@ -120,7 +119,7 @@ def test_the_teacher_and_the_text_are_the_run_and_their_paths_are_not(taught, tm
         "teacher": shutil.copytree(taught["teacher"], tmp_path / "moved"),
         "unlabelled_file": shutil.copy(taught["unlabelled_file"], tmp_path / "moved.txt"),
     }
-    monkeypatch.delattr(scores._Reader, "score")  # so nothing below is scored again
+    monkeypatch.delattr(distillation._Reader, "score")  # so nothing below is scored again
     assert train_on(1, taught | moved).metrics == first.metrics
     assert train_on(1, taught | moved | {"seed": 1, "overwrite_output_dir": True}).metrics != first.metrics
     with pytest.raises(InputError, match="its unlabelled data differs"):
@@ -133,7 +132,7 @@ def test_the_teacher_and_the_text_are_the_run_and_their_paths_are_not(taught, tm
 
 @pytest.mark.parametrize("head", ["tags", "spans"])
 def test_plan_counts_the_raw_text_and_scores_none_of_it(taught, head, caplog, monkeypatch):
-    monkeypatch.delattr(scores._Reader, "score")
+    monkeypatch.delattr(distillation._Reader, "score")
     short = plan(TrainConfig(**taught, head=head), gpu_memory=16)
     taught["unlabelled_file"].write_text(("Mateo , " * 200 + "\n") * 16)
     long = plan(TrainConfig(**taught | {"train_file": None}, head=head), gpu_memory=16)

@@ -2,10 +2,9 @@ import pytest
 from datasets import Dataset
 
 from ner_trainer import InputError, TrainConfig, plan
+from ner_trainer.data.segmentation import SplittingRule
 from ner_trainer.data.splits import load_splits
-from ner_trainer.data.text.rule import SplittingRule
-from ner_trainer.tasks.ner.distilling.task import DistillationTask
-from ner_trainer.tasks.ner.distilling.text import read_unlabelled, stands_in
+from ner_trainer.tasks.ner.distillation import DistillationTask, read_unlabelled, stands_in
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 
 

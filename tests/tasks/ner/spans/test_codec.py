@@ -7,12 +7,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ner_trainer import TrainConfig, read_corpus
-from ner_trainer.data.text.tags import Span
+from ner_trainer.data.spans import Span
 from ner_trainer.runtime.batching import RowShape
 from ner_trainer.runtime.pretrained import load_tokenizer
-from ner_trainer.tasks.ner.head import word_outputs
-from ner_trainer.tasks.ner.spans.codec import CANDIDATES_A_WORD, SpanCodec, SpanReading
-from ner_trainer.tasks.ner.spans.logits import PER_TYPE, TURNS, WIDTH, span_logits, split_outputs
+from ner_trainer.tasks.ner.model import word_outputs
+from ner_trainer.tasks.ner.span_decoding import (
+    CANDIDATES_A_WORD,
+    PER_TYPE,
+    TURNS,
+    WIDTH,
+    SpanCodec,
+    SpanReading,
+    span_logits,
+    split_outputs,
+)
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.ner.windows import Window, Windower
 

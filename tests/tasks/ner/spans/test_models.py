@@ -11,11 +11,11 @@ from transformers import AutoModel, AutoTokenizer
 
 from ner_trainer import InputError, NerTrainerError, Tagger, TrainConfig, export, read_corpus, train
 from ner_trainer.cli import main
-from ner_trainer.engine.replica.optimizer import optimizer_arguments
+from ner_trainer.engine.model import optimizer_arguments
 from ner_trainer.model_files import model_files
-from ner_trainer.tasks.ner.onnx_runtime import OnnxRuntime
-from ner_trainer.tasks.ner.predictor import Predictor
-from ner_trainer.tasks.ner.spans.logits import split_outputs
+from ner_trainer.tasks.ner.onnx import OnnxRuntime
+from ner_trainer.tasks.ner.span_decoding import split_outputs
+from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.task import NerTask
 from tests.support.commands import flags
 from tests.support.models import FAMILIES, WORDS
@@ -170,7 +170,7 @@ def test_a_damaged_head_is_refused(span_model, tmp_path, damage, cause):
 
 
 def test_a_release_that_knows_only_version_1_refuses_it(span_model, monkeypatch):
-    monkeypatch.setattr("ner_trainer.tasks.settings.NEWEST_VERSION", 1)
+    monkeypatch.setattr("ner_trainer.tasks.NEWEST_VERSION", 1)
     with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
         Tagger.from_pretrained(span_model)
 

@@ -4,8 +4,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ner_trainer.data.text.tags import Span
-from ner_trainer.tasks.ner.tagging.codec import TagCodec, TagReading
+from ner_trainer.data.spans import Span
+from ner_trainer.tasks.ner.tag_decoding import TagCodec, TagReading
 
 WORDS = 4
 

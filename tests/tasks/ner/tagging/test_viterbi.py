@@ -4,8 +4,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ner_trainer.data.text.tags import labels_for, to_iob2, to_spans
-from ner_trainer.tasks.ner.tagging.viterbi import Decoder
+from ner_trainer.data.spans import labels_for, to_iob2, to_spans
+from ner_trainer.tasks.ner.tag_decoding import Decoder
 
 
 def in_bioes(spans, length):

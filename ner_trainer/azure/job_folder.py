@@ -1,0 +1,241 @@
+"""MERGED."""
+
+import glob
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from ner_trainer.azure.job import Job
+from ner_trainer.azure.job_yaml import (
+    CONDA_FILE,
+    LAUNCH_CONFIG,
+    MODEL_OPTIONS,
+    OUTPUT_OPTIONS,
+    Arguments,
+    Definition,
+    conda_file,
+    is_remote,
+    is_table,
+    launch_config,
+    requirements,
+    safe_name,
+)
+from ner_trainer.azure.node import SETTINGS_FILE, TABLE_FILE
+from ner_trainer.config import TrainConfig
+from ner_trainer.console import counted, file_size, log, silenced
+from ner_trainer.data.discovery import NoDataFiles, files_under, is_environment
+from ner_trainer.data.inputs import files_of_split, unlabelled_files
+from ner_trainer.errors import InputError, first_line
+from ner_trainer.manifest import JOB_ENTRIES, JOB_FILE, Manifest, is_job_without_manifest, listed
+from ner_trainer.model_files import CARDS, list_model_files
+from ner_trainer.serving.bundle import AMLIGNORE, package_files, under
+from ner_trainer.storage import Files, is_world_readable, keep_to_owner, refusing_unwritable, sha256_of
+
+# --- was azure/snapshot.py
+# Copy a job's code for a rehearsal, without what only happens to lie beside it.
+
+
+def copy_clean(source: Path, target: Path, *, without: Path) -> None:
+    """Copy a file or a folder, less hidden files (.git, .env), caches, virtual environments and `without`."""
+
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if is_private(Path(folder, name)) or Path(folder, name).resolve() == skipped]
+
+    skipped = without.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        shutil.copytree(source, target, ignore=left_out, copy_function=shutil.copyfile)
+    else:
+        shutil.copyfile(source, target)
+
+
+def is_private(path: Path) -> bool:
+    return path.name.startswith(".") or path.name == "__pycache__" or is_environment(path)
+
+
+def files_in(path: Path) -> list[Path]:
+    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+
+
+# --- was azure/staging.py
+# Which local files a job uploads: those that training will read, and none that only lie beside them.
+
+
+def staged_inputs(job: Job, arguments: Arguments) -> dict[str, Path]:
+    """Return the files to copy, by their paths in the job's folder."""
+    staged = dict(arguments.files)
+    for option, folder in arguments.folders.items():
+        files = _files_read(job, option, folder)
+        staged |= {f"inputs/{option}/{file.relative_to(folder).as_posix()}": file for file in files}
+    return staged
+
+
+def report_inputs(job: Job, arguments: Arguments, staged: dict[str, Path], inputs_folder: Path) -> None:
+    """Say how many files each input uploads and how large they are, and which ones stay here."""
+    for option in arguments.inputs:
+        if not (inputs_folder / option).is_dir() or not (files := files_in(inputs_folder / option)):
+            continue  # it is stored on Azure
+        size = file_size(sum(file.stat().st_size for file in files))
+        log.info(f"--{option} will upload {counted(len(files), 'file')}, {size}, from {inputs_folder / option}")
+        names = (file.relative_to(inputs_folder.parent).as_posix() for file in files)
+        if added := [name for name in names if name not in staged]:
+            log.warning(f"That includes what you have added there: {listed(added)}.")
+        if (folder := arguments.folders.get(option)) and option not in MODEL_OPTIONS:
+            unread = sorted(set(files_under(folder)).difference(staged.values(), files))
+            if unread_names := [str(file.relative_to(folder)) for file in unread]:
+                advice = f" If the script reads any, copy it into {inputs_folder / option}." if job.script else ""
+                log.info(f"Not uploaded, since `train` does not read them: {listed(unread_names)}.{advice}")
+
+
+def _files_read(job: Job, option: str, folder: Path) -> list[Path]:
+    """List the files in an option's folder that the job reads."""
+    config = job.config
+    try:
+        if option in MODEL_OPTIONS:
+            return _files_of_model(option, folder)
+        if is_table(getattr(config, option)):
+            return list(_files_of_table(folder))
+        if option == "dataset_name":
+            return _files_of_dataset(folder, config.dataset_config_name)
+        if option == "unlabelled_file":
+            return unlabelled_files(folder)
+        return files_of_split(config, option.removesuffix("_file"))
+    except NoDataFiles:
+        if job.script and (files := files_under(folder)):  # nothing here is for `train`, so it is all for the script
+            return files
+        raise
+
+
+def _files_of_model(option: str, folder: Path) -> list[Path]:
+    if "config.json" not in (files := list_model_files(folder)):
+        raise InputError(f"--{option} {folder} has no config.json. Name the folder of the model itself.")
+    return [path for name, path in files.items() if name not in CARDS]
+
+
+def _files_of_dataset(folder: Path, config_name: str | None) -> list[Path]:
+    """Ask `datasets` which files it loads. The README's header may describe them, so it goes along."""
+    import datasets
+
+    try:
+        with silenced("datasets"):
+            by_split = datasets.load_dataset_builder(str(folder), config_name).config.data_files
+    except Exception as error:  # each builder raises its own kinds
+        raise InputError(f"Cannot load the data set {folder}: {first_line(error)} Check --dataset_name.") from error
+    # It names a file by its real path, which for a link lies elsewhere.
+    loaded = {Path(file).resolve() for files in by_split.values() for file in files}
+    return [file for file in files_under(folder) if file.resolve() in loaded or file == folder / "README.md"]
+
+
+def _files_of_table(folder: Path) -> Iterator[Path]:
+    """List an MLTable's own file, and the files below it that its `paths` name."""
+    yield (table := folder / TABLE_FILE)
+    try:
+        entries = (yaml.safe_load(table.read_bytes()) or {}).get("paths", [])
+        paths = [(kind, str(path)) for entry in entries for kind, path in entry.items()]
+    except (yaml.YAMLError, AttributeError, TypeError) as error:
+        raise InputError(f"{table} is no MLTable ({first_line(error)}). Check its `paths`.") from None
+    for kind, path in paths:
+        if "://" in path or path.startswith("azureml:"):
+            continue
+        if Path(path).is_absolute() or ".." in Path(path).parts:
+            raise InputError(f"{table} names {path}, which the nodes will not have. Move it into {folder}.")
+        for name in glob.glob(path, root_dir=folder, recursive=True) if kind == "pattern" else [path]:  # noqa: PTH207
+            if (folder / name).is_file():
+                yield folder / name
+            elif kind == "folder":
+                yield from files_under(folder / name)
+
+
+# --- was azure/folder.py
+# The job's folder: job.yml, and all that it refers to.
+
+CHECKPOINT_ROOT = "azureml://datastores/${{default_datastore}}/paths/ner_trainer/checkpoints"
+
+
+def settings_files(job: Job, arguments: Arguments, *, pinned: bool = True) -> dict[str, str]:
+    """Return the texts that go beside job.yml, by their paths in the folder."""
+    for_node = {
+        "check": bool(job.environment),
+        "requirements": requirements(job, mlflow=False),
+        "values": arguments.values,
+    }
+    return {
+        **({} if job.environment else {CONDA_FILE: conda_file(job, pinned=pinned)}),
+        f"code/{SETTINGS_FILE}": json.dumps(for_node, indent=2) + "\n",
+        "code/.amlignore": AMLIGNORE,
+        f"code/{LAUNCH_CONFIG}": launch_config(job.instance_count, job.size.gpus, job.precision, job.sharding),
+    }
+
+
+def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
+    """Write the job's folder, and return the path of job.yml. What the user has added there stays."""
+    check_folder_is_free(folder, overwrite=overwrite)
+    _check_outputs(job.config)
+    with refusing_unwritable(f"the job to {folder}", "Fix that, or pass another --out"):
+        arguments = Arguments(job)
+        inputs, texts = staged_inputs(job, arguments), settings_files(job, arguments)
+        script = {f"code/{safe_name(job.script)}": job.script} if job.script else {}
+        files = {**{name: text.encode() for name, text in texts.items()}, **under("code", package_files())}
+        files |= script | inputs
+        files[JOB_FILE] = Definition(job, arguments, _checkpoint_path(job, arguments, files)).as_yaml().encode()
+
+        private = {name for name, source in (script | inputs).items() if not is_world_readable([source])}
+        if private:
+            private.add(JOB_FILE)  # it has the files' names
+        manifest, editable = Manifest.of(folder, "job"), {JOB_FILE, CONDA_FILE, *texts, *script}
+        if is_job_without_manifest(folder):
+            files = _set_aside_earlier_job(manifest, files)
+        if private.intersection(inputs):  # so that their names cannot be listed either
+            (folder / "inputs").mkdir(parents=True, exist_ok=True)
+            keep_to_owner(folder / "inputs")
+        manifest.replace_all(files, editable=editable, private=private)
+    report_inputs(job, arguments, inputs, folder / "inputs")
+    return folder / JOB_FILE
+
+
+def check_folder_is_free(folder: Path, *, overwrite: bool) -> None:
+    """Refuse a folder with another job, or with a `code` or `inputs` of the user's, which would be uploaded whole."""
+    with refusing_unwritable(f"the job to {folder}", "Pass another --out"):
+        taken = [path for name in JOB_ENTRIES if (path := folder / name).is_file() or any(path.glob("*"))]
+        is_ours = Manifest.of(folder, "job").exists or is_job_without_manifest(folder)
+    if taken and not is_ours:
+        raise InputError(f"{taken[0]} exists and is not from `ner-trainer azure job`. Pass another --out.")
+    if folder / JOB_FILE in taken and not overwrite:  # it is written last, so a first write that was cut short has none
+        raise InputError(f"{folder} holds a job already. Pass another --out, or --overwrite to replace it.")
+
+
+def _set_aside_earlier_job(manifest: Manifest, files: Files) -> dict[str, Path | bytes]:
+    """Move aside a job that has no manifest. Return `files`, with the new path of any source that was moved too."""
+    folder = manifest.folder
+    names = {CONDA_FILE, "inputs", *("/".join(name.split("/")[:2]) for name in files if name.startswith("code/"))}
+    moved = [*sorted(name for name in names if os.path.lexists(folder / name)), JOB_FILE]
+    sources = {name: source.resolve() for name, source in files.items() if isinstance(source, Path)}
+    previous, root = manifest.set_aside(moved), folder.resolve()
+    assert previous
+    was_inside = {name for name, source in sources.items() if any(source.is_relative_to(root / old) for old in moved)}
+    return {**files, **{name: previous / sources[name].relative_to(root) for name in was_inside}}
+
+
+def _check_outputs(config: TrainConfig) -> None:
+    for name in OUTPUT_OPTIONS:
+        value = getattr(config, name)
+        if is_remote(value):
+            if not value.startswith("azureml://"):
+                raise InputError(f"--{name} cannot be {value}. Write azureml://datastores/STORE/paths/PATH.")
+        elif value != getattr(TrainConfig, name):
+            log.warning(f"--{name} {value} is ignored: a job writes to its named outputs, or to an azureml:// path.")
+
+
+def _checkpoint_path(job: Job, arguments: Arguments, files: Files) -> str:
+    """Name the checkpoints by the job's content, so that submitting it again resumes it, and another starts afresh."""
+    if is_remote(job.config.checkpoint_dir):
+        return str(job.config.checkpoint_dir)
+    digest = hashlib.sha256(Definition(job, arguments, CHECKPOINT_ROOT).as_yaml().encode())
+    for name in sorted(files):
+        digest.update(sha256_of(files[name]).encode())
+    return f"{CHECKPOINT_ROOT}/{digest.hexdigest()[:16]}"

@@ -1,0 +1,426 @@
+"""MERGED."""
+
+import os
+import re
+import shlex
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ner_trainer.azure.job import Job, existing_environment
+from ner_trainer.azure.node import MODEL, TABLE, TABLE_FILE, VALUE
+from ner_trainer.commands.doctor import OPTIONS as DOCTOR_OPTIONS
+from ner_trainer.config import TASKS, Precision, Sharding, TrainConfig, allowed_by
+from ner_trainer.data.inputs import with_files_beside
+from ner_trainer.data.records import READ_OPTIONS, ReadOptions
+from ner_trainer.engine.launch import EXPECTED_WORLD_SIZE, JOB_KIND, LOOPBACK, REQUIRE_GPU
+from ner_trainer.errors import InputError
+from ner_trainer.manifest import JOB_HEADER
+from ner_trainer.runtime.platform import build_for
+from ner_trainer.serving.bundle import PYTHON, as_installed, conda_yaml, declared_requirements
+from ner_trainer.tasks import is_exported
+from ner_trainer.versions import name_of
+
+# --- was azure/arguments.py
+# A job's options as words of a shell command, with the inputs and the files that those words refer to.
+
+OUTPUT_OPTIONS = ("output_dir", "checkpoint_dir")  # these become named outputs
+MODEL_OPTIONS = ("model_name_or_path", "teacher")
+LABELLED_OPTIONS = ("train_file", "validation_file", "test_file")
+REMOTE_PREFIXES = ("azureml:", "https://", "wasbs://", "abfss://")
+IN_A_REGISTRY = r"azureml://registries/[\w.-]+/(?:models|data)/[\w.-]+/(?:versions|labels)/[\w.-]+"
+ASSET = re.compile(rf"(azureml:[\w.-]+[:@][\w.-]+|{IN_A_REGISTRY})(/[\w./ -]*)?", re.ASCII)
+PATH_OPTIONS = {declared.name for declared in fields(TrainConfig) if os.PathLike in allowed_by(declared.type)}
+# Azure rewrites the command before a shell sees it, and does not say what it does with quotes, `$` or newlines.
+SAFE_IN_COMMAND = re.compile(r"(?!-)[\w .,:/@+=-]+", re.ASCII)
+BRAT_SUFFIXES = (".txt", ".ann")
+
+
+def is_remote(value: object) -> bool:
+    return str(value).startswith(REMOTE_PREFIXES)
+
+
+def is_table(value: object) -> bool:
+    return Path(str(value)).name == TABLE_FILE
+
+
+def is_marked(words: str) -> bool:
+    return any(mark in words for mark in (VALUE, TABLE, MODEL))
+
+
+def placeholder(reference: str, below: str = "") -> str:
+    return "'${{" + reference + "}}" + below + "'"
+
+
+def safe_name(path: Path) -> str:
+    """The node's path to an input ends in the file's name, and is pasted into the command."""
+    return re.sub(r"[^\w.-]|^[.-]", "_", path.name, flags=re.ASCII)
+
+
+class Arguments:
+    """Holds the options that differ from their defaults."""
+
+    def __init__(self, job: Job) -> None:
+        self.inputs: dict[str, dict[str, str]] = {}
+        self.files: dict[str, Path] = {}  # those that an option names, by their paths in the job's folder
+        self.folders: dict[str, Path] = {}  # by option; `staging` picks the files in them
+        self.read_options = ReadOptions.of(job.config)
+        self.is_for_a_script = job.script is not None
+        self.paths: dict[str, str] = {}  # for each input, the word that stands for it
+        self.flags: dict[str, str] = {}
+        self.values: dict[str, str] = {}  # those that the node fills in
+        for declared in fields(job.config):
+            name, value = declared.name, getattr(job.config, declared.name)
+            # Stated, so that a rehearsal can replace it. Where it means fp16, `auto` stays: T5 would overflow.
+            stated = name == "mixed_precision" and not job.script
+            if stated and job.precision != "fp16":
+                value = job.precision
+            unwanted = name in OUTPUT_OPTIONS or (job.doctor and name not in DOCTOR_OPTIONS)
+            default = TASKS[job.config.task].default_model if name == "model_name_or_path" else declared.default
+            if job.sweep and name in job.sweep.space:
+                self.flags[name] = f"--{name} ${{{{search_space.{name}}}}}"
+            elif unwanted or (value == default and not stated):
+                continue
+            elif is_input(name, value):
+                self.paths[name] = self._remote(name, value) if is_remote(value) else self._local(name, Path(value))
+                self.flags[name] = f"--{name} {self.paths[name]}"
+            else:
+                word = self._literal(name, str(value).lower() if isinstance(value, bool) else str(value))
+                # After a space, a value that starts with a dash would be read as a flag.
+                self.flags[name] = f"--{name}{'=' if str(value).startswith('-') else ' '}{word}"
+        self.for_script = [
+            text if re.fullmatch(r"-[\w=.-]*", text, re.ASCII) else self._literal(f"argument_{number}", text)
+            for number, text in enumerate(job.script_arguments, 1)
+        ]
+
+    @property
+    def has_tables(self) -> bool:
+        return any(word.startswith(TABLE) for word in self.paths.values())
+
+    def flags_among(self, names: list[str]) -> list[str]:
+        return [flag for name, flag in self.flags.items() if name in names]
+
+    def _literal(self, name: str, text: str) -> str:
+        if SAFE_IN_COMMAND.fullmatch(text):
+            return shlex.quote(text)
+        self.values[name] = text
+        return VALUE + name
+
+    def _local(self, name: str, path: Path) -> str:
+        path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
+        if not path.exists():
+            raise InputError(
+                f"--{name} {path} does not exist. A job takes a file, a folder or azureml:NAME:VERSION, and no glob."
+            )
+        place, below = f"inputs/{name}", ""
+        if path.is_dir():
+            kind, self.folders[name] = "uri_folder", path
+        elif is_table(path):
+            kind, self.folders[name] = "mltable", path.parent
+        elif name in LABELLED_OPTIONS and len(files := with_files_beside([path], self.read_options)) > 1:
+            kind, below = "uri_folder", f"/{safe_name(path)}"
+            # brat's two files must keep one name between them, and Azure's labels file has the names of its texts.
+            renamed = files if path.suffix.lower() in BRAT_SUFFIXES else [path]
+            for file in files:
+                name_there = safe_name(file) if file in renamed else file.relative_to(path.parent).as_posix()
+                self.files[f"{place}/{name_there}"] = file
+        else:
+            kind, place = "uri_file", f"{place}/{safe_name(path)}"
+            self.files[place] = path
+        return self._add_input(name, kind, place, below)
+
+    def _remote(self, name: str, address: str) -> str:
+        """Azure wants an input's type stated, so a slash after an asset's version marks it as a folder."""
+        below = ""
+        if re.match(r"azureml:[\w.-]+:latest(/|$)", address):
+            raise InputError(f"--{name} cannot be {address}. Write @latest for the newest version.")
+        if asset := ASSET.fullmatch(address):
+            address, below = asset[1], asset[2] or ""
+        elif not re.fullmatch(r"(?!azureml://registries/)\w+://[^'\n]+", address):
+            raise InputError(
+                f"--{name} cannot be {address!r}. Write azureml:NAME:VERSION, azureml:NAME@latest, "
+                "azureml://registries/REGISTRY/KIND/NAME/versions/VERSION or azureml://datastores/STORE/paths/PATH, "
+                "with no quote in it. KIND is models or data."
+            )
+        if name in MODEL_OPTIONS:
+            kind = "custom_model" if asset or "/models/" in address.partition("/paths/")[0] else "uri_folder"
+        elif below == f"/{TABLE_FILE}" or (not asset and is_table(address)):
+            kind, address, below = "mltable", address if asset else address.removesuffix(TABLE_FILE), ""
+        else:
+            kind = "uri_folder" if below or address.endswith("/") else "uri_file"
+        return self._add_input(name, kind, address, below.rstrip("/"))
+
+    def _add_input(self, name: str, kind: str, path: str, below: str) -> str:
+        # Downloaded, not mounted: every rank reads all of it, and safetensors maps its files into memory.
+        # Of a table the node gets only the address, which is the one mode that serves tabular assets of every age.
+        self.inputs[name] = {"type": kind, "path": path, "mode": "direct" if kind == "mltable" else "download"}
+        is_searched = kind == "custom_model" and not (below or self.is_for_a_script)  # which may read any layout
+        mark = TABLE if kind == "mltable" or is_table(below) else MODEL if is_searched else ""
+        return mark + placeholder(f"inputs.{name}", below.removesuffix(f"/{TABLE_FILE}"))
+
+
+def is_input(name: str, value: object) -> bool:
+    text = str(value)
+    if name in (*MODEL_OPTIONS, "dataset_name"):  # any other value is a name on the hub
+        return is_remote(text) or text.startswith((".", "/", "~")) or Path(text).is_dir()
+    if name == "label_names":  # any other value is the list itself
+        return is_remote(text) or os.path.isfile(text)  # noqa: PTH113 (pathlib raises for a name that long)
+    return name in PATH_OPTIONS
+
+
+# --- was azure/launch_config.py
+# Config files for `accelerate launch`.
+
+
+def launch_config(nodes: int, gpus: int, precision: Precision, sharding: Sharding = "none") -> str:
+    settings: dict[str, Any] = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "MULTI_GPU" if nodes * gpus > 1 else "NO",
+        "num_machines": nodes,
+        "num_processes": nodes * gpus,  # Accelerate counts over all nodes
+        "mixed_precision": precision,
+    }
+    if sharding == "fsdp":
+        settings["distributed_type"] = "FSDP"
+        settings["fsdp_config"] = {"fsdp_version": 2, "fsdp_reshard_after_forward": True}
+    elif sharding in ("zero2", "zero3"):
+        settings["distributed_type"] = "DEEPSPEED"
+        # The default, pdsh, needs SSH between the nodes and a hostfile.
+        settings["deepspeed_config"] = {"zero_stage": int(sharding[-1]), "deepspeed_multinode_launcher": "standard"}
+    header = "# On each node, add --machine_rank, --main_process_ip and --main_process_port.\n" if nodes > 1 else ""
+    return header + yaml.safe_dump(settings, sort_keys=False)
+
+
+# --- was azure/environment.py
+# The job's environment: the user's own, or one of Microsoft's images for CUDA and MPI with a conda file.
+
+CONDA_FILE = "environment.yml"
+DEFAULT_PYTHON = "3.11"  # the one that constraints.txt is for
+TRACKER_PACKAGES = ("aim", "clearml", "comet_ml", "dvclive", "swanlab", "tensorboard", "trackio", "wandb")
+IMAGES = {
+    "cu126": "mcr.microsoft.com/azureml/openmpi5.0-cuda12.6-ubuntu24.04",
+    "cu130": "mcr.microsoft.com/azureml/openmpi5.0-cuda13.1-ubuntu24.04",
+}
+
+
+def environment_of(job: Job) -> str | dict[str, str]:
+    """As job.yml states it."""
+    if job.environment:
+        return existing_environment(job.environment)
+    return {"image": IMAGES[build_for(job.size.capability).cuda], "conda_file": CONDA_FILE}
+
+
+def conda_file(job: Job, *, pinned: bool) -> str:
+    """`pinned` takes the versions that are installed here, so that Azure runs what was rehearsed."""
+    packages = [line for line in requirements(job, mlflow=True) if name_of(line) != "torch"]
+    free = ["pyarrow"] if Arguments(job).has_tables else []  # mltable needs an older one than most machines have
+    if pinned:
+        packages = [line if name_of(line) in free else as_installed(line) for line in packages]
+    return conda_yaml(build_for(job.size.capability).pip_arguments + packages, PYTHON if pinned else DEFAULT_PYTHON)
+
+
+def requirements(job: Job, *, mlflow: bool) -> list[str]:
+    reported_to = re.split(r"[,\s]+", job.config.report_to)
+    extras = {
+        "": True,
+        "mlflow": mlflow or job.sweep or "mlflow" in reported_to,
+        "lora": any(config.lora_rank for config in job.configs),
+        "deepspeed": job.sharding in ("zero2", "zero3"),
+        "onnx": job.config.teacher and is_exported(str(job.config.teacher)),
+        "mltable": Arguments(job).has_tables,
+    }
+    declared, trackers = declared_requirements(), [name for name in TRACKER_PACKAGES if name in reported_to]
+    return [line for extra, needed in extras.items() if needed for line in declared[extra]] + trackers
+
+
+# --- was azure/definition.py
+# job.yml. It is written directly: the SDK's builder drops misspelt keys, and dumps YAML that it cannot load.
+
+Section = dict[str, Any]
+
+SCHEMAS = "https://azuremlschemas.azureedge.net/latest"
+LAUNCH_CONFIG = "accelerate.yaml"
+MODEL_OUTPUT, MLFLOW_OUTPUT = "model", "mlflow_model"  # these hold the model alone, since they may be registered
+RUN_OUTPUT = "run"  # all that `train` writes, with the splits and the report
+TRAINING_STEP = "train"
+VM_SIZE_TAG = "vm_size"  # `submit` holds the cluster to it
+REGISTER_TAG = "register"  # `submit` registers a sweep's winner under it
+NODE_COMMAND = "python -m ner_trainer.azure.node"
+COPY_MODEL_COMMAND = "python -m ner_trainer.serving.model_output"
+EACH_TRIAL = "/${{name}}"
+TRIAL_FOLDER = "/$AZUREML_RUN_ID"  # Azure does not document whether ${{name}} is the trial's name or the sweep's
+ALLOCATOR_SETTINGS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # against fragmentation as shapes vary
+DOCTOR_COMMAND = "-m ner_trainer doctor"
+
+
+@dataclass(frozen=True)
+class Definition:
+    job: Job
+    arguments: Arguments
+    checkpoint_path: str
+
+    def as_yaml(self) -> str:
+        job = self.job
+        body = {"command": self._command_job, "pipeline": self._pipeline, "sweep": self._sweep}[job.kind]
+        document = {
+            "$schema": f"{SCHEMAS}/{job.kind}Job.schema.json",
+            "type": job.kind,
+            "experiment_name": "ner_trainer",
+            "tags": {VM_SIZE_TAG: job.size.name} | ({REGISTER_TAG: job.register} if job.sweep and job.register else {}),
+            **self._identity(),
+            **body(),
+        }
+        text = yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+        # Folded, so that the command reads a flag a line and loads as one line: Azure would run each by itself.
+        return f"{JOB_HEADER}\n" + re.sub(r"(?m)^( *command: )\|-$", r"\1>-", text)
+
+    def _command_job(self) -> Section:
+        compute = {"compute": f"azureml:{self.job.compute}"} if self.job.compute else {}
+        return {**self._training(self.arguments.inputs, self._outputs()), **compute}
+
+    def _sweep(self) -> Section:
+        assert self.job.sweep
+        job = self._command_job()
+        shared: Section = {
+            key: job.pop(key) for key in ("inputs", "outputs", "compute", "queue_settings") if key in job
+        }
+        return {**self.job.sweep.settings(self.job.config.seed), **shared, "trial": job}
+
+    def _identity(self) -> Section:
+        if not self.job.identity:
+            return {}
+        kind, _, client_id = self.job.identity.partition(":")
+        identity = {"type": "user_identity" if kind == "user" else "managed"}
+        return {"identity": identity | ({"client_id": client_id} if client_id else {})}
+
+    def _pipeline(self) -> Section:
+        arguments, outputs = self.arguments, self._outputs() | {"scores": {"type": "uri_folder"}}
+        given = {name: _bound(f"inputs.{name}", port) for name, port in arguments.inputs.items()}
+        kept = {name: _bound(f"outputs.{name}", port) for name, port in outputs.items()}
+        checked = _bound("jobs.check.outputs.checked", {"type": "uri_folder"})
+        trained = _bound(f"jobs.{TRAINING_STEP}.outputs.{MODEL_OUTPUT}", {"type": "custom_model", "mode": "download"})
+        check = self._side_step(self._check_command(), given, {"checked": {"type": "uri_folder"}})
+        # Training reads nothing from `checked`, but a step waits only for the outputs that it takes.
+        train = self._training(given | {"checked": checked}, {name: kept[name] for name in self._outputs()})
+        evaluate = self._side_step(self._evaluate_command(), given | {"model": trained}, {"scores": kept["scores"]})
+        steps = {"check": check, TRAINING_STEP: train, "evaluate": evaluate}
+        return {
+            # Azure would reuse a step whose inputs have the same addresses, whatever is behind them now.
+            "settings": {"default_compute": f"azureml:{self.job.compute or 'serverless'}", "force_rerun": True},
+            "inputs": arguments.inputs,
+            "outputs": outputs,
+            "jobs": {name: {"type": "command", **step, **self._identity()} for name, step in steps.items()},
+        }
+
+    def _check_command(self) -> list[str]:
+        paths = self.arguments.paths
+        return [
+            "python -m ner_trainer check",
+            *(paths[name] for name in ("train_file", "validation_file", "test_file") if name in paths),
+            *self.arguments.flags_among(READ_OPTIONS),
+            f"&& touch {placeholder('outputs.checked', '/passed')}",
+        ]
+
+    def _evaluate_command(self) -> list[str]:
+        return [
+            "python -m ner_trainer evaluate",
+            placeholder("inputs.model", "/model"),
+            self.arguments.paths["test_file"],
+            *self.arguments.flags_among([*READ_OPTIONS, "max_length", "mixed_precision"]),
+            f"--json > {placeholder('outputs.scores', '/scores.json')}",
+        ]
+
+    def _side_step(self, command: list[str], offered: Section, outputs: Section) -> Section:
+        """A step of one process, which downloads only the inputs that its command names."""
+        used = {name: port for name, port in offered.items() if f"inputs.{name}}}" in " ".join(command)}
+        return self._step(command, used, outputs)
+
+    def _training(self, inputs: Section, outputs: Section) -> Section:
+        job = self.job
+        by_accelerate = job.launcher == "accelerate"
+        program = safe_name(job.script) if job.script else "-m ner_trainer"
+        folders = {"output_dir": RUN_OUTPUT, "checkpoint_dir": "checkpoints"}
+        if not job.script:
+            folders["model_output"] = MODEL_OUTPUT
+        if MLFLOW_OUTPUT in outputs:
+            folders["mlflow_dir"] = MLFLOW_OUTPUT
+        if job.doctor:  # it proves the mount that checkpoints will go to
+            program, folders = DOCTOR_COMMAND, {"output_dir": "checkpoints"}
+        command = [
+            *(self._accelerate_launch() if by_accelerate else ["python"]),
+            program,
+            *self.arguments.for_script,
+            *self.arguments.flags.values(),
+            *(f"--{option} {self._folder_of(output)}" for option, output in folders.items()),
+        ]
+        if job.script:  # which knows no --model_output
+            command.append(f"&& {COPY_MODEL_COMMAND} {self._folder_of(RUN_OUTPUT)} {self._folder_of(MODEL_OUTPUT)}")
+        variables = {EXPECTED_WORLD_SIZE: str(job.world_size), REQUIRE_GPU: "1", JOB_KIND: job.kind}
+        return {
+            **self._step(command, inputs, outputs, job.instance_count),
+            "distribution": {
+                "type": "mpi" if job.launcher == "mpi" else "pytorch",
+                "process_count_per_instance": 1 if by_accelerate else job.size.gpus,
+            },
+            "environment_variables": variables | ({} if job.size.may_be_virtual else ALLOCATOR_SETTINGS),
+        }
+
+    def _folder_of(self, output: str) -> str:
+        """Name an output in the command. Where trials might share its path, each gets a folder of its own in it."""
+        may_be_shared = self.job.sweep and "path" in self._outputs()[output]
+        return placeholder(f"outputs.{output}") + (TRIAL_FOLDER if may_be_shared else "")
+
+    def _accelerate_launch(self) -> list[str]:
+        launch = f"accelerate launch --config_file {LAUNCH_CONFIG}"
+        if self.job.instance_count == 1:  # Azure does not promise its variables to a job of one process
+            return [launch, f"--main_process_ip {LOOPBACK}", "--main_process_port 0"]  # 0 finds a free one
+        master = ["--main_process_ip $MASTER_ADDR", "--main_process_port $MASTER_PORT"]
+        return [launch, "--machine_rank $NODE_RANK", *master]
+
+    def _step(self, command: list[str], inputs: Section, outputs: Section, instance_count: int = 1) -> Section:
+        job = self.job
+        if job.environment or any(map(is_marked, command)):
+            command = [NODE_COMMAND, *command]
+        step = {
+            "code": "code",
+            "command": "\n".join(command),
+            "inputs": inputs,
+            "outputs": outputs,
+            "environment": environment_of(job),
+            "resources": {"instance_count": instance_count} | ({} if job.compute else {"instance_type": job.size.name}),
+            "queue_settings": {"job_tier": "spot"} if job.spot else {},
+        }
+        return {key: value for key, value in step.items() if value}
+
+    def _outputs(self) -> Section:
+        """Mounted, since an output that is uploaded at the end is lost with a pre-empted node."""
+        job = self.job
+        models = {MODEL_OUTPUT: {"type": "custom_model", "mode": "rw_mount"}}
+        run = {"type": "uri_folder", "mode": "rw_mount"}
+        if (path := str(job.config.output_dir)).startswith("azureml://"):
+            run["path"] = self._unshared(path)
+        if job.register_format == "mlflow":
+            models[MLFLOW_OUTPUT] = {"type": "mlflow_model", "mode": "rw_mount"}
+        if job.register and not job.sweep:  # there it would register every trial
+            registered = models.get(MLFLOW_OUTPUT, models[MODEL_OUTPUT])
+            registered |= zip(("name", "version"), job.register.split(":"), strict=False)
+        checkpoints = {"type": "uri_folder", "mode": "rw_mount", "path": self._unshared(self.checkpoint_path)}
+        return ({} if job.doctor else models | {RUN_OUTPUT: run}) | {"checkpoints": checkpoints}
+
+    def _unshared(self, path: str) -> str:
+        return path.rstrip("/").removesuffix(EACH_TRIAL) + EACH_TRIAL if self.job.sweep else path
+
+
+def _bound(reference: str, port: Section) -> Section:
+    """A step's input or output that stands for one of the pipeline's, or of another step's."""
+    return {key: port[key] for key in ("type", "mode") if key in port} | {"path": "${{parent." + reference + "}}"}
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)

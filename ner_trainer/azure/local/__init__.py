@@ -1,0 +1,1 @@
+"""Rehearse an Azure ML job or endpoint on this machine."""

@@ -1,0 +1,161 @@
+"""MERGED."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ner_trainer import __version__
+from ner_trainer.config import PathLike, Precision, Sharding, TrainConfig
+from ner_trainer.console import EVERY_RANK, log, showing_messages
+from ner_trainer.engine.launch import Launch, current_launch
+from ner_trainer.errors import InputError, NerTrainerError, first_line
+from ner_trainer.versions import installed_version, release
+
+# --- was diagnosis/result.py
+
+
+class CheckResult(NamedTuple):
+    ok: bool
+    detail: str
+
+
+def judged(ok: bool, measured: str, fix: str) -> CheckResult:
+    return CheckResult(ok, measured if ok else f"{measured} {fix}")
+
+
+# --- was diagnosis/versions.py
+# What is installed. This imports none of it, since a version that is too old may not import.
+
+# As in setup.cfg, which does not travel with an Azure job.
+FLOORS = {"torch": "2.7", "transformers": "5.15", "accelerate": "1.11", "datasets": "4.0", "pyarrow": "18"}
+FLOORS |= {"chardet": "7.7"}  # many environments have an older one
+ALSO_LISTED = ("numpy", "deepspeed", "peft")
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"ner_trainer": __version__, "Python": platform.python_version()}
+    for name in (*FLOORS, *ALSO_LISTED):
+        if version := installed_version(name):
+            versions[name] = version
+    return versions
+
+
+def check_versions() -> CheckResult:
+    versions = installed_versions()
+    listing = ", ".join(f"{name} {version}" for name, version in versions.items())
+    too_old = [
+        f'"{name}>={floor}"' for name, floor in FLOORS.items() if release(versions.get(name, "0")) < release(floor)
+    ]
+    fix = f"Some are missing or too old. Run: pip install {' '.join(too_old)}"
+    return judged(not too_old, f"{listing}, on {platform.platform()}.", fix)
+
+
+# --- was diagnosis/__init__.py
+# `doctor`: prove on the real devices, with no network and no data, that training works under this launch.
+
+CHECKS = (
+    "versions",
+    "kernels",
+    "group",
+    "all_reduce",
+    "weights",
+    "mixed_precision",
+    "out_of_memory",
+    "forecast",
+    "resume",
+)
+OPTIONS = ("output_dir", "mixed_precision", "sharding", "use_cpu", "ddp_backend", "ddp_timeout")
+TIMEOUT = 90  # seconds. Nothing here is slow, so a long wait is a hang
+NOT_RUN = "Not run, after the failure above."
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str  # what was measured; for a failure, its cause and its fix
+
+
+@dataclass
+class Diagnosis:
+    world_size: int = 1
+    is_main_process: bool = True
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, "world_size": self.world_size, "checks": list(map(asdict, self.checks))}
+
+
+def doctor(
+    *,
+    output_dir: PathLike = TrainConfig.output_dir,
+    mixed_precision: Precision | Literal["auto"] = "auto",
+    sharding: Sharding | Literal["auto"] = "auto",
+    use_cpu: bool = False,
+    ddp_backend: Literal["auto", "nccl", "gloo"] = "auto",
+    ddp_timeout: int = TIMEOUT,
+) -> Diagnosis:
+    """Under a launcher, call this on every process. The options are `train`'s, and `output_dir` is left as it was."""
+    config = TrainConfig(
+        output_dir=output_dir,
+        mixed_precision=mixed_precision,
+        sharding=sharding,
+        use_cpu=use_cpu,
+        ddp_backend=ddp_backend,
+        ddp_timeout=ddp_timeout,
+    )
+    launch = Launch()
+    with suppress(InputError):  # a check will report it
+        launch = current_launch()
+    diagnosis = Diagnosis(launch.world_size, launch.rank == 0)
+    with showing_messages():
+        try:
+            with ExitStack() as stack:
+                for name, result in zip(CHECKS, _results(config, diagnosis, stack), strict=False):
+                    diagnosis.checks.append(Check(name, *result))
+                    if diagnosis.is_main_process:  # so that a hang shows where it is
+                        log.info(f"Checked {name}: {'ok' if result.ok else 'FAILED'}")
+        except Exception as error:  # the ranks may be out of step now, so nothing more can run
+            name = CHECKS[min(len(diagnosis.checks), len(CHECKS) - 1)]
+            diagnosis.checks.append(Check(name, False, _described(error)))
+            if not getattr(error, "is_echo", False):
+                log.warning(f"On rank {launch.rank}, {name} failed: {_described(error)}", extra=EVERY_RANK)
+    diagnosis.checks += [Check(name, False, NOT_RUN) for name in CHECKS[len(diagnosis.checks) :]]
+    return diagnosis
+
+
+def _results(config: TrainConfig, diagnosis: Diagnosis, stack: ExitStack) -> Iterator[CheckResult]:
+    """In the order of CHECKS."""
+    yield (versions := check_versions())
+    if not versions.ok:
+        return  # the engine may not even import
+
+    from ner_trainer.commands.doctor_checks import Trials, check_all_reduce, check_group, check_kernels
+    from ner_trainer.engine.distributed import join_cluster, own_device
+
+    yield check_kernels(own_device(config.use_cpu), config.use_cpu)
+    cluster = stack.enter_context(join_cluster(config))
+    diagnosis.world_size, diagnosis.is_main_process = cluster.world_size, cluster.is_main
+    yield check_group(cluster)
+    yield check_all_reduce(cluster)
+    trials = Trials(config, cluster, stack)
+    yield trials.check_weights()
+    yield trials.check_mixed_precision()
+    yield trials.check_out_of_memory()
+    yield trials.check_forecast()
+    yield trials.check_resume()
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, NerTrainerError):
+        return str(error)
+    return (
+        f"{type(error).__name__}: {first_line(error).rstrip('.')}. Try the tested versions in constraints.txt; "
+        "if it stays, report it with this output."
+    )

@@ -1,0 +1,128 @@
+"""MERGED."""
+
+import json
+import platform
+from pathlib import Path
+from typing import Literal, get_args
+
+import yaml
+from huggingface_hub import hf_hub_download
+
+from ner_trainer import __version__
+from ner_trainer.config import PathLike, model_name
+from ner_trainer.console import log, showing_messages
+from ner_trainer.errors import InputError
+from ner_trainer.manifest import Manifest, manifest_name
+from ner_trainer.model_files import GRAPH, find_model, model_files
+from ner_trainer.runtime.platform import BuildName, pip_arguments_for
+from ner_trainer.serving import pyfunc
+from ner_trainer.serving.answering import TEXT, Answerer
+from ner_trainer.serving.bundle import (
+    INFERENCE_SERVER,
+    as_installed,
+    conda_yaml,
+    package_files,
+    serving_requirements,
+    under,
+)
+from ner_trainer.storage import refusing_unwritable
+from ner_trainer.versions import name_of
+
+# --- was serving/exporting.py
+# `export`: a model in a form that other programs load.
+
+Format = Literal["onnx", "mlflow"]
+
+
+def export(
+    model: PathLike, out: PathLike, *, format: Format = "onnx", int8: bool = False, torch_build: BuildName = "cpu"
+) -> None:
+    """Write a model's folder, or a model on the hub, to `out`, which must be new or empty.
+
+    `torch_build` is the build of torch in an MLflow model's conda.yaml.
+    """
+    if torch_build not in get_args(BuildName):
+        raise InputError(f"--torch_build cannot be {torch_build!r}. It takes {', '.join(get_args(BuildName))}.")
+    if torch_build != "cpu" and format != "mlflow":
+        raise InputError("--torch_build is for --format mlflow: an ONNX export runs without torch. Drop it.")
+    if format not in get_args(Format):
+        raise InputError(f"--format cannot be {format!r}. It takes {' or '.join(get_args(Format))}.")
+    if int8 and format != "onnx":
+        raise InputError("--int8 is for ONNX. Export with it first, then export that folder with --format mlflow.")
+    with showing_messages():
+        if format == "onnx":
+            from ner_trainer.tasks.ner.export import export as write_onnx
+
+            error = write_onnx(model_name(model), Path(out), int8=int8)
+            log.info(f"Wrote {out}. At several shapes, its scores are within {error:.1e} of PyTorch's (relative).")
+        else:
+            write_mlflow_model(model_name(model), out, torch_build=torch_build)
+            log.info(f"Wrote {out}, an MLflow model that maps the column text to JSON.")
+
+
+# --- was serving/mlflow_model.py
+# A model in MLflow's format, with this package's code and no pickle. Writing it needs no mlflow.
+
+MLMODEL = "MLmodel"
+MLFLOW = "mlflow-skinny>=3"
+# What Azure's no-code deployment imports. It builds from conda.yaml; MLflow would warn of them in requirements.txt.
+NO_CODE_PACKAGES = (INFERENCE_SERVER, "azureml-ai-monitoring")
+
+
+def write_mlflow_model(
+    model: PathLike, out: PathLike, *, overwrite: bool = False, torch_build: BuildName = "cpu"
+) -> None:
+    """MLmodel comes last, so `out` is a model only when it is whole. One that was cut short is always replaced."""
+    out = Path(out)
+    check_is_free(out, overwrite)
+    name = str(find_model(Path(model)) if Path(model).is_dir() else model)
+    answerer = Answerer(name, use_cpu=True)  # which refuses what could not be served, and fetches a model on the hub
+    weights = model_files(Path(name) if Path(name).is_dir() else Path(hf_hub_download(name, "config.json")).parent)
+    if (is_onnx := GRAPH in weights) and torch_build != "cpu":
+        raise InputError(f"{name} is an ONNX export, which runs on the CPU and without torch. Drop --torch_build.")
+    pip = [as_installed(MLFLOW), *serving_requirements(answerer.task, torch=not is_onnx, onnx=is_onnx)]
+    # Azure installs conda.yaml while its probes wait, and PyPI's torch for Linux brings gigabytes of CUDA.
+    with_build = [
+        part for line in pip for part in (pip_arguments_for(torch_build, line) if name_of(line) == "torch" else [line])
+    ]
+    python_env = {
+        "python": platform.python_version(),
+        "build_dependencies": ["pip"],
+        "dependencies": ["-r requirements.txt"],
+    }
+    texts = {
+        "requirements.txt": "".join(f"{line}\n" for line in pip),
+        "python_env.yaml": yaml.safe_dump(python_env, sort_keys=False),
+        "conda.yaml": conda_yaml([*with_build, *map(as_installed, NO_CODE_PACKAGES)]),
+        MLMODEL: _mlmodel(answerer),
+    }
+    copies = under("model", weights) | under("code", package_files())
+    Manifest.of(out, "mlflow").replace_all({**copies, **{name: text.encode() for name, text in texts.items()}})
+
+
+def check_is_free(out: Path, overwrite: bool) -> None:
+    with refusing_unwritable(out):
+        names = [path.name for path in out.iterdir()] if out.is_dir() else []
+        is_ours = any(name.startswith(manifest_name("mlflow")) for name in names)  # or its draft
+        if out.is_file() or (names and not (is_ours and (overwrite or MLMODEL not in names))):
+            raise InputError(f"{out} exists, and is not an empty folder. Delete it, or name another.")
+        Manifest.of(out, "mlflow").refuse_changed_files()
+
+
+def _mlmodel(answerer: Answerer) -> str:
+    flavor = {
+        "loader_module": pyfunc.__name__,
+        "data": "model",
+        "code": "code",
+        "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
+        "python_version": platform.python_version(),
+    }
+    # Strings alone: a nested type stops Azure's no-code deployment as it starts.
+    inputs = [{"type": "string", "name": name, "required": name == TEXT} for name in answerer.columns]
+    outputs = [{"type": "string", "name": pyfunc.ANSWER, "required": True}]
+    content = {
+        "flavors": {"python_function": flavor},
+        "signature": {"inputs": json.dumps(inputs), "outputs": json.dumps(outputs)},
+        "metadata": {"ner_trainer_version": __version__, "ner_trainer_task": answerer.task},
+    }
+    return yaml.safe_dump(content, sort_keys=False)

@@ -1,0 +1,52 @@
+"""`predict`: a saved model of any task on unlabelled texts."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ner_trainer.config import GENERATION_OPTIONS, RUNNING_OPTIONS, PathLike, config_of, model_name
+from ner_trainer.console import showing_messages
+from ner_trainer.data.unlabelled import Unlabelled, require_file
+from ner_trainer.errors import InputError
+from ner_trainer.storage import json_line
+from ner_trainer.tasks import package_of, task_of
+from ner_trainer.tasks.ner.calibration import check_choice
+from ner_trainer.tasks.streams import Output, Request
+
+OPTIONS = ("format", "text_column_name", "encoding", "on_bad_rows", *GENERATION_OPTIONS, *RUNNING_OPTIONS)
+
+
+def predict(
+    model: PathLike,
+    data: Unlabelled | None = None,
+    *,
+    text: str | None = None,
+    threshold: float = 0,
+    min_precision: float | None = None,
+    **options: Any,
+) -> list[Output]:
+    """The objects that the command prints, one a text and in their order.
+
+    `data` is a path, a `Dataset`, a DataFrame or a list of texts. A string is a path: one text goes in `text`.
+    """
+    if data is None and text is None:
+        raise InputError("predict() has no text to read. Pass a path, a table or a list of texts, or text=.")
+    if not isinstance(text, str | None):
+        raise InputError(f"text= takes one string, not {type(text).__name__}. Pass several texts as data=.")
+    config = config_of("predict", options, OPTIONS)
+    with showing_messages():
+        batches = stream_predictions(Request(model_name(model), data, text, config, threshold, min_precision))
+        return [
+            json.loads(json_line(output)) for batch in batches for output in batch
+        ]  # so a date is a string here too
+
+
+def stream_predictions(request: Request) -> Iterator[list[Output]]:
+    """A batch at a time. What needs no look at the model is refused first."""
+    check_choice(request.threshold, request.min_precision)
+    if request.data is not None and request.text is not None:
+        raise InputError("Both a file and --text are given. Pass one of them.")
+    if isinstance(request.data, str | os.PathLike):
+        require_file(request.data)
+    return package_of(task_of(request.model, request.config)).predict(request)

@@ -1,0 +1,145 @@
+"""MERGED."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from ner_trainer.config import is_turned_on
+from ner_trainer.runtime.batching import Sizes
+from ner_trainer.scratch import SCRATCH_PREFIX, scratch_folder, scratch_until_exit
+from ner_trainer.storage import OWNER_ONLY, file_sha256, keep_to_owner, refusing_unwritable
+
+# --- was data/io/cache.py
+# Our files in the cache of `datasets`: private, named by content, checked before use, and removed when long unused.
+
+DAYS_KEPT = 7
+NO_CACHE = "NER_TRAINER_NO_CACHE"
+SCORES_SUFFIX = ".scores"  # a teacher's
+
+
+@contextmanager
+def cache_folder() -> Iterator[Path]:
+    """Give the folder to cache in. With the cache turned off, it is a temporary one that lasts until exit."""
+    root = Path(datasets.config.HF_DATASETS_CACHE)
+    is_off = is_turned_on(NO_CACHE) or not datasets.is_caching_enabled()
+    place, variable = ("a temporary file", "TMPDIR") if is_off else (f"to the cache {root}", "HF_DATASETS_CACHE")
+    with refusing_unwritable(place, f"Make room there, or set {variable} to another folder"):
+        folder = None if is_off else _private_folder_in(root)
+        if folder:
+            _remove_unused(folder)
+        yield folder or scratch_until_exit()
+
+
+def _private_folder_in(root: Path) -> Path | None:
+    """Make a folder that only this user can open. Return None on storage that has no owners or modes."""
+    root.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":  # there a user's profile is private already
+        (root / "ner_trainer").mkdir(exist_ok=True)
+        return root / "ner_trainer"
+    for folder in (root / "ner_trainer", root / f"ner_trainer-{os.geteuid()}"):  # users may share `root`
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if folder.stat().st_uid == os.geteuid():
+            keep_to_owner(folder)  # earlier releases left it open
+            if not folder.stat().st_mode & 0o077:
+                return folder
+    return None
+
+
+def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
+    batches = iter(batches)
+    first = next(batches, pa.record_batch({}))
+    with cache_folder() as folder, scratch_folder(folder) as scratch:
+        (draft := scratch / "corpus.arrow").touch(OWNER_ONLY)
+        with draft.open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
+            for batch in chain([first], batches):
+                writer.write(batch)
+        digest = file_sha256(draft)
+        stored = folder / f"{digest.hex()[:32]}.arrow"
+        # `datasets` keys its caches on the file's time too, so one that is there and sound stays.
+        if not _reuse(stored, digest):
+            draft.replace(stored)
+    return stored
+
+
+def cached_file(name: str, write: Callable[[Path], object]) -> Path:
+    """Return a file that is named by what it is made from. Unless it is there and sound, `write` makes it."""
+    with cache_folder() as folder:
+        path = folder / name
+        digest = path.with_suffix(".sha256")
+        if not (digest.is_file() and _reuse(path, digest.read_bytes())):
+            with scratch_folder(folder) as scratch:
+                write(draft := scratch / name)
+                draft.chmod(OWNER_ONLY)
+                digest.write_bytes(file_sha256(draft))
+                draft.replace(path)
+    return path
+
+
+def _reuse(path: Path, digest: bytes) -> bool:
+    if not path.is_file() or file_sha256(path) != digest:
+        return False
+    with suppress(OSError):  # another process may have just replaced it
+        os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+    return True
+
+
+def _remove_unused(folder: Path) -> None:
+    """Remove the files and drafts that have long been unused. A run that has a file mapped keeps its content."""
+    patterns = ("*.arrow", f"*{SCORES_SUFFIX}", "tmp*", f"{SCRATCH_PREFIX}*")
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+        with suppress(OSError):
+            if time.time() - max(path.stat().st_atime, path.stat().st_mtime) > DAYS_KEPT * 24 * 3600:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                path.with_suffix(".sha256").unlink()
+
+
+# --- was tasks/cache.py
+# Tokenize a corpus once, into the cache of `datasets`.
+
+NUMBERS = datasets.List(datasets.Value("int32"))
+
+
+def encode_cached(
+    corpus: Dataset, encode: Callable[..., Any], features: dict[str, Any], key: Any, **how: Any
+) -> Dataset:
+    """Map batches through `encode`. `key` must hold, as JSON, all that the result depends on."""
+    fingerprint = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+    def mapped(path: Path) -> Dataset:
+        """Load the result from `path`, after writing it if it is not there."""
+        return corpus.map(
+            encode,
+            batched=True,
+            remove_columns=corpus.column_names,
+            features=datasets.Features(features),
+            new_fingerprint=fingerprint,
+            cache_file_name=str(path),
+            load_from_cache_file=True,
+            **how,
+        ).with_format("arrow")
+
+    shown = not datasets.are_progress_bars_disabled()
+    datasets.disable_progress_bars()
+    try:
+        return mapped(cached_file(f"cache-{fingerprint}.arrow", mapped))
+    finally:
+        if shown:
+            datasets.enable_progress_bars()
+
+
+def lengths_of(encoded: Dataset, name: str) -> Sizes:
+    return np.asarray(pc.list_value_length(encoded.data.column(name)), dtype=np.int64)

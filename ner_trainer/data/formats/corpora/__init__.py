@@ -1,1 +1,0 @@
-"""The formats in which research corpora are published."""

@@ -1,1 +1,0 @@
-"""Files as text, as JSON values and as rows of cells."""

@@ -1,1 +1,0 @@
-"""A file's tags or offsets, as entities."""

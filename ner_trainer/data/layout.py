@@ -1,0 +1,312 @@
+"""MERGED."""
+
+import re
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, Literal
+
+from ner_trainer.data import columns as cols
+from ner_trainer.data.columns import ID_NAMES, SENTENCE_NAMES, TEXT_NAMES, as_list, holds_spans, key, named, text_of
+from ner_trainer.data.files import Row
+from ner_trainer.data.label_columns import is_named_as_predictions, label_columns
+from ner_trainer.data.records import ID_IS_INTEGER, Place, RecordId, as_id, quoted
+from ner_trainer.data.segmentation import UNSPACED
+from ner_trainer.data.source import Source
+from ner_trainer.data.tags import has_bare_types, is_evident, is_integer
+from ner_trainer.errors import InputError
+
+# --- was data/tabular/layout.py
+# How a table holds its sentences, told from its first rows.
+
+DOCSTART = "-DOCSTART-"
+MAX_TITLE_ROWS = 30
+MAX_COLUMNS = 1000
+_CLAUSE = re.compile(rf"[{UNSPACED}]{{4}}[。，！？]|[{UNSPACED}]{{20}}")
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    header: list[Any]  # empty if there is none
+    header_line: int  # this line and those above it are not data
+    width: int
+    words: int
+    tags: int
+    sample: list[str]  # the tags of the first rows
+    row_holds: Literal["word", "sentence", "spans"] = "sentence"
+    document: int | None = None
+    sentence: int | None = None  # a column that names each word's sentence
+    position: int | None = None  # a column that counts the words of each sentence
+    rivals: tuple[int, ...] = ()  # other columns of labels, which may be layers
+    head: list[list[Any]] = field(default_factory=list)  # the first rows, by column
+
+
+def find_layout(head: list[Row], source: Source, header: list[str] | None = None) -> TableLayout | None:
+    """None if these rows are no table of words and tags. `header` is for formats that name their own columns."""
+    line, names = (0, header) if header is not None else _named_header(head, source)
+    layout = _find_columns([row for row in head if row[0] > line], names, line, source)
+    if layout and header is None and not names and (unknown := _unknown_header(head, layout)):
+        layout = _find_columns([row for row in head if row[0] > unknown[0]], unknown[1], unknown[0], source)
+    return layout
+
+
+def no_layout(head: list[Row], source: Source, header: list[str] | None = None) -> InputError:
+    line, cells = next((row for row in head if row[1]), (None, []))
+    if line is None or (header is None and _named_header(head, source)[0] == max(n for n, row in head if row)):
+        return InputError(f"{source.name} holds no sentences. Check that it is the right file.")
+    line, cells = next((row for row in head if row[1] and row[1][0] != "#"), (line, cells))
+    asked = [quoted(name) for name in (source.options.text_column_name, source.options.label_column_name) if name]
+    return InputError(
+        f"{source.place(line)}: found no columns of words and tags{' for ' * bool(asked)}{' and '.join(asked)} among "
+        f"{', '.join(quoted(text_of(cell), 30) for cell in (header or cells)[:12])}. Name or number them with "
+        f"--text_column_name and {source.options.column_flag}, or name the format with --format."
+    )
+
+
+def is_comment(cells: list[Any], width: int, tags: Container[str] = ()) -> bool:
+    """A line that starts with # is a word if it has a word's cells: hashtags are words, and so is # itself."""
+    first = text_of(cells[0])
+    if not first.startswith("#"):
+        return False
+    if len(cells) == 1:
+        return len(first.split()) > 1 or "=" in first or not first.strip("#")
+    if "=" in cells[1:3]:
+        return True
+    if re.match(r"#+ ", first):  # no word has a space there, so the tabs are the comment's own
+        return not any(tag in tags or is_evident(tag) for tag in map(text_of, cells[1:]))
+    tagged = any(tag in tags or is_evident(tag) or is_integer(tag) or tag.isupper() for tag in map(text_of, cells[1:]))
+    return len(cells) != width and not tagged if first.strip("#") else len(cells) != width or not tagged
+
+
+def _named_header(head: list[Row], source: Source) -> tuple[int, list[Any]]:
+    options = (source.options.text_column_name, source.options.label_column_name)
+    asked = [name for name in options if name and not re.fullmatch(r"[\d, ]+-?", name)]
+    for line, cells in head[:MAX_TITLE_ROWS]:
+        if cells[:1] == ["#"] and "=" in cells[1:3]:  # as in CoNLL-U Plus, whose columns a comment names
+            continue
+        if asked and all(cols.all_chosen(name, cells) for name in asked):
+            return line, cells
+        if any(is_evident(text_of(cell).strip()) for cell in cells[1:]):
+            break
+        labels = cols.named(cells, cols.TAG_NAMES) or [
+            n for n, name in enumerate(cells) if is_named_as_predictions(name)
+        ]
+        if labels and not asked:
+            below = (row[n] for at, row in head[:100] if at > line and len(row) == len(cells) > 1 for n in labels)
+            if cols.named(cells, cols.WORD_NAMES) or any(map(_is_surely_labels, below)):
+                return line, cells
+    return 0, []
+
+
+def _is_surely_labels(cell: Any) -> bool:
+    return holds_spans(cell) or any(tag.startswith("B-") for tag in cols.sampled_tags(cell))
+
+
+def _unknown_header(head: list[Row], layout: TableLayout) -> Row | None:
+    """The row above the first tags, if it has a name where they have tags."""
+    above = None
+    for line, cells in head[:MAX_TITLE_ROWS]:
+        cell = cells[layout.tags] if len(cells) > layout.tags else ""
+        tags = cols.sampled_tags(cell)
+        if holds_spans(cell) or cell == "[]" or any(is_evident(tag) or is_integer(tag) for tag in tags):
+            break
+        if tags and len(cells) == layout.width and not is_comment(cells, layout.width):
+            above = line, cells
+    if above is None:
+        return None
+    name = text_of(above[1][layout.tags]).strip()
+    # In a file of bare types or of B, I and O alone, the first row's cell is a tag though it does not look it.
+    could_be_tag = len(name) < 2 or has_bare_types(tag for tag in layout.sample if tag != name) is not False
+    is_named = cols.named([name], cols.TAG_NAMES) or cols.named(above[1], cols.WORD_NAMES)
+    return above if layout.row_holds == "spans" or not could_be_tag or (is_named and not name.isupper()) else None
+
+
+def _find_columns(head: list[Row], header: list[Any], header_line: int, source: Source) -> TableLayout | None:
+    filled = [cells for _, cells in head if cells and DOCSTART not in cells and cells != header]
+    width = len(header) or cols.usual_width([cells for cells in filled if text_of(cells[0])[:1] != "#"] or filled)
+    rows = [cells for cells in filled if not is_comment(cells, width)] or filled
+    if not 2 <= width <= MAX_COLUMNS or not rows:
+        return None
+    if not header and sum(len(cells) > 1 for cells in rows) <= len(rows) / 4:
+        return None
+    regular = [cells for cells in rows if (len(cells) <= width if header else len(cells) == width)] or rows
+    columns = [[cells[number] if number < len(cells) else "" for cells in regular] for number in range(width)]
+
+    tags, *rivals = label_columns(columns, header, source, head[0][0]) or [width]
+    if max([tags, *rivals]) >= width:
+        return None
+    spans = any(map(holds_spans, columns[tags])) or all(cell in ([], "[]") for cell in columns[tags])
+    if source.options.text_column_name:
+        words = cols.chosen(source.options.text_column_name, header)
+    else:
+        words = _word_column(columns, header, tags, spans, source.place(head[0][0]))
+    if words is None or words >= width or words == tags:
+        return None
+
+    document = next((n for n in cols.named(header, cols.DOCUMENT_NAMES) if n not in (words, tags)), None)
+    sample = [tag for cell in columns[tags] for tag in cols.sampled_tags(cell)]
+    layout = TableLayout(header, header_line, width, words, tags, sample, "spans" if spans else "sentence", document)
+    layout = replace(layout, rivals=tuple(number for number in rivals if number != words), head=columns)
+    if spans:
+        return layout
+    if sum(map(_is_one_long_word, columns[words], columns[tags])) > len(regular) / 2:
+        raise InputError(
+            f"{source.place(head[0][0])}: whole sentences stand as one word with one tag, as when text without spaces "
+            "is exported as CoNLL. Export it with character spans, as Label Studio's JSON has them."
+        )
+    return _with_row_shape(layout, columns, head)
+
+
+def _word_column(columns: cols.Columns, header: list[Any], tags: int, spans: bool, place: Place) -> int | None:
+    by_name = [
+        n for n in cols.named(header, (*cols.TEXT_NAMES, *cols.WORD_NAMES) if spans else cols.WORD_NAMES) if n != tags
+    ]
+    ids = [n for n in cols.named(header, cols.DOCUMENT_NAMES) if not any(" " in text_of(cell) for cell in columns[n])]
+    if any(isinstance(columns[n][0], list) for n in by_name):  # beside a list of words, "document" may only name one
+        by_name = [n for n in by_name if n not in ids]
+    if by_name:
+        found = [number for number in by_name if cols.key(header[number]) == cols.key(header[by_name[0]])]
+    else:
+        labelled = [n for n in range(len(header)) if cols.evidence(columns[n]) > 0.5]
+        taken = (tags, *labelled, *cols.named(header, cols.OTHER_NAMES))
+        found = cols.word_columns(
+            columns, tags, [n for n in range(len(columns)) if n not in taken], by_place=not header
+        )
+    if any(columns[number] != columns[found[0]] for number in found):
+        names = " and ".join(quoted(text_of(header[number])) for number in found[:5])
+        raise InputError(f"{place}: columns {names} may be the words. Choose one with --text_column_name.")
+    return next(iter(found), None)
+
+
+def _is_one_long_word(words: Any, tags: Any) -> bool:
+    return (
+        isinstance(words, str) and bool(_CLAUSE.search(words)) and [*map(is_evident, cols.sampled_tags(tags))] == [True]
+    )
+
+
+def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row]) -> TableLayout:
+    pairs = list(zip(columns[layout.words], columns[layout.tags], strict=True))
+    if sum(_is_sentence(words, tags) for words, tags in pairs) > len(pairs) / 4:
+        return layout
+    layout = replace(layout, row_holds="word", sample=[text_of(cell).strip() for cell in columns[layout.tags]])
+    others = [n for n in range(layout.width) if n not in (layout.words, layout.tags, *layout.rivals)]
+    others.sort(key=lambda number: list(map(text_of, layout.header[number : number + 1])))
+    if by_name := [n for n in cols.named(layout.header, cols.SENTENCE_NAMES) if n in others]:
+        return replace(layout, sentence=by_name[0])
+    if any(not before and after for (_, before), (_, after) in pairwise(head[1:])):
+        return layout
+    leading = {
+        n: [text_of(cell).strip() for cell in columns[n]]
+        for n in others
+        if (layout.header or n < layout.words) and not _is_annotation(columns[n])
+    }
+    for number, values in leading.items():
+        if values[:2] in (["0", "1"], ["1", "2"]) and values.count(values[0]) > 1:
+            return replace(layout, position=number)
+    if runs := [number for number, values in leading.items() if values[0] and cols.has_runs(values)]:
+        return replace(layout, sentence=max(runs, key=lambda number: len(set(leading[number]))))
+    # Nothing divides sentences here, so under such a name each row is one, of a single word.
+    names_sentences = layout.header and cols.key(layout.header[layout.words]) in ("text", "sentence")
+    if names_sentences and len(pairs) < 100 and not any(tag.startswith("I-") for tag in layout.sample):
+        return replace(layout, row_holds="sentence")
+    return layout
+
+
+def _is_annotation(column: list[Any]) -> bool:
+    """Tags or parts of speech, which in a short file may come in runs too."""
+    return all(is_evident(text) or (text.isalpha() and text.isupper()) for text in map(text_of, column))
+
+
+def _is_sentence(words: Any, tags: Any) -> bool:
+    if isinstance(words, list) or isinstance(tags, list) or text_of(tags).lstrip().startswith("["):
+        return True
+    several = cols.sampled_tags(tags)
+    evident = sum(is_evident(tag) or is_integer(tag) for tag in several)
+    spaced = len(text_of(words).split())
+    # Two pieces may be one tag, as in "B-spare part", and two words one name.
+    return evident > 1 or spaced > 3 or (len(several) > 1 and spaced > 1)
+
+
+# --- was data/tabular/origin.py
+# What a table says of a record beside its content: its id, its document, and its raw text.
+
+STATEMENT = re.compile(r"#+ *(?P<key>newdoc id|sent_id|id|text) *= *(?P<value>.*)")
+_BARE_ID = re.compile(r"# id (\S+)")  # MultiCoNER's, which its domain may follow
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def take_comment(comment: str, source: Source) -> None:
+    """One that stands above a sentence, as in CoNLL-U."""
+    name, value = stated.groups() if (stated := STATEMENT.match(comment)) else (None, "")
+    if comment.lstrip("# ").startswith(("newdoc", "begin document")):
+        source.start_document(value.strip())
+    elif name == "text":
+        source.text = value
+    elif name:
+        source.id = as_id(value.strip())
+    elif bare := _BARE_ID.match(comment):
+        source.id = as_id(bare[1])
+
+
+def id_column(header: list[Any], taken: Container[int | None]) -> int | None:
+    return next((at for at in named(header, ID_NAMES) if at not in taken), None)
+
+
+class IdColumn:
+    def __init__(self, at: int | None, header: list[Any], header_line: int, head: Iterable[Sequence[Any]]) -> None:
+        """Under a line of names, as in CSV, every cell is text, so the first rows must show that ids are integers."""
+        self.at = at
+        self.flag_at = header.index(ID_IS_INTEGER) if ID_IS_INTEGER in header else None
+        cells = (text_of(row[at]) for row in head if at is not None and at < len(row))
+        self.are_integers = bool(header_line) and all(map(_INTEGER.fullmatch, filter(None, cells)))
+
+    def read(self, cells: Sequence[Any]) -> RecordId | None:
+        if self.at is None:
+            return None
+        cell = cells[self.at]
+        is_integer = self.are_integers if self.flag_at is None else cells[self.flag_at] in (True, "True")
+        return int(cell) if is_integer and isinstance(cell, str) and _INTEGER.fullmatch(cell) else as_id(cell)
+
+
+class Origin:
+    """Tells the source, row by row."""
+
+    def __init__(self, layout: TableLayout, source: Source) -> None:
+        self.source, self.document_at, header = source, layout.document, layout.header
+        taken = (layout.words, layout.tags, *layout.rivals)
+        at = _sentence_names(layout) if layout.row_holds == "word" else id_column(header, taken[:2])
+        self.ids = IdColumn(at, header, layout.header_line, zip(*layout.head, strict=True))
+        self.name_at = layout.document
+        self.flag_at = header.index("in_document") if "in_document" in header else None
+        # As `read_corpus` and `convert` write it, "document" is a running number.
+        if layout.document is not None and header[layout.document] == "document":
+            if "document_name" in header:
+                self.name_at = header.index("document_name")
+            elif all(name in header for name in ("tokens", "file", "line")):
+                self.name_at = None
+        texts = [n for n in named(header, TEXT_NAMES) if n not in (*taken, layout.document, layout.sentence)]
+        lists_words = layout.row_holds == "sentence" or any(map(_is_list, layout.head[layout.words][:10]))
+        self.text_at = next(iter(texts), None) if source.options.keeps_text and lists_words else None
+
+    def enter(self, cells: Sequence[Any]) -> None:
+        source = self.source
+        if self.ids.at is not None:
+            source.id = self.ids.read(cells)
+        if self.document_at is not None and (document := cells[self.document_at]) not in ("", None):
+            source.document = str(document)
+            source.in_document = self.flag_at is None or cells[self.flag_at] not in (False, "False")
+            source.name_document(None if self.name_at is None else cells[self.name_at])
+        if self.text_at is not None:
+            source.text = text if isinstance(text := cells[self.text_at], str) else None
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list) or as_list(cell) is not None
+
+
+def _sentence_names(layout: TableLayout) -> int | None:
+    """With a word a row, "id" may count the words, and "sentence" may hold them all."""
+    if (at := layout.sentence) is None or not layout.header:
+        return None
+    is_short = all(len(text_of(cell).split()) <= 2 for cell in layout.head[at])
+    return at if is_short and key(layout.header[at]) in (*ID_NAMES, *SENTENCE_NAMES) else None

@@ -1,1 +1,0 @@
-"""Reading whole texts: pairs, and sources with their targets."""

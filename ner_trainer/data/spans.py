@@ -1,0 +1,145 @@
+"""MERGED."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+# --- was data/text/tags.py
+# Tag schemes: any of them to entities, and entities to IOB2.
+
+UNTYPED = "ENTITY"  # the type in a corpus that is tagged with B, I and O alone
+
+# BILOU's last and unit, and BMES's and BMEWO's middle and whole, are BIOES by other names.
+_PREFIXES = {"B": "B", "I": "I", "E": "E", "S": "S", "L": "E", "U": "S", "M": "I", "W": "S"}
+_PREFIXED = re.compile(r"(?P<prefix>[BIESLUMW])[-_] ?(?P<type>\S.*)", re.IGNORECASE | re.ASCII)
+_SUFFIXED = re.compile(r"(?P<type>.+)[-_](?P<prefix>[BIESLUMW])", re.IGNORECASE | re.ASCII)
+_BARE = re.compile(r"(?!(?:LABEL_\d+|nan?|n/a|null|none)$)[^\W\d_](?:.*[^-_])?", re.IGNORECASE)
+
+
+class Span(NamedTuple):
+    """An entity, as the words `start` up to but not including `end`."""
+
+    start: int
+    end: int
+    type: str
+
+    def shifted(self, words: int) -> "Span":
+        return Span(self.start + words, self.end + words, self.type)
+
+
+@lru_cache(maxsize=2**14)
+def split_prefix(tag: str) -> tuple[str, str] | None:
+    """The prefix and type of a tag that spells its prefix out, as O, B-PER, b_per and PER-B do."""
+    if tag in ("O", "o"):
+        return "O", ""
+    match = _PREFIXED.fullmatch(tag) or _SUFFIXED.fullmatch(tag)
+    return (_PREFIXES[match["prefix"].upper()], match["type"]) if match else None
+
+
+@lru_cache(maxsize=2**14)
+def parse_tag(tag: str) -> tuple[str, str]:
+    """Split a tag into its prefix (O, B, I, E or S) and its type. A bare type, such as PER, is I-PER."""
+    if parts := split_prefix(tag):
+        return parts
+    if tag.upper() in _PREFIXES:
+        return _PREFIXES[tag.upper()], UNTYPED
+    if _BARE.fullmatch(tag):
+        return "I", tag
+    raise ValueError(f'"{tag}" is not a tag such as O, B-PER or I-PER')
+
+
+def to_spans(tags: Sequence[str]) -> list[Span]:
+    """Read any scheme by conlleval's rules: an I- that continues nothing opens an entity."""
+    spans: list[Span] = []
+    open_type = None
+    for position, tag in enumerate(tags):
+        if tag == "O":
+            open_type = None
+            continue
+        prefix, entity_type = parse_tag(tag)
+        if prefix in "IE" and entity_type == open_type:
+            spans[-1] = Span(spans[-1].start, position + 1, entity_type)
+        elif prefix != "O":
+            spans.append(Span(position, position + 1, entity_type))
+        open_type = entity_type if prefix in "BI" else None
+    return spans
+
+
+def spans_by_letter(words: Sequence[str], spans: Iterable[Span]) -> list[Span]:
+    """Counted in characters other than spaces, so that they do not depend on how a text was cut into words."""
+    edges = [0, *accumulate(len("".join(word.split())) for word in words)]
+    return [Span(edges[start], edges[end], name) for start, end, name in spans]
+
+
+def to_iob2(spans: Iterable[Span], length: int) -> list[str]:
+    tags = ["O"] * length
+    for start, end, entity_type in spans:
+        tags[start:end] = [f"B-{entity_type}"] + [f"I-{entity_type}"] * (end - start - 1)
+    return tags
+
+
+def labels_for(types: Iterable[str]) -> list[str]:
+    """Sorted, so that every process and every run numbers them alike."""
+    return sorted(["O", *(f"{prefix}-{entity_type}" for entity_type in types for prefix in "BI")])
+
+
+# --- was data/text/overlaps.py
+# How entities overlap, and which of them a tag a word can hold.
+
+Overlap = Literal["nested", "crossing", "coincident"]  # the last: the same words under two types
+
+
+def overlap_of(one: Span, other: Span) -> Overlap | None:
+    if one.end <= other.start or other.end <= one.start:
+        return None
+    if one[:2] == other[:2]:
+        return "coincident"
+    return "crossing" if (one.start - other.start) * (one.end - other.end) > 0 else "nested"
+
+
+def in_text_order(spans: Iterable[Span]) -> list[Span]:
+    """Each before those inside it."""
+    return sorted(spans, key=lambda span: (span.start, -span.end, span.type))
+
+
+def overlapping_pairs(spans: Iterable[Span]) -> Iterator[tuple[Span, Span, Overlap]]:
+    """The two are in text order, so of a nested pair the second is the inner one."""
+    unfinished: list[Span] = []
+    for span in in_text_order(spans):
+        unfinished = [earlier for earlier in unfinished if earlier.end > span.start]
+        yield from ((earlier, span, kind) for earlier in unfinished if (kind := overlap_of(earlier, span)))
+        unfinished.append(span)
+
+
+def depths(spans: Iterable[Span]) -> dict[Span, int]:
+    """1 for an entity that is inside no longer one, 2 for one inside that, and so on."""
+    found = dict.fromkeys(spans, 1)
+    for outer, inner, kind in overlapping_pairs(found):
+        if kind == "nested":
+            found[inner] = max(found[inner], found[outer] + 1)
+    return found
+
+
+def outermost_first(span: Span) -> tuple[int, Span]:
+    return span.start - span.end, span
+
+
+def outermost(spans: Iterable[Span]) -> list[Span]:
+    """Of those that overlap, the one of most words, and of equally long ones the first."""
+    kept, taken = [], set[int]()
+    for span in sorted(spans, key=outermost_first):
+        if taken.isdisjoint(words := range(span.start, span.end)):
+            kept.append(span)
+            taken.update(words)
+    return sorted(kept)
+
+
+def most_apart(spans: Iterable[Span]) -> int:
+    """How many of them tags could hold at best. Whichever ends first leaves the most room for the rest."""
+    count = end = 0
+    for span in sorted(spans, key=lambda span: span.end):
+        if span.start >= end:
+            count, end = count + 1, span.end
+    return count

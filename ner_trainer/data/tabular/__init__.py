@@ -1,1 +1,0 @@
-"""Which column of a table is what, and its rows as sentences."""

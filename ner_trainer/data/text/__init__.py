@@ -1,1 +1,0 @@
-"""Words, sentences and tags. These are pure functions, which prediction shares."""

@@ -1,0 +1,132 @@
+"""MERGED."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+
+from ner_trainer import __version__
+from ner_trainer.config import REHEARSING, TrainConfig, hub_repo_name, options_in
+from ner_trainer.console import format_score, log
+from ner_trainer.engine.distributed import Cluster
+from ner_trainer.engine.run_dir import OutputDir, RunRecord
+from ner_trainer.engine.task import Scores, Task, as_code, examples_of, options_used
+from ner_trainer.errors import InputError, TrainingError, first_line
+from ner_trainer.storage import MODEL_FILE
+
+# --- was engine/saving/model_card.py
+# The README.md that is saved with a model: what it is, its data, its settings, its scores and how to load it.
+
+
+def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[str, Scores]) -> str:
+    (purpose, usage, metadata), splits = task.card, {split: examples_of(task, split) for split in task.splits}
+    base = str(config.model_name_or_path)
+    if Path(base).is_dir():
+        base = Path(base).resolve().name  # a local path is nobody else's business
+    else:
+        metadata = {**metadata, "base_model": base}
+    parts = [
+        f"---\n{yaml.safe_dump({**metadata, 'tags': ['ner_trainer']})}---",
+        f"# {as_code(base)}, fine-tuned",
+        f"Trained with ner_trainer {__version__} to {purpose}.",
+    ]
+    if usage:
+        parts.append(f"## Use\n\n{usage.strip()}")
+    if scores:
+        names = [name for name, value in next(iter(scores.values())).items() if not isinstance(value, dict | list)]
+        rows = ([split, *(format_score(found.get(name)) for name in names)] for split, found in scores.items())
+        parts.append("## Scores\n\n" + _table(["Data", *names], rows))
+    # The card travels with the model, and a file's name may say whom its text is about.
+    data = ([split, len(found.sizes), found.content_hash] for split, found in splits.items())
+    parts.append("## Data\n\n" + _table(["Split", "Examples", "SHA-256 of the content"], data))
+    options = options_in(config, "training") | {"model_name_or_path": base, "batch_size": batch_size}
+    used = options_used(task, config, options | {"max_length": task.max_length})
+    settings = ([name, as_code(value)] for name, value in used.items())
+    parts.append("## Settings\n\n" + _table(["Option", "Value"], settings))
+    return "\n\n".join(parts) + "\n"
+
+
+def _table(header: list[str], rows: Iterable[list[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+# --- was engine/saving/hub.py
+# --push_to_hub: a repository that is proved writable before training, and gets the model after it.
+
+LOG_IN = "Set HF_TOKEN to a token that may write, or run `hf auth login`"
+
+
+def prepare_repo(config: TrainConfig) -> str | None:
+    """On rank 0. Returns OWNER/NAME, or None if nothing is to be uploaded."""
+    if not config.push_to_hub:
+        if config.hub_model_id:
+            log.warning(f"Nothing is uploaded to {config.hub_model_id} without --push_to_hub.")
+        return None
+    if os.environ.get(REHEARSING):
+        log.info("This is a rehearsal, so it skips the upload to the hub.")
+        return None
+    if not get_token():
+        raise InputError(f"--push_to_hub needs a token, and there is none. {LOG_IN}.")
+    api, name, private = HfApi(), hub_repo_name(config), config.hub_private_repo is not False
+    try:
+        repo_id = api.create_repo(name, private=private, exist_ok=True).repo_id
+        api.auth_check(repo_id, write=True)  # `exist_ok` passes any repository that can be read
+        is_exposed = private and not api.model_info(repo_id).private
+    except Exception as error:  # the HTTP client's errors share no base with the hub's
+        status = error.response.status_code if isinstance(error, HfHubHTTPError) else 0
+        cause = f"--push_to_hub cannot write to {name} ({_cause(error)})"
+        if status >= 500 or status == 429:
+            raise TrainingError(f"{cause}. Try again later, or train without it and add it afterwards.") from error
+        fix = f"{LOG_IN}, or pass another --hub_model_id" if status else "Check the connection, or drop the option"
+        raise InputError(f"{cause}. {fix}.") from error
+    if is_exposed:
+        raise InputError(
+            f"{repo_id} exists and is public, and a model can give away text that it was trained on. Make it private "
+            "in its settings, or pass another --hub_model_id. To publish the model, pass --hub_private_repo false."
+        )
+    visibility = "private" if private else "not kept private"
+    log.info(f"The finished model will be uploaded to {api.endpoint}/{repo_id} ({visibility}).")
+    return repo_id
+
+
+def push_model(repo_id: str, config: TrainConfig, cluster: Cluster) -> None:
+    """Call this on every rank. Rank 0 uploads, and the others wait however long that takes."""
+    cluster.with_heartbeat(lambda: _upload(repo_id, OutputDir(config)) if cluster.is_main else None)
+
+
+def _upload(repo_id: str, output: OutputDir) -> None:
+    """Upload in one commit, so that the hub never holds half a model."""
+    files = RunRecord(output.root).shared_model()
+    api = HfApi()
+    log.info(f"Uploading {output.model} to {repo_id}.")
+    try:
+        there = [file.rfilename for file in api.model_info(repo_id).siblings or ()]
+        additions = [CommitOperationAdd(name, path) for name, path in files.items()]
+        api.create_commit(repo_id, additions, commit_message=f"Train with ner_trainer {__version__}")
+    except Exception as error:
+        command = "The same command" + ", without --overwrite_output_dir," * output.config.overwrite_output_dir
+        raise TrainingError(
+            f"The upload to {repo_id} failed ({_cause(error)}). The model is safe in {output.model}. "
+            f"{command} tries the upload again, and trains no more."
+        ) from error
+    log.info(f"Uploaded the model to {api.endpoint}/{repo_id}")
+    if others := [name for name in there if name not in files and MODEL_FILE.fullmatch(name)]:
+        log.warning(
+            f"{repo_id} still has files of an earlier model, which may load with this one: {', '.join(others)}. "
+            "Delete them there."
+        )
+
+
+def _cause(error: BaseException) -> str:
+    """The hub's own words. The library's first line may be only a request's id, or the name of a file."""
+    found: BaseException | None = error
+    while found and not (isinstance(found, HfHubHTTPError) and found.server_message):
+        found = found.__cause__
+    if isinstance(found, HfHubHTTPError):
+        return f"{found.response.status_code}: {' '.join(str(found.server_message).split()).rstrip('.')}"
+    return first_line(error).rstrip(".")

@@ -1,1 +1,0 @@
-"""Checkpoints, the output folder, and what makes a run the same run."""

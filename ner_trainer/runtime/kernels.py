@@ -1,0 +1,151 @@
+"""MERGED."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from ner_trainer.runtime.pretrained import layers_of, quiet_transformers
+
+# --- was runtime/kernels/cpu.py
+# Faster dropout and attention for training on a CPU.
+
+LEVELS = 2**16
+NAME = "ner_trainer_cpu"
+ATTENTIONS = AttentionInterface()  # torch 2.7 cannot compile the making of one
+
+
+def _draw(like: Tensor) -> Tensor:
+    draws = torch.empty((like.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    return draws.view(torch.int16)[: like.numel()].view(like.shape)
+
+
+# The compiler cannot trace `random_`, and its own generator is slower.
+_opaque_draw = torch.library.custom_op("ner_trainer::draw", _draw, mutates_args=())
+_opaque_draw.register_fake(lambda like: like.new_empty(like.shape, dtype=torch.int16))
+
+
+def cpu_dropout(values: Tensor, rate: float) -> Tensor:
+    """torch draws each element's fate by itself, on one thread. Here one 64-bit draw decides four."""
+    if not (dropped := min(round(rate * LEVELS), LEVELS - 1)):
+        return values
+    draw = _opaque_draw if torch.compiler.is_compiling() else _draw
+    kept = draw(values.detach()) >= dropped - LEVELS // 2
+    return (values * kept.view(torch.uint8)).mul_(LEVELS / (LEVELS - dropped))  # bytes cast ten times as fast as bools
+
+
+class CpuDropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return cpu_dropout(input, self.p) if self.training else input
+
+
+def use_cpu_attention(model: PreTrainedModel) -> None:
+    """Under a name of its own, so that no other model is affected."""
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+    # Some versions of transformers pass it on to neither of T5's stacks.
+    stacks = (model.get_encoder(), model.get_decoder()) if model.config.is_encoder_decoder else ()
+    for part in (model, *stacks):
+        if isinstance(part, PreTrainedModel) and part.config._attn_implementation == "sdpa":
+            with quiet_transformers():
+                part.set_attn_implementation(NAME)
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **settings: Any
+) -> Any:
+    """With dropout, torch's attention falls back on float32 and on its slow dropout. This one does neither."""
+    rate, causal = settings.get("dropout"), settings.get("is_causal") or getattr(module, "is_causal", True)
+    unusual = settings.get("softcap") is not None or key.shape[1] != query.shape[1]
+    if not rate or unusual or (causal and attention_mask is None):
+        return ATTENTIONS["sdpa"](module, query, key, value, attention_mask, **settings)
+    scores = (query @ key.mT).float().mul_(settings.get("scaling") or query.shape[-1] ** -0.5)
+    if (bias := settings.get("position_bias")) is not None:  # T5's
+        scores += bias
+    if attention_mask is not None:
+        if attention_mask.dtype == torch.bool:
+            attention_mask = torch.where(attention_mask, 0.0, torch.finfo(scores.dtype).min)
+        scores += attention_mask
+    weights = cpu_dropout(scores.softmax(-1).to(value.dtype), rate)
+    return (weights @ value).transpose(1, 2).contiguous(), None
+
+
+# --- was runtime/kernels/__init__.py
+# What makes a step faster and leaves its mathematics alone. It changes the model that trains, never the saved one.
+
+
+def tune_model(model: PreTrainedModel, device_type: str) -> None:
+    """A GPU has fused kernels for both of these."""
+    if device_type != "cpu":
+        return
+    use_cpu_attention(model)
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.Dropout:
+            model.set_submodule(name, CpuDropout(module.p).train(module.training))
+
+
+def add_embedding_gradients_in_place(model: PreTrainedModel) -> None:
+    """A sparse gradient is added to the dense one that is there, so no table of zeros is made for a few rows.
+
+    Call this once the gradients exist: DDP would otherwise expect sparse ones.
+    """
+    weight = getattr(model.get_input_embeddings(), "weight", None)
+    for table in model.modules():  # an encoder and a decoder have one each, over the same weight
+        if type(table) is nn.Embedding and table.weight is weight and weight.device.type == "cpu":
+            table.sparse = True
+
+
+# --- was runtime/kernels/bert.py
+# The layer of BERT's family in fewer operations, with the same modules and the same mathematics.
+#
+# Queries, keys and values come from one product, and the last layer finishes only the slots that will be read.
+
+FAMILY = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
+READ_SLOTS = "read_slots"  # an argument of the model, which transformers hands on to each layer
+
+
+def use_lean_layers(model: PreTrainedModel) -> None:
+    """Not with adapters, which wrap the projections."""
+    config, layers = model.config, layers_of(model.base_model)
+    if config.model_type not in FAMILY or config.is_decoder or config._attn_implementation not in ATTENTIONS:
+        return
+    if all(type(projection) is nn.Linear for layer in layers for projection in _projections(layer)):
+        for layer in layers:
+            layer.__class__ = _lean(layer.__class__)  # type: ignore[arg-type]
+            layer.is_last = layer is layers[-1]  # type: ignore[assignment]
+        model.takes_read_slots = True  # type: ignore[assignment]
+
+
+@cache
+def _lean(layer_class: type) -> type:
+    """A subclass, since transformers adds gradient checkpointing to the `forward` of a layer's class."""
+    return type(layer_class.__name__, (layer_class,), {"forward": _forward})
+
+
+def _projections(layer: Any) -> tuple[nn.Linear, ...]:
+    attention = layer.attention.self
+    return attention.query, attention.key, attention.value
+
+
+def _forward(layer: Any, hidden: Tensor, attention_mask: Tensor | None, *_: Any, **given: Any) -> Tensor:
+    attention, projections = layer.attention.self, _projections(layer)
+    residual = hidden.flatten(0, 1)  # a linear layer would flatten and unflatten each time
+    weight, bias = torch.cat([part.weight for part in projections]), torch.cat([part.bias for part in projections])
+    projected = nn.functional.linear(residual, weight, bias)
+    # Split before the transpose, so that backward joins the three in the product's own layout.
+    heads = (
+        part.transpose(1, 2)
+        for part in projected.view(*hidden.shape[:2], 3, attention.num_attention_heads, -1).unbind(2)
+    )
+    attend = ATTENTIONS[attention.config._attn_implementation]
+    rate = attention.dropout.p if layer.training else 0.0
+    context = attend(attention, *heads, attention_mask, dropout=rate)[0].reshape(residual.shape)
+    if (slots := given.get(READ_SLOTS) if layer.is_last else None) is not None:
+        context, residual = context.index_select(0, slots), residual.index_select(0, slots)
+    attended = layer.attention.output(context, residual)
+    output: Tensor = layer.output(layer.intermediate(attended), attended)
+    if slots is not None:
+        output = output.new_zeros(hidden.shape[:2].numel(), output.shape[1]).index_copy_(0, slots, output)
+    return output.view(hidden.shape)

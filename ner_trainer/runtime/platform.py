@@ -1,0 +1,98 @@
+"""MERGED."""
+
+import ctypes
+import os
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from ner_trainer.errors import InputError
+
+# --- was runtime/builds.py
+# Which build of torch, and of NCCL, has code for which GPU. docs/install.md says how that was read from the wheels.
+
+BuildName = Literal["cpu", "cu126", "cu130"]
+
+TORCH_INDEX = "https://download.pytorch.org/whl"
+FIRST_NCCL_WITHOUT_MAXWELL = (2, 28)
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    version: str
+    cuda: str
+
+    @property
+    def pip_arguments(self) -> list[str]:
+        return [f"--extra-index-url {TORCH_INDEX}/{self.cuda}", f"torch=={self.version}+{self.cuda}"]
+
+
+# By the least compute capability. CUDA 12.6 is the last with the V100, and asks least of a node's driver.
+BUILDS = {
+    10: TorchBuild("2.13.0", "cu130"),
+    6: TorchBuild("2.13.0", "cu126"),
+    5: TorchBuild("2.7.0", "cu126"),  # 2.13 has kernels for an M60, but the NCCL that it brings has none
+}
+
+
+def build_for(capability: float) -> TorchBuild:
+    if capability < min(BUILDS):
+        raise InputError(f"torch has no build for compute capability {capability}. Choose a newer GPU.")
+    return next(build for least, build in BUILDS.items() if capability >= least)
+
+
+def pip_arguments_for(build: BuildName, requirement: str) -> list[str]:
+    """Ask pip for a build of torch. The CPU's is not pinned: pip prefers it where it exists, and macOS has none."""
+    if build == "cpu":
+        return [f"--extra-index-url {TORCH_INDEX}/cpu", requirement]
+    return next(known for known in BUILDS.values() if known.cuda == build).pip_arguments
+
+
+def has_kernels(architectures: Sequence[str], capability: float) -> bool:
+    """Machine code (sm_80) runs on later GPUs of its own generation, and PTX (compute_80) on all later ones."""
+    own = round(10 * capability)
+    for kind, number, exact in re.findall(r"(sm|compute)_(\d+)(a?)", " ".join(architectures)):
+        code = int(number)
+        if code == own or (code < own and not exact and (kind == "compute" or code // 10 == own // 10)):
+            return True
+    return False
+
+
+def nccl_has_kernels(version: Sequence[int], capability: float) -> bool:
+    """NCCL cannot be asked. But for this one gap, it has code for the GPUs of the torch that brings it."""
+    return capability >= 6 or tuple(version) < FIRST_NCCL_WITHOUT_MAXWELL
+
+
+# --- was runtime/allocator.py
+# glibc's allocator, which holds a CPU's tensors. This imports no torch.
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+KERNEL_CACHES = ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
+KERNELS_KEPT = 32  # a micro-batch's shapes; the next one has others
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor fresh pages and hands them back after, so every step would fault them in again.
+
+    Only the command line calls this, as it owns its process. It does so before oneDNN reads its settings.
+    """
+    if libc := _glibc():
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        # oneDNN keeps a kernel for each of 1,024 shapes. Strewn among freed tensors, they make the heap grow by GiB.
+        for name in KERNEL_CACHES:
+            os.environ.setdefault(name, str(KERNELS_KEPT))
+
+
+def return_freed_pages() -> None:
+    """glibc keeps the holes that freed tensors leave in its heap, and often cannot fit new tensors into them."""
+    if libc := _glibc():
+        libc.malloc_trim(0)

@@ -1,1 +1,0 @@
-"""The head that gives each word an IOB2 tag."""

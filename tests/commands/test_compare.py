@@ -1,0 +1,112 @@
+import json
+import weakref
+
+import pandas as pd
+import pytest
+
+from ner_trainer import InputError, read_corpus
+from ner_trainer.cli import main
+from ner_trainer.commands.evaluate import compare, evaluate
+from ner_trainer.tasks.ner.tagger import Predictor
+from tests.support.commands import ROOT
+from tests.support.sample import SAMPLE
+
+GOLD = SAMPLE / "test.csv"
+
+
+def frame(sentences, *, documents=1, missing=()):
+    """Its first sentences lack the PER, as far as `missing` goes."""
+    tags = [["O" if row in missing else "B-PER", "O", "B-LOC"] for row in range(sentences)]
+    names = [f"d{row * documents // sentences}" for row in range(sentences)]
+    return pd.DataFrame({"tokens": [["Ada", "left", "Oslo"]] * sentences, "ner_tags": tags, "document_id": names})
+
+
+@pytest.mark.parametrize("documents", [1, 2, 20])
+def test_identical_systems_do_not_differ(documents):
+    system = frame(40, missing=range(9))
+    found = compare(system, system, frame(40, documents=documents))
+    for row in (found, *found["per_type"].values()):
+        assert (row["difference"], row["interval"], row["p_value"]) == (0, [0, 0], 1)
+    assert "no real difference" in found["verdict"]
+
+
+def test_the_verdict_names_the_winner_its_types_and_what_it_leaves_out():
+    worse, better = frame(100, missing=range(30)), frame(100, missing=[99])
+    found, swapped = compare(worse, better, frame(100)), compare(better, worse, frame(100))
+    assert found["verdict"].startswith("B is better than A, and the difference is real")
+    assert "B is better on PER." in found["verdict"]
+    assert "100 sentences, and does not cover the variation between training seeds" in found["verdict"]
+    assert "A is better on PER." in swapped["verdict"]
+    assert (swapped["interval"], swapped["p_value"]) == ([-end for end in found["interval"][::-1]], found["p_value"])
+
+
+@pytest.mark.parametrize("documents", [3, 12])
+def test_a_gain_within_one_document_is_no_evidence_and_one_in_all_is(documents):
+    gold = frame(240, documents=documents)
+    lucky = frame(240, missing=range(20))
+    assert compare(lucky, gold, gold)["p_value"] > 0.3
+    assert compare(lucky, gold, gold, by_sentence=True)["p_value"] < 0.001
+    found = compare(frame(240, missing=range(0, 240, 11)), gold, gold)
+    assert found["p_value"] < 0.01
+    assert f"{documents} documents" in found["verdict"]
+
+
+def test_batches_and_runs_of_short_records_are_no_documents(tmp_path):
+    gold, long = frame(200).drop(columns="document_id"), {"text": "Ada left.\n" * 100, "label": []}
+    for number in range(2):
+        gold[number::2].to_json(tmp_path / f"{number}.jsonl", orient="records", lines=True)
+    found = compare(frame(200, missing=range(30)), gold, tmp_path)
+    assert found["p_value"] < 0.001
+    short = [{"text": "Ada left", "label": [[0, 3, "PER"]]}] * 100
+    missed = [{"text": "Ada left", "label": []}] * 20 + short[20:]
+    gold, worse = (pd.DataFrame([*rows, long, *short]) for rows in (short, missed))
+    assert compare(worse, gold, gold)["p_value"] < 0.001
+
+
+def test_a_model_that_was_trained_on_the_gold_data_is_pointed_out(trained_model, caplog):
+    compare(trained_model, GOLD, GOLD)
+    assert "was trained on" not in caplog.text
+    compare(trained_model, SAMPLE / "train.csv", SAMPLE / "train.csv")
+    assert "was trained on 400 of these 400 sentences" in caplog.text
+
+
+def test_a_model_equals_its_own_predictions_on_text_that_is_cut_otherwise(trained_model, tmp_path, capsys):
+    text = "\n\n".join(" ".join(words) for words in read_corpus(GOLD)["tokens"])
+    assert main(["predict", str(trained_model), "--text", text, "--mixed_precision=no"]) == 0
+    (tagged := tmp_path / "tagged.jsonl").write_text(capsys.readouterr().out)
+    assert main(["compare", *map(str, (trained_model, tagged, GOLD)), "--mixed_precision=no", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["a"] == found["b"] == evaluate(trained_model, GOLD, mixed_precision="no")["f1"]
+    assert found["p_value"] == 1
+
+
+def test_two_models_take_turns_in_memory(tiny_model, trained_model, monkeypatch, capsys):
+    loaded = []
+
+    def load(*arguments, **options):
+        assert not any(model() for model in loaded)
+        predictor = Predictor(*arguments, **options)
+        loaded.append(weakref.ref(predictor.runtime.model))
+        return predictor
+
+    monkeypatch.setattr("ner_trainer.commands.evaluate.Predictor", load)
+    assert main(["compare", *map(str, (tiny_model(), trained_model, GOLD))]) == 0
+    assert len(loaded) == 2
+    assert "B is better than A" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (ROOT / "tests/formats/1/embedder", "takes only models that find entities"),
+        (ROOT / "tests/formats/1/stopped", "is not a model, but holds one"),
+        (SAMPLE / "train.csv", "has other words"),
+        ("mistyped.jsonl", "no file or folder mistyped.jsonl"),
+        ("./mistyped", "folder ./mistyped does not exist"),
+        ([["B-PER"]], "the data set B is a list"),
+    ],
+)
+def test_refusals_come_before_a_model_loads(trained_model, monkeypatch, other, message):
+    monkeypatch.delattr("ner_trainer.commands.evaluate.Predictor")
+    with pytest.raises(InputError, match=message):
+        compare(trained_model, other, GOLD)

@@ -1,0 +1,131 @@
+import gzip
+import io
+import re
+import zipfile
+
+import pytest
+
+from ner_trainer import InputError, TrainConfig
+from ner_trainer.data.files import TextFile
+
+TEXTS = {
+    "cp1252": "Søren løb til Århus, og Zoë så på café\nÆrø’s bærbare kostede €5",
+    "cp1250": "Łukasz mieszka w Łodzi i często jeździ do Gdańska.\nZażółć gęślą jaźń, proszę pięknie.",
+    "cp1251": "Анна Петрова живёт в Москве и работает в большой компании.\nВчера она уехала в Казань.",
+    "gb18030": "我在北京工作，他在上海的一家公司上班。\n今天的天气很好，我们一起去公园。",
+    "cp932": "私は東京に住んでいます。\n山田さんは大阪の会社で働いています。",
+    "mac_roman": "Café Brûlé left Málaga\nZoë était à Genève",
+}
+
+
+def read_lines(path, encoding=None):
+    return TextFile(path, encoding).lines()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_unicode_needs_no_guess(tmp_path, caplog, encoding, end):
+    lines = ["Málaga is\u2028one\x85line", "", "😀 too"]
+    (tmp_path / "a").write_bytes(gzip.compress(end.join(lines).encode(encoding)))
+    assert (list(read_lines(tmp_path / "a")), caplog.text) == (lines, "")
+
+
+@pytest.mark.parametrize("encoding", TEXTS)
+@pytest.mark.parametrize("copies", [1, 100])
+def test_a_guess_is_right_and_is_told(tmp_path, caplog, encoding, copies):
+    text = "plain\n" * 200_000 * (copies > 1) + f"{TEXTS[encoding]}\n" * copies
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert list(read_lines(tmp_path / "a"))[-2:] == TEXTS[encoding].split("\n")
+    assert f"read as {encoding}" in caplog.text
+
+
+def test_the_warning_shows_a_whole_word(tmp_path, caplog):
+    (tmp_path / "a").write_bytes(TEXTS["cp1252"].encode("cp1252"))
+    list(read_lines(tmp_path / "a"))
+    assert 'which gives "Søren"' in caplog.text
+
+
+def test_curly_quotes_alone_are_windows(tmp_path):
+    lines = ["’\tO", "“\tO", "…\tO", "—\tO"]
+    (tmp_path / "a").write_bytes("\n".join(lines).encode("cp1252"))
+    assert list(read_lines(tmp_path / "a")) == lines
+
+
+@pytest.mark.parametrize("start", ["BMW", "MZ", "ID3", "GIF89a", "BMW’s", "\x1b[0m", "José\0", "é\x1a"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_no_first_word_makes_it_another_kind_of_file(tmp_path, start, encoding):
+    lines = [start, *TEXTS["cp1252"].split("\n")]
+    (tmp_path / "a").write_bytes("\n".join(lines).encode(encoding))
+    assert list(read_lines(tmp_path / "a")) == lines
+
+
+@pytest.mark.parametrize("encoding", ["cp850", "iso-8859-2", "utf-8", "UTF-16"])
+def test_a_stated_encoding_overrules_and_is_not_warned_of(read, encoding):
+    found = read(
+        ("\ufeff" * (encoding == "utf-8") + "text,labels\nZoë é,B-PER O\n").encode(encoding), encoding=encoding
+    )
+    assert (str(found), found.warnings) == ("[Zoë](PER) é", {})
+
+
+def test_a_wrong_stated_encoding_is_refused_at_its_line(read):
+    with pytest.raises(InputError, match="line 300001: these bytes are not ascii"):
+        read("a O\n\n" * 150_000 + "é O\n" * 99_000, encoding="ascii")
+    with pytest.raises(InputError, match="line 1: these bytes are not utf-16"):
+        read("a O\n", encoding="utf-16")
+
+
+@pytest.mark.parametrize("name", ["latin-99", "base64", "undefined"])
+def test_what_is_no_encoding_is_refused(name):
+    with pytest.raises(InputError, match=f"--encoding cannot be '{name}'"):
+        TrainConfig(encoding=name)
+
+
+def zipped(name, content):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(name, content)
+    return file.getvalue()
+
+
+REFUSED = {
+    "line 3: these bytes are not utf-8": "Málaga B-LOC\nZoë B-PER\n".encode() + b"caf\xe9 O\n",
+    "damaged gzip file": gzip.compress(b"Oslo B-LOC\n" * 99)[:-12],
+    "is a zip archive": zipped("a.csv", "text,labels"),
+    "is a damaged workbook": zipped("xl/workbook.xml", "<"),
+    "is a web page": b"\n<!DOCTYPE html><html>",
+    "is not text": bytes(range(256)),
+    "is not text.": bytes(4096),
+    "nested too deeply": b'{"tokens":' + b"[" * 100_000,
+    "line 2: over 2,000,000 characters": b"a O\n" + b"x" * 4_000_000,
+    "a record of over 2,000,000 characters": b'[{"text": "' + b"x" * 9_000_000,
+    "unpacks to over 200 times": gzip.compress(b"a O\n" * 3_000_000, 6),
+    "unpacks to over 200 times its size": zipped("xl/workbook.xml", " " * 12_000_000),
+    "line 1: a sentence of over 5,000 words": b"a O\n" * 6000,
+}
+
+
+@pytest.mark.parametrize("form", ["{}\n", "[{}]", '{{"text": "a", "label": []}}\n{}\n'])
+def test_a_record_just_above_the_limit_is_refused(read, monkeypatch, form):
+    for module in ("io.text", "io.json"):
+        monkeypatch.setattr(f"ner_trainer.data.{module}.LONGEST_LINE", 2_200_000)
+    with pytest.raises(InputError, match="over 2,200,000 characters"):
+        read(form.format('{"text": "' + "a" * 2_200_000 + '", "label": []}'))
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_damaged_or_beyond_a_limit_is_refused(read, monkeypatch, message):
+    for module in ("io.text", "io.json"):
+        monkeypatch.setattr(f"ner_trainer.data.{module}.LONGEST_LINE", 2_000_000)
+    monkeypatch.setattr("ner_trainer.data.files.ALWAYS_UNPACKED", 10_000_000)
+    monkeypatch.setattr("ner_trainer.data.rows.MAX_SENTENCE_WORDS", 5000)
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(REFUSED[message])
+
+
+def test_a_gzip_bomb_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr("ner_trainer.data.files.ALWAYS_UNPACKED", 8 * 2**20)
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b"a O\n\n" * 2**22))
+    file, read = TextFile(tmp_path / "a.gz", "utf-8"), []
+    with pytest.raises(InputError, match="unpacks to over 200 times"):
+        read.extend(map(len, file.chunks()))
+    assert not read

@@ -1,0 +1,131 @@
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+from ner_trainer import InputError, read_corpus
+from ner_trainer.engine.launch import choose_sharding
+from ner_trainer.runtime.devices import peak_memory
+from ner_trainer.tasks.ner.tagger import Predictor
+from tests.support.faults import around_loss, out_of_memory, signal_at_step
+from tests.support.models import download
+from tests.support.ranks import outcomes_on, train_on, train_with
+from tests.support.sample import SAMPLE
+from tests.support.weights import PLAIN_SGD, assert_same_training, distance, reference_weights, weights_of
+
+DEEPSPEED = [pytest.param(mode, marks=pytest.mark.slow) for mode in ("zero2", "zero3")]
+MODES = ["optimizer", "fsdp", *DEEPSPEED]
+
+
+@pytest.fixture(autouse=True)
+def _deepspeed_on_cpu(monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+
+
+@pytest.mark.parametrize("max_grad_norm", [0, 0.5])
+@pytest.mark.parametrize("sharding", MODES)
+def test_it_matches_an_independent_loop(options, sharding, max_grad_norm):
+    options["layer_lr_decay"] = 0.5 if max_grad_norm else None  # many groups, some of them empty on a rank
+    options |= PLAIN_SGD | {"sharding": sharding, "max_tokens": 64, "max_grad_norm": max_grad_norm}
+    assert_same_training(train_on(2, options).model_dir, reference_weights(options), options["model_name_or_path"])
+
+
+def test_fsdp_saves_a_tensor_with_fewer_rows_than_ranks(options):
+    options |= PLAIN_SGD | {"sharding": "fsdp"}  # BERT has two types of token
+    assert_same_training(train_on(3, options).model_dir, reference_weights(options), options["model_name_or_path"])
+
+
+@pytest.mark.parametrize("sharding", MODES)
+def test_it_resumes_under_itself_and_on_one_process(options, trained_model, tmp_path, sharding):
+    options |= {"model_name_or_path": trained_model, "train_file": SAMPLE / "validation.csv", "learning_rate": 3e-3}
+    options |= {"validation_file": SAMPLE / "test.csv", "test_file": SAMPLE / "train.csv", "num_train_epochs": 3}
+    options |= {"max_tokens": 256, "checkpointing_steps": 1}
+    for step in (2, 10):
+        assert outcomes_on(2, train_with, options | {"sharding": sharding}, partial(signal_at_step, step)) == [None] * 2
+    expected = train_on(1, options | {"output_dir": tmp_path / "unbroken"})
+    copy = options | {"output_dir": shutil.copytree(options["output_dir"], tmp_path / "copy")}
+    for result in (train_on(2, options | {"sharding": sharding}), train_on(1, copy)):
+        assert result.metrics["train"]["resumed_from_step"] == 10
+        assert_same_training(result.model_dir, expected.model_dir, trained_model)
+        assert all(result.metrics[split] == expected.metrics[split] for split in ("validation", "test"))
+        assert sorted(path.name for path in result.model_dir.iterdir()) == sorted(
+            path.name for path in trained_model.iterdir()
+        )
+
+
+@pytest.mark.parametrize("sharding", ["fsdp", *DEEPSPEED])
+def test_it_trains_in_bf16_with_gradient_checkpointing(options, sharding):
+    options |= PLAIN_SGD | {"sharding": sharding, "mixed_precision": "bf16", "gradient_checkpointing": True}
+    expected = reference_weights(options)
+    assert (
+        0 < distance(train_on(2, options).model_dir, expected) < distance(options["model_name_or_path"], expected) / 10
+    )
+
+
+def test_out_of_memory_in_lockstep_names_a_budget(options):
+    errors = outcomes_on(2, train_with, options | {"sharding": "fsdp"}, partial(around_loss, out_of_memory, rank=1))
+    assert "Run the same command with --max_tokens" in str(errors[1])
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "t5"])
+def test_lora_is_merged_into_a_plain_model(options, tiny_model, family):
+
+    options |= {
+        "model_name_or_path": tiny_model(family, initializer_range=0.2),
+        "lora_rank": 4,
+        "train_file": SAMPLE / "train.csv",
+    }
+    options |= {"num_train_epochs": 5, "learning_rate": 0.01}
+    result = train_on(1, options | {"test_file": options["train_file"]})
+    before, after = weights_of(options["model_name_or_path"]), weights_of(result.model_dir)
+    changed = {name for name in before if not before[name].equal(after[name])}
+    assert before.keys() == after.keys()
+    assert {"classifier.weight", "classifier.bias"} < changed
+    assert not any(part in name.lower() for name in changed for part in ("embed", "wte", "shared", "norm", "ln_"))
+    assert not list(result.model_dir.glob("adapter*"))
+    saved = Predictor(str(result.model_dir), mixed_precision="no").evaluate(read_corpus(options["train_file"]))
+    assert saved == result.metrics["test"]
+    assert saved["f1"] > 0
+
+
+@pytest.mark.parametrize("sharding", ["none", *MODES])
+def test_lora_gives_the_same_model_under_any_sharding_and_after_a_resume(options, tmp_path, sharding):
+    options |= PLAIN_SGD | {"lora_rank": 4, "max_tokens": 64, "checkpointing_steps": 2}
+    expected = train_on(1, options | {"output_dir": tmp_path / "alone"})
+    options |= {"sharding": sharding, "gradient_checkpointing": True}
+    assert outcomes_on(2, train_with, options, partial(signal_at_step, 3)) == [None] * 2
+    assert_same_training(train_on(2, options).model_dir, expected.model_dir, options["model_name_or_path"])
+
+
+def test_the_launch_config_may_choose_but_is_never_ignored(monkeypatch):
+    assert choose_sharding("auto", 2) == "none"
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_ZERO_STAGE", "3")
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE", "none")
+    assert choose_sharding("auto", 2) == choose_sharding("zero3", 2) == "zero3"
+    with pytest.raises(InputError, match="launch config asks for zero3"):
+        choose_sharding("none", 2)
+    with pytest.raises(InputError, match="there is one"):
+        choose_sharding("auto", 1)
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE", "cpu")
+    with pytest.raises(InputError, match="offload_param_device"):
+        choose_sharding("auto", 2)
+
+
+def peak_of_training(options):
+    assert train_with(options).metrics["train"]["world_size"] == 2
+    return peak_memory(torch.device("cpu"))
+
+
+@pytest.mark.slow
+def test_fsdp_lowers_the_peak_of_a_real_model(options, tmp_path):
+    model = download("EleutherAI/gpt-neo-125m")
+    options |= {"model_name_or_path": model, "max_train_steps": 2, "batch_size": 4, "learning_rate": 1e-5}
+    whole, sharded = (
+        outcomes_on(2, peak_of_training, options | {"sharding": mode, "output_dir": tmp_path / mode})
+        for mode in ("none", "fsdp")
+    )
+    print(f"peak bytes by rank: {whole} whole, {sharded} under fsdp")
+    assert sharded[0] < whole[0]
+    assert sharded[1] < whole[1]
