@@ -27,7 +27,7 @@ test-slow: $(VENV)/installed-all
 	$(BIN)/python $(PYTEST) -m slow
 
 test-floors: $(FLOORS)/installed
-	$(FLOORS)/bin/python $(PYTEST) -m "not slow" tests/runtime tests/engine tests/tasks tests/data tests/test_formats.py \
+	$(FLOORS)/bin/python $(PYTEST) -m "not slow" tests/runtime tests/engine tests/tasks tests/data tests/test_formats.py tests/test_released_formats.py \
 		tests/azure/test_submission.py tests/azure/test_deploying.py
 
 # mltable needs a pyarrow between the floor and the pin, so it lies over the environment, in a folder of its own.

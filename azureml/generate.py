@@ -6,9 +6,8 @@ from pathlib import Path
 
 from ner_trainer import TrainConfig
 from ner_trainer.azure.job import Job, LogRange, Sweep, find_vm_size
-from ner_trainer.azure.job_folder import CHECKPOINT_ROOT, settings_files, staged_inputs
+from ner_trainer.azure.job_folder import CHECKPOINT_ROOT, JOB_FILE, settings_files, staged_inputs
 from ner_trainer.azure.job_yaml import Arguments, Definition, launch_config
-from ner_trainer.manifest import JOB_FILE
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "ner_trainer" / "sample"

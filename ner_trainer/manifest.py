@@ -14,9 +14,11 @@ from typing import Any, Literal, get_args
 
 from ner_trainer.console import log
 from ner_trainer.errors import InputError
+from ner_trainer.migrations import JOB_ENTRIES, is_job_without_manifest, is_rehearsal_without_manifest, upgrade_manifest
 from ner_trainer.scratch import temporary
 from ner_trainer.storage import (
     PARTIAL,
+    UNKNOWN_HASH,
     Files,
     check_format_version,
     json_bytes,
@@ -29,11 +31,8 @@ from ner_trainer.storage import (
 
 Kind = Literal["job", "endpoint", "mlflow", "onnx", "model", "rehearsal"]
 
-FORMAT_VERSION = 2  # version 1 stated no version, and listed names without hashes
-UNKNOWN = ""  # in place of the hash of a file that is known by its name alone
+FORMAT_VERSION = 2
 RUN_RECORD = "run.json"
-JOB_FILE, JOB_HEADER = "job.yml", "# Written by `ner-trainer azure job`."
-JOB_ENTRIES = ("code", "inputs", "environment.yml", JOB_FILE)
 MADE_BESIDE_A_JOB = re.compile(r"(?:rehearsal|previous)-\d+")
 MAX_NAMES_SHOWN = 10
 
@@ -73,7 +72,7 @@ class Manifest:
         recorded = [name for name in dict.fromkeys(names) if name in self.files]
         for name in recorded:
             self._unlink(name)
-            if self.files.pop(name) == UNKNOWN:  # whatever took its place would pass for ours
+            if self.files.pop(name) == UNKNOWN_HASH:  # whatever took its place would pass for ours
                 self._save()
         if recorded:
             self._save()
@@ -96,7 +95,7 @@ class Manifest:
             digests = {name: sha256_of(content) for name, content in files.items()}
             kept = self._files_to_keep(digests, editable)
             if editable:  # users edit such a folder, and without a hash nothing shows whether they changed a file
-                unknown = (name for name in self.present() if self.files[name] == UNKNOWN)
+                unknown = (name for name in self.present() if self.files[name] == UNKNOWN_HASH)
                 self.set_aside(name for name in unknown if not self._holds(name, digests.get(name)))
             self.remove_drafts()
             for name in kept.difference(files):  # edited, and no longer needed: it is the user's from now on
@@ -173,9 +172,8 @@ class Manifest:
     def _load(self) -> None:
         saved = read_json(self.path) or read_json(self.path.with_name(self.path.name + PARTIAL)) or {}
         check_format_version(saved, self.path, FORMAT_VERSION)
-        self.exists = isinstance(saved.get("files"), list | dict)
-        if isinstance(saved.get("files"), list):
-            saved["files"] = dict.fromkeys(saved["files"], UNKNOWN)
+        saved = upgrade_manifest(saved)
+        self.exists = isinstance(saved["files"], dict)
         self._load_files(saved if self.exists else {})
 
     def _load_files(self, saved: Mapping[str, Any]) -> None:
@@ -186,7 +184,7 @@ class Manifest:
             if self._holds(name, digest):
                 self.files[name] = digest
             elif path.is_file() and draft and draft.startswith(start_of(path)):  # torn while copied from its draft
-                self.files[name] = UNKNOWN
+                self.files[name] = UNKNOWN_HASH
 
     def _content(self, pending: Mapping[str, Any]) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "files": self.files, **pending}
@@ -200,7 +198,7 @@ class Manifest:
         is_linked = any((self.folder / parent).is_symlink() for parent in PurePosixPath(name).parents[:-1])
         if name not in self.files or is_linked or not (self.folder / name).is_file():
             return False
-        return self.files[name] == UNKNOWN or self._holds(name, self.files[name])
+        return self.files[name] == UNKNOWN_HASH or self._holds(name, self.files[name])
 
     def _holds(self, name: str, digest: str | None) -> bool:
         return digest is not None and (self.folder / name).is_file() and sha256_of(self.folder / name) == digest
@@ -223,26 +221,17 @@ def refuse_unfinished(folder: Path) -> None:
         raise InputError(f"Writing {folder} was cut short, so its files do not match. Write it again with --overwrite.")
 
 
-def is_job_without_manifest(folder: Path) -> bool:
-    """Tell whether an earlier release, which kept no manifest for jobs, wrote a job here."""
-    with suppress(OSError):
-        return start_of(folder / JOB_FILE).startswith(JOB_HEADER.encode()) and not Manifest.of(folder, "job").exists
-    return False
-
-
 def entries_written_in(folder: Path) -> set[str]:
     """Name the files and folders directly in `folder` that are part of a job, an endpoint, an export or a rehearsal."""
     entries: set[str] = set()
     with suppress(OSError):
         children = {path.name for path in folder.iterdir()}
-        # A rehearsal of an earlier release has no manifest.
-        is_earlier_rehearsal = {"azureml-app", "server.log"} <= children or any(folder.glob("*/attempt-1/node-0/wd"))
-        if manifest_name("rehearsal") in children or is_earlier_rehearsal:
+        if manifest_name("rehearsal") in children or is_rehearsal_without_manifest(folder):
             return children
         for name in children.intersection(map(manifest_name, get_args(Kind))):
             manifest = Manifest(folder / name)
             entries |= {name, *(file.partition("/")[0] for file in (*manifest.files, *manifest._drafted))}
-        if JOB_FILE in children and is_job_without_manifest(folder):
+        if is_job_without_manifest(folder):
             entries.update(JOB_ENTRIES)
         if entries:
             entries |= set(filter(MADE_BESIDE_A_JOB.fullmatch, children))
@@ -256,8 +245,8 @@ def folder_that_wrote(file: Path) -> Path | None:
         if file.relative_to(folder).parts[0] in JOB_ENTRIES and is_job_without_manifest(folder):
             return folder
         for name in (RUN_RECORD, *map(manifest_name, get_args(Kind))):
-            listing = (read_json(folder / name) or {}).get("files")
-            if isinstance(listing, list | dict) and file.relative_to(folder).as_posix() in listing:
+            listing = upgrade_manifest(read_json(folder / name) or {})["files"]
+            if isinstance(listing, dict) and file.relative_to(folder).as_posix() in listing:
                 return folder
     return None
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from ner_trainer.errors import InputError
+from ner_trainer.migrations import without_file_names
 from ner_trainer.storage import MODEL_FILE, read_json
 
 MAX_DEPTH = 4  # Azure nests a job's output in a folder or two of its own
@@ -11,9 +12,6 @@ GRAPH = "model.onnx"
 OTHER_FILE = re.compile(r"model\.onnx(\.data)?|README\.md|SOURCE\.md|LICEN[CS]E(\.\w+)?|NOTICE")
 PICKLED = re.compile(r".*\.bin(\.index\.json)?")
 CARDS = ("README.md", "SOURCE.md")
-# The table in a card of an earlier release, whose second column has the names of the data files.
-TABLE_WITH_FILE_NAMES = re.compile(rb"(?m)^\| Split \| From \| Examples \| SHA-256 of the content \|\r?\n(?:\|.*\n?)*")
-SECOND_OF_FOUR_CELLS = re.compile(rb"(?m)^(\| [^|]+ \|) .* \|( [^|]+ \| [^|]+ \|)(?=\r?$)")
 
 
 def find_model(root: Path) -> Path:
@@ -45,11 +43,6 @@ def list_model_files(folder: Path) -> dict[str, Path]:
 def as_shared(path: Path) -> Path | bytes:
     """Return what to copy of a model's file: the file itself, or a card without the names of data files."""
     return without_file_names(path.read_bytes()) if path.name in CARDS else path
-
-
-def without_file_names(card: bytes) -> bytes:
-    """Remove the names of the data files from a card that an earlier release wrote."""
-    return TABLE_WITH_FILE_NAMES.sub(lambda table: SECOND_OF_FOUR_CELLS.sub(rb"\1\2", table[0]), card)
 
 
 def model_files(folder: Path) -> dict[str, Path | bytes]:

@@ -23,6 +23,7 @@ from ner_trainer.scratch import scratch_folder, temporary, uninterruptible
 Files = Mapping[str, Path | bytes]
 
 PARTIAL = ".ner_trainer-partial"  # a name that no stranger's file has
+UNKNOWN_HASH = ""  # recorded for a file that is known by its name alone
 CHUNK_BYTES = 2**16
 OWNER_ONLY = 0o600
 # JSON allows these control characters unescaped, and a terminal obeys them: U+009B starts an escape sequence.
@@ -133,6 +134,12 @@ def read_json(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError, ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
+
+
+def loadable_model_files(folder: Path) -> list[str]:
+    """List the files in a model's folder that a run would write, or that would load with its model."""
+    found = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    return [name for name in sorted(found) if MODEL_FILE.fullmatch(name) or name == "README.md"]
 
 
 def check_format_version(saved: Mapping[str, Any], place: str | Path, newest: int) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 from ner_trainer import TrainConfig, azure_endpoint, azure_job, azure_rehearse, export, train
 from ner_trainer.cli import main
-from ner_trainer.model_files import without_file_names
+from ner_trainer.migrations import without_file_names
 from tests.azure.conftest import guarded  # noqa: F401
 from tests.serving.support import TAGGER, files_of
 from tests.support.commands import ROOT, flags

@@ -13,8 +13,8 @@ from ner_trainer.azure.job import DEFAULT_CAPABILITY, existing_environment, vm_s
 from ner_trainer.azure.job_yaml import CONDA_FILE, IMAGES, SCHEMAS
 from ner_trainer.config import PathLike
 from ner_trainer.console import log
-from ner_trainer.engine.launch import REQUIRE_GPU
 from ner_trainer.errors import InputError, first_line
+from ner_trainer.launch import REQUIRE_GPU
 from ner_trainer.manifest import Manifest
 from ner_trainer.model_files import GRAPH, find_model, model_files
 from ner_trainer.runtime.platform import TorchBuild, build_for

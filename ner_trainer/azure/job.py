@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from ner_trainer.config import OBJECTIVE_PREFIX, Precision, Sharding, TrainConfig
-from ner_trainer.engine.launch import choose_sharding
 from ner_trainer.errors import InputError
+from ner_trainer.launch import choose_sharding
 
 # --- was azure/counts.py
 

@@ -31,10 +31,13 @@ from ner_trainer.console import counted, file_size, log, silenced
 from ner_trainer.data.discovery import NoDataFiles, files_under, is_environment
 from ner_trainer.data.inputs import files_of_split, unlabelled_files
 from ner_trainer.errors import InputError, first_line
-from ner_trainer.manifest import JOB_ENTRIES, JOB_FILE, Manifest, is_job_without_manifest, listed
+from ner_trainer.manifest import Manifest, listed
+from ner_trainer.migrations import JOB_ENTRIES, is_job_without_manifest
 from ner_trainer.model_files import CARDS, list_model_files
 from ner_trainer.serving.bundle import AMLIGNORE, package_files, under
 from ner_trainer.storage import Files, is_world_readable, keep_to_owner, refusing_unwritable, sha256_of
+
+JOB_FILE = "job.yml"
 
 # --- was azure/snapshot.py
 # Copy a job's code for a rehearsal, without what only happens to lie beside it.

@@ -15,9 +15,9 @@ from ner_trainer.commands.doctor import OPTIONS as DOCTOR_OPTIONS
 from ner_trainer.config import TASKS, Precision, Sharding, TrainConfig, allowed_by
 from ner_trainer.data.inputs import with_files_beside
 from ner_trainer.data.records import READ_OPTIONS, ReadOptions
-from ner_trainer.engine.launch import EXPECTED_WORLD_SIZE, JOB_KIND, LOOPBACK, REQUIRE_GPU
 from ner_trainer.errors import InputError
-from ner_trainer.manifest import JOB_HEADER
+from ner_trainer.launch import EXPECTED_WORLD_SIZE, JOB_KIND, LOOPBACK, REQUIRE_GPU
+from ner_trainer.migrations import JOB_HEADER
 from ner_trainer.runtime.platform import build_for
 from ner_trainer.serving.bundle import PYTHON, as_installed, conda_yaml, declared_requirements
 from ner_trainer.tasks import is_exported

@@ -51,7 +51,7 @@ def run_train(arguments: Namespace) -> None:
     with stdout_to_stderr():
         from ner_trainer.commands import export
         from ner_trainer.commands.train import train
-        from ner_trainer.engine.launch import current_launch
+        from ner_trainer.launch import current_launch
         from ner_trainer.serving import model_output
 
         for option in ("model_output", "mlflow_dir"):

@@ -15,11 +15,11 @@ from ner_trainer.config import Sharding, TrainConfig, global_batch_size
 from ner_trainer.console import gib, log, silenced
 from ner_trainer.data.corpus import InMemory, store
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine.launch import check_comm_hook, choose_sharding
 from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, suited_to_model
 from ner_trainer.engine.scaling import Links, Scaling, estimate_scaling
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError, require_extra
+from ner_trainer.launch import check_comm_hook, choose_sharding
 from ner_trainer.runtime.batching import DEFAULT_MAX_LENGTH
 from ner_trainer.runtime.devices import choose_precision, gpu_precision
 from ner_trainer.runtime.pretrained import load_config, load_tokenizer

@@ -32,6 +32,7 @@ from ner_trainer.engine.run_dir import METRICS, RECORD, SPLIT_FILES, HeldOut, Ou
 from ner_trainer.engine.task import Scores, Task
 from ner_trainer.engine.tracking import Callback
 from ner_trainer.errors import InputError
+from ner_trainer.launch import JobContext
 from ner_trainer.report import training_report
 from ner_trainer.storage import json_bytes, json_line, refusing_unwritable, writing_to
 from ner_trainer.tasks import package_of
@@ -69,6 +70,10 @@ def train(
     """
     in_memory = {"train": train_dataset, "validation": validation_dataset, "test": test_dataset}
     given = {split: dataset for split, dataset in in_memory.items() if dataset is not None}
+    if not (task is None or isinstance(task, Task)):
+        raise InputError(
+            f"task cannot be a {type(task).__name__}. Make its class a subclass of ner_trainer.provisional.Task."
+        )
     if task and given:
         raise InputError(f"A task brings its own data, so {next(iter(given))}_dataset would be ignored. Drop it.")
     if not (callback is None or callable(callback)):
@@ -81,17 +86,17 @@ def run_training(
 ) -> TrainResult:
     """Whatever a rehearsal asks: doctor's trials must run to their end."""
     with showing_messages(), join_cluster(config) as cluster:
-        hardware = inspect_hardware(config, cluster)
+        hardware, job = inspect_hardware(config, cluster), JobContext.from_environment()
         held_out, private = HeldOut(), True  # of the data of a task of the user's own, nothing is known
         if not task:
             config = cluster.local_main_first(lambda: resolve_head(config, str(config.model_name_or_path)))
-            earlier = cluster.on_main(OutputDir(config).runs_to_resume)
+            earlier = cluster.on_main(OutputDir(config, restartable=job.is_restartable).runs_to_resume)
             corpora, held_out = cluster.local_main_first(lambda: _splits_of_run(config, given, earlier))
             task = _build_task(config, corpora, cluster)
             private = cluster.on_main(lambda: has_private_data(config, given.values()))
         repo_id = cluster.on_main(lambda: prepare_repo(config))  # only now, so that bad data leaves no empty one
         report = partial(training_report, task)
-        metrics = run(task, config, cluster, hardware, report, held_out, callback, private=private)
+        metrics = run(task, config, cluster, hardware, job, report, held_out, callback, private=private)
         if repo_id:
             push_model(repo_id, config, cluster)
     return TrainResult(OutputDir(config).model, metrics, cluster.is_main)
@@ -110,9 +115,8 @@ def train_on(
     config = config_of_part(config, part)
     hardware = inspect_hardware(config, cluster)
     task = _build_task(config, corpora, cluster)
-    metrics = run(
-        task, config, cluster, hardware, partial(training_report, task), HeldOut(), None, part, private=private
-    )
+    job, report = JobContext.from_environment(), partial(training_report, task)
+    metrics = run(task, config, cluster, hardware, job, report, HeldOut(), None, part, private=private)
     return TrainResult(OutputDir(config).model, metrics, cluster.is_main)
 
 

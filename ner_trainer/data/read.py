@@ -1,7 +1,7 @@
 """MERGED."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -30,7 +30,6 @@ class RecordKind(NamedTuple):
     split_reader: held_out.SplitReader
     statistics: type[Statistics]
     text_columns: tuple[str, ...]
-    identity: Callable[..., Hashable]  # of those columns. Records that share it are held out together
     is_plausible: Callable[..., bool]  # of a record from a file that may be anything
     converts_to: tuple[str, ...] = (".jsonl",)
     has_documents: bool = False
@@ -43,7 +42,6 @@ KINDS = {
         held_out.sentence_reader,
         SentenceStatistics,
         text_columns=("tokens",),
-        identity=lambda words: " ".join(words).casefold(),
         is_plausible=lambda sentence: not "".join(sentence.tokens).isdecimal(),  # as in a numbered list of tags
         converts_to=(".jsonl", ".conll"),
         has_documents=True,
@@ -54,7 +52,6 @@ KINDS = {
         PairReader().split_reader,
         PairStatistics,
         text_columns=("sentence1", "sentence2"),
-        identity=lambda *texts: frozenset(" ".join(text.casefold().split()) for text in texts),
         is_plausible=lambda pair: all(text and (" " in text or not text.isascii()) for text in pair[:2]),
     ),
     "example": RecordKind(
@@ -63,7 +60,6 @@ KINDS = {
         ExampleReader().split_reader,
         ExampleStatistics,
         text_columns=("source",),
-        identity=lambda source: " ".join(source.casefold().split()),
         is_plausible=lambda example: True,  # its columns were named
     ),
 }

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from ner_trainer.config import TASKS, PathLike, TrainConfig, parse_label_map
 from ner_trainer.console import counted, log, silenced
 from ner_trainer.data.cache import store_batches
-from ner_trainer.data.check import CorpusCheck, first_copies
+from ner_trainer.data.check import CorpusCheck
 from ner_trainer.data.corpus import (
     LOOSE,
     MIN_DOCUMENT_FILES,
@@ -34,6 +35,7 @@ from ner_trainer.data.discovery import SPLIT_NAMES, find_files
 from ner_trainer.data.read import KINDS, read_records
 from ner_trainer.data.records import ID_IS_INTEGER, Findings, ReadOptions
 from ner_trainer.errors import InputError, first_line
+from ner_trainer.migrations import split_by_shuffle
 from ner_trainer.scratch import scratch_until_exit
 from ner_trainer.storage import json_line
 
@@ -234,30 +236,11 @@ def _rows(corpus: Dataset, wanted: Rows) -> Iterator[pa.Table]:
 
 
 def shuffled_hold_out(corpus: Dataset, config: TrainConfig) -> dict[str, Dataset]:
-    """As runs from before --split_seed held data out. They resume by it, so it must never change."""
-    noun = TASKS[config.task].record
-    if not _can_be_scored(corpus, noun):
-        return {"train": corpus}
-    kind = KINDS[noun]
-    identities = map(kind.identity, *(column(corpus, name) for name in kind.text_columns))
-    groups = first_copies(np.fromiter(map(hash, identities), np.int64, len(corpus)))
-    if kind.has_documents:
-        documents = np.fromiter(column(corpus, "document"), np.int32, len(corpus))
-        if np.count_nonzero(np.bincount(documents)) >= 20:
-            groups = documents[groups]
-    sizes = np.bincount(groups).astype(np.int32)
-    np.random.RandomState(config.seed).shuffle(shuffled := np.flatnonzero(sizes))
-    room = dict.fromkeys((1, 2), config.holdout_fraction * len(groups))
-    side_of = np.zeros(len(sizes), dtype=np.int8)
-    for group in shuffled:
-        side = max(room, key=room.__getitem__)
-        if room[side] <= 0.5:
-            break
-        if sizes[group] < 2 * room[side]:
-            side_of[group] = side
-            room[side] -= sizes[group]
-    sides = {split: side_of[groups] == side for side, split in enumerate(("train", "validation", "test"))}
-    return _parts(corpus, sides) if all(rows.any() for rows in sides.values()) else {"train": corpus}
+    """Hold out data as runs did before --split_seed, so that they can resume."""
+    masks = (
+        split_by_shuffle(partial(column, corpus), config) if _can_be_scored(corpus, TASKS[config.task].record) else None
+    )
+    return _parts(corpus, masks) if masks else {"train": corpus}
 
 
 # --- was data/splits.py

@@ -18,11 +18,11 @@ from torch import Tensor
 
 from ner_trainer.config import PathLike, TrainConfig, global_batch_size, options_in
 from ner_trainer.console import log
-from ner_trainer.engine.ddp import BUFFER
 from ner_trainer.engine.distributed import NamedTensors
 from ner_trainer.engine.model import DERIVED, with_defaults
 from ner_trainer.engine.task import Scores, Task
 from ner_trainer.errors import TrainingError
+from ner_trainer.migrations import sampled_model_hash, upgrade_checkpoint_state, with_model_hash
 from ner_trainer.storage import MODEL_FILE, check_format_version, file_sha256, json_bytes, read_json, write_bytes
 
 # --- was engine/state.py
@@ -110,7 +110,7 @@ def is_defined(score: Any) -> bool:
 # --- was engine/saving/checkpoint.py
 # The checkpoint format: safetensors and JSON in one folder a step, with a marker that is written last.
 
-FORMAT_VERSION = 2  # one without buffers is still written as version 1
+FORMAT_VERSION = 2
 MARKER = "complete.json"
 STATE = "state.json"
 FIRST_FILE = "weight-00000.safetensors"  # written first and deleted last, so it shows a torn checkpoint to be ours
@@ -150,8 +150,7 @@ class Checkpoint:
             for number, (kind, part) in enumerate(_in_parts(tensors)):
                 add(f"{kind}-{number:05d}.safetensors", safetensors.torch.save(part))
             add(STATE, json_bytes(state))
-            version = FORMAT_VERSION if any(name.startswith(BUFFER) for name in hashes) else 1
-            write_bytes(self.folder / MARKER, json_bytes({"format_version": version, "sha256": hashes}))
+            write_bytes(self.folder / MARKER, json_bytes({"format_version": FORMAT_VERSION, "sha256": hashes}))
         except OSError:
             self.delete()  # on a full disk, give the space back
             raise
@@ -169,7 +168,8 @@ class Checkpoint:
         return None
 
     def state(self) -> dict[str, Any] | None:
-        return read_json(self.folder / STATE) if self._hashes() else None
+        saved = read_json(self.folder / STATE) if self._hashes() else None
+        return upgrade_checkpoint_state(saved) if saved else None
 
     def tensors(self, kinds: tuple[str, ...] = ("",)) -> Iterator[tuple[str, Tensor]]:
         for name, expected in self._hashes().items():
@@ -206,7 +206,7 @@ def list_checkpoints(root: Path) -> list[Checkpoint]:
 def identities_in(root: Path) -> list[dict[str, Any]]:
     """Checkpoints name their run, since they may sit on a mount that outlives the output folder."""
     states = (checkpoint.state() for checkpoint in list_checkpoints(root))
-    return [state["identity"] for state in states if state and "identity" in state]
+    return [state["identity"] for state in states if state and state["identity"]]
 
 
 def _is_free(folder: Path) -> bool:
@@ -235,7 +235,6 @@ def _in_parts(tensors: NamedTensors) -> Iterator[tuple[str, dict[str, Tensor]]]:
 RunFingerprint = dict[str, Any]
 
 BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
-SAMPLED_BYTES = 2**20
 
 
 def identify(config: TrainConfig, task: Task, world_size: int, split_seed: int | None = None) -> RunFingerprint:
@@ -246,8 +245,7 @@ def identify(config: TrainConfig, task: Task, world_size: int, split_seed: int |
         "batch_size": global_batch_size(config, world_size),
         "max_length": task.max_length,
         **identify_model(str(config.model_name_or_path)),
-        "data": {split: examples.content_hash for split, examples in task.splits.items()}
-        | dict(getattr(task, "other_inputs", {})),
+        "data": {split: examples.content_hash for split, examples in task.splits.items()} | dict(task.other_inputs),
         **({} if split_seed is None else {"split_seed": split_seed}),
     }
 
@@ -260,18 +258,7 @@ def identify_model(name: str) -> RunFingerprint:
     paths = {path.relative_to(folder).as_posix(): path for path in (*folder.iterdir(), *folder.glob("[0-9]_*/*"))}
     files = [paths[name] for name in sorted(paths) if MODEL_FILE.fullmatch(name) and paths[name].is_file()]
     digest = hashlib.sha256(b"".join(map(file_sha256, files)))
-    return {"model_name_or_path": _sampled_hash(folder), "model_sha256": digest.hexdigest()}
-
-
-def _sampled_hash(folder: Path) -> str:
-    """Of the end of each file. It is all that the first release recorded."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.name in ("config.json", "tokenizer.json") or path.suffix in (".safetensors", ".bin"):
-            with path.open("rb") as file:
-                file.seek(max(0, path.stat().st_size - SAMPLED_BYTES))
-                digest.update(file.read())
-    return f"a folder with hash {digest.hexdigest()[:16]}"
+    return {"model_name_or_path": sampled_model_hash(folder), "model_sha256": digest.hexdigest()}
 
 
 def resumed_identity(earlier: RunFingerprint, now: RunFingerprint) -> RunFingerprint:
@@ -291,8 +278,6 @@ def differences(earlier: RunFingerprint, now: RunFingerprint) -> list[str]:
     seeds = earlier.get("split_seed"), now.get("split_seed")
     if found and None not in seeds and seeds[0] != seeds[1]:
         found = [f"its --split_seed is {seeds[0]}, not {seeds[1]}"]
-    # A run from before an option existed ran as its default does.
-    earlier = options_in(TrainConfig(), "training") | earlier
     for name, value in earlier.items():
         if name in ("data", "derived", "model_sha256", "split_seed", *BATCH_FACTORS):
             continue
@@ -300,8 +285,8 @@ def differences(earlier: RunFingerprint, now: RunFingerprint) -> list[str]:
             found.append(f"it has --{name}, which this ner_trainer lacks")
         elif value != now[name]:
             found.append(f"its --{name} is {value}, not {now[name]}")
-    same_name = earlier["model_name_or_path"] == now["model_name_or_path"]
-    if same_name and earlier.get("model_sha256") not in (None, now.get("model_sha256")):
+    same_name = earlier.get("model_name_or_path") == now["model_name_or_path"]
+    if same_name and with_model_hash(earlier, now)["model_sha256"] != now.get("model_sha256"):
         found.append("its --model_name_or_path held other files")
     return found
 
@@ -317,8 +302,7 @@ def checkpoint_folder(root: PathLike, identity: RunFingerprint) -> Path:
     if folder.is_dir():
         return folder
     for earlier in identities_in(root):
-        # The first release recorded less of a model.
-        if _inputs_hash({"model_sha256": identity.get("model_sha256")} | earlier) != own:
+        if _inputs_hash(with_model_hash(earlier, identity)) != own:
             log.warning(
                 f"The checkpoints of this job are of other data or another model. It starts afresh in {folder}."
             )

@@ -145,8 +145,6 @@ class Checkpointer:
             "ranks": self.cluster.gather(self.worker.state_dict()),
             "too_large_compiled": self.cluster.gather(self.worker.too_large_compiled),
         }
-        if not state.ended_by_callback:  # so that the checkpoint is still one of its format's version
-            del record["state"]["ended_by_callback"]
         tensors = self.replica.tensors()
         if self.cluster.is_main:
             write = partial(self._write, state.step, record, routine)
@@ -160,9 +158,9 @@ class Checkpointer:
     def save_best(self, state: RunState) -> None:
         self.save(state)
         scores = {"validation": state.best_scores} if state.best_scores else {}
-        # A task of the user's own may not be safe in a thread, and one that does not subclass Task cannot say.
-        may = getattr(self.worker.task, "saves_in_background", False)
-        if may and self.cluster.on_main(lambda: room_for(self.replica.model_bytes, self.cluster.local_size)):
+        if self.worker.task.saves_in_background and self.cluster.on_main(
+            lambda: room_for(self.replica.model_bytes, self.cluster.local_size)
+        ):
             self.cluster.on_main(lambda: self.writer.start(self._model_writer(state.step, scores)))
         else:
             self.publish(state, scores)
@@ -178,9 +176,8 @@ class Checkpointer:
         if record["scaler"]:
             self.replica.load_scaler_state(record["scaler"])
         if len(record["ranks"]) == self.cluster.world_size and record["max_tokens_option"] == self.config.max_tokens:
-            self.worker.take_over(**record["ranks"][self.cluster.rank])
-            if "too_large_compiled" in record:
-                self.worker.too_large_compiled = record["too_large_compiled"][self.cluster.rank]
+            self.worker.load_state_dict(record["ranks"][self.cluster.rank])
+            self.worker.too_large_compiled = record["too_large_compiled"][self.cluster.rank]
         if state.oom_recoveries:
             self.worker.budget.forget()  # the forecast's margin has proved wrong
         self.saved_step = state.step
@@ -208,7 +205,7 @@ class Checkpointer:
         checkpoint = self._checkpoint(step)
         if (record := checkpoint.state()) is None:
             raise TrainingError(f"{checkpoint.folder} has gone missing. Run the same command again.")
-        if found := differences(record.get("identity", {}), self.identity):
+        if found := differences(record["identity"], self.identity):
             raise TrainingError(
                 f"{checkpoint.folder} is now another run's: {'; '.join(found)}. Give each its own --checkpoint_dir."
             )

@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 from ner_trainer.config import Precision, Sharding, TrainConfig
 from ner_trainer.console import muted_stderr
 from ner_trainer.engine.distributed import Cluster
-from ner_trainer.engine.launch import LOOPBACK, RANK_VARIABLES
 from ner_trainer.engine.model import (
     MOMENTS,
     OPTIMIZERS,
@@ -26,6 +25,7 @@ from ner_trainer.engine.model import (
     trainable_parameters,
 )
 from ner_trainer.errors import TrainingError
+from ner_trainer.launch import LOOPBACK, RANK_VARIABLES
 from ner_trainer.runtime.devices import Stopwatch
 from ner_trainer.runtime.kernels import add_embedding_gradients_in_place
 from ner_trainer.runtime.packing import Inputs

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ner_trainer.engine.ddp import WEIGHT, Replica, Work
-from ner_trainer.engine.launch import DEEPSPEED_BUCKET
 from ner_trainer.engine.model import OPTIMIZERS, optimizer_arguments
 from ner_trainer.errors import InputError
+from ner_trainer.launch import DEEPSPEED_BUCKET
 from ner_trainer.runtime.packing import Inputs
 
 # DeepSpeed calls collectives by names that torch 2.13 has deprecated, and the log would say so many times a step.

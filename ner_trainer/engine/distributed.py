@@ -22,8 +22,8 @@ from torch import Tensor
 
 from ner_trainer.config import TrainConfig, is_turned_on
 from ner_trainer.console import counted, log, speaking_as
-from ner_trainer.engine.launch import REQUIRE_GPU, Launch, check_world_size, current_launch
 from ner_trainer.errors import LOST_CONTACT, InputError, NerTrainerError, TrainingError, first_line
+from ner_trainer.launch import REQUIRE_GPU, Launch, check_world_size, current_launch
 from ner_trainer.runtime.devices import describe_device, nccl_obstacle, require_kernels
 
 # --- was engine/distributed/cluster.py
@@ -111,7 +111,7 @@ class Cluster:
         return self.broadcast(self.run_on_all_ranks(lambda: action() if self.is_main else None))
 
     def with_heartbeat(self, action: Callable[[], T]) -> T:
-        """As `run_on_all_ranks`, however long it takes: it runs in a thread, while the ranks go on answering each other."""
+        """Run `action` on every rank with no timeout: it runs in a thread while the ranks keep answering each other."""
         outcome: Future[T] = Future()
 
         def work() -> None:

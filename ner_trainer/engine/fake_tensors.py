@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
-from ner_trainer.engine.launch import BY_DEEPSPEED
 from ner_trainer.engine.memory_estimate import Hardware
+from ner_trainer.launch import BY_DEEPSPEED
 from ner_trainer.runtime.devices import DTYPES, autocast
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import checkpoint_activations, checkpoints_activations

@@ -12,10 +12,10 @@ from transformers.initialization import no_init_weights
 
 from ner_trainer.config import MAX_EPOCHS, Precision, Sharding, TrainConfig, global_batch_size, stated_max_tokens
 from ner_trainer.console import gib, log, silenced
-from ner_trainer.engine.launch import DEEPSPEED_BUCKET
 from ner_trainer.engine.model import MOMENTS, build_skeleton, build_trainable, tune_for_training
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import first_line
+from ner_trainer.launch import DEEPSPEED_BUCKET
 from ner_trainer.runtime.batching import MAX_TOKEN_BUDGET, GlobalBatches, MicroBatch, RowShape, split_into_shares
 from ner_trainer.runtime.devices import precision_for_model
 from ner_trainer.runtime.pretrained import layers_of, quiet_transformers
@@ -218,7 +218,7 @@ def choose_row_shape(config: TrainConfig, task: Task, device_type: str) -> RowSh
         return RowShape(multiple=task.max_length)
     # Tensor cores want multiples of 8, but padding must not push a row past the model's positions.
     multiple = 8 if device_type == "cuda" and task.max_length % 8 == 0 else 1
-    if config.packing and (task.packs or getattr(task, "packing_fault", None)):
+    if config.packing and (task.packs or task.packing_fault):
         return RowShape(True, multiple, task.max_length, fixed=bool(config.torch_compile))
     return RowShape(False, multiple, task.max_length, PASS_IN_SLOTS[device_type])
 

@@ -200,10 +200,10 @@ def _size(task: Task) -> int:
 def _layer_lr_decay(task: Task, config: TrainConfig, size: int) -> float | None:
     """A part of the smallest models' default rate, which is too high for their lower layers."""
     applies = size < min(LEARNING_RATES) and config.optim == "adamw" and not config.lora_rank
-    return getattr(task, "small_model_lr_decay", None) if applies else None
+    return task.small_model_lr_decay if applies else None
 
 
 def _learning_rate(task: Task, config: TrainConfig, size: int) -> float:
     rate = next(rate for limit, rate in LEARNING_RATES.items() if size < limit)
-    rate *= getattr(task, "learning_rate_factor", 1)
+    rate *= task.learning_rate_factor
     return round(rate * (LORA_FACTOR if config.lora_rank else 1), 10)

@@ -17,7 +17,6 @@ from ner_trainer.engine.checkpointer import Checkpointer
 from ner_trainer.engine.compile import compile_layers, with_compilation_settled
 from ner_trainer.engine.ddp import own_accelerator, replica_class
 from ner_trainer.engine.distributed import Cluster
-from ner_trainer.engine.launch import BY_DEEPSPEED, JOB_KIND, check_comm_hook, choose_sharding, launcher_asks
 from ner_trainer.engine.loop import Loop
 from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, choose_row_shape, suited_to_model
 from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing, tune_for_training
@@ -26,6 +25,7 @@ from ner_trainer.engine.step import WORKERS, Worker
 from ner_trainer.engine.task import Task, examples_of
 from ner_trainer.engine.tracking import Callback, choose_trackers, log_objective, tracking
 from ner_trainer.errors import InputError, TrainingError, require_extra
+from ner_trainer.launch import BY_DEEPSPEED, JobContext, check_comm_hook, choose_sharding, launcher_asks
 from ner_trainer.runtime.batching import GlobalBatches, RowShape, TokenBudget
 from ner_trainer.runtime.devices import (
     choose_precision,
@@ -139,7 +139,7 @@ def _forecast(task: Task, config: TrainConfig, hardware: Hardware) -> tuple[Fore
 def _checked_row_shape(task: Task, config: TrainConfig, model: PreTrainedModel, cluster: Cluster) -> RowShape:
     row_shape = choose_row_shape(config, task, cluster.device.type)
     longest = min(int(task.splits["train"].sizes.max()), task.max_length)
-    find_fault = getattr(task, "packing_fault", None) or partial(packing_fault, longest=longest)
+    find_fault = task.packing_fault or partial(packing_fault, longest=longest)
     if row_shape.packing and (fault := cluster.on_main(lambda: find_fault(model))):
         log.info(f"Rows are padded instead of packed for this model: {fault}.")
         return choose_row_shape(replace(config, packing=False), task, cluster.device.type)
@@ -159,6 +159,7 @@ def run(
     config: TrainConfig,
     cluster: Cluster,
     hardware: Hardware,
+    job: JobContext,
     report: Report,
     held_out: HeldOut,
     callback: Callback | None,
@@ -173,16 +174,16 @@ def run(
     own_identity = identify(config, task, cluster.world_size, held_out.split_seed)
     if any(other != own_identity for other in cluster.gather(own_identity)):
         raise InputError("The ranks have different data, models or options. Give every node the same ones.")
-    if os.environ.get(JOB_KIND) and (shared := config.checkpoint_dir):
+    if job.is_restartable and (shared := config.checkpoint_dir):
         config = replace(config, checkpoint_dir=cluster.on_main(lambda: checkpoint_folder(shared, own_identity)))
-    identity = cluster.on_main(lambda: OutputDir(config).check_resumable(own_identity))
+    identity = cluster.on_main(lambda: OutputDir(config, restartable=job.is_restartable).check_resumable(own_identity))
     if task.coupling and min(identity["batch_size"], len(task.splits["train"].sizes)) == 1:
         raise InputError(
             "This loss compares each example with the others of its batch, and here it would be alone. "
             "Use more examples and a larger --batch_size."
         )
     config = replace(config, **{name: identity[name] for name in identity["derived"]})
-    output = OutputDir(config, held_out, private=private)
+    output = OutputDir(config, held_out, private=private, restartable=job.is_restartable)
     if metrics := cluster.on_main(output.finished_metrics):
         log.info(f"{output.root} holds this run, finished. To train it again, pass --overwrite_output_dir.")
         return metrics
@@ -194,10 +195,11 @@ def run(
         gpus = [cluster.device] if cluster.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), torch.enable_grad(), without_cudnn_attention():
             hardware = suited_to_model(hardware, task, config)
-            outcome = _train(task, output, identity, cluster, hardware, callback, part)
-            if conclude := getattr(task, "final_metrics", None):
-                release_memory(cluster.device)
-                outcome.metrics.update(cluster.on_main(lambda: conclude(output.model, outcome.metrics, cluster.device)))
+            outcome = _train(task, output, identity, cluster, hardware, job, callback, part)
+            release_memory(cluster.device)
+            outcome.metrics.update(
+                cluster.on_main(lambda: task.final_metrics(output.model, outcome.metrics, cluster.device))
+            )
         cluster.on_main(lambda: output.finish(outcome.metrics, report(config, outcome)))
     return outcome.metrics
 
@@ -208,14 +210,13 @@ def _train(
     identity: RunFingerprint,
     cluster: Cluster,
     hardware: Hardware,
+    job: JobContext,
     callback: Callback | None,
     part: str | None,
 ) -> Outcome:
     config = output.config
-    tracker_names = cluster.run_on_all_ranks(lambda: choose_trackers(config) if cluster.is_main else [])
-    # A task that does not subclass Task lacks the optional members.
-    if prepare := getattr(task, "prepare_on_ranks", None):
-        prepare(cluster, config.checkpoint_dir)
+    tracker_names = cluster.run_on_all_ranks(lambda: choose_trackers(config, job) if cluster.is_main else [])
+    task.prepare_on_ranks(cluster, config.checkpoint_dir)
     reset_peak_memory(cluster.device)
     with build_worker(task, config, cluster, hardware) as worker, ExitStack() as stack:
         cluster.on_main(lambda: output.acquire(identity))
@@ -231,7 +232,7 @@ def _train(
 
         scores = {"validation": state.best_scores} if state.best_scores else {}
         checkpointer.load_best(state)
-        if (calibrate := getattr(task, "calibrate", None)) and "validation" in task.splits:
+        if (calibrate := task.calibrate) and "validation" in task.splits:
             predictions = _validation_predictions(loop)
             checkpointer.wait()  # a model that is still being written reads the task
             cluster.on_main(lambda: calibrate(predictions))
@@ -240,9 +241,9 @@ def _train(
             scores["test"] = evaluation.scores
             trackers.log("test", evaluation.scores, state.step)
         checkpointer.publish(state, scores)
-        if os.environ.get(JOB_KIND) == "sweep" and not part:
+        if job.is_sweep_trial and not part:
             cluster.with_heartbeat(
-                lambda: log_objective(config, state.best_scores, state.step) if cluster.is_main else None
+                lambda: log_objective(config, job, state.best_scores, state.step) if cluster.is_main else None
             )
         peaks = cluster.gather(peak_memory(cluster.device))
         training = {
@@ -264,11 +265,10 @@ def _evaluate_best(loop: Loop) -> Evaluation | None:
     split = next(split for split in ("test", "validation", "train") if split in task.splits)
     if split == "train":
         examples = examples_of(task, split)
-        if len(examples.sizes) > SMALL_CORPUS or (getattr(task, "draw_epoch", None) and examples is task.splits[split]):
+        if len(examples.sizes) > SMALL_CORPUS or (task.draw_epoch and examples is task.splits[split]):
             return None
     evaluation = _evaluation_of_best(loop, split)
-    if warn := getattr(task, "warn_of_final_model", None):
-        loop.cluster.on_main(lambda: warn(split, evaluation.predictions, evaluation.scores))
+    loop.cluster.on_main(lambda: task.warn_of_final_model(split, evaluation.predictions, evaluation.scores))
     if split == "train":  # a small corpus can leave a model that has learnt nothing
         score = format_score(evaluation.scores.get(task.monitor))
         log.info(f"Nothing was held out. On its own training data, the model's {task.monitor} is {score}.")

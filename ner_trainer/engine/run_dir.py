@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 import socket
 import tempfile
 import time
@@ -28,17 +27,18 @@ from ner_trainer.engine.checkpoint import (
     resumed_identity,
     runs_of_job,
 )
-from ner_trainer.engine.launch import JOB_KIND
 from ner_trainer.errors import InputError, TrainingError
-from ner_trainer.manifest import RUN_RECORD, UNKNOWN, Manifest
+from ner_trainer.manifest import RUN_RECORD, Manifest
+from ner_trainer.migrations import has_run_signature, upgrade_run_record
 from ner_trainer.model_files import as_shared
 from ner_trainer.scratch import scratch_folder
 from ner_trainer.storage import (
-    MODEL_FILE,
     PARTIAL,
+    UNKNOWN_HASH,
     Files,
     check_format_version,
     json_bytes,
+    loadable_model_files,
     read_json,
     refusing_unwritable,
     start_of,
@@ -49,19 +49,12 @@ from ner_trainer.storage import (
 # --- was engine/saving/record.py
 # run.json: which run a folder holds, and the files that it wrote. No other bytes are replaced or deleted.
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD, OPTIONS, METRICS, REPORT, CARD = RUN_RECORD, "config.yaml", "metrics.json", "report.html", "model/README.md"
 MODEL_CONFIG = "model/config.json"  # written last and deleted first: without it, half a model does not load
 SPLIT_FILES = {split: f"splits/{split}.jsonl" for split in ("validation", "test")}  # written, and never read
 
-_OPENING = b'{"format_version":1,"identity":'
-# What the files of a run hold, for a record that does not list them.
-_SIGNS = {
-    OPTIONS: rb"(?s).*\ncheckpointing_minutes: .*\nsave_total_limit: ",
-    METRICS: rb'\{\s*"train": \{\s*"steps"',
-    REPORT: rb"(?s).*(?:: training|<title>No) report</title>",
-    CARD: rb"(?s).*\nTrained with ner_trainer ",
-}
+RECORD_OPENINGS = [b'{"format_version":%d,"identity":' % version for version in range(1, FORMAT_VERSION + 1)]
 
 
 class RunRecord(Manifest):
@@ -69,7 +62,7 @@ class RunRecord(Manifest):
 
     def __init__(self, folder: Path) -> None:
         self.identity: RunFingerprint = {}  # empty where there is no record, or a torn one
-        self.lists_files = True  # the first release listed none
+        self.model_is_unlisted = False  # whether model/ may hold files of this run that `files` lacks
         super().__init__(folder / RECORD)
 
     def shared_model(self) -> dict[str, Path | bytes]:
@@ -86,11 +79,11 @@ class RunRecord(Manifest):
 
     def begin(self, identity: RunFingerprint) -> None:
         self.identity, self.files = identity, {name: self.files[name] for name in self.present()}
-        self.lists_files |= not any(name.startswith("model/") for name in self.files)
+        self.model_is_unlisted &= any(name.startswith("model/") for name in self.files)
 
     def write(self, files: Files, private: Collection[str] = ()) -> None:
-        if not self.lists_files and CARD in files:  # the same run wrote the same names before
-            self.files, self.lists_files = self.files | dict.fromkeys(files, UNKNOWN), True
+        if self.model_is_unlisted and CARD in files:  # the same run wrote the same names before
+            self.files, self.model_is_unlisted = self.files | dict.fromkeys(files, UNKNOWN_HASH), False
         if theirs := self.untracked(files):
             raise TrainingError(f"{self.folder / theirs[0]} is not what this run wrote there. Move it, and run again.")
         super().write(files, private)
@@ -101,16 +94,18 @@ class RunRecord(Manifest):
             saved = read_json(self.folder / (RECORD + PARTIAL)) or {}
         if isinstance(saved.get("format_version"), int) and isinstance(saved.get("identity"), dict):
             check_format_version(saved, self.path, FORMAT_VERSION)
-            self.exists, self.identity, self.lists_files = True, saved["identity"], "files" in saved
-            self._load_files(saved)
+        elif torn and has_run_signature(self.folder, OPTIONS):
+            saved = {}  # the run's files are then recognised, as those of version 1 are
         else:
-            self.exists, self.lists_files = torn, not (torn and self._shows_sign(OPTIONS))
-        if not self.lists_files:
-            self.files = dict.fromkeys(self._recognised(), UNKNOWN)
+            self.exists = torn
+            return
+        saved = upgrade_run_record(saved, self.folder)
+        self.exists, self.identity, self.model_is_unlisted = True, saved["identity"], "model_is_unlisted" in saved
+        self._load_files(saved)
 
     def _content(self, pending: Mapping[str, Any]) -> dict[str, Any]:
-        listing = {"files": self.files, **pending} if self.lists_files else {}
-        return {"format_version": FORMAT_VERSION, "identity": self.identity, **listing}
+        unlisted = {"model_is_unlisted": True} if self.model_is_unlisted else {}
+        return {"format_version": FORMAT_VERSION, "identity": self.identity, "files": self.files, **unlisted, **pending}
 
     def _owns(self, name: str) -> bool:
         """Also count a file that was cut short, which the run makes again, and one behind a link to another disk."""
@@ -118,32 +113,22 @@ class RunRecord(Manifest):
             return name == RECORD and self.exists
         if not (self.folder / name).is_file():
             return False
-        if self.files[name] == UNKNOWN or (name == OPTIONS and self._shows_sign(name)):  # users edit it for --config
+        if self.files[name] == UNKNOWN_HASH or (
+            name == OPTIONS and has_run_signature(self.folder, name)
+        ):  # users edit it for --config
             return True
         return self._holds(name, self.files[name]) or self.is_lost(name)
 
-    def _shows_sign(self, name: str) -> bool:
-        return bool(re.match(_SIGNS[name], start_of(self.folder / name)))
 
-    def _recognised(self) -> list[str]:
-        signed = list(filter(self._shows_sign, _SIGNS))
-        if not (self.identity or CARD in signed):
-            return signed
-        model = [name for name in model_files(self.folder) if not re.search("pytorch_model|adapter_", name)]
-        if METRICS in signed:  # it had finished, so these were there
-            model += [MODEL_CONFIG, "model/model.safetensors", "model/tokenizer.json", "model/tokenizer_config.json"]
-            model += ["model/1_Pooling/config.json"] * ("model/modules.json" in model)
-        return signed + model
-
-
-def model_files(folder: Path) -> list[str]:
-    """Those in model/ that a run would write, or that would load with its model."""
-    found = (path.relative_to(folder / "model").as_posix() for path in (folder / "model").rglob("*"))
-    return [f"model/{name}" for name in sorted(found) if MODEL_FILE.fullmatch(name) or name == "README.md"]
+def files_in_model(folder: Path) -> list[str]:
+    """List the files in a run's model/ that a run would write, or that would load with its model."""
+    return [f"model/{name}" for name in loadable_model_files(folder / "model")]
 
 
 def _is_torn_record(path: Path) -> bool:
-    return path.is_file() and _OPENING.startswith(b"".join(start_of(path).split())[: len(_OPENING)])
+    """Tell whether a file that is not valid JSON begins as run.json does."""
+    start = b"".join(start_of(path).split())
+    return path.is_file() and any(opening.startswith(start[: len(opening)]) for opening in RECORD_OPENINGS)
 
 
 def _is_cut_short(weights: Path) -> bool:
@@ -258,9 +243,14 @@ class HeldOut(NamedTuple):
 class OutputDir:
     record: RunRecord  # from `acquire` on
 
-    def __init__(self, config: TrainConfig, held_out: HeldOut | None = None, *, private: bool = True) -> None:
-        """If the data is `private`, only their owner can read the files that quote it or name its files."""
-        self.config = config
+    def __init__(
+        self, config: TrainConfig, held_out: HeldOut | None = None, *, private: bool = True, restartable: bool = False
+    ) -> None:
+        """If the data is `private`, only their owner can read the files that quote it or name its files.
+
+        A `restartable` job keeps the checkpoints of each version of its data, and cannot be told to overwrite.
+        """
+        self.config, self.restartable = config, restartable
         self.private_files = [OPTIONS, REPORT, *SPLIT_FILES.values()] if private else []
         self.splits = {SPLIT_FILES[split]: write for split, write in (held_out or HeldOut()).writers.items()}
         self.root = Path(config.output_dir)
@@ -280,7 +270,7 @@ class OutputDir:
             return []
         with refusing_unwritable(f"to {self.root}", "Pass another --output_dir"):
             runs = self._earlier_runs(RunRecord(self.root))
-            if not (os.environ.get(JOB_KIND) and self.config.checkpoint_dir):
+            if not (self.restartable and self.config.checkpoint_dir):
                 return [run for _, run in runs]
             here = [run for place, run in runs if place == self.root]
             return here + runs_of_job(self.checkpoints, str(self.config.model_name_or_path))
@@ -294,7 +284,7 @@ class OutputDir:
         if lost := list(filter(record.is_lost, model)):
             log.warning(f"This run had finished, but {self.root / lost[0]} is gone. It is made again.")
             return None
-        return None if record.untracked({METRICS, *model_files(self.root), *model} - {CARD}) else metrics
+        return None if record.untracked({METRICS, *files_in_model(self.root), *model} - {CARD}) else metrics
 
     def check_writable(self) -> None:
         self._refuse_strangers(RunRecord(self.root))
@@ -380,7 +370,7 @@ class OutputDir:
         return runs
 
     def _refuse_strangers(self, record: RunRecord) -> None:
-        names = [RECORD, OPTIONS, METRICS, REPORT, *record.files, *model_files(self.root), *self.splits]
+        names = [RECORD, OPTIONS, METRICS, REPORT, *record.files, *files_in_model(self.root), *self.splits]
         if self._resumes(record):  # it can do without them
             names = [name for name in names if name not in SPLIT_FILES.values()]
         folders = [name for name in ("model", *["splits"] * bool(self.splits)) if not (self.root / name).is_dir()]
@@ -424,6 +414,6 @@ class OutputDir:
 
     def _refusal(self, cause: str) -> InputError:
         folders = "--output_dir and --checkpoint_dir" if self.config.checkpoint_dir else "--output_dir"
-        if os.environ.get(JOB_KIND):  # a job may be restarted, so it cannot overwrite
+        if self.restartable:
             return InputError(f"{cause}. Write the job again with another {folders}, or without them.")
         return InputError(f"{cause}. Pass another {folders}, or --overwrite_output_dir to delete it and start again.")

@@ -166,13 +166,13 @@ class Worker:
         return dict(zip(share, predictions, strict=True))
 
     def state_dict(self) -> dict[str, Any]:
-        """What it has learnt about memory, for `take_over`."""
+        """Return what this rank has learnt about its memory, for a checkpoint."""
         return {"max_tokens": self.budget.max_tokens, "recomputes": checkpoints_activations(self.replica.model)}
 
-    def take_over(self, max_tokens: int, recomputes: bool) -> None:
-        """Go on with what an earlier attempt had learnt about memory."""
-        self.budget.max_tokens = min(self.budget.max_tokens, max_tokens)
-        if recomputes:
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Take the token budget and the gradient checkpointing that this rank needed before the run was stopped."""
+        self.budget.max_tokens = min(self.budget.max_tokens, saved["max_tokens"])
+        if saved["recomputes"]:
             enable_gradient_checkpointing(self.replica.model)
 
     def rehearse(self, micro_batch: MicroBatch) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -59,7 +59,12 @@ class Coupling(Protocol):
         """The whole batch's summed loss, in as many parts as keep it small: each is back-propagated in turn."""
 
 
-class Task(Protocol):
+class Task(ABC):
+    """What to train: a model, its data, its loss and its scores. docs/tasks.md explains each member.
+
+    A subclass sets `max_length`, `splits` and `monitor`, and defines the abstract methods. The rest have defaults.
+    """
+
     max_length: int
     splits: Mapping[str, Examples]  # under "train", and perhaps "validation" and "test"
     monitor: str  # the key of the score that chooses the best model; that score is None where it is undefined
@@ -71,8 +76,6 @@ class Task(Protocol):
     saves_in_background: bool = False  # whether `save_model` may run in a thread of its own while training goes on
     # Given the best model's predictions for the validation data, on rank 0, before that model is last built and saved.
     calibrate: Callable[[Sequence[Any]], None] | None = None
-    # Given a split's name, and the kept model's predictions and scores for it, on rank 0, once at the end.
-    warn_of_final_model: Callable[[str, Sequence[Any], Scores], None] | None = None
     # Given each step's epoch, before it. The training examples may then change, though not in number.
     draw_epoch: Callable[[int], None] | None = None
     undrawn: Examples | None = None  # with that: the training data as it was given, which alone can be scored
@@ -105,6 +108,10 @@ class Task(Protocol):
         """Long work on every rank, once the run is sure to train and before its model is built."""
         return
 
+    def warn_of_final_model(self, split: str, predictions: Sequence[Any], scores: Scores) -> None:
+        """Warn if the kept model's results on a split show it to be of no use. Rank 0 calls this once, at the end."""
+        return
+
     def final_metrics(self, model: Path, scores: Mapping[str, Scores], device: device) -> dict[str, Any]:
         """More entries for metrics.json. On rank 0, once the model is saved and out of memory."""
         return {}
@@ -112,7 +119,7 @@ class Task(Protocol):
 
 def examples_of(task: Task, split: str) -> Examples:
     """For scoring and describing it."""
-    return (split == "train" and getattr(task, "undrawn", None)) or task.splits[split]
+    return (split == "train" and task.undrawn) or task.splits[split]
 
 
 def options_used(task: Task, config: TrainConfig, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,19 +18,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
-from rich import progress
+from rich import progress as rich_progress
 
 from ner_trainer.config import OBJECTIVE_PREFIX, TrainConfig, active_mlflow_run
 from ner_trainer.console import SECONDS_BETWEEN_LINES, counted, log, stderr
 from ner_trainer.engine.checkpoint import RunState
 from ner_trainer.errors import InputError, TrainingError, first_line
+from ner_trainer.launch import JobContext
 
 # --- was engine/tracking.py
 # Experiment trackers, fed from rank 0. A slow or broken one never holds up training, and its gaps are reported.
 
 PROJECT = "ner_trainer"
 DATABRICKS_EXPERIMENT = f"/Shared/{PROJECT}"  # there, a name is a path in the workspace
-INSIDE_A_TRACKED_JOB = ("AZUREML_RUN_ID", "DATABRICKS_RUNTIME_VERSION")
 MAX_FAILURES = 3
 SECONDS_TO_FINISH = 60
 MAX_LAG_SECONDS = 10  # a tracker that takes one point a call skips older points of the loss, to keep up with the scores
@@ -39,10 +39,10 @@ OBJECTIVE_RETRY_SECONDS = (2, 8, 30)  # MLflow's client also retries each reques
 MAX_PARAM_LENGTH = 499  # Azure's limit is not documented; below 500 is safe
 
 
-def choose_trackers(config: TrainConfig) -> list[str]:
+def choose_trackers(config: TrainConfig, job: JobContext) -> list[str]:
     report_to, installed = config.report_to, {str(tracker) for tracker in get_available_trackers()}
     if report_to == "auto":
-        wanted = _run_to_join(config) or any(os.environ.get(name) for name in INSIDE_A_TRACKED_JOB)
+        wanted = _run_to_join(config) or job.expects_tracking
         if wanted and "mlflow" not in installed:
             log.warning('This job has an MLflow run, but no metrics will reach it: pip install ".[mlflow]" is missing.')
         return ["mlflow"] if wanted and "mlflow" in installed else []
@@ -184,12 +184,12 @@ def tracking(names: list[str], config: TrainConfig, part: str | None = None) -> 
             feed.close(run_has_failed=not succeeded)
 
 
-def log_objective(config: TrainConfig, scores: Mapping[str, Any], step: int) -> None:
+def log_objective(config: TrainConfig, job: JobContext, scores: Mapping[str, Any], step: int) -> None:
     """Send the kept model's scores for a sweep to rank this trial by, and fail the trial if they cannot be sent.
 
     They have names of their own and are sent once, so it does not matter whether Azure takes a last value or a best.
     """
-    if not (run_id := _run_to_join(config) or os.environ.get("AZUREML_RUN_ID")):
+    if not (run_id := _run_to_join(config) or job.mlflow_run_id):
         return  # as in a rehearsal
     for seconds in (*OBJECTIVE_RETRY_SECONDS, None):
         try:
@@ -288,22 +288,23 @@ class TrainProgress:
 Callback = Callable[[TrainProgress], object]
 
 
-class Listener:
+class CallbackHandler:
     """Calls the callback, and keeps its answer until the ranks can act on it together."""
 
     def __init__(self, callback: Callback | None) -> None:
         self.callback, self.wants_to_stop = callback, False
         self.failure: BaseException | None = None
 
-    def wants_a_pause(self) -> bool:
+    def has_result(self) -> bool:
+        """Tell whether the callback has asked to stop or has raised, which the other ranks must then learn."""
         return self.wants_to_stop or self.failure is not None
 
-    def tell(self, news: TrainProgress) -> None:
-        """Once it has answered, it does not hear of the steps that were under way."""
-        if not self.callback or self.failure is not None or (self.wants_to_stop and news.validation is None):
+    def on_step(self, progress: TrainProgress) -> None:
+        """Call the callback, unless it has raised, or has asked to stop and this step was already under way."""
+        if not self.callback or self.failure is not None or (self.wants_to_stop and progress.validation is None):
             return
         try:
-            answer = self.callback(news)
+            answer = self.callback(progress)
         except BaseException as error:  # even sys.exit must not leave the other ranks waiting
             self.failure = error
         else:  # not any true value: a lambda returns what it calls, such as the count of `file.write`
@@ -344,9 +345,9 @@ class Progress:
         self.last_line, self.epoch_seconds = time.monotonic(), 0.0
         visible &= log.isEnabledFor(logging.INFO)
         self.notebook_bar = NotebookBar(total_steps) if visible and in_notebook() else None
-        self.bar = progress.Progress(
-            progress.BarColumn(),
-            progress.TextColumn("{task.description}"),
+        self.bar = rich_progress.Progress(
+            rich_progress.BarColumn(),
+            rich_progress.TextColumn("{task.description}"),
             console=stderr,
             transient=True,
             disable=not (visible and stderr.is_terminal) or bool(self.notebook_bar),

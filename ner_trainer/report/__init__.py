@@ -167,7 +167,7 @@ class SampleOutputs(NamedTuple):
     hardest: list[Output]
 
 
-def sample_outputs(examples: TextExamples, predictions: Sequence[Prediction]) -> SampleOutputs:
+def sample_outputs(examples: TextExamples, predictions: Sequence[Generation]) -> SampleOutputs:
     losses = np.array([prediction.loss for prediction in predictions]) / examples.target_sizes
 
     def output(index: int) -> Output:

@@ -8,8 +8,8 @@ from typing import IO, Any, NamedTuple
 
 from ner_trainer.config import TrainConfig, inference_options, is_turned_on
 from ner_trainer.console import log, showing_messages
-from ner_trainer.engine.launch import REQUIRE_GPU
 from ner_trainer.errors import InputError
+from ner_trainer.launch import REQUIRE_GPU
 from ner_trainer.tasks import is_exported, task_of
 from ner_trainer.versions import installed_version
 

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from ner_trainer.config import TrainConfig
-from ner_trainer.engine.launch import RANK_VARIABLES
 from ner_trainer.errors import InputError
+from ner_trainer.launch import RANK_VARIABLES
 from ner_trainer.manifest import RUN_RECORD, Manifest
 from ner_trainer.storage import PARTIAL, refusing_unwritable
 

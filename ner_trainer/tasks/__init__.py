@@ -27,9 +27,7 @@ if TYPE_CHECKING:  # an exported model runs without it
 # A saved model's config.json, and what ner_trainer adds to it.
 
 SETTINGS_KEY = "ner_trainer"
-# A model states the oldest version that holds it, so that earlier releases open all that they can.
-FIRST_VERSION, SPAN_HEAD_VERSION = 1, 2
-NEWEST_VERSION = SPAN_HEAD_VERSION
+FORMAT_VERSION = 2
 EXPORTED_AS = "onnx"  # the key in an exported model's settings; its value is "fp32" or "int8"
 
 
@@ -66,7 +64,7 @@ def _exported_config(name: str) -> ModelConfig | None:
 def saved_settings(config: ModelConfig) -> dict[str, Any]:
     """Empty for a model from elsewhere."""
     settings: dict[str, Any] = getattr(config, SETTINGS_KEY, {})
-    check_format_version(settings, str(config.name_or_path), NEWEST_VERSION)
+    check_format_version(settings, str(config.name_or_path), FORMAT_VERSION)
     return settings
 
 
@@ -76,7 +74,7 @@ def stated_columns(model: str) -> dict[str, str]:
 
 
 def record_settings(config: ModelConfig, **settings: Any) -> None:
-    setattr(config, SETTINGS_KEY, {"format_version": FIRST_VERSION, **settings})
+    setattr(config, SETTINGS_KEY, {**settings, "format_version": FORMAT_VERSION})
 
 
 # --- was tasks/__init__.py

@@ -11,8 +11,8 @@ import torch
 
 from ner_trainer import InputError, Tagger
 from ner_trainer.engine import distributed
-from ner_trainer.engine.launch import REQUIRE_GPU
 from ner_trainer.engine.loop import Loop
+from ner_trainer.launch import REQUIRE_GPU
 from tests.support.commands import flags
 from tests.support.faults import before_each_step, freeze_at_step, signal_at_step
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs

@@ -3,7 +3,7 @@
 import pytest
 
 from ner_trainer import InputError
-from ner_trainer.engine.launch import JOB_KIND
+from ner_trainer.launch import JOB_KIND
 from tests.support.faults import before_each_step
 from tests.support.ranks import train_on
 from tests.support.sample import SAMPLE

@@ -4,8 +4,8 @@ import pytest
 
 from ner_trainer import InputError
 from ner_trainer.engine.distributed import refuse_clashing_devices
-from ner_trainer.engine.launch import EXPECTED_WORLD_SIZE, REQUIRE_GPU, Launch, read_launch
 from ner_trainer.errors import TrainingError
+from ner_trainer.launch import EXPECTED_WORLD_SIZE, REQUIRE_GPU, Launch, read_launch
 from ner_trainer.runtime.devices import choose_precision, gpu_precision
 from tests.support.ranks import outcomes_on, torch_variables, train_on, train_with
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ner_trainer import InputError, read_corpus
-from ner_trainer.engine.launch import choose_sharding
+from ner_trainer.launch import choose_sharding
 from ner_trainer.runtime.devices import peak_memory
 from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.faults import around_loss, out_of_memory, signal_at_step

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ner_trainer.cli import main
-from ner_trainer.model_files import without_file_names
+from ner_trainer.migrations import without_file_names
 from tests.support.commands import ROOT
 
 GUARD = ROOT / "tests" / "support" / "guard"

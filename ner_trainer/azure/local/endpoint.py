@@ -16,10 +16,17 @@ from typing import Any, NamedTuple
 
 from ner_trainer.azure.endpoint import REGISTERED, Deployment, read_deployment
 from ner_trainer.azure.job_folder import copy_clean
-from ner_trainer.azure.local.run import INHERITED, POLL_SECONDS, REAPER, create_rehearsal_folder, local_gpus, unused_folder
+from ner_trainer.azure.local.run import (
+    INHERITED,
+    POLL_SECONDS,
+    REAPER,
+    create_rehearsal_folder,
+    local_gpus,
+    unused_folder,
+)
 from ner_trainer.console import log
-from ner_trainer.engine.launch import LOOPBACK, REQUIRE_GPU
 from ner_trainer.errors import InputError, TrainingError, require_extra
+from ner_trainer.launch import LOOPBACK, REQUIRE_GPU
 from ner_trainer.serving.answering import TEXT, Limits
 from ner_trainer.storage import json_line
 

@@ -16,8 +16,8 @@ import yaml
 from ner_trainer.azure.job import MAX_TRIALS
 from ner_trainer.azure.job_yaml import is_remote
 from ner_trainer.console import log
-from ner_trainer.engine.launch import EXPECTED_WORLD_SIZE
 from ner_trainer.errors import InputError
+from ner_trainer.launch import EXPECTED_WORLD_SIZE
 
 # --- was azure/rehearsal/steps.py
 # One command to run, with a local path for each of its inputs and outputs.

@@ -22,8 +22,8 @@ from ner_trainer.azure.job_yaml import COPY_MODEL_COMMAND, DOCTOR_COMMAND, safe_
 from ner_trainer.azure.local.parse import PLACEHOLDER, Objective, Step, read_steps
 from ner_trainer.config import REHEARSAL_VARIABLES, REHEARSING
 from ner_trainer.console import counted, gib, log
-from ner_trainer.engine.launch import LOOPBACK, REQUIRE_GPU
 from ner_trainer.errors import LOST_CONTACT, InputError
+from ner_trainer.launch import LOOPBACK, REQUIRE_GPU
 from ner_trainer.manifest import Manifest
 from ner_trainer.scratch import scratch_folder
 from ner_trainer.storage import keep_to_owner

@@ -241,7 +241,7 @@ class Mixture:
         longest = max(range(len(self.versions)), key=lambda number: self.versions[number].examples.sizes.max())
         self._show(np.array([0]), longest, np.array([self.versions[longest].examples.sizes.argmax()]))
 
-    def draw_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
             self.epoch = epoch
             self._draw(epoch)

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ner_trainer.errors import InputError, NerTrainerError, first_line, require_extra
 from ner_trainer.manifest import Manifest
-from ner_trainer.model_files import without_file_names
+from ner_trainer.migrations import without_file_names
 from ner_trainer.runtime.batching import Arrays, MicroBatch
 from ner_trainer.runtime.packing import TorchRuntime, as_tensors, run_model
 from ner_trainer.storage import whole_or_absent

@@ -20,7 +20,7 @@ from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import choose_max_length
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_tokenizer, set_dropout
-from ner_trainer.tasks import SPAN_HEAD_VERSION, record_settings, saved_settings
+from ner_trainer.tasks import record_settings, saved_settings
 from ner_trainer.tasks.ner.calibration import CALIBRATION, Calibration
 from ner_trainer.tasks.ner.examples import CASINGS, LikelySpans, Mixture, NerExamples, Source
 from ner_trainer.tasks.ner.head import Codec, WindowScores, labels_to_keep
@@ -70,7 +70,7 @@ class NerTask(Task):
         casings = CASINGS if config.augment and _sees_case(windower, self.base_model) else {}
         if casings or config.teacher:
             mixture = Mixture(self._sources(), casings, config.seed)
-            self.splits["train"], self.draw_epoch = mixture, mixture.draw_epoch
+            self.splits["train"], self.draw_epoch = mixture, mixture.set_epoch
             self.undrawn = self.labelled.get("train")
 
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
@@ -137,7 +137,7 @@ def _choose_codec(head: str, types: list[str], overlaps: list[Overlap]) -> tuple
     if head == "tags":
         return TagCodec(labels_for(types)), {}
     log.info(f"As in the training data, entities may be {' or '.join(overlaps) or 'apart only'}.")
-    return SpanCodec(types, overlaps), {"format_version": SPAN_HEAD_VERSION, "head": head, "overlaps": overlaps}
+    return SpanCodec(types, overlaps), {"head": head, "overlaps": overlaps}
 
 
 def _sees_case(windower: Windower, model: str) -> bool:

@@ -19,7 +19,7 @@ from ner_trainer.runtime.packing import Inputs, TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
 from ner_trainer.tasks import SavedModel, stated_columns
 from ner_trainer.tasks.streams import Output, Request, answer_texts, as_in_training
-from ner_trainer.tasks.text2text.model import TextCodec, Generation, is_seq2seq, lay_out_texts, loss_and_output
+from ner_trainer.tasks.text2text.model import Generation, TextCodec, is_seq2seq, lay_out_texts, loss_and_output
 from ner_trainer.tasks.text2text.task import TextExamples, TextToTextTask, build_seq2seq, generation_sizes
 
 # --- was tasks/text2text/predictor.py

@@ -26,8 +26,8 @@ from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_config, load_weights, set_dropout
 from ner_trainer.tasks import record_settings
 from ner_trainer.tasks.text2text.model import (
-    TextCodec,
     Generation,
+    TextCodec,
     lay_out_texts,
     loss_and_output,
     packing_fault,

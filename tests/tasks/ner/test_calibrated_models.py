@@ -76,7 +76,7 @@ def test_the_saved_fit_is_that_of_the_saved_weights_and_gives_the_probability(re
     expected = Calibration.fit(found, sum(len(its) for _, its in sentences))
     assert 0 < expected.cuts[-1].right < len(found)
     assert_same_fit(saved(model)["calibration"], expected.as_saved())
-    assert saved(model)["format_version"] == version
+    assert saved(model)["format_version"] == 2
 
     entities = list(chain(*load(model).tag_words(WORDS)))
     probabilities = [entity["probability"] for entity in entities]

@@ -29,7 +29,7 @@ def test_certain_spans_give_the_targets_of_plain_training(options, tmp_path, hea
     file = write_spans(tmp_path / "nested.jsonl", nested_rows("train")[:40])
     task = task_of(options | {"train_file": file, "head": head, "on_overlap": "keep", "max_length": 10})
     plain, mixture = task.splits["train"], Mixture(task._sources(), {}, 0)
-    mixture.draw_epoch(0)
+    mixture.set_epoch(0)
     [micro_batch] = RowShape(packing=True).cut(range(len(plain.sizes)), plain.sizes, 10**6)
     expected, found = plain.collate(micro_batch), mixture.collate(micro_batch)
     if head == "tags":

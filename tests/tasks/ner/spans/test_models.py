@@ -123,7 +123,7 @@ def test_going_on_keeps_the_head_and_each_types_rows(options, span_model, tmp_pa
 def test_a_stated_head_replaces_the_models_own(options, span_model, train_file, caplog):
     options |= {"model_name_or_path": span_model, "train_file": train_file, "head": "tags", "max_train_steps": 1}
     config = config_of(train(TrainConfig(**options)).model_dir)
-    assert (config["architectures"], config["ner_trainer"]["format_version"]) == (["BertForTokenClassification"], 1)
+    assert (config["architectures"], config["ner_trainer"]["format_version"]) == (["BertForTokenClassification"], 2)
     assert "has a head for spans, so its encoder gets a new one for tags" in caplog.text
 
 
@@ -167,12 +167,6 @@ def test_a_damaged_head_is_refused(span_model, tmp_path, damage, cause):
     damage(shutil.copytree(span_model, tmp_path / "model") / "span_head.safetensors")
     with pytest.raises(InputError, match=cause):
         Tagger.from_pretrained(tmp_path / "model")
-
-
-def test_a_release_that_knows_only_version_1_refuses_it(span_model, monkeypatch):
-    monkeypatch.setattr("ner_trainer.tasks.NEWEST_VERSION", 1)
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
-        Tagger.from_pretrained(span_model)
 
 
 def test_plan_counts_the_head_of_the_model_that_it_is_given(span_model, trained_model, capfd):

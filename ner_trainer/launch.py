@@ -39,6 +39,23 @@ RANK_VARIABLES = (
 
 
 @dataclass(frozen=True)
+class JobContext:
+    """What the platform that started this process expects of the run. The defaults are for a run started by hand."""
+
+    is_restartable: bool = False  # the same command may be run again unattended, on data that has changed
+    is_sweep_trial: bool = False
+    expects_tracking: bool = False  # the platform has an MLflow server for the run's metrics
+    mlflow_run_id: str | None = None
+
+    @classmethod
+    def from_environment(cls) -> "JobContext":
+        """Read the variables that Azure ML, Databricks and the jobs of `azure job` set."""
+        kind, run_id = os.environ.get(JOB_KIND), os.environ.get("AZUREML_RUN_ID")
+        expects_tracking = bool(run_id or os.environ.get("DATABRICKS_RUNTIME_VERSION"))
+        return cls(bool(kind), kind == "sweep", expects_tracking, run_id)
+
+
+@dataclass(frozen=True)
 class Launch:
     rank: int = 0
     world_size: int = 1
