@@ -1,4 +1,4 @@
-"""MERGED."""
+"""TrainConfig, the one list of options. The flags, config files, keywords and the options page all derive from it."""
 
 import difflib
 import math
@@ -12,61 +12,6 @@ from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from ner_trainer.errors import InputError
-
-# --- was option_values.py
-# The values that an option takes, as its type hint and its bounds say.
-
-
-def allowed_by(hint: Any) -> list[Any]:
-    """Flatten a type hint into the types and the literal strings that it admits."""
-    if get_origin(hint) in (Union, UnionType):
-        return [allowed for part in get_args(hint) for allowed in allowed_by(part)]
-    return list(get_args(hint)) if get_origin(hint) is Literal else [get_origin(hint) or hint]
-
-
-def describe_values(hint: Any) -> str:
-    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    return " or ".join(names.get(kind, kind) for kind in allowed_by(hint) if kind in names or isinstance(kind, str))
-
-
-def checked(declared: Field[Any], value: Any) -> Any:
-    """The value as a plain Python one (paths and NumPy numbers are welcome), or an error that names the option."""
-    allowed = allowed_by(declared.type)
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if isinstance(value, Real) and not isinstance(value, bool):
-        if int in allowed and isinstance(value, Integral):
-            return _bounded(declared, int(value))
-        if float in allowed and math.isfinite(value):
-            return _bounded(declared, float(value))
-    elif isinstance(value, str):
-        if not value.strip() and declared.name != "source_prefix":  # an empty one overrules a model's own
-            raise InputError(f"--{declared.name} is empty. Give it a value, or drop it.")
-        if str in allowed or value in allowed:
-            return value
-    elif type(value) in (bool, NoneType) and type(value) in allowed:
-        return value
-    elif declared.name.endswith("_file") and hasattr(value, "shape"):
-        keyword = declared.name.replace("_file", "_dataset")
-        raise InputError(
-            f"{declared.name} takes a path. Pass a {type(value).__name__} as train(config, {keyword}=...)."
-        )
-    raise InputError(f"--{declared.name} cannot be {value!r}. It takes {describe_values(declared.type)}.")
-
-
-def _bounded(declared: Field[Any], value: float) -> float:
-    limits = declared.metadata
-    if value < limits.get("least", value):
-        raise InputError(f"--{declared.name} cannot be {value}. It must be at least {limits['least']}.")
-    if value <= limits.get("above", -math.inf):
-        raise InputError(f"--{declared.name} cannot be {value}. It must be above {limits['above']}.")
-    if value >= limits.get("below", math.inf):
-        raise InputError(f"--{declared.name} cannot be {value}. It must be below {limits['below']}.")
-    return value
-
-
-# --- was config.py
-# TrainConfig: the one list of options. The flags, config files and the options page all derive from it.
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -86,6 +31,7 @@ DEFAULT_ENCODER = "FacebookAI/roberta-base"
 COLUMN_OPTIONS = ("text_column_name", "label_column_name")
 TEACHER_OPTIONS = ("teacher", "unlabelled_file", "unlabelled_format", "unlabelled_encoding", "unlabelled_column_name")
 GENERATION_OPTIONS = ("source_prefix", "max_source_length", "max_target_length", "num_beams")
+RUNNING_OPTIONS = ("max_length", "mixed_precision", "use_cpu")  # of every command that runs a saved model
 # How `azure rehearse` keeps a run short, whatever script calls `train`.
 REHEARSAL_VARIABLES = {name: f"NER_TRAINER_{name.upper()}" for name in ("max_train_steps", "checkpointing_steps")}
 OBJECTIVE_PREFIX = "best_validation"  # a sweep's trial logs its kept model's scores under this, once
@@ -93,14 +39,16 @@ REHEARSING = "NER_TRAINER_REHEARSAL"  # set in every rehearsed process, which mu
 
 
 class TaskEntry(NamedTuple):
+    """What the options need to know of a task, without importing it."""
+
     purpose: str
     record: str  # what its data is made of: a key of KINDS in data/kinds.py
     options: tuple[str, ...]  # those that no other task takes
     default_model: str = DEFAULT_ENCODER
 
 
-class _Unstated(str):
-    """The default model, which gives way to the task's own where the same name, stated, would not."""
+class _DefaultModel(str):
+    """The default model's name. A task's own default replaces it, which it would not if the user gave the same name."""
 
 
 # The one table of tasks. Each has a folder of its name in tasks/.
@@ -129,7 +77,7 @@ def option(default: T, group: Group, help: str, **bounds: float) -> T:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """Everything that a run can be told. Invalid values are refused on construction."""
+    """All the options of a run. Invalid values are refused on construction."""
 
     train_file: PathLike | None = option(None, "data", "A file, folder or glob of labelled sentences to train on.")
     validation_file: PathLike | None = option(None, "data", "Sentences that choose the best model.")
@@ -169,7 +117,7 @@ class TrainConfig:
         "; ".join(f"{name}: a model that {task.purpose}" for name, task in TASKS.items()) + ".",
     )
     model_name_or_path: PathLike = option(
-        _Unstated(DEFAULT_ENCODER), "training",
+        _DefaultModel(DEFAULT_ENCODER), "training",
         f"A model on the hub, or a folder. For text2text the default is {TASKS['text2text'].default_model}.",
     )  # fmt: skip
     max_length: int | None = option(
@@ -291,9 +239,10 @@ class TrainConfig:
     ddp_timeout: int = option(1800, "hardware", "Seconds to wait for another process before failing.", least=1)
 
     def __post_init__(self) -> None:
+        """Check each option's value, and refuse options that contradict each other."""
         for declared in fields(self):
             object.__setattr__(self, declared.name, checked(declared, getattr(self, declared.name)))
-        if isinstance(self.model_name_or_path, _Unstated):
+        if isinstance(self.model_name_or_path, _DefaultModel):
             object.__setattr__(self, "model_name_or_path", TASKS[self.task].default_model)
         if isinstance(self.context, bool):
             object.__setattr__(self, "context", DEFAULT_CONTEXT * self.context)
@@ -324,15 +273,65 @@ class TrainConfig:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Spark pickles a config for its workers, which cannot see the driver's MLflow run: it travels along."""
+        """Pickle the options with the active MLflow run, since Spark's workers cannot see the driver's."""
         return {**vars(self), "mlflow_run_id": self.mlflow_run_id or active_mlflow_run()}
 
     def __copy__(self) -> "TrainConfig":
-        """Frozen, so its own copy. One made through `__getstate__` would be tied to the run that is active now."""
+        """Return this frozen config itself. A copy made through `__getstate__` would be tied to the active run."""
         return self
 
     def __deepcopy__(self, memo: object) -> "TrainConfig":
         return self
+
+
+def allowed_by(hint: Any) -> list[Any]:
+    """Flatten a type hint into the types and the literal strings that it admits."""
+    if get_origin(hint) in (Union, UnionType):
+        return [allowed for part in get_args(hint) for allowed in allowed_by(part)]
+    return list(get_args(hint)) if get_origin(hint) is Literal else [get_origin(hint) or hint]
+
+
+def describe_values(hint: Any) -> str:
+    """Say in words which values a type hint admits, for help and error messages."""
+    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    return " or ".join(names.get(kind, kind) for kind in allowed_by(hint) if kind in names or isinstance(kind, str))
+
+
+def checked(declared: Field[Any], value: Any) -> Any:
+    """Return an option's value as a plain Python one, or refuse it. Paths and NumPy numbers are converted."""
+    allowed = allowed_by(declared.type)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        if int in allowed and isinstance(value, Integral):
+            return _check_bounds(declared, int(value))
+        if float in allowed and math.isfinite(value):
+            return _check_bounds(declared, float(value))
+    elif isinstance(value, str):
+        if not value.strip() and declared.name != "source_prefix":  # an empty one overrules a model's own
+            raise InputError(f"--{declared.name} is empty. Give it a value, or drop it.")
+        if str in allowed or value in allowed:
+            return value
+    elif type(value) in (bool, NoneType) and type(value) in allowed:
+        return value
+    elif declared.name.endswith("_file") and hasattr(value, "shape"):
+        keyword = declared.name.replace("_file", "_dataset")
+        raise InputError(
+            f"{declared.name} takes a path. Pass a {type(value).__name__} as train(config, {keyword}=...)."
+        )
+    raise InputError(f"--{declared.name} cannot be {value!r}. It takes {describe_values(declared.type)}.")
+
+
+def _check_bounds(declared: Field[Any], value: float) -> float:
+    """Return a number, or refuse it if it is outside the option's bounds."""
+    limits = declared.metadata
+    if value < limits.get("least", value):
+        raise InputError(f"--{declared.name} cannot be {value}. It must be at least {limits['least']}.")
+    if value <= limits.get("above", -math.inf):
+        raise InputError(f"--{declared.name} cannot be {value}. It must be above {limits['above']}.")
+    if value >= limits.get("below", math.inf):
+        raise InputError(f"--{declared.name} cannot be {value}. It must be below {limits['below']}.")
+    return value
 
 
 def is_turned_on(variable: str) -> bool:
@@ -341,12 +340,13 @@ def is_turned_on(variable: str) -> bool:
 
 
 def active_mlflow_run() -> str | None:
-    """This thread's. A process that never imported MLflow has none."""
+    """Return the id of this thread's active MLflow run, if any, without importing MLflow."""
     active = sys.modules["mlflow"].active_run() if sys.modules.get("mlflow") else None
     return str(active.info.run_id) if active else None
 
 
 def parse_label_map(option: str | None) -> dict[str, str]:
+    """Parse --label_map into a dict from old types to new ones, in which O drops a type."""
     new_types: dict[str, str] = {}
     for item in filter(str.strip, (option or "").split(",")):
         old, *new = (" ".join(part.split()) for part in item.split("="))
@@ -361,6 +361,7 @@ def parse_label_map(option: str | None) -> dict[str, str]:
 
 
 def hub_repo_name(config: TrainConfig) -> str:
+    """Return the repository that --push_to_hub uploads to, or refuse a name that the hub would."""
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     name = config.hub_model_id or Path(config.output_dir).absolute().name  # as in transformers' scripts
@@ -375,6 +376,7 @@ def hub_repo_name(config: TrainConfig) -> str:
 
 
 def global_batch_size(config: TrainConfig, world_size: int) -> int:
+    """Return the number of examples in one step, over all processes."""
     if config.per_device_train_batch_size or config.gradient_accumulation_steps:
         per_device = config.per_device_train_batch_size or DEFAULT_PER_DEVICE_BATCH_SIZE
         return per_device * (config.gradient_accumulation_steps or 1) * world_size
@@ -382,7 +384,10 @@ def global_batch_size(config: TrainConfig, world_size: int) -> int:
 
 
 def stated_max_tokens(config: TrainConfig, max_length: int) -> int | None:
-    """A per-device batch of padded rows states a shape in memory, as it does in transformers' scripts."""
+    """Return the token budget that the user asked for, or None.
+
+    A per-device batch of padded rows asks for a shape in memory, as it does in transformers' scripts.
+    """
     if config.max_tokens != "auto":
         return config.max_tokens
     if config.pad_to_max_length and config.per_device_train_batch_size:
@@ -391,28 +396,26 @@ def stated_max_tokens(config: TrainConfig, max_length: int) -> int | None:
 
 
 def inference_options(config: TrainConfig) -> dict[str, Any]:
-    """As `Tagger.from_pretrained` takes them."""
+    """Return the options for running a saved model, as `Tagger.from_pretrained` takes them."""
     device = "cpu" if config.use_cpu else None
     return {"device": device, "max_length": config.max_length, "mixed_precision": config.mixed_precision}
 
 
 def options_in(config: TrainConfig, group: Group) -> dict[str, Any]:
+    """Return the values of one group's options, by name."""
     return {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["group"] == group}
 
 
 def foreign_options(config: TrainConfig) -> dict[str, str]:
-    """Those of the other tasks, each with its task."""
+    """Return the options that only other tasks take, each with the name of its task."""
     return {option: name for name, task in TASKS.items() if name != config.task for option in task.options}
 
 
-# --- was keywords.py
-# The keyword arguments of the public functions, which are the options of their commands.
-
-RUNNING_OPTIONS = ("max_length", "mixed_precision", "use_cpu")  # of every command that runs a saved model
-
-
 def config_of(function: str, given: Mapping[str, Any], allowed: Collection[str]) -> TrainConfig:
-    """None means the default. `label_map` may be a mapping, and `label_names` a list."""
+    """Make a TrainConfig of a public function's keywords, and refuse those that it does not take.
+
+    None means the default. `label_map` may be a mapping, and `label_names` a list.
+    """
     for name in given:
         if name not in allowed:
             close = difflib.get_close_matches(name, allowed, n=1)
@@ -429,7 +432,7 @@ def config_of(function: str, given: Mapping[str, Any], allowed: Collection[str])
 
 
 def model_name(model: object) -> str:
-    """A model's folder, or its name on the hub."""
+    """Return a model's folder or hub name as a string, and refuse any other type."""
     if not isinstance(model, str | os.PathLike):
         raise InputError(
             f"The model cannot be a {type(model).__name__}. Pass the path of its folder, or its name on the hub."

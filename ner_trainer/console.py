@@ -19,7 +19,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and t
 
 
 class _StandardError:
-    """Whatever `sys.stderr` is at the moment. A run goes on when nobody listens any more."""
+    """Writes to whatever `sys.stderr` is at the moment, and ignores errors, so that a closed pipe ends no run."""
 
     @property
     def stream(self) -> Any:
@@ -33,6 +33,7 @@ class _StandardError:
         return self.stream is not None and not self.stream.closed and bool(self.stream.isatty())
 
     def write(self, text: str) -> None:
+        """Write and flush, or discard the text if standard error is closed or broken."""
         with suppress(AttributeError, ValueError):  # it is None, or closed
             try:
                 self.stream.write(text)
@@ -42,7 +43,7 @@ class _StandardError:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
 
     def flush(self) -> None:
-        """`write` has."""
+        """Do nothing, since `write` has flushed."""
 
 
 log = logging.getLogger("ner_trainer")
@@ -55,6 +56,7 @@ EVERY_RANK = {"every_rank": True}
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        """Print a message: with the time in a log, and in colour on a terminal."""
         warning = record.levelno >= logging.WARNING
         message = ("WARNING: " if warning else "") + escape_controls(record.getMessage())
         if not stderr.is_terminal:
@@ -82,9 +84,10 @@ def showing_messages(*, even_if_configured: bool = False) -> Iterator[None]:
 
 @contextmanager
 def speaking_as(rank: int) -> Iterator[None]:
-    """Keep the other ranks from repeating what rank 0 says."""
+    """Log as this rank: hide the messages of every rank but 0, unless they are marked `EVERY_RANK`."""
 
     def passes(record: logging.LogRecord) -> bool:
+        """Tell whether this rank may print a log record."""
         return rank == 0 or hasattr(record, "every_rank")
 
     log.addFilter(passes)
@@ -96,6 +99,7 @@ def speaking_as(rank: int) -> Iterator[None]:
 
 @contextmanager
 def silenced(name: str = log.name, below: int = logging.ERROR) -> Iterator[None]:
+    """Hide a logger's messages below a level, for the length of the block."""
     logger = logging.getLogger(name)
     level = logger.level
     logger.setLevel(below)
@@ -107,7 +111,7 @@ def silenced(name: str = log.name, below: int = logging.ERROR) -> Iterator[None]
 
 @contextmanager
 def muted_stderr() -> Iterator[None]:
-    """For what C++ prints, past Python's warnings and logging."""
+    """Discard all that is written to standard error, even by C++ code, which bypasses Python's logging."""
     with ExitStack() as stack:
         if sys.__stderr__:  # else the process was started without one
             stack.callback(os.close, kept := os.dup(2))
@@ -122,21 +126,24 @@ def escape_controls(text: str) -> str:
 
 
 def gib(size: float) -> str:
+    """Format a number of bytes in GiB."""
     return f"{size / 2**30:.2f} GiB"
 
 
 def file_size(size: int) -> str:
+    """Format a number of bytes in the largest unit that fits."""
     power = min(3, max(0, size.bit_length() - 1) // 10)
     return f"{size / 1024**power:,.1f} {'KMG'[power - 1]}iB" if power else counted(size, "byte")
 
 
 def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, as in "1 file" and "2,000 files"."""
     plural = noun[:-1] + "ies" if noun.endswith("y") else noun + ("es" if noun.endswith(("s", "ch")) else "s")
     return f"{count:,} {noun if count == 1 else plural}"
 
 
 def format_score(score: Any) -> str:
-    """For logs, tables, the model card and the report alike."""
+    """Format a score in one way for logs, tables, the model card and the report."""
     if not isinstance(score, Real) or not math.isfinite(score):
         return "undefined"
     if isinstance(score, Integral):

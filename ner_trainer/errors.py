@@ -34,5 +34,5 @@ def require_extra(module: str, extra: str, needed_for: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote inside one of ours."""
+    """Return the first line of another library's error, to quote inside one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

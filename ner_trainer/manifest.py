@@ -38,6 +38,8 @@ MAX_NAMES_SHOWN = 10
 
 
 class Manifest:
+    """The files that we wrote in one folder, with the only operations that may replace or delete them."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.folder = path, path.parent
         self.files: dict[str, str] = {}  # each one's SHA-256, by its path in the folder
@@ -48,6 +50,7 @@ class Manifest:
 
     @classmethod
     def of(cls, folder: Path, kind: Kind) -> "Manifest":
+        """Open the manifest of one kind in a folder. It need not exist yet."""
         return cls(folder / manifest_name(kind))
 
     def present(self) -> list[str]:
@@ -96,7 +99,7 @@ class Manifest:
             kept = self._files_to_keep(digests, editable)
             if editable:  # users edit such a folder, and without a hash nothing shows whether they changed a file
                 unknown = (name for name in self.present() if self.files[name] == UNKNOWN_HASH)
-                self.set_aside(name for name in unknown if not self._holds(name, digests.get(name)))
+                self.set_aside(name for name in unknown if not self._has_hash(name, digests.get(name)))
             self.remove_drafts()
             for name in kept.difference(files):  # edited, and no longer needed: it is the user's from now on
                 del self.files[name]
@@ -140,7 +143,8 @@ class Manifest:
     ) -> None:
         """Record the files first, so that after a kill they are known as ours, and the folder as unfinished."""
 
-        def finish() -> None:
+        def commit() -> None:
+            """Record the new files, and delete those that are no longer wanted."""
             self.files |= digests
             for name in obsolete:
                 self._unlink(name)
@@ -148,12 +152,12 @@ class Manifest:
             self._save()
 
         self._save(writing=dict(digests))
-        replace_files(self.folder, files, private, finish)
+        replace_files(self.folder, files, private, commit)
 
     def _files_to_keep(self, digests: Mapping[str, str], editable: Collection[str]) -> set[str]:
         """Find the files that are somebody else's by now, and refuse if one of them is in the way."""
         theirs = self.untracked([*digests, *self.files])
-        differing = [name for name in theirs if not self._holds(name, digests.get(name))]
+        differing = [name for name in theirs if not self._has_hash(name, digests.get(name))]
         edits = [
             name
             for name in differing
@@ -170,6 +174,7 @@ class Manifest:
         return set(theirs)
 
     def _load(self) -> None:
+        """Read the manifest from the disk, or from its draft if a kill tore it."""
         saved = read_json(self.path) or read_json(self.path.with_name(self.path.name + PARTIAL)) or {}
         check_format_version(saved, self.path, FORMAT_VERSION)
         saved = upgrade_manifest(saved)
@@ -177,33 +182,39 @@ class Manifest:
         self._load_files(saved if self.exists else {})
 
     def _load_files(self, saved: Mapping[str, Any]) -> None:
+        """Take the recorded files from a saved manifest, and those of an interrupted write that reached the disk."""
         self.files, being_written = _inside_folder(saved.get("files", {})), _inside_folder(saved.get("writing", {}))
         self._drafted = list(being_written)
         for name, digest in being_written.items():
             path, draft = self.folder / name, start_of(self.folder / (name + PARTIAL))
-            if self._holds(name, digest):
+            if self._has_hash(name, digest):
                 self.files[name] = digest
             elif path.is_file() and draft and draft.startswith(start_of(path)):  # torn while copied from its draft
                 self.files[name] = UNKNOWN_HASH
 
     def _content(self, pending: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the manifest as JSON, with the files that are being written."""
         return {"format_version": FORMAT_VERSION, "files": self.files, **pending}
 
     def _save(self, **pending: dict[str, str]) -> None:
+        """Write the manifest to the disk."""
         replace_files(self.folder, {self.path.name: json_bytes(self._content(pending))}, self._private)
         self.exists = True
 
     def _owns(self, name: str) -> bool:
+        """Tell whether we wrote a file, and nobody has changed it since."""
         # Behind a link to a folder lie the user's own files, even if they equal our copies.
         is_linked = any((self.folder / parent).is_symlink() for parent in PurePosixPath(name).parents[:-1])
         if name not in self.files or is_linked or not (self.folder / name).is_file():
             return False
-        return self.files[name] == UNKNOWN_HASH or self._holds(name, self.files[name])
+        return self.files[name] == UNKNOWN_HASH or self._has_hash(name, self.files[name])
 
-    def _holds(self, name: str, digest: str | None) -> bool:
+    def _has_hash(self, name: str, digest: str | None) -> bool:
+        """Tell whether a file exists and has this hash."""
         return digest is not None and (self.folder / name).is_file() and sha256_of(self.folder / name) == digest
 
     def _unlink(self, name: str) -> None:
+        """Delete a file and its draft, and the folders that this leaves empty."""
         for path in (self.folder / name, self.folder / (name + PARTIAL)):
             path.unlink(missing_ok=True)
         for parent in PurePosixPath(name).parents[:-1]:

@@ -15,7 +15,7 @@ CARDS = ("README.md", "SOURCE.md")
 
 
 def find_model(root: Path) -> Path:
-    """The model nearest the top: the folder itself, or the one in a run's output or in an MLflow model."""
+    """Find the model nearest the top of a folder: itself, or the one in a run's output or an MLflow model."""
     for depth in range(MAX_DEPTH + 1):
         configs = sorted(root.glob("[!.]*/" * depth + "config.json"))
         found = [path.parent for path in configs if "model_type" in (read_json(path) or {})]

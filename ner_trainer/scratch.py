@@ -98,6 +98,7 @@ def remove_abandoned_scratch(parent: Path) -> None:
 
 @cache
 def _scratch_of_process(pid: int) -> Path:
+    """Make one scratch folder for each process id, so that a forked child gets its own."""
     return _open_until_exit.enter_context(scratch_folder())
 
 
@@ -134,10 +135,12 @@ def _swap_handlers(old: object, new: "signal._HANDLER", numbers: Iterable[int] =
 
 
 def _defer(number: int, frame: FrameType | None) -> None:
+    """Record a signal, to be raised again when the uninterruptible block ends."""
     _deferred_signals.append(number)
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
+    """Handle a signal: remove the temporary files, and then let it end the process."""
     if _uninterruptible:
         _defer(number, frame)
         return
@@ -148,6 +151,7 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 
 
 def _remove(paths: Iterable[Path]) -> None:
+    """Delete files and folders, ignoring errors."""
     for path in paths:
         with suppress(OSError):
             if path.is_dir() and not path.is_symlink():

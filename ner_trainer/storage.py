@@ -22,7 +22,7 @@ from ner_trainer.scratch import scratch_folder, temporary, uninterruptible
 # By path in a folder: the bytes to write, or the file to copy.
 Files = Mapping[str, Path | bytes]
 
-PARTIAL = ".ner_trainer-partial"  # a name that no stranger's file has
+PARTIAL = ".ner_trainer-partial"  # a name that no user's file has
 UNKNOWN_HASH = ""  # recorded for a file that is known by its name alone
 CHUNK_BYTES = 2**16
 OWNER_ONLY = 0o600
@@ -43,6 +43,7 @@ MODEL_FILE = re.compile(
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
+    """Turn a failed write during training into a TrainingError that says how to resume."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -54,7 +55,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def refusing_unwritable(place: str | Path, fix: str = "Choose another place") -> Iterator[None]:
-    """For a place that the user chose, before any training is at stake."""
+    """Turn a failed write to a place that the user chose into an InputError."""
     try:
         yield
     except OSError as error:
@@ -105,6 +106,7 @@ def _restrict_readers(draft: Path, target: Path, private: bool) -> None:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
+    """Write a file, and flush it to the disk."""
     with path.open("wb") as file:
         file.write(data)
         file.flush()
@@ -118,6 +120,7 @@ def json_line(value: Any) -> str:
 
 
 def json_bytes(value: Any) -> bytes:
+    """Encode a value as the indented JSON of a file."""
     return (_escape_c1_controls(json.dumps(value, indent=2, ensure_ascii=False)) + "\n").encode(
         errors="backslashreplace"
     )
@@ -128,7 +131,7 @@ def _escape_c1_controls(text: str) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """None for a file that is missing, torn or another user's."""
+    """Read a JSON object. Return None for a file that is missing, torn or another user's."""
     try:
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError, ValueError, RecursionError):
@@ -143,6 +146,7 @@ def loadable_model_files(folder: Path) -> list[str]:
 
 
 def check_format_version(saved: Mapping[str, Any], place: str | Path, newest: int) -> None:
+    """Refuse a saved file whose format is newer than this release reads."""
     if (version := saved.get("format_version", newest)) > newest:
         raise InputError(
             f"{place} has format version {version}, and this ner_trainer reads up to {newest}. Upgrade ner_trainer."
@@ -189,11 +193,12 @@ def start_of(path: Path) -> bytes:
 
 
 def sha256_of(content: Path | bytes) -> str:
+    """Return the SHA-256 of a file or of bytes, in hexadecimal."""
     return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else file_sha256(content).hex()
 
 
 def file_sha256(path: Path) -> bytes:
-    """As `hashlib.file_digest`, which Python 3.10 lacks."""
+    """Hash a file in chunks, as `hashlib.file_digest` does from Python 3.11 on."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(CHUNK_BYTES):

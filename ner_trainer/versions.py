@@ -7,6 +7,7 @@ from importlib import metadata
 
 
 def name_of(requirement: str) -> str:
+    """Return the package's name from a line of requirements."""
     return re.split(r"[^\w.-]", requirement)[0]
 
 
@@ -15,6 +16,6 @@ def installed_version(name: str) -> str | None:
 
 
 def release(version: str) -> list[int]:
-    """Without what follows the numbers, so that a vendor's 2.7.0a0+nv25 counts as 2.7."""
+    """Parse a version's leading numbers, so that a vendor's 2.7.0a0+nv25 counts as 2.7."""
     numbers = [int(number) for number in re.split(r"[^\d.]", version)[0].split(".") if number]
     return [*numbers, 0, 0, 0][:4]
