@@ -8,7 +8,7 @@ FLOORS_PYTHON ?= python3.10
 SAMPLE := ner_trainer/sample
 DEMO := outputs/demo
 
-.PHONY: demo install test test-slow test-floors test-mltable test-all gpu-check lint
+.PHONY: demo install test test-distributed test-slow test-floors test-mltable test-all test-exhaustive gpu-check lint
 
 demo: $(VENV)/installed
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -21,20 +21,25 @@ demo: $(VENV)/installed
 install: $(VENV)/installed
 
 test: $(VENV)/installed-dev
-	$(BIN)/python $(PYTEST) -m "not slow"
+	$(BIN)/python $(PYTEST) -m "not (distributed or slow or exhaustive)"
+
+test-distributed: $(VENV)/installed-dev
+	$(BIN)/python $(PYTEST) -m "distributed and not (slow or exhaustive)"
 
 test-slow: $(VENV)/installed-all
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m "slow and not exhaustive"
 
 test-floors: $(FLOORS)/installed
-	$(FLOORS)/bin/python $(PYTEST) -m "not slow" tests/runtime tests/engine tests/tasks tests/data tests/test_formats.py tests/test_released_formats.py \
-		tests/azure/test_submission.py tests/azure/test_deploying.py
+	$(FLOORS)/bin/python $(PYTEST) -m "floors and not (slow or exhaustive)" $$(grep -rlw floors tests --include "test_*.py")
 
 # mltable needs a pyarrow between the floor and the pin, so it lies over the environment, in a folder of its own.
 test-mltable: $(VENV)/installed-mltable
 	PYTHONPATH=$(abspath $(VENV)/mltable) $(BIN)/python -m pytest tests/azure/test_mltable.py
 
-test-all: test test-slow test-floors test-mltable
+test-all: test test-distributed test-slow test-floors test-mltable
+
+test-exhaustive: $(VENV)/installed-all
+	$(BIN)/python $(PYTEST) -m exhaustive
 
 # It installs nothing: the point is to check the environment that is there.
 gpu-check:

@@ -1,6 +1,6 @@
 """What a release saved opens in every later one. Add a folder to tests/formats for each new version; change none.
 
-tests/azure opens the jobs and endpoints in its `folders-N`.
+tests/azure opens the jobs and endpoints in its `folders-N`, and test_released_formats.py its `release-COMMIT`.
 """
 
 import json
@@ -18,6 +18,8 @@ from ner_trainer.launch import JOB_KIND
 from ner_trainer.report.errors import training_data
 from tests.support.ranks import train_on
 from tests.support.weights import assert_same_training
+
+pytestmark = pytest.mark.floors
 
 FORMATS = Path(__file__).with_name("formats")
 
@@ -37,7 +39,7 @@ def test_a_stopped_run_goes_on_from_its_options_and_its_checkpoint(saved):
 def test_a_tagger_finds_the_same_entities(saved):
     found = Tagger.from_pretrained("tagger", mixed_precision="no")(saved["text"])
     assert found
-    assert all(0 < entity.pop("probability") < 1 for entity in found)  # which came after these were saved
+    assert all(0 < entity.pop("probability") < 1 for entity in found)  # the oldest examples were saved without it
     assert found == [pytest.approx(entity, abs=1e-3) for entity in saved["entities"]]
 
 
@@ -73,6 +75,7 @@ def test_an_old_split_is_kept_by_its_own_run_alone(saved, capsys):
     assert len(training_data("stopped/model")) == len(new["train"]) != 38
 
 
+@pytest.mark.distributed
 @before_split_seed
 def test_an_old_split_is_known_by_its_checkpoints_on_several_ranks(saved):
     options = yaml.safe_load(Path("stopped/config.yaml").read_text())

@@ -27,7 +27,7 @@ assert isinstance(Tagger.from_pretrained(result.model_dir)("Ada lived in London.
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_it_trains_from_the_command_line_and_from_python(options, tmp_path, source):
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "support" / "guard")}
 

@@ -10,6 +10,7 @@ import pytest
 
 from ner_trainer import TrainConfig, azure_endpoint, azure_job, azure_rehearse, export, train
 from ner_trainer.cli import main
+from ner_trainer.data.inputs import has_private_data
 from ner_trainer.migrations import without_file_names
 from tests.azure.conftest import guarded  # noqa: F401
 from tests.serving.support import TAGGER, files_of
@@ -105,13 +106,18 @@ def test_planted_words_are_found_only_where_the_docs_say(work, tiny_model, guard
         assert [path for path in found if others_can_read(work / path, work)] == []
 
 
-@pytest.mark.parametrize(
-    ("file_mode", "folder_mode", "is_open"),
-    [(0o644, 0o755, True), (0o600, 0o755, False), (0o640, 0o755, False), (0o644, 0o700, False)],
-)
-def test_no_copy_of_a_text_has_more_readers_than_its_source(work, tiny_model, file_mode, folder_mode, is_open):
-    file = plant("data", "records", "train", file_mode)
+@pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o640, 0o755), (0o644, 0o700)])
+def test_data_is_private_unless_every_user_can_read_it_and_enter_its_folder(work, file_mode, folder_mode):
+    config = TrainConfig(train_file=plant("data", "records", "train", 0o644))
+    assert not has_private_data(config, [])
+    Path(config.train_file).chmod(file_mode)
     Path("data").chmod(folder_mode)
+    assert has_private_data(config, [])
+
+
+@pytest.mark.parametrize(("file_mode", "is_open"), [(0o644, True), (0o600, False)])
+def test_no_copy_of_a_text_has_more_readers_than_its_source(work, tiny_model, file_mode, is_open):
+    file = plant("data", "records", "train", file_mode)
     short = flags({"train_file": file, "model_name_or_path": tiny_model(), "max_train_steps": 1})
     for command in (
         ["train", *short, "--output_dir", "out"],
