@@ -1,1 +1,1 @@
-"""Files and hub sets in, `datasets.Dataset`s of words and IOB2 tags out. Nothing here imports torch."""
+"""Read files and hub data sets into `datasets.Dataset`s of sentences, pairs or examples. Nothing here imports torch."""

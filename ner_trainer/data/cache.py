@@ -1,4 +1,7 @@
-"""MERGED."""
+"""The cache of corpora and their tokenized forms, inside the cache of `datasets`.
+
+Its files are private, named by their content, checked before use, and removed when long unused.
+"""
 
 import hashlib
 import json
@@ -23,28 +26,91 @@ from ner_trainer.runtime.batching import Sizes
 from ner_trainer.scratch import SCRATCH_PREFIX, scratch_folder, scratch_until_exit
 from ner_trainer.storage import OWNER_ONLY, file_sha256, keep_to_owner, refusing_unwritable
 
-# --- was data/io/cache.py
-# Our files in the cache of `datasets`: private, named by content, checked before use, and removed when long unused.
-
-DAYS_KEPT = 7
+MAX_DAYS_UNUSED = 7
 NO_CACHE = "NER_TRAINER_NO_CACHE"
-SCORES_SUFFIX = ".scores"  # a teacher's
+SCORES_SUFFIX = ".scores"  # of the files that hold a teacher's scores
+
+NUMBERS = datasets.List(datasets.Value("int32"))
+
+
+def encode_cached(
+    corpus: Dataset, encode: Callable[..., Any], features: dict[str, Any], key: Any, **map_options: Any
+) -> Dataset:
+    """Map a corpus through `encode` in batches, and cache the result under `key`: JSON of all that it depends on."""
+    fingerprint = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+    def load_or_map(path: Path) -> Dataset:
+        """Load the result from `path`, after writing it if it is not there."""
+        return corpus.map(
+            encode,
+            batched=True,
+            remove_columns=corpus.column_names,
+            features=datasets.Features(features),
+            new_fingerprint=fingerprint,
+            cache_file_name=str(path),
+            load_from_cache_file=True,
+            **map_options,
+        ).with_format("arrow")
+
+    had_progress_bars = not datasets.are_progress_bars_disabled()
+    datasets.disable_progress_bars()
+    try:
+        return load_or_map(cached_file(f"cache-{fingerprint}.arrow", load_or_map))
+    finally:
+        if had_progress_bars:
+            datasets.enable_progress_bars()
+
+
+def lengths_of(encoded: Dataset, name: str) -> Sizes:
+    """Return the length of each list in the column `name`."""
+    return np.asarray(pc.list_value_length(encoded.data.column(name)), dtype=np.int64)
+
+
+def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
+    """Write batches to an Arrow file in the cache that is named by its hash, and return its path."""
+    batches = iter(batches)
+    first = next(batches, pa.record_batch({}))
+    with cache_folder() as folder, scratch_folder(folder) as scratch:
+        (draft := scratch / "corpus.arrow").touch(OWNER_ONLY)
+        with draft.open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
+            for batch in chain([first], batches):
+                writer.write(batch)
+        digest = file_sha256(draft)
+        stored = folder / f"{digest.hex()[:32]}.arrow"
+        # `datasets` keys its caches on the file's time as well, so an intact one is not replaced.
+        if not _reuse(stored, digest):
+            draft.replace(stored)
+    return stored
+
+
+def cached_file(name: str, write: Callable[[Path], object]) -> Path:
+    """Return the cached file `name`, which `write` makes first if it is missing or damaged."""
+    with cache_folder() as folder:
+        path = folder / name
+        digest = path.with_suffix(".sha256")
+        if not (digest.is_file() and _reuse(path, digest.read_bytes())):
+            with scratch_folder(folder) as scratch:
+                write(draft := scratch / name)
+                draft.chmod(OWNER_ONLY)
+                digest.write_bytes(file_sha256(draft))
+                draft.replace(path)
+    return path
 
 
 @contextmanager
 def cache_folder() -> Iterator[Path]:
-    """Give the folder to cache in. With the cache turned off, it is a temporary one that lasts until exit."""
+    """Yield the folder to cache in. With the cache turned off, it is a temporary one that lasts until exit."""
     root = Path(datasets.config.HF_DATASETS_CACHE)
     is_off = is_turned_on(NO_CACHE) or not datasets.is_caching_enabled()
     place, variable = ("a temporary file", "TMPDIR") if is_off else (f"to the cache {root}", "HF_DATASETS_CACHE")
     with refusing_unwritable(place, f"Make room there, or set {variable} to another folder"):
-        folder = None if is_off else _private_folder_in(root)
+        folder = None if is_off else _make_private_folder(root)
         if folder:
             _remove_unused(folder)
         yield folder or scratch_until_exit()
 
 
-def _private_folder_in(root: Path) -> Path | None:
+def _make_private_folder(root: Path) -> Path | None:
     """Make a folder that only this user can open. Return None on storage that has no owners or modes."""
     root.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":  # there a user's profile is private already
@@ -59,37 +125,8 @@ def _private_folder_in(root: Path) -> Path | None:
     return None
 
 
-def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
-    batches = iter(batches)
-    first = next(batches, pa.record_batch({}))
-    with cache_folder() as folder, scratch_folder(folder) as scratch:
-        (draft := scratch / "corpus.arrow").touch(OWNER_ONLY)
-        with draft.open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
-            for batch in chain([first], batches):
-                writer.write(batch)
-        digest = file_sha256(draft)
-        stored = folder / f"{digest.hex()[:32]}.arrow"
-        # `datasets` keys its caches on the file's time too, so one that is there and sound stays.
-        if not _reuse(stored, digest):
-            draft.replace(stored)
-    return stored
-
-
-def cached_file(name: str, write: Callable[[Path], object]) -> Path:
-    """Return a file that is named by what it is made from. Unless it is there and sound, `write` makes it."""
-    with cache_folder() as folder:
-        path = folder / name
-        digest = path.with_suffix(".sha256")
-        if not (digest.is_file() and _reuse(path, digest.read_bytes())):
-            with scratch_folder(folder) as scratch:
-                write(draft := scratch / name)
-                draft.chmod(OWNER_ONLY)
-                digest.write_bytes(file_sha256(draft))
-                draft.replace(path)
-    return path
-
-
 def _reuse(path: Path, digest: bytes) -> bool:
+    """Tell whether a cached file exists and has this hash, and if so mark it as recently used."""
     if not path.is_file() or file_sha256(path) != digest:
         return False
     with suppress(OSError):  # another process may have just replaced it
@@ -102,44 +139,6 @@ def _remove_unused(folder: Path) -> None:
     patterns = ("*.arrow", f"*{SCORES_SUFFIX}", "tmp*", f"{SCRATCH_PREFIX}*")
     for path in [path for pattern in patterns for path in folder.glob(pattern)]:
         with suppress(OSError):
-            if time.time() - max(path.stat().st_atime, path.stat().st_mtime) > DAYS_KEPT * 24 * 3600:
+            if time.time() - max(path.stat().st_atime, path.stat().st_mtime) > MAX_DAYS_UNUSED * 24 * 3600:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
                 path.with_suffix(".sha256").unlink()
-
-
-# --- was tasks/cache.py
-# Tokenize a corpus once, into the cache of `datasets`.
-
-NUMBERS = datasets.List(datasets.Value("int32"))
-
-
-def encode_cached(
-    corpus: Dataset, encode: Callable[..., Any], features: dict[str, Any], key: Any, **how: Any
-) -> Dataset:
-    """Map batches through `encode`. `key` must hold, as JSON, all that the result depends on."""
-    fingerprint = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-
-    def mapped(path: Path) -> Dataset:
-        """Load the result from `path`, after writing it if it is not there."""
-        return corpus.map(
-            encode,
-            batched=True,
-            remove_columns=corpus.column_names,
-            features=datasets.Features(features),
-            new_fingerprint=fingerprint,
-            cache_file_name=str(path),
-            load_from_cache_file=True,
-            **how,
-        ).with_format("arrow")
-
-    shown = not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    try:
-        return mapped(cached_file(f"cache-{fingerprint}.arrow", mapped))
-    finally:
-        if shown:
-            datasets.enable_progress_bars()
-
-
-def lengths_of(encoded: Dataset, name: str) -> Sizes:
-    return np.asarray(pc.list_value_length(encoded.data.column(name)), dtype=np.int64)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import silenced
-from ner_trainer.data.discovery import SPLIT_NAMES, find_files, one_corpus
+from ner_trainer.data.discovery import SPLIT_NAMES, choose_split, find_files
 from ner_trainer.data.formats import format_of
 from ner_trainer.data.records import BadRow, Findings, ReadOptions
 from ner_trainer.data.source import Source
@@ -23,7 +23,7 @@ def files_of_split(config: TrainConfig, split: str) -> list[Path]:
     source, options = getattr(config, f"{split}_file"), ReadOptions.of(config)
     by_split = find_files(source, options, Findings())
     if split != "train":
-        return with_files_beside(one_corpus(source, by_split, split), options)
+        return with_files_beside(choose_split(source, by_split, split), options)
     # The training folder may bring the other splits, unless they have options of their own.
     overruled = [name for name in ("validation", "test") if "train" in by_split and getattr(config, f"{name}_file")]
     files = [file for name, files in by_split.items() if name not in overruled for file in files]
@@ -32,7 +32,7 @@ def files_of_split(config: TrainConfig, split: str) -> list[Path]:
 
 def unlabelled_files(source: PathLike) -> list[Path]:
     """List the files of raw text that a file, a folder or a glob stands for."""
-    with silenced():  # whoever reads them says which are skipped
+    with silenced():  # the skipped ones are reported when the files are read
         return several_files(source) or [Path(source).expanduser()]
 
 

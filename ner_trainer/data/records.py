@@ -1,4 +1,7 @@
-"""MERGED."""
+"""What every reader is given and gives back: the reading options, the records, and the findings to report.
+
+The command line imports this before it parses its arguments, so it must stay quick to import.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,13 +16,29 @@ from ner_trainer.console import counted, log
 from ner_trainer.data.spans import Span, to_spans
 from ner_trainer.errors import InputError
 
-# --- was data/records.py
-# What every reader is told, and what it yields. The command line imports this before it parses, so it stays light.
+RecordId = int | str
+# The column `id` is always text, so that any two corpora can be concatenated. This one marks the integers.
+ID_IS_INTEGER = "id_is_integer"
+# The fields that say where a record came from. Its other fields are its content.
+PROVENANCE = ("document", "file", "line", "id", "source_row", "document_name", "raw", "in_document")
+
+Level = Literal["fault", "repair", "warning"]
+MAX_EXAMPLES_KEPT = 1000  # of each kind of finding
+MAX_EXAMPLES_SHOWN = 5
+MAX_FILES_NAMED = 30
+
+# Kinds of finding that code looks for. A kind is also the heading under which the user sees it.
+SKIPPED_FILES = "files passed over"
+EXCLUDED_FILES = "files left out"
+OVERLAPPING_SPANS = "overlapping spans"
+OVERLAPS_DROPPED = "spans dropped for overlapping a longer one"
+SPLIT_WORDS = "words split at the edge of a span"
+UNREADABLE = "unreadable files"  # the one kind of fault that cannot be skipped
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """The options of TrainConfig that say how to read."""
+    """The options of TrainConfig that say how to read data."""
 
     task: TaskName = DEFAULT_TASK
     format: str | None = None
@@ -31,22 +50,27 @@ class ReadOptions:
     on_bad_rows: Literal["error", "skip"] = "error"
     on_overlap: OnOverlap = "error"
 
-    # No options: these come from the command.
+    # These are set by the command, not by the user.
     role: Literal["training", "gold", "predicted"] = "training"
-    column_flag: str = "--label_column_name"  # the one that sets label_column_name for this file
+    column_flag: str = "--label_column_name"  # the flag that sets label_column_name for this file, for messages
     keeps_text: bool = False  # whether sentences get their `raw` text
 
     @cached_property
     def new_types(self) -> dict[str, str]:
+        """The new name of each entity type that --label_map renames."""
         return parse_label_map(self.label_map)
 
     @property
     def noun(self) -> str:
+        """What the task calls one record: "sentence", "pair" or "example"."""
         return TASKS[self.task].record
 
     @property
     def held_out(self) -> Self:
-        """Single texts are scored on pairs, so what asks for them holds for the training data alone."""
+        """The options for validation and test data.
+
+        A model that trains on single texts is scored on pairs, so options that ask for single texts are dropped.
+        """
         if self.task != "pairs":
             return self
         columns = self.text_column_name if "," in (self.text_column_name or "") else None
@@ -56,37 +80,37 @@ class ReadOptions:
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
+        """Take the reading options from a config. A span head keeps overlaps that would otherwise be errors."""
         options = cls(**{name: getattr(config, name) for name in READ_OPTIONS})
-        keeps = config.head == "spans" and config.on_overlap == "error"
-        return replace(options, on_overlap="keep") if keeps else options
+        keeps_overlaps = config.head == "spans" and config.on_overlap == "error"
+        return replace(options, on_overlap="keep") if keeps_overlaps else options
 
 
 READ_OPTIONS = [item.name for item in fields(ReadOptions) if hasattr(TrainConfig, item.name)]
 ENTITY_READ_OPTIONS = [name for name in READ_OPTIONS if name != "task"]  # for the commands that only NER has
 
 
-RecordId = int | str
-# Beside the column `id`, which is always text, so that any two corpora can be concatenated.
-ID_IS_INTEGER = "id_is_integer"
-
-
 class RawText(NamedTuple):
+    """A sentence as it was written, with the character offsets of its words."""
+
     text: str
     word_offsets: list[tuple[int, int]] | None  # None where the words do not spell the text, as with contractions
 
 
 class Sentence(NamedTuple):
+    """The record of NER: words and their entities."""
+
     tokens: list[str]
-    ner_tags: list[str]  # IOB2, so of entities that overlap only the outermost
+    ner_tags: list[str]  # IOB2. Where entities overlap, these hold only the outermost
     document: int  # the same for all sentences of a file that marks no documents
     file: str
     line: int
-    spans: list[Span] | None = None  # every entity, in text order, throughout a corpus whose overlaps are kept
-    id: RecordId | None = None  # its record's own, where that has one
+    spans: list[Span] | None = None  # every entity, in text order. None unless the corpus keeps overlaps
+    id: RecordId | None = None  # as the data gives it, if it does
     source_row: int | None = None  # in a held-out split: its number in the whole corpus
-    document_name: str | None = None  # or that of its file in a folder, if it is in no document
+    document_name: str | None = None  # outside any document: the name of its file in a folder
     raw: RawText | None = None
-    in_document: bool = False  # one that the data marks, or a long text that was cut into sentences
+    in_document: bool = False  # true in a document that the data marks, or a long text cut into sentences
 
     @property
     def entities(self) -> list[Span]:
@@ -94,8 +118,10 @@ class Sentence(NamedTuple):
 
 
 class Pair(NamedTuple):
+    """The record of the pairs task: one or two texts, and perhaps a score or hard negatives."""
+
     sentence1: str
-    # A field of content that may be None is so throughout a corpus, or nowhere in it.
+    # `sentence2`, `score` and `negatives` are each None in every pair of a corpus, or in none.
     sentence2: str | None
     score: float | None  # as the file has it
     file: str
@@ -106,6 +132,8 @@ class Pair(NamedTuple):
 
 
 class Example(NamedTuple):
+    """The record of the text-to-text task."""
+
     source: str
     target: str
     file: str
@@ -115,12 +143,10 @@ class Example(NamedTuple):
 
 
 Record = Sentence | Pair | Example
-# A record's other fields are its content.
-PROVENANCE = ("document", "file", "line", "id", "source_row", "document_name", "raw", "in_document")
 
 
 def as_id(value: object) -> RecordId | None:
-    """Of a cell that may hold anything."""
+    """Convert a cell of any type to a record id, or to None if it cannot be one."""
     if isinstance(value, str):
         return storable(value) if value.strip() else None
     if isinstance(value, float) and math.isfinite(value):  # pandas makes floats of a column that has gaps
@@ -129,30 +155,21 @@ def as_id(value: object) -> RecordId | None:
 
 
 def storable(text: str) -> str:
-    """Arrow refuses half a surrogate pair, which JSON and the names of files may hold."""
+    """Escape lone surrogates, which JSON and file names may hold but Arrow refuses."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-# --- was data/findings.py
-# What reading has to tell the user: faults, repairs and warnings, counted by kind.
-
-Level = Literal["fault", "repair", "warning"]
-KEPT_OF_A_KIND = 1000
-SHOWN_OF_A_KIND = 5
-MAX_FILES_NAMED = 30
-PASSED_OVER, LEFT_OUT = "files passed over", "files left out"  # of these kinds, each is named
-UNREADABLE = "unreadable files"  # the one kind of fault that cannot be skipped
-
-
 class BadRow(Exception):
-    """A fault in one sentence or record. Whoever catches it knows the line, and reads on."""
+    """A fault in one sentence or record. The code that catches it reports it with its line, and reads on."""
 
     def __init__(self, kind: str, cause: str, fix: str = "Fix the row", line: int | None = None) -> None:
-        """`line` is for a fault that lies on another line than its record starts on."""
+        """Describe the fault. Give `line` only if it is not the line on which the record starts."""
         self.kind, self.cause, self.fix, self.line = kind, cause, fix, line
 
 
 class Place(NamedTuple):
+    """A position in the data, for messages."""
+
     file: str
     line: int | None = None
     unit: str = "line"
@@ -162,85 +179,100 @@ class Place(NamedTuple):
 
 
 class Occurrence(NamedTuple):
+    """One instance of a finding: where it is, what was seen, and how to fix it."""
+
     place: Place
     detail: str = ""
     fix: str = ""
-    names_place: bool = False  # the detail is a whole message
+    is_whole_message: bool = False  # the detail names the place itself
 
     def __str__(self) -> str:
-        return self.detail if self.names_place else f"{self.place}: {self.detail}".removesuffix(": ")
+        return self.detail if self.is_whole_message else f"{self.place}: {self.detail}".removesuffix(": ")
 
 
 @dataclass
 class Finding:
+    """All faults, repairs or warnings of one kind: their count, and the first examples."""
+
     level: Level
     kind: str
     count: int = 0
     examples: list[Occurrence] = field(default_factory=list)
 
     def listing(self) -> Iterator[str]:
+        """Yield the lines that show this finding: a heading with the count, then a few examples."""
         yield f"{self.kind[0].upper()}{self.kind[1:]}: {self.count:,}"
-        shown = MAX_FILES_NAMED if self.is_of_files else 1 if self.level == "repair" else SHOWN_OF_A_KIND
+        shown = MAX_FILES_NAMED if self.lists_files else 1 if self.level == "repair" else MAX_EXAMPLES_SHOWN
         for example in self.examples[:shown]:
             yield f"  {example}. {example.fix}." if example.fix else f"  {example}"
         if self.count > shown > 1:
             yield f"  and {self.count - shown:,} more"
 
     @property
-    def is_of_files(self) -> bool:
-        return self.kind in (PASSED_OVER, LEFT_OUT)
+    def lists_files(self) -> bool:
+        """Whether this finding is about files that were not read, each of which is named to the user."""
+        return self.kind in (SKIPPED_FILES, EXCLUDED_FILES)
 
-    def summary(self, opening: str) -> str:
-        if self.is_of_files:
+    def summarise(self, opening: str) -> str:
+        """Return a log message with the count and the first example, or with every file if it lists files."""
+        if self.lists_files:
             return "\n".join(self.listing())
         return f"{opening} {self.kind}: {self.count:,}, the first at {self.examples[0]}"
 
 
 class Findings:
+    """The faults, repairs and warnings that reading has found so far, grouped by kind."""
+
     def __init__(self) -> None:
         self._by_kind: dict[str, Finding] = {}
 
     def add(self, level: Level, kind: str, place: Place, detail: str = "", fix: str = "") -> None:
+        """Count one finding, and keep its details if it is among the first of its kind."""
         if kind not in self._by_kind:
             self._by_kind[kind] = Finding(level, kind)
         finding = self._by_kind[kind]
         finding.count += 1
-        if finding.count <= KEPT_OF_A_KIND:
-            finding.examples.append(Occurrence(place, detail, fix, names_place=kind == UNREADABLE))
+        if finding.count <= MAX_EXAMPLES_KEPT:
+            finding.examples.append(Occurrence(place, detail, fix, is_whole_message=kind == UNREADABLE))
 
     def get(self, kind: str) -> Finding | None:
+        """Return the finding of this kind, if there is one."""
         return self._by_kind.get(kind)
 
     def of(self, level: Level) -> list[Finding]:
+        """List the findings of one level."""
         return [finding for finding in self._by_kind.values() if finding.level == level]
 
     def count(self, level: Level) -> int:
+        """Count the occurrences of all findings of one level."""
         return sum(finding.count for finding in self.of(level))
 
-    def tally(self) -> dict[str, int]:
+    def counts_by_kind(self) -> dict[str, int]:
         return {kind: finding.count for kind, finding in self._by_kind.items()}
 
-    def roll_back(self, tally: dict[str, int]) -> None:
-        """Forget what was found since then."""
-        self._by_kind = {kind: self._by_kind[kind] for kind in tally}
+    def roll_back(self, counts: dict[str, int]) -> None:
+        """Forget whatever was found since `counts_by_kind` returned `counts`."""
+        self._by_kind = {kind: self._by_kind[kind] for kind in counts}
         for kind, finding in self._by_kind.items():
-            finding.count, finding.examples = tally[kind], finding.examples[: tally[kind]]
+            finding.count, finding.examples = counts[kind], finding.examples[: counts[kind]]
 
     def stop_reading(self, on_bad_rows: str) -> bool:
+        """Tell whether the data must be refused: a file is unreadable, or rows are faulty and may not be skipped."""
         return UNREADABLE in self._by_kind or (on_bad_rows == "error" and bool(self.of("fault")))
 
     def settle(self, on_bad_rows: str) -> None:
-        """Refuse the data with all its faults, or else log what was done to it."""
+        """Raise an InputError that lists the faults if the data must be refused. Otherwise log all findings."""
         if self.stop_reading(on_bad_rows):
             raise InputError(self._refusal())
         for finding in self.of("repair"):
-            log.info(finding.summary("Repaired:"))
+            log.info(finding.summarise("Repaired:"))
         for finding in self.of("fault"):
             log.warning("Left out. " + "\n".join(finding.listing()))
         for finding in self.of("warning"):
-            log.warning(finding.summary("Found"))
+            log.warning(finding.summarise("Found"))
 
     def _refusal(self) -> str:
+        """Return the error message that lists the faults and says what to do."""
         faults, skippable = self.of("fault"), UNREADABLE not in self._by_kind
         if self.count("fault") == 1:
             only = faults[0].examples[0]
@@ -251,9 +283,10 @@ class Findings:
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that no file can drive the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    """Escape control characters, so that text from a file cannot drive the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def quoted(text: str, most: int = 60) -> str:
-    return f'"{printable(text[:most])}{"…" if len(text) > most else ""}"'
+def quoted(text: str, max_length: int = 60) -> str:
+    """Return a text for a message: shortened, escaped, and in double quotes."""
+    return f'"{printable(text[:max_length])}{"…" if len(text) > max_length else ""}"'

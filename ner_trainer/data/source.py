@@ -1,4 +1,4 @@
-"""One file or data set while it is read: where readers report, and where sentences are made."""
+"""`Source`: the file or data set that is being read. Readers report to it, and make their sentences through it."""
 
 import copy
 import unicodedata
@@ -27,107 +27,120 @@ from ner_trainer.data.segmentation import locate_words
 from ner_trainer.data.spans import Span, in_text_order, outermost, to_iob2
 from ner_trainer.errors import InputError
 
-DOCUMENTS_REMEMBERED = 50_000  # so that memory stays bounded where each row names a document of its own
+MAX_DOCUMENTS_REMEMBERED = 50_000  # so that memory stays bounded where each row names a document of its own
 
-T = TypeVar("T")
-Made = TypeVar("Made")
+Row = TypeVar("Row")
+Result = TypeVar("Result")
 
 
 class Source:
+    """One file or data set while it is read, with the current document and record id."""
+
     def __init__(
         self, name: str, options: ReadOptions, findings: Findings, first_document: int = 0, root: Path | None = None
     ) -> None:
-        """`root` is the corpus's folder, where it is more than one named file."""
+        """Prepare to read `name`. `root` is the corpus's folder, if the corpus was given as a folder or a glob."""
         self.name, self.options, self.findings = printable(name), options, findings
         self.file = self._open(Path(name))
         self.unit = "line"  # or "row", where there are no lines
-        self.label_names = _label_names(options.label_names) if options.label_names else []
+        self.label_names = _parse_label_names(options.label_names) if options.label_names else []
         self.document: Hashable = None  # any key: sentences made under equal keys share a number
         self.in_document = False
         self.next_document = first_document
         self.name_in_corpus = storable(Path(name).relative_to(root).as_posix()) if root else None
-        # What the next sentences get, where a reader sets it.
+        # A reader may set these, and the sentences that it makes next get them.
         self.id: RecordId | None = None
         self.document_name: str | None = None
         self.text: str | None = None  # their words as they were written
-        self._documents: dict[Hashable, int] = {}
+        self._document_numbers: dict[Hashable, int] = {}
 
     def silent_copy(self, label_names: list[str]) -> "Source":
-        """For a trial reading, which reports nothing and numbers no document."""
-        twin = self.with_names(label_names)
-        twin.findings, twin._documents = Findings(), {}
-        return twin
+        """Return a copy for a trial reading, whose findings and document numbers do not reach this one."""
+        other = self.with_names(label_names)
+        other.findings, other._document_numbers = Findings(), {}
+        return other
 
     def with_names(self, label_names: list[str]) -> "Source":
-        """For the tags of another column, which has its own `label_names`. They yield to the option's."""
-        twin = copy.copy(self)
-        twin.label_names = self.label_names if self.options.label_names else label_names
-        return twin
+        """Return a copy that reads integer tags by another column's `label_names`, unless --label_names is given."""
+        other = copy.copy(self)
+        other.label_names = self.label_names if self.options.label_names else label_names
+        return other
 
     def start_document(self, name: object = None) -> None:
-        """A `name` must outlast a change to the other records, so it is no running number."""
+        """Put the next sentences in a new document.
+
+        `name` must stay the same when other records change, so it cannot be a running number.
+        """
         self.document, self.in_document = object(), True
         self.name_document(name)
 
     def name_document(self, name: object) -> None:
-        self.document_name = None if (stated := as_id(name)) is None else str(stated)
+        """Set the current document's name from a cell of any type."""
+        self.document_name = None if (as_read := as_id(name)) is None else str(as_read)
 
     def place(self, line: int | None) -> Place:
+        """Return the position of a line of this source, for messages."""
         return Place(self.name, line, self.unit)
 
     def fault(self, line: int, error: BadRow) -> None:
+        """Record a faulty row among the findings."""
         self.findings.add("fault", error.kind, self.place(error.line or line), error.cause, error.fix)
 
     def repair(self, line: int, kind: str, text: str = "") -> None:
+        """Record among the findings that something on this line was repaired."""
         self.findings.add("repair", kind, self.place(line), text and quoted(text))
 
-    def text_beside(self, path: Path) -> str:
-        """The whole of a file that this one labels."""
+    def read_text(self, path: Path) -> str:
+        """Read the whole of another file in this one's encoding, such as a text that this one labels."""
         return self._open(path).whole()
 
     def records(self) -> Iterator[JsonValue]:
+        """Yield each JSON value in the file with its line, and record invalid JSON as faults."""
         return read_values(self.file, self.fault)
 
     @cached_property
     def first_record(self) -> Any:
-        """What the JSON formats are told by. None in any other file."""
+        """The file's first JSON value that is not empty, by which formats are recognised. None if it is not JSON."""
         records = read_values(self.file, lambda line, error: None) if is_json(self.file) else ()
         return next((record for _, record in islice(records, 100) if record), None)
 
-    def each(self, rows: Iterable[tuple[int, T]], read: Callable[[T, int], list[Made]]) -> Iterator[Made]:
-        """Read every row, and go on past the faulty ones."""
+    def each(self, rows: Iterable[tuple[int, Row]], read: Callable[[Row, int], list[Result]]) -> Iterator[Result]:
+        """Yield the results of `read` for every row. A row that raises BadRow is recorded as a fault and skipped."""
         for line, row in rows:
             try:
                 yield from read(row, line)
             except BadRow as error:
                 self.fault(line, error)
 
-    def sentence(self, words: list[str], spans: list[Span], line: int, written: str | None = None) -> list[Sentence]:
-        """`spans` overlap only under --on_overlap keep. The result is empty if no word is left.
+    def sentence(self, words: list[str], spans: list[Span], line: int, raw_text: str | None = None) -> list[Sentence]:
+        """Return a list of one cleaned Sentence in the current document, or an empty list if no word is left.
 
-        `written` is the raw text that the words were cut from.
+        `spans` overlap only under --on_overlap keep. `raw_text` is the text that the words were cut from.
         """
-        written = (written or self.text) if self.options.keeps_text else None
-        raw = RawText(written, locate_words(words, written)) if written else None
+        raw_text = (raw_text or self.text) if self.options.keeps_text else None
+        raw = RawText(raw_text, locate_words(words, raw_text)) if raw_text else None
         text = " ".join(words)
         words = self.normalised(words, text, line)
         if text.split() != words:
-            words, spans = self._without_blanks(words, spans, line)
+            words, spans = self._drop_blank_words(words, spans, line)
         if not words:
             return []
-        if self.document not in self._documents:
-            if len(self._documents) == DOCUMENTS_REMEMBERED:
-                self._documents.clear()
-            self._documents[self.document] = self.next_document
+        if self.document not in self._document_numbers:
+            if len(self._document_numbers) == MAX_DOCUMENTS_REMEMBERED:
+                self._document_numbers.clear()
+            self._document_numbers[self.document] = self.next_document
             self.next_document += 1
-        kept = in_text_order(set(spans)) if self.options.on_overlap == "keep" else None
-        tags = to_iob2(outermost(kept) if kept else spans, len(words))
-        number, name = self._documents[self.document], self.document_name
+        all_spans = in_text_order(set(spans)) if self.options.on_overlap == "keep" else None
+        tags = to_iob2(outermost(all_spans) if all_spans else spans, len(words))
+        number, name = self._document_numbers[self.document], self.document_name
         name = name if self.in_document else name or self.name_in_corpus
-        return [Sentence(words, tags, number, self.name, line, kept, self.id, None, name, raw, self.in_document)]
+        return [Sentence(words, tags, number, self.name, line, all_spans, self.id, None, name, raw, self.in_document)]
 
     def normalised(self, words: list[str], text: str, line: int) -> list[str]:
-        """Words or whole texts, as they are stored. `text` is all of them, joined."""
+        """Return words or whole texts in NFC and without a byte-order mark. `text` is all of them, joined.
+
+        Control codes get a warning, and a lone surrogate raises BadRow.
+        """
         if "\0" in text or "\x1b" in text:
             self.findings.add("warning", "sentences with NULs or terminal codes", self.place(line), quoted(text))
         if text.isascii():
@@ -144,7 +157,8 @@ class Source:
             words = [unicodedata.normalize("NFC", word) for word in words]
         return words
 
-    def _without_blanks(self, words: list[str], spans: list[Span], line: int) -> tuple[list[str], list[Span]]:
+    def _drop_blank_words(self, words: list[str], spans: list[Span], line: int) -> tuple[list[str], list[Span]]:
+        """Strip the words and drop the empty ones, moving the spans to match."""
         words = [word.strip() for word in words]
         if all(words):
             return words, spans
@@ -156,11 +170,13 @@ class Source:
         return [word for word in words if word], spans
 
     def _open(self, path: Path) -> TextFile:
+        """Return a TextFile that warns among the findings if its encoding has to be guessed."""
         warn = partial(self.findings.add, "warning", "files whose encoding was guessed", Place(printable(str(path))))
         return TextFile(path, self.options.encoding, warn)
 
 
-def _label_names(option: str) -> list[str]:
+def _parse_label_names(option: str) -> list[str]:
+    """Parse --label_names, which is a list of names or the path of a file with one on each line."""
     with suppress(OSError):  # a long list of names is too long for a path
         if Path(option).is_file():
             option = ",".join(line for line in TextFile(Path(option), None).lines() if line.strip())

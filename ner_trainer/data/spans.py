@@ -1,13 +1,10 @@
-"""MERGED."""
+"""Entities as spans of words: converting them from tags in any scheme and to IOB2, and how they overlap."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Literal, NamedTuple
-
-# --- was data/text/tags.py
-# Tag schemes: any of them to entities, and entities to IOB2.
 
 UNTYPED = "ENTITY"  # the type in a corpus that is tagged with B, I and O alone
 
@@ -16,6 +13,8 @@ _PREFIXES = {"B": "B", "I": "I", "E": "E", "S": "S", "L": "E", "U": "S", "M": "I
 _PREFIXED = re.compile(r"(?P<prefix>[BIESLUMW])[-_] ?(?P<type>\S.*)", re.IGNORECASE | re.ASCII)
 _SUFFIXED = re.compile(r"(?P<type>.+)[-_](?P<prefix>[BIESLUMW])", re.IGNORECASE | re.ASCII)
 _BARE = re.compile(r"(?!(?:LABEL_\d+|nan?|n/a|null|none)$)[^\W\d_](?:.*[^-_])?", re.IGNORECASE)
+
+Overlap = Literal["nested", "crossing", "coincident"]  # coincident: the same words under two types
 
 
 class Span(NamedTuple):
@@ -26,12 +25,13 @@ class Span(NamedTuple):
     type: str
 
     def shifted(self, words: int) -> "Span":
+        """Return this span moved to the right by a number of words."""
         return Span(self.start + words, self.end + words, self.type)
 
 
 @lru_cache(maxsize=2**14)
 def split_prefix(tag: str) -> tuple[str, str] | None:
-    """The prefix and type of a tag that spells its prefix out, as O, B-PER, b_per and PER-B do."""
+    """Return the prefix and type of a tag such as O, B-PER, b_per or PER-B. Return None if it has no prefix."""
     if tag in ("O", "o"):
         return "O", ""
     match = _PREFIXED.fullmatch(tag) or _SUFFIXED.fullmatch(tag)
@@ -51,7 +51,7 @@ def parse_tag(tag: str) -> tuple[str, str]:
 
 
 def to_spans(tags: Sequence[str]) -> list[Span]:
-    """Read any scheme by conlleval's rules: an I- that continues nothing opens an entity."""
+    """Convert tags in any scheme to entities. As in conlleval, an I- that continues nothing opens an entity."""
     spans: list[Span] = []
     open_type = None
     for position, tag in enumerate(tags):
@@ -68,12 +68,13 @@ def to_spans(tags: Sequence[str]) -> list[Span]:
 
 
 def spans_by_letter(words: Sequence[str], spans: Iterable[Span]) -> list[Span]:
-    """Counted in characters other than spaces, so that they do not depend on how a text was cut into words."""
+    """Convert spans of words to offsets in the characters other than spaces, which no tokenization changes."""
     edges = [0, *accumulate(len("".join(word.split())) for word in words)]
     return [Span(edges[start], edges[end], name) for start, end, name in spans]
 
 
 def to_iob2(spans: Iterable[Span], length: int) -> list[str]:
+    """Return the IOB2 tags of a sentence of `length` words, whose spans must not overlap."""
     tags = ["O"] * length
     for start, end, entity_type in spans:
         tags[start:end] = [f"B-{entity_type}"] + [f"I-{entity_type}"] * (end - start - 1)
@@ -81,17 +82,12 @@ def to_iob2(spans: Iterable[Span], length: int) -> list[str]:
 
 
 def labels_for(types: Iterable[str]) -> list[str]:
-    """Sorted, so that every process and every run numbers them alike."""
+    """List O and each type's B- and I- tag, sorted so that every process and every run numbers them alike."""
     return sorted(["O", *(f"{prefix}-{entity_type}" for entity_type in types for prefix in "BI")])
 
 
-# --- was data/text/overlaps.py
-# How entities overlap, and which of them a tag a word can hold.
-
-Overlap = Literal["nested", "crossing", "coincident"]  # the last: the same words under two types
-
-
 def overlap_of(one: Span, other: Span) -> Overlap | None:
+    """Return how two spans overlap, or None if they do not."""
     if one.end <= other.start or other.end <= one.start:
         return None
     if one[:2] == other[:2]:
@@ -100,12 +96,12 @@ def overlap_of(one: Span, other: Span) -> Overlap | None:
 
 
 def in_text_order(spans: Iterable[Span]) -> list[Span]:
-    """Each before those inside it."""
+    """Sort spans by their start, each before those inside it."""
     return sorted(spans, key=lambda span: (span.start, -span.end, span.type))
 
 
 def overlapping_pairs(spans: Iterable[Span]) -> Iterator[tuple[Span, Span, Overlap]]:
-    """The two are in text order, so of a nested pair the second is the inner one."""
+    """Yield every two spans that overlap, in text order, and how. Of a nested pair, the inner is second."""
     unfinished: list[Span] = []
     for span in in_text_order(spans):
         unfinished = [earlier for earlier in unfinished if earlier.end > span.start]
@@ -114,7 +110,7 @@ def overlapping_pairs(spans: Iterable[Span]) -> Iterator[tuple[Span, Span, Overl
 
 
 def depths(spans: Iterable[Span]) -> dict[Span, int]:
-    """1 for an entity that is inside no longer one, 2 for one inside that, and so on."""
+    """Return each span's depth of nesting: 1 if it is inside no longer one, 2 inside such a span, and so on."""
     found = dict.fromkeys(spans, 1)
     for outer, inner, kind in overlapping_pairs(found):
         if kind == "nested":
@@ -123,11 +119,12 @@ def depths(spans: Iterable[Span]) -> dict[Span, int]:
 
 
 def outermost_first(span: Span) -> tuple[int, Span]:
+    """Return a sort key that puts longer spans first, and of equally long ones the earlier."""
     return span.start - span.end, span
 
 
 def outermost(spans: Iterable[Span]) -> list[Span]:
-    """Of those that overlap, the one of most words, and of equally long ones the first."""
+    """Return the spans without overlaps, keeping the longest, and of equally long ones the first."""
     kept, taken = [], set[int]()
     for span in sorted(spans, key=outermost_first):
         if taken.isdisjoint(words := range(span.start, span.end)):
@@ -136,10 +133,10 @@ def outermost(spans: Iterable[Span]) -> list[Span]:
     return sorted(kept)
 
 
-def most_apart(spans: Iterable[Span]) -> int:
-    """How many of them tags could hold at best. Whichever ends first leaves the most room for the rest."""
+def max_disjoint(spans: Iterable[Span]) -> int:
+    """Count the most spans that can be chosen without overlap, which is the most that tags could hold."""
     count = end = 0
-    for span in sorted(spans, key=lambda span: span.end):
+    for span in sorted(spans, key=lambda span: span.end):  # whichever ends first leaves the most room for the rest
         if span.start >= end:
             count, end = count + 1, span.end
     return count

@@ -1,4 +1,8 @@
-"""MERGED."""
+"""The training, validation and test corpora of a run: as given, or held out from the training data.
+
+Records are assigned to splits and folds by a hash of their own text or document, so that adding, removing or
+relabelling one record moves no other.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -7,7 +11,6 @@ from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import datasets
 import numpy as np
@@ -28,10 +31,9 @@ from ner_trainer.data.corpus import (
     document_names_in,
     documents_of,
     ids_in,
-    locate,
     store,
 )
-from ner_trainer.data.discovery import SPLIT_NAMES, find_files
+from ner_trainer.data.discovery import SPLIT_NAMES, find_files, locate
 from ner_trainer.data.read import KINDS, read_records
 from ner_trainer.data.records import ID_IS_INTEGER, Findings, ReadOptions
 from ner_trainer.errors import InputError, first_line
@@ -39,224 +41,24 @@ from ner_trainer.migrations import split_by_shuffle
 from ner_trainer.scratch import scratch_until_exit
 from ner_trainer.storage import json_line
 
-# --- was data/holdout.py
-# Dealing one corpus to splits or folds, so that a record's side depends on no other record.
-
-MIN_DOCUMENTS = 20
-MIN_SHORT_DOCUMENTS = 6
-SHORT_DOCUMENT = 3000  # letters, which no relabelling changes
-SOURCE_ROW = "source_row"  # a column of the parts of a hold-out, which shows where rows are missing between two
+SPLITS = tuple(SPLIT_NAMES)
+MIN_DOCUMENTS = 20  # with fewer, long documents are split by sentence
+MIN_SHORT_DOCUMENTS = 6  # with fewer, short ones are too
+MAX_SHORT_DOCUMENT_LENGTH = 3000  # in characters other than spaces, which no relabelling changes
+SOURCE_ROW = "source_row"  # a held-out split's column of row numbers in the whole corpus, which shows the gaps
 
 Hashes = NDArray[np.uint64]
-Rows = NDArray[np.bool_]
-
-
-@dataclass(frozen=True)
-class Groups:
-    """For each row, the hash of its own text, and that of the group that it is dealt with."""
-
-    texts: Hashes
-    hashes: Hashes
-    unit: str  # what a group is
-
-    def __len__(self) -> int:
-        return len(np.unique(self.hashes))
-
-    def places(self, split: str) -> NDArray[np.float64]:
-        """From 0 to 1. Each half of the hash gives one, so those for test and for validation are independent."""
-        return (self.hashes >> np.uint64(32 if split == "test" else 0)).astype(np.uint32) / 2**32
-
-    def without_copies_of(self, held_out: Rows, among: Rows) -> Rows:
-        if not len(texts := np.unique(self.texts[held_out])):
-            return among
-        nearest = texts.take(np.searchsorted(texts, self.texts), mode="clip")  # `np.isin` takes far more memory
-        return among & np.not_equal(nearest, self.texts)
-
-
-def hold_out(corpus: Dataset, config: TrainConfig) -> dict[str, Dataset]:
-    noun, fraction = TASKS[config.task].record, config.holdout_fraction
-    if not _can_be_scored(corpus, noun):
-        log.info("Single texts cannot be scored, so none is held out. For scores, pass pairs as --validation_file.")
-        return {"train": corpus}
-    groups, everything = _group(corpus, noun, config.split_seed), np.ones(len(corpus), np.bool_)
-    sides = {"train": ~everything}
-    if len(groups) * fraction > 0.5:
-        sides = _beside(_take(groups, "test", fraction, everything), groups, fraction / (1 - fraction))
-    if not all(rows.any() for rows in sides.values()):
-        cause = "are too few to hold any out"
-        if len(groups) >= MIN_DOCUMENTS and len(sides) > 1:
-            cause = f"all fall to one side under --split_seed {config.split_seed}, as an earlier run's split does"
-        log.warning(f"{counted(len(corpus), noun)} {cause}, so the model gets no scores.")
-        return {"train": corpus}
-    sizes = {split: int(np.count_nonzero(rows)) for split, rows in sides.items()}
-    copies = len(corpus) - sum(sizes.values())
-    log.info(
-        f"No validation or test data was given, so the training data is split by {groups.unit} with --split_seed "
-        f"{config.split_seed}: {', '.join(f'{size:,} {split}' for split, size in sizes.items())}"
-        + (f", and {counted(copies, noun)} left out for repeating a held-out one" if copies else "")
-        + ". To train on all of it, pass --holdout_fraction 0."
-    )
-    if sizes["train"] < len(corpus) * (1 - 2 * fraction) / 2:
-        log.warning("That leaves little to train on. Try another --split_seed, or pass --validation_file.")
-    _warn_of_boilerplate(sides, groups)
-    return _parts(corpus, sides)
-
-
-def deal_folds(corpus: Dataset, config: TrainConfig, folds: int) -> Iterator[dict[str, Dataset]]:
-    """Each fold as "test", with the rest as "train" and, by `holdout_fraction`, "validation". It refuses at once."""
-    noun = TASKS[config.task].record
-    if folds < 2:
-        raise InputError(f"--folds cannot be {folds}. It must be at least 2.")
-    if not _can_be_scored(corpus, noun):
-        raise InputError("Single texts cannot be scored, so they cannot be cross-validated. Pass pairs.")
-    groups = _group(corpus, noun, config.split_seed)
-    fold_of = (groups.places("test") * folds).astype(np.int64)
-
-    def sides_of(fold: int) -> dict[str, Rows]:
-        with silenced():  # what a fold borrows is of no interest
-            return _beside(fold_of == fold, groups, config.holdout_fraction)
-
-    for fold in range(folds):
-        if empty := [split for split, rows in sides_of(fold).items() if not rows.any()]:
-            raise InputError(
-                f"{counted(len(groups), f'distinct {groups.unit}')} leave fold {fold + 1} of {folds} with no "
-                f"{empty[-1]} data. Pass fewer --folds or another --split_seed, or label more."
-            )
-    log.info(f"The {folds} folds are dealt by {groups.unit}, with --split_seed {config.split_seed}.")
-    any(_warn_of_boilerplate(sides_of(fold), groups) for fold in range(folds))
-    return (_parts(corpus, sides_of(fold)) for fold in range(folds))
-
-
-def _beside(test: Rows, groups: Groups, fraction: float) -> dict[str, Rows]:
-    """Of a sentence that documents share, only the copies in test are kept, or else those in validation.
-
-    Joining the documents instead would let one stock phrase fuse the whole corpus. Where they are mostly boilerplate,
-    as contracts are, training keeps its copies too, or it would have little left.
-    """
-    held_out, whole = {"test": test}, ~test
-    train = groups.without_copies_of(test, whole)
-    if fraction:
-        held_out = {"validation": (validation := _take(groups, "validation", fraction, train)), "test": test}
-        train = groups.without_copies_of(validation, train)
-        whole &= groups.places("validation") > groups.places("validation")[validation].max(initial=-1)
-    return {"train": train if 2 * train.sum() >= whole.sum() else whole, **held_out}
-
-
-def _warn_of_boilerplate(sides: Mapping[str, Rows], groups: Groups) -> bool:
-    test = sides["test"]
-    if shared := int(test.sum() - groups.without_copies_of(sides["train"], test).sum()):
-        log.warning(
-            f"Most sentences recur across documents, so training keeps its copies, and has {shared:,} of "
-            f"{counted(int(test.sum()), 'test sentence')}. The scores hold only for text with the same boilerplate."
-        )
-    return bool(shared)
-
-
-def _take(groups: Groups, split: str, fraction: float, among: Rows) -> Rows:
-    places = groups.places(split)
-    taken = among & (places < fraction)
-    if taken.any() or not among.any():
-        return taken
-    log.info(f"No {groups.unit} falls to {split}, which borrows the nearest one until the data has grown.")
-    return among & (places <= float(places[among].min()))
-
-
-def _can_be_scored(corpus: Dataset, noun: str) -> bool:
-    return set(KINDS[noun].text_columns) <= set(corpus.column_names)
-
-
-def _group(corpus: Dataset, noun: str, seed: int) -> Groups:
-    texts = np.fromiter((_number(_hasher(seed, letters)) for letters in _letters(corpus, noun)), np.uint64, len(corpus))
-    if not KINDS[noun].has_documents:
-        return Groups(texts, texts, noun)
-    if (documents := documents_of(corpus)).max() == LOOSE:
-        if len(set(document_names_in(corpus))) >= MIN_DOCUMENT_FILES / 2:
-            log.info(f"From {MIN_DOCUMENT_FILES} files on, each will count as a document, and the split then changes.")
-        return Groups(texts, texts, noun)
-    hashes = np.where(documents == LOOSE, texts, _hashes_of_documents(corpus, documents, seed)[documents])
-    # Loose sentences do not count, or a small batch of them would change how the documents are dealt.
-    if len(distinct := np.unique(hashes[documents != LOOSE])) < MIN_DOCUMENTS:
-        lengths = np.fromiter(map(len, _letters(corpus, noun)), np.int32, len(corpus))
-        too_few = len(distinct) < MIN_SHORT_DOCUMENTS
-        apart = np.isin(hashes, [it for it in distinct if too_few or lengths[hashes == it].sum() > SHORT_DOCUMENT])
-        if apart.any() and len(distinct) > 1:
-            log.info(
-                f"With only {counted(len(distinct), 'document')}, {'each' if too_few else 'a long one'} is split by "
-                f"sentence. As they grow to {MIN_DOCUMENTS} they come to stay whole, and the split then changes."
-            )
-        hashes[apart] = texts[apart]
-    return Groups(texts, hashes, "document" if (hashes != texts).any() else noun)
-
-
-def _hashes_of_documents(corpus: Dataset, documents: NDArray[np.int32], seed: int) -> Hashes:
-    """That of its name, or else the sum of its records', so that their order does not matter."""
-    sums, is_named = np.zeros(documents.max() + 1, np.uint64), np.zeros(documents.max() + 1, np.bool_)
-    records = zip(documents, document_names_in(corpus), column(corpus, "line"), ids_in(corpus), strict=True)
-    for (at, name, *_), rows in groupby(zip(records, _letters(corpus, "sentence"), strict=True), itemgetter(0)):
-        if at == LOOSE or is_named[at]:
-            continue
-        if name is None:
-            hasher = _hasher(seed)
-            for _, letters in rows:  # as one text, since labels decide where a long record is cut
-                hasher.update(letters.encode())
-            sums[at] = (int(sums[at]) + _number(hasher)) % 2**64
-        else:
-            sums[at], is_named[at] = _number(_hasher(seed, f"named {name}")), True
-    return sums
-
-
-def _letters(corpus: Dataset, noun: str) -> Iterator[str]:
-    """Without the spaces, since labels decide where raw text is cut into words. Either text of a pair may be first."""
-    for cells in zip(*(column(corpus, name) for name in KINDS[noun].text_columns), strict=True):
-        yield "\n".join(sorted("".join("".join(cell).casefold().split()) for cell in cells))
-
-
-def _hasher(seed: int, key: str = "") -> hashlib.blake2b:
-    return hashlib.blake2b(key.encode(), digest_size=8, salt=seed.to_bytes(4, "big"))
-
-
-def _number(hasher: hashlib.blake2b) -> int:
-    return int.from_bytes(hasher.digest(), "big")
-
-
-def _parts(corpus: Dataset, sides: Mapping[str, Rows]) -> dict[str, Dataset]:
-    return {split: rows_of(corpus, rows) for split, rows in sides.items()}
-
-
-def rows_of(corpus: Dataset, wanted: Rows) -> Dataset:
-    return Dataset.from_file(str(store_batches(_rows(corpus, wanted))))
-
-
-def _rows(corpus: Dataset, wanted: Rows) -> Iterator[pa.Table]:
-    """For a file of their own: `Dataset.select` would make a Python object of every index."""
-    corpus = corpus.select_columns([name for name in corpus.column_names if name != SOURCE_ROW])  # of an earlier split
-    for number, batch in enumerate(corpus.with_format("arrow").iter(ROWS_AT_ONCE)):
-        rows = number * ROWS_AT_ONCE + np.arange(len(batch))
-        yield batch.append_column(SOURCE_ROW, pa.array(rows)).filter(wanted[rows])
-
-
-def shuffled_hold_out(corpus: Dataset, config: TrainConfig) -> dict[str, Dataset]:
-    """Hold out data as runs did before --split_seed, so that they can resume."""
-    masks = (
-        split_by_shuffle(partial(column, corpus), config) if _can_be_scored(corpus, TASKS[config.task].record) else None
-    )
-    return _parts(corpus, masks) if masks else {"train": corpus}
-
-
-# --- was data/splits.py
-# The training, validation and test corpora of a run: as given, or held out from the training data.
-
-SPLITS = tuple(SPLIT_NAMES)
-
+RowMask = NDArray[np.bool_]
 Located = dict[str, tuple[list[Path] | InMemory, str]]  # by split: what to read, and what to call it
 
 
 def load_splits(config: TrainConfig, given: Mapping[str, InMemory]) -> dict[str, Dataset]:
-    """As a new run has them. `given` holds the in-memory data sets, by split."""
+    """Read the splits of a new run, holding data out if need be. `given` has the data in memory, by split."""
     return complete_splits(config, read_splits(config, given))
 
 
 def complete_splits(config: TrainConfig, corpora: dict[str, Dataset]) -> dict[str, Dataset]:
+    """Add validation and test splits, held out from the training data, if neither was given."""
     if holds_out(config, corpora):
         return hold_out(corpora["train"], config)
     if "test" in corpora and "validation" not in corpora:
@@ -265,13 +67,15 @@ def complete_splits(config: TrainConfig, corpora: dict[str, Dataset]) -> dict[st
 
 
 def holds_out(config: TrainConfig, corpora: Mapping[str, Dataset]) -> bool:
+    """Tell whether validation and test data are to be held out from the training data."""
     return set(corpora) == {"train"} and config.holdout_fraction > 0
 
 
 def read_splits(config: TrainConfig, given: Mapping[str, InMemory]) -> dict[str, Dataset]:
-    """Those that are given, under the same checks as `check` makes. Nothing is held out."""
+    """Read the splits that were given, with the checks that `check` makes. Nothing is held out."""
     options, findings = ReadOptions.of(config), Findings()
-    located, corpus_check, stored = _locate_splits(config, given, options, findings), CorpusCheck(findings, options), {}
+    located = _locate_splits(config, given, options, findings)
+    corpus_check, stored = CorpusCheck(findings, options), {}
     for split in filter(located.__contains__, SPLITS):
         data, name = located[split]
         records = read_records(data, name, options if split == "train" else options.held_out, findings)
@@ -284,15 +88,15 @@ def read_splits(config: TrainConfig, given: Mapping[str, InMemory]) -> dict[str,
 def _locate_splits(
     config: TrainConfig, given: Mapping[str, InMemory], options: ReadOptions, findings: Findings
 ) -> Located:
-    """A hub set or a folder may bring all the splits. One that is named on its own takes the place of theirs."""
+    """Find the data of each split. One that is given on its own replaces that of a hub data set or a folder."""
     for split in given:
         if getattr(config, f"{split}_file") or (split == "train" and config.dataset_name):
             raise InputError(f"The {split} data is given twice: as {split}_dataset and in the config. Drop one.")
     located: Located = {}
     if config.dataset_name:
-        located = {split: (dataset, f"the {split} set") for split, dataset in _hub_splits(config).items()}
+        located = {split: (dataset, f"the {split} set") for split, dataset in _load_hub_splits(config).items()}
     elif config.train_file:
-        located = _folder_splits(config.train_file, options, findings)
+        located = _locate_folder_splits(config.train_file, options, findings)
     for split in SPLITS:
         path = None if split == "train" else getattr(config, f"{split}_file")
         if path or split in given:
@@ -302,7 +106,8 @@ def _locate_splits(
     return located
 
 
-def _folder_splits(source: PathLike, options: ReadOptions, findings: Findings) -> Located:
+def _locate_folder_splits(source: PathLike, options: ReadOptions, findings: Findings) -> Located:
+    """Find the splits in --train_file, which is all training data unless its files are named as splits."""
     by_split = find_files(source, options, findings)
     if set(by_split) == {None}:
         return {"train": (by_split[None], str(source))}
@@ -321,7 +126,8 @@ def _folder_splits(source: PathLike, options: ReadOptions, findings: Findings) -
     return located
 
 
-def _hub_splits(config: TrainConfig) -> dict[str, Dataset]:
+def _load_hub_splits(config: TrainConfig) -> dict[str, Dataset]:
+    """Load --dataset_name, and return its labelled splits under our names for them."""
     # `datasets` would copy a local folder's text into its own cache, for anyone to read and for good.
     cache = str(scratch_until_exit()) if Path(str(config.dataset_name)).exists() else None
     try:
@@ -340,24 +146,229 @@ def _hub_splits(config: TrainConfig) -> dict[str, Dataset]:
     return {split: found[name] for split, names in SPLIT_NAMES.items() for name in reversed(names) if name in found}
 
 
-# --- was data/split_file.py
-# Writing a held-out split as JSON Lines, with each record's source. `formats/held_out.py` reads it back.
+def hold_out(corpus: Dataset, config: TrainConfig) -> dict[str, Dataset]:
+    """Split a corpus into train, validation and test, or return it all as train if nothing can be held out."""
+    noun, fraction = TASKS[config.task].record, config.holdout_fraction
+    if not _can_be_scored(corpus, noun):
+        log.info("Single texts cannot be scored, so none is held out. For scores, pass pairs as --validation_file.")
+        return {"train": corpus}
+    groups, everything = _group_rows(corpus, noun, config.split_seed), np.ones(len(corpus), np.bool_)
+    masks = {"train": ~everything}
+    if len(groups) * fraction > 0.5:
+        test = _choose_rows(groups, "test", fraction, everything)
+        masks = _split_around_test(test, groups, fraction / (1 - fraction))
+    if not all(rows.any() for rows in masks.values()):
+        cause = "are too few to hold any out"
+        if len(groups) >= MIN_DOCUMENTS and len(masks) > 1:
+            cause = f"all fall to one side under --split_seed {config.split_seed}, as an earlier run's split does"
+        log.warning(f"{counted(len(corpus), noun)} {cause}, so the model gets no scores.")
+        return {"train": corpus}
+    sizes = {split: int(np.count_nonzero(rows)) for split, rows in masks.items()}
+    copies = len(corpus) - sum(sizes.values())
+    log.info(
+        f"No validation or test data was given, so the training data is split by {groups.unit} with --split_seed "
+        f"{config.split_seed}: {', '.join(f'{size:,} {split}' for split, size in sizes.items())}"
+        + (f", and {counted(copies, noun)} left out for repeating a held-out one" if copies else "")
+        + ". To train on all of it, pass --holdout_fraction 0."
+    )
+    if sizes["train"] < len(corpus) * (1 - 2 * fraction) / 2:
+        log.warning("That leaves little to train on. Try another --split_seed, or pass --validation_file.")
+    _warn_of_boilerplate(masks, groups)
+    return _select_splits(corpus, masks)
+
+
+def shuffled_hold_out(corpus: Dataset, config: TrainConfig) -> dict[str, Dataset]:
+    """Hold out data as runs did before --split_seed, so that they can resume."""
+    can_be_scored = _can_be_scored(corpus, TASKS[config.task].record)
+    masks = split_by_shuffle(partial(column, corpus), config) if can_be_scored else None
+    return _select_splits(corpus, masks) if masks else {"train": corpus}
+
+
+def deal_folds(corpus: Dataset, config: TrainConfig, folds: int) -> Iterator[dict[str, Dataset]]:
+    """Return the splits of each cross-validation fold. Folds that cannot be made are refused before any is used.
+
+    The fold is "test". The rest is "train" and, by `holdout_fraction`, "validation".
+    """
+    noun = TASKS[config.task].record
+    if folds < 2:
+        raise InputError(f"--folds cannot be {folds}. It must be at least 2.")
+    if not _can_be_scored(corpus, noun):
+        raise InputError("Single texts cannot be scored, so they cannot be cross-validated. Pass pairs.")
+    groups = _group_rows(corpus, noun, config.split_seed)
+    fold_of = (groups.positions("test") * folds).astype(np.int64)
+
+    def masks_of(fold: int) -> dict[str, RowMask]:
+        with silenced():  # that a fold borrows a group is not worth a message
+            return _split_around_test(fold_of == fold, groups, config.holdout_fraction)
+
+    for fold in range(folds):
+        if empty := [split for split, rows in masks_of(fold).items() if not rows.any()]:
+            raise InputError(
+                f"{counted(len(groups), f'distinct {groups.unit}')} leave fold {fold + 1} of {folds} with no "
+                f"{empty[-1]} data. Pass fewer --folds or another --split_seed, or label more."
+            )
+    log.info(f"The {folds} folds are dealt by {groups.unit}, with --split_seed {config.split_seed}.")
+    any(_warn_of_boilerplate(masks_of(fold), groups) for fold in range(folds))  # stops at the first warning
+    return (_select_splits(corpus, masks_of(fold)) for fold in range(folds))
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """For each row, the hash of its own text, and the hash of the group of rows that stay in one split with it."""
+
+    texts: Hashes
+    hashes: Hashes
+    unit: str  # what a group is, for messages: "document", or the kind of record
+
+    def __len__(self) -> int:
+        return len(np.unique(self.hashes))
+
+    def positions(self, split: str) -> NDArray[np.float64]:
+        """Return for each row a number from 0 to 1, which decides whether its group goes to `split`.
+
+        Test and validation each use one half of the hash, so they are independent.
+        """
+        return (self.hashes >> np.uint64(32 if split == "test" else 0)).astype(np.uint32) / 2**32
+
+    def without_copies_of(self, held_out: RowMask, among: RowMask) -> RowMask:
+        """Return the mask `among`, less the rows that have the same text as a row of `held_out`."""
+        if not len(texts := np.unique(self.texts[held_out])):
+            return among
+        nearest = texts.take(np.searchsorted(texts, self.texts), mode="clip")  # `np.isin` takes far more memory
+        return among & np.not_equal(nearest, self.texts)
+
+
+def _group_rows(corpus: Dataset, noun: str, seed: int) -> _Groups:
+    """Group the rows that must stay in one split: by document if there are enough of those, else by text."""
+    texts = np.fromiter((_hash(seed, text) for text in _normalised_texts(corpus, noun)), np.uint64, len(corpus))
+    if not KINDS[noun].has_documents:
+        return _Groups(texts, texts, noun)
+    if (documents := documents_of(corpus)).max() == LOOSE:
+        if len(set(document_names_in(corpus))) >= MIN_DOCUMENT_FILES / 2:
+            log.info(f"From {MIN_DOCUMENT_FILES} files on, each will count as a document, and the split then changes.")
+        return _Groups(texts, texts, noun)
+    hashes = np.where(documents == LOOSE, texts, _hash_documents(corpus, documents, seed)[documents])
+    # Sentences in no document do not count, or a small batch of them would change how the documents are assigned.
+    if len(distinct := np.unique(hashes[documents != LOOSE])) < MIN_DOCUMENTS:
+        lengths = np.fromiter(map(len, _normalised_texts(corpus, noun)), np.int32, len(corpus))
+        too_few = len(distinct) < MIN_SHORT_DOCUMENTS
+        divided = [key for key in distinct if too_few or lengths[hashes == key].sum() > MAX_SHORT_DOCUMENT_LENGTH]
+        by_sentence = np.isin(hashes, divided)
+        if by_sentence.any() and len(distinct) > 1:
+            log.info(
+                f"With only {counted(len(distinct), 'document')}, {'each' if too_few else 'a long one'} is split by "
+                f"sentence. As they grow to {MIN_DOCUMENTS} they come to stay whole, and the split then changes."
+            )
+        hashes[by_sentence] = texts[by_sentence]
+    return _Groups(texts, hashes, "document" if (hashes != texts).any() else noun)
+
+
+def _hash_documents(corpus: Dataset, documents: NDArray[np.int32], seed: int) -> Hashes:
+    """Return each document's hash: of its name, or else the sum of its records' hashes, whatever their order."""
+    sums, is_named = np.zeros(documents.max() + 1, np.uint64), np.zeros(documents.max() + 1, np.bool_)
+    records = zip(documents, document_names_in(corpus), column(corpus, "line"), ids_in(corpus), strict=True)
+    sentences = zip(records, _normalised_texts(corpus, "sentence"), strict=True)
+    for (document, name, *_), rows in groupby(sentences, itemgetter(0)):
+        if document == LOOSE or is_named[document]:
+            continue
+        if name is None:
+            whole = "".join(text for _, text in rows)  # as one text, since labels decide where a long record is cut
+            sums[document] = (int(sums[document]) + _hash(seed, whole)) % 2**64
+        else:
+            sums[document], is_named[document] = _hash(seed, f"named {name}"), True
+    return sums
+
+
+def _normalised_texts(corpus: Dataset, noun: str) -> Iterator[str]:
+    """Yield each row's text as it is hashed: case-folded, without spaces, and with a pair's texts sorted.
+
+    Spaces are dropped because labels decide where raw text is cut into words.
+    """
+    for cells in zip(*(column(corpus, name) for name in KINDS[noun].text_columns), strict=True):
+        yield "\n".join(sorted("".join("".join(cell).casefold().split()) for cell in cells))
+
+
+def _hash(seed: int, text: str) -> int:
+    """Hash a text to 64 bits, salted with the seed. Splits depend on these values, so they must never change."""
+    digest = hashlib.blake2b(text.encode(), digest_size=8, salt=seed.to_bytes(4, "big")).digest()
+    return int.from_bytes(digest, "big")
+
+
+def _can_be_scored(corpus: Dataset, noun: str) -> bool:
+    """Tell whether a corpus can be scored, which one of single texts in place of pairs cannot."""
+    return set(KINDS[noun].text_columns) <= set(corpus.column_names)
+
+
+def _split_around_test(test: RowMask, groups: _Groups, fraction: float) -> dict[str, RowMask]:
+    """Return a row mask for each split, given the test rows. `fraction` of the rest goes to validation.
+
+    Of a sentence that documents share, only the copies in test are kept, or else those in validation. Joining the
+    documents instead would let one stock phrase fuse the whole corpus. Where documents are mostly boilerplate, as
+    contracts are, training keeps its copies too, or it would have little left.
+    """
+    held_out, train_with_copies = {"test": test}, ~test
+    train = groups.without_copies_of(test, train_with_copies)
+    if fraction:
+        held_out = {"validation": (validation := _choose_rows(groups, "validation", fraction, train)), "test": test}
+        train = groups.without_copies_of(validation, train)
+        train_with_copies &= groups.positions("validation") > groups.positions("validation")[validation].max(initial=-1)
+    return {"train": train if 2 * train.sum() >= train_with_copies.sum() else train_with_copies, **held_out}
+
+
+def _choose_rows(groups: _Groups, split: str, fraction: float, among: RowMask) -> RowMask:
+    """Return the mask of the rows `among` that fall to `split`. If none does, borrow the nearest group."""
+    positions = groups.positions(split)
+    taken = among & (positions < fraction)
+    if taken.any() or not among.any():
+        return taken
+    log.info(f"No {groups.unit} falls to {split}, which borrows the nearest one until the data has grown.")
+    return among & (positions <= float(positions[among].min()))
+
+
+def _warn_of_boilerplate(masks: Mapping[str, RowMask], groups: _Groups) -> bool:
+    """Warn if training keeps copies of test sentences, and return whether it does."""
+    test = masks["test"]
+    if shared := int(test.sum() - groups.without_copies_of(masks["train"], test).sum()):
+        log.warning(
+            f"Most sentences recur across documents, so training keeps its copies, and has {shared:,} of "
+            f"{counted(int(test.sum()), 'test sentence')}. The scores hold only for text with the same boilerplate."
+        )
+    return bool(shared)
+
+
+def _select_splits(corpus: Dataset, masks: Mapping[str, RowMask]) -> dict[str, Dataset]:
+    """Return a corpus for each split's mask of rows."""
+    return {split: rows_of(corpus, rows) for split, rows in masks.items()}
+
+
+def rows_of(corpus: Dataset, wanted: RowMask) -> Dataset:
+    """Copy the wanted rows to a corpus of their own, with their row numbers in the column `source_row`.
+
+    `Dataset.select` would make a Python object of every index.
+    """
+    corpus = corpus.select_columns([name for name in corpus.column_names if name != SOURCE_ROW])  # of an earlier split
+
+    def wanted_batches() -> Iterator[pa.Table]:
+        for number, batch in enumerate(corpus.with_format("arrow").iter(ROWS_AT_ONCE)):
+            rows = number * ROWS_AT_ONCE + np.arange(len(batch))
+            yield batch.append_column(SOURCE_ROW, pa.array(rows)).filter(wanted[rows])
+
+    return Dataset.from_file(str(store_batches(wanted_batches())))
 
 
 def write_split(corpus: Dataset, path: Path, label_map: str | None = None) -> None:
-    """Straight to `path`. `label_map` is the one that the corpus was read with, which must not be applied twice."""
+    """Write a held-out split as JSON Lines, with each record's origin, for `formats/held_out.py` to read back.
+
+    The write is not atomic. `label_map`, with which the corpus was read, is recorded so that it is not applied twice.
+    """
     applied = {"label_map": parse_label_map(label_map)} if label_map else {}
     rows = (row for batch in corpus.with_format("arrow").iter(ROWS_AT_ONCE) for row in batch.to_pylist())
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        for number, (row, its_id) in enumerate(zip(rows, ids_in(corpus), strict=True)):
-            # The file is told by its first bytes, so the source comes first.
+        for number, (row, record_id) in enumerate(zip(rows, ids_in(corpus), strict=True)):
+            row.pop(ID_IS_INTEGER, None)
+            if "spans" in row:
+                row["spans"] = [[span["start"], span["end"], span["type"]] for span in row["spans"]]
+                del row["ner_tags"]  # they hold only some of the spans
+            # A split file is recognised by its first bytes, so these keys come first.
             origin = {"source_row": number, "file": None, "line": None}
-            file.write(json_line(origin | _as_written(row) | {"id": its_id} | applied) + "\n")
-
-
-def _as_written(row: dict[str, Any]) -> dict[str, Any]:
-    row.pop(ID_IS_INTEGER, None)
-    if "spans" in row:  # the tags hold only some of them
-        row["spans"] = [[span["start"], span["end"], span["type"]] for span in row["spans"]]
-        del row["ner_tags"]
-    return row
+            file.write(json_line(origin | row | {"id": record_id} | applied) + "\n")

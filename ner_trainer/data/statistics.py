@@ -1,4 +1,4 @@
-"""What is counted of one corpus as it streams past, for each kind of record."""
+"""The statistics of one corpus, gathered as it is read, for each kind of record; and the warnings that they lead to."""
 
 import re
 from abc import ABC, abstractmethod
@@ -12,19 +12,18 @@ import numpy as np
 from typing_extensions import Self
 
 from ner_trainer.console import counted
-from ner_trainer.data.offsets import SPLIT_WORDS
-from ner_trainer.data.records import Example, Findings, Pair, Place, Record, RecordId, Sentence, quoted
+from ner_trainer.data.records import SPLIT_WORDS, Example, Findings, Pair, Place, Record, RecordId, Sentence, quoted
 from ner_trainer.data.source import Source
-from ner_trainer.data.spans import Span, depths, most_apart, outermost, overlapping_pairs
+from ner_trainer.data.spans import Span, depths, max_disjoint, outermost, overlapping_pairs
 
-MIN_UNLABELLED = 10  # records in a row
-RARE = 10  # entities of a type
-SUSPICIOUSLY_LONG = 2000  # words
+MIN_UNLABELLED_TAIL = 10  # records in a row
+MIN_ENTITIES_OF_A_TYPE = 10  # fewer get a warning
+MAX_USUAL_WORDS = 2000  # a longer sentence gets a warning
 
 
 @dataclass
 class Nesting:
-    """How a corpus's entities overlap, and what that costs a tagger. It is true if any do."""
+    """Counts of how a corpus's entities overlap, and of how many a tagger could find. It is truthy if any overlap."""
 
     entities: int = 0
     nested: int = 0
@@ -32,9 +31,10 @@ class Nesting:
     spans_with_several_types: int = 0
     greatest_depth: int = 1
     outermost: int = 0
-    most_apart: int = 0
+    max_disjoint: int = 0
 
     def add(self, spans: list[Span]) -> None:
+        """Count the overlaps among one sentence's entities."""
         pairs, levels = list(overlapping_pairs(spans)), depths(spans).values()
         self.entities += len(spans)
         self.nested += sum(level > 1 for level in levels)
@@ -42,21 +42,24 @@ class Nesting:
         self.spans_with_several_types += len({span[:2] for span, _, kind in pairs if kind == "coincident"})
         self.greatest_depth = max([self.greatest_depth, *levels])
         self.outermost += len(outermost(spans) if pairs else spans)
-        self.most_apart += most_apart(spans)
+        self.max_disjoint += max_disjoint(spans)
 
     def __bool__(self) -> bool:
         return self.outermost < self.entities
 
     def summary(self) -> dict[str, float]:
+        """Return the counts, with the F1 of tagging only the outermost entities and the best F1 that tags can reach."""
         counts = dict(vars(self))
-        found = {"outermost_f1": counts.pop("outermost"), "best_flat_f1": counts.pop("most_apart")}
+        found = {"outermost_f1": counts.pop("outermost"), "best_flat_f1": counts.pop("max_disjoint")}
         return counts | {name: 2 * count / (count + self.entities) for name, count in found.items()}
 
 
 class Statistics(ABC):
-    measured: ClassVar[str]  # what `lengths` counts the words of
-    compared: ClassVar[str]  # what two records that are the same have in common
-    labels_span_splits: ClassVar[bool] = True  # whether a label means the same in every split
+    """The sizes, lengths and labels of one corpus."""
+
+    measured: ClassVar[str]  # for messages: the text whose words `lengths` counts
+    duplicate_key_name: ClassVar[str]  # for messages: what two duplicate records have in common
+    labels_are_comparable: ClassVar[bool] = True  # whether a label means the same in every split
 
     def __init__(self, name: str, split: str | None, findings: Findings) -> None:
         self.name, self.split, self.findings = name, split, findings
@@ -68,26 +71,30 @@ class Statistics(ABC):
 
     @abstractmethod
     def add(self, record: Any) -> tuple[Hashable, Hashable]:
-        """Returns what makes two records the same, and how this one is labelled."""
+        """Count a record. Return the key by which duplicates are found, and a key of its labels."""
 
     @abstractmethod
-    def counts(self) -> dict[str, Any]: ...
+    def counts(self) -> dict[str, Any]:
+        """Return the corpus's sizes by name, for JSON."""
 
     @abstractmethod
-    def describe(self) -> list[str]: ...
+    def describe(self) -> list[str]:
+        """Return the corpus's sizes as phrases to print, such as "70 sentences"."""
 
-    def compare(self, corpora: Sequence[Self]) -> None:  # noqa: B027
-        """Warn of what it takes all the corpora to see. This one is the training data."""
+    def warn_across_corpora(self, corpora: Sequence[Self]) -> None:  # noqa: B027
+        """Warn of what shows only once all the corpora are read. This one is the training data."""
 
     def summary(self) -> dict[str, Any]:
+        """Return all the statistics, for JSON."""
         median, p95, longest = np.percentile(self.lengths or [0], [50, 95, 100], method="higher").tolist()
         spread = {"median": median, "p95": p95, "longest": longest}
-        known = {"name": self.name, "split": self.split, "files": dict(self.files), **self.counts(), "lengths": spread}
-        return known | ({"nesting": self.nesting.summary()} if self.nesting else {})
+        fields = {"name": self.name, "split": self.split, "files": dict(self.files), **self.counts(), "lengths": spread}
+        return fields | ({"nesting": self.nesting.summary()} if self.nesting else {})
 
 
 class SentenceStatistics(Statistics):
-    measured, compared, documents = "a sentence", "words", 0
+    measured, duplicate_key_name = "a sentence", "words"
+    documents = 0
 
     def add(self, record: Sentence) -> tuple[Hashable, Hashable]:
         self.documents = max(self.documents, record.document + 1)
@@ -97,7 +104,7 @@ class SentenceStatistics(Statistics):
             self.types[span.type] += 1
         if record.spans:
             self.nesting.add(record.spans)
-        if length > SUSPICIOUSLY_LONG:
+        if length > MAX_USUAL_WORDS:
             self._warn("very long sentences", Place(record.file, record.line), f"{length:,} words. Are breaks missing?")
         return tuple(record.tokens), tuple(entities)
 
@@ -108,7 +115,8 @@ class SentenceStatistics(Statistics):
     def describe(self) -> list[str]:
         return list(map(counted, self.counts().values(), ("document", "sentence", "word", "entity")))
 
-    def compare(self, corpora: Sequence[Self]) -> None:
+    def warn_across_corpora(self, corpora: Sequence[Self]) -> None:
+        """Warn of missing, rare or misspelt entity types, and of offsets that mostly cut words."""
         trained, spellings = self.types, dict[str, str]()
         for corpus in corpora:
             place = Place(corpus.name)
@@ -120,24 +128,25 @@ class SentenceStatistics(Statistics):
                 )
                 self._warn("corpora in which every word is an entity", place, detail)
             for name, count in sorted(corpus.types.items()):
-                if corpus is self and count < RARE:
+                if corpus is self and count < MIN_ENTITIES_OF_A_TYPE:
                     self._warn("rare types", place, f"{quoted(name)} has {count}, too few to learn from")
                 if trained and name not in trained:
                     self._warn("types absent from training", place, f"{quoted(name)} has {count:,}")
                 if (usual := spellings.setdefault(re.sub(r"[\W_]", "", name.casefold()), name)) != name:
                     self._warn("types spelt in two ways", place, f"{quoted(name)} and {quoted(usual)}")
         entities = sum(corpus.types.total() for corpus in corpora)
-        if (cuts := self.findings.get(SPLIT_WORDS)) and cuts.count > max(entities / 2, RARE):
+        split_words = self.findings.get(SPLIT_WORDS)
+        if split_words and split_words.count > max(entities / 2, MIN_ENTITIES_OF_A_TYPE):
             detail = "most spans cut a word. Offsets count characters from 0, and an end is the one after the last"
-            self._warn("offsets that seem to be wrong", cuts.examples[0].place, detail)
+            self._warn("offsets that seem to be wrong", split_words.examples[0].place, detail)
 
     def _warn(self, kind: str, place: Place, detail: str) -> None:
         self.findings.add("warning", kind, place, detail)
 
 
 class PairStatistics(Statistics):
-    measured, compared = "the longer text", "texts"
-    labels_span_splits = False  # another split may have another scale, or no scores
+    measured, duplicate_key_name = "the longer text", "texts"
+    labels_are_comparable = False  # another split may have another scale, or no scores
     scores: tuple[float, float] | None = None  # the lowest and the highest
     negatives, noun = 0, "pair"
 
@@ -146,8 +155,8 @@ class PairStatistics(Statistics):
         self.negatives += len(record.negatives or ())
         self.noun = "pair" if record.sentence2 else "single text"
         if record.score is not None:
-            known = (record.score, *(self.scores or ()))
-            self.scores = min(known), max(known)
+            bounds = (record.score, *(self.scores or ()))
+            self.scores = min(bounds), max(bounds)
         return frozenset(record[:2]), str(record.score)
 
     def counts(self) -> dict[str, Any]:
@@ -164,7 +173,8 @@ class PairStatistics(Statistics):
 
 
 class ExampleStatistics(Statistics):
-    measured, compared, longest_target = "a source", "source", 0
+    measured, duplicate_key_name = "a source", "source"
+    longest_target = 0
 
     def add(self, record: Example) -> tuple[Hashable, Hashable]:
         self.lengths.append(len(record.source.split()))
@@ -178,14 +188,18 @@ class ExampleStatistics(Statistics):
         return [counted(len(self.lengths), "example"), f"targets of up to {counted(self.longest_target, 'word')}"]
 
 
-class Ending:
-    """Tools export what nobody has labelled yet as if it had no entities, and that is usually the end of a file."""
+class UnlabelledTail:
+    """The records without entities at the end of a file. Tools export what nobody has labelled yet in that way."""
 
     def __init__(self) -> None:
-        self.line = self.records = self.labelled = self.last_labelled = self.line_after = 0
+        self.records = self.labelled = 0
+        self.last_labelled = 0  # the number of the last record that has entities
+        self.line_after = 0  # of the record after that one
+        self.line = 0
         self.id: RecordId | None = None
 
-    def note(self, record: Record) -> None:
+    def add(self, record: Record) -> None:
+        """Count a record, and note whether it has entities."""
         # A document's sentences share an id or a line, and count once. A JSON array may have all its records on line 1.
         if (record.line != self.line or record.line == 1) and (record.id is None or record.id != self.id):
             self.line, self.id, self.records = record.line, record.id, self.records + 1
@@ -196,7 +210,8 @@ class Ending:
             self.labelled, self.last_labelled = self.labelled + 1, self.records
 
     def warn_if_unlabelled(self, source: Source) -> None:
-        run, usual_share = self.records - self.last_labelled, self.labelled / (self.last_labelled + 1)
-        if run >= MIN_UNLABELLED and (1 - usual_share) ** run < 1e-4 and source.options.role != "predicted":
-            detail = f"the last {run:,} records have no entities. If nobody has labelled them, remove them"
+        """Warn if the file ends in more records without entities than chance would explain."""
+        tail, usual_share = self.records - self.last_labelled, self.labelled / (self.last_labelled + 1)
+        if tail >= MIN_UNLABELLED_TAIL and (1 - usual_share) ** tail < 1e-4 and source.options.role != "predicted":
+            detail = f"the last {tail:,} records have no entities. If nobody has labelled them, remove them"
             source.findings.add("warning", "files that end without labels", source.place(self.line_after), detail)

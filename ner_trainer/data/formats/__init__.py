@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ner_trainer.data.formats import annotation_tools, brat, conll, corpora, objects, spacy, tables, webanno
+from ner_trainer.data.formats import annotation_tools as tools
+from ner_trainer.data.formats import conll, corpora, objects, spacy, tables, webanno
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
@@ -33,22 +34,17 @@ FORMATS = (
     ARROW,
     XLSX,
     Format(("docbin",), spacy.is_docbin, spacy.read_docbin),
-    Format(("brat",), brat.is_brat, brat.read_brat, brat.brat_texts),
+    Format(("brat",), tools.is_brat, tools.read_brat, tools.brat_files),
     Format(("webanno", "inception"), webanno.is_webanno, webanno.read_webanno),
     Format(("pubtator",), corpora.is_pubtator, corpora.read_pubtator),
     Format(("spacy_tuples",), spacy.is_spacy_tuples, spacy.read_spacy_tuples),
     Format(("word_tags",), objects.is_word_tags, objects.read_word_tags, is_general=True),
-    Format(
-        ("azure",),
-        annotation_tools.is_azure_language,
-        annotation_tools.read_azure_language,
-        annotation_tools.azure_language_texts,
-    ),
-    Format(("label_studio",), annotation_tools.is_label_studio, annotation_tools.read_label_studio),
-    Format(("prodigy",), annotation_tools.is_prodigy, annotation_tools.read_prodigy),
+    Format(("azure",), tools.is_azure_language, tools.read_azure_language, tools.azure_language_texts),
+    Format(("label_studio",), tools.is_label_studio, tools.read_label_studio),
+    Format(("prodigy",), tools.is_prodigy, tools.read_prodigy),
     Format(("spacy",), spacy.is_spacy_json, spacy.read_spacy_json),
-    Format(("dataturks",), annotation_tools.is_dataturks, annotation_tools.read_dataturks),
-    Format(("sagemaker",), annotation_tools.is_sagemaker, annotation_tools.read_sagemaker),
+    Format(("dataturks",), tools.is_dataturks, tools.read_dataturks),
+    Format(("sagemaker",), tools.is_sagemaker, tools.read_sagemaker),
     Format(("cluener",), corpora.is_cluener, corpora.read_cluener),
     Format(("dygie",), corpora.is_dygie, corpora.read_dygie),
     JSON,

@@ -1,31 +1,31 @@
-"""MERGED."""
+"""Readers for annotation tools: Label Studio, Prodigy, Dataturks, SageMaker, Azure AI Language and brat."""
 
 import os
 import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
-from pathlib import Path
+from functools import partial
+from itertools import islice, pairwise
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ner_trainer.data.columns import TEXT_NAMES, holds_spans, text_of
 from ner_trainer.data.files import JsonValue
 from ner_trainer.data.formats.objects import objects_in, only_objects, read_objects, warn_of_uncorrected
 from ner_trainer.data.label_columns import holds_entities, is_named_as_predictions, several_labels
-from ner_trainer.data.marks import MAX_SPANS, CharSpan, SpanStyle, are_tags, marks_to_learn_from
+from ner_trainer.data.marks import MAX_SAMPLED_SPANS, CharSpan, SpanStyle, are_tags, spans_for_inference
 from ner_trainer.data.offsets import read_spans
-from ner_trainer.data.records import BadRow, Sentence, as_id, quoted
+from ner_trainer.data.records import BadRow, Sentence, as_id, printable, quoted
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 
-# --- was data/formats/tools/label_studio.py
-# Label Studio's JSON and JSON-MIN exports, of which only the annotations are read.
-#
-# The tasks that `suggest` writes have none, and there the predictions are read.
+_BRAT_ENTITY = re.compile(r"T\S*\s+(\S.*?) (\d{1,12} \d{1,12}(?:;\d{1,12} \d{1,12})*)(?:\s(.*))?")
+_BRAT_OTHER_LINE = re.compile(r"[REAMN]\d|[#*]|\s*$")  # relations, events, attributes, norms and notes
 
 
 def is_label_studio(source: Source) -> bool:
+    """Tell whether a file is a Label Studio export, or tasks that `suggest` wrote for it."""
     match source.first_record:
         case {"data": dict(), "annotations": _} | {"data": dict(), "completions": _} | {"annotation_id": _}:
             return True
@@ -35,14 +35,24 @@ def is_label_studio(source: Source) -> bool:
 
 
 def read_label_studio(source: Source) -> Iterator[Sentence]:
-    def annotations_of(task: dict[str, Any], line: int) -> list[list[Any]]:
-        return _annotations(task, asked) if isinstance(task.get("data"), dict) else _minimal(task, source, line)
+    """Read the annotations of Label Studio's JSON or JSON-MIN export.
 
-    def marks_of(task: dict[str, Any], line: int) -> list[CharSpan]:
-        return [mark for spans in annotations_of(task, line) for mark in marks_to_learn_from(spans, source)]
+    The tasks that `suggest` writes have no annotations, and there the predictions are read.
+    """
+
+    def annotations_of(task: dict[str, Any], line: int) -> list[list[Any]]:
+        """Return the spans of each of a task's annotations."""
+        if isinstance(task.get("data"), dict):
+            return _spans_of_full_task(task, asked)
+        return _spans_of_min_task(task, source, line)
+
+    def sampled_spans(task: dict[str, Any], line: int) -> list[CharSpan]:
+        """Return the spans of all of a task's annotations, to infer whether their types are tags."""
+        return [span for spans in annotations_of(task, line) for span in spans_for_inference(spans, source)]
 
     def read_task(task: dict[str, Any], line: int) -> list[Sentence]:
-        text = _text(task["data"] if isinstance(task.get("data"), dict) else task, source.options.text_column_name)
+        """Convert a task to sentences, or raise BadRow if its annotations disagree."""
+        text = _task_text(task["data"] if isinstance(task.get("data"), dict) else task, source.options.text_column_name)
         if not (annotations := annotations_of(task, line)):
             source.repair(line, "tasks that nobody has labelled left out", text_of(text))
             return []
@@ -54,41 +64,48 @@ def read_label_studio(source: Source) -> Iterator[Sentence]:
         return readings[0]
 
     asked, trial = source.options.label_column_name, source.silent_copy([])
-    if asked and not any(asked in _controls(task) for _, task in only_objects(trial.records(), trial)):
+    if asked and not any(asked in _control_names(task) for _, task in only_objects(trial.records(), trial)):
         raise InputError(f"{source.name} has no annotations under {quoted(asked)}. Fix {source.options.column_flag}.")
-    if _is_as_suggested(first := source.first_record):
+    if _is_suggested_task(first := source.first_record):
         warn_of_uncorrected(source, 1)
     elif source.options.role == "predicted" and isinstance(first, dict) and first.get("predictions"):
         detail = "its annotations are scored, and not the predictions beside them. For those, pass the imported tasks"
         source.findings.add("warning", "exports of Label Studio read as predictions", source.place(None), detail)
-    first_marks = islice(trial.each(only_objects(trial.records(), trial), marks_of), MAX_SPANS)
-    style = SpanStyle(tagged=are_tags(first_marks))
+    first_spans = islice(trial.each(only_objects(trial.records(), trial), sampled_spans), MAX_SAMPLED_SPANS)
+    style = SpanStyle(types_are_tags=are_tags(first_spans))
     return source.each(only_objects(source.records(), source), read_task)
 
 
-def _is_as_suggested(task: Any) -> bool:
-    """An export has further keys."""
+def _is_suggested_task(task: Any) -> bool:
+    """Tell whether a Label Studio task is just as `suggest` wrote it. An exported one has further keys."""
     match task:
         case {"data": {"uncertainty": _}, "predictions": _, **others}:
             return not others
     return False
 
 
-def _done(task: dict[str, Any]) -> list[dict[str, Any]]:
-    if _is_as_suggested(task):
+def _task_annotations(task: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return a Label Studio task's annotations, or its predictions if `suggest` wrote it."""
+    if _is_suggested_task(task):
         return objects_in(task, "predictions")
     return objects_in(task, "annotations") or objects_in(task, "completions")
 
 
-def _controls(task: dict[str, Any]) -> list[Any]:
+def _control_names(task: dict[str, Any]) -> list[Any]:
+    """List the names of the Label Studio controls under which a task may have labels."""
     if not isinstance(task.get("data"), dict):
         return list(task)
     with suppress(BadRow):  # it is reported when the task is read
-        return [result.get("from_name") for annotation in _done(task) for result in objects_in(annotation, "result")]
+        return [
+            result.get("from_name")
+            for annotation in _task_annotations(task)
+            for result in objects_in(annotation, "result")
+        ]
     return []
 
 
-def _text(data: dict[str, Any], asked: str | None) -> Any:
+def _task_text(data: dict[str, Any], asked: str | None) -> Any:
+    """Return the text in a Label Studio task's data: under the key asked for, a usual key, or the only one."""
     texts = [name for name, value in data.items() if isinstance(value, str)]
     usual = [name for name in (*TEXT_NAMES, "ner") if name in texts]
     if not asked and not usual and len(texts) != 1:
@@ -97,8 +114,9 @@ def _text(data: dict[str, Any], asked: str | None) -> Any:
     return data.get(asked or (usual or texts)[0])
 
 
-def _annotations(task: dict[str, Any], control: str | None) -> list[list[Any]]:
-    kept = [annotation for annotation in _done(task) if not annotation.get("was_cancelled")]
+def _spans_of_full_task(task: dict[str, Any], control: str | None) -> list[list[Any]]:
+    """Return the spans of each annotation in Label Studio's JSON: of the ground truth alone, if there is one."""
+    kept = [annotation for annotation in _task_annotations(task) if not annotation.get("was_cancelled")]
     return [
         [
             result.get("value")
@@ -109,21 +127,20 @@ def _annotations(task: dict[str, Any], control: str | None) -> list[list[Any]]:
     ]
 
 
-def _minimal(task: dict[str, Any], source: Source, line: int) -> list[list[Any]]:
-    """JSON-MIN has a key for each control, and leaves it out where an annotator found no entity."""
-    held = {key: value for key, value in task.items() if isinstance(value, list) and holds_spans(value)}
+def _spans_of_min_task(task: dict[str, Any], source: Source, line: int) -> list[list[Any]]:
+    """Return the spans of the one annotation in a task of Label Studio's JSON-MIN, or none if it is unlabelled.
+
+    JSON-MIN has a key for each control, and leaves it out where an annotator found no entity.
+    """
+    by_key = {key: value for key, value in task.items() if isinstance(value, list) and holds_spans(value)}
     is_tagged = source.options.role == "predicted" and "entities" in task  # as `predict` writes
     if control := source.options.label_column_name or (is_tagged and "entities"):
-        held = {key: value for key, value in held.items() if key == control}
-    elif foreign := [key for key, value in held.items() if holds_entities(value) and "labels" not in value[0]]:
-        names = sorted({*held, "Label Studio's own"} if held.keys() == set(foreign) else held)
+        by_key = {key: value for key, value in by_key.items() if key == control}
+    elif foreign := [key for key, value in by_key.items() if holds_entities(value) and "labels" not in value[0]]:
+        names = sorted({*by_key, "Label Studio's own"} if by_key.keys() == set(foreign) else by_key)
         raise several_labels(list(map(quoted, names)), source, line, "hold labels")
-    spans = [span for key in sorted(held) if control or not is_named_as_predictions(key) for span in held[key]]
+    spans = [span for key in sorted(by_key) if control or not is_named_as_predictions(key) for span in by_key[key]]
     return [spans] if spans or task.get("annotation_id") else []
-
-
-# --- was data/formats/tools/prodigy.py
-# Prodigy's `db-out`: a task a line, of which only the accepted ones are gold.
 
 
 def is_prodigy(source: Source) -> bool:
@@ -132,20 +149,19 @@ def is_prodigy(source: Source) -> bool:
 
 
 def read_prodigy(source: Source) -> Iterator[Sentence]:
-    def accepted() -> Iterator[JsonValue]:
+    """Read the accepted tasks in the output of Prodigy's `db-out`, which has a task on each line."""
+
+    def accepted_tasks() -> Iterator[JsonValue]:
+        """Yield the accepted tasks with their spans and ids, and record the others as left out."""
         for line, task in only_objects(source.records(), source):
             if task.get("answer", "accept") == "accept":
                 meta = task["meta"] if isinstance(task.get("meta"), dict) else {}
-                its_id = task.get("id", meta.get("id", task.get("_input_hash")))
-                yield line, task | {"spans": task.get("spans") or [], "id": its_id}
+                record_id = task.get("id", meta.get("id", task.get("_input_hash")))
+                yield line, task | {"spans": task.get("spans") or [], "id": record_id}
             else:
                 source.repair(line, "rejected and ignored tasks left out")
 
-    return read_objects(accepted(), {}, source)
-
-
-# --- was data/formats/tools/dataturks.py
-# Dataturks: a text under "content", and annotations whose points include their last character.
+    return read_objects(accepted_tasks(), {}, source)
 
 
 def is_dataturks(source: Source) -> bool:
@@ -157,7 +173,10 @@ def is_dataturks(source: Source) -> bool:
 
 
 def read_dataturks(source: Source) -> Iterator[Sentence]:
+    """Read a Dataturks export: a text under "content", and points that include their last character."""
+
     def with_spans(record: dict[str, Any], line: int) -> list[JsonValue]:
+        """Rewrite a record's annotations as spans with exclusive ends. Drop it if it is unlabelled."""
         if record.get("annotation") is None and source.options.role != "predicted":
             source.repair(line, "tasks that nobody has labelled left out", text_of(record.get("content")))
             return []
@@ -168,39 +187,33 @@ def read_dataturks(source: Source) -> Iterator[Sentence]:
                 raise BadRow("invalid spans", f'{reprlib.repr(annotation)} has no "points"')
             if annotation.get("label") == []:
                 source.repair(line, "spans without a type dropped", text_of(points[0].get("text")))
-            else:
-                spans += [_span(point, annotation.get("label")) for point in points]
+                continue
+            for point in points:
+                end = last + 1 if isinstance(last := point.get("end"), int) else None
+                spans.append(point | {"end": end, "label": annotation.get("label")})
         return [(line, record | {"annotation": spans})]
 
     return read_objects(source.each(only_objects(source.records(), source), with_spans), {}, source)
 
 
-def _span(point: dict[str, Any], types: Any) -> dict[str, Any]:
-    last = point.get("end")
-    return point | {"end": last + 1 if isinstance(last, int) else None, "label": types}
-
-
-# --- was data/formats/tools/sagemaker.py
-# SageMaker Ground Truth's output manifest: a text under "source", and each job's entities under its name.
-
-METADATA = "-metadata"
-
-
 def is_sagemaker(source: Source) -> bool:
     record = source.first_record
-    return isinstance(record, dict) and (bool(_jobs(record)) or '"groundtruth/text-span"' in source.file.start)
+    return isinstance(record, dict) and (bool(_spans_by_job(record)) or '"groundtruth/text-span"' in source.file.start)
 
 
 def read_sagemaker(source: Source) -> Iterator[Sentence]:
+    """Read SageMaker Ground Truth's output manifest: a text under "source", and entities under each job's name."""
+
     def with_spans(record: dict[str, Any], line: int) -> list[JsonValue]:
+        """Rewrite a record as a text with a list of spans for each job. Drop it if it is unlabelled."""
         text = record.get("source", record.get("text"))  # the second as `predict` writes it
         if text is None and "source-ref" in record:
             cause = f"the text is not here, but in {quoted(text_of(record['source-ref']))}"
             raise BadRow("missing texts", cause, 'Put it under "source"')
-        if not (jobs := _jobs(record)) and "entities" not in record:
+        if not (jobs := _spans_by_job(record)) and "entities" not in record:
             source.repair(line, "tasks that nobody has labelled left out", text_of(text))
             return []
-        others = {name: record[name] for name in record if name not in ("source", *jobs) and METADATA not in name}
+        others = {name: record[name] for name in record if name not in ("source", *jobs) and "-metadata" not in name}
         if len(jobs) == 1 and "label" not in record and not source.options.label_column_name:
             jobs = {"label": jobs.popitem()[1]}  # under a usual name, it is found even while it is empty
         return [(line, others | jobs | {"text": text})]
@@ -208,17 +221,14 @@ def read_sagemaker(source: Source) -> Iterator[Sentence]:
     return read_objects(source.each(only_objects(source.records(), source), with_spans), {}, source)
 
 
-def _jobs(record: dict[str, Any]) -> dict[str, Any]:
+def _spans_by_job(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the spans of each labelling job in a record of a SageMaker manifest, by the job's name."""
     jobs = {}
     for name, value in record.items():
         match value:
             case {"annotations": {"entities": spans}}:
                 jobs[name] = spans
     return jobs
-
-
-# --- was data/formats/tools/azure.py
-# Azure AI Language's labels file for custom NER, beside the text files that it names.
 
 
 def is_azure_language(source: Source) -> bool:
@@ -229,12 +239,16 @@ def is_azure_language(source: Source) -> bool:
 
 
 def azure_language_texts(source: Source) -> list[Path]:
+    """List the text files of the labelled documents in Azure AI Language's labels file."""
     documents = objects_in(source.first_record["assets"], "documents") if is_azure_language(source) else []
-    return [path for document in documents if "entities" in document and (path := _text_file(document, source))]
+    return [path for document in documents if "entities" in document and (path := _azure_text_file(document, source))]
 
 
 def read_azure_language(source: Source) -> Iterator[Sentence]:
+    """Read Azure AI Language's labels file for custom NER, with the text files that it names."""
+
     def read_project(project: dict[str, Any], line: int) -> list[Sentence]:
+        """Read the sentences of all of a project's documents."""
         if not isinstance(project.get("assets"), dict):
             raise BadRow("invalid records", 'no "assets", which an Azure labels file has', "Drop --format")
         utf16 = project.get("stringIndexType", "Utf16CodeUnit") == "Utf16CodeUnit"
@@ -244,26 +258,78 @@ def read_azure_language(source: Source) -> Iterator[Sentence]:
             source.findings.add("warning", "projects with splits of their own", source.place(None), detail)
         numbered = enumerate(documents, start=1)
         source.unit = "document"  # the file is one JSON value, so its lines would say little
-        return list(source.each(numbered, lambda document, number: _read_document(document, number, source, utf16)))
+        return list(source.each(numbered, partial(_read_azure_document, source=source, utf16=utf16)))
 
     return source.each(only_objects(source.records(), source), read_project)
 
 
-def _read_document(document: dict[str, Any], number: int, source: Source, utf16: bool) -> list[Sentence]:
+def _read_azure_document(document: dict[str, Any], number: int, source: Source, utf16: bool) -> list[Sentence]:
+    """Read one document of an Azure labels file, with its text file, into sentences."""
     location = Path(text_of(document.get("location")))
     if "entities" not in document:
         source.repair(number, "documents that nobody has labelled left out", str(location))
         return []
-    if (path := _text_file(document, source)) is None:
+    if (path := _azure_text_file(document, source)) is None:
         raise BadRow("missing texts", f"there is no text {quoted(str(location))}", "Put it beside the labels file")
     spans = [label for region in objects_in(document, "entities") for label in objects_in(region, "labels")]
     source.start_document(location.as_posix())
     source.id = source.document_name
-    return read_spans(source.text_beside(path), spans, source, number, utf16=utf16)
+    return read_spans(source.read_text(path), spans, source, number, utf16=utf16)
 
 
-def _text_file(document: dict[str, Any], source: Source) -> Path | None:
+def _azure_text_file(document: dict[str, Any], source: Source) -> Path | None:
+    """Find the text file of a document in an Azure labels file, or return None."""
     location, folder = Path(text_of(document.get("location"))), source.file.path.parent
     # A labels file may name only what lies in its own folder.
     inside = [] if location.is_absolute() or ".." in location.parts else [folder / location]
     return next((path for path in [*inside, folder / location.name] if os.path.isfile(path)), None)  # noqa: PTH113
+
+
+def is_brat(source: Source) -> bool:
+    """Tell whether a file is brat's .ann file, or a .txt file that has one."""
+    path = source.file.path
+    return path.suffix.lower() == ".ann" or (path.suffix.lower() == ".txt" and _sibling(path, ".ann").is_file())
+
+
+def brat_files(source: Source) -> list[Path]:
+    """Return the paths of a brat document's .ann file and its .txt file."""
+    return [_sibling(source.file.path, suffix) for suffix in (".ann", ".txt")]
+
+
+def read_brat(source: Source) -> Iterator[Sentence]:
+    """Read brat's standoff format: a .ann file of spans beside a .txt file of the same name."""
+    annotations, text_file = brat_files(source)
+    if not annotations.is_file() or not text_file.is_file():
+        raise InputError(f"{source.name} is half of a brat pair. Put {annotations.name} beside {text_file.name}.")
+    source.name = printable(str(annotations))
+    source.start_document(PurePosixPath(source.name_in_corpus or annotations.name).with_suffix("").as_posix())
+    source.id = source.document_name
+    text = source.read_text(text_file)
+    spans: list[CharSpan] = []
+    faulty = False
+    for number, line in enumerate(re.split(r"\r\n?|\n", source.read_text(annotations)), start=1):
+        if match := _BRAT_ENTITY.fullmatch(line):
+            spans += _brat_spans(match, number, text, source)
+        elif not _BRAT_OTHER_LINE.match(line):
+            source.fault(number, BadRow("invalid spans", f'{quoted(line)} is not like "T1 LOC 21 25 Oslo"'))
+            faulty = True
+    try:
+        sentences = read_spans(text, spans, source, 1)
+        yield from () if faulty else sentences
+    except BadRow as error:
+        source.fault(1, error)
+
+
+def _brat_spans(match: re.Match[str], line: int, text: str, source: Source) -> list[CharSpan]:
+    """Convert an entity's line in a .ann file to one span, or to several if the entity is discontinuous."""
+    pieces = sorted((int(start), int(end)) for start, end in map(str.split, match[2].split(";")))
+    # brat cuts an entity at each line break. One with words in its gaps cannot be tagged as one.
+    if not any(text[end:start].strip() for (_, end), (start, _) in pairwise(pieces)):
+        return [CharSpan(pieces[0][0], pieces[-1][1], match[1], match[3] or None, line)]
+    source.repair(line, "discontinuous entities read as one for each piece", match[3] or "")
+    return [CharSpan(start, end, match[1], None, line) for start, end in pieces]
+
+
+def _sibling(path: Path, suffix: str) -> Path:
+    """Return a path with another suffix, in upper case if its own is."""
+    return path.with_suffix(suffix.upper() if path.suffix.isupper() else suffix)

@@ -1,4 +1,4 @@
-"""MERGED."""
+"""Readers of CoNLL and CoNLL-U: a word on each line, and a blank line between sentences."""
 
 import re
 from collections import Counter
@@ -16,72 +16,38 @@ from ner_trainer.data.source import Source
 from ner_trainer.data.spans import split_prefix
 from ner_trainer.data.tags import is_evident
 
-# --- was data/formats/conll.py
-# CoNLL: a word a line, in columns divided by tabs or spaces, with a blank line between sentences.
+_WORD_OF_A_TYPE = re.compile(r"\(?[^\W\d][\w&/'),-]*|[&/]")  # no number, and no comment
+_RANGE_ID = re.compile(r"\d+[-.]\d+")  # CoNLL-U's id of a contraction, whose words follow, or of an unspoken word
 
-_WORD = re.compile(r"\(?[^\W\d][\w&/'),-]*|[&/]")  # of a type's name: no number, and no comment
-RANGE = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ids for a contraction, whose words follow, and for an unspoken word
+_CONLLU_COLUMNS = ["ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC"]
+_DECLARED_COLUMNS = re.compile(r"^# *global\.columns *=(.*)", re.MULTILINE)
+_TEN_COLUMNS = re.compile(r"^1(?:\t[^\t\n]+){5}\t[\d_-]+(?:\t[^\t\n]+){3}[\t ]*$", re.MULTILINE)
+_COMMENT_OR_RANGE = re.compile(r"#|\d+[-.]\d+\t")
+_NUMBERED_ENTITY = re.compile(r"\w+_\d+(?:-\w+_\d+)*|\d+(?::\w+)?(?:;.*)?")  # NameTag's ORG_1-LOC_2, RONEC's 1;2:GPE
+_MISC_ITEM = re.compile(r"([^|=]+)=([^|]*(?:\|[BIESLU]-[^|=]+(?![^|]))*)")  # with any tags stacked after it
+_NAMED_TAG = re.compile(r"[\t|]([\w:]*?(?i:ne)[\w:]*)=(B-[^|\s]+)")
+_UNFILLED = ("", "_", "*")
 
 
 def is_conll(source: Source) -> bool:
+    """Accept any file, since CoNLL is the format of last resort."""
     return True
 
 
 def read_conll(source: Source) -> Iterator[Sentence]:
+    """Read CoNLL, whose columns are divided by tabs or spaces."""
     tabbed = [line.rstrip().split("\t") for line in islice(source.file.lines(), HEAD_ROWS) if "\t" in line.strip()]
     # Runs of tabs either align the columns, or enclose empty ones.
     aligned = len({sum(map(bool, cells)) for cells in tabbed}) < len(set(map(len, tabbed)))
-    rows: Iterator[Row] = dropwhile(lambda row: not row[1], _rows(source.file.lines(), aligned))
+    rows: Iterator[Row] = dropwhile(lambda row: not row[1], _conll_rows(source.file.lines(), aligned))
     first = list(islice(rows, HEAD_ROWS))
     words = [cells for _, cells in first if len(cells) > 1 and DOCSTART not in cells and cells[0][:1] != "#"]
-    rows = (_without_ranges if tabbed else _with_spaced_types)(chain(first, rows), words)
-    return read_word_rows(rows, source, "\t" if tabbed else " ")
+    rows = (_drop_range_rows if tabbed else _join_spaced_types)(chain(first, rows), words)
+    return _read_word_rows(rows, source, "\t" if tabbed else " ")
 
 
-def read_word_rows(
-    rows: Iterator[Row], source: Source, separator: str | None = None, header: list[str] | None = None
-) -> Iterator[Sentence]:
-    head = list(islice(rows, HEAD_ROWS))
-    layout = find_layout(head, source, header)
-    if layout is None:
-        raise no_layout(head, source, header)
-    source.in_document |= any(DOCSTART in cells for _, cells in head)  # some files put it only between documents
-    sample = [text_of(cells[layout.tags]) for _, cells in head if len(cells) == layout.width]
-    if layout.row_holds != "word":
-        layout = replace(layout, row_holds="word", sample=sample)
-    return RowReader(layout, source, separator).read(chain(head, rows))
-
-
-def _without_ranges(rows: Iterator[Row], head: list[list[str]]) -> Iterator[Row]:
-    if sum(cells[0].isdecimal() for cells in head) <= len(head) / 2 or min(map(len, head)) < 3:
-        return rows
-    return (row for row in rows if not (row[1] and RANGE.fullmatch(row[1][0]) and not any(map(is_evident, row[1][2:]))))
-
-
-def _with_spaced_types(rows: Iterator[Row], head: list[list[str]]) -> Iterator[Row]:
-    """Where the tag is the last column, what follows B- or I- is its type, unless that type also stands alone."""
-    widths = Counter(len(cells) for cells in head if cells[-1] == "O")
-    if 2 * widths.total() <= sum("O" in cells[1:] for cells in head):
-        return rows
-    [(width, _)] = widths.most_common(1)
-    whole = {cells[-1][2:] for cells in head if len(cells) == width}
-
-    def mended(cells: list[str]) -> list[str]:
-        tag, *rest = cells[width - 1 :]
-        if (
-            tag == "O"
-            or not is_evident(tag)
-            or tag[2:] in whole
-            or any(map(is_evident, rest))
-            or not all(map(_WORD.fullmatch, rest))
-        ):
-            return cells
-        return [*cells[: width - 1], " ".join([tag, *rest])]
-
-    return (row if len(row[1]) <= width else (row[0], mended(row[1])) for row in rows)
-
-
-def _rows(lines: Iterable[str], aligned: bool) -> Iterator[Row]:
+def _conll_rows(lines: Iterable[str], aligned: bool) -> Iterator[Row]:
+    """Split lines into numbered rows of cells. If the columns are `aligned`, a run of tabs counts as one."""
     for number, raw in enumerate(lines, start=1):
         line = (raw[1:] if raw.startswith("\ufeff#") else raw).rstrip()  # as where files were joined
         if "\t" in line:
@@ -96,66 +62,111 @@ def _rows(lines: Iterable[str], aligned: bool) -> Iterator[Row]:
             yield number, [cell for cell in cells if cell] if "" in cells else cells
 
 
-# --- was data/formats/conllu.py
-# CoNLL-U with its tags under a key of MISC, and CoNLL-U Plus, whose first comment names its columns.
+def _read_word_rows(
+    rows: Iterator[Row], source: Source, separator: str | None = None, header: list[str] | None = None
+) -> Iterator[Sentence]:
+    """Find the columns of words and tags in rows of one word each, and read the rows into sentences."""
+    head = list(islice(rows, HEAD_ROWS))
+    layout = find_layout(head, source, header)
+    if layout is None:
+        raise no_layout(head, source, header)
+    source.in_document |= any(DOCSTART in cells for _, cells in head)  # some files put it only between documents
+    sample = [text_of(cells[layout.tags]) for _, cells in head if len(cells) == layout.width]
+    if layout.row_holds != "word":
+        layout = replace(layout, row_holds="word", sample=sample)
+    return RowReader(layout, source, separator).read(chain(head, rows))
 
-STANDARD = ["ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC"]
-_DECLARATION = re.compile(r"^# *global\.columns *=(.*)", re.MULTILINE)
-_TEN_COLUMNS = re.compile(r"^1(?:\t[^\t\n]+){5}\t[\d_-]+(?:\t[^\t\n]+){3}[\t ]*$", re.MULTILINE)
-_NO_WORD = re.compile(r"#|\d+[-.]\d+\t")
-_NUMBERED = re.compile(r"\w+_\d+(?:-\w+_\d+)*|\d+(?::\w+)?(?:;.*)?")  # NameTag's ORG_1-LOC_2, and RONEC's 1;2:GPE
-_ITEM = re.compile(r"([^|=]+)=([^|]*(?:\|[BIESLU]-[^|=]+(?![^|]))*)")  # of MISC, with any tags stacked after it
-_NAMED_TAG = re.compile(r"[\t|]([\w:]*?(?i:ne)[\w:]*)=(B-[^|\s]+)")
-_UNFILLED = ("", "_", "*")
+
+def _drop_range_rows(rows: Iterator[Row], head: list[list[str]]) -> Iterator[Row]:
+    """Drop untagged rows with ids such as 1-2 or 1.1, if the first column of `head` numbers the words."""
+    if sum(cells[0].isdecimal() for cells in head) <= len(head) / 2 or min(map(len, head)) < 3:
+        return rows
+    return (
+        row for row in rows if not (row[1] and _RANGE_ID.fullmatch(row[1][0]) and not any(map(is_evident, row[1][2:])))
+    )
+
+
+def _join_spaced_types(rows: Iterator[Row], head: list[list[str]]) -> Iterator[Row]:
+    """Rejoin types with spaces in them, such as "B-Body of water", that were split into several cells.
+
+    This applies where the tag is the last column, and not to a type whose first word is a type too.
+    """
+    widths = Counter(len(cells) for cells in head if cells[-1] == "O")
+    if 2 * widths.total() <= sum("O" in cells[1:] for cells in head):
+        return rows
+    [(width, _)] = widths.most_common(1)
+    one_word_types = {cells[-1][2:] for cells in head if len(cells) == width}
+
+    def join_type(cells: list[str]) -> list[str]:
+        """Join the cells after a row's tag to it, if they look like the rest of its type."""
+        tag, *rest = cells[width - 1 :]
+        if (
+            tag == "O"
+            or not is_evident(tag)
+            or tag[2:] in one_word_types
+            or any(map(is_evident, rest))
+            or not all(map(_WORD_OF_A_TYPE.fullmatch, rest))
+        ):
+            return cells
+        return [*cells[: width - 1], " ".join([tag, *rest])]
+
+    return (row if len(row[1]) <= width else (row[0], join_type(row[1])) for row in rows)
 
 
 def is_conllu(source: Source) -> bool:
+    """Tell whether a file is CoNLL-U whose tags the plain CoNLL reader would miss."""
     return bool(_label_fields(source))
 
 
 def read_conllu(source: Source) -> Iterator[Sentence]:
+    """Read CoNLL-U with its tags under a key of MISC, or CoNLL-U Plus, whose first comment names its columns."""
     if not (fields := _label_fields(source)):
         return read_conll(source)
-    return read_word_rows(_conllu_rows(source, fields), source, header=["FORM", *fields])
+    return _read_word_rows(_conllu_rows(source, fields), source, header=["FORM", *fields])
 
 
-def _columns(source: Source) -> list[str]:
-    if declared := _DECLARATION.search(source.file.start):
+def _conllu_columns(source: Source) -> list[str]:
+    """Return the names of a CoNLL-U file's columns, or an empty list for any other file."""
+    if declared := _DECLARED_COLUMNS.search(source.file.start):
         return declared[1].upper().split()
-    return STANDARD if _TEN_COLUMNS.search(source.file.start) else []
+    return _CONLLU_COLUMNS if _TEN_COLUMNS.search(source.file.start) else []
 
 
 def _label_fields(source: Source) -> list[str]:
-    """The columns and keys of MISC that hold tags. None where the file is to be read as any other CoNLL is."""
-    columns, asked = _columns(source), source.options.label_column_name
+    """List the columns and keys of MISC that hold tags. The list is empty if the file reads as plain CoNLL."""
+    columns, asked = _conllu_columns(source), source.options.label_column_name
     if "FORM" not in columns or source.options.text_column_name or re.search(r"(?:^|,) *\d+ *(?:,|-?$)", asked or ""):
         return []
     values: dict[str, list[str]] = {}
     *lines, last = source.file.start.split("\n")
-    lines = [line.rstrip() for line in lines or [last] if "\t" in line.strip() and not _NO_WORD.match(line)]
+    lines = [line.rstrip() for line in lines or [last] if "\t" in line.strip() and not _COMMENT_OR_RANGE.match(line)]
     for line in lines:
-        for name, value in _fields(line.split("\t"), columns).items():
+        for name, value in _filled_fields(line.split("\t"), columns).items():
             values.setdefault(name, []).append(value.partition("|")[0])
     for chunk in source.file.chunks():  # the first nested entity may come late
         values |= {name: [tag] for name, tag in _NAMED_TAG.findall(chunk) if name not in values}
-    names = [name for name in values if name not in ("ID", "FORM", "MISC") and not _are_numbered(values[name])]
+    names = [name for name in values if name not in ("ID", "FORM", "MISC") and not _are_numbered_entities(values[name])]
     if asked and (chosen := all_chosen(asked, names)):
         return [names[at] for at in chosen]
     found = [name for name in names if _holds_tags(name, values[name])]
     if full := [name for name in found if name in columns and len(values[name]) == len(lines)]:
         # Columns with a tag on every row are read as CoNLL, unless a layer with gaps would be lost.
         found = [
-            name for name in found if name in full or "ne" in key(name) or (name in columns and name not in STANDARD)
+            name
+            for name in found
+            if name in full or "ne" in key(name) or (name in columns and name not in _CONLLU_COLUMNS)
         ]
-    is_plain = found == full or (columns is STANDARD and set(found) <= set(columns))
+    is_plain = found == full or (columns is _CONLLU_COLUMNS and set(found) <= set(columns))
     return [] if is_plain else found
 
 
-def _are_numbered(values: list[str]) -> bool:
-    return all(map(_NUMBERED.fullmatch, values)) and not all(map(str.isdecimal, values))
+def _are_numbered_entities(values: list[str]) -> bool:
+    """Tell whether a field's values number their entities, as NameTag's and RONEC's do, and are no tags."""
+    return all(map(_NUMBERED_ENTITY.fullmatch, values)) and not all(map(str.isdecimal, values))
 
 
 def _holds_tags(name: str, values: list[str]) -> bool:
+    """Tell from its name and its values whether a field of CoNLL-U holds entity tags."""
     if key(name.rpartition(":")[2]) in ("ne", "ner"):
         return True
     if name in ("LEMMA", "XPOS") or are_chunks(values):
@@ -164,19 +175,21 @@ def _holds_tags(name: str, values: list[str]) -> bool:
     return is_tagged and sum(map(is_evident, values)) > 0.9 * len(values)
 
 
-def _fields(cells: list[str], columns: list[str]) -> dict[str, str]:
-    """Those that are filled."""
+def _filled_fields(cells: list[str], columns: list[str]) -> dict[str, str]:
+    """Return a CoNLL-U row's columns and items of MISC by name, without the empty ones."""
     row = dict(zip(columns, cells, strict=False))
     misc: dict[str, str] = {}
-    for name, value in _ITEM.findall(row.get("MISC", "")):
+    for name, value in _MISC_ITEM.findall(row.get("MISC", "")):
         misc[name] = value if misc.get(name, value) == value else f"{misc[name]}|{value}"
     return {name: value for name, value in (misc | row).items() if value not in _UNFILLED}
 
 
 def _conllu_rows(source: Source, fields: list[str]) -> Iterator[Row]:
-    columns = _columns(source)
+    """Convert CoNLL-U to CoNLL rows, each of a word and its tags under `fields`."""
+    columns = _conllu_columns(source)
 
     def read_block(lines: list[Line], _: int) -> list[Row]:
+        """Convert one sentence's lines to rows. The tags of a contraction go to its words."""
         rows: list[Row] = []
         contraction: dict[str, str] = {}  # a range row, whose tags go to its words
         for line, text in lines:
@@ -188,23 +201,24 @@ def _conllu_rows(source: Source, fields: list[str]) -> Iterator[Row]:
             if len(cells := text.split("\t")) != len(columns):
                 cause = f"{counted(len(cells), 'cell')} under {len(columns)} columns in {quoted(' '.join(cells))}"
                 raise BadRow("invalid rows", cause, "Put one tab between cells, and _ in empty ones", line)
-            found = _fields(cells, columns)
+            found = _filled_fields(cells, columns)
             if stacked := next((name for name in fields if "|" in found.get(name, "")), None):
                 fix = f"Give the inner one a key of its own, such as {printable(stacked)}_nested"
                 raise BadRow("invalid tags", f"{quoted(found[stacked])} is several tags for one word", fix, line)
-            if RANGE.fullmatch(number := found.get("ID", "")):
-                contraction = _with_prefixes(found, {"S": "B", "E": "I"}) if "-" in number else contraction
+            if _RANGE_ID.fullmatch(number := found.get("ID", "")):
+                contraction = _replace_prefixes(found, {"S": "B", "E": "I"}) if "-" in number else contraction
                 continue
             rows.append(
                 (line, [cells[columns.index("FORM")], *((contraction | found).get(name, "O") for name in fields)])
             )
             ends = contraction.get("ID", "").endswith(f"-{number}")
-            contraction = {} if ends else _with_prefixes(contraction, {"B": "I"})
+            contraction = {} if ends else _replace_prefixes(contraction, {"B": "I"})
         return [*rows, (lines[-1][0] + 1, [])]
 
     return source.each(blocks(source.file), read_block)
 
 
-def _with_prefixes(fields: dict[str, str], new: dict[str, str]) -> dict[str, str]:
+def _replace_prefixes(fields: dict[str, str], new: dict[str, str]) -> dict[str, str]:
+    """Return the fields with the prefixes of their tags replaced as `new` says."""
     tags = {name: parts for name, value in fields.items() if (parts := split_prefix(value)) and parts[0] in new}
     return fields | {name: f"{new[prefix]}-{entity_type}" for name, (prefix, entity_type) in tags.items()}

@@ -1,4 +1,4 @@
-"""The splits that a run holds out, as `split_file.py` writes them. Records keep their source."""
+"""Read back the splits that a run holds out, as `splits.write_split` writes them. Records keep their origin."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,32 +12,21 @@ from ner_trainer.data.files import TextFile
 from ner_trainer.data.formats.objects import only_objects
 from ner_trainer.data.marks import BY_WORD
 from ner_trainer.data.offsets import read_spans
-from ner_trainer.data.records import (
-    PROVENANCE,
-    BadRow,
-    Example,
-    Findings,
-    Pair,
-    ReadOptions,
-    Record,
-    Sentence,
-    as_id,
-    printable,
-)
+from ner_trainer.data.records import BadRow, Example, Findings, Pair, ReadOptions, Record, Sentence, as_id, printable
 from ner_trainer.data.source import Source
 from ner_trainer.data.tags import Scheme
 from ner_trainer.errors import InputError
 
 Row = dict[str, Any]
-SplitReader = Callable[[Row, Source], Callable[[Row, int], list[Any]]]  # from the first row, what reads each
+SplitReader = Callable[[Row, Source], Callable[[Row, int], list[Any]]]  # given the first row, makes a row reader
 
 _START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"source_row":\s*\d+,\s*"file":')
-_KEYS = {*Sentence._fields, *Pair._fields, *Example._fields, *PROVENANCE, "label_map"}
+_KEYS = {*Sentence._fields, *Pair._fields, *Example._fields, "label_map"}
 _IOB2 = re.compile(r"[BI]-\S.*")
 
 
 def is_split_file(path: Path, text_column: str = "line") -> bool:
-    """One with a further key, such as someone's predictions, is a file like any other."""
+    """Tell whether a run wrote this file as a held-out split. One with a further key, such as predictions, is not."""
     with suppress(InputError):
         if _START.match(TextFile(path, None).magic):
             first = Source(str(path), ReadOptions(encoding="utf-8"), Findings()).first_record
@@ -45,34 +34,37 @@ def is_split_file(path: Path, text_column: str = "line") -> bool:
     return False
 
 
-def read(source: Source, reader_for: SplitReader) -> Iterator[Record]:
-    """The options that described the run's own data, such as its columns and its encoding, do not hold here."""
+def read_split_file(source: Source, reader_for: SplitReader) -> Iterator[Record]:
+    """Read a held-out split, ignoring the options that described the run's data, such as columns and encoding."""
     source.file = TextFile(source.file.path, "utf-8")
     first = source.first_record
-    if source.options.new_types == first.get("label_map"):  # twice, it could swap types back
+    if source.options.new_types == first.get("label_map"):  # applied twice, it could swap types back
         source.options = replace(source.options, label_map=None)
     if "spans" in first and source.options.on_overlap == "error":
         source.options = replace(source.options, on_overlap="keep")
     read_content = reader_for(first, source)
 
     def read_row(row: Row, line: int) -> list[Record]:
+        """Read one row, and give its records the file, line and row number that they first came from."""
         source.id, source.document = as_id(row.get("id")), str(row.get("document"))
         source.in_document = row.get("in_document") is not False
         source.name_document(row.get("document_name"))
         records = read_content(row, line)
         match row:
-            case {"file": str(file), "line": int(its_line), "source_row": int(number)}:
-                if 0 <= its_line < 2**32 and 0 <= number < 2**32:
-                    return [it._replace(file=printable(file), line=its_line, source_row=number) for it in records]
-        return records  # someone has added it
+            case {"file": str(file), "line": int(original_line), "source_row": int(number)}:
+                if 0 <= original_line < 2**32 and 0 <= number < 2**32:
+                    return [it._replace(file=printable(file), line=original_line, source_row=number) for it in records]
+        return records  # someone added this row, so its origin is this file
 
     return source.each(only_objects(source.records(), source), read_row)
 
 
 def sentence_reader(first: Row, source: Source) -> Callable[[Row, int], list[Sentence]]:
-    scheme, style = Scheme(source, ["O", "B-X"], 1), BY_WORD._replace(settled=True)
+    """Return a function that reads one row of a held-out split of sentences."""
+    scheme, style = Scheme(source, ["O", "B-X"], 1), BY_WORD._replace(types_are_final=True)
 
     def read_sentence(row: Row, line: int) -> list[Sentence]:
+        """Read a row's words with its spans, or else with its tags."""
         if (words := as_list(row.get("tokens"))) is None:
             raise BadRow("missing words", 'this record has no list under "tokens"')
         if "spans" in row:

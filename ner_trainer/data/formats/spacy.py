@@ -1,4 +1,4 @@
-"""MERGED."""
+"""Readers of spaCy's formats: its JSON, its training tuples in Python, and its binary .spacy files."""
 
 import reprlib
 from collections.abc import Callable, Iterator
@@ -19,10 +19,9 @@ from ner_trainer.data.source import Source
 from ner_trainer.data.tags import Scheme
 from ner_trainer.errors import InputError, first_line
 
-# --- was data/formats/tools/spacy.py
-# spaCy's JSON: [text, {"entities": [...]}] pairs, and the paragraphs of BILOU tokens that version 2 trained on.
-
-ENTITIES = "entities"
+ENTITIES = "entities"  # the key of an example's entities
+ENTS = "ents"  # stands for a document's `ents` among its groups of spans
+_TUPLES_START = regex.compile(rf"{OPENING}{STRING},{GAP}(?:\{{{GAP}u?['\"](?:entities|spans)['\"]|\[{GAP}\({GAP}\d)")
 
 
 def is_spacy_json(source: Source) -> bool:
@@ -33,25 +32,29 @@ def is_spacy_json(source: Source) -> bool:
 
 
 def read_spacy_json(source: Source) -> Iterator[Sentence]:
-    return read_examples(Source.records, source)
+    """Read spaCy's JSON: [text, {"entities": [...]}] pairs, or version 2's paragraphs of BILOU tokens."""
+    return _read_examples(Source.records, source)
 
 
-def read_examples(records_of: Callable[[Source], Iterator[JsonValue]], source: Source) -> Iterator[Sentence]:
+def _read_examples(records_of: Callable[[Source], Iterator[JsonValue]], source: Source) -> Iterator[Sentence]:
+    """Read spaCy's training examples into sentences. `records_of` parses them, from JSON or from Python."""
     head = [record for _, record in islice(records_of(source.silent_copy([])), HEAD_RECORDS)]
     asked = [name.strip() for name in (source.options.label_column_name or "").split(",")]
-    chosen = asked if set(asked) <= {ENTITIES}.union(*map(_groups, head)) else []
-    samples = filter(None, (_sample(record, chosen) for record in head))
+    chosen = asked if set(asked) <= {ENTITIES}.union(*map(_span_groups, head)) else []
+    samples = filter(None, (_text_and_spans(record, chosen) for record in head))
     scheme, style = Scheme(source, [], 1), learn_style(samples, source, source.place(1))
 
     def read_tokens(sentence: dict[str, Any], line: int) -> list[Sentence]:
+        """Read one sentence of version 2's tagged tokens."""
         tokens = objects_in(sentence, "tokens")
         words, tags = ([text_of(token.get(key)) for token in tokens] for key in ("orth", "ner"))
         return scheme.sentence(words, tags, line)
 
     def read_record(record: Any, line: int) -> list[Sentence]:
-        if sample := _sample(record, chosen):
+        """Read one example, which is a text with its spans or a document of paragraphs."""
+        if sample := _text_and_spans(record, chosen):
             source.id = as_id(record[1].get("id")) if isinstance(record[1], dict) else None
-            groups = {} if chosen else _groups(record)
+            groups = {} if chosen else _span_groups(record)
             if others := [name for name in groups if name != ENTITIES and groups[name] not in ([], sample.spans)]:
                 raise several_labels(list(map(quoted, [ENTITIES, *others])), source, line, layers=True)
             return read_spans(sample.text, sample.spans, source, line, style=style)
@@ -70,8 +73,8 @@ def read_examples(records_of: Callable[[Source], Iterator[JsonValue]], source: S
     return source.each(records_of(source), read_record)
 
 
-def _groups(record: Any) -> dict[str, Any]:
-    """A pair's entities, and its groups of spans."""
+def _span_groups(record: Any) -> dict[str, Any]:
+    """Return the entities and the groups of spans in a spaCy example, by name."""
     match record:
         case [_, dict(labels)]:
             spans = labels.get("spans") or {}
@@ -82,22 +85,17 @@ def _groups(record: Any) -> dict[str, Any]:
     return {}
 
 
-def _sample(record: Any, chosen: list[str]) -> Sample | None:
-    groups = _groups(record)
+def _text_and_spans(record: Any, chosen: list[str]) -> Sample | None:
+    """Return a spaCy example's text with the spans of the chosen groups, or None if it has no such group."""
+    groups = _span_groups(record)
     if not (found := [groups[name] for name in chosen or [ENTITIES] if name in groups]):
         return None
     are_lists = all(isinstance(spans, list) for spans in found)
     return Sample(record[0], list(chain.from_iterable(found)) if are_lists else None)
 
 
-# --- was data/formats/tools/spacy_tuples.py
-# spaCy's training tuples as Python has them: [("text", {"entities": [(0, 4, "LOC")]}), ...].
-
-_START = regex.compile(rf"{OPENING}{STRING},{GAP}(?:\{{{GAP}u?['\"](?:entities|spans)['\"]|\[{GAP}\({GAP}\d)")
-
-
 def is_spacy_tuples(source: Source) -> bool:
-    if not _START.match(source.file.start):
+    if not _TUPLES_START.match(source.file.start):
         return False
     with suppress(InputError):
         return source.first_record is None  # else it is JSON
@@ -105,13 +103,8 @@ def is_spacy_tuples(source: Source) -> bool:
 
 
 def read_spacy_tuples(source: Source) -> Iterator[Sentence]:
-    return read_examples(lambda reader: read_literals(reader.file, 1, reader.fault), source)
-
-
-# --- was data/formats/tools/spacy_binary.py
-# spaCy's .spacy files, which only spaCy can open: documents with their `ents`, or with groups of spans.
-
-ENTS = "ents"
+    """Read spaCy's training tuples as Python writes them: [("text", {"entities": [(0, 4, "LOC")]}), ...]."""
+    return _read_examples(lambda reader: read_literals(reader.file, 1, reader.fault), source)
 
 
 def is_docbin(source: Source) -> bool:
@@ -119,51 +112,55 @@ def is_docbin(source: Source) -> bool:
 
 
 def read_docbin(source: Source) -> Iterator[Sentence]:
-    documents = _opened(source)
+    """Read a .spacy file, which needs spaCy: documents with their `ents`, or with groups of spans."""
+    documents = _open_docbin(source)
     source.unit = "document"
-    groups = _chosen_groups(documents, source)
+    groups = _choose_docbin_groups(documents, source)
 
     def read_document(document: Any, number: int) -> list[Sentence]:
+        """Read one spaCy document into sentences, with spaCy's own words."""
         if not any(document.has_annotation("ENT_IOB") if it == ENTS else it in document.spans for it in groups):
             source.repair(number, "documents that nobody has labelled left out", document.text)
             return []
         if groups == [ENTS] and not document.has_annotation("ENT_IOB", require_complete=True):
             cause = f"some words of {quoted(document.text)} are marked as unlabelled"
             raise BadRow("missing tags", cause, 'Set its entities with default="outside"')
-        marks = [mark for group in groups for mark in _marks(document, group)]
+        spans = [span for group in groups for span in _docbin_spans(document, group)]
         words = [(word.idx, word.idx + len(word)) for word in document if not word.text.isspace()]
-        return read_spans(document.text, marks, source, number, style=DECLARED, word_offsets=words)
+        return read_spans(document.text, spans, source, number, style=DECLARED, word_offsets=words)
 
     return source.each(documents(), read_document)
 
 
-def _opened(source: Source) -> Callable[[], Iterator[tuple[int, Any]]]:
+def _open_docbin(source: Source) -> Callable[[], Iterator[tuple[int, Any]]]:
+    """Return a function that iterates over a .spacy file's numbered documents. Refuse if spaCy is missing."""
     try:
         from spacy.tokens import DocBin
         from spacy.vocab import Vocab
     except ImportError:
         raise InputError(f"{source.name} can be read only with spaCy. Run `pip install spacy`.") from None
 
-    def documents() -> Iterator[tuple[int, Any]]:
+    def numbered_documents() -> Iterator[tuple[int, Any]]:
         try:
             yield from enumerate(DocBin().from_disk(source.file.path).get_docs(Vocab()), start=1)
         except Exception as error:  # zlib, msgpack, NumPy and spaCy each raise their own kinds
             raise InputError(f"{source.name} is no whole DocBin ({first_line(error)}). Save it again.") from None
 
-    return documents
+    return numbered_documents
 
 
-def _marks(document: Any, group: str) -> list[CharSpan]:
+def _docbin_spans(document: Any, group: str) -> list[CharSpan]:
+    """Return a spaCy document's `ents`, or one of its groups of spans."""
     spans = document.ents if group == ENTS else document.spans.get(group, [])
     return [CharSpan(span.start_char, span.end_char, span.label_) for span in spans]
 
 
-def _chosen_groups(documents: Callable[[], Iterator[tuple[int, Any]]], source: Source) -> list[str]:
-    """Those that the option lists, or else the one that has the entities of all the others."""
+def _choose_docbin_groups(documents: Callable[[], Iterator[tuple[int, Any]]], source: Source) -> list[str]:
+    """Return the groups of spans that --label_column_name lists, or else the one that includes all others."""
     found: dict[str, set[tuple[int, CharSpan]]] = {ENTS: set()}
     for number, document in documents():
         for group in (ENTS, *document.spans):
-            found.setdefault(group, set()).update((number, mark) for mark in _marks(document, group))
+            found.setdefault(group, set()).update((number, span) for span in _docbin_spans(document, group))
     if asked := source.options.label_column_name:
         if not found.keys() >= set(groups := [group.strip() for group in asked.split(",")]):
             raise InputError(
@@ -172,6 +169,6 @@ def _chosen_groups(documents: Callable[[], Iterator[tuple[int, Any]]], source: S
             )
         return groups
     largest = max(found, key=lambda group: len(found[group]))
-    if strays := set().union(*found.values()) - found[largest]:
-        raise several_labels([quoted(group) for group in found if found[group]], source, min(strays)[0], layers=True)
+    if others := set().union(*found.values()) - found[largest]:
+        raise several_labels([quoted(group) for group in found if found[group]], source, min(others)[0], layers=True)
     return [largest]

@@ -1,4 +1,4 @@
-"""WebAnno TSV 3, from WebAnno and INCEpTION: a token a row, and a column for each feature of each layer."""
+"""The reader of WebAnno TSV 3, which INCEpTION also writes: a row for each token, a column for each layer's feature."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,10 +18,12 @@ FORMAT = "#FORMAT=WebAnno"
 _LAYER = re.compile(r"#T_(SP|CH|RL)=([^|]+)\|?(.*)")
 _ROW = re.compile(r"\d+-\d+(?P<part>\.\d+)?\t(?P<start>\d{1,12})-(?P<end>\d{1,12})\t(?P<word>[^\t]*)")
 _ANNOTATION = re.compile(r"(?=[^|])((?:\\.|[^|])*?)(?:\[(\d+)\])?(?:\||$)")  # its value, and its id if it needs one
-_GRAMMAR = re.compile(r"(?:de\.tudarmstadt\.ukp|org\.dkpro)\..*(?<!\.NamedEntity)")  # the built-in layers but one
+_GRAMMAR = re.compile(r"(?:de\.tudarmstadt\.ukp|org\.dkpro)\..*(?<!\.NamedEntity)")  # built-in layers but NamedEntity
 
 
 class Feature(NamedTuple):
+    """One feature of a layer of spans, which is one column of the file."""
+
     layer: str
     name: str  # empty in a layer without features, whose own name is then the type
     column: int
@@ -38,43 +40,47 @@ def is_webanno(source: Source) -> bool:
 def read_webanno(source: Source) -> Iterator[Sentence]:
     if not is_webanno(source):
         raise InputError(f"{source.name} does not start with {FORMAT}. Export it as WebAnno TSV 3, or drop --format.")
-    return source.each(_sentences(source), lambda sentence, line: _read_sentence(*sentence, source, line))
+    return source.each(_sentence_rows(source), lambda sentence, line: _read_sentence(*sentence, source, line))
 
 
-def _sentences(source: Source) -> Iterator[tuple[int, tuple[list[Line], list[Feature]]]]:
-    """The rows of each, and the features to read. Two are one where an entity runs on from the first."""
+def _sentence_rows(source: Source) -> Iterator[tuple[int, tuple[list[Line], list[Feature]]]]:
+    """Yield each sentence's rows and the features to read. Sentences that an entity runs across are joined."""
     features: list[Feature] = []
-    held: list[Line] = []
+    pending: list[Line] = []
     name = source.name_in_corpus and source.name_in_corpus.removesuffix(".tsv")
     header: list[Line] = []  # until its first row, since blank lines may lie inside it
     for _, lines in blocks(source.file):
         rows = [line for line in lines if not line[1].startswith("#")]
         is_header = lines[0][1].startswith(FORMAT)
-        if held and (is_header or (rows and not _continues(held, rows, features))):
-            yield held[0][0], (held, features)
-            held = []
+        if pending and (is_header or (rows and not _continues_sentence(pending, rows, features))):
+            yield pending[0][0], (pending, features)
+            pending = []
         if is_header or header:
             header = lines if is_header else header + lines
         if header and rows:
             source.start_document(name)
-            name = None  # of a file that was joined from several, only the first has the file's
-            features, header = _chosen(_features(header, rows[0], source), source, header[0][0]), []
+            name = None  # in a file joined from several, only the first document gets the file's name
+            features, header = _choose_features(_declared_features(header, rows[0], source), source, header[0][0]), []
         if rows:
-            _take_comments(lines, source, continues=bool(held))
-        held += rows
-    if held:
-        yield held[0][0], (held, features)
+            _read_comments(lines, source, continues=bool(pending))
+        pending += rows
+    if pending:
+        yield pending[0][0], (pending, features)
 
 
-def _take_comments(lines: list[Line], source: Source, *, continues: bool) -> None:
-    def stated(key: str) -> list[str]:
-        return [_unescaped(text.removeprefix(key)) for _, text in lines if text.startswith(key)]
+def _read_comments(lines: list[Line], source: Source, *, continues: bool) -> None:
+    """Set the source's text and id from a sentence's comments. If it `continues` one, extend that one's text."""
 
-    source.text = "\n".join([source.text or ""] * continues + stated("#Text=")) or None
-    source.id = source.id if continues else as_id("".join(stated("#Sentence.id=")))
+    def values_of(key: str) -> list[str]:
+        """List the values of the comments that start with `key`."""
+        return [_unescape(text.removeprefix(key)) for _, text in lines if text.startswith(key)]
+
+    source.text = "\n".join([source.text or ""] * continues + values_of("#Text=")) or None
+    source.id = source.id if continues else as_id("".join(values_of("#Sentence.id=")))
 
 
-def _features(header: list[Line], row: Line, source: Source) -> list[Feature]:
+def _declared_features(header: list[Line], row: Line, source: Source) -> list[Feature]:
+    """List the features of the span layers in a header. Refuse if the first `row` has more cells than it declares."""
     features, column = [], 3
     for kind, layer, listed in (found.groups() for _, text in header if (found := _LAYER.fullmatch(text))):
         names = listed.split("|")
@@ -94,7 +100,8 @@ def _features(header: list[Line], row: Line, source: Source) -> list[Feature]:
     return features
 
 
-def _chosen(features: list[Feature], source: Source, line: int) -> list[Feature]:
+def _choose_features(features: list[Feature], source: Source, line: int) -> list[Feature]:
+    """Return the features that --label_column_name names, or else the one that is likely to hold entities."""
     likely = [feature for feature in features if feature.is_likely]
     if not (asked := source.options.label_column_name):
         if len(likely) > 1:
@@ -119,29 +126,31 @@ def _chosen(features: list[Feature], source: Source, line: int) -> list[Feature]
 
 
 def _annotations(row: str, features: list[Feature]) -> Iterator[tuple[Feature, str, str]]:
-    """Each with its value and its id."""
+    """Yield the feature, value and id of each annotation in a row."""
     cells = row.split("\t")
     for feature in features:
         if feature.column < len(cells) and cells[feature.column] != "_":
             yield from ((feature, value, number) for value, number in _ANNOTATION.findall(cells[feature.column]))
 
 
-def _continues(held: list[Line], rows: list[Line], features: list[Feature]) -> bool:
+def _continues_sentence(pending: list[Line], rows: list[Line], features: list[Feature]) -> bool:
+    """Tell whether `rows` belong to the pending sentence: they have its number, or an entity runs on into them."""
     sentence, _, token = rows[0][1].partition("\t")[0].partition("-")
-    is_same = token != "1" and held[-1][1].startswith(f"{sentence}-")  # after a stray blank line
-    return is_same or bool(_ids_at(reversed(held), features) & _ids_at(rows, features))
+    is_same = token != "1" and pending[-1][1].startswith(f"{sentence}-")  # after a stray blank line
+    return is_same or bool(_ids_on_first_token(reversed(pending), features) & _ids_on_first_token(rows, features))
 
 
-def _ids_at(rows: Iterable[Line], features: list[Feature]) -> set[tuple[Feature, str, str]]:
-    """The annotations with an id on the first token of these rows, or on its parts."""
+def _ids_on_first_token(rows: Iterable[Line], features: list[Feature]) -> set[tuple[Feature, str, str]]:
+    """Return the annotations with an id on the first token of these rows, or on its parts."""
     _, token = next(groupby(rows, lambda row: re.split(r"[.\t]", row[1])[0]))
     return {annotation for _, row in token for annotation in _annotations(row, features) if annotation[2]}
 
 
 def _read_sentence(rows: list[Line], features: list[Feature], source: Source, first: int) -> list[Sentence]:
+    """Read one sentence's rows into its words and entities."""
     words: list[str] = []
     offsets: list[Offsets] = []  # in those words, joined by spaces
-    marks: dict[object, CharSpan] = {}
+    spans: dict[object, CharSpan] = {}
     word_start = 0  # as the file counts
     for line, text in rows:
         row = _ROW.match(text)
@@ -149,27 +158,27 @@ def _read_sentence(rows: list[Line], features: list[Feature], source: Source, fi
             cause = f'{quoted(text)} is not like "1-1 0-4 Oslo LOC", with tabs between and a cell for each feature'
             raise BadRow("invalid rows", cause, line=line)
         if row["part"]:
-            start, end = (
-                offsets[-1][0] + _letters(words[-1], int(row[edge]) - word_start) for edge in ("start", "end")
-            )
+            start = offsets[-1][0] + _count_code_points(words[-1], int(row["start"]) - word_start)
+            end = offsets[-1][0] + _count_code_points(words[-1], int(row["end"]) - word_start)
         else:
-            words.append(_unescaped(row["word"]))
+            words.append(_unescape(row["word"]))
             word_start, start = int(row["start"]), offsets[-1][1] + 1 if offsets else 0
             offsets.append((start, end := start + len(words[-1])))
         for feature, value, number in _annotations(text, features):
             if value == "*" and feature.name:
                 raise BadRow("invalid spans", f"the entity at {quoted(row['word'])} has no type", "Give it one", line)
-            name = _unescaped(value) if feature.name else feature.layer
-            key = (feature, name, number) if number else len(marks)
-            mark = marks.get(key, CharSpan(start, end, name, line=line))
-            marks[key] = mark._replace(start=min(mark.start, start), end=max(mark.end, end))
-    return read_spans(" ".join(words), list(marks.values()), source, first, style=DECLARED, word_offsets=offsets)
+            name = _unescape(value) if feature.name else feature.layer
+            key = (feature, name, number) if number else len(spans)
+            span = spans.get(key, CharSpan(start, end, name, line=line))
+            spans[key] = span._replace(start=min(span.start, start), end=max(span.end, end))
+    return read_spans(" ".join(words), list(spans.values()), source, first, style=DECLARED, word_offsets=offsets)
 
 
-def _letters(word: str, units: int) -> int:
-    """How many of them lie in its first UTF-16 units."""
+def _count_code_points(word: str, units: int) -> int:
+    """Count the code points in the first `units` UTF-16 units of a word."""
     return len(word.encode("utf-16-le")[: 2 * max(units, 0)].decode("utf-16-le", "ignore"))
 
 
-def _unescaped(text: str) -> str:
+def _unescape(text: str) -> str:
+    """Undo WebAnno's backslash escapes. Tabs and line breaks become spaces."""
     return re.sub(r"\\([\\\[\]|_;*tnr]|->)", lambda found: " " if found[1] in "tnr" else found[1], text)
