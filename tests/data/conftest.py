@@ -1,6 +1,6 @@
 import pytest
 
-from ner_trainer.data.discovery import find_files, one_corpus
+from ner_trainer.data.discovery import choose_split, find_files
 from ner_trainer.data.read import read_records
 from ner_trainer.data.records import Findings, ReadOptions
 
@@ -10,7 +10,7 @@ class Read:
 
     def __init__(self, path, **settings):
         options, self.findings = ReadOptions(**settings), Findings()
-        files = one_corpus(path, find_files(path, options, self.findings))
+        files = choose_split(path, find_files(path, options, self.findings))
         self.sentences = list(read_records(files, str(path), options, self.findings))
         self.findings.settle(options.on_bad_rows)
         self.entities = [(sentence.tokens, sentence.entities) for sentence in self.sentences]
@@ -18,7 +18,7 @@ class Read:
         self.warnings = {finding.kind: finding.count for finding in self.findings.of("warning")}
 
     def __str__(self):
-        """As in "[Ada Quill](PER) left / It rained"."""
+        """Show the entities as in "[Ada Quill](PER) left / It rained"."""
         lines = []
         for words, spans in self.entities:
             shown = [word.replace(" ", "_") for word in words]

@@ -26,7 +26,14 @@ def end_of_first_batch(path):
         return file.tell()
 
 
-@pytest.mark.parametrize("size", [lambda path: 0, lambda path: 1000, end_of_first_batch], ids=["0", "1000", "a batch"])
+@pytest.mark.parametrize(
+    "size",
+    [
+        pytest.param(end_of_first_batch, id="a batch"),  # the hardest to notice, since what is left is valid Arrow
+        pytest.param(lambda path: 0, id="0", marks=pytest.mark.exhaustive),
+        pytest.param(lambda path: 1000, id="1000", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_truncated_file_is_made_again(cache, trained_model, tmp_path, size):
     data, predictor = write_csv(tmp_path / "data.csv", sample_rows("train") * 6), Predictor(str(trained_model))
     scores = predictor.evaluate(read_corpus(data))
@@ -35,7 +42,8 @@ def test_a_truncated_file_is_made_again(cache, trained_model, tmp_path, size):
     assert predictor.evaluate(read_corpus(data)) == scores
 
 
-def test_so_is_one_with_other_bytes(cache, trained_model):
+@pytest.mark.floors
+def test_a_corrupted_file_is_made_again(cache, trained_model):
     predictor = Predictor(str(trained_model))
     scores = predictor.evaluate(read_corpus(SAMPLE / "train.csv"))
     for path in cache.glob("*.arrow"):
@@ -45,6 +53,7 @@ def test_so_is_one_with_other_bytes(cache, trained_model):
     assert predictor.evaluate(read_corpus(SAMPLE / "train.csv")) == scores
 
 
+@pytest.mark.floors
 def test_files_are_kept_for_a_week_after_their_last_use(cache):
     def path_of(name):
         return read_corpus(SAMPLE / name).cache_files[0]["filename"]
@@ -68,7 +77,7 @@ def evaluate(model, data):
 
 
 @pytest.mark.parametrize("full_at", ["the corpus", "its subwords"])
-def test_a_full_cache_is_named(trained_model, tmp_path, full_at):
+def test_a_full_cache_is_refused_with_the_variable_that_moves_it(trained_model, tmp_path, full_at):
     data = write_csv(tmp_path / "data.csv", [(["qzx" * 30], ["B-PER"])] * 500)  # each letter is a subword
     [error] = outcomes_on(
         1, with_small_files, 30_000 if full_at == "the corpus" else 150_000, evaluate, trained_model, data
@@ -77,7 +86,7 @@ def test_a_full_cache_is_named(trained_model, tmp_path, full_at):
     assert "HF_DATASETS_CACHE" in str(error)
 
 
-def test_a_cache_that_cannot_be_made_is_named_and_scoring_needs_none(monkeypatch):
+def test_a_cache_that_cannot_be_made_is_refused_and_scoring_needs_none(monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", SAMPLE / "test.csv")
     monkeypatch.setattr("evaluate.config.HF_METRICS_CACHE", SAMPLE / "test.csv")
     with pytest.raises(InputError, match="set HF_DATASETS_CACHE"):

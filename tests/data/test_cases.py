@@ -8,10 +8,12 @@ import pytest
 from ner_trainer import InputError, read_corpus
 from ner_trainer.data.spans import to_spans
 
+pytestmark = pytest.mark.floors
+
 INPUTS = sorted((Path(__file__).parents[1] / "cases").glob("*/input.*"))
 
 
-def reading(path):
+def read_case(path):
     if path.parent.name.startswith("pairs-"):
         return [[row["sentence1"], row["sentence2"], row["score"]] for row in read_corpus(path, task="pairs")]
     return [
@@ -21,11 +23,11 @@ def reading(path):
 
 
 @pytest.mark.parametrize("path", INPUTS, ids=lambda path: path.parent.name + path.suffix)
-def test_case(path):
+def test_a_case_reads_as_expected_or_is_refused_with_the_reason(path):
     expected = json.loads(path.with_name("expected.json").read_text(encoding="utf-8"))
     mentions = expected.get("error_mentions") or expected.get("or_error_mentions")
     try:
-        found = reading(path)
+        found = read_case(path)
     except InputError as refusal:
         found = str(refusal).replace(str(path.parent), "CASE")  # the folder's name must not pass for a mention
     if isinstance(found, str):

@@ -7,6 +7,8 @@ import pytest
 from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.data.splits import load_splits
 
+pytestmark = pytest.mark.floors
+
 TOKENS = [["Ada", "Quill", "left", "Oslo"], ["NA", "grew"]]
 TAGS = [["B-PER", "I-PER", "O", "B-LOC"], ["B-ORG", "O"]]
 FILES = {
@@ -70,3 +72,8 @@ def test_faults_are_located(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=re.escape(message)):
         read_corpus(tmp_path / name)
+
+
+def test_read_corpus_refuses_an_unknown_option_and_names_the_nearest():
+    with pytest.raises(InputError, match=r"read_corpus\(\) has no option label_name\. Did you mean label_names\?"):
+        read_corpus(with_integer_tags(), label_name="O,B-PER")

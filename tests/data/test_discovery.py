@@ -55,14 +55,14 @@ def test_files_named_as_splits_become_them(tmp_path, names):
         read_corpus(tmp_path)
 
 
-def test_a_split_named_on_its_own_wins_and_strays_are_left_out_aloud(tmp_path, caplog):
+def test_a_split_given_on_its_own_wins_and_files_of_no_split_are_reported(tmp_path, caplog):
     fill(tmp_path, "d/train.txt", "d/test.txt", "d/all.txt", "other.txt")
     assert splits(tmp_path / "d", test_file=tmp_path / "other.txt") == {"train": ["d/train.txt"], "test": ["other.txt"]}
     assert "all.txt" in caplog.text
     assert splits(tmp_path / "other.txt", test_file=tmp_path / "d")["test"] == ["d/test.txt"]
 
 
-def test_whatever_is_passed_over_is_listed(tmp_path, caplog):
+def test_every_skipped_file_is_listed(tmp_path, caplog):
     caplog.set_level(logging.INFO, "ner_trainer")
     data = ["authors.conll", "license_plates.txt", "notice-board.tsv"]
     fill(tmp_path, *data, ".hidden.txt", "README.md", "brat/unlabelled.txt")
@@ -80,7 +80,7 @@ def test_whatever_is_passed_over_is_listed(tmp_path, caplog):
     assert listed == [str(tmp_path / name) for name in names]
 
 
-@pytest.mark.parametrize("output_dir", ["outputs", "."])
+@pytest.mark.parametrize("output_dir", [".", pytest.param("outputs", marks=pytest.mark.slow)])
 def test_a_run_does_not_read_what_it_wrote(options, tmp_path, output_dir):
     shutil.copy(options["train_file"], tmp_path / "sentences.csv")
     shutil.copytree(options["model_name_or_path"], tmp_path / "base")
@@ -103,5 +103,5 @@ def test_training_makes_the_checks_on_all_splits_at_once(tmp_path, caplog):
     with pytest.raises(InputError, match=r"(?s)train\.txt, line 4.*test\.txt, line 4.*--on_bad_rows skip"):
         splits(tmp_path)
     assert splits(tmp_path, on_bad_rows="skip") == {"train": ["Ada"], "test": ["Ada"]}
-    for told in ("Left out", "train.txt, line 4", "test.txt, line 4", "in two splits"):
-        assert told in caplog.text
+    for expected in ("Left out", "train.txt, line 4", "test.txt, line 4", "in two splits"):
+        assert expected in caplog.text

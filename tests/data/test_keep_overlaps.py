@@ -22,11 +22,11 @@ def predictions(corpus):
 @pytest.mark.parametrize("name", [*SPAN_FORMATS, "predict"])
 def test_every_kind_of_overlap_survives_and_merged_types_repeat_nothing(read_path, tmp_path, name):
     for seed in range(15):
-        chance, corpus = random.Random(f"{name} {seed}"), [(WORDS, [ORG, LOC])]
+        rng, corpus = random.Random(f"{name} {seed}"), [(WORDS, [ORG, LOC])]
         for _ in range(3):
-            words = chance.choices(PLAIN, k=chance.randint(1, 5))
-            edges = [sorted(chance.sample(range(len(words) + 1), 2)) for _ in range(chance.randint(0, 5))]
-            corpus.append((words, in_text_order({Span(*pair, chance.choice(TYPES)) for pair in edges})))
+            words = rng.choices(PLAIN, k=rng.randint(1, 5))
+            edges = [sorted(rng.sample(range(len(words) + 1), 2)) for _ in range(rng.randint(0, 5))]
+            corpus.append((words, in_text_order({Span(*pair, rng.choice(TYPES)) for pair in edges})))
         folder = saved(tmp_path / str(seed), SPAN_FORMATS.get(name, predictions)(corpus))
         assert read_path(folder, on_overlap="keep").entities == corpus
         merged = [

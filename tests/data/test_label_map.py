@@ -45,7 +45,7 @@ def test_a_type_that_is_not_there_gets_a_warning(caplog):
 
 
 @pytest.mark.parametrize("option", ["PER", "PER=", "A=B=C", "A=B,A=C", "O=MISC", "B-PERSON=B-PER"])
-def test_a_map_that_is_none_is_refused(option):
+def test_a_malformed_map_is_refused(option):
     with pytest.raises(InputError, match="--label_map"):
         TrainConfig(label_map=option)
 

@@ -39,7 +39,7 @@ def tokens(*pairs):
         json.dumps([{"annotation_id": 1, "text": "Ada left", "ner": [{"start": 0, "end": 3, "labels": ["PER"]}]}] * 2),
     ],
 )
-def test_shapes_of_json(read, content):
+def test_every_shape_of_json_reads_alike(read, content):
     assert str(read(content)) == "[Ada](PER) left / [Ada](PER) left"
 
 
@@ -49,8 +49,7 @@ def test_the_class_of_a_sentence_is_not_taken_for_its_tags(read):
 
 
 def test_an_array_is_streamed_across_chunks_with_its_lines(read, monkeypatch):
-    for module in ("io.json", "io.text"):
-        monkeypatch.setattr(f"ner_trainer.data.{module}.CHUNK", 64)
+    monkeypatch.setattr("ner_trainer.data.files.CHUNK", 64)
     records = [{"tokens": ["é\\" * number, "x"], "ner_tags": ["B-X", "O"]} for number in range(1, 100)]
     found = read(json.dumps(records, indent=0)).sentences
     assert [(row.tokens, row.line) for row in found] == [(r["tokens"], 2 + 10 * n) for n, r in enumerate(records)]
@@ -79,7 +78,7 @@ def test_spans_are_repaired_and_the_repair_is_counted(read, text, spans, expecte
     assert (str(found), found.repairs) == (expected, {repair: 1} if repair else {})
 
 
-def test_offsets_that_fit_two_ways_are_not_passed_over_in_silence(read):
+def test_offsets_that_fit_code_points_and_utf16_get_a_warning(read):
     assert "texts whose offsets fit UTF-16 units as well" in read(doccano("😀我在北京好", [3, 5, "L"])).warnings
 
 
@@ -126,7 +125,7 @@ def test_brat_joins_pieces_across_lines_and_locates_a_faulty_span(read, tmp_path
         read(content.replace("Town", "Tower"), "a.ann")
 
 
-def test_a_brat_file_tells_all_its_faults_at_once(read, tmp_path):
+def test_a_brat_file_reports_all_its_faults_at_once(read, tmp_path):
     (tmp_path / "a.txt").write_text("Bank of Oslo and Port Elm")
     spans = ["ORG 0 12", "LOC 8 12", "LOC 17 25", "TREE 22 25", "LOC 90 99", "oops"]
     with pytest.raises(InputError) as refusal:
@@ -156,7 +155,7 @@ def test_a_brat_file_tells_all_its_faults_at_once(read, tmp_path):
         ),
     ],
 )
-def test_a_way_of_writing_spans_is_taken_only_on_evidence(read, records, expected):
+def test_an_unusual_span_style_is_inferred_only_on_evidence(read, records, expected):
     assert str(read("\n".join(doccano(*record) for record in records))) == expected
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ner_trainer.data.spans import Span, depths, in_text_order, most_apart, outermost, overlap_of, overlapping_pairs
+from ner_trainer.data.spans import Span, depths, in_text_order, max_disjoint, outermost, overlap_of, overlapping_pairs
 
 SPAN = st.builds(
     lambda at, size, name: Span(at, at + size, name), st.integers(0, 6), st.integers(1, 4), st.sampled_from("XY")
@@ -42,9 +42,9 @@ def test_only_a_longer_entity_around_one_makes_it_deeper():
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.sets(SPAN, max_size=7))
-def test_against_trying_every_pair_and_every_subset(spans):
+def test_overlap_functions_agree_with_brute_force(spans):
     pairs = {pair for pair in combinations(in_text_order(spans), 2) if not are_apart(pair)}
     assert sorted(overlapping_pairs(spans)) == sorted((*pair, overlap_of(*pair)) for pair in pairs)
-    assert most_apart(spans) == max(size for size in range(8) if any(map(are_apart, combinations(spans, size))))
+    assert max_disjoint(spans) == max(size for size in range(8) if any(map(are_apart, combinations(spans, size))))
     assert are_apart(kept := outermost(spans))
     assert not any(are_apart([*kept, span]) for span in spans)

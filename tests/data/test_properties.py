@@ -23,16 +23,16 @@ AWKWARD = [*PLAIN, "'s", "5\u00a0000", '""', "a,b", "B-52", "```"]  # raw text w
 TYPES = ["PER", "LOC", "creative-work", "Ort_Ü"]
 
 
-def some_corpus(chance, vocabulary):
+def some_corpus(rng, vocabulary):
     corpus = [(["Acme", "Works", "then", "grew", "fast"], [(0, 2, "ORG")])]  # so that there is a scheme to tell
-    for _ in range(chance.randint(0, 5)):
-        words, spans, at = chance.choices(vocabulary, k=chance.randint(1, 7)), [], 0
-        while (at := at + chance.randint(0, 3)) < len(words):
-            end = min(at + chance.randint(1, 3), len(words))
-            spans.append((at, end, chance.choice(TYPES)))
+    for _ in range(rng.randint(0, 5)):
+        words, spans, at = rng.choices(vocabulary, k=rng.randint(1, 7)), [], 0
+        while (at := at + rng.randint(0, 3)) < len(words):
+            end = min(at + rng.randint(1, 3), len(words))
+            spans.append((at, end, rng.choice(TYPES)))
             at = end
         corpus.append((words, spans))
-    chance.shuffle(corpus)
+    rng.shuffle(corpus)
     return corpus
 
 
@@ -186,6 +186,12 @@ SPAN_FORMATS = {
 }
 
 
+def over_seeds(quick, total):
+    """Parametrize a test by `seeds`: the first few, and the rest as an exhaustive case."""
+    rest = pytest.param(range(quick, total), id="more seeds", marks=pytest.mark.exhaustive)
+    return pytest.mark.parametrize("seeds", [pytest.param(range(quick), id="first seeds"), rest])
+
+
 def saved(folder, content):
     folder.mkdir()
     for name, data in (content if isinstance(content, dict) else {"data": content}).items():
@@ -194,8 +200,9 @@ def saved(folder, content):
 
 
 @pytest.mark.parametrize("name", TAG_FORMATS)
-def test_entities_survive_every_scheme_and_format(read_path, tmp_path, name):
-    for seed in range(2 if "xlsx" in name else 8):
+@over_seeds(3, 8)
+def test_entities_survive_every_scheme_and_format(read_path, tmp_path, name, seeds):
+    for seed in seeds[:1] if "xlsx" in name else seeds:
         for scheme in SCHEMES:
             corpus = some_corpus(random.Random(f"{name} {scheme} {seed}"), AWKWARD)
             if scheme == "bare":  # which cannot part neighbours of one type
@@ -205,16 +212,18 @@ def test_entities_survive_every_scheme_and_format(read_path, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", SPAN_FORMATS)
-def test_entities_survive_every_span_format(read_path, tmp_path, name):
-    for seed in range(40):
+@over_seeds(15, 40)
+def test_entities_survive_every_span_format(read_path, tmp_path, name, seeds):
+    for seed in seeds:
         corpus = some_corpus(random.Random(f"{name} {seed}"), PLAIN)
         content = SPAN_FORMATS[name](corpus)
         assert read_path(saved(tmp_path / str(seed), content)).entities == corpus, content
 
 
 @pytest.mark.parametrize("suffix", [".conll", ".jsonl"])
-def test_what_convert_writes_reads_back(read_path, tmp_path, suffix):
-    for seed in range(100):
+@over_seeds(30, 100)
+def test_what_convert_writes_reads_back(read_path, tmp_path, suffix, seeds):
+    for seed in seeds:
         corpus = some_corpus(random.Random(seed), [*AWKWARD, "New York", "# x", "a\u2028b"])
         rows = [(words, tagged(words, spans, "BIOES")) for words, spans in corpus]
         write_converted(
@@ -223,25 +232,25 @@ def test_what_convert_writes_reads_back(read_path, tmp_path, suffix):
         assert read_path(tmp_path / f"out{suffix}").entities == corpus
 
 
-def damaged(chance, data):
+def damaged(rng, data):
     pieces = [b'"', b",", b"\t", b"\n", b" ", b"[", b"]", b"{", b"}", b"\\", b"\0", b"\xff", b"-1", b"#", b"\\ud83d"]
     data = bytearray(data)
-    for _ in range(chance.randint(1, 4)):
-        at = chance.randint(0, len(data))
-        data[at : at + chance.choice([0, 0, 1, 3, 40])] = chance.choice([*pieces, b"", chance.randbytes(2)])
+    for _ in range(rng.randint(1, 4)):
+        at = rng.randint(0, len(data))
+        data[at : at + rng.choice([0, 0, 1, 3, 40])] = rng.choice([*pieces, b"", rng.randbytes(2)])
     return bytes(data)
 
 
-def with_wrong_types(chance, value):
-    if chance.random() < 0.06:
-        return chance.choice([None, True, -1, 3, 1e400, "", "x", [], [[]], [None], {}, {"a": 1}, [{}], [1, "a"]])
+def with_wrong_types(rng, value):
+    if rng.random() < 0.06:
+        return rng.choice([None, True, -1, 3, 1e400, "", "x", [], [[]], [None], {}, {"a": 1}, [{}], [1, "a"]])
     if isinstance(value, dict):
-        return {key: with_wrong_types(chance, item) for key, item in value.items()}
-    return [with_wrong_types(chance, item) for item in value] if isinstance(value, list) else value
+        return {key: with_wrong_types(rng, item) for key, item in value.items()}
+    return [with_wrong_types(rng, item) for item in value] if isinstance(value, list) else value
 
 
-def hostile_files(chance):
-    corpus = some_corpus(chance, PLAIN)
+def hostile_files(rng):
+    corpus = some_corpus(rng, PLAIN)
     rows = [(words, tagged(words, spans, "IOB2")) for words, spans in corpus]
     contents = [write(rows) for write in TAG_FORMATS.values()] + [write(corpus) for write in SPAN_FORMATS.values()]
     contents += [
@@ -249,22 +258,23 @@ def hostile_files(chance):
     ]
     for content in contents:
         files = content if isinstance(content, dict) else {"data": content}
-        name = chance.choice(list(files)[-2:])
+        name = rng.choice(list(files)[-2:])
         data = files[name] if isinstance(files[name], bytes) else files[name].encode()
-        yield files | {name: damaged(chance, data)}
+        yield files | {name: damaged(rng, data)}
         with suppress(ValueError):
             records = [json.loads(line) for line in data.splitlines()]
-            yield from (files | {name: json_lines(with_wrong_types(chance, r) for r in records)} for _ in range(3))
+            yield from (files | {name: json_lines(with_wrong_types(rng, r) for r in records)} for _ in range(3))
     for start in (b"", b"\xff\xfe", b"\x1f\x8b", b"PK\x03\x04", b"PAR1\x15", b"\xff\xff\xff\xff", b'{"a":'):
-        yield start + chance.randbytes(chance.randint(0, 100))
+        yield start + rng.randbytes(rng.randint(0, 100))
 
 
-@pytest.mark.parametrize("seed", range(8))
+# Any seed may be the only one to reach some error path, so CI runs them all.
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
 def test_any_bytes_give_a_corpus_or_our_own_error(read_path, tmp_path, seed):
-    chance, outcomes = random.Random(seed), set()
-    for number, content in enumerate(hostile_files(chance)):
+    rng, outcomes = random.Random(seed), set()
+    for number, content in enumerate(hostile_files(rng)):
         try:
-            found = read_path(saved(tmp_path / str(number), content), on_bad_rows=chance.choice(["error", "skip"]))
+            found = read_path(saved(tmp_path / str(number), content), on_bad_rows=rng.choice(["error", "skip"]))
         except InputError as error:
             outcomes.add("refused")
             str(error).encode()

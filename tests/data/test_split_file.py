@@ -10,6 +10,8 @@ from ner_trainer.data.corpus import content_hash, ids_in
 from ner_trainer.data.splits import write_split
 from ner_trainer.tasks.ner.examples import find_neighbours
 
+pytestmark = pytest.mark.floors
+
 FLAT, NESTED = [[0, 4, "Vitamin B-12"], [8, 12, "LOC"]], [[0, 12, "B-cell"], [8, 12, "B-cell"]]
 TEXTS = {"sentence1": "Ein Böot", "sentence2": "1"}
 
@@ -17,7 +19,7 @@ TEXTS = {"sentence1": "Ein Böot", "sentence2": "1"}
 @pytest.fixture
 def split_of(tmp_path):
     def held_out(records, label_map=None, **options):
-        """Every record but the third, and the file of those."""
+        """Return a corpus of every record but the third, and the split file that it is written to."""
         (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, records)))
         corpus = read_corpus(tmp_path / "own.jsonl", label_map=label_map, **options)
         corpus = corpus.add_column("source_row", list(range(len(corpus))))
@@ -29,7 +31,7 @@ def split_of(tmp_path):
 
 
 def sentences(spans):
-    """They end in many without entities, as a split may by chance."""
+    """Make records that end in many without entities, as a split may by chance."""
     labelled = [{"id": n, "doc_id": f"d{n // 5}", "text": "Bank of Tärn", "label": spans} for n in range(10)]
     return [*labelled, *({"id": f"x{n}", "doc_id": "e", "text": "It rained", "label": []} for n in range(12))]
 
@@ -45,7 +47,7 @@ def sentences(spans):
         ([TEXTS | {"id": "a"}] * 5, {"task": "text2text", "text_column_name": "sentence2,sentence1"}),
     ],
 )
-def test_it_reads_back_whole_with_its_source_and_without_a_word(split_of, caplog, records, options):
+def test_a_split_reads_back_whole_with_its_origin_and_logs_nothing(split_of, caplog, records, options):
     corpus, path = split_of(records, **options)
     caplog.clear()
     with caplog.at_level("INFO", "ner_trainer"):
@@ -53,13 +55,13 @@ def test_it_reads_back_whole_with_its_source_and_without_a_word(split_of, caplog
     assert not caplog.records
     assert back.to_list() == corpus.to_list()
     assert content_hash(back) == content_hash(corpus)
-    for number, its_id in zip(back["line"], ids_in(back), strict=True):
-        assert records[number - 1].get("id") == its_id
+    for number, record_id in zip(back["line"], ids_in(back), strict=True):
+        assert records[number - 1].get("id") == record_id
     if "task" not in options:
         assert find_neighbours(back)[:5].tolist() == [False, True, False, True, False]
 
 
-def test_the_options_of_the_runs_own_data_do_not_change_it(split_of, caplog):
+def test_the_reading_options_of_the_runs_own_data_do_not_change_a_split(split_of, caplog):
     options = {"text_column_name": "w", "label_column_name": "t", "label_names": "O,B-A,B-B", "label_map": "A=B,B=A"}
     corpus, path = split_of([{"w": ["Zoë", "Oslo"], "t": [1, 2]}] * 4, **options)
     caplog.clear()
@@ -68,7 +70,7 @@ def test_the_options_of_the_runs_own_data_do_not_change_it(split_of, caplog):
     assert read_corpus(path, label_map="A=C")[0]["ner_tags"] == ["B-B", "B-C"]
 
 
-def test_a_fault_is_told_at_the_splits_own_line(split_of):
+def test_a_fault_is_reported_at_the_splits_own_line(split_of):
     _, path = split_of(sentences(FLAT))
     rows = list(map(json.loads, path.read_text().splitlines()))
     rows[2]["ner_tags"].pop()
@@ -80,7 +82,7 @@ def test_a_fault_is_told_at_the_splits_own_line(split_of):
 
 
 @pytest.mark.parametrize("change", [lambda rows: rows.drop(columns="source_row"), lambda rows: rows.assign(note="x")])
-def test_a_file_that_only_resembles_one_is_its_own_source(split_of, change):
+def test_a_file_that_only_resembles_a_split_is_its_own_origin(split_of, change):
     _, path = split_of(sentences([[0, 4, "ORG"]]))
     change(pd.read_json(path, lines=True)).to_json(path, orient="records", lines=True)
     assert set(read_corpus(path)["file"]) == {str(path)}

@@ -31,7 +31,7 @@ def are_apart(splits, name="tokens"):
     return not any(first & second for first, second in combinations(members(splits, name), 2))
 
 
-def test_it_splits_80_10_10_by_the_split_seed_alone_and_says_so(caplog):
+def test_the_hold_out_is_80_10_10_by_the_split_seed_alone_and_is_logged(caplog):
     caplog.set_level("INFO", "ner_trainer")
     corpus = corpus_of(numbered(4000))
     splits = hold_out(corpus, TrainConfig(split_seed=1))
@@ -41,6 +41,7 @@ def test_it_splits_80_10_10_by_the_split_seed_alone_and_says_so(caplog):
     assert "by sentence with --split_seed 1" in caplog.text
 
 
+@pytest.mark.floors
 def test_every_release_holds_out_the_same():
     splits = hold_out(corpus_of(numbered(30)), TrainConfig())
     assert [list(splits[split]["source_row"]) for split in ("validation", "test")] == [[10], [2, 16, 21]]
@@ -52,16 +53,16 @@ def words_of(item, sentence, count=4):
     return [f"Item{item}x", f"in{sentence}", *["word"] * count, "."]
 
 
-def tagged(item, sentence, chance):
+def tagged(item, sentence, rng):
     words = words_of(item, sentence)
-    return {"tokens": words, "ner_tags": [chance.choice(["O", "B-X"]) for _ in words]}
+    return {"tokens": words, "ner_tags": [rng.choice(["O", "B-X"]) for _ in words]}
 
 
-def raw_text(item, chance):
+def raw_text(item, rng):
     """Labels cut words, join sentences, and take a text of 128 words over the length at which it is cut."""
     sentences = {0: 16, 1: 20}.get(item % 5, 1)
     text = "\n".join(" ".join(words_of(item, sentence, 5)) for sentence in range(sentences))
-    start = chance.choice([0, 2, text.index(".") - 5])
+    start = rng.choice([0, 2, text.index(".") - 5])
     return {"text": text, "label": [[start, start + 4 if start < 3 or sentences == 1 else start + 11, "X"]]}
 
 
@@ -69,51 +70,50 @@ def as_lines(records):
     return {"a.jsonl": "".join(json.dumps(record) + "\n" for record in records)}
 
 
-def as_conll(item, chance):
-    rows = (tagged(item, sentence, chance).values() for sentence in range(3))
+def as_conll(item, rng):
+    rows = (tagged(item, sentence, rng).values() for sentence in range(3))
     return "".join("".join(map("{} {}\n".format, *row)) + "\n" for row in rows)
 
 
-def pair(item, chance):
-    texts = chance.sample([f"Item{item}x is here", "and so is another text"], 2)
-    return {"sentence1": texts[0], "sentence2": texts[1], "score": chance.random()}
+def pair(item, rng):
+    texts = rng.sample([f"Item{item}x is here", "and so is another text"], 2)
+    return {"sentence1": texts[0], "sentence2": texts[1], "score": rng.random()}
 
 
-def shuffled(values, chance):
-    return chance.sample(values, len(values))
+def shuffled(values, rng):
+    return rng.sample(values, len(values))
 
 
-# Each writes the numbered items, with labels by chance, as files by name.
+# Each writes the numbered items, with random labels, as files by name.
 LAYOUTS = {
-    "sentences": lambda items, chance: as_lines(tagged(item, 0, chance) for item in items),
-    "batches": lambda items, chance: {
-        f"{n}.jsonl": as_lines(tagged(item, 0, chance) for item in items[n::7])["a.jsonl"] for n in range(7)
+    "sentences": lambda items, rng: as_lines(tagged(item, 0, rng) for item in items),
+    "batches": lambda items, rng: {
+        f"{n}.jsonl": as_lines(tagged(item, 0, rng) for item in items[n::7])["a.jsonl"] for n in range(7)
     },
-    "raw text": lambda items, chance: as_lines(raw_text(item, chance) for item in items),
-    "raw text on one line": lambda items, chance: {"a.json": json.dumps([raw_text(item, chance) for item in items])},
-    "named documents": lambda items, chance: as_lines(
-        shuffled(
-            [{"doc_id": f"d{i}"} | tagged(i, n, chance) for i in items for n in range(chance.randint(1, 3))], chance
-        )
+    "raw text": lambda items, rng: as_lines(raw_text(item, rng) for item in items),
+    "raw text on one line": lambda items, rng: {"a.json": json.dumps([raw_text(item, rng) for item in items])},
+    "named documents": lambda items, rng: as_lines(
+        shuffled([{"doc_id": f"d{i}"} | tagged(i, n, rng) for i in items for n in range(rng.randint(1, 3))], rng)
     ),
-    "marked documents": lambda items, chance: {
-        "a.conll": "-DOCSTART- O\n\n".join(as_conll(item, chance) for item in items)
-    },
-    "files": lambda items, chance: {f"{item}.conll": as_conll(item, chance) for item in items},
-    "pairs": lambda items, chance: as_lines(pair(item, chance) for item in items),
-    "text2text": lambda items, chance: as_lines(
-        {"source": f"Item{item}x is here", "target": f"answer {chance.random()}"} for item in items
+    "marked documents": lambda items, rng: {"a.conll": "-DOCSTART- O\n\n".join(as_conll(item, rng) for item in items)},
+    "files": lambda items, rng: {f"{item}.conll": as_conll(item, rng) for item in items},
+    "pairs": lambda items, rng: as_lines(pair(item, rng) for item in items),
+    "text2text": lambda items, rng: as_lines(
+        {"source": f"Item{item}x is here", "target": f"answer {rng.random()}"} for item in items
     ),
 }
+QUICK_LAYOUTS = ("sentences", "named documents", "marked documents", "pairs")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_adding_removing_reordering_and_relabelling_move_nothing(tmp_path, layout):
-    chance, sides = random.Random(layout), {}
+@pytest.mark.parametrize(
+    "layout", [name if name in QUICK_LAYOUTS else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
+)
+def test_adding_removing_reordering_and_relabelling_move_no_record_to_another_split(tmp_path, layout):
+    rng, sides = random.Random(layout), {}
     for version in range(4):
-        items = chance.sample(range(110), chance.randint(60, 100))
+        items = rng.sample(range(110), rng.randint(60, 100))
         (folder := tmp_path / str(version)).mkdir()
-        for name, text in LAYOUTS[layout](items, chance).items():
+        for name, text in LAYOUTS[layout](items, rng).items():
             (folder / name).write_text(text)
         task = layout if layout in ("pairs", "text2text") else "ner"
         config = TrainConfig(task=task, train_file=folder, holdout_fraction=0.2, seed=version)
@@ -152,11 +152,11 @@ def test_documents_stay_whole_where_there_are_enough(caplog, documents, letters,
 
 
 def test_a_batch_of_short_records_moves_nothing_of_a_few_long_documents(tmp_path):
-    chance = random.Random(0)
-    documents = ("".join(as_conll(100 * number + item, chance) for item in range(60)) for number in range(7))
+    rng = random.Random(0)
+    documents = ("".join(as_conll(100 * number + item, rng) for item in range(60)) for number in range(7))
     (tmp_path / "first.conll").write_text("".join(f"-DOCSTART- O\n\n{document}" for document in documents))
     before = members(load_splits(TrainConfig(train_file=tmp_path), {}))
-    (tmp_path / "more.jsonl").write_text(as_lines(tagged(item, 9, chance) for item in range(30))["a.jsonl"])
+    (tmp_path / "more.jsonl").write_text(as_lines(tagged(item, 9, rng) for item in range(30))["a.jsonl"])
     after = members(load_splits(TrainConfig(train_file=tmp_path), {}))
     assert all(earlier <= later for earlier, later in zip(before, after, strict=True))
 
@@ -235,20 +235,23 @@ def test_every_record_is_tested_in_one_fold_with_its_document(fraction):
     assert all(members(less)[-1] < members(more)[-1] for less, more in zip(fewer, folds, strict=True))
 
 
-def test_an_empty_fold_is_refused_before_any_is_dealt():
+def test_an_empty_fold_is_refused_before_any_fold_is_used():
     with pytest.raises(
         InputError, match=r"4 distinct sentences leave fold \d of 5 with no \w+ data. Pass fewer --folds"
     ):
         deal_folds(corpus_of(numbered(4) * 9), TrainConfig(), 5)
 
 
+@pytest.mark.slow  # tracing every allocation takes seconds
 @pytest.mark.parametrize("row", ["d{0},w{0} left,B-X O\n", "a boat {0},a ship {0}\n"], ids=["ner", "pairs"])
 def test_memory_grows_by_a_few_tens_of_bytes_a_row(tmp_path, monkeypatch, row):
     # Small buffers, or they would hide the growth at sizes that are quick to test.
-    for name in ("io.text.CHUNK", "source.DOCUMENTS_REMEMBERED", "check._AT_ONCE"):
-        monkeypatch.setattr(f"ner_trainer.data.{name}", 1000)
-    for module in ("io.table.HEAD_ROWS", "corpus.ROWS_AT_ONCE", "holdout.ROWS_AT_ONCE"):
-        monkeypatch.setattr(f"ner_trainer.data.{module}", 50)
+    monkeypatch.setattr("ner_trainer.data.files.CHUNK", 1000)
+    monkeypatch.setattr("ner_trainer.data.source.MAX_DOCUMENTS_REMEMBERED", 1000)
+    monkeypatch.setattr("ner_trainer.data.check._HASHES_AT_ONCE", 1000)
+    monkeypatch.setattr("ner_trainer.data.files.HEAD_ROWS", 50)
+    monkeypatch.setattr("ner_trainer.data.corpus.ROWS_AT_ONCE", 50)
+    monkeypatch.setattr("ner_trainer.data.splits.ROWS_AT_ONCE", 50)
     task, header = ("ner", "doc_id,text,labels\n") if "B-X" in row else ("pairs", "anchor,positive\n")
 
     def peak(count):

@@ -57,14 +57,14 @@ def test_spans_that_contradict_their_keys_overrule_them_but_one_faulty_span_does
 @pytest.mark.parametrize(
     ("keys", "odd"), [(("tokens", "spans"), [0, 0, "X"]), (("tokenized_text", "ner"), [3, 5, "X"])]
 )
-def test_thin_evidence_against_the_keys_is_a_question(read, keys, odd):
+def test_thin_evidence_against_the_keys_is_refused_as_ambiguous(read, keys, odd):
     content = json_lines(dict(zip(keys, (WORDS, [span]), strict=True)) for span in [*[[1, 3, "ORG"]] * 11, odd])
     with pytest.raises(InputError, match="--format gliner"):
         read(content)
     assert read(content, format="gliner", on_bad_rows="skip").entities[0][1] == [(1, 4, "ORG")]
 
 
-def test_one_quote_shows_where_all_spans_end(read):
+def test_one_span_with_its_text_shows_where_all_spans_end(read):
     span = {"start": 1, "end": 3, "label": "ORG"}
     spans = [span | {"value": "University of Tarn"}, *[span] * 11]
     assert read(json_lines({"tokens": WORDS, "spans": [it]} for it in spans)).entities[-1][1] == [(1, 4, "ORG")]
@@ -128,6 +128,7 @@ def corpus(tmp_path):
     return read_corpus(tmp_path / "nested.jsonl", on_overlap="keep")
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("way", ["itself", "to_pandas", "to_parquet", "to_json", "to_csv", "save_to_disk"])
 def test_a_corpus_with_its_overlaps_reads_back_whole(corpus, tmp_path, way):
     given = corpus if way == "itself" else corpus.to_pandas() if way == "to_pandas" else tmp_path / "saved"
@@ -140,7 +141,7 @@ def test_a_corpus_with_its_overlaps_reads_back_whole(corpus, tmp_path, way):
         read_corpus(given)
 
 
-def test_tags_that_were_changed_beside_the_spans_are_not_passed_over(corpus):
+def test_tags_that_were_changed_beside_the_spans_are_refused(corpus):
     changed = corpus.map(lambda row: {"ner_tags": ["O"] * len(row["tokens"])}, keep_in_memory=True)
     with pytest.raises(InputError, match='"ner_tags" and "spans" hold different labels'):
         read_corpus(changed, on_overlap="keep")

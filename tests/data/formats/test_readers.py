@@ -138,7 +138,7 @@ def test_nested_entities_are_kept_or_refused(read, content):
         ("sentences = [[('Ada', 'NNP', 'B-PER'), ('left', 'VBD', 'O')], []]", "[Ada](PER) left"),
     ],
 )
-def test_what_a_format_allows(read, content, expected):
+def test_the_variants_of_each_format_are_read(read, content, expected):
     assert str(read(content)) == expected
 
 
