@@ -1,9 +1,9 @@
-"""MERGED."""
+"""`check` and `convert`: report on labelled data, or rewrite it as JSON Lines or CoNLL. Neither needs a model."""
 
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -37,121 +37,7 @@ from ner_trainer.storage import json_line, whole_or_absent
 if TYPE_CHECKING:
     from ner_trainer.data.corpus import InMemory
 
-
-# --- was data/convert.py
-# `convert`: any corpus to JSON Lines or CoNLL, written whole or not at all.
-
-_BEFORE_ANY = {"document": "0", "in_document": "false"}  # as JSON, for the lines above the first document
-
-
-def write_converted(source: "PathLike | InMemory", target: Path, options: ReadOptions) -> int:
-    """Returns the number of records written."""
-    if (write := _WRITERS.get(target.suffix.lower())) is None:
-        raise InputError(f"Cannot tell which format to write to {target}. End its name in {' or '.join(_WRITERS)}.")
-    if target.suffix.lower() not in (suffixes := KINDS[options.noun].converts_to):
-        raise InputError(f"CoNLL cannot hold {options.noun}s. End the name of {target} in {' or '.join(suffixes)}.")
-    findings = Findings()
-    data, name = locate(source, "the data set", options, findings)
-    inputs = [*(data if isinstance(data, list) else ()), *filter(os.path.isfile, [options.label_names or ""])]
-    with whole_or_absent(target, private=is_private([source], options)) as draft:
-        if target.exists() and any(map(target.samefile, inputs)):
-            raise InputError(f"{target} is also an input, which would be lost. Write to another file.")
-        if owner := folder_that_wrote(target):
-            raise InputError(f"{target} is part of what ner_trainer wrote in {owner}. Write to another file.")
-        count = write(
-            read_records(data, name, replace(options, keeps_text=write is _write_json_lines), findings), draft
-        )
-        findings.settle(options.on_bad_rows)
-    return count
-
-
-def _open(path: Path) -> TextIO:
-    # A raw text may hold half a surrogate pair, which then is written as JSON escapes it.
-    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n")
-
-
-def _write_json_lines(records: Iterable[Record], path: Path) -> int:
-    """Every line has the same keys, since readers take the columns from the first ones."""
-    first_lines: dict[str, int] = {}  # at which each of the optional keys appears
-    count = 0
-    with _open(path) as file:
-        for record in records:
-            content, optional = _content(record), _optional(record)
-            if optional.keys() - first_lines.keys():
-                first_lines = dict.fromkeys(optional, count) | first_lines
-            if "document" in first_lines and isinstance(record, Sentence):
-                optional |= _document(record)
-            file.write(json_line(content | {name: optional.get(name) for name in first_lines}) + "\n")
-            count += 1
-    if any(first_lines.values()):
-        _add_late_keys(path, first_lines)
-    return count
-
-
-def _content(record: Record) -> dict[str, Any]:
-    fields = zip(record._fields, record, strict=True)
-    content = {name: value for name, value in fields if name not in PROVENANCE and value is not None}
-    if "spans" in content:  # the tags hold only some of them
-        del content["ner_tags"]
-    return content
-
-
-def _optional(record: Record) -> dict[str, Any]:
-    found: dict[str, Any] = {} if record.id is None else {"id": record.id}
-    if isinstance(record, Sentence):
-        found |= record.raw._asdict() if record.raw else {}
-        if record.document_name or (found and (record.document or record.in_document)):  # bare words and tags stay bare
-            found |= _document(record)
-    return found
-
-
-def _document(sentence: Sentence) -> dict[str, Any]:
-    return {name: getattr(sentence, name) for name in ("document", "document_name", "in_document")}
-
-
-def _add_late_keys(path: Path, first_lines: dict[str, int]) -> None:
-    with path.rename(path.with_name("uneven")).open(encoding="utf-8", newline="\n") as uneven, _open(path) as file:
-        for number, line in enumerate(islice(uneven, max(first_lines.values()))):
-            late = (name for name, first in first_lines.items() if number < first)
-            added = "".join(f', "{name}": {_BEFORE_ANY.get(name, "null")}' for name in late)
-            file.write(line.removesuffix("}\n") + added + "}\n")
-        shutil.copyfileobj(uneven, file)
-
-
-def _write_conll(sentences: Iterable[Sentence], path: Path) -> int:
-    """Without ids: to most readers of CoNLL, a comment is a word."""
-    with _open(path) as file:
-        return sum(1 for _ in map(file.write, _conll(sentences)))
-
-
-def _conll(sentences: Iterable[Sentence]) -> Iterator[str]:
-    document = 0
-    for sentence in sentences:
-        if DOCSTART in sentence.tokens or re.search(r"[\t\r\n]", "".join(sentence.tokens)):
-            raise InputError(
-                f"{Place(sentence.file, sentence.line)}: CoNLL cannot hold a word with a tab or a line break in it, "
-                f"nor the word {DOCSTART}. Write a .jsonl file instead."
-            )
-        _refuse_overlaps(sentence)
-        opening = f"{DOCSTART}\tO\n\n" if sentence.document != document else ""
-        document = sentence.document
-        yield opening + "\n".join(map("\t".join, zip(sentence.tokens, sentence.ner_tags, strict=True))) + "\n\n"
-
-
-def _refuse_overlaps(sentence: Sentence) -> None:
-    for *pair, _ in overlapping_pairs(sentence.spans or ()):
-        both = " and ".join(f"{quoted(' '.join(sentence.tokens[start:end]))} ({name})" for start, end, name in pair)
-        raise InputError(
-            f"{Place(sentence.file, sentence.line)}: {both} overlap, and CoNLL has one tag a word. "
-            "For both, write a .jsonl file. For one, pass --on_overlap longest."
-        )
-
-
-_WRITERS: dict[str, Callable[[Iterable[Any], Path], int]] = {".jsonl": _write_json_lines, ".conll": _write_conll}
-
-
-# --- was checking.py
-# `check` and `convert`: labelled data read for its own sake, with no model.
+_BACKFILL_VALUES = {"document": "0", "in_document": "false"}  # as JSON, for the lines above the first document
 
 
 def check(*data: "PathLike | InMemory", **options: Any) -> dict[str, Any]:
@@ -163,7 +49,25 @@ def check(*data: "PathLike | InMemory", **options: Any) -> dict[str, Any]:
     if not data:
         raise InputError("check() has nothing to check. Pass a path, a data set or a DataFrame.")
     with showing_messages():
-        return report_of(check_corpora(data, read_options))
+        return build_check_report(check_corpora(data, read_options))
+
+
+def build_check_report(corpus_check: CorpusCheck) -> dict[str, Any]:
+    """Return the findings and statistics of a check, as `check --json` prints them."""
+    findings = corpus_check.findings
+    return {
+        "ok": not findings.stop_reading(corpus_check.options.on_bad_rows),
+        **{f"{level}s": list(map(_finding_as_json, findings.of(level))) for level in get_args(Level)},
+        "corpora": [corpus.summary() for corpus in corpus_check.corpora],
+    }
+
+
+def _finding_as_json(finding: Finding) -> dict[str, Any]:
+    examples = [
+        {"file": example.place.file, "line": example.place.line, "message": str(example), "fix": example.fix or None}
+        for example in finding.examples
+    ]
+    return {"kind": finding.kind, "count": finding.count, "examples": examples}
 
 
 def convert(data: "PathLike | InMemory", output: PathLike, **options: Any) -> dict[str, Any]:
@@ -180,18 +84,114 @@ def convert(data: "PathLike | InMemory", output: PathLike, **options: Any) -> di
     return {"output": str(target), "records": count}
 
 
-def report_of(corpus_check: CorpusCheck) -> dict[str, Any]:
-    findings = corpus_check.findings
-    return {
-        "ok": not findings.stop_reading(corpus_check.options.on_bad_rows),
-        **{f"{level}s": list(map(_as_json, findings.of(level))) for level in get_args(Level)},
-        "corpora": [corpus.summary() for corpus in corpus_check.corpora],
-    }
+def write_converted(source: "PathLike | InMemory", target: Path, options: ReadOptions) -> int:
+    """Read a corpus and write it to `target`, in the format of that name's suffix. Return the number of records."""
+    if (suffix := target.suffix.lower()) not in (".jsonl", ".conll"):
+        raise InputError(f"Cannot tell which format to write to {target}. End its name in .jsonl or .conll.")
+    if suffix not in (suffixes := KINDS[options.noun].converts_to):
+        raise InputError(f"CoNLL cannot hold {options.noun}s. End the name of {target} in {' or '.join(suffixes)}.")
+    findings = Findings()
+    data, name = locate(source, "the data set", options, findings)
+    inputs = [*(data if isinstance(data, list) else ()), *filter(os.path.isfile, [options.label_names or ""])]
+    with whole_or_absent(target, private=is_private([source], options)) as draft:
+        if target.exists() and any(map(target.samefile, inputs)):
+            raise InputError(f"{target} is also an input, which would be lost. Write to another file.")
+        if owner := folder_that_wrote(target):
+            raise InputError(f"{target} is part of what ner_trainer wrote in {owner}. Write to another file.")
+        records = read_records(data, name, replace(options, keeps_text=suffix == ".jsonl"), findings)
+        count = _write_json_lines(records, draft) if suffix == ".jsonl" else _write_conll(records, draft)
+        findings.settle(options.on_bad_rows)
+    return count
 
 
-def _as_json(finding: Finding) -> dict[str, Any]:
-    examples = [
-        {"file": example.place.file, "line": example.place.line, "message": str(example), "fix": example.fix or None}
-        for example in finding.examples
-    ]
-    return {"kind": finding.kind, "count": finding.count, "examples": examples}
+def _open_output(path: Path) -> TextIO:
+    """Open a UTF-8 file for writing. Half a surrogate pair, which raw text may hold, is written as JSON's escape."""
+    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def _write_json_lines(records: Iterable[Record], path: Path) -> int:
+    """Write records as JSON Lines, and return their number.
+
+    Every line has the same keys, since readers take the columns from the first ones.
+    """
+    first_lines: dict[str, int] = {}  # the first line that has each of the optional keys
+    count = 0
+    with _open_output(path) as file:
+        for record in records:
+            content, optional = _content_fields(record), _optional_fields(record)
+            if optional.keys() - first_lines.keys():
+                first_lines = dict.fromkeys(optional, count) | first_lines
+            if "document" in first_lines and isinstance(record, Sentence):
+                optional |= _document_fields(record)
+            file.write(json_line(content | {name: optional.get(name) for name in first_lines}) + "\n")
+            count += 1
+    if any(first_lines.values()):
+        _backfill_keys(path, first_lines)
+    return count
+
+
+def _content_fields(record: Record) -> dict[str, Any]:
+    """Return a record's text and labels as JSON fields, without where it came from."""
+    fields = zip(record._fields, record, strict=True)
+    content = {name: value for name, value in fields if name not in PROVENANCE and value is not None}
+    if "spans" in content:  # the tags hold only some of them
+        del content["ner_tags"]
+    return content
+
+
+def _optional_fields(record: Record) -> dict[str, Any]:
+    """Return the JSON fields that only some records have: an id, the raw text, and the document."""
+    fields: dict[str, Any] = {} if record.id is None else {"id": record.id}
+    if isinstance(record, Sentence):
+        fields |= record.raw._asdict() if record.raw else {}
+        # A record of nothing but words and tags gets no document fields, unless its document has a name.
+        if record.document_name or (fields and (record.document or record.in_document)):
+            fields |= _document_fields(record)
+    return fields
+
+
+def _document_fields(sentence: Sentence) -> dict[str, Any]:
+    return {name: getattr(sentence, name) for name in ("document", "document_name", "in_document")}
+
+
+def _backfill_keys(path: Path, first_lines: dict[str, int]) -> None:
+    """Rewrite a JSON Lines file so that the lines above each key's first appearance have that key too."""
+    with (
+        path.rename(path.with_name("uneven")).open(encoding="utf-8", newline="\n") as uneven,
+        _open_output(path) as file,
+    ):
+        for number, line in enumerate(islice(uneven, max(first_lines.values()))):
+            late = (name for name, first in first_lines.items() if number < first)
+            added = "".join(f', "{name}": {_BACKFILL_VALUES.get(name, "null")}' for name in late)
+            file.write(line.removesuffix("}\n") + added + "}\n")
+        shutil.copyfileobj(uneven, file)
+
+
+def _write_conll(records: Iterable[Record], path: Path) -> int:
+    """Write sentences as CoNLL, and return their number. Ids are left out: most readers take a comment for a word."""
+    count = document = 0
+    with _open_output(path) as file:
+        for sentence in records:
+            assert isinstance(sentence, Sentence)
+            _check_fits_conll(sentence)
+            if sentence.document != document:
+                file.write(f"{DOCSTART}\tO\n\n")
+                document = sentence.document
+            file.write("\n".join(map("\t".join, zip(sentence.tokens, sentence.ner_tags, strict=True))) + "\n\n")
+            count += 1
+    return count
+
+
+def _check_fits_conll(sentence: Sentence) -> None:
+    """Refuse a sentence whose words or overlapping entities CoNLL cannot hold."""
+    if DOCSTART in sentence.tokens or re.search(r"[\t\r\n]", "".join(sentence.tokens)):
+        raise InputError(
+            f"{Place(sentence.file, sentence.line)}: CoNLL cannot hold a word with a tab or a line break in it, "
+            f"nor the word {DOCSTART}. Write a .jsonl file instead."
+        )
+    for *pair, _ in overlapping_pairs(sentence.spans or ()):
+        both = " and ".join(f"{quoted(' '.join(sentence.tokens[start:end]))} ({name})" for start, end, name in pair)
+        raise InputError(
+            f"{Place(sentence.file, sentence.line)}: {both} overlap, and CoNLL has one tag a word. "
+            "For both, write a .jsonl file. For one, pass --on_overlap longest."
+        )

@@ -1,4 +1,7 @@
-"""MERGED."""
+"""`plan`: whether a run fits its GPUs, the cheapest change if not, and how much faster several GPUs make it.
+
+It needs no GPU and no weights, and makes up the data and the tokenizer where there are none.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -27,56 +30,20 @@ from ner_trainer.scratch import scratch_folder
 from ner_trainer.tasks import package_of
 from ner_trainer.tasks.ner.head import resolve_head
 
-# --- was tasks/stand_ins.py
-# What lets `plan` build the real task where it has no data, or no tokenizer.
-
-SUBWORDS_PER_WORD = 2  # on the safe side: English news has about 1.3, and tweets 1.8
-
-
-def made_up_corpus(config: TrainConfig, count: int) -> Dataset:
-    """At least `count` records, whose texts all reach --max_length."""
-    records = package_of(config.task).made_up(config, ["a"] * (config.max_length or DEFAULT_MAX_LENGTH))
-    return Dataset.from_file(str(store(islice(cycle(records), max(count, len(records))))))
-
-
-@contextmanager
-def with_a_tokenizer(config: TrainConfig) -> Iterator[TrainConfig]:
-    """A config.json is enough to plan with, so a model without a tokenizer gets one in a temporary copy."""
-    model_config = load_config(model := str(config.model_name_or_path))
-    with scratch_folder() as folder:
-        try:
-            load_tokenizer(model)
-        except InputError:
-            if config.train_file or config.dataset_name or config.teacher:
-                log.warning(
-                    "The model's tokenizer cannot be loaded, so lengths are estimated from the counts of words."
-                )
-            model_config.save_pretrained(folder)
-            _counting_tokenizer().save_pretrained(folder)
-            config = replace(config, model_name_or_path=folder)
-        yield config
-
-
-def _counting_tokenizer() -> TokenizersBackend:
-    tokenizer = Tokenizer(models.WordLevel({"[UNK]": 0, "a": 1, "b": 2}, "[UNK]"))
-    tokenizer.normalizer = normalizers.Replace(Regex(r"\S+"), " a" * SUBWORDS_PER_WORD)
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return TokenizersBackend(tokenizer_object=tokenizer, unk_token="[UNK]", pad_token="[UNK]")
-
-
-# --- was planning.py
-# Whether a run fits its GPUs, the cheapest change if not, and whether they pay. It needs no GPU and no weights.
-
 USABLE_SHARE = 0.92  # of a GPU's nominal memory, after error correction and the driver: a "16 GB" T4 shows 14.7 GiB
+SUBWORDS_PER_WORD = 2  # on the safe side: English news has about 1.3, and tweets 1.8
+# What a plan may propose. The free changes cost neither time nor accuracy, so they are part of every proposal.
 FREE_CHANGES = {"max_tokens": "auto", "pad_to_max_length": False}
 LORA_RANK = 16
 SHORT_WINDOW = 128
 
-TaskFor = Callable[[int | None], Task]  # by --max_length
+TaskBuilder = Callable[[int | None], Task]  # takes --max_length
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The memory forecast of a run, what to change if it does not fit, and the speed-up from its GPUs."""
+
     forecast: Forecast
     hardware: Hardware
     change: dict[str, Any]  # options that make it fit; empty if it fits already, or if nothing does
@@ -84,6 +51,7 @@ class Plan:
     scaling: Scaling | None = None
 
     def as_json(self) -> dict[str, Any]:
+        """Return the plan as `plan --json` prints it."""
         return {
             "fits": self.forecast.fits,
             "peak_bytes": self.forecast.breakdown.total,
@@ -107,55 +75,32 @@ def make_plan(
     world_size: int,
     links: Links,
 ) -> Plan:
+    """Forecast a run's memory and speed-up on the given GPUs, and find the cheapest change if it does not fit."""
     if config.lora_rank:
         require_extra("peft", "lora", "--lora_rank")
     precision = choose_precision(config.mixed_precision, gpu_precision(capability), on_gpu=True)
     sharding = choose_sharding(config.sharding, world_size)
     check_comm_hook(config.ddp_comm_hook, sharding)
     hardware = Hardware("cuda", int(USABLE_SHARE * gib_per_gpu * 2**30), precision, world_size, sharding)
-    with planned_task(config, world_size, given) as task_for:
-        task = task_for(config.max_length)
+    with planned_task(config, world_size, given) as build_task:
+        task = build_task(config.max_length)
         forecaster = Forecaster(task, config, suited_to_model(hardware, task, config))
-        found = _plan(forecaster, task_for)
+        plan = _find_fitting_options(forecaster, build_task)
         has_data = _has_data(config, given)
-        scaling = estimate_scaling(forecaster, capability, links, has_data) if found.forecast.fits else None
+        scaling = estimate_scaling(forecaster, capability, links, has_data) if plan.forecast.fits else None
     if scaling and scaling.warning:
         log.warning(scaling.warning)
-    return replace(found, scaling=scaling)
+    return replace(plan, scaling=scaling)
 
 
-@contextmanager
-def planned_task(config: TrainConfig, world_size: int, given: Mapping[str, InMemory] = {}) -> Iterator[TaskFor]:
-    """The task that `train` would build. Of the options that a plan may change, only max_length changes it."""
-    config = resolve_head(config, str(config.model_name_or_path))
-    with with_a_tokenizer(config) as loadable:
-        if has_data := _has_data(config, given):
-            corpora = load_splits(config, given)
-            if not config.teacher:  # whose text must not repeat the other splits
-                corpora = {"train": corpora["train"]}
-        else:
-            log.info("With no training data to measure, every example is taken to be --max_length long.")
-            corpora = {"train": made_up_corpus(config, global_batch_size(config, world_size))}
-
-        @cache
-        def task_for(max_length: int | None) -> Task:
-            with nullcontext() if has_data and max_length == config.max_length else silenced():
-                return package_of(config.task).build(replace(loadable, max_length=max_length), corpora)
-
-        yield task_for
-
-
-def _has_data(config: TrainConfig, given: Mapping[str, InMemory]) -> bool:
-    return bool(config.train_file or config.dataset_name or config.teacher or given)
-
-
-def _plan(forecaster: Forecaster, task_for: TaskFor) -> Plan:
+def _find_fitting_options(forecaster: Forecaster, build_task: TaskBuilder) -> Plan:
+    """Return a plan for the options as they are if they fit, and else with the first change that makes them fit."""
     config, task, hardware = forecaster.config, forecaster.task, forecaster.hardware
     forecast = forecaster.best()
     if forecast.fits:
         return Plan(forecast, hardware, {}, "It fits.")
-    for change in _changes(config, hardware, task.max_length):
-        if changed := _forecast_if_it_fits(replace(config, **change), task_for, hardware):
+    for change in _candidate_changes(config, hardware, task.max_length):
+        if changed := _forecast_if_it_fits(replace(config, **change), build_task, hardware):
             flags = " ".join(f"--{name} {str(value).lower()}" for name, value in change.items())
             advice = f"It does not fit. With {flags} it does, at {gib(changed.breakdown.total)}."
             return Plan(forecast, hardware, change, advice)
@@ -163,17 +108,17 @@ def _plan(forecaster: Forecaster, task_for: TaskFor) -> Plan:
     return Plan(forecast, hardware, {}, advice)
 
 
-def _changes(config: TrainConfig, hardware: Hardware, max_length: int) -> Iterator[dict[str, Any]]:
-    """The cheapest first: those that only cost time come before those that change what is learnt."""
-    learning = [{}, {"max_length": SHORT_WINDOW}] if max_length > SHORT_WINDOW else [{}]
+def _candidate_changes(config: TrainConfig, hardware: Hardware, max_length: int) -> Iterator[dict[str, Any]]:
+    """Yield changes of options that save memory. Those that only cost time precede those that alter what is learnt."""
+    model_changes = [{}, {"max_length": SHORT_WINDOW}] if max_length > SHORT_WINDOW else [{}]
     if not config.lora_rank:
-        learning += [{**change, "lora_rank": LORA_RANK} for change in learning]
+        model_changes += [{**change, "lora_rank": LORA_RANK} for change in model_changes]
     shardings: list[Sharding] = [hardware.sharding]
     if hardware.world_size > 1:
         shardings += [mode for mode in ("optimizer", "fsdp") if mode != hardware.sharding]
     free = {name: value for name, value in FREE_CHANGES.items() if getattr(config, name) != value}
-    for learnt, recompute, sharding in product(learning, (False, True), shardings):
-        change: dict[str, Any] = {**free, **learnt}
+    for model_change, recompute, sharding in product(model_changes, (False, True), shardings):
+        change: dict[str, Any] = {**free, **model_change}
         if sharding != hardware.sharding:
             change["sharding"] = sharding
         if recompute and not config.gradient_checkpointing:
@@ -182,13 +127,77 @@ def _changes(config: TrainConfig, hardware: Hardware, max_length: int) -> Iterat
             yield change
 
 
-def _forecast_if_it_fits(config: TrainConfig, task_for: TaskFor, hardware: Hardware) -> Forecast | None:
+def _forecast_if_it_fits(config: TrainConfig, build_task: TaskBuilder, hardware: Hardware) -> Forecast | None:
+    """Return the memory forecast for these options, or None if they do not fit or cannot be used."""
     hardware = replace(hardware, sharding=choose_sharding(config.sharding, hardware.world_size))
     try:
-        forecaster = Forecaster(task_for(config.max_length), config, hardware)
+        forecaster = Forecaster(build_task(config.max_length), config, hardware)
     except (InputError, ImportError):  # this model has no gradient checkpointing, or peft is not installed
         return None
     if forecaster.with_runtime().total > hardware.memory:  # spares the dry run
         return None
     forecast = forecaster.best()
     return forecast if forecast.fits else None
+
+
+@contextmanager
+def planned_task(config: TrainConfig, world_size: int, given: Mapping[str, InMemory] = {}) -> Iterator[TaskBuilder]:
+    """Yield a function from --max_length to the task that `train` would build, on synthetic data if none is given.
+
+    Of the options that a plan may change, only max_length changes the task.
+    """
+    config = resolve_head(config, str(config.model_name_or_path))
+    with with_a_tokenizer(config) as loadable:
+        if has_data := _has_data(config, given):
+            corpora = load_splits(config, given)
+            if not config.teacher:  # a teacher's text is checked against the other splits
+                corpora = {"train": corpora["train"]}
+        else:
+            log.info("With no training data to measure, every example is taken to be --max_length long.")
+            corpora = {"train": _synthetic_corpus(config, global_batch_size(config, world_size))}
+
+        @cache
+        def build_task(max_length: int | None) -> Task:
+            with nullcontext() if has_data and max_length == config.max_length else silenced():
+                return package_of(config.task).build(replace(loadable, max_length=max_length), corpora)
+
+        yield build_task
+
+
+def _has_data(config: TrainConfig, given: Mapping[str, InMemory]) -> bool:
+    return bool(config.train_file or config.dataset_name or config.teacher or given)
+
+
+def _synthetic_corpus(config: TrainConfig, count: int) -> Dataset:
+    """Make up a corpus of at least `count` records, whose texts all reach --max_length."""
+    records = package_of(config.task).made_up(config, ["a"] * (config.max_length or DEFAULT_MAX_LENGTH))
+    return Dataset.from_file(str(store(islice(cycle(records), max(count, len(records))))))
+
+
+@contextmanager
+def with_a_tokenizer(config: TrainConfig) -> Iterator[TrainConfig]:
+    """Yield a config whose model has a tokenizer, so that a config.json is enough to plan with.
+
+    A model without one is replaced by a temporary copy, whose tokenizer only counts words.
+    """
+    model_config = load_config(model := str(config.model_name_or_path))
+    with scratch_folder() as folder:
+        try:
+            load_tokenizer(model)
+        except InputError:
+            if config.train_file or config.dataset_name or config.teacher:
+                log.warning(
+                    "The model's tokenizer cannot be loaded, so lengths are estimated from the counts of words."
+                )
+            model_config.save_pretrained(folder)
+            _word_count_tokenizer().save_pretrained(folder)
+            config = replace(config, model_name_or_path=folder)
+        yield config
+
+
+def _word_count_tokenizer() -> TokenizersBackend:
+    """Build a tokenizer that makes SUBWORDS_PER_WORD subwords of every word."""
+    tokenizer = Tokenizer(models.WordLevel({"[UNK]": 0, "a": 1, "b": 2}, "[UNK]"))
+    tokenizer.normalizer = normalizers.Replace(Regex(r"\S+"), " a" * SUBWORDS_PER_WORD)
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return TokenizersBackend(tokenizer_object=tokenizer, unk_token="[UNK]", pad_token="[UNK]")

@@ -1,4 +1,4 @@
-"""MERGED."""
+"""`train` and `crossval`: read the data, build the task, and hand it to the engine, once or once a fold."""
 
 import os
 import statistics
@@ -10,7 +10,8 @@ from typing import Any
 
 from datasets import Dataset
 
-from ner_trainer.commands.evaluate import LabelQuality, opinions_of, ranked
+from ner_trainer.commands import given_datasets
+from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_doubt
 from ner_trainer.config import REHEARSAL_VARIABLES, TrainConfig, inference_options
 from ner_trainer.console import log, showing_messages
 from ner_trainer.data.corpus import InMemory, column
@@ -27,6 +28,7 @@ from ner_trainer.data.splits import (
 from ner_trainer.engine.checkpoint import RunFingerprint
 from ner_trainer.engine.distributed import Cluster, join_cluster
 from ner_trainer.engine.hub import prepare_repo, push_model
+from ner_trainer.engine.memory_estimate import Hardware
 from ner_trainer.engine.run import inspect_hardware, run
 from ner_trainer.engine.run_dir import METRICS, RECORD, SPLIT_FILES, HeldOut, OutputDir, RunRecord
 from ner_trainer.engine.task import Scores, Task
@@ -41,12 +43,13 @@ from ner_trainer.tasks.ner.head import resolve_head
 from ner_trainer.tasks.ner.metrics import score_corpus
 from ner_trainer.tasks.ner.tagger import Predictor
 
-# --- was training.py
-# `train`: from options to a saved model.
+AUDIT = "audit.jsonl"
 
 
 @dataclass(frozen=True)
 class TrainResult:
+    """What `train` returns."""
+
     model_dir: Path
     metrics: dict[str, Any]  # as in metrics.json
     is_main_process: bool  # only rank 0 is sure to see `model_dir`
@@ -61,15 +64,14 @@ def train(
     task: Task | None = None,
     callback: Callback | None = None,
 ) -> TrainResult:
-    """Train, or go on with the same run if `output_dir` holds it. Under a launcher, call this on every process.
+    """Train a model, or resume the same run if `output_dir` holds it. Under a launcher, call on every process.
 
     `callback` gets a `TrainProgress` on rank 0, after each step and each validation. If it returns True, the run ends
     early on all ranks, with its best model. What it raises comes out of here, as a TrainingError on the other ranks.
 
     `task` is provisional: it takes the place of `config.task`, and brings its own data.
     """
-    in_memory = {"train": train_dataset, "validation": validation_dataset, "test": test_dataset}
-    given = {split: dataset for split, dataset in in_memory.items() if dataset is not None}
+    given = given_datasets(train=train_dataset, validation=validation_dataset, test=test_dataset)
     if not (task is None or isinstance(task, Task)):
         raise InputError(
             f"task cannot be a {type(task).__name__}. Make its class a subclass of ner_trainer.provisional.Task."
@@ -78,58 +80,46 @@ def train(
         raise InputError(f"A task brings its own data, so {next(iter(given))}_dataset would be ignored. Drop it.")
     if not (callback is None or callable(callback)):
         raise InputError(f"callback cannot be a {type(callback).__name__}. Pass a function of one TrainProgress.")
-    return run_training(_as_rehearsed(config), given, task, callback)
+    return run_training(_apply_rehearsal_limits(config), given, task, callback)
 
 
 def run_training(
     config: TrainConfig, given: Mapping[str, InMemory] = {}, task: Task | None = None, callback: Callback | None = None
 ) -> TrainResult:
-    """Whatever a rehearsal asks: doctor's trials must run to their end."""
+    """Read the data, train one model and upload it if asked. Unlike `train`, ignore a rehearsal's step limits."""
     with showing_messages(), join_cluster(config) as cluster:
-        hardware, job = inspect_hardware(config, cluster), JobContext.from_environment()
-        held_out, private = HeldOut(), True  # of the data of a task of the user's own, nothing is known
+        hardware = inspect_hardware(config, cluster)
+        held_out, private = HeldOut(), True  # nothing is known about the data of a user's own task
         if not task:
             config = cluster.local_main_first(lambda: resolve_head(config, str(config.model_name_or_path)))
-            earlier = cluster.on_main(OutputDir(config, restartable=job.is_restartable).runs_to_resume)
-            corpora, held_out = cluster.local_main_first(lambda: _splits_of_run(config, given, earlier))
+            output = OutputDir(config, restartable=JobContext.from_environment().is_restartable)
+            earlier = cluster.on_main(output.runs_to_resume)
+            corpora, held_out = cluster.local_main_first(lambda: _load_run_splits(config, given, earlier))
             task = _build_task(config, corpora, cluster)
             private = cluster.on_main(lambda: has_private_data(config, given.values()))
         repo_id = cluster.on_main(lambda: prepare_repo(config))  # only now, so that bad data leaves no empty one
-        report = partial(training_report, task)
-        metrics = run(task, config, cluster, hardware, job, report, held_out, callback, private=private)
+        result = _run_engine(task, config, cluster, hardware, held_out, callback=callback, private=private)
         if repo_id:
             push_model(repo_id, config, cluster)
-    return TrainResult(OutputDir(config).model, metrics, cluster.is_main)
+    return result
 
 
-def config_of_part(config: TrainConfig, part: str) -> TrainConfig:
-    """Give one of several runs its own folders, named `part`."""
-    checkpoints = config.checkpoint_dir and Path(config.checkpoint_dir, part)
-    return replace(_as_rehearsed(config), output_dir=Path(config.output_dir, part), checkpoint_dir=checkpoints)
+def _apply_rehearsal_limits(config: TrainConfig) -> TrainConfig:
+    """Override the step options with those that `azure rehearse` has set in the environment, if any."""
+    for name, variable in REHEARSAL_VARIABLES.items():
+        if text := os.environ.get(variable):
+            change: dict[str, Any] = {name: int(text) if text.isdecimal() else text}
+            config = replace(config, **change)
+    return config
 
 
-def train_on(
-    config: TrainConfig, corpora: Mapping[str, Dataset], cluster: Cluster, part: str, *, private: bool
-) -> TrainResult:
-    """Train one of several runs, in the folder `part`, on splits that were read with the head settled."""
-    config = config_of_part(config, part)
-    hardware = inspect_hardware(config, cluster)
-    task = _build_task(config, corpora, cluster)
-    job, report = JobContext.from_environment(), partial(training_report, task)
-    metrics = run(task, config, cluster, hardware, job, report, HeldOut(), None, part, private=private)
-    return TrainResult(OutputDir(config).model, metrics, cluster.is_main)
-
-
-def _build_task(config: TrainConfig, corpora: Mapping[str, Dataset], cluster: Cluster) -> Task:
-    """A teacher's text may take longer to read than --ddp_timeout."""
-    build = partial(package_of(config.task).build, config, corpora)
-    return cluster.local_main_first(build, heartbeat=bool(config.teacher))
-
-
-def _splits_of_run(
+def _load_run_splits(
     config: TrainConfig, given: Mapping[str, InMemory], earlier: list[RunFingerprint]
 ) -> tuple[dict[str, Dataset], HeldOut]:
-    """A run from before --split_seed is known by the hashes of its data, and keeps the split that it had."""
+    """Read a run's splits, and hold out validation and test data where it has none.
+
+    A run from before --split_seed is recognised among `earlier` by the hashes of its data, and keeps its old split.
+    """
     corpora = read_splits(config, given)
     if not holds_out(config, corpora):
         return complete_splits(config, corpora), HeldOut()
@@ -140,30 +130,40 @@ def _splits_of_run(
         if hashes in unseeded:
             if len(parts) > 1:
                 log.info(f"This run began before --split_seed, and keeps its split by --seed {config.seed}.")
-            return parts, _held_out(config, parts, None)
+            return parts, _describe_held_out(config, parts, None)
     parts = complete_splits(config, corpora)
-    return parts, _held_out(config, parts, config.split_seed)
+    return parts, _describe_held_out(config, parts, config.split_seed)
 
 
-def _held_out(config: TrainConfig, parts: Mapping[str, Dataset], split_seed: int | None) -> HeldOut:
-    if len(parts) == 1:
+def _describe_held_out(config: TrainConfig, parts: Mapping[str, Dataset], split_seed: int | None) -> HeldOut:
+    """Return how to write the held-out splits to the run's folder, and the seed that chose them."""
+    if len(parts) == 1:  # the corpus was too small to split
         return HeldOut()
     writers = {split: partial(write_split, parts[split], label_map=config.label_map) for split in SPLIT_FILES}
     return HeldOut(writers, split_seed)
 
 
-def _as_rehearsed(config: TrainConfig) -> TrainConfig:
-    for name, variable in REHEARSAL_VARIABLES.items():
-        if text := os.environ.get(variable):
-            change: dict[str, Any] = {name: int(text) if text.isdecimal() else text}
-            config = replace(config, **change)
-    return config
+def _build_task(config: TrainConfig, corpora: Mapping[str, Dataset], cluster: Cluster) -> Task:
+    """Build the task, first on each node's main rank. Reading a teacher's text may outlast --ddp_timeout."""
+    build = partial(package_of(config.task).build, config, corpora)
+    return cluster.local_main_first(build, heartbeat=bool(config.teacher))
 
 
-# --- was experiments.py
-# `crossval`: a run for each fold, each in a folder of its own, so that finished ones are skipped.
-
-AUDIT = "audit.jsonl"
+def _run_engine(
+    task: Task,
+    config: TrainConfig,
+    cluster: Cluster,
+    hardware: Hardware,
+    held_out: HeldOut,
+    *,
+    callback: Callback | None = None,
+    fold: str | None = None,
+    private: bool,
+) -> TrainResult:
+    """Have the engine train a task that is already built, and write the run's folder and report."""
+    job, report = JobContext.from_environment(), partial(training_report, task)
+    metrics = run(task, config, cluster, hardware, job, report, held_out, callback, fold, private=private)
+    return TrainResult(OutputDir(config).model, metrics, cluster.is_main)
 
 
 def crossval(
@@ -173,39 +173,43 @@ def crossval(
     train_dataset: InMemory | None = None,
     validation_dataset: InMemory | None = None,
 ) -> dict[str, Any]:
-    """Returns the contents of metrics.json. Under a launcher, call this on every process."""
-    in_memory = {"train": train_dataset, "validation": validation_dataset}
-    given = {split: dataset for split, dataset in in_memory.items() if dataset is not None}
-    return cross_validate(config, folds, given)[0]
+    """Cross-validate, and return the contents of metrics.json. Under a launcher, call this on every process.
+
+    Each fold is a run in a folder of its own, so finished folds are skipped when this is called again.
+    """
+    return cross_validate(config, folds, given_datasets(train=train_dataset, validation=validation_dataset))[0]
 
 
 def cross_validate(config: TrainConfig, folds: int, given: Mapping[str, InMemory] = {}) -> tuple[dict[str, Any], bool]:
-    """Also whether this is rank 0."""
-    _refuse_options(config, folds)
+    """Train and score each fold. Return the metrics, and whether this is rank 0."""
+    _check_crossval_options(config, folds)
     with showing_messages(), join_cluster(config) as cluster:
         config = cluster.local_main_first(lambda: resolve_head(config, str(config.model_name_or_path)))
-        corpus, dealt = cluster.local_main_first(lambda: _read_folds(config, folds, given))
-        cluster.on_main(lambda: _check_folders(config, folds))
+        corpus, splits_by_fold = cluster.local_main_first(lambda: _read_folds(config, folds, given))
+        cluster.on_main(lambda: _check_crossval_folders(config, folds))
         private = cluster.on_main(lambda: has_private_data(config, given.values()))
         scores: list[Scores] = []
-        opinions: dict[int, LabelQuality] = {}  # by row of the corpus, on rank 0
+        quality_by_row: dict[int, LabelQuality] = {}  # filled on rank 0 only
 
-        def hear(model: Path, test: Dataset) -> None:
+        def collect_out_of_fold(model: Path, test: Dataset) -> None:
+            """Record how much a fold's model doubts the labels of each sentence that it was tested on."""
             predictor = Predictor(str(model), **inference_options(config))
-            opinions.update(zip(column(test, SOURCE_ROW), opinions_of(predictor, test), strict=True))
+            quality_by_row.update(zip(column(test, SOURCE_ROW), assess_labels(predictor, test), strict=True))
 
-        for number, corpora in enumerate(dealt, 1):
+        for number, corpora in enumerate(splits_by_fold, 1):
             log.info(f"Fold {number} of {folds}")
-            result = train_on(config, corpora, cluster, f"fold-{number}", private=private)
+            result = _train_fold(config, corpora, cluster, f"fold-{number}", private=private)
             if number == 1:
-                cluster.on_main(lambda: _forget_results(config, folds))
+                cluster.on_main(lambda: _delete_crossval_results(config, folds))
             scores.append(result.metrics["test"])
             if config.task == "ner":
-                cluster.on_main(partial(hear, result.model_dir, corpora["test"]))
-        return cluster.on_main(lambda: _finish(config, corpus, scores, opinions, private)), cluster.is_main
+                cluster.on_main(partial(collect_out_of_fold, result.model_dir, corpora["test"]))
+        metrics = cluster.on_main(lambda: _write_crossval_results(config, corpus, scores, quality_by_row, private))
+    return metrics, cluster.is_main
 
 
-def _refuse_options(config: TrainConfig, folds: int) -> None:
+def _check_crossval_options(config: TrainConfig, folds: int) -> None:
+    """Refuse a bad number of folds, and the options of `train` that cross-validation cannot use."""
     if not isinstance(folds, int) or folds < 2:
         raise InputError(f"--folds cannot be {folds!r}. It takes a whole number from 2 up, such as 5.")
     if config.test_file:
@@ -217,6 +221,7 @@ def _refuse_options(config: TrainConfig, folds: int) -> None:
 def _read_folds(
     config: TrainConfig, folds: int, given: Mapping[str, InMemory]
 ) -> tuple[Dataset, list[dict[str, Dataset]]]:
+    """Read the training corpus, and return it with each fold's splits. Given validation data serves every fold."""
     corpora = read_splits(config, given)
     if (corpus := corpora.pop("train", None)) is None:
         raise InputError("The folds are parts of labelled data, and there is none. Pass --train_file.")
@@ -229,16 +234,37 @@ def _read_folds(
     return corpus, [fold | corpora for fold in deal_folds(corpus, config, folds)]
 
 
-def _check_folders(config: TrainConfig, folds: int) -> None:
-    """Make every refusal now: once the first fold has been replaced, the earlier results are gone."""
-    OutputDir(config).refuse_deleting_inputs(_admitted(config, folds).present(), "This cross-validation")
+def _fold_config(config: TrainConfig, fold: str) -> TrainConfig:
+    """Return the options of one fold's run, whose output and checkpoints go in subfolders named `fold`."""
+    checkpoints = config.checkpoint_dir and Path(config.checkpoint_dir, fold)
+    config = replace(config, output_dir=Path(config.output_dir, fold), checkpoint_dir=checkpoints)
+    return _apply_rehearsal_limits(config)
+
+
+def _train_fold(
+    config: TrainConfig, corpora: Mapping[str, Dataset], cluster: Cluster, fold: str, *, private: bool
+) -> TrainResult:
+    """Train and test a model on one fold's splits, in the subfolder named `fold`."""
+    config = _fold_config(config, fold)
+    hardware = inspect_hardware(config, cluster)
+    task = _build_task(config, corpora, cluster)
+    return _run_engine(task, config, cluster, hardware, HeldOut(), fold=fold, private=private)
+
+
+def _check_crossval_folders(config: TrainConfig, folds: int) -> None:
+    """Refuse folders that cannot be used, before replacing the first fold destroys the earlier results."""
+    record = _open_crossval_record(config, folds)
+    OutputDir(config).refuse_deleting_inputs(record.present(), "This cross-validation")
     if config.overwrite_output_dir:
         for number in range(1, folds + 1):
-            OutputDir(config_of_part(config, f"fold-{number}")).check_overwritable()
+            OutputDir(_fold_config(config, f"fold-{number}")).check_overwritable()
 
 
-def _admitted(config: TrainConfig, folds: int) -> RunRecord:
-    """Each fold's own record guards its data and options."""
+def _open_crossval_record(config: TrainConfig, folds: int) -> RunRecord:
+    """Return the output folder's record, and refuse a folder that holds another kind of run or others' files.
+
+    Only the number of folds is compared here: each fold's own record guards its data and options.
+    """
     with refusing_unwritable(f"to {config.output_dir}", "Pass another --output_dir"):
         record = RunRecord(folder := Path(config.output_dir))
         untracked = record.untracked([RECORD, METRICS, AUDIT])
@@ -257,28 +283,30 @@ def _admitted(config: TrainConfig, folds: int) -> RunRecord:
     return record
 
 
-def _forget_results(config: TrainConfig, folds: int) -> None:
-    """Once the first fold is replaced, they are of models that are gone."""
+def _delete_crossval_results(config: TrainConfig, folds: int) -> None:
+    """Under --overwrite_output_dir, delete the earlier metrics and audit: their models are being replaced."""
     if config.overwrite_output_dir:
-        with writing_to((record := _admitted(config, folds)).folder):
+        record = _open_crossval_record(config, folds)
+        with writing_to(record.folder):
             record.begin({"folds": folds})
             record.delete([METRICS, AUDIT])
 
 
-def _finish(
+def _write_crossval_results(
     config: TrainConfig, corpus: Dataset, scores: Sequence[Scores], by_row: Mapping[int, LabelQuality], private: bool
 ) -> dict[str, Any]:
+    """Summarise the folds' scores, write metrics.json and, for NER, audit.jsonl, and return the metrics."""
     metrics: dict[str, Any] = {"folds": scores}
     for name in scores[0]:
         values = [fold[name] for fold in scores if isinstance(fold.get(name), float)]
         if len(values) == len(scores):
             metrics |= {f"{name}_mean": statistics.fmean(values), f"{name}_std": statistics.stdev(values)}
     files = {}
-    if opinions := [by_row[row] for row in sorted(by_row)]:
-        metrics["pooled"] = score_corpus(corpus, (opinion.predicted for opinion in opinions))
-        lines = (json_line(finding) + "\n" for finding in ranked(corpus, opinions))
+    if qualities := [by_row[row] for row in sorted(by_row)]:
+        metrics["pooled"] = score_corpus(corpus, (quality.predicted for quality in qualities))
+        lines = (json_line(finding) + "\n" for finding in rank_by_doubt(corpus, qualities))
         files[AUDIT] = "".join(lines).encode(errors="backslashreplace")
-    record = _admitted(config, len(scores))
+    record = _open_crossval_record(config, len(scores))
     with writing_to(record.folder):
         record.begin({"folds": len(scores)})
         record.remove_drafts()
