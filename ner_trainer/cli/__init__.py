@@ -1,4 +1,8 @@
-"""The command line. Each command is one module with `add_arguments(parser)` and `run(arguments)`."""
+"""The command line. `main` finds the command, runs it, and turns its errors into messages and an exit status.
+
+A command's arguments and its run are in commands.py, or for `azure` in azure.py. They are imported only once a command
+is chosen, so that --help and --version need no other package.
+"""
 
 import errno
 import os
@@ -6,7 +10,6 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 
 from ner_trainer import __version__
@@ -29,35 +32,37 @@ COMMANDS = {
     "export": "Write a model as ONNX, or as an MLflow model.",
     "azure": "Write, rehearse and submit Azure ML jobs and endpoints.",
 }
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-RUN_A_MODEL = ("train", "evaluate", "compare", "crossval", "audit", "suggest", "predict")
+DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+MODEL_COMMANDS = ("train", "evaluate", "compare", "crossval", "audit", "suggest", "predict")  # those that run a model
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 when done, 2 for the user's input or options, and 1 for anything else."""
+    """Run a command line, and return the exit status: 0 when done, 2 for bad input or options, and else 1."""
     for number, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:  # as under 2>&-, where the next file that is opened would get its number
             setattr(sys, name, Path(os.devnull).open("w", errors="replace"))  # noqa: SIM115
             os.dup2(getattr(sys, name).fileno(), number)
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()  # here, where a full disk can be explained
-        return status
+        return 0
     except NerTrainerError as error:
         if error.is_echo:
             time.sleep(1)  # once a rank exits the launcher kills the rest, perhaps before the message is out
         else:
-            _say(f"Error: {error}")
+            _print_error(f"Error: {error}")
         status = 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        _say("Interrupted.")
+        _print_error("Interrupted.")
         status = 1
     except BrokenPipeError:  # as under `| head`
         status = 1
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in NO_ROOM:
+        if isinstance(error, OSError) and error.errno in DISK_FULL_ERRORS:
             place = error.filename or "the output"
-            _say(f"Error: Cannot write {place}: {error.strerror}. It is incomplete. Make room, and run this again.")
+            _print_error(
+                f"Error: Cannot write {place}: {error.strerror}. It is incomplete. Make room, and run this again."
+            )
         else:
             traceback.print_exc()
         status = 1
@@ -65,30 +70,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except OSError:  # Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    _leave_group_at_once(status)
+    _exit_if_in_process_group(status)
     return status
 
 
-def _say(message: str) -> None:
+def _print_error(message: str) -> None:
+    """Write a line to standard error, with its control characters escaped."""
     from ner_trainer.console import escape_controls, stderr
 
     stderr.file.write(f"{escape_controls(message)}\n")
 
 
-def _dispatch(argv: list[str]) -> int:
+def _dispatch(argv: list[str]) -> None:
+    """Print the help or the version, or run the command that `argv` names, explaining a package that it lacks."""
     if not argv or argv[0] in ("-h", "--help"):
         listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
         print(f"usage: ner-trainer COMMAND [options]\n\n{listing}\n\n`ner-trainer COMMAND --help` lists the options.")
-        return 0
+        return
     if argv[0] == "--version":
         print(__version__)
-        return 0
+        return
     name = "train" if argv[0].startswith("-") else argv.pop(0)
     if name not in COMMANDS:
         raise InputError(f'"{name}" is not a command. The commands are {", ".join(COMMANDS)}.')
 
     try:
-        return _run(name, argv)
+        _run_command(name, argv)
     except ModuleNotFoundError as error:  # as in the small install that only runs an exported model
         from ner_trainer.serving.bundle import ALWAYS_NEEDED
 
@@ -99,22 +106,30 @@ def _dispatch(argv: list[str]) -> int:
         ) from None
 
 
-def _run(name: str, argv: list[str]) -> int:
+def _run_command(name: str, argv: list[str]) -> None:
+    """Import one command's handlers, parse its arguments, and run it."""
     from ner_trainer.cli.parsing import Parser
     from ner_trainer.console import showing_messages
     from ner_trainer.runtime.platform import keep_freed_memory
 
-    module = import_module(f"{__name__}.azure" if name == "azure" else f"{__name__}.commands")
+    if name == "azure":
+        from ner_trainer.cli.azure import add_azure_arguments, run_azure
+
+        add_arguments, run = add_azure_arguments, run_azure
+    else:
+        from ner_trainer.cli.commands import HANDLERS
+
+        add_arguments, run = HANDLERS[name]
     parser = Parser(prog=f"ner-trainer {name}", description=COMMANDS[name])
-    getattr(module, f"add_{name}_arguments")(parser)
-    if name in RUN_A_MODEL:
+    add_arguments(parser)
+    if name in MODEL_COMMANDS:
         keep_freed_memory()
     with showing_messages(even_if_configured=True):
-        return getattr(module, f"run_{name}")(parser.parse(argv)) or 0
+        run(parser.parse(argv))
 
 
-def _leave_group_at_once(status: int) -> None:
-    """Closing a process group waits for its collectives, which may never end once a rank has failed."""
+def _exit_if_in_process_group(status: int) -> None:
+    """Exit at once if a process group is open: closing it waits for collectives that a failed rank may never end."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():
         sys.stdout.flush()

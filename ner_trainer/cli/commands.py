@@ -1,42 +1,35 @@
-"""MERGED."""
+"""The arguments of each command but `azure`, and the function that runs it and prints its result.
 
-import io
+What only some commands need is imported inside their functions, or loads on first use as `ner_trainer.NAME`. So --help
+and a bad option are answered at once, `doctor` starts in a broken install, and an exported model runs without torch.
+"""
+
 import json
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import get_args
 
-from rich import box
-from rich.table import Column, Table
-
-from ner_trainer.azure.job import find_vm_size
-from ner_trainer.cli.parsing import Parser, config_for_a_model, config_from, keywords_of
+import ner_trainer
+from ner_trainer.cli.parsing import Parser, config_for_a_model, config_from, keywords_for, keywords_of
 from ner_trainer.cli.printing import (
+    print_check_report,
     print_comparison,
     print_distillation,
+    print_folds,
+    print_highlighted,
     print_json,
     print_json_lines,
+    print_plan,
     print_scores,
-    print_table,
     stdout_to_stderr,
 )
-from ner_trainer.commands.doctor import NOT_RUN, OPTIONS, TIMEOUT, Diagnosis, doctor
-from ner_trainer.commands.export import Format, export
-from ner_trainer.commands.suggest import FROM_NAME, TO_NAME, choose
 from ner_trainer.config import GENERATION_OPTIONS, RUNNING_OPTIONS, TrainConfig
-from ner_trainer.console import counted, format_score, gib, log
-from ner_trainer.data.records import ENTITY_READ_OPTIONS, READ_OPTIONS, Findings, Level
-from ner_trainer.data.unlabelled import FORMATS
+from ner_trainer.console import counted, log
+from ner_trainer.data.records import ENTITY_READ_OPTIONS, READ_OPTIONS, ReadOptions
 from ner_trainer.errors import InputError, TrainingError
 from ner_trainer.runtime.platform import BuildName
 from ner_trainer.storage import json_line
-
-if TYPE_CHECKING:
-    from ner_trainer.data.statistics import Statistics
-
-
-# --- was cli/train.py
 
 
 def add_train_arguments(parser: Parser) -> None:
@@ -47,27 +40,28 @@ def add_train_arguments(parser: Parser) -> None:
 
 
 def run_train(arguments: Namespace) -> None:
+    """Train a model, write the copies that --model_output and --mlflow_dir ask for, and print its scores."""
     config = config_from(arguments)
     with stdout_to_stderr():
         from ner_trainer.commands import export
-        from ner_trainer.commands.train import train
         from ner_trainer.launch import current_launch
         from ner_trainer.serving import model_output
 
         for option in ("model_output", "mlflow_dir"):
-            _refuse_replacing_a_model(config, option, getattr(arguments, option))
+            if folder := getattr(arguments, option):
+                _refuse_replacing_input_model(config, option, folder)
         if current_launch().rank == 0:  # another node may see only half of an earlier attempt's files
             if arguments.model_output:
                 model_output.check_is_free(config, arguments.model_output)
             if arguments.mlflow_dir:
                 export.check_is_free(arguments.mlflow_dir, overwrite=True)  # a job may be restarted
-        result = train(config)
-        if arguments.model_output and result.is_main_process:
+        result = ner_trainer.train(config)
+        if not result.is_main_process:
+            return
+        if arguments.model_output:
             model_output.write_model_output(Path(config.output_dir), arguments.model_output)
-        if arguments.mlflow_dir and result.is_main_process:
+        if arguments.mlflow_dir:
             export.write_mlflow_model(result.model_dir, arguments.mlflow_dir, overwrite=True)
-    if not result.is_main_process:
-        return
     if arguments.json:
         print_json(result.metrics)
     else:
@@ -79,17 +73,11 @@ def run_train(arguments: Namespace) -> None:
     log.info(f"The model is in {result.model_dir}")
 
 
-def _refuse_replacing_a_model(config: TrainConfig, option: str, folder: Path | None) -> None:
+def _refuse_replacing_input_model(config: TrainConfig, option: str, folder: Path) -> None:
+    """Refuse to copy the new model to `folder` if the starting model or the teacher is in its model/."""
     for name in ("model_name_or_path", "teacher"):
-        if (
-            folder
-            and (model := getattr(config, name))
-            and Path(model).resolve().is_relative_to(folder.resolve() / "model")
-        ):
+        if (model := getattr(config, name)) and Path(model).resolve().is_relative_to(folder.resolve() / "model"):
             raise InputError(f"--{option} would replace --{name} {model}. Pass another --{option}.")
-
-
-# --- was cli/evaluate.py
 
 
 def add_evaluate_arguments(parser: Parser) -> None:
@@ -102,58 +90,53 @@ def add_evaluate_arguments(parser: Parser) -> None:
         metavar="FILE",
         help="The model's training data, for the report's recall on seen and unseen names. Default: that of its run.",
     )
-    parser.add_argument(
-        "--threshold", type=float, default=0.0, metavar="X", help="Leave out entities that score below this, 0 to 1."
-    )
-    parser.add_argument(
-        "--min_precision", type=float, metavar="X", help="Leave out the entities that `predict --min_precision` does."
-    )
+    _add_threshold_arguments(parser, "Leave out the entities that `predict --min_precision` does.")
     parser.add_options([*READ_OPTIONS, *GENERATION_OPTIONS, *RUNNING_OPTIONS])
 
 
 def run_evaluate(arguments: Namespace) -> None:
+    """Score a model on a labelled file, and print the scores."""
     options = keywords_of(arguments, config_for_a_model(arguments))
-    from ner_trainer.commands.evaluate import evaluate
-
     limits = {"threshold": arguments.threshold, "min_precision": arguments.min_precision}
-    scores = evaluate(arguments.model, arguments.file, report=arguments.report, **limits, **options)
+    scores = ner_trainer.evaluate(arguments.model, arguments.file, report=arguments.report, **limits, **options)
     if arguments.json:
         print_json(scores)
     else:
         print_scores(scores, "type" if "per_type" in scores else "score")
 
 
-# --- was cli/score.py
+def _add_threshold_arguments(parser: Parser, min_precision_help: str) -> None:
+    """Add --threshold and --min_precision, which leave out the entities that a model is least sure of."""
+    parser.add_argument(
+        "--threshold", type=float, default=0.0, metavar="X", help="Leave out entities that score below this, 0 to 1."
+    )
+    parser.add_argument("--min_precision", type=float, metavar="X", help=min_precision_help)
 
 
 def add_score_arguments(parser: Parser) -> None:
     parser.add_argument("gold", help="The right tags.")
     parser.add_argument("predicted", help="The same sentences, with the tags to score.")
     parser.add_flag("json", "Print the scores as JSON.")
-    add_label_options(parser)
-
-
-def add_label_options(parser: Parser) -> None:
-    for side in ("gold", "predicted"):
-        parser.add_argument(
-            f"--{side}_column", metavar="TEXT", help=f"As --label_column_name, for the {side} labels alone."
-        )
-    parser.add_options(ENTITY_READ_OPTIONS)
+    _add_label_arguments(parser)
 
 
 def run_score(arguments: Namespace) -> None:
+    """Score a file of predictions against a gold file, and print the scores."""
     options = keywords_of(arguments, config_from(arguments))
-    from ner_trainer.commands.evaluate import score
-
     columns = {"gold_column": arguments.gold_column, "predicted_column": arguments.predicted_column}
-    scores = score(arguments.gold, arguments.predicted, **columns, **options)
+    scores = ner_trainer.score(arguments.gold, arguments.predicted, **columns, **options)
     if arguments.json:
         print_json(scores)
     else:
         print_scores(scores, "type")
 
 
-# --- was cli/compare.py
+def _add_label_arguments(parser: Parser) -> None:
+    """Add --gold_column, --predicted_column, and the options for reading labelled entities."""
+    for side in ("gold", "predicted"):
+        help = f"As --label_column_name, for the {side} labels alone."
+        parser.add_argument(f"--{side}_column", metavar="TEXT", help=help)
+    parser.add_options(ENTITY_READ_OPTIONS)
 
 
 def add_compare_arguments(parser: Parser) -> None:
@@ -162,19 +145,16 @@ def add_compare_arguments(parser: Parser) -> None:
     parser.add_argument("gold", help="Labelled data that neither was trained on.")
     parser.add_flag("by_sentence", "Resample sentences, even where the gold data has documents.")
     parser.add_flag("json", "Print the comparison as JSON.")
-    add_label_options(parser)
+    _add_label_arguments(parser)
     parser.add_options(RUNNING_OPTIONS)
 
 
 def run_compare(arguments: Namespace) -> None:
+    """Compare two models or files of predictions on a gold file, and print the result."""
     options = keywords_of(arguments, config_from(arguments))
     options |= {name: getattr(arguments, name) for name in ("by_sentence", "gold_column", "predicted_column")}
-    from ner_trainer.commands.evaluate import compare
-
-    (print_json if arguments.json else print_comparison)(compare(arguments.a, arguments.b, arguments.gold, **options))
-
-
-# --- was cli/crossval.py
+    show = print_json if arguments.json else print_comparison
+    show(ner_trainer.compare(arguments.a, arguments.b, arguments.gold, **options))
 
 
 def add_crossval_arguments(parser: Parser) -> None:
@@ -184,6 +164,7 @@ def add_crossval_arguments(parser: Parser) -> None:
 
 
 def run_crossval(arguments: Namespace) -> None:
+    """Cross-validate, and on rank 0 print the scores of each fold and of all folds pooled."""
     config = config_from(arguments)
     with stdout_to_stderr():
         from ner_trainer.commands.train import AUDIT, cross_validate
@@ -194,24 +175,11 @@ def run_crossval(arguments: Namespace) -> None:
     if arguments.json:
         print_json(metrics)
     else:
-        print_table(_by_fold(metrics))
+        print_folds(metrics)
     if "pooled" in metrics:
         if not arguments.json:
             print_scores(metrics["pooled"], "pooled")
         log.info(f"The labels are ranked by doubt in {Path(config.output_dir, AUDIT)}")
-
-
-def _by_fold(metrics: dict[str, Any]) -> Table:
-    names = [name for name in metrics["folds"][0] if f"{name}_mean" in metrics]
-    table = Table("fold", *(Column(name, justify="right") for name in names), box=box.SIMPLE_HEAD)
-    for number, scores in enumerate(metrics["folds"], 1):
-        table.add_row(str(number), *(format_score(scores[name]) for name in names))
-    for summary, style in (("mean", "bold"), ("std", None)):
-        table.add_row(summary, *(format_score(metrics[f"{name}_{summary}"]) for name in names), style=style)
-    return table
-
-
-# --- was cli/audit.py
 
 
 def add_audit_arguments(parser: Parser) -> None:
@@ -221,6 +189,7 @@ def add_audit_arguments(parser: Parser) -> None:
 
 
 def run_audit(arguments: Namespace) -> None:
+    """Print a labelled file's sentences as JSON Lines, those whose labels a model doubts most first."""
     config = config_from(arguments)
     from ner_trainer.commands.evaluate import stream_audit
 
@@ -228,10 +197,9 @@ def run_audit(arguments: Namespace) -> None:
         print_json_lines([finding])
 
 
-# --- was cli/suggest.py
-
-
 def add_suggest_arguments(parser: Parser) -> None:
+    from ner_trainer.commands.suggest import FROM_NAME, TO_NAME
+
     parser.add_argument("model", help="A trained or exported model's folder, or a model's name on the hub.")
     parser.add_argument("file", nargs="?", help="Unlabelled texts, as for `predict`. Default: standard input.")
     parser.add_argument("--count", type=int, required=True, metavar="N", help="How many texts to pick.")
@@ -244,20 +212,18 @@ def add_suggest_arguments(parser: Parser) -> None:
     parser.add_flag("label_studio", "Print Label Studio's tasks. Default: JSON Lines, which doccano imports.")
     parser.add_argument("--from_name", default=FROM_NAME, metavar="NAME", help="Its <Labels> tag. Default: label.")
     parser.add_argument("--to_name", default=TO_NAME, metavar="NAME", help="Its <Text> tag. Default: text.")
-    parser.add_argument(
-        "--format",
-        choices=FORMATS,
-        help="lines: a text a line; document: a text a file. Default: a table or JSON if it is, else lines.",
-    )
-    parser.add_argument("--text_column_name", metavar="TEXT", help="The column or key of the texts. Default: found.")
+    _add_text_arguments(parser, document_help="a text a file")
     parser.add_options(["encoding", "on_bad_rows", *RUNNING_OPTIONS])
 
 
 def run_suggest(arguments: Namespace) -> None:
+    """Print the texts that are most worth labelling, as JSON Lines or as Label Studio's tasks."""
+    from ner_trainer.commands.suggest import select_texts
+
     file = None if arguments.file == "-" else arguments.file
     form = arguments.label_studio, arguments.from_name, arguments.to_name
-    chosen = choose(arguments.model, file, config_from(arguments), arguments.count, arguments.exclude, *form)
-    if arguments.label_studio:  # it imports one list, and no JSON Lines
+    chosen = select_texts(arguments.model, file, config_from(arguments), arguments.count, arguments.exclude, *form)
+    if arguments.label_studio:  # Label Studio imports one JSON list, and not JSON Lines
         tasks = ",\n".join(map(json_line, chosen))
         sys.stdout.buffer.write(f"[\n{tasks}\n]\n".encode(errors="backslashreplace"))
         sys.stdout.buffer.flush()
@@ -265,7 +231,13 @@ def run_suggest(arguments: Namespace) -> None:
         print_json_lines(chosen)
 
 
-# --- was cli/predict.py
+def _add_text_arguments(parser: Parser, document_help: str) -> None:
+    """Add --format and --text_column_name, which say how unlabelled text is read."""
+    from ner_trainer.data.unlabelled import FORMATS
+
+    help = f"lines: a text a line; document: {document_help}. Default: a table or JSON if it is, else lines."
+    parser.add_argument("--format", choices=FORMATS, help=help)
+    parser.add_argument("--text_column_name", metavar="TEXT", help="The column or key of the texts. Default: found.")
 
 
 def add_predict_arguments(parser: Parser) -> None:
@@ -276,41 +248,26 @@ def add_predict_arguments(parser: Parser) -> None:
         help="Text, a table, JSON Lines, Parquet or a folder. Default: standard input. A pairs model also takes pairs.",
     )
     parser.add_argument("--text", help="One text, in place of a file.")
-    parser.add_argument(
-        "--format",
-        choices=FORMATS,
-        help="lines: a text a line; document: all of it is one text. Default: a table or JSON if it is, else lines.",
-    )
-    parser.add_argument("--text_column_name", metavar="TEXT", help="The column or key of the texts. Default: found.")
-    parser.add_argument(
-        "--threshold", type=float, default=0.0, metavar="X", help="Leave out entities that score below this, 0 to 1."
-    )
-    parser.add_argument(
-        "--min_precision",
-        type=float,
-        metavar="X",
-        help="Leave out the least probable entities, so that this share of the rest is right, by the validation data.",
+    _add_text_arguments(parser, document_help="all of it is one text")
+    _add_threshold_arguments(
+        parser,
+        "Leave out the least probable entities, so that this share of the rest is right, by the validation data.",
     )
     parser.add_flag("pretty", "Show the texts with their entities highlighted, in place of JSON Lines.")
     parser.add_options(["encoding", "on_bad_rows", "max_length", *GENERATION_OPTIONS, "mixed_precision", "use_cpu"])
 
 
 def run_predict(arguments: Namespace) -> None:
+    """Run a model on a file, --text or standard input, and print its outputs a batch at a time."""
     config = config_for_a_model(arguments)
-    from ner_trainer.cli.printing import print_highlighted, print_json_lines
     from ner_trainer.commands.predict import stream_predictions
     from ner_trainer.tasks.streams import Request
 
     file = None if arguments.file == "-" and arguments.text is None else arguments.file
-    choice = arguments.threshold, arguments.min_precision
+    limits = arguments.threshold, arguments.min_precision
     show = print_highlighted if arguments.pretty else print_json_lines
-    for batch in stream_predictions(Request(arguments.model, file, arguments.text, config, *choice, arguments.pretty)):
+    for batch in stream_predictions(Request(arguments.model, file, arguments.text, config, *limits, arguments.pretty)):
         show(batch)
-
-
-# --- was cli/check.py
-
-MAX_COLUMNS = 4  # of corpora in the table of types; more are added up
 
 
 def add_check_arguments(parser: Parser) -> None:
@@ -320,63 +277,20 @@ def add_check_arguments(parser: Parser) -> None:
 
 
 def run_check(arguments: Namespace) -> None:
+    """Print the findings and statistics of labelled files, and fail if they have faults that would stop training."""
     config = config_from(arguments)
-    from ner_trainer.commands.check import report_of
+    from ner_trainer.commands.check import build_check_report
     from ner_trainer.data.check import check
-    from ner_trainer.data.records import ReadOptions
 
     corpus_check = check(arguments.files, ReadOptions.of(config))
-    findings, corpora = corpus_check.findings, corpus_check.corpora
-    refused = findings.stop_reading(config.on_bad_rows)
+    findings = corpus_check.findings
     if arguments.json:
-        print(json.dumps(report_of(corpus_check)))
+        print(json.dumps(build_check_report(corpus_check)))
     else:
-        _print_report(findings, corpora, overlaps_kept=config.on_overlap == "keep")
-    if refused:
+        print_check_report(findings, corpus_check.corpora, overlaps_kept=config.on_overlap == "keep")
+    if findings.stop_reading(config.on_bad_rows):
         first = findings.of("fault")[0].examples[0]
         raise InputError(f"{counted(findings.count('fault'), 'fault')} to fix. The first: {first}")
-
-
-def _print_report(findings: Findings, corpora: "list[Statistics]", *, overlaps_kept: bool) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack the data's script
-    for level in get_args(Level):
-        print(f"{level.capitalize()}s: {findings.count(level) or 'none'}")
-        for finding in findings.of(level):
-            print(*(f"  {line}" for line in finding.listing()), sep="\n")
-    corpora = [corpus for corpus in corpora if corpus.files or corpus.nesting]
-    for corpus in corpora:
-        files = [counted(len(corpus.files), "file")] if len(corpus.files) > 1 else []
-        lengths = "median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(**corpus.summary()["lengths"])
-        print(f"\n{corpus.name}: {', '.join(files + corpus.describe())}\n  Words in {corpus.measured}: {lengths}")
-        if corpus.nesting:
-            _print_nesting(corpus.nesting.summary(), "Overlaps" if overlaps_kept else "With --on_overlap keep")
-    if any(corpus.types for corpus in corpora):
-        print_table(_types_table(corpora))
-
-
-def _print_nesting(nesting: dict[str, Any], title: str) -> None:
-    print(
-        f"  {title}: {nesting['nested']:,} of {nesting['entities']:,} entities inside a longer one, "
-        f"{counted(nesting['crossing_pairs'], 'crossing pair')}, "
-        f"{counted(nesting['spans_with_several_types'], 'span')} with several types, "
-        f"greatest depth {nesting['greatest_depth']}\n"
-        f"  Best F1 of a flat tagger: {format_score(nesting['outermost_f1'])} with the outermost entities, which "
-        f"--head tags learns, and {format_score(nesting['best_flat_f1'])} at most. --head spans has no such limit"
-    )
-
-
-def _types_table(corpora: "list[Statistics]") -> Table:
-    groups = [[corpus] for corpus in corpora] if len(corpora) <= MAX_COLUMNS else [corpora]
-    titles = ["entities"] if len(groups) == 1 else [corpus.split or corpus.name for corpus in corpora]
-    numbers = (Column(title, justify="right", overflow="fold") for title in titles)
-    table = Table(Column("type", overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
-    for name in sorted({name for corpus in corpora for name in corpus.types}):
-        table.add_row(name, *(f"{sum(corpus.types.get(name, 0) for corpus in group):,}" for group in groups))
-    return table
-
-
-# --- was cli/convert.py
 
 
 def add_convert_arguments(parser: Parser) -> None:
@@ -386,23 +300,9 @@ def add_convert_arguments(parser: Parser) -> None:
 
 
 def run_convert(arguments: Namespace) -> None:
-    config = config_from(arguments)
-    from ner_trainer.commands.check import convert
-
-    convert(arguments.input, arguments.output, **{name: getattr(config, name) for name in READ_OPTIONS})
-
-
-# --- was cli/plan.py
-
-
-def add_hardware_arguments(parser: Parser) -> None:
-    parser.add_argument("--vm_size", metavar="SIZE", help="An Azure VM size, such as Standard_NC64as_T4_v3.")
-    parser.add_argument("--instance_count", type=int, default=1, metavar="N", help="Nodes. Default: 1.")
-    parser.add_argument("--gpus", type=int, metavar="N", help="GPUs a node. Default: the VM size's, or 1.")
-    parser.add_argument("--gpu_memory", type=float, metavar="GIB", help="Of one GPU. Default: the VM size's.")
-    parser.add_argument(
-        "--gpu_capability", type=float, metavar="X", help="Decides the precision. Default: the VM size's, or 7.5."
-    )
+    """Rewrite a labelled file as JSON Lines or CoNLL."""
+    options = keywords_of(arguments, config_from(arguments))
+    ner_trainer.convert(arguments.input, arguments.output, **options)
 
 
 def add_plan_arguments(parser: Parser) -> None:
@@ -412,65 +312,54 @@ def add_plan_arguments(parser: Parser) -> None:
 
 
 def run_plan(arguments: Namespace) -> None:
+    """Forecast a run's memory and speed on the hardware that the flags describe, and print the plan."""
+    from ner_trainer.azure.job import find_vm_size
+
     config = config_from(arguments)
     size = find_vm_size(arguments.vm_size, arguments.gpus, arguments.gpu_memory, arguments.gpu_capability)
     with stdout_to_stderr():
         from ner_trainer.azure.preflight import plan_on
 
         plan = plan_on(config, size, arguments.instance_count)
-    found = plan.as_json()
     if arguments.json:
-        print_json(found)
-        return
-    print(
-        f"{config.model_name_or_path} on {size.name}: {counted(found['world_size'], 'GPU')}, mixed precision "
-        f"{found['mixed_precision']}, sharding {found['sharding']}, up to {found['max_tokens']:,} tokens at a time"
+        print_json(plan.as_json())
+    else:
+        print_plan(plan.as_json(), f"{config.model_name_or_path} on {size.name}")
+        if plan.scaling:
+            print(f"Estimated speed: {plan.scaling}.")
+
+
+def add_hardware_arguments(parser: Parser) -> None:
+    """Add the flags that describe the nodes and GPUs of a run, for `plan` and `azure job`."""
+    parser.add_argument("--vm_size", metavar="SIZE", help="An Azure VM size, such as Standard_NC64as_T4_v3.")
+    parser.add_argument("--instance_count", type=int, default=1, metavar="N", help="Nodes. Default: 1.")
+    parser.add_argument("--gpus", type=int, metavar="N", help="GPUs a node. Default: the VM size's, or 1.")
+    parser.add_argument("--gpu_memory", type=float, metavar="GIB", help="Of one GPU. Default: the VM size's.")
+    parser.add_argument(
+        "--gpu_capability", type=float, metavar="X", help="Decides the precision. Default: the VM size's, or 7.5."
     )
-    table = Table("on each GPU", Column(justify="right"), box=box.SIMPLE_HEAD)
-    for name, needed in found["breakdown"].items():
-        if needed or name != "loading":
-            table.add_row(name, gib(needed))
-    table.add_row("peak", gib(found["peak_bytes"]), style="bold")
-    table.add_row("available", gib(found["available_bytes"]))
-    print_table(table)
-    print(found["advice"])
-    if plan.scaling:
-        print(f"Estimated speed: {plan.scaling}.")
-
-
-# --- was cli/doctor.py
 
 
 def add_doctor_arguments(parser: Parser) -> None:
+    from ner_trainer.commands.doctor import OPTIONS, TIMEOUT
+
     parser.add_flag("json", "Print the checks as JSON.")
     parser.add_options(OPTIONS, ddp_timeout=TIMEOUT)
 
 
 def run_doctor(arguments: Namespace) -> None:
-    config = config_from(arguments, ddp_timeout=TIMEOUT)
+    """Run the checks, print them on rank 0, and fail on every rank if one of them failed."""
+    options = keywords_of(arguments, config_from(arguments))
     with stdout_to_stderr():
-        diagnosis = doctor(**{name: getattr(config, name) for name in OPTIONS})
+        diagnosis = ner_trainer.doctor(**options)
     if diagnosis.is_main_process and arguments.json:
         print_json(diagnosis.as_json())
     elif diagnosis.is_main_process:
-        print(_as_text(diagnosis), flush=True)
+        print(diagnosis.as_text(), flush=True)
     if failed := next((check for check in diagnosis.checks if not check.ok), None):
         error = TrainingError(f"The check {failed.name} failed. {failed.detail}")
         error.is_echo = not diagnosis.is_main_process
         raise error
-
-
-def _as_text(diagnosis: Diagnosis) -> str:
-    """Plain text, to paste into a report."""
-    verdict = "passed" if diagnosis.ok else "FAILED"
-    lines = [f"ner-trainer doctor, {counted(diagnosis.world_size, 'process')}: {verdict}"]
-    for check in diagnosis.checks:
-        status = "ok" if check.ok else "-" if check.detail == NOT_RUN else "FAILED"
-        lines.append(f"{status:<8}{check.name:<17}{check.detail}")
-    return "\n".join(lines)
-
-
-# --- was cli/export.py
 
 
 def add_export_arguments(parser: Parser) -> None:
@@ -478,7 +367,7 @@ def add_export_arguments(parser: Parser) -> None:
     parser.add_argument("out", help="The folder to write. It must be new or empty.")
     parser.add_argument(
         "--format",
-        choices=get_args(Format),
+        choices=("onnx", "mlflow"),
         default="onnx",
         help="onnx (the default): a tagger for onnxruntime. mlflow: any model, for MLflow, Spark and Azure.",
     )
@@ -492,6 +381,23 @@ def add_export_arguments(parser: Parser) -> None:
 
 
 def run_export(arguments: Namespace) -> None:
-    export(
-        arguments.model, arguments.out, format=arguments.format, int8=arguments.int8, torch_build=arguments.torch_build
-    )
+    """Write a model as ONNX, or as an MLflow model."""
+    ner_trainer.export(**keywords_for(ner_trainer.export, arguments))
+
+
+# For each command, the function that declares its arguments and the one that runs it.
+HANDLERS = {
+    "train": (add_train_arguments, run_train),
+    "evaluate": (add_evaluate_arguments, run_evaluate),
+    "score": (add_score_arguments, run_score),
+    "compare": (add_compare_arguments, run_compare),
+    "crossval": (add_crossval_arguments, run_crossval),
+    "audit": (add_audit_arguments, run_audit),
+    "suggest": (add_suggest_arguments, run_suggest),
+    "predict": (add_predict_arguments, run_predict),
+    "check": (add_check_arguments, run_check),
+    "convert": (add_convert_arguments, run_convert),
+    "plan": (add_plan_arguments, run_plan),
+    "doctor": (add_doctor_arguments, run_doctor),
+    "export": (add_export_arguments, run_export),
+}

@@ -1,4 +1,4 @@
-"""MERGED."""
+"""Parse flags and config files into a TrainConfig. `--a-b` equals `--a_b`, and a boolean may stand alone."""
 
 import difflib
 import re
@@ -16,12 +16,9 @@ import yaml
 from ner_trainer.config import ALIASES, GENERATION_OPTIONS, TrainConfig, allowed_by, describe_values
 from ner_trainer.errors import InputError
 
-# --- was cli/parsing.py
-# Flags and config files. `--a-b` equals `--a_b`, and a boolean may stand alone or take a value.
-
 OPTIONS = {declared.name: declared for declared in fields(TrainConfig)}
-NEGATIVE = re.compile(r"-\.?\d")
-TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+NEGATIVE_NUMBER = re.compile(r"-\.?\d")
+BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # Options of transformers' example scripts, for which the nearest name here would be bad advice.
 ADVICE = {
     "with_tracking": "--report_to alone turns on the trackers that it names.",
@@ -45,25 +42,30 @@ ADVICE = {
 
 
 class Parser(ArgumentParser):
+    """An ArgumentParser that knows TrainConfig's options, suggests the nearest to a typo, and raises InputError."""
+
     def __init__(self, **settings: Any) -> None:
         self.actions: list[Action] = []
         self.commands: dict[str, Parser] = {}
         super().__init__(allow_abbrev=False, **settings)
 
     def add_argument(self, *names: str, group: Any = None, **settings: Any) -> Action:
-        """Name a group here, and add nothing to it directly: `parse` must know every flag."""
+        """Add an argument, to `group` if one is given. Never add to a group directly: `parse` must know every flag."""
         add = group.add_argument if group else super().add_argument
         self.actions.append(add(*names, **settings))
         return self.actions[-1]
 
     def add_commands(self, summaries: dict[str, str]) -> None:
-        """Give `commands` a parser for each. `command` in the result says which one was given."""
+        """Add subcommands, whose parsers go in `self.commands`. `command` in the result names the one given."""
         chooser = self.add_subparsers(dest="command", required=True)
         for name, summary in summaries.items():
             self.commands[name] = chooser.add_parser(name, help=summary, description=summary)
 
     def add_flag(self, name: str, help: str) -> None:
-        self.add_argument(f"--{name}", nargs="?", const=True, default=False, type=_truth, help=help, metavar="BOOL")
+        """Add a boolean option that is off by default, and may stand alone or take true or false."""
+        self.add_argument(
+            f"--{name}", nargs="?", const=True, default=False, type=_parse_bool, help=help, metavar="BOOL"
+        )
 
     def add_options(self, names: Collection[str] = tuple(OPTIONS), **defaults: Any) -> None:
         """Add these options of TrainConfig, which `config_from` then checks. Give both the same `defaults`."""
@@ -85,62 +87,76 @@ class Parser(ArgumentParser):
             )
 
     def add_train_options(self) -> None:
+        """Add --config and every option of TrainConfig."""
         self.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags override it.")
         self.add_options()
 
     def parse(self, argv: Sequence[str]) -> Namespace:
+        """Parse a command line, in which flags may be spelt with dashes and may stand among the positionals."""
         command = self.commands.get(argv[0], self) if argv else self
         flags = {flag: action for action in command.actions for flag in action.option_strings}
-        end = argv.index("--") if "--" in argv else len(argv)  # what follows is not ours to read
-        ours: list[str] = []
-        for argument in (_normalised(argument, flags) for argument in argv[:end]):
-            if ours and ours[-1] in flags and NEGATIVE.match(argument):  # before Python 3.14, -5,5 passes for a flag
-                ours[-1] += f"={argument}"
+        end = argv.index("--") if "--" in argv else len(argv)  # what follows is passed on unchanged
+        normalised: list[str] = []
+        for argument in (_normalise_flag(argument, flags) for argument in argv[:end]):
+            # Before Python 3.14, argparse takes a value such as -5,5 for a flag.
+            if normalised and normalised[-1] in flags and NEGATIVE_NUMBER.match(argument):
+                normalised[-1] += f"={argument}"
             else:
-                ours.append(argument)
+                normalised.append(argument)
         if self.commands or end < len(argv) or all(action.option_strings for action in self.actions):
-            return self.parse_args([*ours, *argv[end:]])
+            return self.parse_args([*normalised, *argv[end:]])
         # Flags may stand anywhere, and a bare boolean must not take the model or the file for its value.
         booleans = [flag for flag, action in flags.items() if action.nargs == "?"]
-        return self.parse_intermixed_args(
-            [f"{a}=true" if a in booleans and after.lower() not in TRUTH else a for a, after in pairwise([*ours, ""])]
-        )
+        explicit = [
+            f"{argument}=true" if argument in booleans and following.lower() not in BOOLEANS else argument
+            for argument, following in pairwise([*normalised, ""])
+        ]
+        return self.parse_intermixed_args(explicit)
 
     def error(self, message: str) -> NoReturn:
+        """Raise InputError, where argparse would print the usage and exit."""
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
 def config_from(arguments: Namespace, **defaults: Any) -> TrainConfig:
+    """Build a TrainConfig from parsed flags, which override the --config file, which overrides `defaults`."""
     given = vars(arguments)
     texts = _read_config_file(given["config"]) if given.get("config") else {}
     flags = {name: given[name] for name in OPTIONS if given.get(name) is not None}
     if flags.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
         texts.pop("batch_size", None)  # a saved config.yaml always has one, and flags override
-    return TrainConfig(**defaults | {name: _value(name, text) for name, text in {**texts, **flags}.items()})
+    return TrainConfig(**defaults | {name: _parse_value(name, text) for name, text in {**texts, **flags}.items()})
 
 
 def config_for_a_model(arguments: Namespace) -> TrainConfig:
-    """For commands that take the task from a saved model: an option of generation needs no --task beside it."""
+    """Build the TrainConfig of a command that runs a saved model, where an option of generation needs no --task."""
     generates = any(getattr(arguments, name) is not None for name in GENERATION_OPTIONS)
     return config_from(arguments, **({"task": "text2text"} if generates else {}))
 
 
 def keywords_of(arguments: Namespace, config: TrainConfig) -> dict[str, Any]:
-    """The options that were given, as a command's function takes them."""
+    """Return the options of TrainConfig that were given as flags, as keywords for the command's function."""
     return {name: getattr(config, name) for name in OPTIONS if getattr(arguments, name, None) is not None}
 
 
-def _normalised(argument: str, known: Collection[str]) -> str:
+def keywords_for(function: Callable[..., object], arguments: Namespace, **parsed: Any) -> dict[str, Any]:
+    """Return a keyword for each parameter of `function`: from `parsed`, or else from the flag of the same name."""
+    return {name: getattr(arguments, name) for name in signature(function).parameters if name not in parsed} | parsed
+
+
+def _normalise_flag(argument: str, known: Collection[str]) -> str:
+    """Rewrite --a-b as --a_b, and refuse a flag that is not known. Return any other argument unchanged."""
     flag, equals, value = argument.partition("=")
     if not flag.startswith("--") or flag == "--" or " " in flag:
         return argument
     flag = "--" + flag[2:].replace("-", "_")
     if flag not in known:
-        raise InputError(f"There is no option {flag}. {_suggestion(flag, known)}")
+        raise InputError(f"There is no option {flag}. {_suggest_option(flag, known)}")
     return flag + equals + value
 
 
-def _suggestion(name: str, known: Collection[str]) -> str:
+def _suggest_option(name: str, known: Collection[str]) -> str:
+    """Return advice for an unknown option: what replaces it here, or the nearest known name."""
     if advice := ADVICE.get(name.lstrip("-")):
         return advice
     close = difflib.get_close_matches(name, known, n=1)
@@ -148,7 +164,7 @@ def _suggestion(name: str, known: Collection[str]) -> str:
 
 
 def _read_config_file(path: str) -> dict[str, str]:
-    """Values stay text, as flags are: YAML alone would read `no` as false and `5e-5` as a string."""
+    """Read a YAML file's options as text, like flags. YAML alone would read `no` as false and `5e-5` as a string."""
     try:
         document = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
     except (OSError, yaml.YAMLError) as error:
@@ -160,7 +176,7 @@ def _read_config_file(path: str) -> dict[str, str]:
         name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
         name = ALIASES.get(name, name)
         if name not in OPTIONS:
-            raise InputError(f"{place}: there is no option {name}. {_suggestion(name, OPTIONS)}")
+            raise InputError(f"{place}: there is no option {name}. {_suggest_option(name, OPTIONS)}")
         if not isinstance(value, yaml.ScalarNode):
             raise InputError(f"{place}: {name} takes one value: {describe_values(OPTIONS[name].type)}.")
         if not value.tag.endswith(":null"):
@@ -168,29 +184,22 @@ def _read_config_file(path: str) -> dict[str, str]:
     return texts
 
 
-def _value(name: str, text: str) -> Any:
-    """Text that fits no type is passed on, for TrainConfig to refuse."""
+def _parse_value(name: str, text: str) -> Any:
+    """Convert an option's text to a type that it allows. Text that fits none is left for TrainConfig to refuse."""
     allowed = allowed_by(OPTIONS[name].type)
-    for kind, convert in ((int, int), (float, float), (bool, _truth)):
+    for kind, convert in ((int, int), (float, float), (bool, _parse_bool)):
         if kind in allowed:
             with suppress(ValueError, ArgumentTypeError):
                 return convert(text)
     return text
 
 
-def _truth(text: str) -> bool:
-    if text.lower() not in TRUTH:
+def _parse_bool(text: str) -> bool:
+    if text.lower() not in BOOLEANS:
         raise ArgumentTypeError(f"expected true or false, not {text}")
-    return TRUTH[text.lower()]
+    return BOOLEANS[text.lower()]
 
 
 def _metavar(kind: Any) -> str:
+    """Return the placeholder that --help shows for a type or a literal value."""
     return kind if isinstance(kind, str) else {int: "N", float: "X", str: "TEXT", bool: "BOOL"}.get(kind, "")
-
-
-# --- was cli/azure/keywords.py
-
-
-def keywords_for(function: Callable[..., object], arguments: Namespace, **parsed: Any) -> dict[str, Any]:
-    """A command's flags have the names of its function's parameters."""
-    return {name: getattr(arguments, name) for name in signature(function).parameters if name not in parsed} | parsed
