@@ -47,7 +47,7 @@ def test_skipping_passes_faulty_rows_but_not_an_unreadable_file(run):
     assert run(files, "absent.csv", "--on_bad_rows", "skip")[0] == 2
 
 
-def test_statistics_and_warnings(run):
+def test_the_json_report_has_the_statistics_repairs_and_warnings(run):
     train = "".join(f"Ada{number} I-PER\nleft O\n\n" for number in range(10)) + "Oslo B-LOC\n\nOslo B-per\n"
     status, out, _ = run({"dev.txt": "Ada0 B-PER\nleft O\n\nGull B-SHIP\nis O\nhere O\n", "train.txt": train}, "--json")
     report = json.loads(out)
@@ -81,7 +81,7 @@ def test_users_text_is_not_markup(run):
     assert "\x1b" not in out
 
 
-def test_check_and_convert_load_no_heavy_library_and_bear_an_ascii_terminal(tmp_path):
+def test_check_and_convert_load_no_heavy_library_and_print_to_an_ascii_terminal(tmp_path):
     (tmp_path / "a.txt").write_text("北京 B-地\n好 O\n", encoding="utf-8")
     script = (
         "import sys; from ner_trainer.cli import main; sys.stdout.reconfigure(encoding='ascii');"
@@ -108,7 +108,7 @@ def test_offsets_are_doubted_where_most_spans_cut_a_word(run, end, doubted):
 
 
 def spanned(*sentences):
-    """Each word is a letter, and each span its first word, its end and its type."""
+    """Return JSON Lines of sentences of one-letter words, from spans given as (first word, end word, type)."""
     records = (
         {"text": text, "label": [[2 * at, 2 * end - 1, name] for at, end, name in spans]} for text, spans in sentences
     )
@@ -116,7 +116,7 @@ def spanned(*sentences):
 
 
 @pytest.mark.parametrize(("on_overlap", "status", "entities"), [("keep", 0, 9), ("longest", 0, 3), ("error", 2, 0)])
-def test_nesting_and_what_it_costs_a_tagger_are_told_however_overlaps_are_read(run, on_overlap, status, entities):
+def test_nesting_and_a_flat_taggers_best_f1_are_reported_under_every_on_overlap(run, on_overlap, status, entities):
     files = {
         "a.jsonl": spanned(
             ("a b c d", [(0, 4, "X"), (0, 2, "Y"), (1, 2, "Z"), (3, 4, "Z")]),

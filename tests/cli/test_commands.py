@@ -8,7 +8,9 @@ import psutil
 import pytest
 import yaml
 
+from ner_trainer import TrainConfig
 from ner_trainer.cli import main
+from ner_trainer.engine.distributed import join_cluster
 from tests.support.commands import ROOT, accelerate_launch, flags
 from tests.support.ranks import outcomes_on
 from tests.support.sample import SAMPLE, write_csv
@@ -88,7 +90,7 @@ def test_a_failed_run_exits_1(run, options):
     assert "not been finite" in err
 
 
-def train_unheard(arguments, how):
+def main_without_stderr(arguments, how):
     if how == "closed":
         os.close(2)
         sys.stderr = None  # as Python leaves it after 2>&-
@@ -101,11 +103,12 @@ def train_unheard(arguments, how):
 
 @pytest.mark.parametrize("how", ["closed", "a broken pipe"])
 def test_a_run_needs_no_standard_error(options, how):
-    assert outcomes_on(1, train_unheard, flags(options), how) == [0]
+    assert outcomes_on(1, main_without_stderr, flags(options), how) == [0]
     assert (options["output_dir"] / "metrics.json").exists()
-    assert outcomes_on(1, train_unheard, ["--nope"], how) == [2]
+    assert outcomes_on(1, main_without_stderr, ["--nope"], how) == [2]
 
 
+@pytest.mark.slow
 def test_file_names_need_not_be_utf8(run, options, tmp_path):
     name = os.fsdecode("Málaga".encode("latin-1"))
     data, out = shutil.copy(options["train_file"], tmp_path / f"{name}.csv"), tmp_path / name
@@ -156,16 +159,36 @@ def test_the_shipped_launch_config_forms_one_group_of_two(options, monkeypatch):
     assert_same_training(options["output_dir"] / "model", reference_weights(options), options["model_name_or_path"])
 
 
-@pytest.mark.skipif(psutil.cpu_count(logical=False) == 1, reason="one thread is all that there is")
-@pytest.mark.parametrize("threads", [[], ["--num_cpu_threads_per_process", 2]], ids=["default", "as advised"])
-def test_a_launch_on_one_thread_of_several_names_the_flag(options, monkeypatch, threads):
+THREADS_ADVICE = "add `--num_cpu_threads_per_process"
+needs_several_cores = pytest.mark.skipif(psutil.cpu_count(logical=False) == 1, reason="one thread is all that there is")
+
+
+@needs_several_cores
+@pytest.mark.parametrize(("threads", "launched", "warned"), [(1, True, True), (2, True, False), (1, False, False)])
+def test_idle_cores_are_warned_of_only_under_accelerate_launch(monkeypatch, caplog, threads, launched, warned):
+    monkeypatch.setattr("torch.get_num_threads", lambda: threads)
+    if launched:
+        monkeypatch.setenv("ACCELERATE_DYNAMO_MODE", "default")
+    with join_cluster(TrainConfig()):
+        assert (THREADS_ADVICE in caplog.text) == warned
+
+
+@needs_several_cores
+@pytest.mark.distributed
+@pytest.mark.parametrize(
+    "threads",
+    [[], pytest.param(["--num_cpu_threads_per_process", 2], marks=pytest.mark.exhaustive)],
+    ids=["default", "as advised"],
+)
+def test_the_real_launcher_leaves_cores_idle_unless_given_the_advised_flag(options, monkeypatch, threads):
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     done = accelerate_launch("--num_processes", 1, *threads, "-m", "ner_trainer", *flags(options))
     assert done.returncode == 0, done.stderr
-    assert ("add `--num_cpu_threads_per_process" in done.stderr) == (not threads)
+    assert (THREADS_ADVICE in done.stderr) == (not threads)
 
 
+@pytest.mark.distributed
 def test_a_launcher_that_starts_one_of_two_processes_is_refused(options):
     done = accelerate_launch("--cpu", "--num_processes", 2, "-m", "ner_trainer", *flags(options))
     assert done.returncode != 0

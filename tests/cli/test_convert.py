@@ -15,7 +15,7 @@ def _in_a_folder(tmp_path, monkeypatch):
     Path("in.txt").write_text("Zoë S-PER\nleft O\n\n-DOCSTART- O\n\nOslo S-LOC\n", encoding="utf-8")
 
 
-def test_it_writes_iob2_and_reports_its_repairs(capsys):
+def test_convert_writes_iob2_and_reports_its_repairs(capsys):
     assert main(["convert", "in.txt", "new/out.jsonl"]) == main(["convert", "in.txt", "out.conll"]) == 0
     assert Path("new/out.jsonl").read_text(encoding="utf-8").splitlines() == [
         '{"tokens": ["Zoë", "left"], "ner_tags": ["B-PER", "O"]}',

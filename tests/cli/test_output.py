@@ -55,7 +55,7 @@ def test_json_holds_no_raw_control_character(tmp_path, capfd):
         assert word in (json.loads(line).get("text") or json.loads(line)["tokens"])
 
 
-def test_a_files_name_drives_no_terminal_from_the_log_or_the_card(options, tmp_path, capfd):
+def test_control_characters_in_file_names_reach_neither_the_log_nor_the_card(options, tmp_path, capfd):
     (folder := tmp_path / "a\x1b[2J").mkdir()
     options |= {"train_file": shutil.copy(DATA, folder / "b\x1b[2J.csv"), "output_dir": folder / "out"}
     options["model_name_or_path"] = shutil.copytree(options["model_name_or_path"], tmp_path / "c\x1b[2J")

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -13,13 +15,13 @@ def parse(*arguments):
     return config_from(parser.parse([str(argument) for argument in arguments]))
 
 
-def test_dashes_aliases_and_booleans():
+def test_flags_take_dashes_aliases_and_bare_booleans():
     found = parse("--data-dir", "a-b.csv", "--epochs=2", "--use_cpu", "--packing", "False", "--max-tokens", "64")
     assert found == TrainConfig(train_file="a-b.csv", num_train_epochs=2, use_cpu=True, packing=False, max_tokens=64)
 
 
 @pytest.mark.parametrize("text", ["null", "007", "a: b", "true", "$HOME; ls", "@options.txt"])
-def test_text_stays_text(text):
+def test_a_text_value_is_not_interpreted(text):
     assert parse("--train_file", text).train_file == text
 
 
@@ -54,7 +56,7 @@ def test_an_option_of_transformers_scripts_is_not_taken_for_a_typo(flag, advice)
 
 
 @pytest.mark.parametrize("arguments", [["--hub_token", "hf_secret"], ["--hub-token=hf_secret"]])
-def test_a_token_is_no_option_and_is_not_repeated(arguments):
+def test_a_hub_token_is_refused_without_being_printed(arguments):
     with pytest.raises(InputError, match=r"HF_TOKEN.*hf auth login") as refusal:
         parse(*arguments)
     assert "hf_secret" not in str(refusal.value)
@@ -65,6 +67,29 @@ def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"ner-trainer {command}" in capsys.readouterr().out
+
+
+IN_A_BROKEN_INSTALL = """
+import sys
+from contextlib import suppress
+
+sys.modules |= dict.fromkeys(["accelerate", "datasets", "huggingface_hub", "pandas", "scipy", "torch", "transformers"])
+from ner_trainer.cli import COMMANDS, main
+
+for command in COMMANDS:
+    with suppress(SystemExit):
+        main([command, "--help"])
+assert main(["train", "--epochs", "many"]) == main(["evaluate", "model", "file", "--nope"]) == 2
+assert main(["doctor"]) == 1
+"""
+
+
+def test_help_bad_options_and_doctor_need_no_heavy_package():
+    done = subprocess.run([sys.executable, "-c", IN_A_BROKEN_INSTALL], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"(?m)^usage: ner-trainer (\w+)", done.stdout) == list(COMMANDS)
+    assert re.search("FAILED +kernels +ModuleNotFoundError", done.stdout)
+    assert "This needs" not in done.stderr
 
 
 def test_an_unknown_command_lists_the_known_ones(capsys):

@@ -8,15 +8,20 @@ from ner_trainer.cli import main
 from tests.support.sample import planted_records, write_json_lines
 
 
-@pytest.fixture
-def planted(tmp_path):
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """A file with planted errors, its records, and the ids of the wrong ones."""
     records, wrong = planted_records()
-    return write_json_lines(tmp_path / "planted.jsonl", records), records, wrong
+    return write_json_lines(tmp_path_factory.mktemp("audit") / "planted.jsonl", records), records, wrong
 
 
-def test_planted_errors_of_each_kind_come_first(trained_model, planted):
-    file, records, wrong = planted
-    findings = audit(trained_model, file)
+@pytest.fixture(scope="module")
+def findings(trained_model, planted):
+    return audit(trained_model, planted[0], use_cpu=True)
+
+
+def test_planted_errors_of_each_kind_come_first(findings, planted):
+    _, records, wrong = planted
     assert {finding["id"] for finding in findings[: len(wrong)]} == wrong
     assert sorted(finding["line"] for finding in findings) == list(range(1, len(records) + 1))
     doubts = [finding["doubt"] for finding in findings]
@@ -24,9 +29,9 @@ def test_planted_errors_of_each_kind_come_first(trained_model, planted):
     assert 0 <= doubts[-1] < 0.5 < doubts[len(wrong) - 1] <= 1
 
 
-def test_a_finding_leads_to_its_record_and_shows_both_readings(trained_model, planted):
+def test_a_finding_leads_to_its_record_and_shows_gold_and_predicted_entities(findings, planted):
     file, records, wrong = planted
-    for finding in audit(trained_model, file)[: len(wrong)]:
+    for finding in findings[: len(wrong)]:
         record = records[finding["line"] - 1]
         assert (finding["file"], finding["id"], finding["text"]) == (
             str(file),
@@ -42,19 +47,21 @@ def test_a_finding_leads_to_its_record_and_shows_both_readings(trained_model, pl
         assert all(0 < entity["probability"] <= 1 for entity in finding["predicted"])
 
 
-def test_the_command_prints_what_the_function_returns_and_warns_of_training_data(trained_model, planted, capfd):
+def test_the_command_prints_what_the_function_returns_and_warns_of_training_data(
+    trained_model, planted, findings, capfd
+):
     assert main(["audit", str(trained_model), str(planted[0])]) == 0
     printed = capfd.readouterr()
-    assert list(map(json.loads, printed.out.splitlines())) == audit(trained_model, planted[0])
+    assert list(map(json.loads, printed.out.splitlines())) == findings
     assert "To audit training data, run `ner-trainer crossval`" in printed.err
 
 
 def test_a_type_that_the_model_lacks_is_not_doubted(trained_model, planted):
     _, records, wrong = planted
     frame = pd.DataFrame([record for record in records if record["id"] not in wrong])
-    findings = audit(trained_model, frame, label_map={"PER": "PERSON"})
-    assert any(entity["label"] == "PERSON" for finding in findings for entity in finding["gold"])
-    assert findings[0]["doubt"] < 0.9
+    renamed = audit(trained_model, frame, label_map={"PER": "PERSON"})
+    assert any(entity["label"] == "PERSON" for finding in renamed for entity in finding["gold"])
+    assert renamed[0]["doubt"] < 0.9
 
 
 def test_a_misspelt_option_is_refused(trained_model, planted):

@@ -15,7 +15,7 @@ GOLD = SAMPLE / "test.csv"
 
 
 def frame(sentences, *, documents=1, missing=()):
-    """Its first sentences lack the PER, as far as `missing` goes."""
+    """Return labelled sentences in equal documents. Those whose numbers are in `missing` lack their PER."""
     tags = [["O" if row in missing else "B-PER", "O", "B-LOC"] for row in range(sentences)]
     names = [f"d{row * documents // sentences}" for row in range(sentences)]
     return pd.DataFrame({"tokens": [["Ada", "left", "Oslo"]] * sentences, "ner_tags": tags, "document_id": names})
@@ -41,17 +41,17 @@ def test_the_verdict_names_the_winner_its_types_and_what_it_leaves_out():
 
 
 @pytest.mark.parametrize("documents", [3, 12])
-def test_a_gain_within_one_document_is_no_evidence_and_one_in_all_is(documents):
+def test_a_gain_is_significant_only_if_it_is_spread_over_documents(documents):
     gold = frame(240, documents=documents)
-    lucky = frame(240, missing=range(20))
-    assert compare(lucky, gold, gold)["p_value"] > 0.3
-    assert compare(lucky, gold, gold, by_sentence=True)["p_value"] < 0.001
+    worse_in_one = frame(240, missing=range(20))
+    assert compare(worse_in_one, gold, gold)["p_value"] > 0.3
+    assert compare(worse_in_one, gold, gold, by_sentence=True)["p_value"] < 0.001
     found = compare(frame(240, missing=range(0, 240, 11)), gold, gold)
     assert found["p_value"] < 0.01
     assert f"{documents} documents" in found["verdict"]
 
 
-def test_batches_and_runs_of_short_records_are_no_documents(tmp_path):
+def test_files_and_runs_of_short_records_are_not_resampled_as_documents(tmp_path):
     gold, long = frame(200).drop(columns="document_id"), {"text": "Ada left.\n" * 100, "label": []}
     for number in range(2):
         gold[number::2].to_json(tmp_path / f"{number}.jsonl", orient="records", lines=True)
@@ -70,7 +70,7 @@ def test_a_model_that_was_trained_on_the_gold_data_is_pointed_out(trained_model,
     assert "was trained on 400 of these 400 sentences" in caplog.text
 
 
-def test_a_model_equals_its_own_predictions_on_text_that_is_cut_otherwise(trained_model, tmp_path, capsys):
+def test_a_model_equals_its_own_predictions_on_differently_split_text(trained_model, tmp_path, capsys):
     text = "\n\n".join(" ".join(words) for words in read_corpus(GOLD)["tokens"])
     assert main(["predict", str(trained_model), "--text", text, "--mixed_precision=no"]) == 0
     (tagged := tmp_path / "tagged.jsonl").write_text(capsys.readouterr().out)
@@ -80,7 +80,8 @@ def test_a_model_equals_its_own_predictions_on_text_that_is_cut_otherwise(traine
     assert found["p_value"] == 1
 
 
-def test_two_models_take_turns_in_memory(tiny_model, trained_model, monkeypatch, capsys):
+@pytest.mark.slow
+def test_the_first_model_is_freed_before_the_second_loads(tiny_model, trained_model, monkeypatch, capsys):
     loaded = []
 
     def load(*arguments, **options):

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -10,12 +11,14 @@ import torch
 import torch.distributed as dist
 
 import ner_trainer
+from ner_trainer import TrainConfig
 from ner_trainer.cli import main
 from ner_trainer.commands import doctor, doctor_checks
 from ner_trainer.commands.doctor import CHECKS, NOT_RUN
 from ner_trainer.engine import run
 from ner_trainer.engine.checkpoint import Checkpoint
 from ner_trainer.engine.ddp import Replica
+from ner_trainer.engine.distributed import join_cluster
 from ner_trainer.engine.memory_estimate import DryRun
 from ner_trainer.engine.step import Worker
 from tests.support.commands import accelerate_launch
@@ -23,15 +26,27 @@ from tests.support.ranks import outcomes_on, own_rank
 
 
 def diagnose(plant=None, **options):
+    """Plant a fault in this process, if one is given, and run `doctor`."""
     if plant:
         plant()
     return ner_trainer.doctor(**options)
+
+
+def run_training_checks(names, plant, options):
+    """Plant a fault in this process, run only the named training checks, and return the details of those that fail."""
+    plant()
+    config = TrainConfig(**options)
+    with join_cluster(config) as cluster, ExitStack() as stack:
+        checks = doctor_checks.TrainingChecks(config, cluster, stack)
+        results = {name: getattr(checks, f"check_{name}")() for name in names}
+    return {name: result.detail for name, result in results.items() if not result.ok}
 
 
 def failures(diagnosis):
     return {check.name: check.detail for check in diagnosis.checks if not check.ok and check.detail != NOT_RUN}
 
 
+@pytest.mark.floors
 def test_one_process_passes_and_leaves_nothing_behind(tmp_path, capfd):
     assert main(["doctor", "--output_dir", str(tmp_path / "new" / "out"), "--mixed_precision", "bf16", "--json"]) == 0
     out, err = capfd.readouterr()
@@ -44,6 +59,7 @@ def test_one_process_passes_and_leaves_nothing_behind(tmp_path, capfd):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.distributed
 def test_two_ranks_pass_in_a_folder_that_holds_other_files(tmp_path):
     (tmp_path / "metrics.json").write_text("mine")
     first, second = outcomes_on(2, partial(diagnose, output_dir=tmp_path, mixed_precision="fp16"))
@@ -53,8 +69,12 @@ def test_two_ranks_pass_in_a_folder_that_holds_other_files(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", [["--use_fsdp"], ["--use_deepspeed", "--zero_stage", 3]], ids=["fsdp", "zero3"])
-def test_it_checks_the_sharding_of_a_launch_config(tmp_path, monkeypatch, launcher):
+@pytest.mark.parametrize(
+    "launcher",
+    [["--use_fsdp"], pytest.param(["--use_deepspeed", "--zero_stage", 3], marks=pytest.mark.exhaustive)],
+    ids=["fsdp", "zero3"],
+)
+def test_the_sharding_of_a_launch_config_is_checked(tmp_path, monkeypatch, launcher):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     command = ["-m", "ner_trainer", "doctor", "--output_dir", tmp_path, "--mixed_precision", "bf16"]
     done = accelerate_launch(*launcher, "--num_processes", 2, *command)
@@ -97,14 +117,12 @@ def test_a_missing_rank_fails_group(monkeypatch):
     assert [check.name for check in diagnosis.checks] == list(CHECKS)
 
 
-def skip_the_trials():
-    from ner_trainer.commands.doctor_checks import Trials
-
-    Trials.__init__ = lambda *_: 1 / 0
+def break_the_training_checks():
+    doctor_checks.TrainingChecks.__init__ = lambda *_: 1 / 0
 
 
-def unlike_nodes_and_a_slow_link():
-    skip_the_trials()
+def mismatched_versions_and_a_slow_link():
+    break_the_training_checks()
     if own_rank():
         doctor_checks.installed_versions = lambda: doctor.installed_versions() | {"torch": "2.8.0"}
     all_reduce = dist.all_reduce
@@ -112,13 +130,14 @@ def unlike_nodes_and_a_slow_link():
 
 
 def a_link_that_corrupts():
-    skip_the_trials()
+    break_the_training_checks()
     all_reduce = dist.all_reduce
     dist.all_reduce = lambda tensor: (all_reduce(tensor), tensor[1000:1001].add_(own_rank()))
 
 
-def test_unlike_nodes_fail_group_and_a_bad_link_fails_all_reduce():
-    found = failures(outcomes_on(2, diagnose, unlike_nodes_and_a_slow_link)[0])
+@pytest.mark.distributed
+def test_mismatched_versions_fail_group_and_a_bad_link_fails_all_reduce():
+    found = failures(outcomes_on(2, diagnose, mismatched_versions_and_a_slow_link)[0])
     assert "Rank 1 has torch 2.8.0" in found["group"]
     assert "too slow" in found["all_reduce"]
     assert found["weights"].startswith("ZeroDivisionError")  # whatever goes wrong is a finding, and no traceback
@@ -130,9 +149,10 @@ def ranks_that_train_alone():
     Replica.reducing = lambda replica, active: replica.accelerator.no_sync(replica.wrapped)
 
 
+@pytest.mark.distributed
 def test_ranks_that_train_alone_fail_weights(tmp_path):
-    for diagnosis in outcomes_on(2, partial(diagnose, ranks_that_train_alone, output_dir=tmp_path)):
-        assert "do not train here yet" in failures(diagnosis)["weights"]
+    for found in outcomes_on(2, run_training_checks, ["weights"], ranks_that_train_alone, {"output_dir": tmp_path}):
+        assert "do not train here yet" in found["weights"]
 
 
 def four_unrelated_faults():
@@ -151,7 +171,8 @@ def four_unrelated_faults():
     Worker.recover = leave_a_gradient
 
 
-def test_each_of_the_other_checks_fails_on_its_fault(tmp_path):
+@pytest.mark.slow
+def test_precision_memory_forecast_and_resume_each_fail_on_their_fault(tmp_path):
     [diagnosis] = outcomes_on(1, partial(diagnose, four_unrelated_faults, output_dir=tmp_path, mixed_precision="bf16"))
     found = failures(diagnosis)
     assert list(found) == ["mixed_precision", "out_of_memory", "forecast", "resume"]
@@ -166,10 +187,11 @@ def a_precision_that_overflows():
     Replica.backward = lambda self, loss: backward(self, loss * (1e30 if self.loss_scale else 1))
 
 
+@pytest.mark.slow
 def test_overflow_fails_mixed_precision_and_an_unwritable_folder_fails_resume(tmp_path):
     (tmp_path / "file").touch()
     options = {"output_dir": tmp_path / "file" / "out", "mixed_precision": "fp16"}
-    found = failures(*outcomes_on(1, partial(diagnose, a_precision_that_overflows, **options)))
+    [found] = outcomes_on(1, run_training_checks, ["mixed_precision", "resume"], a_precision_that_overflows, options)
     assert "too far" in found["mixed_precision"]
     assert "Pass another --output_dir" in found["resume"]
 
@@ -178,7 +200,7 @@ def test_overflow_fails_mixed_precision_and_an_unwritable_folder_fails_resume(tm
     ("link", "library", "said"),
     [("InfiniBand", "libabsent.so", "falls back to TCP"), ("InfiniBand", "libm.so.6", "loads."), ("Ethernet", "", "")],
 )
-def test_it_says_whether_infiniband_can_be_used(tmp_path, monkeypatch, link, library, said):
+def test_the_group_check_says_whether_infiniband_can_be_used(tmp_path, monkeypatch, link, library, said):
     (port := tmp_path / "mlx5_0" / "ports" / "1").mkdir(parents=True)
     (port / "link_layer").write_text(f"{link}\n")
     monkeypatch.setattr(doctor_checks, "INFINIBAND_DEVICES", tmp_path)

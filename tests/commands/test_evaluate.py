@@ -9,7 +9,7 @@ from ner_trainer.commands.evaluate import evaluate, score
 from tests.support.sample import SAMPLE
 
 
-def test_files_that_cut_one_text_differently_are_scored_by_their_letters(tmp_path):
+def test_files_that_tokenize_one_text_differently_are_aligned_by_characters(tmp_path):
     gold, found = tmp_path / "gold.conll", tmp_path / "found.jsonl"
     gold.write_text("Oslo-bound O\nAda B-PER\n. O\n\nAcme B-ORG\ngrew O\n")
     spans = [{"start": 0, "end": 4, "label": "LOC"}, {"start": 11, "end": 14, "label": "PER", "text": "Ada"}]

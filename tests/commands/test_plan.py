@@ -11,7 +11,7 @@ import transformers
 from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.commands.plan import planned_task
-from ner_trainer.engine import run as setup
+from ner_trainer.engine import run as engine_run
 from ner_trainer.engine.memory_estimate import Forecaster, Hardware
 from tests.support.commands import ROOT, flags, require
 from tests.support.models import FAMILIES, download
@@ -23,19 +23,19 @@ from tests.support.weights import PLAIN_SGD, assert_same_training, reference_wei
 
 def forecast_for(options, memory=2**40, **hardware):
     config = TrainConfig(**options)
-    with planned_task(config, 1) as task_for:
-        return Forecaster(task_for(None), config, Hardware("cpu", memory, config.mixed_precision, **hardware)).best()
+    with planned_task(config, 1) as build_task:
+        return Forecaster(build_task(None), config, Hardware("cpu", memory, config.mixed_precision, **hardware)).best()
 
 
-@pytest.mark.parametrize("max_tokens", [256, 2048])
+@pytest.mark.parametrize("max_tokens", [pytest.param(256, marks=pytest.mark.slow), 2048])
 @pytest.mark.parametrize(
     ("family", "change"),
     [
         ("bert", {}),
-        ("gpt2", {}),
-        ("t5", {}),
-        ("bert", {"mixed_precision": "bf16"}),
-        ("bert", {"gradient_checkpointing": True, "lora_rank": 4}),
+        pytest.param("gpt2", {}, marks=pytest.mark.slow),
+        pytest.param("t5", {}, marks=pytest.mark.slow),
+        pytest.param("bert", {"mixed_precision": "bf16"}, marks=pytest.mark.slow),
+        pytest.param("bert", {"gradient_checkpointing": True, "lora_rank": 4}, marks=pytest.mark.slow),
     ],
 )
 def test_the_forecast_is_within_a_tenth_of_the_measured_peak(options, tiny_model, family, change, max_tokens):
@@ -47,11 +47,16 @@ def test_the_forecast_is_within_a_tenth_of_the_measured_peak(options, tiny_model
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("max_tokens", [256, 1024])
+@pytest.mark.parametrize("max_tokens", [pytest.param(256, marks=pytest.mark.exhaustive), 1024])
 @pytest.mark.parametrize(
-    "name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "google-t5/t5-small"]
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        pytest.param("distilbert/distilgpt2", marks=pytest.mark.exhaustive),
+        pytest.param("google-t5/t5-small", marks=pytest.mark.exhaustive),
+    ],
 )
-def test_so_it_is_for_pretrained_models(options, name, max_tokens):
+def test_the_forecast_for_a_pretrained_model_is_within_a_tenth_of_the_measured_peak(options, name, max_tokens):
     options |= {"model_name_or_path": download(name), "train_file": SAMPLE / "train.csv", "dropout": 0.1}
     options |= {"batch_size": 96, "max_train_steps": 1, "max_tokens": max_tokens}
     breakdown = forecast_for(options).breakdown
@@ -69,6 +74,7 @@ def plan(capfd):
     return run
 
 
+@pytest.mark.floors
 def test_bert_base_fits_four_m60s_unless_padded_to_512(plan, tmp_path):
     transformers.BertConfig(vocab_size=28996).save_pretrained(tmp_path)
     job = ["--model_name_or_path", tmp_path, "--vm_size", "standard_nv48s_v3", "--train_file", SAMPLE / "train.csv"]
@@ -96,8 +102,8 @@ def test_a_setting_is_found_for_gpt_neo_1_3b(plan, tmp_path, size, change):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_with_a_config_alone_every_example_is_of_full_length(tiny_model, tmp_path, family, options):
     shutil.copy(f"{tiny_model(family)}/config.json", tmp_path)
-    with planned_task(TrainConfig(model_name_or_path=tmp_path, max_length=24, **options), 1) as task_for:
-        sizes = task_for(24).splits["train"].sizes
+    with planned_task(TrainConfig(model_name_or_path=tmp_path, max_length=24, **options), 1) as build_task:
+        sizes = build_task(24).splits["train"].sizes
     assert len(sizes) >= 32
     assert set(sizes) == {48 if options else 24}
 
@@ -105,13 +111,14 @@ def test_with_a_config_alone_every_example_is_of_full_length(tiny_model, tmp_pat
 def test_without_a_tokenizer_a_word_counts_as_two_subwords(tmp_path, caplog):
     transformers.BertConfig().save_pretrained(tmp_path)
     config = TrainConfig(model_name_or_path=tmp_path, train_file=SAMPLE / "train.csv", holdout_fraction=0)
-    with planned_task(config, 1) as task_for:
-        sizes = task_for(None).splits["train"].sizes
+    with planned_task(config, 1) as build_task:
+        sizes = build_task(None).splits["train"].sizes
     assert sizes.tolist() == [2 * len(words) for words in read_corpus(config.train_file)["tokens"]]
     assert "estimated from the counts of words" in caplog.text
 
 
-def test_gpus_that_would_not_pay_are_warned_of_and_the_advice_works(plan, tmp_path, capfd):
+@pytest.mark.slow
+def test_a_poor_speedup_is_warned_of_and_the_advised_batch_size_raises_it(plan, tmp_path, capfd):
     transformers.BertConfig(vocab_size=28996).save_pretrained(tmp_path)
     header, *rows = (SAMPLE / "train.csv").read_text().splitlines(keepends=True)
     (tmp_path / "more.csv").write_text("".join([header, *rows * 4]))
@@ -151,7 +158,7 @@ def test_a_model_that_cannot_be_packed_is_forecast_as_padded(options, tiny_model
     assert "rough" not in caplog.text
 
 
-def test_what_fits_nowhere_is_said_so(plan, tiny_model):
+def test_a_run_that_fits_with_no_setting_is_told_to_use_larger_gpus(plan, tiny_model):
     found = plan("--model_name_or_path", tiny_model(), "--gpu_memory", 0.1)
     assert (found["fits"], found["change"]) == (False, {})
     assert "larger GPUs" in found["advice"]
@@ -166,11 +173,12 @@ def test_unknown_hardware_is_refused(capfd, arguments, message):
     assert message in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_train_takes_its_budget_from_the_free_memory(options, monkeypatch, caplog):
     caplog.set_level("INFO", "ner_trainer")
     options |= PLAIN_SGD
     roomy = forecast_for(options).breakdown
-    monkeypatch.setattr(setup, "free_memory", lambda *_: roomy.total - roomy.activations // 2)
+    monkeypatch.setattr(engine_run, "free_memory", lambda *_: roomy.total - roomy.activations // 2)
     result = train_on(1, options)
     budget = int(caplog.text.split("up to ")[1].split()[0])
     assert 50 < budget < forecast_for(options).heaviest.slots * 0.6
@@ -178,7 +186,7 @@ def test_train_takes_its_budget_from_the_free_memory(options, monkeypatch, caplo
 
 
 def test_train_refuses_a_model_whose_fixed_part_cannot_fit(options, monkeypatch):
-    monkeypatch.setattr(setup, "free_memory", lambda *_: 100_000)
+    monkeypatch.setattr(engine_run, "free_memory", lambda *_: 100_000)
     monkeypatch.delattr("ner_trainer.tasks.ner.tag_model.load_weights")
     with pytest.raises(InputError, match="before it sees any data"):
         train_on(1, options)
@@ -196,6 +204,7 @@ def test_the_gpu_forecast_is_within_a_tenth_of_fake_cuda_tensors():
         assert cell["forecast"] == pytest.approx(cell["reference"], rel=0.1), family
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_dry_run_for_a_gpu_also_with_checkpointing(plan, tiny_model, family):
     job = ["--model_name_or_path", tiny_model(family), "--gpu_memory", 16]
@@ -203,6 +212,7 @@ def test_every_family_is_dry_run_for_a_gpu_also_with_checkpointing(plan, tiny_mo
     assert plain["activations"] / 4 < checkpointed["activations"] < plain["activations"]
 
 
+@pytest.mark.slow
 def test_zero3_must_hold_the_whole_model_for_a_moment(plan, tmp_path):
     shape = {"num_hidden_layers": 16, "hidden_size": 1872, "intermediate_size": 7488, "vocab_size": 16_000}
     transformers.BertConfig(**shape).save_pretrained(tmp_path)  # 704 million weights: 1.3 GiB in fp16
@@ -213,10 +223,11 @@ def test_zero3_must_hold_the_whole_model_for_a_moment(plan, tmp_path):
     assert found["breakdown"]["loading"] > 0
     config = TrainConfig(model_name_or_path=tmp_path, max_length=8)
     small = Hardware("cuda", int(1.2e9), "fp16", 64, "zero3", started=True)  # enough for the steps
-    with planned_task(config, 64) as task_for:
-        assert not Forecaster(task_for(8), config, small).best().fits
+    with planned_task(config, 64) as build_task:
+        assert not Forecaster(build_task(8), config, small).best().fits
 
 
+@pytest.mark.slow
 def test_only_autocast_keeps_a_second_copy_of_the_weights(plan, tmp_path):
     transformers.BertConfig().save_pretrained(tmp_path)  # 85 million weights in its layers
     job = ["--model_name_or_path", tmp_path, "--max_length", 8, "--gpus", 32, "--gpu_memory", 16]
@@ -229,7 +240,7 @@ def move_a_private_module():
     del torch.utils._python_dispatch.TorchDispatchMode
 
 
-def test_a_private_api_that_has_moved_costs_a_warning_and_not_the_run(options):
+def test_a_failed_dry_run_gives_one_warning_and_training_goes_on(options):
     options |= PLAIN_SGD
     with Ranks(1, train_with, options, move_a_private_module) as ranks:
         [result] = ranks.outcomes()

@@ -35,13 +35,13 @@ def texts_of(lines):
     return [line["text"] for line in lines]
 
 
-def named(file, **options):
+def entities_read_from(file, **options):
     corpus = read_corpus(file, **options)
     rows = zip(corpus["tokens"], entities_in(corpus), strict=True)
     return [("".join(words[start:end]), name) for words, spans in rows for start, end, name in spans]
 
 
-def test_the_doubtful_come_first_as_predict_writes_them(trained_model, command, tmp_path):
+def test_the_most_uncertain_texts_come_first_in_the_form_of_predict(trained_model, command, tmp_path):
     pool = [LEARNT, "", " \t", "?!", "Xq", ODD, *[f"{ODD} {number}" for number in range(50)], TEXT]
     records = [{"id": number, "body": text, "label": "news"} for number, text in enumerate(pool)]
     (file := tmp_path / "pool.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -58,13 +58,13 @@ def test_the_doubtful_come_first_as_predict_writes_them(trained_model, command, 
     assert suggest(trained_model, pd.DataFrame(records), count=2, text_column_name="body") == lines[:2]
 
 
-def test_standard_input_in_many_batches(command, monkeypatch):
+def test_the_best_text_is_found_across_batches_of_standard_input(command, monkeypatch):
     monkeypatch.setattr("ner_trainer.tasks.streams.CHARACTERS_AT_ONCE", 100)
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join([LEARNT, *OTHERS, ODD, "", TEXT])))
     assert json.loads(command("--count", 1))["text"] == ODD
 
 
-def test_a_span_head():
+def test_a_span_model_ranks_texts_too():
     lines = suggest(ROOT / "tests/formats/3/tagger", [TEXT, "", TEXT.lower(), ODD], count=3)
     assert len(lines) == 2
     assert 1 > lines[0]["uncertainty"] > lines[1]["uncertainty"] > 0
@@ -88,7 +88,7 @@ def test_what_is_labelled_or_held_out_is_excluded(trained_model, command, tmp_pa
 
     chosen = suggest(trained_model, file, count=5, exclude=[splits, plain, frame])
     assert sorted(texts_of(chosen)) == sorted([TEXT, pool[-1]])
-    for form in ([], ["--label_studio"]):  # a second turn, while the first is still with the labellers
+    for form in ([], ["--label_studio"]):  # a second round, while the first is still being labelled
         (first := tmp_path / "first.json").write_text(command(file, "--count", 2, *form))
         later = command(file, "--count", 5, "--exclude", first).splitlines()
         assert len(later) == 3
@@ -129,15 +129,15 @@ def test_doccano_gets_its_own_offsets_and_its_export_reads_as_corrected(command,
     suggested = [(entity["text"], entity["label"]) for entity in line["entities"]]
     assert ("Eldermouth", "LOC") in suggested
     assert [(units[2 * start : 2 * end].decode("utf-16-le"), name) for start, end, name in line["label"]] == suggested
-    assert named(file) == [(words.replace(" ", ""), name) for words, name in suggested]
+    assert entities_read_from(file) == [(words.replace(" ", ""), name) for words, name in suggested]
 
     # It exports every field that it was given, and so the model's entities too.
     for label, expected in (([[11, 15, "PET"]], [("Mara", "PET")]), ([], [])):
         file.write_text(json.dumps({"id": 1, **line, "label": label, "Comments": []}))
-        assert named(file) == expected
+        assert entities_read_from(file) == expected
 
 
-def test_a_kept_suggestion_shows_how_doccano_counted_in_chinese(tmp_path):
+def test_an_accepted_entity_shows_that_doccanos_chinese_offsets_are_utf16(tmp_path):
     entity = {"start": 1, "end": 3, "text": "小明", "label": "PER", "score": 0.9}
     record = {
         "text": "😀小明去北京开会",
@@ -146,7 +146,7 @@ def test_a_kept_suggestion_shows_how_doccano_counted_in_chinese(tmp_path):
         "label": [[2, 4, "PER"], [5, 7, "LOC"]],
     }
     (file := tmp_path / "export.jsonl").write_text(json.dumps(record))
-    assert named(file) == [("小明", "PER"), ("北京", "LOC")]
+    assert entities_read_from(file) == [("小明", "PER"), ("北京", "LOC")]
 
 
 def test_label_studio_gets_predictions_and_its_exports_read_as_corrected(trained_model, command, tmp_path):
@@ -162,18 +162,18 @@ def test_label_studio_gets_predictions_and_its_exports_read_as_corrected(trained
     assert len({region["id"] for region in regions}) == len(regions) > 1
     assert all(text[value["start"] : value["end"]] == value["text"] for value in (r["value"] for r in regions))
     (file := tmp_path / "tasks.json").write_text(out, encoding="utf-8")
-    assert ("Eldermouth", "LOC") in named(file)
+    assert ("Eldermouth", "LOC") in entities_read_from(file)
 
     value = {"start": 2, "end": 6, "text": "Mara", "labels": ["PET"]}
     whole = {"id": 1, **task, "annotations": [{"result": [regions[0] | {"value": value}]}]}
     minimal = {**task["data"], "id": 1, "ner": [value], "annotation_id": 1}
     for export in ([whole, {"id": 2, **task, "annotations": []}], [minimal]):
         file.write_text(json.dumps(export))
-        assert named(file) == [("Mara", "PET")]
+        assert entities_read_from(file) == [("Mara", "PET")]
 
 
-def test_it_imports_nothing_heavy():
-    code = f"import sys, ner_trainer.cli.commands; print([name for name in {HEAVY} if name in sys.modules])"
+def test_suggest_imports_nothing_heavy():
+    code = f"import sys, ner_trainer.commands.suggest; print([name for name in {HEAVY} if name in sys.modules])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "[]\n", done.stderr
 
@@ -202,13 +202,13 @@ def test_uncorrected_suggestions_get_one_warning_unless_they_are_predictions(com
 def test_other_labels_and_exports_are_not_called_uncorrected(trained_model, tmp_path, caplog):
     [line] = suggest(trained_model, [{"text": TEXT, "labels": [[0, 4, "PET"]]}], count=1)
     (file := tmp_path / "out.jsonl").write_text(json.dumps(line))
-    assert named(file, label_column_name="labels") == [("Mara", "PET")]
+    assert entities_read_from(file, label_column_name="labels") == [("Mara", "PET")]
     del line["labels"]
     [task] = suggest(trained_model, [TEXT], count=1, label_studio=True)
     accepted = {"id": 1, **line, "Comments": []}
     for records in ([accepted], [line, line | {"label": []}], [{"id": 1, **task, "annotations": task["predictions"]}]):
         file.write_text(json.dumps(records))
-        assert named(file)
+        assert entities_read_from(file)
     assert UNCORRECTED not in caplog.text
     score(file, file)
     assert "its annotations are scored" in caplog.text

@@ -1,4 +1,4 @@
-"""Uncertainty, near-copies and the shortlist, with no model."""
+"""Uncertainty, near-duplicates and the shortlist, with no model."""
 
 import math
 import random
@@ -8,18 +8,18 @@ from itertools import combinations
 
 import pytest
 
-from ner_trainer.commands.suggest import Shortlist, Signatures, signature_of, uncertainty_of
+from ner_trainer.commands.suggest import MinHashIndex, Shortlist, compute_uncertainty, minhash
 
 ENGLISH = "Mara Quillon didn't fly to Eldermouth on 3 May for the trade talks, her office said."
 CHINESE = "王小明昨天从北京飞往上海参加一年一度的国际贸易会议并且发表了讲话"
 
 
-def are_copies(one, other):
-    (signatures := Signatures()).put(signature_of(one))
-    return signatures.rows_like(signature_of(other)) == [0]
+def are_near_duplicates(one, other):
+    (signatures := MinHashIndex()).put(minhash(one))
+    return signatures.find_similar(minhash(other)) == [0]
 
 
-def made_up(rng, words=12):
+def random_text(rng, words=12):
     return " ".join("".join(rng.choices(string.ascii_lowercase, k=5)) for _ in range(words))
 
 
@@ -40,46 +40,50 @@ def made_up(rng, words=12):
         ("https://example.org/a", "https://other.net/page", False),
     ],
 )
-def test_near_copies(one, other, expected):
-    assert are_copies(one, other) == expected
+def test_which_texts_are_near_duplicates(one, other, expected):
+    assert are_near_duplicates(one, other) == expected
 
 
-def test_a_long_text_is_told_by_all_of_it():
-    opening, one, other = (made_up(random.Random(seed), words) for seed, words in enumerate((1000, 2000, 2000)))
-    assert are_copies(opening + one, one)
-    assert not are_copies(opening + one, opening + other)
+def test_the_signature_of_a_long_text_covers_all_of_it():
+    opening, one, other = (random_text(random.Random(seed), words) for seed, words in enumerate((1000, 2000, 2000)))
+    assert are_near_duplicates(opening + one, one)
+    assert not are_near_duplicates(opening + one, opening + other)
 
 
-def test_neither_length_nor_one_odd_word_wins():
-    words, doubt = made_up(random.Random(0), 20).split(), math.log(0.5)
-    assert uncertainty_of(50 * doubt, words * 50) == pytest.approx(uncertainty_of(doubt, words))
-    assert uncertainty_of(doubt, words) > uncertainty_of(5 * doubt, made_up(random.Random(1), 200).split())
-    assert uncertainty_of(doubt, words) > uncertainty_of(-99, ["xq"]) == uncertainty_of(-9999, ["xq"] * 50)
+def test_uncertainty_favours_neither_long_texts_nor_one_odd_word():
+    words, doubt = random_text(random.Random(0), 20).split(), math.log(0.5)
+    assert compute_uncertainty(50 * doubt, words * 50) == pytest.approx(compute_uncertainty(doubt, words))
+    assert compute_uncertainty(doubt, words) > compute_uncertainty(
+        5 * doubt, random_text(random.Random(1), 200).split()
+    )
+    assert (
+        compute_uncertainty(doubt, words) > compute_uncertainty(-99, ["xq"]) == compute_uncertainty(-9999, ["xq"] * 50)
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_best_of_each_group_of_copies_competes(seed):
+def test_the_shortlist_keeps_the_best_of_each_group_of_near_duplicates(seed):
     rng = random.Random(seed)
-    originals, shortlist = [made_up(rng) for _ in range(40)], Shortlist(10)
+    originals, shortlist = [random_text(rng) for _ in range(40)], Shortlist(10)
     offers = [(rng.random(), group) for group in rng.choices(range(40), k=300)]
-    for worth, group in offers:
-        shortlist.offer((worth, group), f"{originals[group]} {made_up(rng, 1)}", worth)
-    best = {group: worth for worth, group in sorted(offers)}
-    assert shortlist.best_first() == sorted(((worth, group) for group, worth in best.items()), reverse=True)[:10]
+    for score, group in offers:
+        shortlist.offer((score, group), f"{originals[group]} {random_text(rng, 1)}", score)
+    best = {group: score for score, group in sorted(offers)}
+    assert shortlist.best_first() == sorted(((score, group) for group, score in best.items()), reverse=True)[:10]
 
 
-def test_a_text_like_two_others_leaves_no_gap_and_no_copies():
-    left, middle, right = (made_up(random.Random(seed), words) for seed, words in enumerate((10, 10, 10)))
+def test_a_near_duplicate_of_two_kept_texts_does_not_evict_both():
+    left, middle, right = (random_text(random.Random(seed), words) for seed, words in enumerate((10, 10, 10)))
     shortlist = Shortlist(2)
-    for worth, text in enumerate([left + middle, middle + right, left + middle + right]):
-        shortlist.offer(text, text, worth)
+    for score, text in enumerate([left + middle, middle + right, left + middle + right]):
+        shortlist.offer(text, text, score)
     assert len(shortlist.best_first()) == 2
-    assert not any(are_copies(*pair) for pair in combinations(shortlist.best_first(), 2))
+    assert not any(are_near_duplicates(*pair) for pair in combinations(shortlist.best_first(), 2))
 
 
-def test_a_flood_takes_one_place_and_no_memory():
+def test_thousands_of_near_duplicates_take_one_slot_and_no_memory():
     rng, shortlist = random.Random(0), Shortlist(3)
-    for text in (others := [made_up(rng) for _ in range(3)]):
+    for text in (others := [random_text(rng) for _ in range(3)]):
         shortlist.offer(text, text, 0.1)
     tracemalloc.start()
     for number in range(2000):

@@ -10,15 +10,16 @@ from tests.support.ranks import train_with
 
 
 class Measured(Exception):
-    pass
+    """Carries the measurement out of `train`, and ends the run."""
 
 
 def measured_peak(options):
+    """Train, and return the most bytes that tensors held at once. It needs a process of its own."""
     return sum(measured_memory(options))
 
 
 def measured_memory(options):
-    """The bytes of what is held between steps, and the peak above them. It needs a process of its own."""
+    """Train, and return the bytes held between steps and the peak above them. It needs a process of its own."""
 
     def profiled(loop):
         replica = loop.replica
