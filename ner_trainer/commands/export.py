@@ -1,4 +1,8 @@
-"""MERGED."""
+"""`export`: a model in a form that other programs load, ONNX or MLflow's.
+
+An MLflow model carries this package's code and no pickle, and writing one needs no mlflow. Every command imports this
+module, so what is slow to import, or absent beside an ONNX export, is imported where it is used.
+"""
 
 import json
 import platform
@@ -6,7 +10,6 @@ from pathlib import Path
 from typing import Literal, get_args
 
 import yaml
-from huggingface_hub import hf_hub_download
 
 from ner_trainer import __version__
 from ner_trainer.config import PathLike, model_name
@@ -15,23 +18,17 @@ from ner_trainer.errors import InputError
 from ner_trainer.manifest import Manifest, manifest_name
 from ner_trainer.model_files import GRAPH, find_model, model_files
 from ner_trainer.runtime.platform import BuildName, pip_arguments_for
-from ner_trainer.serving import pyfunc
-from ner_trainer.serving.answering import TEXT, Answerer
-from ner_trainer.serving.bundle import (
-    INFERENCE_SERVER,
-    as_installed,
-    conda_yaml,
-    package_files,
-    serving_requirements,
-    under,
-)
+from ner_trainer.serving import bundle
+from ner_trainer.serving.answering import ANSWER, TEXT, Answerer
 from ner_trainer.storage import refusing_unwritable
 from ner_trainer.versions import name_of
 
-# --- was serving/exporting.py
-# `export`: a model in a form that other programs load.
-
 Format = Literal["onnx", "mlflow"]
+
+MLMODEL = "MLmodel"
+MLFLOW = "mlflow-skinny>=3"
+# What Azure's no-code deployment imports. It builds from conda.yaml; MLflow would warn of them in requirements.txt.
+NO_CODE_PACKAGES = (bundle.INFERENCE_SERVER, "azureml-ai-monitoring")
 
 
 def export(
@@ -60,19 +57,12 @@ def export(
             log.info(f"Wrote {out}, an MLflow model that maps the column text to JSON.")
 
 
-# --- was serving/mlflow_model.py
-# A model in MLflow's format, with this package's code and no pickle. Writing it needs no mlflow.
-
-MLMODEL = "MLmodel"
-MLFLOW = "mlflow-skinny>=3"
-# What Azure's no-code deployment imports. It builds from conda.yaml; MLflow would warn of them in requirements.txt.
-NO_CODE_PACKAGES = (INFERENCE_SERVER, "azureml-ai-monitoring")
-
-
 def write_mlflow_model(
     model: PathLike, out: PathLike, *, overwrite: bool = False, torch_build: BuildName = "cpu"
 ) -> None:
-    """MLmodel comes last, so `out` is a model only when it is whole. One that was cut short is always replaced."""
+    """Write a model in MLflow's format. MLmodel comes last, so `out` is a model only once it is whole."""
+    from huggingface_hub import hf_hub_download
+
     out = Path(out)
     check_is_free(out, overwrite)
     name = str(find_model(Path(model)) if Path(model).is_dir() else model)
@@ -80,7 +70,7 @@ def write_mlflow_model(
     weights = model_files(Path(name) if Path(name).is_dir() else Path(hf_hub_download(name, "config.json")).parent)
     if (is_onnx := GRAPH in weights) and torch_build != "cpu":
         raise InputError(f"{name} is an ONNX export, which runs on the CPU and without torch. Drop --torch_build.")
-    pip = [as_installed(MLFLOW), *serving_requirements(answerer.task, torch=not is_onnx, onnx=is_onnx)]
+    pip = [bundle.as_installed(MLFLOW), *bundle.serving_requirements(answerer.task, torch=not is_onnx, onnx=is_onnx)]
     # Azure installs conda.yaml while its probes wait, and PyPI's torch for Linux brings gigabytes of CUDA.
     with_build = [
         part for line in pip for part in (pip_arguments_for(torch_build, line) if name_of(line) == "torch" else [line])
@@ -93,14 +83,15 @@ def write_mlflow_model(
     texts = {
         "requirements.txt": "".join(f"{line}\n" for line in pip),
         "python_env.yaml": yaml.safe_dump(python_env, sort_keys=False),
-        "conda.yaml": conda_yaml([*with_build, *map(as_installed, NO_CODE_PACKAGES)]),
-        MLMODEL: _mlmodel(answerer),
+        "conda.yaml": bundle.conda_yaml([*with_build, *map(bundle.as_installed, NO_CODE_PACKAGES)]),
+        MLMODEL: _mlmodel_yaml(answerer),
     }
-    copies = under("model", weights) | under("code", package_files())
+    copies = bundle.under("model", weights) | bundle.under("code", bundle.package_files())
     Manifest.of(out, "mlflow").replace_all({**copies, **{name: text.encode() for name, text in texts.items()}})
 
 
 def check_is_free(out: Path, overwrite: bool) -> None:
+    """Refuse a folder that is not empty, unless it holds an export of ours: unfinished, or whole with `overwrite`."""
     with refusing_unwritable(out):
         names = [path.name for path in out.iterdir()] if out.is_dir() else []
         is_ours = any(name.startswith(manifest_name("mlflow")) for name in names)  # or its draft
@@ -109,9 +100,10 @@ def check_is_free(out: Path, overwrite: bool) -> None:
         Manifest.of(out, "mlflow").refuse_changed_files()
 
 
-def _mlmodel(answerer: Answerer) -> str:
+def _mlmodel_yaml(answerer: Answerer) -> str:
+    """Return the text of the MLmodel file: the loader, the signature and the task."""
     flavor = {
-        "loader_module": pyfunc.__name__,
+        "loader_module": "ner_trainer.serving.pyfunc",
         "data": "model",
         "code": "code",
         "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
@@ -119,7 +111,7 @@ def _mlmodel(answerer: Answerer) -> str:
     }
     # Strings alone: a nested type stops Azure's no-code deployment as it starts.
     inputs = [{"type": "string", "name": name, "required": name == TEXT} for name in answerer.columns]
-    outputs = [{"type": "string", "name": pyfunc.ANSWER, "required": True}]
+    outputs = [{"type": "string", "name": ANSWER, "required": True}]
     content = {
         "flavors": {"python_function": flavor},
         "signature": {"inputs": json.dumps(inputs), "outputs": json.dumps(outputs)},

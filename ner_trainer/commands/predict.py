@@ -14,7 +14,7 @@ from ner_trainer.tasks import package_of, task_of
 from ner_trainer.tasks.ner.calibration import check_choice
 from ner_trainer.tasks.streams import Output, Request
 
-OPTIONS = ("format", "text_column_name", "encoding", "on_bad_rows", *GENERATION_OPTIONS, *RUNNING_OPTIONS)
+PREDICT_OPTIONS = ("format", "text_column_name", "encoding", "on_bad_rows", *GENERATION_OPTIONS, *RUNNING_OPTIONS)
 
 
 def predict(
@@ -26,7 +26,7 @@ def predict(
     min_precision: float | None = None,
     **options: Any,
 ) -> list[Output]:
-    """The objects that the command prints, one a text and in their order.
+    """Run a model on texts, and return the objects that the command prints, one for each text and in their order.
 
     `data` is a path, a `Dataset`, a DataFrame or a list of texts. A string is a path: one text goes in `text`.
     """
@@ -34,16 +34,15 @@ def predict(
         raise InputError("predict() has no text to read. Pass a path, a table or a list of texts, or text=.")
     if not isinstance(text, str | None):
         raise InputError(f"text= takes one string, not {type(text).__name__}. Pass several texts as data=.")
-    config = config_of("predict", options, OPTIONS)
+    config = config_of("predict", options, PREDICT_OPTIONS)
     with showing_messages():
         batches = stream_predictions(Request(model_name(model), data, text, config, threshold, min_precision))
-        return [
-            json.loads(json_line(output)) for batch in batches for output in batch
-        ]  # so a date is a string here too
+        # Through JSON, so that a date is a string here as it is in the command's output.
+        return [json.loads(json_line(output)) for batch in batches for output in batch]
 
 
 def stream_predictions(request: Request) -> Iterator[list[Output]]:
-    """A batch at a time. What needs no look at the model is refused first."""
+    """Return the outputs for a request, a batch at a time. Bad options are refused before the model is read."""
     check_choice(request.threshold, request.min_precision)
     if request.data is not None and request.text is not None:
         raise InputError("Both a file and --text are given. Pass one of them.")

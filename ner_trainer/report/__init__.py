@@ -1,4 +1,8 @@
-"""MERGED."""
+"""The report of `train` or `evaluate`: one self-contained HTML file about a model.
+
+Every task gets its scores, learning curves and options. A tagger also gets an error analysis, and a text-to-text model
+a sample of its outputs. Users' text is escaped, and the page's policy allows only its own style and script.
+"""
 
 import base64
 import hashlib
@@ -26,27 +30,29 @@ from ner_trainer.data.spans import Span
 from ner_trainer.engine.checkpoint import Evaluation, Outcome
 from ner_trainer.engine.task import Examples, Scores, Task, examples_of, options_used
 from ner_trainer.errors import InputError, first_line
-from ner_trainer.report.errors import KINDS, Analysis, analyse
+from ner_trainer.report.errors import KINDS, Analysis, analyse, truncate
 from ner_trainer.storage import refusing_unwritable, start_of, whole_or_absent
-from ner_trainer.tasks.ner.calibration import Calibration
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.head import Prediction
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
-from ner_trainer.tasks.text2text.model import Generation
-from ner_trainer.tasks.text2text.task import TextExamples, is_exact
-
-# --- was report/curves.py
-# Curves, as the coordinates of small charts.
+from ner_trainer.tasks.ner.task import NerTask
+from ner_trainer.tasks.text2text.task import TextExamples, is_exact_match
 
 MAX_CHARTS = 8
-MAX_POINTS = 200
-ACROSS, UP = (42, 258), (138, 8)  # the plot's edges, within the template's view box
+MAX_POINTS = 200  # in a chart
+MAX_OUTPUTS = 25  # in each table of generated texts
+MAX_OUTPUT_CHARACTERS = 600
+X_EDGES, Y_EDGES = (42, 258), (138, 8)  # the plot's edges, within the template's view box
+# How each page of `evaluate` starts. A run's own has "training report", and is part of that run's record.
+EVALUATION_PAGE = re.compile(rb"(?s)\s*<!doctype html>.*default-src 'none'.*: evaluation report</title>")
 
 T = TypeVar("T")
 Points = list[tuple[int, float]]
 
 
 class Axis(NamedTuple):
+    """A chart's axis, which maps values from `low` to `high` onto the coordinates between its `edges`."""
+
     low: float
     high: float
     ticks: list[float]
@@ -54,11 +60,9 @@ class Axis(NamedTuple):
     scale: Callable[[float], float] = float
 
     def place(self, value: float) -> float:
+        """Return the coordinate of a value."""
         low, high, (start, end) = self.scale(self.low), self.scale(self.high), self.edges
         return round(start + (self.scale(value) - low) / (high - low) * (end - start), 1)
-
-
-SHARES_ACROSS, SHARES_UP = (Axis(0, 1, [0, 0.2, 0.4, 0.6, 0.8, 1], edges) for edges in (ACROSS, UP))
 
 
 class Chart(NamedTuple):
@@ -68,186 +72,51 @@ class Chart(NamedTuple):
     y: Axis
 
 
-def learning_curves(outcome: Outcome, monitor: str) -> list[Chart]:
-    """A chart for each score, since a task's scores need not share a scale."""
-    steps = outcome.metrics["train"]["steps"]
-    x = Axis(0, steps, [tick for tick in _round_ticks(0, max(steps, 4)) if tick <= steps], ACROSS)
-    charts = []
-    if losses := [loss for _, loss in outcome.losses]:
-        # The first steps' loss would flatten all the rest.
-        steep = 0 < 10 * min(losses) < max(losses)
-        title, y = ("Training loss (log scale)", _log_axis(losses)) if steep else ("Training loss", _axis(losses))
-        charts.append(Chart(title, outcome.losses, x, y))
-    for name in dict.fromkeys([monitor, *(name for _, scores in outcome.validations for name in scores)]):
-        points = [(step, scores[name]) for step, scores in outcome.validations if name in scores]
-        values = [value for _, value in points]
-        is_a_count = name != monitor and len(set(values)) == 1 and isinstance(values[0], int)
-        if points and not is_a_count:
-            best = [point for point in points if point[0] == outcome.best_step]
-            charts.append(Chart(f"Validation {name}", thinned(points, best), x, _axis(values)))
-    return charts[:MAX_CHARTS]
+class OutputRow(NamedTuple):
+    """One example in a table of a text-to-text model's outputs."""
 
-
-def _axis(values: list[float]) -> Axis:
-    low, high = min(values), max(values)
-    ticks = _round_ticks(low, low + (abs(low) / 10 or 1) if math.isclose(low, high, rel_tol=1e-4) else high)
-    return Axis(ticks[0], ticks[-1], ticks, UP)
-
-
-def _log_axis(values: list[float]) -> Axis:
-    low, high = min(values), max(values)
-    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    factors = (1, 3) if len(powers) <= 4 else (1,)
-    ticks = [factor * 10.0**power for power in powers[:: len(powers) // 8 + 1] for factor in factors]
-    return Axis(low, high, [tick for tick in ticks if low <= tick <= high], UP, math.log)
-
-
-def _round_ticks(low: float, high: float) -> list[float]:
-    """About five, from at or below `low` to at or above `high`."""
-    rough = (high - low) / 4
-    power = 10 ** math.floor(math.log10(rough))
-    gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
-    return [count * gap for count in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
-
-
-def thinned(points: list[T], needed: Collection[T] = ()) -> list[T]:
-    stride, kept = math.ceil(len(points) / MAX_POINTS), (*needed, *points[-1:])
-    return [point for index, point in enumerate(points) if index % stride == 0 or point in kept]
-
-
-# --- was report/page.py
-# Fill the templates. Users' text is escaped, and the page's policy admits only its own style and script.
-
-
-def render(**content: Any) -> str:
-    # A path that is not valid UTF-8 holds surrogates, which could not be written.
-    return _template().render(content).encode(errors="replace").decode()
-
-
-@cache
-def _template() -> Template:
-    environment = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(number=format_score, counted=counted, gib=gib, digest=_digest)
-    environment.tests["score"] = lambda value: value is None or isinstance(value, Real)
-    folder = files(__package__) / "templates"
-    style, script = ((folder / name).read_text(encoding="utf-8") for name in ("style.css", "filter.js"))
-    environment.globals.update(style=style, script=script, version=__version__, kinds=KINDS)
-    environment.globals.update(shares_across=SHARES_ACROSS, shares_up=SHARES_UP, thinned=thinned)
-    return environment.get_template("page.html")
-
-
-def _digest(text: str) -> str:
-    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-
-
-# --- was report/outputs.py
-# What a text-to-text model wrote: an even sample, and the examples that it finds hardest.
-
-SHOWN = 25  # in each table
-MAX_TEXT_LENGTH = 600
-
-
-class Output(NamedTuple):
     source: str
     target: str
-    written: str
+    generated: str
     is_exact: bool
     loss: float  # for each subword of the target
     place: str
 
 
 class SampleOutputs(NamedTuple):
-    spread: list[Output]
-    hardest: list[Output]
+    """What a text-to-text model wrote: an even sample, and the examples with the highest loss."""
 
+    spread: list[OutputRow]
+    hardest: list[OutputRow]
 
-def sample_outputs(examples: TextExamples, predictions: Sequence[Generation]) -> SampleOutputs:
-    losses = np.array([prediction.loss for prediction in predictions]) / examples.target_sizes
-
-    def output(index: int) -> Output:
-        row, [written] = examples.corpus[index], examples.codec.decode([predictions[index].subwords])
-        source, target, shown = map(_abridged, (row["source"], row["target"], written))
-        place = f"{Path(row['file']).name}:{row['line']}"
-        return Output(source, target, shown, is_exact(written, row["target"]), float(losses[index]), place)
-
-    spread = np.unique(np.linspace(0, len(losses) - 1, SHOWN).astype(int)).tolist()
-    hardest = np.argsort(-losses, kind="stable")[:SHOWN].tolist() if len(losses) > SHOWN else []
-    return SampleOutputs(list(map(output, spread)), list(map(output, hardest)))
-
-
-def _abridged(text: str) -> str:
-    return text if len(text) <= MAX_TEXT_LENGTH else text[:MAX_TEXT_LENGTH] + "…"
-
-
-# --- was report/__init__.py
-# One self-contained HTML file about a model.
 
 Details = Analysis | SampleOutputs | None
 
 
 def training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
-    """Never raises: the run is not marked as finished until this has returned."""
+    """Return a run's report, or a page that says why there is none. An error here must not fail the run."""
     try:
-        return _training_report(task, config, outcome)
+        return _render_training_report(task, config, outcome)
     except Exception as error:
         message = f"The report could not be made ({first_line(error)!a}). The model and metrics.json are not affected."
         log.warning(message)
         return f"<!doctype html><title>No report</title><p>{html.escape(message)}"
 
 
-def scores_report(
-    model: str, file: str | None, scores: Scores, details: Details = None, limits: Mapping[str, float | None] = {}
-) -> str:
-    """The report of `evaluate`, for any task. `limits` has the options that leave out entities."""
-    by_split, given = {"evaluation": scores}, {name: value for name, value in limits.items() if value}
-    return render(model=model, data=file, scores=by_split, split="evaluation", limits=given, **_sections(details))
-
-
-def sample_of(examples: Examples, predictions: Sequence[Any]) -> SampleOutputs | None:
-    """The report of a task that neither finds entities nor writes text has its scores, curves and options."""
-    return sample_outputs(examples, predictions) if isinstance(examples, TextExamples) else None
-
-
-def _details(task: Task, evaluation: Evaluation) -> Details:
-    examples, training = examples_of(task, evaluation.split), examples_of(task, "train")
-    if not isinstance(examples, NerExamples):
-        return sample_of(examples, evaluation.predictions)
-    known = None if examples is training else getattr(training, "corpus", None)
-    fit: Calibration | None = getattr(task, "calibration", None)
-    calibrated = fit.probability if fit else float
-
-    def choose(reading: Prediction) -> dict[Span, float]:
-        return {span: calibrated(reading.probability(span)) for span in reading.entities}
-
-    corpus, readings = examples.corpus, examples.readings(evaluation.predictions)
-    analysis = analyse(corpus, readings, examples.codec.types, known, choose, ProbabilityScorer(corpus))
-    analysis.is_calibrated = fit is not None
-    return analysis
-
-
-def _sections(details: Details) -> dict[str, Details]:
-    return {"analysis": None, "outputs": details} if isinstance(details, SampleOutputs) else {"analysis": details}
-
-
-def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
+def _render_training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
+    """Render the page with a run's scores, curves, options and analysis."""
     scores = {split: found for split, found in outcome.metrics.items() if split in ("validation", "test")}
     evaluation, details = outcome.evaluation, None
     if evaluation:
         scores[evaluation.split] = evaluation.scores
-        details = _details(task, evaluation)
+        details = _analyse_predictions(task, evaluation)
     options = options_used(task, config, asdict(config))
-    return render(
+    return _render(
+        details,
         model=config.model_name_or_path,
         data=config.train_file or config.dataset_name or config.unlabelled_file,
         scores=scores,
         split=evaluation.split if evaluation else None,
-        **_sections(details),
         monitor=task.monitor,
         run=outcome.metrics["train"],
         distillation=outcome.metrics.get("distillation"),
@@ -257,20 +126,92 @@ def _training_report(task: Task, config: TrainConfig, outcome: Outcome) -> str:
     )
 
 
-# --- was report/destination.py
-# The file that `evaluate --report` writes, which never takes the place of anything but an earlier page of its own.
+def scores_report(
+    model: str, file: str | None, scores: Scores, details: Details = None, limits: Mapping[str, float | None] = {}
+) -> str:
+    """Return the report of `evaluate`, for any task. `limits` has the options that leave out entities."""
+    by_split, given = {"evaluation": scores}, {name: value for name, value in limits.items() if value}
+    return _render(details, model=model, data=file, scores=by_split, split="evaluation", limits=given)
 
-# How each page of `evaluate` starts. A run's own has "training report", and is part of that run's record.
-EARLIER_PAGE = re.compile(rb"(?s)\s*<!doctype html>.*default-src 'none'.*: evaluation report</title>")
+
+def _analyse_predictions(task: Task, evaluation: Evaluation) -> Details:
+    """Make the error analysis or the sample of outputs, if the task has one, from a run's last predictions."""
+    examples, training = examples_of(task, evaluation.split), examples_of(task, "train")
+    if not (isinstance(task, NerTask) and isinstance(examples, NerExamples)):
+        return sample_of(examples, evaluation.predictions)
+    # A student may have had no labelled sentences.
+    known = training.corpus if isinstance(training, NerExamples) and training is not examples else None
+    calibrate = task.calibration.probability if task.calibration else float
+
+    def probabilities(prediction: Prediction) -> dict[Span, float]:
+        """Map each predicted entity to its probability, calibrated as the saved model's will be."""
+        return {span: calibrate(prediction.probability(span)) for span in prediction.entities}
+
+    corpus, predictions = examples.corpus, examples.readings(evaluation.predictions)
+    analysis = analyse(corpus, predictions, examples.codec.types, known, probabilities, ProbabilityScorer(corpus))
+    analysis.is_calibrated = task.calibration is not None
+    return analysis
+
+
+def sample_of(examples: Examples, predictions: Sequence[Any]) -> SampleOutputs | None:
+    """Pick the outputs of a text-to-text model that the report shows. Return None for any other task."""
+    if not isinstance(examples, TextExamples):
+        return None
+    losses = np.array([prediction.loss for prediction in predictions]) / examples.target_sizes
+
+    def make_table_row(index: int) -> OutputRow:
+        record = examples.corpus[index]
+        [generated] = examples.codec.decode([predictions[index].subwords])
+        texts = record["source"], record["target"], generated
+        source, target, shown = (truncate(text, MAX_OUTPUT_CHARACTERS) for text in texts)
+        place = f"{Path(record['file']).name}:{record['line']}"
+        return OutputRow(source, target, shown, is_exact_match(generated, record["target"]), losses[index], place)
+
+    spread = np.unique(np.linspace(0, len(losses) - 1, MAX_OUTPUTS).astype(int)).tolist()
+    hardest = np.argsort(-losses, kind="stable")[:MAX_OUTPUTS].tolist() if len(losses) > MAX_OUTPUTS else []
+    return SampleOutputs(list(map(make_table_row, spread)), list(map(make_table_row, hardest)))
+
+
+def _render(details: Details, **content: Any) -> str:
+    """Fill the page's template."""
+    analysis, outputs = (None, details) if isinstance(details, SampleOutputs) else (details, None)
+    page = _load_template().render(content, analysis=analysis, outputs=outputs)
+    return page.encode(errors="replace").decode()  # a path that is not UTF-8 holds surrogates, which cannot be written
+
+
+@cache
+def _load_template() -> Template:
+    """Load the page's template, with the filters and the constants that it uses."""
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number=format_score, counted=counted, gib=gib, digest=_csp_hash)
+    environment.tests["score"] = lambda value: value is None or isinstance(value, Real)
+    folder = files(__package__) / "templates"
+    style, script = ((folder / name).read_text(encoding="utf-8") for name in ("style.css", "filter.js"))
+    environment.globals.update(style=style, script=script, version=__version__, kinds=KINDS)
+    unit_axes = [Axis(0, 1, [0, 0.2, 0.4, 0.6, 0.8, 1], edges) for edges in (X_EDGES, Y_EDGES)]
+    environment.globals.update(unit_axes=unit_axes, downsample=downsample)
+    return environment.get_template("page.html")
+
+
+def _csp_hash(text: str) -> str:
+    """Return the hash by which a Content-Security-Policy allows an inline style or script."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 def check_report_path(path: Path, inputs: Iterable[object]) -> None:
+    """Refuse a `--report` that cannot be written, or that would replace anything but an earlier page of `evaluate`."""
     for given in (given for given in inputs if isinstance(given, str | os.PathLike)):
         with suppress(OSError):  # either may be no file
             if path.samefile(os.path.expanduser(given)):  # noqa: PTH111
                 raise InputError(f"--report would overwrite {given}, which is an input. Pass another --report.")
     with refusing_unwritable(path, "Pass another --report"):
-        if (start := start_of(path)) and not EARLIER_PAGE.match(start):
+        if (start := start_of(path)) and not EVALUATION_PAGE.match(start):
             raise InputError(f"--report would overwrite {path}, which `evaluate` did not write. Pass another --report.")
         if path.exists():
             path.open("a").close()
@@ -288,3 +229,53 @@ def write_report(path: Path, page: str, *, private: bool) -> None:
         with whole_or_absent(path, private=private) as draft:
             draft.write_bytes(content)
     log.info(f"The report is in {path}")
+
+
+def learning_curves(outcome: Outcome, monitor: str) -> list[Chart]:
+    """Chart the training loss and each validation score. Each has its own chart, since their scales may differ."""
+    steps = outcome.metrics["train"]["steps"]
+    x = Axis(0, steps, [tick for tick in _round_ticks(0, max(steps, 4)) if tick <= steps], X_EDGES)
+    charts = []
+    if losses := [loss for _, loss in outcome.losses]:
+        # On a linear axis, the first steps' loss would flatten all the rest.
+        steep = 0 < 10 * min(losses) < max(losses)
+        title = "Training loss (log scale)" if steep else "Training loss"
+        charts.append(Chart(title, outcome.losses, x, _log_axis(losses) if steep else _linear_axis(losses)))
+    for name in dict.fromkeys([monitor, *(name for _, scores in outcome.validations for name in scores)]):
+        points = [(step, scores[name]) for step, scores in outcome.validations if name in scores]
+        values = [value for _, value in points]
+        is_a_count = name != monitor and len(set(values)) == 1 and isinstance(values[0], int)
+        if points and not is_a_count:
+            best = [point for point in points if point[0] == outcome.best_step]
+            charts.append(Chart(f"Validation {name}", downsample(points, best), x, _linear_axis(values)))
+    return charts[:MAX_CHARTS]
+
+
+def _linear_axis(values: list[float]) -> Axis:
+    """Make a vertical axis with round ends that holds these values."""
+    low, high = min(values), max(values)
+    ticks = _round_ticks(low, low + (abs(low) / 10 or 1) if math.isclose(low, high, rel_tol=1e-4) else high)
+    return Axis(ticks[0], ticks[-1], ticks, Y_EDGES)
+
+
+def _log_axis(values: list[float]) -> Axis:
+    """Make a logarithmic vertical axis from the lowest of these values to the highest."""
+    low, high = min(values), max(values)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    factors = (1, 3) if len(powers) <= 4 else (1,)
+    ticks = [factor * 10.0**power for power in powers[:: len(powers) // 8 + 1] for factor in factors]
+    return Axis(low, high, [tick for tick in ticks if low <= tick <= high], Y_EDGES, math.log)
+
+
+def _round_ticks(low: float, high: float) -> list[float]:
+    """Choose about five round ticks, from at or below `low` to at or above `high`."""
+    rough = (high - low) / 4
+    power = 10 ** math.floor(math.log10(rough))
+    gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
+    return [count * gap for count in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+
+
+def downsample(points: list[T], needed: Collection[T] = ()) -> list[T]:
+    """Keep about `MAX_POINTS` evenly spaced points, with the last one and the `needed` ones."""
+    stride, kept = math.ceil(len(points) / MAX_POINTS), (*needed, *points[-1:])
+    return [point for index, point in enumerate(points) if index % stride == 0 or point in kept]

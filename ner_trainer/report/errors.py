@@ -1,4 +1,7 @@
-"""MERGED."""
+"""Error analysis of a tagger: its mistakes by kind, examples of them, and recall on names seen and unseen in training.
+
+It takes one pass over the predictions, in bounded memory.
+"""
 
 import heapq
 import os
@@ -30,16 +33,21 @@ from ner_trainer.tasks.ner.metrics import Intervals
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
 from ner_trainer.tasks.ner.tagger import Chooser
 
-# --- was report/mistakes.py
-# Sort the differences between a sentence's gold and predicted entities into kinds.
-
 KINDS = MISSED, SPURIOUS, WRONG_TYPE, WRONG_BOUNDARY = "missed", "spurious", "wrong type", "wrong boundary"
+MAX_EXAMPLES = 1000
+MAX_DISPUTES_PER_KIND = 10
+MAX_CASES = 5 * MAX_EXAMPLES  # at so many, those that can no longer be shown are dropped
+MAX_CONTEXT_WORDS = 10  # before and after a mistake
+MAX_EXCERPT_CHARACTERS = 100  # of each part of an excerpt
+MAX_EXCERPT_ENTITIES = 6  # gold ones, and predicted ones
+MAX_SEEN_SHARE = 0.1  # of held-out sentences, which may be stock phrases that the training data has by chance
 
 
 class Mistake(NamedTuple):
-    """Entities that overlap are one mistake, so a name that is cut in two is not also a spurious one.
+    """A group of overlapping entities that are only gold or only predicted.
 
-    But it never has two gold ones that overlap, nor two predicted: each layer of a nest has its own mistakes.
+    So a name that is cut in two is one mistake, and not also a spurious entity. A group never has two gold entities
+    that overlap, nor two predicted ones: each layer of a nest has its own mistakes.
     """
 
     start: int
@@ -49,13 +57,14 @@ class Mistake(NamedTuple):
 
     @property
     def kind(self) -> str:
+        """The one of `KINDS` that this mistake is."""
         if not (self.gold and self.predicted):
             return MISSED if self.gold else SPURIOUS
         return WRONG_TYPE if self.gold[0][:2] == self.predicted[0][:2] else WRONG_BOUNDARY
 
 
 def find_mistakes(gold: Sequence[Span], predicted: Sequence[Span]) -> list[Mistake]:
-    """In text order. Each entity that is on one side only is in exactly one mistake."""
+    """List a sentence's mistakes in text order. Each entity that is on one side only is in exactly one."""
     in_gold = set(gold)
     return sorted(
         Mistake(
@@ -64,39 +73,37 @@ def find_mistakes(gold: Sequence[Span], predicted: Sequence[Span]) -> list[Mista
             tuple(span for span in group if span in in_gold),
             tuple(span for span in group if span not in in_gold),
         )
-        for group in _groups(in_gold.symmetric_difference(predicted), in_gold)
+        for group in _group_overlapping(in_gold.symmetric_difference(predicted), in_gold)
     )
 
 
-def _groups(wrong: set[Span], gold: set[Span]) -> list[list[Span]]:
-    """The most alike are joined first, so a prediction goes to the layer that it was nearest to."""
-    leader = {span: span for span in wrong}
-    members = {span: [span] for span in wrong}  # this and the next by leader
+def _group_overlapping(wrong: set[Span], gold: set[Span]) -> list[list[Span]]:
+    """Group wrong entities with those of the other side that they overlap.
+
+    The most similar are joined first, so a prediction goes to the layer of a nest that it is nearest to.
+    """
+    root = {span: span for span in wrong}
+    members = {span: [span] for span in wrong}  # this and `taken` are keyed by a group's root
     taken = {span: {(word, span in gold) for word in range(span.start, span.end)} for span in wrong}
     pairs = ((one, other) for one, other, _ in overlapping_pairs(wrong) if (one in gold) != (other in gold))
-    for pair in sorted(pairs, key=lambda pair: _likeness(*pair), reverse=True):
-        smaller, larger = sorted((leader[span] for span in pair), key=lambda span: len(taken[span]))
+    for pair in sorted(pairs, key=lambda pair: _similarity(*pair), reverse=True):
+        smaller, larger = sorted((root[span] for span in pair), key=lambda span: len(taken[span]))
         if taken[smaller].isdisjoint(taken[larger]):
-            leader.update(dict.fromkeys(members[smaller], larger))
+            root.update(dict.fromkeys(members[smaller], larger))
             members[larger] += members.pop(smaller)
             taken[larger] |= taken.pop(smaller)
     return list(map(sorted, members.values()))
 
 
-def _likeness(one: Span, other: Span) -> tuple[float, bool]:
+def _similarity(one: Span, other: Span) -> tuple[float, bool]:
+    """Return two overlapping spans' intersection over union, and whether they have the same type."""
     first, second, third, last = sorted((*one[:2], *other[:2]))
     return (third - second) / (last - first), one.type == other.type
 
 
-# --- was report/excerpts.py
-# The few words of a sentence that show a mistake, bounded whatever the data holds.
-
-CONTEXT_WORDS = 10
-MAX_CHARACTERS = 100  # of each part
-MAX_ENTITIES = 6  # on each side of a mistake
-
-
 class Excerpt(NamedTuple):
+    """The few words of a sentence that show a mistake, of bounded size whatever the data holds."""
+
     before: str
     marked: str
     after: str
@@ -104,45 +111,39 @@ class Excerpt(NamedTuple):
     predicted: list[tuple[str, str]]
 
 
-def excerpt(words: Sequence[str], mistake: Mistake) -> Excerpt:
-    def entities(spans: Sequence[Span]) -> list[tuple[str, str]]:
-        return [(_clipped(" ".join(words[start:end])), name) for start, end, name in spans[:MAX_ENTITIES]]
+def _make_excerpt(words: Sequence[str], mistake: Mistake) -> Excerpt:
+    """Cut out a mistake's words and their context."""
 
-    first, last = max(0, mistake.start - CONTEXT_WORDS), mistake.end + CONTEXT_WORDS
+    def texts_and_types(spans: Sequence[Span]) -> list[tuple[str, str]]:
+        return [(truncate(" ".join(words[start:end])), name) for start, end, name in spans[:MAX_EXCERPT_ENTITIES]]
+
+    first, last = max(0, mistake.start - MAX_CONTEXT_WORDS), mistake.end + MAX_CONTEXT_WORDS
     before = "… " * (first > 0) + " ".join(words[first : mistake.start])
-    after = " ".join(words[mistake.end : last]) + " …" * (last < len(words))
-    marked = " ".join(words[mistake.start : mistake.end])
-    return Excerpt(
-        _clipped(before[::-1])[::-1],  # what is nearest to the mistake stays
-        _clipped(marked),
-        _clipped(after),
-        entities(mistake.gold),
-        entities(mistake.predicted),
-    )
+    before = truncate(before[::-1])[::-1]  # what is nearest to the mistake stays
+    marked = truncate(" ".join(words[mistake.start : mistake.end]))
+    after = truncate(" ".join(words[mistake.end : last]) + " …" * (last < len(words)))
+    return Excerpt(before, marked, after, texts_and_types(mistake.gold), texts_and_types(mistake.predicted))
 
 
-def _clipped(text: str) -> str:
-    return text if len(text) <= MAX_CHARACTERS else text[:MAX_CHARACTERS] + "…"
-
-
-# --- was report/analysis.py
-# What a NER model gets right and wrong on a corpus, in one pass over its predictions and in bounded memory.
-
-MAX_EXAMPLES = 1000
-DISPUTES_OF_A_KIND = 10
-CASES_KEPT = 5 * MAX_EXAMPLES  # then those that can no longer be shown are dropped
+def truncate(text: str, limit: int = MAX_EXCERPT_CHARACTERS) -> str:
+    """Cut a text that is longer than `limit` characters, and mark the cut with an ellipsis."""
+    return text if len(text) <= limit else text[:limit] + "…"
 
 
 class Case(NamedTuple):
+    """A mistake that the report may show."""
+
     sentence: int
     mistake: Mistake
     confidence: float  # the model's probability for the least sure of its choices there
     disputed: bool  # the model knows the gold types, and it is the model that differs, not a threshold
     covered: bool  # it is a missed entity, whose words the model gave to another
-    lot: float  # the lowest are shown
+    sampling_key: float  # random; the cases with the lowest are shown
 
 
 class Quotation(NamedTuple):
+    """A row in the report's tables of mistakes."""
+
     kind: str
     confidence: float
     place: str
@@ -151,6 +152,8 @@ class Quotation(NamedTuple):
 
 @dataclass
 class Analysis:
+    """What a tagger gets right and wrong on a corpus."""
+
     sentences: int
     reliability: Reliability
     documents: int | None  # None unless the intervals resample them
@@ -170,6 +173,7 @@ class Analysis:
     disputes: list[Quotation] = field(default_factory=list)
 
     def count(self, mistake: Mistake) -> None:
+        """Add a mistake and its entities to the counts."""
         kind = mistake.kind
         self.mistakes[kind] += 1
         self.gold.update((kind, span.type) for span in mistake.gold)
@@ -179,140 +183,148 @@ class Analysis:
 
 
 class _KnownNames:
-    """A corpus's entities, as eight bytes each."""
+    """The set of a corpus's entity names, whatever their case, as hashes of eight bytes."""
 
     def __init__(self, corpus: Dataset) -> None:
         sentences = zip(column(corpus, "tokens"), entities_in(corpus), strict=True)
         self._hashes = np.fromiter((self._hash(words, span) for words, spans in sentences for span in spans), np.int64)
         self._hashes.sort()
 
-    def has(self, words: Sequence[str], span: Span) -> bool:
+    def contains(self, words: Sequence[str], span: Span) -> bool:
+        """Tell whether the corpus has an entity with the words of this span."""
         place = self._hashes.searchsorted(name := self._hash(words, span))
         return name in self._hashes[place : place + 1].tolist()
 
     @staticmethod
     def _hash(words: Sequence[str], span: Span) -> int:
+        """Hash the case-folded words of a span."""
         return hash(" ".join(words[span.start : span.end]).casefold())
 
 
 def analyse(
     corpus: Dataset,
-    readings: Iterable[Prediction],
+    predictions: Iterable[Prediction],
     types: Collection[str],
     training: Dataset | None,
     choose: Chooser,
     scorer: ProbabilityScorer,
 ) -> Analysis:
-    """`readings` has one for each sentence, and feeds `scorer` too. `types` are those that the model knows."""
+    """Count and sample a tagger's mistakes, from a prediction for each sentence, and feed `scorer` on the way.
+
+    `types` are those that the model knows, and `choose` picks the entities of a prediction that count.
+    """
     bootstrap, known = scorer.tally.bootstrap, None if training is None else _KnownNames(training)
     analysis = Analysis(len(corpus), scorer.reliability, bootstrap.documents if bootstrap.by_document else None)
     cases: list[Case] = []
     familiarity, nesting = Counter[tuple[str, bool, bool]](), Counter[tuple[str, bool, bool]]()
-    predicts_overlaps, draw = False, random.Random(0).random
-    sentences = zip(column(corpus, "tokens"), entities_in(corpus), readings, strict=True)
-    for number, (words, gold, reading) in enumerate(sentences):
-        scorer.add_probable(gold, predicted := choose(reading))
+    predicts_overlaps, next_key = False, random.Random(0).random
+    sentences = zip(column(corpus, "tokens"), entities_in(corpus), predictions, strict=True)
+    for number, (words, gold, prediction) in enumerate(sentences):
+        scorer.add_probable(gold, predicted := choose(prediction))
         analysis.correct.update(span.type for span in gold if span in predicted)
         if known:
-            familiarity.update((span.type, known.has(words, span), span in predicted) for span in gold)
+            familiarity.update((span.type, known.contains(words, span), span in predicted) for span in gold)
         outer = set(outermost(gold))
         nesting.update((span.type, span not in outer, span in predicted) for span in gold)
-        claimed, left_out = _words_of(predicted), _words_of(reading.entities.keys() - predicted.keys())
+        claimed, left_out = _word_indices(predicted), _word_indices(prediction.entities.keys() - predicted.keys())
         predicts_overlaps |= len(claimed) < sum(span.end - span.start for span in predicted)
         for mistake in find_mistakes(gold, list(predicted)):
             analysis.count(mistake)
-            its_words = range(mistake.start, mistake.end)
-            disputed = all(span.type in types for span in mistake.gold) and left_out.isdisjoint(its_words)
-            covered = mistake.kind == MISSED and not claimed.isdisjoint(its_words)
-            confidence = reading.confidence(mistake.gold + mistake.predicted)
-            cases.append(Case(number, mistake, confidence, disputed, covered, draw()))
-            if len(cases) == CASES_KEPT:
-                cases = sorted({*_sample(cases), *_disputes(cases, covered=True), *_disputes(cases, covered=False)})
+            span_words = range(mistake.start, mistake.end)
+            disputed = all(span.type in types for span in mistake.gold) and left_out.isdisjoint(span_words)
+            covered = mistake.kind == MISSED and not claimed.isdisjoint(span_words)
+            confidence = prediction.confidence(mistake.gold + mistake.predicted)
+            cases.append(Case(number, mistake, confidence, disputed, covered, next_key()))
+            if len(cases) == MAX_CASES:
+                disputes = _surest_disputes(cases, covered=True) + _surest_disputes(cases, covered=False)
+                cases = sorted({*_sample_cases(cases), *disputes})
 
     analysis.intervals = {name: scorer.tally.intervals(name) for name in (*scorer.tally.by_type, None)}
     analysis.nesting = nesting if any(inner for _, inner, _ in nesting) else None
     analysis.familiarity = familiarity if known else None
     # A flat model must miss one of two entities that overlap, which says nothing against the label.
-    examples, disputes = sorted(_sample(cases)), _disputes(cases, covered=predicts_overlaps)
-    quoted = _quote(corpus, {*examples, *disputes})
+    examples, disputes = sorted(_sample_cases(cases)), _surest_disputes(cases, covered=predicts_overlaps)
+    quoted = _quote_cases(corpus, {*examples, *disputes})
     analysis.examples, analysis.disputes = ([quoted[case] for case in shown] for shown in (examples, disputes))
     return analysis
 
 
-def _words_of(spans: Iterable[Span]) -> set[int]:
+def _word_indices(spans: Iterable[Span]) -> set[int]:
+    """Return the positions of all the words in these spans."""
     return {word for span in spans for word in range(span.start, span.end)}
 
 
-def _sample(cases: list[Case]) -> Iterable[Case]:
-    """In turn from each kind and pair of types, so that a rare confusion is never crowded out."""
-    alike = defaultdict(list)
-    for case in sorted(cases, key=lambda case: case.lot):
+def _sample_cases(cases: list[Case]) -> Iterable[Case]:
+    """Sample cases in turn from each kind and pair of types, so that a rare confusion is never crowded out."""
+    strata = defaultdict(list)
+    for case in sorted(cases, key=lambda case: case.sampling_key):
         types = (span.type for span in case.mistake.gold[:1] + case.mistake.predicted[:1])
-        alike[(case.mistake.kind, *types)].append(case)
-    return islice(filter(None, chain.from_iterable(zip_longest(*alike.values()))), MAX_EXAMPLES)
+        strata[(case.mistake.kind, *types)].append(case)
+    return islice(filter(None, chain.from_iterable(zip_longest(*strata.values()))), MAX_EXAMPLES)
 
 
-def _disputes(cases: list[Case], *, covered: bool) -> list[Case]:
-    """By kind, since a model is nearly always surest of O. `covered` admits the cases that are."""
+def _surest_disputes(cases: list[Case], *, covered: bool) -> list[Case]:
+    """Pick the disputed cases that the model is surest of, with the `covered` ones or without.
+
+    Some are taken of each kind, since a model is nearly always surest of O.
+    """
     by_kind = defaultdict(list)
     for case in cases:
         if case.disputed and (covered or not case.covered):
             by_kind[case.mistake.kind].append(case)
-    surest = (heapq.nlargest(DISPUTES_OF_A_KIND, by_kind[kind], key=lambda case: case.confidence) for kind in KINDS)
+    surest = (heapq.nlargest(MAX_DISPUTES_PER_KIND, by_kind[kind], key=lambda case: case.confidence) for kind in KINDS)
     return sorted(chain.from_iterable(surest), key=lambda case: -case.confidence)
 
 
-def _quote(corpus: Dataset, cases: Iterable[Case]) -> dict[Case, Quotation]:
+def _quote_cases(corpus: Dataset, cases: Iterable[Case]) -> dict[Case, Quotation]:
+    """Look up each case's excerpt, and its file and line, in the corpus."""
     files = pc.unique(corpus.data.column("file")).to_pylist()
     folder = os.path.commonprefix(files).rfind(os.sep) + 1  # noqa: RUF071 (it is cut back to a whole folder)
     quoted = {}
-    for number, its_cases in groupby(sorted(cases), lambda case: case.sentence):
+    for number, sentence_cases in groupby(sorted(cases), lambda case: case.sentence):
         row = corpus[number]  # it may be a whole document with many mistakes, so it is read once
         place = f"{row['file'][folder:]}:{row['line']}"
-        for case in its_cases:
-            quoted[case] = Quotation(case.mistake.kind, case.confidence, place, excerpt(row["tokens"], case.mistake))
+        for case in sentence_cases:
+            excerpt = _make_excerpt(row["tokens"], case.mistake)
+            quoted[case] = Quotation(case.mistake.kind, case.confidence, place, excerpt)
     return quoted
 
 
-# --- was report/training_data.py
-# Find what a saved model was trained on.
-
-STOCK_PHRASES = 0.1  # the share of held-out sentences that may be in the training data by chance
-
-
 def training_data(model: str) -> Dataset | None:
-    """The training split of the run that holds the model, if it is unchanged."""
+    """Find the training split of the run that holds a model. Return None if it is gone or has changed."""
     folder = Path(model).resolve()
-    if folder.name == "model" and (corpus := _of_run(folder.parent)) is not None:
+    if folder.name == "model" and (corpus := _read_training_split(folder.parent)) is not None:
         return corpus
     log.info("The model's training data was not found. For recall on seen and unseen names, pass --train_file.")
     return None
 
 
 def warn_if_trained_on(model: str, corpus: Dataset, advice: str) -> None:
+    """Warn if more than a few of a corpus's sentences are in the model's training data."""
     with silenced():
         training = training_data(model)
     if training is None:
         return
     own, trained_on = (
-        np.fromiter((hash(tuple(words)) for words in column(its, "tokens")), np.int64) for its in (corpus, training)
+        np.fromiter((hash(tuple(words)) for words in column(data, "tokens")), np.int64) for data in (corpus, training)
     )
-    if (seen := int(np.isin(own, trained_on).sum())) > STOCK_PHRASES * len(corpus):
+    if (seen := int(np.isin(own, trained_on).sum())) > MAX_SEEN_SHARE * len(corpus):
         log.warning(f"{model} was trained on {seen:,} of these {counted(len(corpus), 'sentence')}. {advice}")
 
 
-def _of_run(run: Path) -> Dataset | None:
+def _read_training_split(run: Path) -> Dataset | None:
+    """Read and split a run's data again. Return its training split if that still has the recorded hash."""
     try:
         identity = (read_json(run / RECORD) or {})["identity"]
         trained_on = identity["data"]["train"]
         config = TrainConfig(**yaml.safe_load((run / OPTIONS).read_bytes()))
         if config.validation_file or config.test_file:  # nothing was held out then, and these may be gone
             config = replace(config, validation_file=None, test_file=None, holdout_fraction=0)
-        with silenced():  # that run has said all there is to say about its data
+        with silenced():  # the run has already reported on its data
             corpora = read_splits(config, {})
             if holds_out(config, corpora) and identity["data"].keys() & {"validation", "test"}:
                 corpora = (hold_out if "split_seed" in identity else shuffled_hold_out)(corpora["train"], config)
-        corpus = corpora["train"]  # which a student may have done without
+        corpus = corpora["train"]  # a student may have had none
     except (InputError, OSError, KeyError, TypeError, yaml.YAMLError):  # the data has gone, or this is no run of ours
         return None
     return corpus if hash_in_context(corpus, config.context) == trained_on else None

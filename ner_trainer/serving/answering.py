@@ -1,122 +1,53 @@
-"""MERGED."""
+"""Answer a server's requests: load a model of any task, and read the body of a request to an endpoint.
+
+The tasks are imported on first use. The command line imports `Limits`, and the scoring script must set the number of
+threads before NumPy or torch loads.
+"""
 
 import json
 import shutil
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
-from ner_trainer.config import TrainConfig, inference_options, is_turned_on
+from ner_trainer.config import TrainConfig, is_turned_on
 from ner_trainer.console import log, showing_messages
 from ner_trainer.errors import InputError
 from ner_trainer.launch import REQUIRE_GPU
-from ner_trainer.tasks import is_exported, task_of
 from ner_trainer.versions import installed_version
 
-# --- was serving/request.py
-# The body of a request to an endpoint: its limits, and its texts.
-
 TEXT, TEXT_PAIR = "text", "text_pair"  # as transformers names them
-SHAPE = 'Send {"text": "..."} or {"text": ["...", "..."]}.'
-BYTES_A_CHARACTER = 12  # an emoji as JSON escapes it
-BYTES_A_TEXT = 64  # quotes, commas and indentation
+ANSWER = "answer"  # the MLflow model's output column
+BODY_ADVICE = 'Send {"text": "..."} or {"text": ["...", "..."]}.'
+MAX_BYTES_PER_CHARACTER = 12  # an emoji as JSON escapes it
+MAX_PADDING_PER_TEXT = 64  # bytes of quotes, commas and indentation
 CHUNK_BYTES = 2**16
 
 
-class Limits(NamedTuple):
-    max_texts: int = 100
-    max_characters: int = 20_000  # of all the texts together
-
-    @classmethod
-    def from_variables(cls, variables: Mapping[str, str]) -> "Limits":
-        return cls(*(int(variables.get(name, default)) for name, default in cls().as_variables().items()))
-
-    def as_variables(self) -> dict[str, str]:
-        return {f"NER_TRAINER_{name.upper()}": str(value) for name, value in self._asdict().items()}
-
-    @property
-    def max_bytes(self) -> int:
-        return BYTES_A_CHARACTER * self.max_characters + BYTES_A_TEXT * (2 * self.max_texts + 1)
-
-
-class Query(NamedTuple):
-    texts: list[str]
-    partners: list[str] | None
-    is_single: bool  # one string, which gets one object and no list
-
-
-def read_query(body: IO[bytes], limits: Limits, keys: Collection[str]) -> Query:
-    """`keys` are those that the model takes. An InputError has the cause, in words for the caller."""
-    content = _json(body, limits)
-    if not isinstance(content, dict) or TEXT not in content:
-        raise InputError(f'The body is not an object with the key "{TEXT}". {SHAPE}')
-    if unknown := [key for key in content if key not in keys]:
-        raise InputError(f"This model takes no {unknown[0][:40]!r}. {SHAPE}")
-    texts = _strings(content, TEXT)
-    partners = _strings(content, TEXT_PAIR) if TEXT_PAIR in content else None
-    if partners and len(partners) != len(texts):
-        raise InputError(f'"{TEXT}" has {len(texts):,} and "{TEXT_PAIR}" {len(partners):,} texts. Send as many.')
-    for what, count, most in (
-        ("texts", len(texts), limits.max_texts),
-        ("characters", sum(map(len, [*texts, *(partners or ())])), limits.max_characters),
-    ):
-        if count > most:
-            raise InputError(f"The request has {count:,} {what}, and the limit is {most:,}. Split it into several.")
-    return Query(texts, partners, isinstance(content[TEXT], str))
-
-
-def _json(body: IO[bytes], limits: Limits) -> Any:
-    data, size = bytearray(), 0
-    # To the end, but keeping little: a caller who is still sending would see a broken connection, and not the cause.
-    while chunk := body.read(CHUNK_BYTES):
-        size += len(chunk)
-        if size <= limits.max_bytes:
-            data += chunk
-    if size > limits.max_bytes:
-        raise InputError(
-            f"The body has {size:,} bytes, too many for the limit of {limits.max_texts:,} texts and "
-            f"{limits.max_characters:,} characters. Split it into several requests."
-        )
-    if not data.strip():
-        raise InputError(f"The body is empty. {SHAPE}")
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The body is not JSON in UTF-8: {error}. {SHAPE}") from None
-
-
-def _strings(content: dict[str, Any], key: str) -> list[str]:
-    texts = content[key] if isinstance(content[key], list) else [content[key]]
-    if not texts:
-        raise InputError(f'"{key}" is an empty list. {SHAPE}')
-    if not all(isinstance(text, str) for text in texts):
-        raise InputError(f'"{key}" is neither a string nor a list of strings. {SHAPE}')
-    return texts
-
-
-# --- was serving/answering.py
-# Texts in, and for each the object that `predict` prints. Every way of serving a model answers through this.
-
-Answers = list[dict[str, Any]]
-Partners = Sequence[str | None]
-Answer = Callable[[Sequence[str], Partners], Answers]
-
-
 class Answerer:
-    def __init__(self, model: str, *, use_cpu: bool = False) -> None:
-        self.task = task_of(model)
-        self.columns = [TEXT, TEXT_PAIR] if self.task == "pairs" else [TEXT]
-        self._answer = LOADERS[self.task](model, TrainConfig(task=self.task, use_cpu=use_cpu))
-        self._lock = threading.Lock()  # MLflow's server calls from several threads, which a tokenizer does not bear
+    """A model of any task that gives the objects that `predict` prints. It may be called from several threads."""
 
-    def __call__(self, texts: Sequence[str], partners: Partners | None = None) -> Answers:
-        """A model of pairs scores each text that has a partner, and embeds the others."""
+    def __init__(self, model: str, *, use_cpu: bool = False) -> None:
+        from ner_trainer.tasks import package_of, task_of
+
+        self.task = task_of(model)
+        self._model = package_of(self.task).load_answering_model(model, TrainConfig(task=self.task, use_cpu=use_cpu))
+        self.columns = [TEXT, TEXT_PAIR] if self._model.takes_pairs else [TEXT]
+        self._lock = threading.Lock()  # MLflow's server calls from several threads, and a tokenizer is not thread-safe
+
+    def __call__(self, texts: Sequence[str], partners: Sequence[str | None] | None = None) -> list[dict[str, Any]]:
+        """Return an output object for each text. Only a model of pairs reads `partners`."""
         with self._lock:
-            return self._answer(texts, partners or [None] * len(texts))
+            answers = self._model.answer(texts, partners)
+            with showing_messages():
+                self._model.warn_of_cut_texts()
+        return answers
 
 
 def load_for_serving(model: str) -> Answerer:
     """Load a model for a server, and log its device. Where a GPU is required, refuse to serve from the CPU."""
+    from ner_trainer.tasks import is_exported
+
     device, is_onnx = "cpu", is_exported(model)
     if not is_onnx:
         from ner_trainer.runtime.devices import choose_device, describe_device
@@ -136,48 +67,81 @@ def load_for_serving(model: str) -> Answerer:
     return Answerer(model)
 
 
-# Each imports its own task, so that an exported tagger loads no torch.
-def _tagging(model: str, config: TrainConfig) -> Answer:
-    from ner_trainer.tasks.ner.tagger import Tagger
+class Limits(NamedTuple):
+    """The most that one request may hold."""
 
-    tagger = Tagger.from_pretrained(model, **inference_options(config))
-    return lambda texts, _: [
-        {"text": text, "entities": entities} for text, entities in zip(texts, tagger(texts), strict=True)
-    ]
+    max_texts: int = 100
+    max_characters: int = 20_000  # of all the texts together
 
+    @classmethod
+    def from_variables(cls, variables: Mapping[str, str]) -> "Limits":
+        """Read the limits from environment variables, with the default for any that is unset."""
+        return cls(*(int(variables.get(name, default)) for name, default in cls().as_variables().items()))
 
-def _embedding(model: str, config: TrainConfig) -> Answer:
-    from ner_trainer.tasks.pairs import Embedder
+    def as_variables(self) -> dict[str, str]:
+        """Return the environment variables that set these limits on a server."""
+        return {f"NER_TRAINER_{name.upper()}": str(value) for name, value in self._asdict().items()}
 
-    embedder = Embedder.from_pretrained(model, **inference_options(config))
-
-    def answer(texts: Sequence[str], partners: Partners) -> Answers:
-        rows = list(zip(texts, partners, strict=True))
-        pairs = [(text, partner) for text, partner in rows if partner is not None]
-        cosines = iter(embedder.cosines(*zip(*pairs, strict=True)) if pairs else ())
-        embeddings = iter(embedder([text for text, partner in rows if partner is None]))
-        return [
-            {"text": text, "embedding": next(embeddings).tolist()}
-            if partner is None
-            else {"sentence1": text, "sentence2": partner, "score": round(next(cosines), 4)}
-            for text, partner in rows
-        ]
-
-    return answer
+    @property
+    def max_bytes(self) -> int:
+        """The size of the largest JSON body that may be within the limits."""
+        return MAX_BYTES_PER_CHARACTER * self.max_characters + MAX_PADDING_PER_TEXT * (2 * self.max_texts + 1)
 
 
-def _writing(model: str, config: TrainConfig) -> Answer:
-    from ner_trainer.tasks.text2text import TextPredictor
+class Query(NamedTuple):
+    """The texts of one request."""
 
-    predictor = TextPredictor(model, config)
-
-    def answer(texts: Sequence[str], _: Partners) -> Answers:
-        predictor.sources_cut = predictor.outputs_cut = 0
-        written = predictor.generate(texts)
-        predictor.warn_of_cuts()
-        return [{"source": text, "prediction": output} for text, output in zip(texts, written, strict=True)]
-
-    return answer
+    texts: list[str]
+    partners: list[str] | None
+    is_single: bool  # one string, which gets one object and no list
 
 
-LOADERS = {"ner": _tagging, "pairs": _embedding, "text2text": _writing}
+def read_query(body: IO[bytes], limits: Limits, keys: Collection[str]) -> Query:
+    """Parse a request's body, which may have only these `keys`. Raise an InputError in words for the client."""
+    content = _read_json(body, limits)
+    if not isinstance(content, dict) or TEXT not in content:
+        raise InputError(f'The body is not an object with the key "{TEXT}". {BODY_ADVICE}')
+    if unknown := [key for key in content if key not in keys]:
+        raise InputError(f"This model takes no {unknown[0][:40]!r}. {BODY_ADVICE}")
+    texts = _require_strings(content, TEXT)
+    partners = _require_strings(content, TEXT_PAIR) if TEXT_PAIR in content else None
+    if partners and len(partners) != len(texts):
+        raise InputError(f'"{TEXT}" has {len(texts):,} and "{TEXT_PAIR}" {len(partners):,} texts. Send as many.')
+    for what, count, limit in (
+        ("texts", len(texts), limits.max_texts),
+        ("characters", sum(map(len, [*texts, *(partners or ())])), limits.max_characters),
+    ):
+        if count > limit:
+            raise InputError(f"The request has {count:,} {what}, and the limit is {limit:,}. Split it into several.")
+    return Query(texts, partners, isinstance(content[TEXT], str))
+
+
+def _read_json(body: IO[bytes], limits: Limits) -> Any:
+    """Parse a body as JSON, and refuse one that is too large, empty or malformed."""
+    data, size = bytearray(), 0
+    # Read to the end even past the limit, or a client that is still sending would see only a broken connection.
+    while chunk := body.read(CHUNK_BYTES):
+        size += len(chunk)
+        if size <= limits.max_bytes:
+            data += chunk
+    if size > limits.max_bytes:
+        raise InputError(
+            f"The body has {size:,} bytes, too many for the limit of {limits.max_texts:,} texts and "
+            f"{limits.max_characters:,} characters. Split it into several requests."
+        )
+    if not data.strip():
+        raise InputError(f"The body is empty. {BODY_ADVICE}")
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The body is not JSON in UTF-8: {error}. {BODY_ADVICE}") from None
+
+
+def _require_strings(content: dict[str, Any], key: str) -> list[str]:
+    """Return the string or the strings under a key as a list, and refuse any other value."""
+    texts = content[key] if isinstance(content[key], list) else [content[key]]
+    if not texts:
+        raise InputError(f'"{key}" is an empty list. {BODY_ADVICE}')
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f'"{key}" is neither a string nor a list of strings. {BODY_ADVICE}')
+    return texts

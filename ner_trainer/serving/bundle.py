@@ -1,4 +1,7 @@
-"""MERGED."""
+"""What a job, an endpoint or an MLflow model takes to another machine: this package's files, and its requirements.
+
+The package is on no index, so a copy of it travels along.
+"""
 
 import re
 import sys
@@ -11,9 +14,6 @@ import yaml
 
 from ner_trainer.storage import Files
 from ner_trainer.versions import name_of
-
-# --- was serving/requirements.py
-# The packages that ner_trainer declares, for an environment that is built on another machine.
 
 PACKAGE = Path(__file__).parents[1]
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -32,10 +32,12 @@ PYTORCH_NEEDS = ("protobuf", "sentencepiece", "torch", "transformers")
 OTHER_TASKS_NEED = ("datasets", "pyarrow", "scipy")  # pairs and text to text
 INFERENCE_SERVER = "azureml-inference-server-http>=1.5.1"
 ONNX_RUNTIME = "onnxruntime>=1.23"
+# The second pattern is for code that links to the package: the SDK matches a link's files by their real paths.
+AMLIGNORE = f"__pycache__/\n**/{PACKAGE.name}/sample/\n"
 
 
 def declared_requirements() -> dict[str, list[str]]:
-    """By extra, with "" for those that are always needed.
+    """Return the package's requirements by extra, with "" for those that are always needed.
 
     In a checkout setup.cfg is read, since an editable install's metadata goes stale.
     """
@@ -52,7 +54,7 @@ def declared_requirements() -> dict[str, list[str]]:
 
 
 def as_installed(requirement: str) -> str:
-    """Pinned to the version that is here, if an index can have that one."""
+    """Pin a requirement to the installed version, unless that is a local or development one, which no index has."""
     try:
         version = metadata.version(name_of(requirement))
     except metadata.PackageNotFoundError:
@@ -65,29 +67,23 @@ def serving_requirements(task: str | None, *, torch: bool, onnx: bool) -> list[s
     """List what a model of this task, or of any, needs to run on either runtime or both, pinned as installed."""
     names = sorted([*SERVING_NEEDS, *PYTORCH_NEEDS * torch, *OTHER_TASKS_NEED * (task != "ner")])
     names += [ONNX_RUNTIME] * onnx
-    return [_torch_release() if name == "torch" else as_installed(name) for name in names]
+    return [_pin_torch() if name == "torch" else as_installed(name) for name in names]
 
 
-def _torch_release() -> str:
-    """Without the label of its build, such as +cpu, which PyPI's releases lack."""
+def _pin_torch() -> str:
+    """Pin torch to the installed release, without a label of its build such as +cpu, which PyPI's releases lack."""
     release = re.fullmatch(r"([\d.]+)(\+.*)?", metadata.version("torch"))
     return f"torch=={release[1]}" if release else "torch"
 
 
 def conda_yaml(pip: Sequence[str], python: str = PYTHON) -> str:
+    """Return the text of a conda environment with this Python and these pip requirements."""
     environment = {
         "name": PACKAGE.name,
         "channels": ["conda-forge"],
         "dependencies": [f"python={python}", "pip", {"pip": list(pip)}],
     }
     return yaml.safe_dump(environment, sort_keys=False)
-
-
-# --- was serving/bundle.py
-# The copy of this package that travels with a job, an endpoint or an MLflow model, since it is on no index.
-
-# The second line is for code that links to the package. The SDK matches a link's files by their real paths.
-AMLIGNORE = f"__pycache__/\n**/{PACKAGE.name}/sample/\n"
 
 
 def package_files() -> dict[str, Path]:
@@ -101,4 +97,5 @@ def package_files() -> dict[str, Path]:
 
 
 def under(folder: str, files: Files) -> dict[str, Path | bytes]:
+    """Put a folder's name before each file's path."""
     return {f"{folder}/{name}": content for name, content in files.items()}

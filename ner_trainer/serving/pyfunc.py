@@ -6,9 +6,7 @@ from typing import Any
 from pandas import DataFrame
 
 from ner_trainer.errors import InputError
-from ner_trainer.serving.answering import TEXT, TEXT_PAIR, load_for_serving
-
-ANSWER = "answer"
+from ner_trainer.serving.answering import ANSWER, TEXT, TEXT_PAIR, load_for_serving
 
 
 class PyfuncModel:
@@ -16,14 +14,15 @@ class PyfuncModel:
         self._answerer = load_for_serving(model)
 
     def predict(self, frame: DataFrame, params: dict[str, Any] | None = None) -> DataFrame:
-        """A missing text counts as an empty one, as in `predict`, so that one null does not fail a Spark job."""
-        texts = [text or "" for text in _strings(frame, TEXT)]
-        answers = self._answerer(texts, _strings(frame, TEXT_PAIR) if TEXT_PAIR in frame else None)
+        """Answer each row with a JSON string. A null text counts as empty, so that one does not fail a Spark job."""
+        texts = [text or "" for text in _read_column(frame, TEXT)]
+        answers = self._answerer(texts, _read_column(frame, TEXT_PAIR) if TEXT_PAIR in frame else None)
         # In ASCII, since Arrow cannot hold half an emoji.
         return DataFrame({ANSWER: list(map(json.dumps, answers))}, index=frame.index, dtype=object)
 
 
-def _strings(frame: DataFrame, column: str) -> list[str | None]:
+def _read_column(frame: DataFrame, column: str) -> list[str | None]:
+    """Return a column's strings, with None for a missing value. Refuse any other type."""
     values = [None if missing else value for value, missing in zip(frame[column], frame[column].isna(), strict=True)]
     if wrong := [type(value).__name__ for value in values if not isinstance(value, str | None)]:
         raise InputError(
@@ -33,4 +32,5 @@ def _strings(frame: DataFrame, column: str) -> list[str | None]:
 
 
 def _load_pyfunc(path: str) -> PyfuncModel:
+    """Load the model in a folder. MLflow calls this function by its name."""
     return PyfuncModel(path)

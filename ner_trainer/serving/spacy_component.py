@@ -24,31 +24,34 @@ class TaggerComponent:
     """Sets `doc.ents`, which cannot overlap, and keeps every entity in `doc.spans[name]`."""
 
     def __init__(self, name: str, model: str, overwrite_ents: bool, **loading: Any) -> None:
-        self.name, self.overwrite_ents, self.loading = name, overwrite_ents, loading
+        self.name, self.overwrite_ents, self.loading = name, overwrite_ents, loading  # the tagger's keywords
         self.model = str(Path(model).absolute()) if Path(model).is_dir() else model
 
     @cached_property
     def tagger(self) -> "Tagger":
-        """Loaded late: `spacy.load` builds the component with the saved path, and only then says where the model is."""
+        """The model, loaded on first use: `spacy.load` gives its path only after building the component."""
         from ner_trainer.tasks.ner.tagger import Tagger
 
         return Tagger.from_pretrained(self.model, **self.loading)
 
     def initialize(self, get_examples: object = None, *, nlp: object = None) -> None:
+        """Load the model now, so that a wrong path is refused early."""
         _ = self.tagger
 
     def __call__(self, doc: Doc) -> Doc:
         return self._annotate(doc, self.tagger(doc.text))
 
     def pipe(self, docs: Iterable[Doc], *, batch_size: int = 128) -> Iterator[Doc]:
+        """Yield the documents with their entities set, tagging a batch at a time."""
         for batch in minibatch(docs, batch_size):
             yield from map(self._annotate, batch, self.tagger([doc.text for doc in batch]))
 
     def score(self, examples: Iterable[Any], **settings: Any) -> dict[str, Any]:
+        """Compute spaCy's precision, recall and F1 of `doc.ents`."""
         return dict(get_ner_prf(examples))
 
     def to_disk(self, path: str | Path, *, exclude: Iterable[str] = ()) -> None:
-        """With a copy of the model, so that the pipeline loads on any machine."""
+        """Save a copy of the model, so that the pipeline loads on any machine."""
         from huggingface_hub import try_to_load_from_cache
 
         from ner_trainer.model_files import as_shared, list_model_files
@@ -69,22 +72,24 @@ class TaggerComponent:
                     file.unlink()
 
     def from_disk(self, path: str | Path, *, exclude: Iterable[str] = ()) -> "TaggerComponent":
+        """Load the copy of the model that `to_disk` saved."""
         self.model = str(Path(path).absolute() / "model")
         vars(self).pop("tagger", None)
         self.initialize()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process loads the model for itself, since an ONNX session cannot be pickled."""
+        """Pickle all but the model. An ONNX session cannot be pickled, so another process loads its own."""
         return {name: value for name, value in vars(self).items() if name != "tagger"}
 
     def _annotate(self, doc: Doc, entities: "list[Entity]") -> Doc:
+        """Put all the entities in `doc.spans`, and as many as do not overlap in `doc.ents`."""
         spans = [doc.char_span(e["start"], e["end"], e["label"], alignment_mode="expand") for e in entities]
         scores = [entity["score"] for entity in entities]
         offsets = [[entity["start"], entity["end"]] for entity in entities]
         attrs = {"scores": scores, "probabilities": [entity["probability"] for entity in entities], "offsets": offsets}
         doc.spans[self.name] = SpanGroup(doc, name=self.name, spans=spans, attrs=attrs)
-        # The outer one comes first, and then the surer: two may cross, or have grown into the same token.
+        # Of entities that share a token, `doc.ents` gets the outer one, and then the one with the higher score.
         found = [Span(entity["start"], entity["end"], entity["label"]) for entity in entities]
         depth = depths(found)
         ours = [spans[at] for at in sorted(range(len(spans)), key=lambda at: (depth[found[at]], -scores[at]))]
@@ -108,8 +113,9 @@ def make_tagger(
     threshold: float = 0.0,
     min_precision: float | None = None,
 ) -> TaggerComponent:
-    running = {"device": device, "max_length": max_length, "mixed_precision": mixed_precision}
-    return TaggerComponent(name, model, overwrite_ents, threshold=threshold, min_precision=min_precision, **running)
+    """Build the component for spaCy's factory. Saved pipelines and setup.cfg name this function."""
+    runtime = {"device": device, "max_length": max_length, "mixed_precision": mixed_precision}
+    return TaggerComponent(name, model, overwrite_ents, threshold=threshold, min_precision=min_precision, **runtime)
 
 
 Language.factory(

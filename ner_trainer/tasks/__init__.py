@@ -1,4 +1,8 @@
-"""MERGED."""
+"""What a model can learn, and which of those tasks a saved model does.
+
+Each task in `config.TASKS` is a package here, with the functions of `TaskPackage`. A saved model names its task among
+the settings that ner_trainer adds to its config.json.
+"""
 
 from __future__ import annotations
 
@@ -17,23 +21,72 @@ from ner_trainer.engine.task import Examples, Scores, Task
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import ModelConfig
 from ner_trainer.storage import check_format_version
-from ner_trainer.tasks.streams import Output, Request
+from ner_trainer.tasks.streams import AnsweringModel, Output, Request
 
 if TYPE_CHECKING:  # an exported model runs without it
     from datasets import Dataset
-
-
-# --- was tasks/settings.py
-# A saved model's config.json, and what ner_trainer adds to it.
 
 SETTINGS_KEY = "ner_trainer"
 FORMAT_VERSION = 2
 EXPORTED_AS = "onnx"  # the key in an exported model's settings; its value is "fp32" or "int8"
 
 
+class SavedModel(Protocol):
+    """A saved model, loaded to be scored on labelled data."""
+
+    @abstractmethod
+    def predict(self, corpus: Dataset) -> tuple[Examples, list[Any]]:
+        """Encode a corpus, and return its examples with a prediction for each."""
+
+    def evaluate(self, corpus: Dataset) -> Scores:
+        """Score the model's predictions for a labelled corpus."""
+        examples, predictions = self.predict(corpus)
+        return examples.score(predictions)
+
+
+class TaskPackage(Protocol):
+    """The functions in a task's `__init__.py`, through which the commands and the servers reach it."""
+
+    def build(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
+        """Build the `Task` that `train` and `plan` give to the engine."""
+
+    def made_up(self, config: TrainConfig, words: list[str]) -> list[Record]:
+        """Make a few training records whose texts are these words, for `plan` without data."""
+
+    def recognises(self, model: str, config: ModelConfig) -> bool:
+        """Tell whether a model that does not name its task does this one."""
+
+    def load(self, model: str, config: TrainConfig) -> SavedModel:
+        """Load a saved model for `evaluate`."""
+
+    def load_answering_model(self, model: str, config: TrainConfig) -> AnsweringModel:
+        """Load a saved model to run on raw texts, for `predict` and for every server."""
+
+    def predict(self, request: Request) -> Iterator[list[Output]]:
+        """Read the request's texts, and yield that model's answers a batch at a time."""
+
+
+def package_of(task: str) -> TaskPackage:
+    """Import the package of the task with this name."""
+    return cast(TaskPackage, import_module(f"{__name__}.{task}"))
+
+
+def task_of(model: str, config: TrainConfig | None = None) -> str:
+    """Return the name of the task that the options ask for, or else of the one that the model does."""
+    if config and config.task != DEFAULT_TASK:
+        return config.task
+    model_config = read_config(model)
+    if (saved := saved_settings(model_config).get("task")) is None:
+        # NER is asked first, so a tagger never imports the other tasks, which need torch, datasets and scipy.
+        return next((task for task in TASKS if package_of(task).recognises(model, model_config)), DEFAULT_TASK)
+    if saved not in TASKS:
+        raise InputError(f"{model} was trained for --task {saved}, which this ner_trainer lacks. Upgrade it.")
+    return str(saved)
+
+
 def read_config(name: str) -> ModelConfig:
-    """Of any model. transformers, which takes seconds and hundreds of MB to import, is spared for an exported one."""
-    if config := _exported_config(name):
+    """Read any model's config.json. An ONNX export's is read without transformers, which is slow and large."""
+    if config := _read_exported_config(name):
         return config
     if missing := [module for module in ("torch", "transformers") if not find_spec(module)]:
         raise InputError(
@@ -46,10 +99,12 @@ def read_config(name: str) -> ModelConfig:
 
 
 def is_exported(name: str) -> bool:
-    return _exported_config(name) is not None
+    """Tell whether a model is a folder that `export` wrote as ONNX."""
+    return _read_exported_config(name) is not None
 
 
-def _exported_config(name: str) -> ModelConfig | None:
+def _read_exported_config(name: str) -> ModelConfig | None:
+    """Read the config.json of an ONNX export. Return None for any other model."""
     try:
         saved = json.loads(Path(name, "config.json").read_bytes())
         if EXPORTED_AS not in saved[SETTINGS_KEY]:
@@ -62,63 +117,17 @@ def _exported_config(name: str) -> ModelConfig | None:
 
 
 def saved_settings(config: ModelConfig) -> dict[str, Any]:
-    """Empty for a model from elsewhere."""
+    """Return ner_trainer's settings in a model's config, empty for a model from elsewhere. Refuse a newer format."""
     settings: dict[str, Any] = getattr(config, SETTINGS_KEY, {})
     check_format_version(settings, str(config.name_or_path), FORMAT_VERSION)
     return settings
 
 
-def stated_columns(model: str) -> dict[str, str]:
-    """The options that named the columns in training, for a task whose columns have an order."""
-    return dict(saved_settings(read_config(model)).get("columns", {}))
-
-
 def record_settings(config: ModelConfig, **settings: Any) -> None:
+    """Replace ner_trainer's settings in a model's config, so that they are saved with the model."""
     setattr(config, SETTINGS_KEY, {**settings, "format_version": FORMAT_VERSION})
 
 
-# --- was tasks/__init__.py
-# What a model learns. Each task in `config.TASKS` is a folder here, whose `__init__` is a `TaskPackage`.
-
-
-class SavedModel(Protocol):
-    @abstractmethod
-    def predict(self, corpus: Dataset) -> tuple[Examples, list[Any]]:
-        """The corpus as examples, and a prediction for each."""
-
-    def evaluate(self, corpus: Dataset) -> Scores:
-        examples, predictions = self.predict(corpus)
-        return examples.score(predictions)
-
-
-class TaskPackage(Protocol):
-    def build(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
-        """For `train` and `plan`."""
-
-    def made_up(self, config: TrainConfig, words: list[str]) -> list[Record]:
-        """For `plan` without data: a few records that the task would train on, whose texts are these words."""
-
-    def recognises(self, model: str, config: ModelConfig) -> bool:
-        """Whether a model that does not name its task does this one."""
-
-    def load(self, model: str, config: TrainConfig) -> SavedModel:
-        """For `evaluate`."""
-
-    def predict(self, request: Request) -> Iterator[list[Output]]:
-        """For `predict`, a batch at a time."""
-
-
-def package_of(task: str) -> TaskPackage:
-    return cast(TaskPackage, import_module(f"{__name__}.{task}"))
-
-
-def task_of(model: str, config: TrainConfig | None = None) -> str:
-    """The one that the options ask for, else the model's own."""
-    if config and config.task != DEFAULT_TASK:
-        return config.task
-    model_config = read_config(model)
-    if (saved := saved_settings(model_config).get("task")) is None:
-        return next((task for task in TASKS if package_of(task).recognises(model, model_config)), DEFAULT_TASK)
-    if saved not in TASKS:
-        raise InputError(f"{model} was trained for --task {saved}, which this ner_trainer lacks. Upgrade it.")
-    return str(saved)
+def stated_columns(model: str) -> dict[str, str]:
+    """Return the options that named the columns in a model's training. Only text to text records them."""
+    return dict(saved_settings(read_config(model)).get("columns", {}))

@@ -1,10 +1,11 @@
-"""MERGED."""
+"""Raw texts on their way through a saved model of any task: checked, cut into batches, and answered in order."""
 
 import re
 import sys
 import time
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,17 +19,32 @@ from ner_trainer.data.unlabelled import Text, TextColumn, Texts, Unlabelled, ope
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import batches_of
 
-# --- was tasks/streams.py
-# What the tasks share in `predict`: its request, its texts in batches, and its progress.
-
 CHARACTERS_AT_ONCE = 2**18
 RECORD_OVERHEAD = 32  # in characters, so that a batch of empty texts ends too
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 T = TypeVar("T")
 Output = dict[str, Any]  # one line of JSON
+Partners = Sequence[str | None] | None  # for each text, the second text of its pair, if it has one
+
+
+class AnsweringModel(ABC):
+    """A task's one way from texts to output objects. `predict`, the MLflow model and the endpoint all use it."""
+
+    takes_pairs = False  # whether `answer` reads its `partners`
+
+    @abstractmethod
+    def answer(self, texts: Sequence[str], partners: Partners = None) -> list[Output]:
+        """Run the model on texts, and return an output object for each."""
+
+    def warn_of_cut_texts(self) -> None:
+        """Warn of the texts that were truncated since the last call. By default none ever are."""
+        return
 
 
 class Request(NamedTuple):
+    """What `predict` is asked to do."""
+
     model: str
     data: Unlabelled | None  # with neither this nor a text, standard input
     text: str | None
@@ -38,37 +54,47 @@ class Request(NamedTuple):
     pretty: bool = False
 
     def require_input(self) -> None:
+        """Refuse a request with no file and no text when nothing is piped in either."""
         if self.data is None and self.text is None and sys.stdin.isatty():
             raise InputError("There is no text to read. Pass a file or --text, or pipe text in.")
 
     def refuse_entity_options(self, purpose: str) -> None:
+        """Refuse the options that only a tagger takes. `purpose` says what this model does instead."""
         if self.pretty or self.threshold or self.min_precision:
             raise InputError(
                 f"{self.model} {purpose} and finds no entities. Drop --pretty, --threshold and --min_precision."
             )
 
     def open_texts(self, column: TextColumn | None = None) -> AbstractContextManager[Texts]:
+        """Open the one text, the data or standard input as a stream of texts."""
         self.require_input()
         if self.text is not None:
             return nullcontext(Texts(iter([Text(self.text, {}, 1)])))
         return open_texts(self.data, ReadOptions.of(self.config), column)
 
 
-def answer_texts(texts: Texts, answer: Callable[[list[str]], Iterable[Output]]) -> Iterator[list[Output]]:
-    """Each answer is followed by its text's other fields."""
+def answer_texts(texts: Texts, model: AnsweringModel) -> Iterator[list[Output]]:
+    """Yield the model's answers a batch at a time, each followed by its record's other fields. Show the progress."""
     with showing_progress(texts.lines) as advance:
         for batch in in_batches(texts.items, lambda item: len(item.text) + weight_of(item.fields)):
-            answers = answer([item.text for item in batch])
+            answers = model.answer([item.text for item in batch])
             yield [with_fields(output, item.fields) for output, item in zip(answers, batch, strict=True)]
             advance(len(batch), batch[-1].line)
+    model.warn_of_cut_texts()
+
+
+def in_batches(texts: Iterable[T], characters_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Cut a stream of texts into batches of a bounded number of characters."""
+    return batches_of(texts, lambda text: characters_of(text) + RECORD_OVERHEAD, CHARACTERS_AT_ONCE)
 
 
 def weight_of(fields: Mapping[str, Any]) -> int:
-    """In characters of text. Other fields wait in memory too, but take far less of it than a text in the model."""
+    """Estimate the memory of a record's other fields, in characters of text. A text in the model takes far more."""
     return len(str(fields)) // 16
 
 
 def with_fields(output: Output, fields: Mapping[str, Any]) -> Output:
+    """Add an input record's fields to an output in place, with `input_` before any name that is taken."""
     for name, value in fields.items():
         while name in output:
             name = f"input_{name}"
@@ -76,73 +102,65 @@ def with_fields(output: Output, fields: Mapping[str, Any]) -> Output:
     return output
 
 
-def in_batches(texts: Iterable[T], characters_of: Callable[[T], int]) -> Iterator[list[T]]:
-    return batches_of(texts, lambda text: characters_of(text) + RECORD_OVERHEAD, CHARACTERS_AT_ONCE)
-
-
 @contextmanager
 def showing_progress(total_lines: int | None) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function that is told how many more texts are done, and the line that they reach."""
+    """Show a bar, or log a line now and then. Yield a function to call with a batch's size and its last line."""
     # Results that scroll on the same terminal would tear the bar, and show the progress themselves.
     visible = stderr.is_terminal and not sys.stdout.isatty()
     bar = progress.Progress(console=stderr, transient=True, redirect_stdout=False)
-    task, done, last_line = bar.add_task("starting", total=total_lines), 0, time.monotonic()
+    task, done, logged_at = bar.add_task("starting", total=total_lines), 0, time.monotonic()
 
     def advance(texts: int, line: int) -> None:
-        nonlocal done, last_line
+        """Count `texts` more as done, up to this line of the input."""
+        nonlocal done, logged_at
         done += texts
         bar.update(task, completed=line, description=counted(done, "text"))
-        if not stderr.is_terminal and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+        if not stderr.is_terminal and time.monotonic() - logged_at > SECONDS_BETWEEN_LINES:
             log.info(f"Done with {counted(done, 'text')}" + (f" ({line / total_lines:.0%})" if total_lines else ""))
-            last_line = time.monotonic()
+            logged_at = time.monotonic()
 
     with bar if visible else nullcontext():
         yield advance
 
 
-# --- was tasks/texts.py
-# Texts as a caller hands them to a trained model.
-
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
-
-
-def strings_in(given: Any, taker: str, advice_for_lists: str = "") -> list[str]:
-    """The items of any iterable, or a DataFrame's one column of texts."""
+def strings_in(given: Any, function_name: str, advice_for_lists: str = "") -> list[str]:
+    """Convert a caller's iterable, or a DataFrame's one column of texts, to a list of strings. Refuse anything else."""
     pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
     if pandas and isinstance(given, pandas.DataFrame):
         names = list(given.columns)
         if len(columns := [0] if len(names) == 1 else named(names, TEXT_NAMES)) == 1:
             given = given.iloc[:, columns[0]]
-    if isinstance(given, Mapping) or hasattr(given, "columns"):  # it would give the names of its columns
+    if isinstance(given, Mapping) or hasattr(given, "columns"):  # iterating would give the names of its columns
         kind = type(given).__name__
-        raise InputError(f'{taker} takes strings, not a whole {kind}. Pass one column, as in data["text"].')
+        raise InputError(f'{function_name} takes strings, not a whole {kind}. Pass one column, as in data["text"].')
     texts = list(given) if isinstance(given, Iterable) else [given]
     if wrong := [type(item).__name__ for item in texts if not isinstance(item, str)]:
         advice = advice_for_lists if wrong[0] in ("list", "tuple", "ndarray") else ""
-        raise InputError(f"{taker} takes a string or a list of strings, not {wrong[0]}. {advice}".strip())
+        raise InputError(f"{function_name} takes a string or a list of strings, not {wrong[0]}. {advice}".strip())
     return texts
 
 
-def sentences_in(given: Any, taker: str) -> tuple[list[list[str]], bool]:
-    """One list of words, or several such, as several. With whether it was one."""
+def sentences_in(given: Any, function_name: str) -> tuple[list[list[str]], bool]:
+    """Convert a caller's list of words, or several, to a list of sentences. Also return whether it was just one."""
 
-    def items_of(value: Any) -> list[Any]:
+    def require_list(value: Any) -> list[Any]:
+        """Convert an iterable to a list, and refuse a string or a table."""
         is_table = isinstance(value, Mapping) or hasattr(value, "columns") or hasattr(value, "column_names")
         if is_table or isinstance(value, str | bytes) or not isinstance(value, Iterable):
             raise InputError(
-                f"{taker} takes a list of words or a list of such lists, and found {type(value).__name__} in place of "
-                'a list. Pass ["Ada", "left", "."], or one column, as in data["tokens"].'
+                f"{function_name} takes a list of words or a list of such lists, and found {type(value).__name__} in "
+                'place of a list. Pass ["Ada", "left", "."], or one column, as in data["tokens"].'
             )
         return list(value)
 
-    items = items_of(given)
+    items = require_list(given)
     is_single = not items or isinstance(items[0], str)
-    sentences = [items] if is_single else list(map(items_of, items))
+    sentences = [items] if is_single else list(map(require_list, items))
     if wrong := [type(word).__name__ for words in sentences for word in words if not isinstance(word, str)]:
-        raise InputError(f"{taker} takes words that are strings, not {wrong[0]}.")
+        raise InputError(f"{function_name} takes words that are strings, not {wrong[0]}.")
     return sentences, is_single
 
 
 def as_in_training(text: str) -> str:
-    """Reading joins accents to their letters. Half an emoji, left where a text was cut, would stop a tokenizer."""
+    """Normalise a text to NFC, as training data is, and replace lone surrogates, which would stop a tokenizer."""
     return text if text.isascii() else unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))

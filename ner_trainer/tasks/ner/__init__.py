@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ner_trainer.config import TrainConfig, inference_options
@@ -11,13 +11,28 @@ from ner_trainer.engine.task import Task
 from ner_trainer.runtime.batching import ModelConfig
 from ner_trainer.tasks.ner.head import head_of
 from ner_trainer.tasks.ner.tagger import Predictor, Tagger
-from ner_trainer.tasks.streams import Output, Request, answer_texts
+from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, answer_texts
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 
+class AnsweringTagger(AnsweringModel):
+    """Answers each text with its entities, in a form that reads back as training data."""
+
+    def __init__(self, model: str, config: TrainConfig, threshold: float = 0, min_precision: float | None = None):
+        options = inference_options(config)
+        self.tagger = Tagger.from_pretrained(model, threshold=threshold, min_precision=min_precision, **options)
+
+    def answer(self, texts: Sequence[str], partners: Partners = None) -> list[Output]:
+        return [{"text": text, "entities": entities} for text, entities in zip(texts, self.tagger(texts), strict=True)]
+
+
+load_answering_model = AnsweringTagger
+
+
 def build(config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
+    """Build the task that trains a tagger, on labels or from a teacher."""
     # These load torch, which an exported model runs without.
     from ner_trainer.tasks.ner.distillation import DistillationTask
     from ner_trainer.tasks.ner.task import NerTask
@@ -26,27 +41,22 @@ def build(config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
 
 
 def load(model: str, config: TrainConfig) -> Predictor:
+    """Load a saved tagger for `evaluate`."""
     return Predictor(model, **inference_options(config))
 
 
 def made_up(config: TrainConfig, words: list[str]) -> list[Sentence]:
+    """Make a sentence of these words for each of four entity types, for `plan` without data."""
     return [Sentence(words, [f"B-{name}"] * len(words), 0, "", 0) for name in ("PER", "ORG", "LOC", "MISC")]
 
 
 def recognises(model: str, config: ModelConfig) -> bool:
+    """Tell whether a model has a head that finds entities."""
     return bool(head_of(config))
 
 
 def predict(request: Request) -> Iterator[list[Output]]:
-    """Its output reads back as training data."""
-
-    def tag(batch: list[str]) -> Iterator[Output]:
-        for text, entities in zip(batch, tagger(batch), strict=True):
-            yield {"text": text, "entities": entities}
-
+    """Yield the request's texts with their entities, a batch at a time."""
     with request.open_texts() as texts:
-        options = inference_options(request.config)
-        tagger = Tagger.from_pretrained(
-            request.model, threshold=request.threshold, min_precision=request.min_precision, **options
-        )
-        yield from answer_texts(texts, tag)
+        model = AnsweringTagger(request.model, request.config, request.threshold, request.min_precision)
+        yield from answer_texts(texts, model)

@@ -1,7 +1,10 @@
-"""MERGED."""
+"""Texts to embeddings: tokenizing, the encoder and its pooling, as sentence-transformers does them.
+
+The pooling is saved in, and read from, that library's files. All the texts of a micro-batch go through the encoder in
+one forward pass.
+"""
 
 import copy
-import hashlib
 import json
 import sys
 from collections.abc import Sequence
@@ -27,32 +30,36 @@ from transformers import (
 from ner_trainer.config import Pooling
 from ner_trainer.console import log
 from ner_trainer.errors import InputError, first_line
-from ner_trainer.runtime.batching import MicroBatch, RowShape, choose_max_length
+from ner_trainer.runtime.batching import RowShape, choose_max_length
 from ner_trainer.runtime.packing import Inputs, lay_out, read_slots
 from ner_trainer.runtime.pretrained import load_tokenizer, load_weights
 from ner_trainer.storage import json_bytes
 
-# --- was tasks/pairs/pooling.py
-# How an encoder's output becomes an embedding, in the files that sentence-transformers reads and writes.
-
 # Each pooling's name in newer files, and its flag in the older files, which all versions read.
-NAMES: dict[Pooling, tuple[str, str]] = {
+POOLING_NAMES: dict[Pooling, tuple[str, str]] = {
     "mean": ("mean", "pooling_mode_mean_tokens"),
     "first": ("cls", "pooling_mode_cls_token"),
     "last": ("lasttoken", "pooling_mode_lasttoken"),
 }
 
+POOLED_POSITIONS = {"mean": slice(None), "first": slice(1), "last": slice(-1, None)}
+
+Embeddings = NDArray[np.float32]
+
 
 @dataclass(frozen=True)
 class Pipeline:
+    """The steps around the encoder: how a text is prepared, and how the output becomes an embedding."""
+
     pooling: Pooling
     normalize: bool = False
     max_length: int | None = None
     lower_case: bool = False
 
     def save(self, folder: Path, width: int) -> None:
+        """Write the files from which sentence-transformers builds these steps."""
         steps = {"": "Transformer", "1_Pooling": "Pooling"} | ({"2_Normalize": "Normalize"} if self.normalize else {})
-        flags = {flag: pooling == self.pooling for pooling, (_, flag) in NAMES.items()}
+        flags = {flag: pooling == self.pooling for pooling, (_, flag) in POOLING_NAMES.items()}
         files = {
             "modules.json": [
                 {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
@@ -67,12 +74,13 @@ class Pipeline:
 
 
 def has_pipeline(name: str) -> bool:
-    return _read(name, "modules.json") is not None
+    """Tell whether a model has the modules.json of sentence-transformers."""
+    return _read_json(name, "modules.json") is not None
 
 
 def load_pipeline(name: str, config: PreTrainedConfig, pooling: Pooling | None = None) -> Pipeline:
-    """The model's own, if it has one. `pooling` overrules it, and then drops the steps that cannot be trained here."""
-    if (modules := _read(name, "modules.json")) is None:
+    """Read a model's pipeline, or choose one for a plain model. Unsupported steps are dropped only with `pooling`."""
+    if (modules := _read_json(name, "modules.json")) is None:
         if not pooling and not Path(name).is_dir() and try_to_load_from_cache(name, "modules.json") is None:
             log.warning(f"The hub could not be asked whether {name} has a pooling of its own. If so, pass --pooling.")
         is_decoder = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) not in MODEL_FOR_MASKED_LM_MAPPING
@@ -80,28 +88,28 @@ def load_pipeline(name: str, config: PreTrainedConfig, pooling: Pooling | None =
             raise InputError(f"The first subword of a {config.model_type} model sees no other. Pass --pooling last.")
         return Pipeline(pooling or ("last" if is_decoder else "mean"))
     steps = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-    settings = _read(name, f"{steps.get('Pooling')}/config.json") or {}
+    settings = _read_json(name, f"{steps.get('Pooling')}/config.json") or {}
     stated = settings.get("pooling_mode") or [key for key, on in settings.items() if on and "pooling_mode_" in key]
     modes = [stated] if isinstance(stated, str) else stated
-    own = next((ours for ours, theirs in NAMES.items() if len(modes) == 1 and modes[0] in theirs), None)
-    unknown = [f"a {kind} step" for kind in steps if kind not in ("Transformer", "Pooling", "Normalize")]
-    unknown += [] if own else [f"the pooling {' with '.join(modes) or 'unstated'}"]
-    if prompt := (_read(name, "config_sentence_transformers.json") or {}).get("default_prompt_name"):
-        unknown.append(f"the default prompt {prompt}")
-    if unknown and not pooling:
+    own = next((ours for ours, theirs in POOLING_NAMES.items() if len(modes) == 1 and modes[0] in theirs), None)
+    unsupported = [f"a {kind} step" for kind in steps if kind not in ("Transformer", "Pooling", "Normalize")]
+    unsupported += [] if own else [f"the pooling {' with '.join(modes) or 'unstated'}"]
+    if prompt := (_read_json(name, "config_sentence_transformers.json") or {}).get("default_prompt_name"):
+        unsupported.append(f"the default prompt {prompt}")
+    if unsupported and not pooling:
         raise InputError(
-            f"{name} has {' and '.join(unknown)}, which ner_trainer does not do. To train its encoder without that, "
-            "pass --pooling mean, first or last."
+            f"{name} has {' and '.join(unsupported)}, which ner_trainer does not do. To train its encoder without "
+            "that, pass --pooling mean, first or last."
         )
-    if unknown:
-        log.warning(f"{name} has {' and '.join(unknown)}, which --pooling replaces.")
-    text = _read(name, "sentence_bert_config.json") or {}
-    return Pipeline(
-        pooling or own or "mean", "Normalize" in steps, text.get("max_seq_length"), bool(text.get("do_lower_case"))
-    )
+    if unsupported:
+        log.warning(f"{name} has {' and '.join(unsupported)}, which --pooling replaces.")
+    tokenizing = _read_json(name, "sentence_bert_config.json") or {}
+    max_length, lower_case = tokenizing.get("max_seq_length"), bool(tokenizing.get("do_lower_case"))
+    return Pipeline(pooling or own or "mean", "Normalize" in steps, max_length, lower_case)
 
 
-def _read(model: str, file: str) -> Any:
+def _read_json(model: str, file: str) -> Any:
+    """Read a JSON file of a model in a folder or on the hub. Return None if there is no such file."""
     try:
         path = Path(model, file) if Path(model).is_dir() else Path(hf_hub_download(model, file))
         return json.loads(path.read_bytes())
@@ -111,19 +119,9 @@ def _read(model: str, file: str) -> Any:
         raise InputError(f"Cannot read {file} of {model}: {first_line(error)}. Fetch the model again.") from None
 
 
-# --- was tasks/pairs/tokenizing.py
-# Texts to subwords, exactly as sentence-transformers will do it with the saved model.
-
-ABSENT = 0  # in place of a text's id, where a pair has fewer negatives than another
-
-
-def text_id(subwords: list[int]) -> int:
-    """Equal where the model sees the same."""
-    digest = hashlib.blake2b(np.array(subwords, np.int32).tobytes(), digest_size=8).digest()
-    return int.from_bytes(digest, "big", signed=True)
-
-
 class TextEncoder:
+    """Turns texts into the model's inputs, exactly as sentence-transformers will with the saved model."""
+
     def __init__(
         self,
         name: str,
@@ -142,21 +140,33 @@ class TextEncoder:
         self.pad_id: int = self.tokenizer.pad_token_id or 0
 
     def __call__(self, texts: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
-        """Each text's subwords, and whether it was cut at `max_length`."""
+        """Tokenize texts. Return each one's subwords, and whether it was cut at `max_length`."""
         texts = [text.lower() if self.pipeline.lower_case else text for text in texts]
         encoded = self.tokenizer(texts, truncation=True, max_length=self.max_length)
-        stand_in = [self.tokenizer.unk_token_id or 0]  # for a text that yields no subwords
-        return [ids or stand_in for ids in encoded["input_ids"]], [bool(e.overflowing) for e in encoded.encodings or ()]
+        fallback = [self.tokenizer.unk_token_id or 0]  # for a text that yields no subwords
+        return [ids or fallback for ids in encoded["input_ids"]], [bool(e.overflowing) for e in encoded.encodings or ()]
 
-
-# --- was tasks/pairs/model.py
-# Texts to embeddings: all the texts of every pair go through the encoder in one forward pass.
-
-Embeddings = NDArray[np.float32]
-POOLED = {"mean": slice(None), "first": slice(1), "last": slice(-1, None)}
+    def collate(self, texts: Sequence[ArrayLike], row_shape: RowShape) -> Inputs:
+        """Lay out tokenized texts as rows, with the `pooled_slots` of the flattened rows and each slot's text."""
+        ids = [np.asarray(text) for text in texts]
+        batch = row_shape.cut(range(len(ids)), np.array(list(map(len, ids))), sys.maxsize)[0]
+        pooled = {}
+        for number, row in enumerate(batch.rows):
+            start = number * batch.length
+            for text in row:
+                pooled[text] = np.arange(start, start + len(ids[text]))[POOLED_POSITIONS[self.pipeline.pooling]]
+                start += len(ids[text])
+        counts = torch.tensor([len(pooled[text]) for text in range(len(ids))])
+        return {
+            **lay_out([[ids[text] for text in row] for row in batch.rows], batch.length, self.pad_id),
+            "pooled_slots": torch.from_numpy(np.concatenate([pooled[text] for text in range(len(ids))])),
+            "owners": torch.repeat_interleave(counts),
+            "counts": counts,
+        }
 
 
 def build_encoder(name: str, config: PreTrainedConfig, *, pretrained: bool = True) -> PreTrainedModel:
+    """Load a model's text encoder in float32, or without `pretrained` build it from the config alone."""
     auto_class: Any = AutoModelForTextEncoding if config.is_encoder_decoder or "t5" in config.model_type else AutoModel
     if type(config) not in auto_class._model_mapping:
         raise InputError(
@@ -172,38 +182,16 @@ def build_encoder(name: str, config: PreTrainedConfig, *, pretrained: bool = Tru
     return model
 
 
-def collate_texts(texts: Sequence[ArrayLike], row_shape: RowShape, pooling: Pooling, pad_id: int) -> Inputs:
-    """`pooled_slots` indexes the flattened rows, and `owners` says whose embedding each of those slots goes into."""
-    ids = [np.asarray(text) for text in texts]
-    rows: MicroBatch = row_shape.cut(range(len(ids)), np.array(list(map(len, ids))), sys.maxsize)[0]
-    pooled = {}
-    for number, members in enumerate(rows.rows):
-        start = number * rows.length
-        for text in members:
-            pooled[text] = np.arange(start, start + len(ids[text]))[POOLED[pooling]]
-            start += len(ids[text])
-    counts = torch.tensor([len(pooled[text]) for text in range(len(ids))])
-    return {
-        **lay_out([[ids[text] for text in members] for members in rows.rows], rows.length, pad_id),
-        "pooled_slots": torch.from_numpy(np.concatenate([pooled[text] for text in range(len(ids))])),
-        "owners": torch.repeat_interleave(counts),
-        "counts": counts,
-    }
-
-
 def embed_texts(model: PreTrainedModel, inputs: Inputs) -> Tensor:
+    """Run the encoder, and return for each text the mean of the vectors at its pooled slots."""
     vectors = read_slots(model, inputs, inputs["pooled_slots"]).float()
     sums = vectors.new_zeros(len(inputs["counts"]), vectors.shape[1]).index_add(0, inputs["owners"], vectors)
     return sums / inputs["counts"][:, None]
 
 
 def embed_pairs(model: PreTrainedModel, inputs: Inputs) -> Tensor:
-    """Pairs x texts x width, of length 1: every loss and score is made of cosines. An absent negative is zeros."""
-    vectors = torch.nn.functional.normalize(embed_texts(model, inputs), dim=-1)
+    """Return unit embeddings as pairs x texts x width, with zeros for an absent negative."""
+    vectors = torch.nn.functional.normalize(embed_texts(model, inputs), dim=-1)  # every loss and score takes cosines
     if "text_numbers" not in inputs:
         return torch.unflatten(vectors, 0, (-1, 2))
     return torch.nn.functional.pad(vectors, (0, 0, 0, 1))[inputs["text_numbers"]]
-
-
-def pair_embeddings(model: PreTrainedModel, inputs: Inputs) -> list[Embeddings]:
-    return list(embed_pairs(model, inputs).cpu().numpy())

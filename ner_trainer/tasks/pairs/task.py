@@ -1,5 +1,10 @@
-"""MERGED."""
+"""Training on sentence pairs: the task, its examples, its two losses and its scores.
 
+Pairs with gold scores are trained by cosine regression and scored by correlation. Pairs without are trained against
+in-batch negatives and scored by retrieval. A score that is undefined is None.
+"""
+
+import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -29,185 +34,42 @@ from ner_trainer.runtime.devices import send
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import has_dropout, load_config, set_dropout
 from ner_trainer.tasks import record_settings, saved_settings
-from ner_trainer.tasks.pairs.model import (
-    ABSENT,
-    Embeddings,
-    TextEncoder,
-    build_encoder,
-    collate_texts,
-    embed_pairs,
-    pair_embeddings,
-    text_id,
-)
-
-# --- was tasks/pairs/scale.py
-# The scale on which pairs are scored.
-
-# Narrowest first.
-USUAL_SCALES = (
-    (0, 1), (-1, 1), (0, 2), (1, 3), (0, 3), (1, 4), (0, 4), (1, 5), (0, 5), (1, 7), (1, 10), (0, 10), (0, 100),
-)  # fmt: skip
-
-
-def score_range(corpus: Dataset, stated: str | None) -> tuple[float, float]:
-    """The lowest and the highest possible score: as `--score_range` states them, or else as the scores show."""
-    scores = np.fromiter(column(corpus, "score"), np.float64, len(corpus))
-    scale = parse_range(stated) if stated is not None else None
-    if scale and len(outside := np.flatnonzero((scores < scale[0]) | (scores > scale[1]))):
-        raise InputError(
-            f"{_place(corpus, outside[0])}: the score {scores[outside[0]]:g} is outside --score_range {stated} "
-            f"({counted(len(outside), 'score')} in all). Fix the scores, or the range."
-        )
-    low, high = float(scores.min()), float(scores.max())
-    if low == high:
-        raise InputError(
-            f"{corpus[0]['file']}: every training score is {low:g}, so they teach nothing. If every pair belongs "
-            "together, pass --label_column_name none to train without scores. Otherwise add pairs with other scores."
-        )
-    if scale:
-        return scale
-    # Most scores must fill the scale, so that one 50 for 5.0 does not pass for a scale of 100.
-    spread = np.ptp(np.percentile(scores, [0.5, 99.5], method="nearest"))
-    for lowest, highest in USUAL_SCALES:
-        if lowest <= low and high <= highest and (highest == 1 or spread >= (highest - lowest) / 2):
-            return float(lowest), float(highest)
-    log.warning(
-        f"The scores run from {low:g} ({_place(corpus, scores.argmin())}) to {high:g} "
-        f"({_place(corpus, scores.argmax())}), which is no usual scale, so those are taken for its ends. "
-        "If they are not, fix them or pass --score_range LOWEST,HIGHEST."
-    )
-    return low, high
-
-
-def parse_range(stated: str) -> tuple[float, float]:
-    match [as_score(end) for end in stated.strip("[]() ").split(",")]:
-        case [float(low), float(high)] if low < high:
-            return low, high
-    raise InputError(f"--score_range cannot be {quoted(stated)}. Give the lowest and the highest score, as in 0,5.")
-
-
-def _place(corpus: Dataset, index: np.integer) -> Place:
-    row = corpus[int(index)]
-    return Place(row["file"], row["line"])
-
-
-# --- was tasks/pairs/losses.py
-# Cosine regression for pairs with scores, and in-batch negatives for pairs without.
-
-ANCHORS_AT_ONCE = 256  # so that the matrix of cosines grows with the batch, and not with its square
-
-
-def cosine_regression(model: PreTrainedModel, inputs: Inputs) -> Tensor:
-    first, second = embed_pairs(model, inputs).unbind(1)
-    return ((first * second).sum(-1) - inputs["targets"]).square().sum()
-
-
-class InBatchNegatives:
-    """Each first text must pick its own second text out of the global batch's second texts and hard negatives."""
-
-    embed = staticmethod(embed_pairs)
-
-    def __init__(self, text_ids: NDArray[np.int64], temperature: float) -> None:
-        self.text_ids, self.temperature = text_ids, temperature
-
-    def losses(self, batch: Sequence[int], embeddings: Tensor) -> Iterator[Tensor]:
-        hashes = self.text_ids[list(batch)]
-        # Second texts come first, so that a pair's number is also its answer's.
-        sides, pairs = np.nonzero(hashes[:, 1:].T != ABSENT)
-        ids = np.unique(hashes, return_inverse=True)[1].reshape(hashes.shape)
-        partnerships = np.unique(ids[:, 0] * ids.size + ids[:, 1])  # one number names two texts
-        first, candidates, places, known = (
-            send(torch.from_numpy(np.ascontiguousarray(array)), embeddings.device)
-            for array in (ids[:, 0], ids[pairs, sides + 1], pairs * hashes.shape[1] + sides + 1, partnerships)
-        )
-        for own in torch.arange(len(batch), device=embeddings.device).split(ANCHORS_AT_ONCE):
-            # No negative: a copy of the first text, or of any partner that it has in this batch.
-            codes = first[own, None] * ids.size + candidates
-            related = known[torch.searchsorted(known[:-1], codes)] == codes  # `isin` would wait for a GPU
-            related |= candidates == first[own, None]
-            related.scatter_(1, own[:, None], False)
-            logits = embeddings[own, 0] @ embeddings.flatten(0, 1)[places].T / self.temperature
-            yield torch.nn.functional.cross_entropy(logits.masked_fill(related, -torch.inf), own, reduction="sum")
-
-
-# --- was tasks/pairs/metrics.py
-# Correlation with the gold scores, or retrieval where there are none. A score that is undefined is None.
-
-COSINES_AT_ONCE = 2**22
-PAIRS_RANKED_TOGETHER = 10_000  # the time grows with the square, and the other ranks are waiting
-ROUNDING = 1e-6
-
-
-def correlations(name: str, embeddings: Embeddings, gold: NDArray[np.float64]) -> Scores:
-    cosines = (embeddings[:, 0] * embeddings[:, 1]).sum(-1, dtype=np.float64)
-    if np.ptp(gold) == 0:
-        cause = "all its pairs have one score. Use pairs that differ"
-    elif not np.ptp(cosines) > ROUNDING:
-        cause = "the model gives all its pairs one cosine, or NaN. If that lasts, lower --learning_rate"
-    else:
-        spearman, pearson = stats.spearmanr(cosines, gold), stats.pearsonr(cosines, gold)
-        return {"spearman": float(spearman.statistic), "pearson": float(pearson.statistic), "support": len(gold)}
-    log.warning(f"Correlations are undefined on the {name} data, since {cause}.")
-    return {"spearman": None, "pearson": None, "support": len(gold)}
-
-
-def retrieval(name: str, embeddings: Embeddings, text_ids: NDArray[np.int64]) -> Scores:
-    count = len(text_ids)
-    if np.array_equal(text_ids[:, 0], text_ids[:, 1]) and text_ids.shape[1] == 2:
-        cause = "each text has only itself to find. Score on pairs"
-    elif len(np.setdiff1d(text_ids[:, 1:], [ABSENT])) < 2:
-        cause = "it has one second text, so there is nothing to rank"
-    elif not np.isfinite(embeddings).all():
-        cause = "the model gives NaN"
-    else:
-        groups = np.array_split(np.arange(count), math.ceil(count / PAIRS_RANKED_TOGETHER))
-        ranks = np.concatenate([part for rows in groups for part in _ranks(embeddings[rows], text_ids[rows])])
-        return {"recall_at_1": float((ranks == 1).mean()), "mrr": float((1 / ranks).mean()), "support": count}
-    log.warning(f"Recall and MRR are undefined on the {name} data, since {cause}.")
-    return {"recall_at_1": None, "mrr": None, "support": count}
-
-
-def _ranks(embeddings: Embeddings, text_ids: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
-    """Each first text ranks the distinct other texts. Any of its partners is right, and a tie counts against it."""
-    count = len(text_ids)
-    pairs, sides = np.nonzero(text_ids[:, 1:] != ABSENT)
-    offered = text_ids[pairs, sides + 1]
-    candidate_ids, first_copies, candidate_of = np.unique(offered, return_index=True, return_inverse=True)
-    query_of = np.unique(text_ids[:, 0], return_inverse=True)[1]
-    shape = (query_of.max() + 1, len(candidate_ids))
-    partners = sparse.csr_array((np.ones(count, dtype=bool), (query_of, candidate_of[sides == 0])), shape)
-    candidates = embeddings[pairs[first_copies], sides[first_copies] + 1]
-    for rows in np.array_split(np.arange(count), 1 + count * len(candidates) // COSINES_AT_ONCE):
-        cosines, right = embeddings[rows, 0] @ candidates.T, partners[query_of[rows]].toarray()
-        best = np.where(right, cosines, -np.inf).max(1, keepdims=True)
-        wrong = ~right & (candidate_ids != text_ids[rows, :1])  # a text does not compete with its own partners
-        yield 1 + (wrong & (cosines >= best - ROUNDING)).sum(1)
-
-
-# --- was tasks/pairs/examples.py
-# A corpus of pairs as the engine's examples: one a pair, with its hard negatives.
+from ner_trainer.tasks.pairs.model import Embeddings, TextEncoder, build_encoder, embed_pairs
 
 ENCODING_VERSION = 2  # part of the cache key: raise it when the same inputs would give other subwords
-COLUMNS = {
+ENCODED_COLUMNS = {
     "subwords": datasets.List(NUMBERS),
     "text_ids": datasets.List(datasets.Value("int64")),
     "size": datasets.Value("int64"),
     "cut": datasets.Value("int32"),
 }
+ABSENT = 0  # in place of a text's id, where a pair has fewer negatives than another
+SINGLE_TEXT_DROPOUT = 0.1  # for training on single texts, in a model that has no dropout
+MAX_ANCHORS_AT_ONCE = 256  # so that the loss's matrix of cosines grows with the batch, and not with its square
+MAX_COSINES_AT_ONCE = 2**22
+MAX_PAIRS_RANKED_TOGETHER = 10_000  # the time grows with the square, and the other processes are waiting
+COSINE_TOLERANCE = 1e-6
+# The scales on which pairs are usually scored, narrowest first.
+USUAL_SCALES = (
+    (0, 1), (-1, 1), (0, 2), (1, 3), (0, 3), (1, 4), (0, 4), (1, 5), (0, 5), (1, 7), (1, 10), (0, 10), (0, 100),
+)  # fmt: skip
+CARD_METADATA = {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
+CARD_USAGE = """
+```python
+from sentence_transformers import SentenceTransformer
 
-
-def texts_by_pair(rows: dict[str, list[Any]]) -> list[list[str]]:
-    """The first text, the second, and any negatives. A single text is its own second."""
-    first = rows["sentence1"]
-    columns = zip(first, rows.get("sentence2", first), rows.get("negatives", [()] * len(first)), strict=True)
-    return [[one, other, *negatives] for one, other, negatives in columns]
+SentenceTransformer("path/to/this/folder").encode(["A man is cooking.", "Someone makes dinner."])
+```
+"""
 
 
 class PairExamples:
+    """A corpus of pairs as the engine's examples: one for each pair, with its hard negatives."""
+
     def __init__(self, name: str, corpus: Dataset, encoder: TextEncoder) -> None:
         self.name, self.corpus, self.encoder = name, corpus, encoder
         self.content_hash = content_hash(corpus)
-        self.encoded = _encode(corpus, self.content_hash, encoder)
+        self.encoded = _tokenize_corpus(corpus, self.content_hash, encoder)
         self.sizes = self.encoded.data.column("size").to_numpy()
         counts = lengths_of(self.encoded, "text_ids")
         self.is_single, self.negatives = "sentence2" not in corpus.column_names, int((counts - 2).sum())
@@ -218,8 +80,9 @@ class PairExamples:
         self.targets: NDArray[np.float32] | None = None  # the cosines to learn
 
     def collate(self, micro_batch: MicroBatch) -> Inputs:
+        """Lay out a micro-batch's texts, with their places among the pairs and the cosines to learn, if any."""
         texts = list(chain.from_iterable(self.encoded[micro_batch.examples]["subwords"].to_pylist()))
-        inputs = collate_texts(texts, micro_batch.layout, self.encoder.pipeline.pooling, self.encoder.pad_id)
+        inputs = self.encoder.collate(texts, micro_batch.layout)
         if self.negatives:
             present = self.present[micro_batch.examples]
             numbers = np.where(present, present.cumsum().reshape(present.shape) - 1, len(texts))
@@ -230,14 +93,16 @@ class PairExamples:
 
     def score(self, predictions: Sequence[Embeddings]) -> Scores:
         if self.gold is None:
-            return retrieval(self.name, np.stack(predictions), self.text_ids)
-        return correlations(self.name, np.stack(predictions), self.gold)
+            return retrieval_scores(self.name, np.stack(predictions), self.text_ids)
+        return correlation_scores(self.name, np.stack(predictions), self.gold)
 
     def describe(self) -> str:
+        """Say in words how many pairs or single texts, and hard negatives, there are."""
         count = counted(len(self.sizes), "single text" if self.is_single else "pair")
         return f"{count} with {counted(self.negatives, 'hard negative')}" if self.negatives else count
 
     def warn_of_cut_texts(self) -> None:
+        """Warn of how many texts were truncated, and where the first is."""
         if (cut := self.encoded.data.column("cut").to_numpy()).any():
             first, copies = self.corpus[int(cut.astype(bool).argmax())], 1 + self.is_single
             log.warning(
@@ -247,15 +112,24 @@ class PairExamples:
             )
 
 
-def _encode(corpus: Dataset, corpus_hash: str, encoder: TextEncoder) -> Dataset:
-    def encode(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
+def texts_by_pair(rows: dict[str, list[Any]]) -> list[list[str]]:
+    """List each row's first text, second text and negatives. A single text is its own second."""
+    first = rows["sentence1"]
+    columns = zip(first, rows.get("sentence2", first), rows.get("negatives", [()] * len(first)), strict=True)
+    return [[one, other, *negatives] for one, other, negatives in columns]
+
+
+def _tokenize_corpus(corpus: Dataset, corpus_hash: str, encoder: TextEncoder) -> Dataset:
+    """Tokenize every text of a corpus of pairs, through the cache."""
+
+    def tokenize_rows(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
         texts = texts_by_pair(rows)
-        found, cut = encoder(list(chain.from_iterable(texts)))
-        all_subwords, all_cut = iter(found), iter(cut)
+        ids, cut = encoder(list(chain.from_iterable(texts)))
+        all_subwords, all_cut = iter(ids), iter(cut)
         subwords = [list(islice(all_subwords, len(pair))) for pair in texts]
         return {
             "subwords": subwords,
-            "text_ids": [list(map(text_id, pair)) for pair in subwords],
+            "text_ids": [list(map(_hash_subwords, pair)) for pair in subwords],
             "size": [sum(map(len, pair)) for pair in subwords],
             "cut": [sum(islice(all_cut, len(pair))) for pair in texts],
         }
@@ -263,29 +137,21 @@ def _encode(corpus: Dataset, corpus_hash: str, encoder: TextEncoder) -> Dataset:
     tokenizer = encoder.tokenizer.backend_tokenizer
     tokenizer.no_truncation()  # it remembers the last call's, which would change the key
     key = ["pairs", ENCODING_VERSION, corpus_hash, tokenizer.to_str(), encoder.max_length, encoder.pipeline.lower_case]
-    return encode_cached(corpus, encode, COLUMNS, [*key, corpus.column_names])
+    return encode_cached(corpus, tokenize_rows, ENCODED_COLUMNS, [*key, corpus.column_names])
 
 
-# --- was tasks/pairs/task.py
-# Sentence pairs as the engine sees them.
-
-NOISE = 0.1  # the dropout of single texts, in a model that has none
-METADATA = {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
-USAGE = """
-```python
-from sentence_transformers import SentenceTransformer
-
-SentenceTransformer("path/to/this/folder").encode(["A man is cooking.", "Someone makes dinner."])
-```
-"""
+def _hash_subwords(subwords: list[int]) -> int:
+    """Return a 64-bit id of a text, which is equal for texts that the model cannot tell apart."""
+    digest = hashlib.blake2b(np.array(subwords, np.int32).tobytes(), digest_size=8).digest()
+    return int.from_bytes(digest, "big", signed=True)
 
 
 class PairsTask(Task):
+    """Sentence pairs as the engine sees them."""
+
     packs = saves_in_background = True
     splits: dict[str, PairExamples]
-    card = Card("embed texts, so that similar ones have a high cosine", USAGE, METADATA)
-    loss = staticmethod(cosine_regression)
-    predict = staticmethod(pair_embeddings)
+    card = Card("embed texts, so that similar ones have a high cosine", CARD_USAGE, CARD_METADATA)
 
     def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
         self.config, self.base_model = config, str(config.model_name_or_path)
@@ -299,8 +165,9 @@ class PairsTask(Task):
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
         elif "sentence2" not in corpora["train"].column_names and not has_dropout(self.model_config):
-            log.info(f"Single texts need dropout and this model has none, so it gets {NOISE}. See --dropout.")
-            set_dropout(self.model_config, NOISE)
+            dropout = SINGLE_TEXT_DROPOUT
+            log.info(f"Single texts need dropout and this model has none, so it gets {dropout}. See --dropout.")
+            set_dropout(self.model_config, dropout)
 
         self.splits = {}
         for split, corpus in corpora.items():
@@ -317,6 +184,14 @@ class PairsTask(Task):
     def begin_step(self, batch: Sequence[int]) -> float:
         return len(batch)
 
+    def loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
+        """Sum the squared errors of the pairs' cosines. For pairs without scores, `coupling` takes its place."""
+        first, second = embed_pairs(model, inputs).unbind(1)
+        return ((first * second).sum(-1) - inputs["targets"]).square().sum()
+
+    def predict(self, model: PreTrainedModel, inputs: Inputs) -> list[Embeddings]:
+        return list(embed_pairs(model, inputs).cpu().numpy())
+
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         model.save_pretrained(folder)
         self.encoder.tokenizer.backend_tokenizer.no_truncation()
@@ -324,6 +199,7 @@ class PairsTask(Task):
         self.encoder.pipeline.save(folder, model.config.hidden_size)
 
     def _choose_loss(self, training: PairExamples) -> None:
+        """Set up cosine regression if the training pairs have scores, or else in-batch negatives. Log the choice."""
         pooling = f"with {self.encoder.pipeline.pooling} pooling"
         if training.gold is not None:
             low, high = score_range(training.corpus, self.config.score_range)
@@ -340,8 +216,127 @@ class PairsTask(Task):
         self.coupling = InBatchNegatives(training.text_ids, self.config.temperature)
         if training.is_single and self.config.dropout == 0:
             log.warning("Single texts are paired with themselves, so with --dropout 0 there is no noise to learn from.")
-        partners = (
-            "Each text is paired with itself under other dropout" if training.is_single else "The data has no scores"
-        )
+        why = "Each text is paired with itself under other dropout" if training.is_single else "The data has no scores"
         own = ", with the hard negatives of all its pairs" if training.negatives else ""
-        log.info(f"Loss: contrastive, {pooling}. {partners}, so the rest of a batch gives the negatives{own}.")
+        log.info(f"Loss: contrastive, {pooling}. {why}, so the rest of a batch gives the negatives{own}.")
+
+
+class InBatchNegatives:
+    """Each first text must pick its own second text out of the global batch's second texts and hard negatives."""
+
+    embed = staticmethod(embed_pairs)
+
+    def __init__(self, text_ids: NDArray[np.int64], temperature: float) -> None:
+        self.text_ids, self.temperature = text_ids, temperature
+
+    def losses(self, batch: Sequence[int], embeddings: Tensor) -> Iterator[Tensor]:
+        """Yield the batch's summed contrastive loss in parts, each for a bounded number of first texts."""
+        hashes = self.text_ids[list(batch)]
+        # Second texts come first, so that a pair's number is also its answer's.
+        sides, pairs = np.nonzero(hashes[:, 1:].T != ABSENT)
+        ids = np.unique(hashes, return_inverse=True)[1].reshape(hashes.shape)
+        pair_codes = np.unique(ids[:, 0] * ids.size + ids[:, 1])  # one number for each pair of ids
+        first, candidates, candidate_slots, positives = (
+            send(torch.from_numpy(np.ascontiguousarray(array)), embeddings.device)
+            for array in (ids[:, 0], ids[pairs, sides + 1], pairs * hashes.shape[1] + sides + 1, pair_codes)
+        )
+        for anchors in torch.arange(len(batch), device=embeddings.device).split(MAX_ANCHORS_AT_ONCE):
+            # A copy of the first text, or of any partner that it has in this batch, is masked: it is no negative.
+            codes = first[anchors, None] * ids.size + candidates
+            related = positives[torch.searchsorted(positives[:-1], codes)] == codes  # `isin` would wait for a GPU
+            related |= candidates == first[anchors, None]
+            related.scatter_(1, anchors[:, None], False)
+            logits = embeddings[anchors, 0] @ embeddings.flatten(0, 1)[candidate_slots].T / self.temperature
+            yield torch.nn.functional.cross_entropy(logits.masked_fill(related, -torch.inf), anchors, reduction="sum")
+
+
+def score_range(corpus: Dataset, stated: str | None) -> tuple[float, float]:
+    """Return the lowest and the highest possible score: as `--score_range` states them, or as the scores show."""
+    scores = np.fromiter(column(corpus, "score"), np.float64, len(corpus))
+    scale = parse_range(stated) if stated is not None else None
+    if scale and len(outside := np.flatnonzero((scores < scale[0]) | (scores > scale[1]))):
+        raise InputError(
+            f"{_file_and_line(corpus, outside[0])}: the score {scores[outside[0]]:g} is outside --score_range "
+            f"{stated} ({counted(len(outside), 'score')} in all). Fix the scores, or the range."
+        )
+    low, high = float(scores.min()), float(scores.max())
+    if low == high:
+        raise InputError(
+            f"{corpus[0]['file']}: every training score is {low:g}, so they teach nothing. If every pair belongs "
+            "together, pass --label_column_name none to train without scores. Otherwise add pairs with other scores."
+        )
+    if scale:
+        return scale
+    # Most scores must fill the scale, so that one 50 for 5.0 does not pass for a scale of 100.
+    spread = np.ptp(np.percentile(scores, [0.5, 99.5], method="nearest"))
+    for lowest, highest in USUAL_SCALES:
+        if lowest <= low and high <= highest and (highest == 1 or spread >= (highest - lowest) / 2):
+            return float(lowest), float(highest)
+    log.warning(
+        f"The scores run from {low:g} ({_file_and_line(corpus, scores.argmin())}) to {high:g} "
+        f"({_file_and_line(corpus, scores.argmax())}), which is no usual scale, so those are taken for its ends. "
+        "If they are not, fix them or pass --score_range LOWEST,HIGHEST."
+    )
+    return low, high
+
+
+def parse_range(stated: str) -> tuple[float, float]:
+    """Parse the value of `--score_range`, such as `0,5`, into its two ends."""
+    match [as_score(end) for end in stated.strip("[]() ").split(",")]:
+        case [float(low), float(high)] if low < high:
+            return low, high
+    raise InputError(f"--score_range cannot be {quoted(stated)}. Give the lowest and the highest score, as in 0,5.")
+
+
+def _file_and_line(corpus: Dataset, index: np.integer) -> Place:
+    """Return the place in the data of a corpus's row."""
+    row = corpus[int(index)]
+    return Place(row["file"], row["line"])
+
+
+def correlation_scores(name: str, embeddings: Embeddings, gold: NDArray[np.float64]) -> Scores:
+    """Correlate the pairs' cosines with their gold scores. Warn, and give None, where that is undefined."""
+    cosines = (embeddings[:, 0] * embeddings[:, 1]).sum(-1, dtype=np.float64)
+    if np.ptp(gold) == 0:
+        cause = "all its pairs have one score. Use pairs that differ"
+    elif not np.ptp(cosines) > COSINE_TOLERANCE:
+        cause = "the model gives all its pairs one cosine, or NaN. If that lasts, lower --learning_rate"
+    else:
+        spearman, pearson = stats.spearmanr(cosines, gold), stats.pearsonr(cosines, gold)
+        return {"spearman": float(spearman.statistic), "pearson": float(pearson.statistic), "support": len(gold)}
+    log.warning(f"Correlations are undefined on the {name} data, since {cause}.")
+    return {"spearman": None, "pearson": None, "support": len(gold)}
+
+
+def retrieval_scores(name: str, embeddings: Embeddings, text_ids: NDArray[np.int64]) -> Scores:
+    """Compute recall at 1 and MRR for finding each first text's partner. Warn, and give None, if undefined."""
+    count = len(text_ids)
+    if np.array_equal(text_ids[:, 0], text_ids[:, 1]) and text_ids.shape[1] == 2:
+        cause = "each text has only itself to find. Score on pairs"
+    elif len(np.setdiff1d(text_ids[:, 1:], [ABSENT])) < 2:
+        cause = "it has one second text, so there is nothing to rank"
+    elif not np.isfinite(embeddings).all():
+        cause = "the model gives NaN"
+    else:
+        groups = np.array_split(np.arange(count), math.ceil(count / MAX_PAIRS_RANKED_TOGETHER))
+        ranks = np.concatenate([part for rows in groups for part in _rank_partners(embeddings[rows], text_ids[rows])])
+        return {"recall_at_1": float((ranks == 1).mean()), "mrr": float((1 / ranks).mean()), "support": count}
+    log.warning(f"Recall and MRR are undefined on the {name} data, since {cause}.")
+    return {"recall_at_1": None, "mrr": None, "support": count}
+
+
+def _rank_partners(embeddings: Embeddings, text_ids: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
+    """Yield, in parts, the rank of each first text's best partner among the other texts. A tie counts against it."""
+    count = len(text_ids)
+    pairs, sides = np.nonzero(text_ids[:, 1:] != ABSENT)
+    other_ids = text_ids[pairs, sides + 1]
+    candidate_ids, first_copies, candidate_of = np.unique(other_ids, return_index=True, return_inverse=True)
+    query_of = np.unique(text_ids[:, 0], return_inverse=True)[1]
+    shape = (query_of.max() + 1, len(candidate_ids))
+    partners = sparse.csr_array((np.ones(count, dtype=bool), (query_of, candidate_of[sides == 0])), shape)
+    candidates = embeddings[pairs[first_copies], sides[first_copies] + 1]
+    for rows in np.array_split(np.arange(count), 1 + count * len(candidates) // MAX_COSINES_AT_ONCE):
+        cosines, right = embeddings[rows, 0] @ candidates.T, partners[query_of[rows]].toarray()
+        best = np.where(right, cosines, -np.inf).max(1, keepdims=True)
+        wrong = ~right & (candidate_ids != text_ids[rows, :1])  # a text does not compete with its own partners
+        yield 1 + (wrong & (cosines >= best - COSINE_TOLERANCE)).sum(1)

@@ -1,4 +1,7 @@
-"""MERGED."""
+"""Sources and targets through an encoder-decoder: tokenizing, laying out rows, the loss and generation.
+
+A packed row holds the same examples on the encoder's side and on the decoder's.
+"""
 
 import math
 from collections.abc import Sequence
@@ -19,107 +22,37 @@ from ner_trainer.runtime.packing import Inputs, additive_mask, fault_in_packed, 
 from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks import saved_settings
 
-# --- was tasks/text2text/model.py
-# Sources and targets through an encoder-decoder. A packed row holds the same examples on both sides.
-
-IGNORED = -100  # the label that cross_entropy leaves out
+IGNORE_INDEX = -100  # the label that cross_entropy leaves out
+# The generation settings that a model keeps. Its others, such as a minimum length, suit its earlier training.
+KEPT_GENERATION_SETTINGS = ("bos_token_id", "forced_bos_token_id", "forced_eos_token_id", "bad_words_ids")
 
 Rows = Sequence[Sequence[Sequence[int]]]  # the subwords of each text in each row
+Encoded = tuple[list[list[int]], list[bool]]  # each text's subwords, and whether it was cut
 
 
 class Markers(NamedTuple):
+    """The ids of the special tokens."""
+
     start: int  # the decoder's first input
     end: int
     pad: int
 
 
 class Generation(NamedTuple):
+    """What the model gives for one example."""
+
     loss: float  # summed over the target
     subwords: list[int]  # as generated
 
 
 def is_seq2seq(config: PreTrainedConfig) -> bool:
+    """Tell whether a model is an encoder-decoder that transformers can generate text with."""
     return bool(config.is_encoder_decoder) and type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
 
-def lay_out_texts(sources: Rows, targets: Rows, markers: Markers, multiple: int = 1, longest_target: int = 0) -> Inputs:
-    """Each side is padded to a `multiple`, but targets not beyond `longest_target`."""
-    source_length, filled = (max(sum(map(len, row)) for row in rows) for rows in (sources, targets))
-    target_length = max(filled, min(math.ceil(filled / multiple) * multiple, longest_target))
-    inputs = lay_out(sources, math.ceil(source_length / multiple) * multiple, markers.pad)
-    decoder = lay_out([[[markers.start, *ids[:-1]] for ids in row] for row in targets], target_length, markers.pad)
-    if inputs.pop("positions", None) is not None:  # only models with relative positions can be packed
-        inputs["target_segments"] = decoder["segments"]
-    labels = lay_out(targets, target_length, IGNORED)["input_ids"]
-    return {**inputs, "decoder_input_ids": decoder["input_ids"], "labels": labels}
-
-
-def summed_loss(model: PreTrainedModel, inputs: Inputs) -> Tensor:
-    logits, _ = _forward(model, inputs)
-    return cross_entropy(logits.flatten(0, 1).float(), inputs["labels"].flatten(), reduction="sum")
-
-
-def loss_and_output(model: PreTrainedModel, inputs: Inputs) -> list[Generation]:
-    """For rows that are not packed."""
-    labels, (logits, encoded) = inputs["labels"], _forward(model, inputs)
-    losses = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none").view_as(labels).sum(1)
-    del logits
-    # Where each layer's weights are gathered from all ranks, one that has finished must go on with the others.
-    is_sharded = any(isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in model.parameters())
-    generated = model.generate(  # type: ignore[operator]
-        encoder_outputs=encoded, attention_mask=inputs["attention_mask"], use_cache=True, synced_gpus=is_sharded
-    )
-    return list(map(Generation, losses.tolist(), generated[:, 1:].tolist()))
-
-
-def _forward(model: PreTrainedModel, inputs: Inputs) -> tuple[Tensor, BaseModelOutput]:
-    """The model has one mask for its encoder and for attending to it, which packed rows cannot share."""
-    if "segments" in inputs:
-        sources, targets = inputs["segments"][:, None, None, :], inputs["target_segments"][:, None, :, None]
-        in_source = additive_mask(model, sources.mT == sources)
-        in_target = additive_mask(model, (targets == targets.mT).tril())
-        across = additive_mask(model, (targets == sources) | (targets == 0))  # so that padding sees something
-    else:
-        in_source = across = inputs["attention_mask"]
-        in_target = None
-    encoded = model.get_encoder()(input_ids=inputs["input_ids"], attention_mask=in_source)
-    output = model(
-        encoder_outputs=encoded,
-        attention_mask=across,
-        decoder_input_ids=inputs["decoder_input_ids"],
-        decoder_attention_mask=in_target,
-        use_cache=False,
-    )
-    return output.logits, encoded
-
-
-@torch.no_grad()
-def packing_fault(model: PreTrainedModel, markers: Markers, longest: int) -> str | None:
-    """Why packing would change this model's logits, or None. A long source shows windows that a short one hides."""
-    random, vocabulary = np.random.RandomState(0), model.config.get_text_config(decoder=True).vocab_size
-    sources, targets = (
-        [random.randint(vocabulary, size=size).tolist() for size in sizes]
-        for sizes in ((3, max(2, longest - 5), 2), (4, 2, 3))
-    )
-    model.eval()
-
-    def logits(these: list[list[int]], theirs: list[list[int]]) -> Tensor:
-        return _forward(model, lay_out_texts([these], [theirs], markers))[0][0]
-
-    expected = torch.cat([logits([source], [target]) for source, target in zip(sources, targets, strict=True)])
-    return fault_in_packed(lambda: logits(sources, targets), expected)
-
-
-# --- was tasks/text2text/codec.py
-# Texts to subwords and back, under the options of a run or those that a model was saved with.
-
-Encoded = tuple[list[list[int]], list[bool]]  # each text's subwords, and whether it was cut
-
-# The rest of a model's own settings, such as a least length, suit what it was trained for before.
-KEPT_IN_GENERATION = ("bos_token_id", "forced_bos_token_id", "forced_eos_token_id", "bad_words_ids")
-
-
 class TextCodec:
+    """Turns texts into subwords and back, under a run's options or those that the model was saved with."""
+
     def __init__(self, name: str, model_config: PreTrainedConfig, options: TrainConfig) -> None:
         if not is_seq2seq(model_config):
             raise InputError(
@@ -137,9 +70,8 @@ class TextCodec:
             saved.get(option) if getattr(options, option) is None else getattr(options, option)
             for option in GENERATION_OPTIONS
         )
-        stated = {
-            option: value for option in ("max_source_length", "max_length") if (value := getattr(options, option))
-        }
+        # Either option limits the source, and the lower wins.
+        stated = {flag: value for flag in ("max_source_length", "max_length") if (value := getattr(options, flag))}
         option = min(stated, key=stated.__getitem__, default="max_source_length")
         self.source_prefix: str = prefix or ""
         self.max_source_length = choose_max_length(stated.get(option, source_length), model_config, tokenizer, option)
@@ -158,36 +90,114 @@ class TextCodec:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The generation options in force, by name."""
         return {option: getattr(self, option) for option in GENERATION_OPTIONS}
 
-    def sources(self, texts: Sequence[str]) -> Encoded:
+    def encode_sources(self, texts: Sequence[str]) -> Encoded:
+        """Tokenize sources behind the prefix. Return their subwords, and whether each was cut."""
         prefixed = [self.source_prefix + text for text in texts]
         encoded = self.tokenizer(prefixed, truncation=True, max_length=self.max_source_length)
-        return [ids or [self.markers.end] for ids in encoded["input_ids"]], _were_cut(encoded)
+        return [ids or [self.markers.end] for ids in encoded["input_ids"]], _truncation_flags(encoded)
 
-    def targets(self, texts: Sequence[str]) -> Encoded:
-        """Each ends as generation must, whether or not the tokenizer sees to that."""
+    def encode_targets(self, texts: Sequence[str]) -> Encoded:
+        """Tokenize targets, each with the end token last. Return their subwords, and whether each was cut."""
         limit, end = self.max_target_length, self.markers.end
         encoded = self.tokenizer(text_target=list(texts), truncation=True, max_length=limit)
         ended = [ids if end in ids[-1:] else [*ids[: limit - 1], end] for ids in encoded["input_ids"]]
-        return ended, _were_cut(encoded)
+        return ended, _truncation_flags(encoded)
 
     def decode(self, generated: Sequence[list[int]]) -> list[str]:
+        """Turn generated subwords back into texts, without special tokens."""
         texts = self.tokenizer.batch_decode(
             list(generated), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         return [text.strip() for text in texts]
 
     def generation_config(self, own: GenerationConfig) -> GenerationConfig:
+        """Build the generation settings for these options, keeping a few of the model's `own`."""
         return GenerationConfig(
             decoder_start_token_id=self.markers.start,
             eos_token_id=self.markers.end,
             pad_token_id=self.markers.pad,
             max_new_tokens=self.max_target_length,
             num_beams=self.num_beams,
-            **{name: getattr(own, name) for name in KEPT_IN_GENERATION},
+            **{name: getattr(own, name) for name in KEPT_GENERATION_SETTINGS},
         )
 
 
-def _were_cut(encoded: Any) -> list[bool]:
+def _truncation_flags(encoded: Any) -> list[bool]:
+    """Tell of each text in a tokenizer's output whether it was truncated."""
     return [bool(encoding.overflowing) for encoding in encoded.encodings]
+
+
+def lay_out_texts(sources: Rows, targets: Rows, markers: Markers, multiple: int = 1, longest_target: int = 0) -> Inputs:
+    """Build the model's inputs and labels. Pad each side to a `multiple`, but targets not beyond `longest_target`."""
+    source_length, unpadded = (max(sum(map(len, row)) for row in rows) for rows in (sources, targets))
+    target_length = max(unpadded, min(math.ceil(unpadded / multiple) * multiple, longest_target))
+    inputs = lay_out(sources, math.ceil(source_length / multiple) * multiple, markers.pad)
+    decoder = lay_out([[[markers.start, *ids[:-1]] for ids in row] for row in targets], target_length, markers.pad)
+    if inputs.pop("positions", None) is not None:  # only models with relative positions can be packed
+        inputs["target_segments"] = decoder["segments"]
+    labels = lay_out(targets, target_length, IGNORE_INDEX)["input_ids"]
+    return {**inputs, "decoder_input_ids": decoder["input_ids"], "labels": labels}
+
+
+def summed_loss(model: PreTrainedModel, inputs: Inputs) -> Tensor:
+    """Sum the cross-entropy over all the targets' subwords."""
+    logits, _ = _forward(model, inputs)
+    return cross_entropy(logits.flatten(0, 1).float(), inputs["labels"].flatten(), reduction="sum")
+
+
+def loss_and_generation(model: PreTrainedModel, inputs: Inputs) -> list[Generation]:
+    """Compute each example's loss, and generate its output. The rows must not be packed."""
+    labels, (logits, encoded) = inputs["labels"], _forward(model, inputs)
+    losses = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none").view_as(labels).sum(1)
+    del logits
+    # Where each layer's weights are gathered from all ranks, a rank that has finished must keep step.
+    is_sharded = any(isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in model.parameters())
+    generated = model.generate(  # type: ignore[operator]
+        encoder_outputs=encoded, attention_mask=inputs["attention_mask"], use_cache=True, synced_gpus=is_sharded
+    )
+    return list(map(Generation, losses.tolist(), generated[:, 1:].tolist()))
+
+
+def _forward(model: PreTrainedModel, inputs: Inputs) -> tuple[Tensor, BaseModelOutput]:
+    """Return the decoder's logits and the encoder's output.
+
+    The encoder is run apart, since the model has one mask for self- and cross-attention, and packed rows need two.
+    """
+    if "segments" in inputs:
+        sources, targets = inputs["segments"][:, None, None, :], inputs["target_segments"][:, None, :, None]
+        encoder_mask = additive_mask(model, sources.mT == sources)
+        decoder_mask = additive_mask(model, (targets == targets.mT).tril())
+        cross_mask = additive_mask(model, (targets == sources) | (targets == 0))  # so that padding sees something
+    else:
+        encoder_mask = cross_mask = inputs["attention_mask"]
+        decoder_mask = None
+    encoded = model.get_encoder()(input_ids=inputs["input_ids"], attention_mask=encoder_mask)
+    output = model(
+        encoder_outputs=encoded,
+        attention_mask=cross_mask,
+        decoder_input_ids=inputs["decoder_input_ids"],
+        decoder_attention_mask=decoder_mask,
+        use_cache=False,
+    )
+    return output.logits, encoded
+
+
+@torch.no_grad()
+def packing_fault(model: PreTrainedModel, markers: Markers, longest: int) -> str | None:
+    """Try packed rows against separate ones. Return why packing would change this model's logits, or None."""
+    # One source is long, since a short one would hide a window of local attention.
+    random, vocabulary = np.random.RandomState(0), model.config.get_text_config(decoder=True).vocab_size
+    sources, targets = (
+        [random.randint(vocabulary, size=size).tolist() for size in sizes]
+        for sizes in ((3, max(2, longest - 5), 2), (4, 2, 3))
+    )
+    model.eval()
+
+    def logits_of_row(row_sources: list[list[int]], row_targets: list[list[int]]) -> Tensor:
+        return _forward(model, lay_out_texts([row_sources], [row_targets], markers))[0][0]
+
+    expected = torch.cat([logits_of_row([source], [target]) for source, target in zip(sources, targets, strict=True)])
+    return fault_in_packed(lambda: logits_of_row(sources, targets), expected)

@@ -1,4 +1,4 @@
-"""MERGED."""
+"""Training an encoder-decoder on sources and targets: the task, its examples and its scores."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -29,61 +29,40 @@ from ner_trainer.tasks.text2text.model import (
     Generation,
     TextCodec,
     lay_out_texts,
-    loss_and_output,
+    loss_and_generation,
     packing_fault,
     summed_loss,
 )
 
-# --- was tasks/text2text/metrics.py
-# Generated texts against their targets.
+ENCODING_VERSION = 1  # part of the cache key: raise it when the same inputs would give other subwords
+SIDES = ("source", "target")
+FLAGS = ("source_cut", "target_cut", "target_unknown")
+KV_CACHE_RATIO = 8  # in training, a subword takes at least the memory of so many in the KV cache
+T5_RATE_FACTOR = 3  # on the learning rate: T5 is usually fine-tuned to generate at 1e-4 to 3e-4
+CARD_METADATA = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+CARD_USAGE = """
+```python
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-# rouge_score's own words are ASCII alone. On ASCII these are the same.
+tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
+model = AutoModelForSeq2SeqLM.from_pretrained("path/to/this/folder")
+inputs = tokenizer({source!r}, truncation=True, max_length={length}, return_tensors="pt")
+tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)
+```
+"""
+# rouge_score's own tokenizer drops all but ASCII. On ASCII this finds the same words.
 _WORD = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}]|[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}]]+", regex.V1
 )
 
 
-class _Words:
-    def tokenize(self, text: str) -> list[str]:
-        return _WORD.findall(text.lower())
-
-
-def is_exact(written: str, target: str) -> bool:
-    """Spacing aside, which tokenizers do not keep."""
-    return written.split() == target.split()
-
-
-def text_scores(written: Sequence[str], targets: Sequence[str]) -> dict[str, float]:
-    from rouge_score.rouge_scorer import RougeScorer  # it loads NLTK, which no other task should wait for
-    from sacrebleu.metrics.bleu import BLEU
-
-    rouge = RougeScorer(["rougeL"], tokenizer=_Words())
-    return {
-        "bleu": BLEU(force=True).corpus_score(written, [targets]).score,  # `force` only mutes advice on spacing
-        "rouge_l": fmean(found["rougeL"].fmeasure for found in map(rouge.score, targets, written)),
-        "exact_match": fmean(map(is_exact, written, targets)),
-    }
-
-
-# --- was tasks/text2text/examples.py
-# A corpus of sources and targets as the engine's examples.
-
-ENCODING_VERSION = 1  # part of the cache key: raise it when the same inputs would give other subwords
-SIDES = ("source", "target")
-FLAGS = ("source_cut", "target_cut", "target_unknown")
-CACHED_PER_TRAINED = 8  # a subword in training takes at least the memory of so many in generation's cache
-
-
-def generation_sizes(codec: TextCodec, source_sizes: Sizes) -> Sizes:
-    """The memory of generating from each source, in subwords of training."""
-    return np.maximum(source_sizes, codec.num_beams * (source_sizes + codec.max_target_length) // CACHED_PER_TRAINED)
-
-
 class TextExamples:
+    """A corpus of sources and targets as the engine's examples."""
+
     def __init__(self, name: str, corpus: Dataset, codec: TextCodec) -> None:
         self.name, self.corpus, self.codec = name, corpus, codec
         self.content_hash = content_hash(corpus)
-        self.encoded = _encode(corpus, self.content_hash, codec)
+        self.encoded = _tokenize_corpus(corpus, self.content_hash, codec)
         self.source_sizes, self.target_sizes = (lengths_of(self.encoded, side) for side in SIDES)
         self.sizes = self.source_sizes + self.target_sizes
         if name != "train":
@@ -99,78 +78,59 @@ class TextExamples:
 
     def score(self, predictions: Sequence[Generation]) -> Scores:
         loss = sum(prediction.loss for prediction in predictions) / int(self.target_sizes.sum())
-        written = self.codec.decode([prediction.subwords for prediction in predictions])
+        generated = self.codec.decode([prediction.subwords for prediction in predictions])
         return {
             "loss": loss if np.isfinite(loss) else None,
-            **text_scores(written, list(column(self.corpus, "target"))),
+            **text_scores(generated, list(column(self.corpus, "target"))),
             "support": len(predictions),
         }
 
-    def warn_of_losses(self) -> None:
-        """Of what the model will not see, or cannot write."""
+    def warn_of_lost_text(self) -> None:
+        """Warn of sources and targets that were truncated, and of targets that the tokenizer cannot spell."""
         codec = self.codec
-        fates = (
+        problems = (
             ("source", f"had to be cut at {codec.max_source_length} subwords (see --max_source_length)"),
             ("target", f"had to be cut at {codec.max_target_length} subwords (see --max_target_length)"),
             ("target", "had characters that this model's tokenizer lacks, and that it can never write"),
         )
-        for flag, (side, fate) in zip(FLAGS, fates, strict=True):
+        for flag, (side, problem) in zip(FLAGS, problems, strict=True):
             if len(affected := np.flatnonzero(self.encoded.data.column(flag).to_numpy())):
                 first = self.corpus[int(affected[0])]
                 log.warning(
-                    f"In the {self.name} data, {counted(len(affected), side)} of {len(self.corpus):,} {fate}, "
+                    f"In the {self.name} data, {counted(len(affected), side)} of {len(self.corpus):,} {problem}, "
                     f"the first at {first['file']}, line {first['line']}."
                 )
 
 
-def _encode(corpus: Dataset, corpus_hash: str, codec: TextCodec) -> Dataset:
-    def encode(rows: dict[str, list[str]]) -> dict[str, list[Any]]:
-        (sources, sources_cut), (targets, targets_cut) = codec.sources(rows["source"]), codec.targets(rows["target"])
+def _tokenize_corpus(corpus: Dataset, corpus_hash: str, codec: TextCodec) -> Dataset:
+    """Tokenize a corpus's sources and targets, through the cache."""
+
+    def tokenize_rows(rows: dict[str, list[str]]) -> dict[str, list[Any]]:
+        sources, sources_cut = codec.encode_sources(rows["source"])
+        targets, targets_cut = codec.encode_targets(rows["target"])
         unknown = [codec.tokenizer.unk_token_id in ids[:-1] for ids in targets]
         return dict(zip((*SIDES, *FLAGS), (sources, targets, sources_cut, targets_cut, unknown), strict=True))
 
     tokenizer = codec.tokenizer.backend_tokenizer
     tokenizer.no_truncation()  # it remembers the last call's, which would change the key
     key = ["text2text", ENCODING_VERSION, corpus_hash, tokenizer.to_str(), codec.settings, codec.markers]
-    return encode_cached(
-        corpus, encode, dict.fromkeys(SIDES, NUMBERS) | dict.fromkeys(FLAGS, datasets.Value("bool")), key
-    )
+    columns = dict.fromkeys(SIDES, NUMBERS) | dict.fromkeys(FLAGS, datasets.Value("bool"))
+    return encode_cached(corpus, tokenize_rows, columns, key)
 
 
-# --- was tasks/text2text/task.py
-# Text to text as the engine sees it.
-
-T5_RATE_FACTOR = 3  # it is usually fine-tuned to generate at 1e-4 to 3e-4
-METADATA = {"library_name": "transformers", "pipeline_tag": "text-generation"}
-USAGE = """
-```python
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
-model = AutoModelForSeq2SeqLM.from_pretrained("path/to/this/folder")
-inputs = tokenizer({source!r}, truncation=True, max_length={length}, return_tensors="pt")
-tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)
-```
-"""
-
-
-def build_seq2seq(name: str, config: PreTrainedConfig, codec: TextCodec, *, pretrained: bool = True) -> PreTrainedModel:
-    config = copy.deepcopy(config)
-    model: PreTrainedModel = (
-        load_weights(AutoModelForSeq2SeqLM, name, config)
-        if pretrained
-        else AutoModelForSeq2SeqLM.from_config(config, dtype=torch.float32)
-    )
-    model.generation_config = codec.generation_config(model.generation_config)
-    return model
+def generation_sizes(codec: TextCodec, source_sizes: Sizes) -> Sizes:
+    """Estimate the memory of generating from each source, in subwords of training."""
+    return np.maximum(source_sizes, codec.num_beams * (source_sizes + codec.max_target_length) // KV_CACHE_RATIO)
 
 
 class TextToTextTask(Task):
+    """Text to text as the engine sees it."""
+
     monitor, greater_is_better = "loss", False
     saves_in_background = True
     splits: dict[str, TextExamples]
     loss = staticmethod(summed_loss)
-    predict = staticmethod(loss_and_output)
+    predict = staticmethod(loss_and_generation)
 
     def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
         self.base_model = str(config.model_name_or_path)
@@ -184,12 +144,16 @@ class TextToTextTask(Task):
         record_settings(self.model_config, task="text2text", columns=columns, **codec.settings)
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
-        usage = USAGE.format(source=codec.source_prefix + "Your text.", length=self.max_length)
-        self.card = Card("write one text from another", usage, METADATA)
+        usage = CARD_USAGE.format(source=codec.source_prefix + "Your text.", length=self.max_length)
+        self.card = Card("write one text from another", usage, CARD_METADATA)
 
         self.splits = {split: TextExamples(split, corpus, codec) for split, corpus in corpora.items()}
-        for examples in self.splits.values():
-            _describe(examples)
+        for split, examples in self.splits.items():
+            log.info(
+                f"{split.capitalize()} data: {counted(len(examples.corpus), 'example')}, with "
+                f"{examples.source_sizes.sum():,} subwords in sources and {examples.target_sizes.sum():,} in targets"
+            )
+            examples.warn_of_lost_text()
         first = corpora["train"][0]
         log.info(f"It learns to turn {quoted(codec.source_prefix + first['source'])} into {quoted(first['target'])}.")
         longest = int(self.splits["train"].source_sizes.max())
@@ -202,6 +166,7 @@ class TextToTextTask(Task):
         return float(self.splits["train"].target_sizes[list(batch)].sum())
 
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
+        """Save the model and its tokenizer, with a config that says truly whether the output layer is tied."""
         model.save_pretrained(folder)
         is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         if not is_tied and not getattr(model.config, "scale_decoder_outputs", False):
@@ -212,9 +177,37 @@ class TextToTextTask(Task):
         self.codec.tokenizer.save_pretrained(folder)
 
 
-def _describe(examples: TextExamples) -> None:
-    log.info(
-        f"{examples.name.capitalize()} data: {counted(len(examples.corpus), 'example')}, with "
-        f"{examples.source_sizes.sum():,} subwords in sources and {examples.target_sizes.sum():,} in targets"
+def build_seq2seq(name: str, config: PreTrainedConfig, codec: TextCodec, *, pretrained: bool = True) -> PreTrainedModel:
+    """Load an encoder-decoder that generates as `codec` says, or without `pretrained` build it from the config."""
+    config = copy.deepcopy(config)
+    model: PreTrainedModel = (
+        load_weights(AutoModelForSeq2SeqLM, name, config)
+        if pretrained
+        else AutoModelForSeq2SeqLM.from_config(config, dtype=torch.float32)
     )
-    examples.warn_of_losses()
+    model.generation_config = codec.generation_config(model.generation_config)
+    return model
+
+
+def text_scores(generated: Sequence[str], targets: Sequence[str]) -> dict[str, float]:
+    """Score generated texts against their targets by BLEU, ROUGE-L and exact match."""
+    from rouge_score.rouge_scorer import RougeScorer  # it loads NLTK, which no other task should wait for
+    from sacrebleu.metrics.bleu import BLEU
+
+    rouge = RougeScorer(["rougeL"], tokenizer=_UnicodeTokenizer())
+    return {
+        "bleu": BLEU(force=True).corpus_score(generated, [targets]).score,  # `force` only mutes advice on spacing
+        "rouge_l": fmean(found["rougeL"].fmeasure for found in map(rouge.score, targets, generated)),
+        "exact_match": fmean(map(is_exact_match, generated, targets)),
+    }
+
+
+def is_exact_match(generated: str, target: str) -> bool:
+    """Tell whether two texts are equal but for spacing, which tokenizers do not keep."""
+    return generated.split() == target.split()
+
+
+class _UnicodeTokenizer:
+    def tokenize(self, text: str) -> list[str]:
+        """Split a text into lower-case words of any script, for ROUGE."""
+        return _WORD.findall(text.lower())
