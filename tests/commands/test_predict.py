@@ -28,6 +28,7 @@ def case(request, trained_model, tmp_path):
     return request.param, trained_model if request.param == "entities" else EMBEDDER, {}
 
 
+@pytest.mark.floors
 def test_every_kind_of_data_gives_what_the_command_prints(case, tmp_path, capfd):
     key, model, options = case
 
@@ -59,7 +60,7 @@ def test_the_threshold_leaves_entities_out_and_keeps_their_text(trained_model):
 
 
 @pytest.mark.parametrize("choice", ["threshold", "min_precision"])
-def test_another_task_takes_no_choice_of_entities(choice):
+def test_another_task_refuses_the_options_that_filter_entities(choice):
     with pytest.raises(InputError, match=f"finds no entities. Drop .*--{choice}"):
         predict(EMBEDDER, TEXTS, **{choice: 0.9})
 
@@ -93,7 +94,7 @@ def test_score_and_compare_take_what_it_returns_for_a_split_or_a_table(trained_m
         score(split, [it["entities"] for it in answers])
 
 
-def test_a_tagger_is_no_path(trained_model):
+def test_a_tagger_in_place_of_a_models_path_is_refused(trained_model):
     tagger = Tagger.from_pretrained(trained_model)
     for function in (predict, evaluate, partial(suggest, count=1)):
         with pytest.raises(InputError, match="cannot be a Tagger"):

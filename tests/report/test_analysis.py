@@ -34,7 +34,7 @@ def split(*sentences):
         ("B-X B-Y B-Z", "B-X I-X B-Z", [("wrong boundary", 0, 2)]),
     ],
 )
-def test_the_kinds(gold, predicted, expected):
+def test_each_mistake_gets_its_kind_and_its_words(gold, predicted, expected):
     found = find_mistakes(to_spans(gold.split()), to_spans(predicted.split()))
     assert [(mistake.kind, mistake.start, mistake.end) for mistake in found] == expected
 
@@ -80,7 +80,7 @@ def test_a_name_is_seen_if_training_has_it_as_an_entity(analysis_of):
 
 
 def test_disputes_are_the_surest_errors_of_each_kind_in_any_scheme(analysis_of, monkeypatch):
-    monkeypatch.setattr("ner_trainer.report.errors.DISPUTES_OF_A_KIND", 2)
+    monkeypatch.setattr("ner_trainer.report.errors.MAX_DISPUTES_PER_KIND", 2)
     gold, predicted = split("B-X", "B-X", "B-X", "O", "B-NEW", "B-X"), split("O", "O", "O", "S-X", "O", "S-X")
     sure, labels = [0.7, 0.9, 0.8, 0.6, 0.99, 0.99], ["O", "B-X", "I-X", "E-X", "S-X"]
     disputes = analysis_of(gold, predicted, sure=sure, labels=labels).disputes
@@ -113,7 +113,7 @@ def test_dropping_cases_on_the_way_changes_nothing_that_is_shown(analysis_of, mo
     sure = [chance.uniform(0.5, 1) for _ in gold]
     monkeypatch.setattr("ner_trainer.report.errors.MAX_EXAMPLES", 12)  # two of each of the six sorts
     whole = analysis_of(gold, predicted, sure=sure)
-    monkeypatch.setattr("ner_trainer.report.errors.CASES_KEPT", 70)
+    monkeypatch.setattr("ner_trainer.report.errors.MAX_CASES", 70)
     pruned = analysis_of(gold, predicted, sure=sure)
     assert whole.mistakes.total() > 500
     assert (pruned.examples, pruned.disputes) == (whole.examples, whole.disputes)

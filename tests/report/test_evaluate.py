@@ -22,7 +22,7 @@ def evaluate(tmp_path, capfd):
     return report
 
 
-@pytest.mark.parametrize("context", [0, 8])
+@pytest.mark.parametrize("context", [pytest.param(0, marks=pytest.mark.slow), 8])
 def test_the_training_split_of_the_run_is_found_while_it_is_unchanged(options, tmp_path, evaluate, rows_of, context):
     options |= {"context": context}
     rows = [([f"Name{number}", "left"], ["B-PER", "O"]) for number in range(30)]
@@ -44,7 +44,7 @@ def test_the_training_split_of_the_run_is_found_while_it_is_unchanged(options, t
     assert seen_and_unseen("--train_file", copy) == ["of 30", "of 0"]
 
 
-def test_a_model_on_its_own_gets_all_the_rest(trained_model, tmp_path, evaluate, rows_of):
+def test_a_model_outside_its_run_gets_scores_and_disputed_labels(trained_model, tmp_path, evaluate, rows_of):
     words, tags = next((words, tags) for words, tags in sample_rows("train") if tags.count("B-PER") == 1)
     mislabelled = write_csv(tmp_path / "gold.csv", [(words, tags), (words, [t.replace("PER", "LOC") for t in tags])])
     (tmp_path / "config.yaml").write_text("another: tool")

@@ -10,7 +10,7 @@ from ner_trainer import TrainConfig, train
 from ner_trainer.commands.evaluate import evaluate
 from ner_trainer.console import format_score
 from ner_trainer.engine.checkpoint import Evaluation, Outcome
-from ner_trainer.report import ACROSS, UP, learning_curves, scores_report, training_report
+from ner_trainer.report import X_EDGES, Y_EDGES, learning_curves, scores_report, training_report
 from tests.support.sample import SAMPLE
 
 RUN = {
@@ -78,7 +78,7 @@ def test_any_task_has_curves_scores_and_options():
     validations = [(10, {"pairs": 1500}), (20, {"pairs": 1500, "tiny": 1e-7, "spearman": 0.5})]
     evaluation = Evaluation("validation", 20, scores, [])
     outcome = Outcome({"train": RUN, "validation": scores}, [(10, 2.0), (20, 0.1)], validations, 20, evaluation)
-    task = SimpleNamespace(monitor="spearman", splits={"train": object(), "validation": object()})
+    task = SimpleNamespace(monitor="spearman", splits={"train": object(), "validation": object()}, undrawn=None)
     page = training_report(task, TrainConfig(task="pairs"), outcome)
     assert charts_in(page) == ["Training loss (log scale)", "Validation spearman", "Validation tiny"]
     shown = {"pearson": "undefined", "spearman": "0.5000", "tiny": "1.000e-07", "pairs": "1,500"}
@@ -102,8 +102,8 @@ def test_every_point_and_tick_is_inside_its_chart(values):
     validations = [(step, {"score": value}) for step, value in points]
     loss, score = learning_curves(Outcome({"train": {"steps": len(values)}}, points, validations, 1, None), "score")
     for _, _, x, y in (loss, score):
-        assert all(ACROSS[0] <= x.place(step) <= ACROSS[1] for step in [*x.ticks, len(values)])
-        assert all(UP[1] <= y.place(value) <= UP[0] for value in values + y.ticks)
+        assert all(X_EDGES[0] <= x.place(step) <= X_EDGES[1] for step in [*x.ticks, len(values)])
+        assert all(Y_EDGES[1] <= y.place(value) <= Y_EDGES[0] for value in values + y.ticks)
         assert 2 <= len(y.ticks) <= 8
 
 

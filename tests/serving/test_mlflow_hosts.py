@@ -110,7 +110,7 @@ def test_pyfunc_runs_the_carried_code_on_an_onnx_model_without_torch(trained_mod
 
 
 @pytest.mark.usefixtures("run")
-def test_mlflows_server_gives_the_taggers_entities_to_clients_at_once(python, exported, expected):
+def test_mlflows_server_gives_the_taggers_entities_to_concurrent_clients(python, exported, expected):
     def post(body):
         request = urllib.request.Request(address, json.dumps(body).encode(), {"Content-Type": "application/json"})
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:

@@ -1,6 +1,7 @@
 """The exported folder, and its answers. None of this needs mlflow."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -17,8 +18,8 @@ from ner_trainer import InputError, export
 from ner_trainer.cli import main
 from ner_trainer.commands.export import write_mlflow_model
 from ner_trainer.config import TASKS
-from ner_trainer.serving.answering import LOADERS
 from ner_trainer.serving.pyfunc import _load_pyfunc
+from ner_trainer.tasks import TaskPackage, package_of
 from tests.serving.support import EMBEDDER, TAGGER, TEXTS, files_of, predicted, roughly, shared_files_of
 from tests.support.commands import ROOT
 from tests.support.texts import save_tiny_seq2seq
@@ -57,10 +58,27 @@ def answers(model, folder, **columns):
     return list(map(json.loads, frame["answer"]))
 
 
-def test_every_task_can_be_served():
-    assert list(LOADERS) == list(TASKS)
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_has_the_functions_that_commands_and_servers_call(task):
+    needed = {name for name in vars(TaskPackage) if not name.startswith("_")}
+    assert "load_answering_model" in needed <= vars(package_of(task)).keys()
 
 
+def test_the_scoring_script_can_set_its_threads_before_numpy_loads():
+    script = "import sys, ner_trainer.serving.answering; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_server_warns_of_the_texts_that_each_request_had_cut(tmp_path, caplog):
+    for model in (EMBEDDER, save_tiny_seq2seq(tmp_path / "bart", "bart")):
+        served = _load_pyfunc(str(model))
+        caplog.clear()
+        for text in ("Ada left . " * 400, "Ada left ."):
+            served.predict(pd.DataFrame({"text": [text]}))
+        assert len(re.findall(r"(?:Texts|Sources) cut at .*: 1\n", caplog.text)) == 1
+
+
+@pytest.mark.floors
 def test_a_tagger_answers_as_predict_does(trained_model, tmp_path, capfd):
     texts = [*TEXTS, None]
     expected = predicted(trained_model, [{"text": text} for text in texts], tmp_path, capfd)
@@ -68,7 +86,7 @@ def test_a_tagger_answers_as_predict_does(trained_model, tmp_path, capfd):
     assert answers(trained_model, tmp_path, text=texts) == expected
 
 
-def test_so_does_a_span_head(tmp_path, capfd):
+def test_a_span_head_answers_as_predict_does(tmp_path, capfd):
     model = TAGGER.parents[1] / "3" / "tagger"
     text = json.loads(model.with_name("expected.json").read_text())["text"]
     [expected] = predicted(model, [{"text": text}], tmp_path, capfd)
@@ -208,7 +226,7 @@ def test_the_export_chooses_the_build_of_torch(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a torch that sees no GPU")
-def test_a_server_says_its_device_and_refuses_the_cpu_where_a_gpu_is_required(monkeypatch, capsys):
+def test_a_server_logs_its_device_and_refuses_the_cpu_where_a_gpu_is_required(monkeypatch, capsys):
     _load_pyfunc(str(TAGGER))
     assert " on cpu" in capsys.readouterr().err
     monkeypatch.setenv("NER_TRAINER_REQUIRE_GPU", "1")

@@ -12,7 +12,7 @@ def options(options, tmp_path):
     return options | {"holdout_fraction": 0.1, "max_train_steps": 1, "model_output": tmp_path / "copy"}
 
 
-def test_it_gets_what_the_run_saved_as_its_model_also_after_a_restart(options):
+def test_the_copy_has_only_the_models_own_files_also_after_a_restart(options):
     assert main(flags(options)) == 0
     model = files_of(options["output_dir"] / "model")
     (options["output_dir"] / "model" / "customers.csv").write_text("Not for the registry.")

@@ -25,7 +25,7 @@ def read(body, keys=("text", "text_pair")):
         ('\ufeff{"text": "é"}'.encode(), Query(["é"], None, True)),
     ],
 )
-def test_all_within_the_limits_is_read(body, query):
+def test_a_request_within_the_limits_is_read(body, query):
     assert read(body) == query
 
 

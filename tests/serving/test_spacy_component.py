@@ -78,7 +78,7 @@ def test_earlier_entities_stay_unless_ours_may_overwrite_them(pipeline, overwrit
     assert named(doc.spans["ner_trainer"]) == FOUND
 
 
-def test_spacy_scores_it(pipeline, spacy):
+def test_spacy_scores_the_components_entities(pipeline, spacy):
     nlp, start = pipeline(), TEXT.index("Lorvaine")
     example = spacy.training.Example.from_dict(nlp.make_doc(TEXT), {"entities": [(start, start + 8, "LOC")]})
     scores = nlp.evaluate([example])
@@ -120,7 +120,7 @@ def test_a_model_of_another_task_and_a_missing_one_are_refused(pipeline, tmp_pat
         pipeline(tmp_path / "missing").initialize()
 
 
-def test_of_entities_that_overlap_ents_has_the_outer_and_then_the_surer(spacy):
+def test_of_overlapping_entities_doc_ents_gets_the_outer_one_with_the_highest_score(spacy):
     nlp = spacy.blank("en")
     found = [(0, 12, "LOC", 0.6), (0, 12, "ORG", 0.7), (8, 12, "GPE", 0.9)]
     entities = [dict(zip(("start", "end", "label", "score"), entity, strict=True), probability=1) for entity in found]

@@ -12,7 +12,7 @@ from tests.support.sample import sample_rows
 
 
 def sample_pairs(count, scored, split="train"):
-    """A sentence and some of its words; the score, from 0 to 5, is how many. No text occurs twice."""
+    """Pair each sentence with some of its words. The score, from 0 to 5, says how many. No text occurs twice."""
     chance, pairs = random.Random(0), []
     for number, (words, _) in enumerate((sample_rows(split) * 4)[:count]):
         part = chance.sample(words, chance.randint(2, len(words)))
@@ -34,7 +34,7 @@ def textbook_loss(first, second, scores):
 
 
 def reference_pair_weights(options, pairs):
-    """Unclipped SGD, with two padded forward passes a batch."""
+    """Train with unclipped SGD and two padded forward passes a batch, and return the weights."""
     tokenizer = AutoTokenizer.from_pretrained(options["model_name_or_path"])
     model = AutoModel.from_pretrained(options["model_name_or_path"]).eval()
     optimizer = torch.optim.SGD(model.parameters(), options["learning_rate"])

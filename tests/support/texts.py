@@ -12,7 +12,7 @@ from tests.support.weights import weights_of
 
 
 def sample_texts(count, split="train"):
-    """A sentence, and its first one to four words."""
+    """Pair each sentence, as a source, with its first one to four words."""
     rows = enumerate(sample_rows(split)[:count])
     return [(" ".join(words), " ".join(words[: 1 + number % 4])) for number, (words, _) in rows]
 
@@ -39,7 +39,7 @@ def save_tiny_seq2seq(folder, family="t5"):
 
 
 def reference_text_weights(options, rows):
-    """Unclipped SGD on padded batches, with the model's own loss."""
+    """Train with unclipped SGD on padded batches and the model's own loss, and return the weights."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(options["model_name_or_path"])
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(options["model_name_or_path"]).eval()
     optimizer = torch.optim.SGD(model.parameters(), options["learning_rate"])

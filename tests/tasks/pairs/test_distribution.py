@@ -17,6 +17,7 @@ from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 from tests.support.tensor_memory import measured_memory
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance
 
+DISTRIBUTED, EXHAUSTIVE = pytest.mark.distributed, pytest.mark.exhaustive
 DEEPSPEED = [pytest.param(mode, marks=pytest.mark.slow) for mode in ("zero2", "zero3")]
 
 
@@ -30,30 +31,38 @@ def assert_matches_textbook(result, options, pairs):
     assert_same_training(result.model_dir, reference_pair_weights(options, pairs), options["model_name_or_path"])
 
 
-@pytest.mark.parametrize("scored", [True, False])
-@pytest.mark.parametrize("max_tokens", [128, 4096])
-@pytest.mark.parametrize("world_size", [1, 2])
-def test_both_losses_match_an_independent_loop(options, pairs, world_size, max_tokens):
-    assert_matches_textbook(train_on(world_size, options | {"max_tokens": max_tokens}), options, pairs)
+@pytest.mark.parametrize(
+    ("scored", "world_size", "rows"),
+    [
+        pytest.param(False, 2, {"max_tokens": 128}, marks=pytest.mark.floors),
+        (True, 1, {"max_tokens": 128}),
+        (False, 1, {"max_tokens": 512, "packing": False}),
+        pytest.param(True, 2, {"max_tokens": 4096}, marks=DISTRIBUTED),
+        pytest.param(False, 2, {"max_tokens": 4096}, marks=DISTRIBUTED),
+        pytest.param(False, 2, {"max_tokens": 512, "pad_to_max_length": True, "max_length": 96}, marks=DISTRIBUTED),
+        pytest.param(False, 1, {"max_tokens": 4096}, marks=pytest.mark.slow),
+        pytest.param(False, 1, {"max_tokens": 128}, marks=EXHAUSTIVE),
+        pytest.param(True, 1, {"max_tokens": 4096}, marks=EXHAUSTIVE),
+        pytest.param(True, 2, {"max_tokens": 128}, marks=EXHAUSTIVE),
+    ],
+)
+def test_both_losses_match_an_independent_loop(options, pairs, world_size, rows):
+    assert_matches_textbook(train_on(world_size, options | rows), options, pairs)
 
 
-@pytest.mark.parametrize("change", [{"packing": False}, {"pad_to_max_length": True, "max_length": 96}])
-def test_so_do_padded_rows(options, pairs, change):
-    assert_matches_textbook(train_on(1, options | change | {"max_tokens": 512}), options, pairs)
-
-
+@pytest.mark.distributed
 @pytest.mark.parametrize("sharding", ["optimizer", "fsdp", *DEEPSPEED])
-def test_so_does_every_sharding(options, pairs, sharding):
+def test_the_contrastive_loss_matches_an_independent_loop_under_every_sharding(options, pairs, sharding):
     assert_matches_textbook(train_on(2, options | {"sharding": sharding, "max_tokens": 128}), options, pairs)
 
 
-def fail_once(tracked, at_call):
-    """On rank 1 in step 1: while it embeds for the gather, or after the others have used its embeddings."""
+def fail_once(with_gradients, at_call):
+    """Run out of memory on rank 1 in step 1: while it embeds for the gather, or after the others have used that."""
     calls = []
     before_each_step(lambda loop: None)
 
     def embed(model, inputs):
-        if current["step"] == 1 and own_rank() == 1 and torch.is_grad_enabled() == tracked:
+        if current["step"] == 1 and own_rank() == 1 and torch.is_grad_enabled() == with_gradients:
             calls.append(inputs)
             if len(calls) == at_call:
                 out_of_memory()
@@ -62,9 +71,10 @@ def fail_once(tracked, at_call):
     InBatchNegatives.embed = staticmethod(embed)
 
 
-@pytest.mark.parametrize(("tracked", "at_call"), [(False, 1), (True, 2)])
-def test_out_of_memory_on_one_rank_is_survived(options, pairs, tracked, at_call):
-    result = train_on(2, options | {"max_tokens": 256}, partial(fail_once, tracked, at_call))
+@pytest.mark.distributed
+@pytest.mark.parametrize(("with_gradients", "at_call"), [(False, 1), (True, 2)])
+def test_out_of_memory_on_one_rank_is_survived(options, pairs, with_gradients, at_call):
+    result = train_on(2, options | {"max_tokens": 256}, partial(fail_once, with_gradients, at_call))
     assert result.metrics["train"]["oom_recoveries"] == 1
     assert_matches_textbook(result, options, pairs)
 
@@ -74,6 +84,7 @@ def fail_always():
         before_each_step(lambda loop: setattr(InBatchNegatives, "embed", staticmethod(out_of_memory)))
 
 
+@pytest.mark.distributed
 def test_a_rank_with_no_memory_at_all_stops_every_rank(options):
     for error in outcomes_on(2, train_with, options, fail_always):
         assert isinstance(error, TrainingError)
@@ -81,7 +92,7 @@ def test_a_rank_with_no_memory_at_all_stops_every_rank(options):
 
 
 def gradients_with_dropout(options, prepare=None):
-    """Step 1's gradient as the engine leaves it, and that of one graph over the whole batch with the same masks."""
+    """Return step 1's gradient from the engine, and that of one graph over the whole batch with the same masks."""
 
     def compare(loop):
         worker, batch, current["step"] = loop.worker, loop.batches[1], 1
@@ -102,20 +113,21 @@ def gradients_with_dropout(options, prepare=None):
         plain.zero_grad()
         textbook_loss(*torch.stack([embedded[index] for index in batch]).unbind(1), None).backward()
         cached = {name: parameter.grad.clone() for name, parameter in worker.replica.parameters.items()}
-        raise Found(
+        raise GradientsFound(
             cached, {name: plain.get_parameter(name).grad for name in cached}, len(cuts[-1]), worker.budget.recoveries
         )
 
     Loop.train = compare
-    with pytest.raises(Found) as caught:
+    with pytest.raises(GradientsFound) as caught:
         train_with(options, prepare)
     return caught.value.args
 
 
-class Found(Exception):
+class GradientsFound(Exception):
     pass
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize("prepare", [None, partial(fail_once, True, 2)])
 def test_the_cached_gradient_is_the_whole_batchs_with_dropout_and_after_a_retry(options, prepare):
     options |= {"dropout": 0.3, "max_tokens": 256}
@@ -125,6 +137,7 @@ def test_the_cached_gradient_is_the_whole_batchs_with_dropout_and_after_a_retry(
     assert [recoveries for *_, recoveries in found] == [0, bool(prepare)]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(options, tmp_path):
     options |= {"optim": "adamw", "dropout": 0.1, "max_tokens": 256, "checkpointing_steps": 1}
     unbroken = train_on(1, options | {"output_dir": tmp_path / "unbroken"})
@@ -134,6 +147,7 @@ def test_a_killed_run_resumes_bit_for_bit(options, tmp_path):
     assert distance(resumed.model_dir, unbroken.model_dir) == 0
 
 
+@pytest.mark.slow
 def test_a_batch_of_1024_needs_hardly_more_memory_than_one_of_64(options, tiny_model, tmp_path):
     options |= {"train_file": write_pairs(tmp_path / "many.csv", sample_pairs(1024, scored=False))}
     options |= {"model_name_or_path": tiny_model(head=False, hidden_size=128, intermediate_size=512)}

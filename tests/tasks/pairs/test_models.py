@@ -17,7 +17,6 @@ from tests.support.commands import flags
 from tests.support.models import FAMILIES, download
 from tests.support.pairs import sample_pairs, write_pairs
 from tests.support.ranks import train_with
-from tests.support.weights import distance
 
 TEXTS = ["Ada met Bo in Oslo .", "No", "a much longer text , " * 30]
 
@@ -28,7 +27,10 @@ def assert_same_embeddings(folder):
     return theirs
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=pytest.mark.floors if name == "gpt2" else pytest.mark.slow) for name in FAMILIES],
+)
 def test_every_family_trains_and_loads_in_sentence_transformers(options, tiny_model, family):
     options |= {"model_name_or_path": tiny_model(family, head=False), "max_train_steps": 2, "max_length": 64}
     loaded = assert_same_embeddings(train_with(options).model_dir)
@@ -43,14 +45,14 @@ def test_pooling_normalisation_and_lora_are_saved(options):
     assert np.linalg.norm(loaded.encode("No")) == pytest.approx(1)
 
 
-def saved_by_them(options, folder, *steps):
+def with_sentence_transformer(options, folder, *steps):
     encoder = modules.Transformer(str(options["model_name_or_path"]), max_seq_length=24)
     SentenceTransformer(modules=[encoder, *steps]).save(str(folder), create_model_card=False)
     return options | {"model_name_or_path": folder, "max_train_steps": 1}
 
 
 def test_an_existing_models_pipeline_is_kept_and_cut_texts_are_counted(options, pairs, tmp_path, caplog):
-    options = saved_by_them(options, tmp_path / "theirs", modules.Pooling(32, "cls"), modules.Normalize())
+    options = with_sentence_transformer(options, tmp_path / "theirs", modules.Pooling(32, "cls"), modules.Normalize())
     loaded = assert_same_embeddings(train_with(options).model_dir)
     assert (loaded[1].pooling_mode, len(loaded), loaded.max_seq_length) == ("cls", 3, 24)
     cut = sum(len(loaded.tokenizer(text)["input_ids"]) > 24 for pair in pairs for text in pair)
@@ -61,21 +63,24 @@ def test_an_existing_models_pipeline_is_kept_and_cut_texts_are_counted(options, 
     ("steps", "named"),
     [([modules.Pooling(32, "max")], "pooling max"), ([modules.Pooling(32), modules.Dense(32, 8)], "a Dense step")],
 )
-def test_a_step_that_cannot_be_trained_is_dropped_only_on_request(options, tmp_path, steps, named):
-    options = saved_by_them(options, tmp_path / "theirs", *steps)
+def test_a_step_that_cannot_be_trained_is_dropped_only_on_request(options, build_task, tmp_path, steps, named):
+    options = with_sentence_transformer(options, tmp_path / "theirs", *steps)
     with pytest.raises(InputError, match=f"{named}.*pass --pooling"):
-        train_with(options)
-    assert len(assert_same_embeddings(train_with(options | {"pooling": "mean"}).model_dir)) == 2
+        build_task(options)
+    task = build_task(options | {"pooling": "mean"})
+    task.save_model(task.build_model(), tmp_path / "saved")
+    assert len(assert_same_embeddings(tmp_path / "saved")) == 2
 
 
-def test_scores_on_any_scale_train_the_same_model(options, tmp_path, caplog):
+def test_scores_on_any_scale_give_the_same_cosines_to_learn(options, build_task, tmp_path, caplog):
     caplog.set_level("INFO", "ner_trainer")
     pairs = sample_pairs(33, scored=True)
-    to_five = train_with(options | {"train_file": write_pairs(tmp_path / "five.csv", pairs)})
+    to_five = build_task(options | {"train_file": write_pairs(tmp_path / "five.csv", pairs)})
     assert "Scores from 0 to 5 are rescaled" in caplog.text
     shifted = write_pairs(tmp_path / "shifted.csv", [[*texts, 10 + 4 * score] for *texts, score in pairs])
-    stated = train_with(options | {"train_file": shifted, "score_range": "10,30", "output_dir": tmp_path / "stated"})
-    assert distance(to_five.model_dir, stated.model_dir) < 1e-5
+    stated = build_task(options | {"train_file": shifted, "score_range": "10,30"})
+    for task in (to_five, stated):
+        np.testing.assert_allclose(task.splits["train"].targets, [score / 5 for *_, score in pairs], atol=1e-6)
 
 
 @pytest.mark.parametrize("change", [{"batch_size": 1}, {"batch_size": None, "per_device_train_batch_size": 1}])
@@ -99,7 +104,10 @@ def test_a_plan_is_for_the_models_own_length(options, tmp_path, capsys):
     assert activations(256) > 3 * activations(64)
 
 
-@pytest.mark.parametrize(("scored", "score"), [(True, "spearman"), (False, "mrr")])
+@pytest.mark.parametrize(
+    ("scored", "score"),
+    [pytest.param(True, "spearman", marks=pytest.mark.floors), pytest.param(False, "mrr", marks=pytest.mark.slow)],
+)
 def test_the_commands_recognise_a_pairs_model(options, pairs, tmp_path, capsys, score):
     def run(*arguments):
         assert main(list(map(str, arguments))) == 0

@@ -8,8 +8,7 @@ import torch
 
 from ner_trainer import Embedder
 from ner_trainer.cli import main
-from ner_trainer.tasks.pairs.model import ABSENT
-from ner_trainer.tasks.pairs.task import InBatchNegatives
+from ner_trainer.tasks.pairs.task import ABSENT, InBatchNegatives
 from tests.support.pairs import reference_pair_weights, sample_pairs
 from tests.support.ranks import train_on, train_with
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance
@@ -25,25 +24,30 @@ def triplets(pairs, options):
     return rows
 
 
-def test_triplets_match_an_independent_loop_on_any_ranks_and_budget(options, triplets, tmp_path, capsys):
-    options |= PLAIN_SGD | {"learning_rate": 0.005, "test_file": options["train_file"]}
-    expected, scores = reference_pair_weights(options, triplets), []
-    for ranks, max_tokens in ((1, 4096), (1, 160), (2, 4096), (2, 160)):
-        result = train_on(ranks, options | {"max_tokens": max_tokens, "output_dir": tmp_path / f"{ranks}-{max_tokens}"})
-        assert_same_training(result.model_dir, expected, options["model_name_or_path"])
-        scores.append(result.metrics["test"])
+@pytest.mark.parametrize(
+    ("world_size", "max_tokens"),
+    [
+        (1, 160),
+        pytest.param(2, 160, marks=pytest.mark.distributed),
+        pytest.param(2, 4096, marks=pytest.mark.distributed),
+        pytest.param(1, 4096, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_triplets_are_trained_and_scored_as_by_an_independent_loop(options, triplets, capsys, world_size, max_tokens):
+    options |= PLAIN_SGD | {"learning_rate": 0.005, "test_file": options["train_file"], "max_tokens": max_tokens}
+    result = train_on(world_size, options)
+    assert_same_training(result.model_dir, reference_pair_weights(options, triplets), options["model_name_or_path"])
+    scores = result.metrics["test"]
     capsys.readouterr()
     assert main(["evaluate", str(result.model_dir), str(options["train_file"]), "--json", "--mixed_precision=no"]) == 0
-    assert scores == [pytest.approx(json.loads(capsys.readouterr().out), abs=1e-4)] * 4
+    assert scores == pytest.approx(json.loads(capsys.readouterr().out), abs=1e-4)
 
-    embedder, (first, second, negatives) = (
-        Embedder.from_pretrained(result.model_dir, mixed_precision="no"),
-        zip(*triplets, strict=True),
-    )
+    embedder = Embedder.from_pretrained(result.model_dir, mixed_precision="no")
+    first, second, negatives = zip(*triplets, strict=True)
     candidates = embedder([*second, *(text for texts in negatives for text in texts)])
     cosines = embedder(first) @ (candidates / np.linalg.norm(candidates, axis=1, keepdims=True)).T
     ranks = (cosines >= cosines.diagonal()[:, None]).sum(1)
-    assert scores[0]["mrr"] == pytest.approx((1 / ranks).mean(), abs=1e-4)
+    assert scores["mrr"] == pytest.approx((1 / ranks).mean(), abs=1e-4)
 
 
 def test_a_negative_that_is_a_texts_own_partner_or_absent_does_not_count():
@@ -51,12 +55,13 @@ def test_a_negative_that_is_a_texts_own_partner_or_absent_does_not_count():
     assert sum(InBatchNegatives(text_ids, 0.05).losses(range(2), torch.randn(2, 3, 4))) == 0
 
 
-def test_a_model_without_dropout_is_given_some_for_single_texts(options, tiny_model):
-    options |= {"model_name_or_path": tiny_model("modernbert", head=False), "text_column_name": "sentence1"}
-    saved = train_with(options | {"dropout": None, "max_train_steps": 1}).model_dir / "config.json"
-    assert json.loads(saved.read_text())["mlp_dropout"] == 0.1
+def test_a_model_without_dropout_is_given_some_for_single_texts(options, build_task, tiny_model):
+    options |= {"model_name_or_path": tiny_model("modernbert", head=False), "dropout": None}
+    assert build_task(options, text_column_name="sentence1").build_model().config.mlp_dropout == 0.1
+    assert build_task(options).build_model().config.mlp_dropout == 0
 
 
+@pytest.mark.slow
 def test_single_texts_learn_from_dropout(options, pairs, tmp_path, caplog):
     caplog.set_level("INFO", "ner_trainer")
     options["train_file"].write_text("\n".join(first for first, _ in pairs))

@@ -15,8 +15,8 @@ def at_angles(*pairs):
     return np.stack([np.cos(radians), np.sin(radians)], axis=-1)
 
 
-def test_correlations():
-    scores = task.correlations("test", at_angles((0, 90), (0, 60), (0, 0)), np.array([1.0, 2.0, 10.0]))
+def test_cosines_are_correlated_with_the_gold_scores():
+    scores = task.correlation_scores("test", at_angles((0, 90), (0, 60), (0, 0)), np.array([1.0, 2.0, 10.0]))
     assert scores == {"spearman": pytest.approx(1), "pearson": pytest.approx(0.9122, abs=1e-4), "support": 3}
 
 
@@ -24,21 +24,21 @@ def test_correlations():
     ("angles", "gold", "cause"), [([(0, 10), (0, 50)], [3, 3], "one score"), ([(0, 10), (5, 15)], [1, 3], "one cosine")]
 )
 def test_an_undefined_correlation_is_explained(angles, gold, cause, caplog):
-    assert task.correlations("test", at_angles(*angles), np.array(gold))["spearman"] is None
+    assert task.correlation_scores("test", at_angles(*angles), np.array(gold))["spearman"] is None
     assert cause in caplog.text
 
 
 @pytest.mark.parametrize("cosines_at_once", [4, 100])
 def test_retrieval_ranks_distinct_texts_and_accepts_any_partner(monkeypatch, cosines_at_once):
-    monkeypatch.setattr(task, "COSINES_AT_ONCE", cosines_at_once)
+    monkeypatch.setattr(task, "MAX_COSINES_AT_ONCE", cosines_at_once)
     # Text 1 has two partners, text 10 is two texts' partner, and text 3 prefers both others to its own.
     ids = np.array([(1, 10), (1, 11), (2, 10), (3, 12)])
-    scores = task.retrieval("test", at_angles((0, 5), (0, 40), (10, 5), (20, 170)), ids)
+    scores = task.retrieval_scores("test", at_angles((0, 5), (0, 40), (10, 5), (20, 170)), ids)
     assert scores == {"recall_at_1": 0.75, "mrr": pytest.approx((3 + 1 / 3) / 4), "support": 4}
 
 
 def test_a_collapsed_model_ranks_last():
-    assert task.retrieval("test", at_angles(*[(0, 0)] * 4), np.arange(8).reshape(4, 2))["mrr"] == 0.25
+    assert task.retrieval_scores("test", at_angles(*[(0, 0)] * 4), np.arange(8).reshape(4, 2))["mrr"] == 0.25
 
 
 def contrastive_loss(text_ids, embeddings):
@@ -46,8 +46,8 @@ def contrastive_loss(text_ids, embeddings):
     return float(sum(parts))
 
 
-def test_the_loss_in_parts_is_the_textbooks(monkeypatch):
-    monkeypatch.setattr(task, "ANCHORS_AT_ONCE", 3)
+def test_the_contrastive_loss_in_parts_equals_the_plain_one(monkeypatch):
+    monkeypatch.setattr(task, "MAX_ANCHORS_AT_ONCE", 3)
     embeddings = torch.tensor(at_angles(*np.random.RandomState(0).uniform(0, 90, (8, 2))))
     expected = 8 * textbook_loss(*embeddings.unbind(1), None)
     assert contrastive_loss(np.arange(16).reshape(8, 2), embeddings) == pytest.approx(float(expected), rel=1e-5)
@@ -68,9 +68,9 @@ def test_a_partner_is_no_negative_in_another_texts_pair():
 
 def test_many_pairs_are_ranked_in_groups(monkeypatch):
     embeddings, ids = at_angles((0, 10), (90, 100), (5, 1), (95, 91)), np.arange(8).reshape(4, 2)
-    assert task.retrieval("test", embeddings, ids)["recall_at_1"] == 0.5
-    monkeypatch.setattr(task, "PAIRS_RANKED_TOGETHER", 3)
-    assert task.retrieval("test", embeddings, ids) == {"recall_at_1": 1, "mrr": 1, "support": 4}
+    assert task.retrieval_scores("test", embeddings, ids)["recall_at_1"] == 0.5
+    monkeypatch.setattr(task, "MAX_PAIRS_RANKED_TOGETHER", 3)
+    assert task.retrieval_scores("test", embeddings, ids) == {"recall_at_1": 1, "mrr": 1, "support": 4}
 
 
 @pytest.mark.parametrize(("greater_is_better", "best_step"), [(True, 4), (False, 2)])
@@ -81,6 +81,7 @@ def test_an_undefined_score_is_never_the_best(greater_is_better, best_step):
     assert state.best_step == best_step
 
 
+@pytest.mark.slow
 def test_a_run_whose_score_is_never_defined_keeps_its_last_model(options, tmp_path, caplog):
     last = train_with(options | {"output_dir": tmp_path / "unvalidated"})
     options["validation_file"] = write_pairs(

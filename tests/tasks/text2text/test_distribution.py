@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from ner_trainer.tasks.text2text.model import loss_and_output, summed_loss
+from ner_trainer.tasks.text2text.model import loss_and_generation, summed_loss
 from ner_trainer.tasks.text2text.task import TextToTextTask
 from tests.support.faults import before_each_step, current, out_of_memory, signal_at_step
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
@@ -25,13 +25,21 @@ def assert_matches_textbook(result, options, rows):
     assert_same_training(result.model_dir, reference_text_weights(options, rows), options["model_name_or_path"])
 
 
-@pytest.mark.parametrize("change", [{}, {"packing": False}, {"pad_to_max_length": True, "max_source_length": 96}])
-def test_it_matches_an_independent_loop(options, rows, change, caplog):
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param({}, marks=pytest.mark.floors),
+        pytest.param({"packing": False}, marks=pytest.mark.slow),
+        pytest.param({"pad_to_max_length": True, "max_source_length": 96}, marks=pytest.mark.slow),
+    ],
+)
+def test_packed_and_padded_rows_match_an_independent_loop(options, rows, change, caplog):
     caplog.set_level("INFO", "ner_trainer")
     assert_matches_textbook(train_on(1, options | change), options, rows)
     assert ("padded rows" if change else "packed rows") in caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_with_absolute_positions_is_padded(options, rows, tmp_path, caplog):
     caplog.set_level("INFO", "ner_trainer")
     options |= {"model_name_or_path": save_tiny_seq2seq(tmp_path / "bart", "bart"), "max_target_length": 64}
@@ -39,31 +47,37 @@ def test_a_model_with_absolute_positions_is_padded(options, rows, tmp_path, capl
     assert "padded instead of packed" in caplog.text
 
 
-def train_every_way(options, folder):
-    return [
-        train_on(ranks, options | {"max_tokens": max_tokens, "output_dir": folder / f"{ranks}-{max_tokens}"})
-        for ranks, max_tokens in product((1, 2), (96, 4096))
-    ]
+@pytest.mark.parametrize(
+    ("world_size", "max_tokens"),
+    [
+        (2, 96),
+        pytest.param(2, 4096, marks=pytest.mark.distributed),
+        pytest.param(1, 96, marks=pytest.mark.exhaustive),
+        pytest.param(1, 4096, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_ranks_and_budgets_give_the_same_weights(options, rows, world_size, max_tokens):
+    assert_matches_textbook(train_on(world_size, options | {"max_tokens": max_tokens}), options, rows)
 
 
-def test_ranks_and_budgets_give_the_same_weights(options, rows, tmp_path):
-    for result in train_every_way(options, tmp_path):
-        assert_matches_textbook(result, options, rows)
-
-
-def test_and_the_same_scores(options, tmp_path):
-    """Only a trained model has a BLEU. It goes on gently, or amplified rounding could turn a near tie."""
+@pytest.mark.distributed
+def test_ranks_and_budgets_give_the_same_scores(options, tmp_path):
+    """Only a trained model has a BLEU. It trains on at a low rate, or amplified rounding could turn a near tie."""
     head_start = {"optim": "adamw", "learning_rate": 0.003, "max_grad_norm": 1.0, "max_train_steps": 300}
     trained = train_on(1, options | head_start | {"output_dir": tmp_path / "start"})
     options |= {"model_name_or_path": trained.model_dir, "test_file": options["train_file"]}
-    first, *others = (result.metrics["test"] for result in train_every_way(options | {"learning_rate": 1e-3}, tmp_path))
+    options |= {"learning_rate": 1e-3}
+    first, *others = (
+        train_on(ranks, options | {"max_tokens": budget, "output_dir": tmp_path / f"{ranks}-{budget}"}).metrics["test"]
+        for ranks, budget in product((1, 2), (96, 4096))
+    )
     assert first["bleu"] > 50, "or any generation would agree"
     assert others == [pytest.approx(first, abs=1e-4)] * 3
 
 
-def note_lengths(folder):
+def record_generated_lengths(folder):
     def predict(model, inputs):
-        found = loss_and_output(model, inputs)
+        found = loss_and_generation(model, inputs)
         with (folder / f"lengths-{own_rank()}").open("a") as file:
             print(len(found[0].subwords), file=file)
         return found
@@ -71,6 +85,7 @@ def note_lengths(folder):
     TextToTextTask.predict = staticmethod(predict)
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize("num_beams", [1, 3])
 @pytest.mark.parametrize("sharding", ["fsdp", DEEPSPEED[1]])
 def test_sharded_ranks_generate_texts_of_different_lengths(options, tmp_path, sharding, num_beams):
@@ -79,10 +94,11 @@ def test_sharded_ranks_generate_texts_of_different_lengths(options, tmp_path, sh
     learnt = train_with(options | {"num_train_epochs": 60, "output_dir": tmp_path / "learnt"}).model_dir
     options |= {"model_name_or_path": learnt, "learning_rate": 1e-6, "validation_file": options["train_file"]}
     options |= {"sharding": sharding, "num_beams": num_beams, "ddp_timeout": 60}
-    assert train_on(2, options, partial(note_lengths, tmp_path)).metrics["validation"]["exact_match"] == 1
+    assert train_on(2, options, partial(record_generated_lengths, tmp_path)).metrics["validation"]["exact_match"] == 1
     assert (tmp_path / "lengths-0").read_text() != (tmp_path / "lengths-1").read_text()
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize("sharding", ["fsdp", *DEEPSPEED])
 def test_sharding_changes_no_weight(options, rows, sharding):
     assert_matches_textbook(train_on(2, options | {"sharding": sharding, "max_tokens": 128}), options, rows)
@@ -101,12 +117,14 @@ def fail_once():
     TextToTextTask.loss = staticmethod(loss)
 
 
+@pytest.mark.distributed
 def test_running_out_of_memory_changes_nothing(options, rows):
     result = train_on(2, options, fail_once)
     assert result.metrics["train"]["oom_recoveries"] == 1
     assert_matches_textbook(result, options, rows)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(options, tmp_path):
     validation_file = write_texts(tmp_path / "dev.csv", sample_texts(4, "test"))
     options |= {"dropout": 0.1, "checkpointing_steps": 2, "validation_file": validation_file, "max_target_length": 8}

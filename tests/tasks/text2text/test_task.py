@@ -12,9 +12,9 @@ import transformers
 from rouge_score.rouge_scorer import RougeScorer
 from safetensors.torch import load_file, save_file
 
-from ner_trainer import InputError, TrainConfig, train
+from ner_trainer import InputError, TrainConfig, read_corpus, train
 from ner_trainer.cli import main
-from ner_trainer.tasks.text2text.task import text_scores
+from ner_trainer.tasks.text2text.task import TextToTextTask, text_scores
 from tests.support.commands import flags
 from tests.support.ranks import train_with
 from tests.support.texts import sample_texts, save_tiny_seq2seq, write_texts
@@ -40,6 +40,11 @@ def learnt(tmp_path_factory):
     return train(config, train_dataset=frame, validation_dataset=frame)
 
 
+def build_task(options):
+    """Build a run's task, for the rules that need no training."""
+    return TextToTextTask(TrainConfig(**options), {"train": read_corpus(options["train_file"], task="text2text")})
+
+
 @pytest.fixture
 def run(capsys):
     def run_command(*arguments, status=0):
@@ -50,6 +55,7 @@ def run(capsys):
     return run_command
 
 
+@pytest.mark.floors
 def test_the_run_and_evaluate_give_the_same_scores(learnt, run, tmp_path):
     scores = learnt.metrics["validation"]
     assert scores == pytest.approx({"loss": 0, "bleu": 100, "rouge_l": 1, "exact_match": 1, "support": 3}, abs=0.1)
@@ -60,6 +66,7 @@ def test_the_run_and_evaluate_give_the_same_scores(learnt, run, tmp_path):
         assert re.search(r'&lt;b&gt;Bo left</td><td dir="auto">no</td><td dir="auto" class="exact">no<', page)
 
 
+@pytest.mark.floors
 def test_the_cards_code_generates_in_plain_transformers(learnt):
     [code] = re.findall(r"(?s)```python\n(.*?)```", (learnt.model_dir / "README.md").read_text())
     code = code.replace("path/to/this/folder", str(learnt.model_dir)).replace("Your text.", LEARNT[0][0])
@@ -70,6 +77,7 @@ def test_the_cards_code_generates_in_plain_transformers(learnt):
     assert (names["model"].generation_config.num_beams, names["model"].generation_config.max_new_tokens) == (2, 24)
 
 
+@pytest.mark.floors
 def test_predict_keeps_the_other_fields_and_counts_what_it_cuts(learnt, run, monkeypatch):
     records = [{"id": 7, "input": LEARNT[0][0], "prediction": "old"}, {"id": 8, "input": " "}]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(map(json.dumps, records)).encode())))
@@ -83,6 +91,7 @@ def test_predict_keeps_the_other_fields_and_counts_what_it_cuts(learnt, run, mon
     assert "Predictions cut at 3 subwords (see --max_target_length): 1" in said
 
 
+@pytest.mark.slow
 def test_columns_stated_against_their_names_are_not_swapped_later(options, run, tmp_path):
     file = write_texts(tmp_path / "a.csv", LEARNT, ("question", "answer"))
     result = train_with(options | {"train_file": file, "test_file": file, "text_column_name": "answer,question"})
@@ -95,6 +104,7 @@ def test_columns_stated_against_their_names_are_not_swapped_later(options, run, 
     assert (found["source"], list(found)) == ("Bo", ["source", "prediction", "translation"])
 
 
+@pytest.mark.slow
 def test_columns_stated_by_number_are_not_assumed_of_another_file(options, run):
     model = train_with(options | {"text_column_name": "2,1", "max_train_steps": 1, "max_target_length": 2}).model_dir
     assert "State them again" in run("evaluate", model, options["train_file"], status=2)[1]
@@ -107,7 +117,8 @@ def test_predict_does_not_choose_between_two_sources(learnt, run, tmp_path):
     assert '"source" and "article" may each hold the text' in run("predict", learnt.model_dir, file, status=2)[1]
 
 
-def test_an_output_layer_of_its_own_is_saved_as_that(options, run):
+@pytest.mark.slow
+def test_an_untied_output_layer_is_saved_as_untied(options, run):
     folder = options["model_name_or_path"]
     settings, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     (folder / "config.json").write_text(
@@ -120,15 +131,14 @@ def test_an_output_layer_of_its_own_is_saved_as_that(options, run):
     assert scores["loss"] == pytest.approx(result.metrics["test"]["loss"], abs=1e-4)
 
 
-def test_an_empty_prefix_overrules_the_saved_one(learnt, options, caplog):
+@pytest.mark.parametrize(("prefix", "is_kept"), [(None, True), ("", False)])
+def test_an_empty_prefix_overrules_the_saved_one(learnt, options, caplog, prefix, is_kept):
     caplog.set_level("INFO", "ner_trainer")
-    for number, (prefix, expected) in enumerate([(None, True), ("", False)]):
-        caplog.clear()
-        options |= {"model_name_or_path": learnt.model_dir, "source_prefix": prefix, "overwrite_output_dir": number > 0}
-        train_with(options | {"max_train_steps": 1, "max_target_length": 2})
-        assert ('turn "say: ' in caplog.text) == expected
+    build_task(options | {"model_name_or_path": learnt.model_dir, "source_prefix": prefix})
+    assert ('turn "say: ' in caplog.text) == is_kept
 
 
+@pytest.mark.floors
 def test_plan_counts_the_output_layer_that_later_t5s_do_not_tie(options, run, tmp_path):
     def planned_weights():
         arguments = ["--task", "text2text", "--model_name_or_path", tmp_path / "t5", "--json"]
@@ -143,12 +153,13 @@ def test_plan_counts_the_output_layer_that_later_t5s_do_not_tie(options, run, tm
 def test_what_is_cut_or_cannot_be_written_is_counted(options, tmp_path, caplog):
     rows = [("a", "b"), ("a " * 20, "b"), ("a " * 30, "b " * 9), ("c", "größer")]
     options |= {"train_file": write_texts(tmp_path / "a.csv", rows), "max_source_length": 16, "max_target_length": 9}
-    train_with(options)
+    build_task(options)
     assert re.search(r"2 sources of 4 had to be cut at 16 subwords.*a.csv, line 3", caplog.text)
     assert re.search(r"1 target of 4 had to be cut at 9 subwords.*line 4", caplog.text)
     assert re.search(r"1 target of 4 had characters that this model's tokenizer lacks.*line 5", caplog.text)
 
 
+@pytest.mark.slow
 def test_it_stops_early_and_keeps_the_lowest_loss(options, tmp_path, caplog):
     caplog.set_level("INFO", "ner_trainer")
     options |= {"validation_file": write_texts(tmp_path / "dev.csv", sample_texts(8, "test")), "max_target_length": 6}
@@ -158,6 +169,7 @@ def test_it_stops_early_and_keeps_the_lowest_loss(options, tmp_path, caplog):
     assert result.metrics["validation"]["loss"] == pytest.approx(min(losses), abs=1e-4) == losses[-3]
 
 
+@pytest.mark.slow
 def test_lora_leaves_the_embeddings_alone_and_saves_the_model_that_was_scored(options, run):
     result = train_with(options | {"lora_rank": 4, "test_file": options["train_file"], "max_target_length": 6})
     before, after = (
@@ -170,10 +182,13 @@ def test_lora_leaves_the_embeddings_alone_and_saves_the_model_that_was_scored(op
     assert scores["loss"] == pytest.approx(result.metrics["test"]["loss"], abs=1e-4)
 
 
-def test_a_models_earlier_habits_of_generation_are_dropped(options):
-    habits = transformers.GenerationConfig(min_length=56, num_beams=4, early_stopping=True, length_penalty=2.0)
-    habits.save_pretrained(options["model_name_or_path"])
-    saved = transformers.GenerationConfig.from_pretrained(train_with(options | {"max_target_length": 4}).model_dir)
+@pytest.mark.floors
+def test_a_models_earlier_generation_settings_are_dropped(options, tmp_path):
+    earlier = transformers.GenerationConfig(min_length=56, num_beams=4, early_stopping=True, length_penalty=2.0)
+    earlier.save_pretrained(options["model_name_or_path"])
+    task = build_task(options)
+    task.save_model(task.build_model(), tmp_path / "saved")
+    saved = transformers.GenerationConfig.from_pretrained(tmp_path / "saved")
     assert (saved.min_length or 0, saved.num_beams) == (0, 1)
 
 
@@ -187,7 +202,7 @@ def test_plan_grows_with_the_targets(options, run, with_data):
     assert short["breakdown"]["activations"] < long["breakdown"]["activations"]
 
 
-def test_an_encoder_is_refused_and_is_not_the_default(options, tiny_model, trained_model, run):
+def test_an_encoder_is_refused_and_the_default_model_is_flan_t5(options, tiny_model, trained_model, run):
     with pytest.raises(InputError, match="needs one with an encoder and a decoder"):
         train_with(options | {"model_name_or_path": tiny_model()})
     assert "an encoder and a decoder" in run("predict", trained_model, "--text", "a", "--num_beams", 2, status=2)[1]
@@ -203,6 +218,7 @@ def test_rouge_is_the_librarys_on_ascii_and_sees_other_scripts():
     assert text_scores(["a  b", "A b"], ["a b", "a b"])["exact_match"] == 0.5
 
 
+@pytest.mark.slow
 def test_t5_gets_three_times_the_default_rate_of_an_encoder_of_its_size(options):
     train_with(options | {"learning_rate": None, "max_train_steps": 1})
     assert json.loads((options["output_dir"] / "run.json").read_text())["identity"]["learning_rate"] == 9e-4
