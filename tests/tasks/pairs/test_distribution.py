@@ -18,7 +18,7 @@ from tests.support.tensor_memory import measured_memory
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance
 
 DISTRIBUTED, EXHAUSTIVE = pytest.mark.distributed, pytest.mark.exhaustive
-DEEPSPEED = [pytest.param(mode, marks=pytest.mark.slow) for mode in ("zero2", "zero3")]
+DEEPSPEED = [pytest.param(mode, marks=[pytest.mark.slow, EXHAUSTIVE]) for mode in ("zero2", "zero3")]
 
 
 @pytest.fixture
@@ -51,8 +51,9 @@ def test_both_losses_match_an_independent_loop(options, pairs, world_size, rows)
 
 
 @pytest.mark.distributed
-@pytest.mark.parametrize("sharding", ["optimizer", "fsdp", *DEEPSPEED])
+@pytest.mark.parametrize("sharding", ["fsdp", pytest.param("optimizer", marks=EXHAUSTIVE), *DEEPSPEED])
 def test_the_contrastive_loss_matches_an_independent_loop_under_every_sharding(options, pairs, sharding):
+    """In CI, the engine's launch matrix has the other shardings."""
     assert_matches_textbook(train_on(2, options | {"sharding": sharding, "max_tokens": 128}), options, pairs)
 
 

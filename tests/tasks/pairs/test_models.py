@@ -5,20 +5,22 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from transformers import BartConfig
+from transformers import AutoModel, BartConfig, GPTNeoConfig
 
 from ner_trainer import Embedder, InputError, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.tasks.pairs import PairPredictor
 from ner_trainer.tasks.pairs.model import Pipeline, build_encoder
 from tests.support.commands import flags
-from tests.support.models import FAMILIES, download
+from tests.support.models import FAMILIES, download, family_parts
 from tests.support.pairs import sample_pairs, write_pairs
 from tests.support.ranks import train_with
 
 TEXTS = ["Ada met Bo in Oslo .", "No", "a much longer text , " * 30]
+FAMILY_MARKS = {"gpt2": pytest.mark.floors, "bert": pytest.mark.exhaustive}  # the other tests here train a BERT
 
 
 def assert_same_embeddings(folder):
@@ -27,10 +29,7 @@ def assert_same_embeddings(folder):
     return theirs
 
 
-@pytest.mark.parametrize(
-    "family",
-    [pytest.param(name, marks=pytest.mark.floors if name == "gpt2" else pytest.mark.slow) for name in FAMILIES],
-)
+@pytest.mark.parametrize("family", [pytest.param(it, marks=FAMILY_MARKS.get(it, pytest.mark.slow)) for it in FAMILIES])
 def test_every_family_trains_and_loads_in_sentence_transformers(options, tiny_model, family):
     options |= {"model_name_or_path": tiny_model(family, head=False), "max_train_steps": 2, "max_length": 64}
     loaded = assert_same_embeddings(train_with(options).model_dir)
@@ -130,6 +129,23 @@ def test_the_commands_recognise_a_pairs_model(options, pairs, tmp_path, capsys, 
 
 
 @pytest.mark.slow
+def test_a_tiny_gpt_neo_with_local_attention_trains_and_loads_in_sentence_transformers(options, tmp_path):
+    tokenizer, _ = family_parts("gpt2")
+    shape = {"hidden_size": 32, "num_layers": 2, "num_heads": 2, "attention_types": [[["global", "local"], 1]]}
+    config = GPTNeoConfig(vocab_size=len(tokenizer), window_size=16, bos_token_id=0, eos_token_id=0, **shape)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        AutoModel.from_config(config).save_pretrained(folder := tmp_path / "neo")
+    tokenizer.save_pretrained(folder)
+    options |= {"model_name_or_path": folder, "max_length": 64, "test_file": options["train_file"]}
+    before = PairPredictor(str(folder), "cpu", 64, "no").evaluate(read_corpus(options["train_file"], task="pairs"))
+    result = train_with(options | {"learning_rate": 3e-3, "num_train_epochs": 12})
+    assert result.metrics["test"]["mrr"] > before["mrr"] + 0.1
+    assert assert_same_embeddings(result.model_dir)[1].pooling_mode == "lasttoken"
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gpt_neo_learns_from_pairs(options):
     name = download("EleutherAI/gpt-neo-125m")
     before = PairPredictor(name, "cpu", mixed_precision="no").evaluate(read_corpus(options["train_file"], task="pairs"))

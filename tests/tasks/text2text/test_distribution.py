@@ -12,7 +12,7 @@ from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 from tests.support.texts import reference_text_weights, sample_texts, save_tiny_seq2seq, write_texts
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance
 
-DEEPSPEED = [pytest.param(mode, marks=pytest.mark.slow) for mode in ("zero2", "zero3")]
+SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @pytest.fixture
@@ -29,8 +29,8 @@ def assert_matches_textbook(result, options, rows):
     "change",
     [
         pytest.param({}, marks=pytest.mark.floors),
-        pytest.param({"packing": False}, marks=pytest.mark.slow),
-        pytest.param({"pad_to_max_length": True, "max_source_length": 96}, marks=pytest.mark.slow),
+        pytest.param({"packing": False}, marks=SLOW),
+        pytest.param({"pad_to_max_length": True, "max_source_length": 96}, marks=SLOW),
     ],
 )
 def test_packed_and_padded_rows_match_an_independent_loop(options, rows, change, caplog):
@@ -52,8 +52,8 @@ def test_a_model_with_absolute_positions_is_padded(options, rows, tmp_path, capl
     [
         (2, 96),
         pytest.param(2, 4096, marks=pytest.mark.distributed),
-        pytest.param(1, 96, marks=pytest.mark.exhaustive),
-        pytest.param(1, 4096, marks=pytest.mark.exhaustive),
+        pytest.param(1, 96, marks=EXHAUSTIVE),
+        pytest.param(1, 4096, marks=EXHAUSTIVE),
     ],
 )
 def test_ranks_and_budgets_give_the_same_weights(options, rows, world_size, max_tokens):
@@ -86,22 +86,32 @@ def record_generated_lengths(folder):
 
 
 @pytest.mark.distributed
-@pytest.mark.parametrize("num_beams", [1, 3])
-@pytest.mark.parametrize("sharding", ["fsdp", DEEPSPEED[1]])
+@pytest.mark.parametrize(
+    ("sharding", "num_beams"),
+    [
+        ("fsdp", 1),
+        pytest.param("zero3", 3, marks=SLOW),
+        pytest.param("fsdp", 3, marks=EXHAUSTIVE),
+        pytest.param("zero3", 1, marks=[SLOW, EXHAUSTIVE]),
+    ],
+)
 def test_sharded_ranks_generate_texts_of_different_lengths(options, tmp_path, sharding, num_beams):
     rows = [("Ada", "no"), ("He", "we met in the city and he left")]
     options |= {"train_file": write_texts(tmp_path / "two.csv", rows), "optim": "adamw", "learning_rate": 0.02}
     learnt = train_with(options | {"num_train_epochs": 60, "output_dir": tmp_path / "learnt"}).model_dir
     options |= {"model_name_or_path": learnt, "learning_rate": 1e-6, "validation_file": options["train_file"]}
-    options |= {"sharding": sharding, "num_beams": num_beams, "ddp_timeout": 60}
+    options |= {"sharding": sharding, "num_beams": num_beams, "ddp_timeout": 60, "num_train_epochs": 1}
     assert train_on(2, options, partial(record_generated_lengths, tmp_path)).metrics["validation"]["exact_match"] == 1
     assert (tmp_path / "lengths-0").read_text() != (tmp_path / "lengths-1").read_text()
 
 
 @pytest.mark.distributed
-@pytest.mark.parametrize("sharding", ["fsdp", *DEEPSPEED])
+@pytest.mark.parametrize(
+    "sharding", ["fsdp", pytest.param("zero3", marks=SLOW), pytest.param("zero2", marks=[SLOW, EXHAUSTIVE])]
+)
 def test_sharding_changes_no_weight(options, rows, sharding):
-    assert_matches_textbook(train_on(2, options | {"sharding": sharding, "max_tokens": 128}), options, rows)
+    options |= {"sharding": sharding, "max_tokens": 128, "num_train_epochs": 1}
+    assert_matches_textbook(train_on(2, options), options, rows)
 
 
 def fail_once():
