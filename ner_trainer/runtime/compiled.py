@@ -20,6 +20,8 @@ MODES_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
 class Shape(NamedTuple):
+    """What decides which compiled graph an input needs."""
+
     rows: int
     length: int
     packed: bool  # its mask differs
@@ -33,6 +35,8 @@ class Shape(NamedTuple):
 
 
 class CompiledLayers:
+    """Patches each layer to run compiled on inputs of the given shapes, until `close`."""
+
     def __init__(self, model: nn.Module, shapes: Collection[Shape], backend: str, mode: str | None) -> None:
         self.shapes, self.selected = shapes, False
         self.uses_cuda_graphs = backend == "cudagraphs" or mode in MODES_WITH_CUDA_GRAPHS
@@ -47,12 +51,16 @@ class CompiledLayers:
             self.close = stack.pop_all().close
 
     def select(self, inputs: Inputs | None) -> None:
-        """Call this before each forward pass. It holds until the next, since backward may run the layers again."""
+        """Choose compiled or eager layers by the shape of `inputs`. Call this before each forward pass.
+
+        The choice holds until the next call, since backward may run the layers again.
+        """
         self.selected = inputs is not None and Shape.of(inputs) in self.shapes
         if self.selected and self.uses_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
 
     def _forward(self, eager: Callable[..., Any], compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run a layer compiled or eagerly, as `select` chose."""
         if not self.selected:
             return eager(*args, **kwargs)
         kwargs.pop(READ_SLOTS, None)  # their number varies

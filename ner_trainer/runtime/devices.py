@@ -1,4 +1,4 @@
-"""MERGED."""
+"""A device: whether torch can use it, its memory, its precision, and copies and timing that do not wait for it."""
 
 import gc
 import os
@@ -25,22 +25,48 @@ from ner_trainer.errors import InputError
 from ner_trainer.runtime.platform import build_for, has_kernels, nccl_has_kernels
 from ner_trainer.runtime.pretrained import cpu_has_bf16
 
-# --- was runtime/devices.py
-# A device, and whether the installed torch and NCCL can use it.
+T = TypeVar("T")
+
+OUT_OF_MEMORY = re.compile(
+    "out of memory|can't allocate memory|not enough memory|bad_alloc|_STATUS_ALLOC_FAILED|could not create a primitive$"
+)
+MIN_HEADROOM = 0.15  # of a GPU's memory
+CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# Parts of model types. These were pretrained in bf16, and their activations pass fp16's largest number, 65,504.
+OVERFLOW_IN_FP16 = ("t5", "gemma")
+# Model types with steps in fp32 of their own, which weights in bf16 alone cannot feed or follow.
+NEED_AUTOCAST = ("fnet", "mra")
+
+_cudnn_lock = threading.Lock()
+_cudnn_users, _cudnn_was_enabled = 0, True
+
+
+def choose_device(asked: str | None) -> torch.device:
+    """Return the device that was asked for, else a GPU if there is one. Refuse one that torch cannot use."""
+    try:
+        device = torch.empty(0, device=asked or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError):  # torch asserts when it was built without CUDA
+        raise InputError(f"There is no device {asked} here. Use cpu, or cuda where there is a GPU.") from None
+    require_kernels(device)
+    return device
 
 
 def describe_device(device: torch.device) -> str:
+    """Name the device, with its GPU model or its number of threads."""
     detail = torch.cuda.get_device_name(device) if device.type == "cuda" else counted(torch.get_num_threads(), "thread")
     return f"{device} ({detail})"
 
 
 def capability_of(device: torch.device) -> float:
+    """Return a GPU's compute capability, such as 7.5."""
     major, minor = torch.cuda.get_device_capability(device)
     return major + minor / 10
 
 
 def require_kernels(device: torch.device) -> None:
-    """torch itself only warns, and then fails at its first kernel."""
+    """Refuse a GPU for which this torch has no kernels. torch itself only warns, and fails at its first kernel."""
     if device.type != "cuda" or torch.version.hip:
         return
     capability, architectures = capability_of(device), torch.cuda.get_arch_list()
@@ -53,7 +79,7 @@ def require_kernels(device: torch.device) -> None:
 
 
 def nccl_obstacle(device: torch.device) -> str | None:
-    """Why NCCL cannot serve this device, or None."""
+    """Return the reason why NCCL cannot serve this device, or None if it can."""
     if device.type != "cuda":
         return "it is on the CPU"
     if not dist.is_nccl_available():
@@ -64,25 +90,27 @@ def nccl_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def choose_device(asked: str | None) -> torch.device:
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Turn cuDNN's attention off inside the block.
+
+    On an H100 torch prefers it, but it builds a plan for every new shape, and ours change all the time. The switch is
+    the whole process's, so the last thread to leave restores it.
+    """
+    global _cudnn_users, _cudnn_was_enabled
+    with _cudnn_lock:
+        if not _cudnn_users:
+            _cudnn_was_enabled = cuda.cudnn_sdp_enabled()
+            if cuda.mem_efficient_sdp_enabled() or cuda.math_sdp_enabled():  # else the caller has left no other
+                cuda.enable_cudnn_sdp(False)
+        _cudnn_users += 1
     try:
-        device = torch.empty(0, device=asked or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError):  # torch asserts when it was built without CUDA
-        raise InputError(f"There is no device {asked} here. Use cpu, or cuda where there is a GPU.") from None
-    require_kernels(device)
-    return device
-
-
-# --- was runtime/memory.py
-# Memory as it is on this machine: what is free, what was used, and whether an error means that it ran out.
-
-T = TypeVar("T")
-
-OUT_OF_MEMORY = re.compile(
-    "out of memory|can't allocate memory|not enough memory|bad_alloc|_STATUS_ALLOC_FAILED|could not create a primitive$"
-)
-HEADROOM = 0.15  # of a GPU's memory
-CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+        yield
+    finally:
+        with _cudnn_lock:
+            _cudnn_users -= 1
+            if not _cudnn_users:
+                cuda.enable_cudnn_sdp(_cudnn_was_enabled)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -92,13 +120,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release_memory(device: torch.device) -> None:
+    """Collect garbage, and empty CUDA's cache."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 def free_memory(device: torch.device, processes_on_node: int) -> int:
-    """What this process may still take."""
+    """Return how many more bytes this process may allocate on the device."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(torch.cuda.mem_get_info(device)[0] + cached)
@@ -113,7 +142,7 @@ def has_headroom(device: torch.device) -> bool:
     """Tell whether the run has stayed well below a GPU's size. Near it, fragmentation can fail what once fitted."""
     if device.type != "cuda":
         return True
-    return peak_memory(device) <= (1 - HEADROOM) * torch.cuda.get_device_properties(device).total_memory
+    return peak_memory(device) <= (1 - MIN_HEADROOM) * torch.cuda.get_device_properties(device).total_memory
 
 
 def reset_peak_memory(device: torch.device) -> None:
@@ -122,6 +151,7 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
+    """Return the most bytes that this process has held: allocated on a GPU, or resident on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "linux":  # ru_maxrss would count the launcher's peak from before the exec
@@ -134,11 +164,12 @@ def peak_memory(device: torch.device) -> int:
 
 
 def peak_memory_kind(device: torch.device) -> str:
+    """Name what `peak_memory` measures on this device."""
     return "device" if device.type == "cuda" else "resident"
 
 
 def tensor_peak(action: Callable[[], T], device: torch.device) -> tuple[T, int]:
-    """The result of `action`, and the most bytes that the tensors made by it held at once."""
+    """Run `action`. Return its result, and the most bytes that the tensors made by it held at once."""
     if device.type == "cuda":
         release_memory(device)
         reset_peak_memory(device)
@@ -151,28 +182,23 @@ def tensor_peak(action: Callable[[], T], device: torch.device) -> tuple[T, int]:
     return result, max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-# --- was runtime/precision.py
-# Which floating-point format the hardware is fast in.
-
-DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-# Parts of model types. These were pretrained in bf16, and their activations pass fp16's largest number, 65,504.
-OVERFLOW_IN_FP16 = ("t5", "gemma")
-# Model types with steps in fp32 of their own, which weights in bf16 alone cannot feed or follow.
-NEED_AUTOCAST = ("fnet", "mra")
-
-
 def gpu_precision(capability: float) -> Precision:
-    """By compute capability: `torch.cuda.is_bf16_supported` counts emulation, and says yes on a T4."""
+    """Return the precision that a GPU of this compute capability is fast in.
+
+    `torch.cuda.is_bf16_supported` is no guide: it counts emulation, and says yes on a T4.
+    """
     return "bf16" if capability >= 8 else "fp16" if capability >= 7 else "no"
 
 
 def native_precision(device: torch.device) -> Precision:
+    """Return the precision that this device is fast in."""
     if device.type == "cuda":
         return gpu_precision(torch.cuda.get_device_capability(device)[0])
     return "bf16" if cpu_has_bf16() else "no"
 
 
 def choose_precision(asked: Precision | str, native: Precision, *, on_gpu: bool) -> Precision:
+    """Resolve `auto` to the launcher's precision, else to the hardware's, and refuse one that cannot run."""
     # `accelerate launch` exports "no" when it was told nothing, so only another value is a choice.
     launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if asked == "auto":
@@ -185,7 +211,10 @@ def choose_precision(asked: Precision | str, native: Precision, *, on_gpu: bool)
 
 
 def precision_for_model(chosen: Precision, asked: str, model_type: str) -> Precision:
-    """Only the option itself gives fp16 to a model that overflows in it: a launch config describes the hardware."""
+    """Replace fp16 with fp32 for a model that overflows in it, unless the option itself asked for fp16.
+
+    A launch config's fp16 is replaced too, since it describes the hardware.
+    """
     if chosen == "fp16" and asked == "auto" and any(part in model_type for part in OVERFLOW_IN_FP16):
         log.info(f"The precision is fp32, since {model_type} models overflow in fp16.")
         return "no"
@@ -196,30 +225,27 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision] if precision != "no" else None, enabled=precision != "no")
 
 
-# --- was runtime/device_queue.py
-# A GPU works through a queue. These send, read and time without waiting for it, so that the host stays ahead.
-
-
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy from pageable memory would wait for all that is queued."""
+    """Copy a tensor to the device without waiting. A copy from pageable memory would wait for all queued work."""
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 class Readout:
-    """Values on their way to the host. Reading them waits for what was queued before them, and for nothing since."""
+    """A copy of a tensor to the host, which starts now and is read later, so that the host stays ahead of a GPU."""
 
     def __init__(self, values: Tensor) -> None:
         self._values = values.to("cpu", non_blocking=True)
-        self._arrival = _event(values.device) if values.is_cuda else None
+        self._arrival = _record_event(values.device) if values.is_cuda else None
 
     def read(self) -> list[float]:
+        """Return the values. This waits for the work that was queued before the copy, and for nothing since."""
         if self._arrival:
             self._arrival.synchronize()
         return self._values.tolist()
 
 
 class Stopwatch:
-    """Adds up stretches of a device's own time."""
+    """Adds up stretches of a device's own time, without waiting for a GPU's queue."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._seconds = device, 0.0
@@ -227,55 +253,32 @@ class Stopwatch:
         self._queued: deque[tuple[Any, Any]] = deque()
 
     def start(self, *_: Any) -> None:
-        """It takes any arguments, so as to serve as a hook."""
-        self._start = _event(self._device) if self._device.type == "cuda" else time.perf_counter()
+        """Start a stretch. It takes any arguments, so that it can serve as a hook."""
+        self._start = _record_event(self._device) if self._device.type == "cuda" else time.perf_counter()
 
     def stop(self) -> None:
         start, self._start = self._start, None
         if isinstance(start, float):
             self._seconds += time.perf_counter() - start
         elif start:
-            self._queued.append((start, _event(self._device)))
+            self._queued.append((start, _record_event(self._device)))
             self._collect(wait=False)
 
     def seconds(self) -> float:
+        """Return the total of the stopped stretches, waiting for a GPU to finish them."""
         self._collect(wait=True)
         return self._seconds
 
     def _collect(self, *, wait: bool) -> None:
+        """Add the stretches that the GPU has finished to the total or, with `wait`, all of them."""
         while self._queued and (wait or self._queued[0][1].query()):
             start, end = self._queued.popleft()
             end.synchronize()
             self._seconds += start.elapsed_time(end) / 1000
 
 
-def _event(device: torch.device) -> Any:
+def _record_event(device: torch.device) -> Any:
+    """Record a CUDA timing event at the end of the device's queue."""
     event: Any = torch.cuda.Event(enable_timing=True)
     event.record(torch.cuda.current_stream(device))
     return event
-
-
-# --- was runtime/kernels/cuda.py
-# On an H100 torch prefers cuDNN's attention, which builds a plan for every new shape. Ours change all the time.
-
-_lock = threading.Lock()
-_users, _callers_setting = 0, True
-
-
-@contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """The switch is the whole process's, so the last thread to leave puts it back."""
-    global _users, _callers_setting
-    with _lock:
-        if not _users:
-            _callers_setting = cuda.cudnn_sdp_enabled()
-            if cuda.mem_efficient_sdp_enabled() or cuda.math_sdp_enabled():  # else the caller has left no other
-                cuda.enable_cudnn_sdp(False)
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                cuda.enable_cudnn_sdp(_callers_setting)

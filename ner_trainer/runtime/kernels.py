@@ -1,4 +1,7 @@
-"""MERGED."""
+"""Faster dropout, attention and BERT layers, with the same mathematics.
+
+They change the model that trains, never the saved one.
+"""
 
 from functools import cache
 from typing import Any
@@ -9,29 +12,40 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from ner_trainer.runtime.pretrained import layers_of, quiet_transformers
 
-# --- was runtime/kernels/cpu.py
-# Faster dropout and attention for training on a CPU.
-
-LEVELS = 2**16
-NAME = "ner_trainer_cpu"
+LEVELS = 2**16  # the values of a dropout draw
+CPU_ATTENTION = "ner_trainer_cpu"
 ATTENTIONS = AttentionInterface()  # torch 2.7 cannot compile the making of one
 
+BERT_FAMILY = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
+READ_SLOTS = "read_slots"  # an argument of the model, which transformers hands on to each layer
 
-def _draw(like: Tensor) -> Tensor:
+
+def tune_model(model: PreTrainedModel, device_type: str) -> None:
+    """Give a model that trains on a CPU our faster attention and dropout. A GPU has fused kernels for both."""
+    if device_type != "cpu":
+        return
+    use_cpu_attention(model)
+    for name, module in list(model.named_modules()):
+        if type(module) is nn.Dropout:
+            model.set_submodule(name, CpuDropout(module.p).train(module.training))
+
+
+def _draw_int16(like: Tensor) -> Tensor:
+    """Draw a uniform int16 for each element of `like`, four from each 64-bit draw."""
     draws = torch.empty((like.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
     return draws.view(torch.int16)[: like.numel()].view(like.shape)
 
 
 # The compiler cannot trace `random_`, and its own generator is slower.
-_opaque_draw = torch.library.custom_op("ner_trainer::draw", _draw, mutates_args=())
+_opaque_draw = torch.library.custom_op("ner_trainer::draw", _draw_int16, mutates_args=())
 _opaque_draw.register_fake(lambda like: like.new_empty(like.shape, dtype=torch.int16))
 
 
 def cpu_dropout(values: Tensor, rate: float) -> Tensor:
-    """torch draws each element's fate by itself, on one thread. Here one 64-bit draw decides four."""
+    """Apply dropout with one 64-bit draw for four elements. torch draws for each element, on one thread."""
     if not (dropped := min(round(rate * LEVELS), LEVELS - 1)):
         return values
-    draw = _opaque_draw if torch.compiler.is_compiling() else _draw
+    draw = _opaque_draw if torch.compiler.is_compiling() else _draw_int16
     kept = draw(values.detach()) >= dropped - LEVELS // 2
     return (values * kept.view(torch.uint8)).mul_(LEVELS / (LEVELS - dropped))  # bytes cast ten times as fast as bools
 
@@ -42,21 +56,21 @@ class CpuDropout(nn.Dropout):
 
 
 def use_cpu_attention(model: PreTrainedModel) -> None:
-    """Under a name of its own, so that no other model is affected."""
-    AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+    """Switch a model from sdpa to `_attend`, registered under its own name so that no other model is affected."""
+    AttentionInterface.register(CPU_ATTENTION, _attend)
+    AttentionMaskInterface.register(CPU_ATTENTION, AttentionMaskInterface()["sdpa"])
     # Some versions of transformers pass it on to neither of T5's stacks.
     stacks = (model.get_encoder(), model.get_decoder()) if model.config.is_encoder_decoder else ()
     for part in (model, *stacks):
         if isinstance(part, PreTrainedModel) and part.config._attn_implementation == "sdpa":
             with quiet_transformers():
-                part.set_attn_implementation(NAME)
+                part.set_attn_implementation(CPU_ATTENTION)
 
 
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **settings: Any
 ) -> Any:
-    """With dropout, torch's attention falls back on float32 and on its slow dropout. This one does neither."""
+    """Compute attention with `cpu_dropout`. With dropout, torch's falls back on float32 and on its slow dropout."""
     rate, causal = settings.get("dropout"), settings.get("is_causal") or getattr(module, "is_causal", True)
     unusual = settings.get("softcap") is not None or key.shape[1] != query.shape[1]
     if not rate or unusual or (causal and attention_mask is None):
@@ -72,24 +86,11 @@ def _attend(
     return (weights @ value).transpose(1, 2).contiguous(), None
 
 
-# --- was runtime/kernels/__init__.py
-# What makes a step faster and leaves its mathematics alone. It changes the model that trains, never the saved one.
-
-
-def tune_model(model: PreTrainedModel, device_type: str) -> None:
-    """A GPU has fused kernels for both of these."""
-    if device_type != "cpu":
-        return
-    use_cpu_attention(model)
-    for name, module in list(model.named_modules()):
-        if type(module) is nn.Dropout:
-            model.set_submodule(name, CpuDropout(module.p).train(module.training))
-
-
 def add_embedding_gradients_in_place(model: PreTrainedModel) -> None:
-    """A sparse gradient is added to the dense one that is there, so no table of zeros is made for a few rows.
+    """Make a CPU's input embeddings give sparse gradients, which are added in place to the dense one.
 
-    Call this once the gradients exist: DDP would otherwise expect sparse ones.
+    No table of zeros is then made for a few rows. Call this once the gradients exist: DDP would otherwise expect sparse
+    ones.
     """
     weight = getattr(model.get_input_embeddings(), "weight", None)
     for table in model.modules():  # an encoder and a decoder have one each, over the same weight
@@ -97,39 +98,35 @@ def add_embedding_gradients_in_place(model: PreTrainedModel) -> None:
             table.sparse = True
 
 
-# --- was runtime/kernels/bert.py
-# The layer of BERT's family in fewer operations, with the same modules and the same mathematics.
-#
-# Queries, keys and values come from one product, and the last layer finishes only the slots that will be read.
-
-FAMILY = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
-READ_SLOTS = "read_slots"  # an argument of the model, which transformers hands on to each layer
-
-
 def use_lean_layers(model: PreTrainedModel) -> None:
-    """Not with adapters, which wrap the projections."""
+    """Give the layers of a BERT-family model `_fused_forward`, unless adapters wrap their projections."""
     config, layers = model.config, layers_of(model.base_model)
-    if config.model_type not in FAMILY or config.is_decoder or config._attn_implementation not in ATTENTIONS:
+    if config.model_type not in BERT_FAMILY or config.is_decoder or config._attn_implementation not in ATTENTIONS:
         return
     if all(type(projection) is nn.Linear for layer in layers for projection in _projections(layer)):
         for layer in layers:
-            layer.__class__ = _lean(layer.__class__)  # type: ignore[arg-type]
+            layer.__class__ = _fused_subclass(layer.__class__)  # type: ignore[arg-type]
             layer.is_last = layer is layers[-1]  # type: ignore[assignment]
         model.takes_read_slots = True  # type: ignore[assignment]
 
 
 @cache
-def _lean(layer_class: type) -> type:
-    """A subclass, since transformers adds gradient checkpointing to the `forward` of a layer's class."""
-    return type(layer_class.__name__, (layer_class,), {"forward": _forward})
+def _fused_subclass(layer_class: type) -> type:
+    """Derive a layer class with `_fused_forward`. transformers checkpoints the `forward` of a layer's class."""
+    return type(layer_class.__name__, (layer_class,), {"forward": _fused_forward})
 
 
 def _projections(layer: Any) -> tuple[nn.Linear, ...]:
+    """Return a layer's query, key and value projections."""
     attention = layer.attention.self
     return attention.query, attention.key, attention.value
 
 
-def _forward(layer: Any, hidden: Tensor, attention_mask: Tensor | None, *_: Any, **given: Any) -> Tensor:
+def _fused_forward(layer: Any, hidden: Tensor, attention_mask: Tensor | None, *_: Any, **kwargs: Any) -> Tensor:
+    """Run a BERT layer in fewer operations, with its own modules.
+
+    Queries, keys and values come from one product, and the last layer finishes only the slots that will be read.
+    """
     attention, projections = layer.attention.self, _projections(layer)
     residual = hidden.flatten(0, 1)  # a linear layer would flatten and unflatten each time
     weight, bias = torch.cat([part.weight for part in projections]), torch.cat([part.bias for part in projections])
@@ -142,7 +139,7 @@ def _forward(layer: Any, hidden: Tensor, attention_mask: Tensor | None, *_: Any,
     attend = ATTENTIONS[attention.config._attn_implementation]
     rate = attention.dropout.p if layer.training else 0.0
     context = attend(attention, *heads, attention_mask, dropout=rate)[0].reshape(residual.shape)
-    if (slots := given.get(READ_SLOTS) if layer.is_last else None) is not None:
+    if (slots := kwargs.get(READ_SLOTS) if layer.is_last else None) is not None:
         context, residual = context.index_select(0, slots), residual.index_select(0, slots)
     attended = layer.attention.output(context, residual)
     output: Tensor = layer.output(layer.intermediate(attended), attended)

@@ -1,4 +1,7 @@
-"""MERGED."""
+"""Forward passes over packed or padded rows, and prediction that survives running out of memory.
+
+A packed row holds several sequences: their positions restart, and a block-diagonal mask keeps them apart.
+"""
 
 import inspect
 from collections import deque
@@ -38,17 +41,17 @@ from ner_trainer.runtime.devices import (
 )
 from ner_trainer.runtime.kernels import READ_SLOTS
 
-# --- was runtime/packing.py
-# Several sequences a row: positions restart, and a block-diagonal mask keeps them from seeing each other.
-
 Inputs = dict[str, Tensor]
 
 # Rounding differs by about 1e-6 of the largest logit; a wrong mask or position, by far more.
 TOLERANCE = 1e-4
 
+# Returns an array for each example, or a tuple that starts with a number.
+Forward = Callable[[PreTrainedModel, Inputs], list[Any]]
 
-def lay_out(rows: Sequence[Sequence[ArrayLike]], length: int, pad_id: int) -> dict[str, Tensor]:
-    """Tensors for `run_model`, from each row's sequences of subword ids."""
+
+def lay_out(rows: Sequence[Sequence[ArrayLike]], length: int, pad_id: int) -> Inputs:
+    """Make the inputs of `run_model` from each row's sequences of subword ids."""
     return as_tensors(fill_rows(rows, length, pad_id))
 
 
@@ -67,15 +70,9 @@ class _Interface(NamedTuple):
 _interfaces: WeakKeyDictionary[PreTrainedModel, _Interface] = WeakKeyDictionary()
 
 
-def read_slots(model: PreTrainedModel, inputs: Inputs, slots: Tensor) -> Tensor:
-    """The model's first output at these slots of the flattened rows. A lean last layer computes no others."""
-    hint = {READ_SLOTS: slots} if getattr(model, "takes_read_slots", False) else {}
-    return run_model(model, inputs, **hint).flatten(0, 1).index_select(0, slots)
-
-
 def run_model(model: PreTrainedModel, inputs: Inputs, **arguments: Any) -> Tensor:
-    """The model's first output, a vector a slot, for packed and for padded rows."""
-    interface = _interfaces.get(model) or _interfaces.setdefault(model, _inspect(model))
+    """Run the model on packed or padded rows, and return its first output: a vector for each slot."""
+    interface = _interfaces.get(model) or _interfaces.setdefault(model, _inspect_interface(model))
     if "use_cache" in interface.arguments:
         arguments["use_cache"] = False
     if "segments" not in inputs:
@@ -88,20 +85,27 @@ def run_model(model: PreTrainedModel, inputs: Inputs, **arguments: Any) -> Tenso
     return output
 
 
-def _inspect(model: PreTrainedModel) -> _Interface:
+def read_slots(model: PreTrainedModel, inputs: Inputs, slots: Tensor) -> Tensor:
+    """Run the model, and return its first output at these slots of the flattened rows. It may compute no others."""
+    hint = {READ_SLOTS: slots} if getattr(model, "takes_read_slots", False) else {}
+    return run_model(model, inputs, **hint).flatten(0, 1).index_select(0, slots)
+
+
+def _inspect_interface(model: PreTrainedModel) -> _Interface:
+    """Find the model's arguments, its first position, and whether its attention is causal."""
     is_causal = any(getattr(module, "is_causal", False) for module in model.modules())
     return _Interface(frozenset(inspect.signature(model.forward).parameters), first_position(model), is_causal)
 
 
 def first_position(model: PreTrainedModel) -> int:
-    """RoBERTa's family numbers positions from one past the padding index."""
+    """Return the id of a sequence's first position: 0, or one past the padding index in RoBERTa's family."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding_index = getattr(table, "padding_idx", None)
     return 0 if padding_index is None else int(padding_index) + 1
 
 
 def additive_mask(model: PreTrainedModel, allowed: Tensor) -> Tensor:
-    """A boolean mask is silently wrong under eager attention."""
+    """Turn a boolean attention mask into an additive one. A boolean one is silently wrong under eager attention."""
     # A GPU's fused attention takes a mask only in the queries' type, and autocast would cast it in every layer.
     casts = allowed.is_cuda and torch.is_autocast_enabled("cuda")
     dtype = torch.get_autocast_dtype("cuda") if casts else model.dtype
@@ -109,6 +113,7 @@ def additive_mask(model: PreTrainedModel, allowed: Tensor) -> Tensor:
 
 
 def _block_mask(model: PreTrainedModel, segments: Tensor, is_causal: bool) -> Tensor | dict[str, Tensor]:
+    """Build the attention mask that keeps each slot of a packed row within its own sequence."""
     allowed = segments[:, None, :, None] == segments[:, None, None, :]  # padding sees padding, so no row is empty
     if is_causal:
         allowed = allowed.tril()
@@ -120,7 +125,10 @@ def _block_mask(model: PreTrainedModel, segments: Tensor, is_causal: bool) -> Te
 
 @torch.no_grad()
 def packing_fault(model: PreTrainedModel, longest: int) -> str | None:
-    """Why packing would change this model's logits, or None. A long input shows windows that a short one hides."""
+    """Try the model on a packed row. Return the reason why packing changes its logits, or None if it does not.
+
+    The row is long, since a short one would hide a sliding window.
+    """
     random = np.random.RandomState(0)
     vocabulary = np.setdiff1d(np.arange(model.config.vocab_size), [getattr(model.config, "pad_token_id", None) or 0])
     # The row is as long as the longest example, as in training, and ends in padding.
@@ -132,18 +140,13 @@ def packing_fault(model: PreTrainedModel, longest: int) -> str | None:
 
 
 def fault_in_packed(run_packed: Callable[[], Tensor], expected: Tensor) -> str | None:
+    """Call `run_packed`. Return how it failed or differed from `expected`, or None if the two agree."""
     try:
         packed = run_packed()
     except Exception as error:  # each architecture rejects such a mask in its own way
         return f"it rejects packed rows ({first_line(error)[:80]})"
     difference = float((packed - expected).abs().max() / expected.abs().max())
     return None if difference <= TOLERANCE else f"packed rows change its logits by {difference:.1e} of their size"
-
-
-# --- was runtime/predicting.py
-# Forward passes without gradients, which survive running out of memory.
-
-Work = Callable[[PreTrainedModel, Inputs], list[Any]]  # an array for each example, or a tuple that starts with a number
 
 
 @torch.no_grad()
@@ -154,7 +157,10 @@ def predict_examples(
     budget: TokenBudget,
     device: torch.device,
 ) -> list[Any]:
-    """In the order of `indices`. They run grouped by length, which wastes little more than packing, with any model."""
+    """Return a prediction for each of `indices`, halving the budget whenever memory runs out.
+
+    Examples run grouped by length, which wastes little more than packing, and works with any model.
+    """
     predictions: dict[int, Any] = {}
     pending = deque(GROUPED_BY_LENGTH.cut(indices, sizes, budget.max_tokens))
     while pending:
@@ -179,8 +185,12 @@ def predict_examples(
 
 
 class TorchRuntime:
-    def __init__(self, load: Callable[[], PreTrainedModel], work: Work, device: str | None, precision: str) -> None:
-        self.device, self.work = choose_device(device), work
+    """A PyTorch model on one device, cast to the precision that it predicts in."""
+
+    def __init__(
+        self, load: Callable[[], PreTrainedModel], forward: Forward, device: str | None, precision: str
+    ) -> None:
+        self.device, self.forward = choose_device(device), forward
         on_gpu = self.device.type == "cuda"
         self.max_tokens = MAX_TOKEN_BUDGET["cuda"] if on_gpu else CPU_TOKENS
         chosen = choose_precision(precision, native_precision(self.device), on_gpu=on_gpu)
@@ -197,9 +207,10 @@ class TorchRuntime:
 
     @torch.inference_mode()
     def __call__(self, inputs: Inputs) -> list[Any]:
+        """Run `forward` on the inputs, and refuse results that are not finite."""
         # Weights in bf16 need no autocast, which would only cast up and down around each norm.
         with autocast(self.device, self.precision if self.autocasts else "no"), without_cudnn_attention():
-            results = self.work(self.model, {name: tensor.to(self.device) for name, tensor in inputs.items()})
+            results = self.forward(self.model, {name: tensor.to(self.device) for name, tensor in inputs.items()})
         if all(np.isfinite(result[0] if isinstance(result, tuple) else result).all() for result in results):
             return results
         if self.precision == "fp16":

@@ -1,4 +1,7 @@
-"""MERGED."""
+"""The platform below torch: which of its builds has code for which GPU, and glibc's allocator. It imports no torch.
+
+docs/install.md says how the builds' GPUs were read from the wheels.
+"""
 
 import ctypes
 import os
@@ -11,13 +14,14 @@ from typing import Literal
 
 from ner_trainer.errors import InputError
 
-# --- was runtime/builds.py
-# Which build of torch, and of NCCL, has code for which GPU. docs/install.md says how that was read from the wheels.
-
 BuildName = Literal["cpu", "cu126", "cu130"]
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
 FIRST_NCCL_WITHOUT_MAXWELL = (2, 28)
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # parameters of glibc's mallopt
+KERNEL_CACHES = ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
+KERNELS_KEPT = 32  # enough for one micro-batch's shapes; the next one has others
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class TorchBuild:
         return [f"--extra-index-url {TORCH_INDEX}/{self.cuda}", f"torch=={self.version}+{self.cuda}"]
 
 
-# By the least compute capability. CUDA 12.6 is the last with the V100, and asks least of a node's driver.
+# By minimum compute capability. CUDA 12.6 is the last with the V100, and asks least of a node's driver.
 BUILDS = {
     10: TorchBuild("2.13.0", "cu130"),
     6: TorchBuild("2.13.0", "cu126"),
@@ -39,20 +43,27 @@ BUILDS = {
 
 
 def build_for(capability: float) -> TorchBuild:
+    """Return the build of torch to install for a GPU of this compute capability."""
     if capability < min(BUILDS):
         raise InputError(f"torch has no build for compute capability {capability}. Choose a newer GPU.")
-    return next(build for least, build in BUILDS.items() if capability >= least)
+    return next(build for minimum, build in BUILDS.items() if capability >= minimum)
 
 
 def pip_arguments_for(build: BuildName, requirement: str) -> list[str]:
-    """Ask pip for a build of torch. The CPU's is not pinned: pip prefers it where it exists, and macOS has none."""
+    """Return pip's arguments that install this build of torch.
+
+    The CPU build is not pinned: pip prefers it where it exists, and macOS has none.
+    """
     if build == "cpu":
         return [f"--extra-index-url {TORCH_INDEX}/cpu", requirement]
     return next(known for known in BUILDS.values() if known.cuda == build).pip_arguments
 
 
 def has_kernels(architectures: Sequence[str], capability: float) -> bool:
-    """Machine code (sm_80) runs on later GPUs of its own generation, and PTX (compute_80) on all later ones."""
+    """Tell whether code built for these architectures runs on a GPU of this compute capability.
+
+    Machine code (sm_80) runs on later GPUs of its own generation, and PTX (compute_80) on all later ones.
+    """
     own = round(10 * capability)
     for kind, number, exact in re.findall(r"(sm|compute)_(\d+)(a?)", " ".join(architectures)):
         code = int(number)
@@ -62,25 +73,21 @@ def has_kernels(architectures: Sequence[str], capability: float) -> bool:
 
 
 def nccl_has_kernels(version: Sequence[int], capability: float) -> bool:
-    """NCCL cannot be asked. But for this one gap, it has code for the GPUs of the torch that brings it."""
+    """Tell whether this version of NCCL runs on a GPU of this compute capability.
+
+    NCCL cannot be asked. Except for Maxwell, it has code for the GPUs of the torch that brings it.
+    """
     return capability >= 6 or tuple(version) < FIRST_NCCL_WITHOUT_MAXWELL
-
-
-# --- was runtime/allocator.py
-# glibc's allocator, which holds a CPU's tensors. This imports no torch.
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-KERNEL_CACHES = ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
-KERNELS_KEPT = 32  # a micro-batch's shapes; the next one has others
 
 
 @cache
 def _glibc() -> ctypes.CDLL | None:
+    """Load the C library if it is glibc, else return None."""
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each large tensor fresh pages and hands them back after, so every step would fault them in again.
+    """Make glibc reuse freed memory. By default a large tensor gets fresh pages, which every step faults in again.
 
     Only the command line calls this, as it owns its process. It does so before oneDNN reads its settings.
     """
@@ -93,6 +100,6 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_pages() -> None:
-    """glibc keeps the holes that freed tensors leave in its heap, and often cannot fit new tensors into them."""
+    """Give the holes in glibc's heap back to the system. Freed tensors leave them, and new ones often do not fit."""
     if libc := _glibc():
         libc.malloc_trim(0)
