@@ -1,8 +1,12 @@
-"""MERGED."""
+"""Calibration: from a model's own probability of a span to the share of such entities that are right.
+
+It also finds the threshold that gives a wanted precision, and measures how well probabilities hold.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -13,81 +17,30 @@ from typing_extensions import Self
 from ner_trainer.console import counted
 from ner_trainer.errors import InputError
 
-# --- was tasks/ner/thresholds.py
-# Which threshold on an entity's probability gives a wanted precision, by what the validation data showed.
-
-DIGITS = 4  # of scores and probabilities as they are given out, and so as thresholds see them
-MAX_CUTS = 50
-DEVIATIONS = 1.645  # for a one-sided bound at 95%
-
-
-class Cut(NamedTuple):
-    threshold: float
-    kept: int  # the predicted entities with at least this probability
-    right: int  # of those
-
-    @property
-    def least_precision(self) -> float:
-        """Wilson's lower bound. The plain share would promise too much, since the threshold is chosen for it."""
-        margin = DEVIATIONS * math.sqrt(self.right * (self.kept - self.right) / self.kept + DEVIATIONS**2 / 4)
-        return (self.right + DEVIATIONS**2 / 2 - margin) / (self.kept + DEVIATIONS**2)
-
-
-def cuts_of(probabilities: Sequence[float], right: NDArray[np.bool_]) -> tuple[Cut, ...]:
-    """Each keeps about as many more entities than the one before, and the last keeps all."""
-    values = np.array(probabilities)
-    last_kept = np.ceil(np.linspace(0, len(values), MAX_CUTS + 1)[1:]).astype(int) - 1
-    thresholds = sorted(set(np.sort(values)[::-1][last_kept].tolist()), reverse=True)
-    thresholds[-1] = 0.0
-    return tuple(Cut(it, int((values >= it).sum()), int(right[values >= it].sum())) for it in thresholds)
-
-
-def check_choice(threshold: float, min_precision: float | None) -> None:
-    if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
-        raise InputError(f"--threshold is {_shown(threshold)}, but scores run from 0 to 1. Try 0.9.")
-    if min_precision is None:
-        return
-    if not (isinstance(min_precision, Real) and 0 < min_precision < 1):
-        raise InputError(f"--min_precision is {_shown(min_precision)}, but must be above 0 and below 1. Try 0.9.")
-    if threshold:
-        raise InputError("--min_precision picks a threshold itself. Pass either it or --threshold.")
-
-
-def _shown(value: object) -> str:
-    return f"{value:g}" if isinstance(value, float) else repr(value)
-
-
-def lowest_cut(cuts: Sequence[Cut], min_precision: float, model: str) -> Cut:
-    """The one with the most recall, among those that can be trusted with this precision."""
-    if enough := [cut for cut in cuts if cut.least_precision >= min_precision]:
-        return min(enough)
-    best = max(cuts, key=lambda cut: cut.least_precision)
-    needed = math.ceil(DEVIATIONS**2 * min_precision / (1 - min_precision))
-    fix = "train with more validation data"
-    if (predicted := max(cut.kept for cut in cuts)) < needed:
-        cause = f"it predicted only {counted(predicted, 'entity')} there, and it takes {needed:,} to show that"
-    elif any(cut.right >= min_precision * cut.kept for cut in cuts):
-        cause = "it reached that on so few entities that it may be chance"
-    else:
-        cause, fix = "no threshold reached that", "train a better model"
-    most = math.floor(100 * best.least_precision) / 100
-    lower = f"Ask for {most:g} or less" if most > 0 else "Drop --min_precision"
-    raise InputError(
-        f"The validation data of {model} does not bear out a precision of {min_precision:g}: {cause}. "
-        f"Of its {best.kept:,} surest, {best.right:,} were right. {lower}, or {fix}."
-    )
-
-
-# --- was tasks/ner/calibration.py
-# From the model's own probability of a span to the share of such entities that are right, and how well that holds.
-
 CALIBRATION = "calibration"  # the key in a model's settings
-NEAREST = 1e-6  # to 0 and 1: float32 tells no more
-# The mean of a normal prior of spread 1, so that a few entities, or all right or all wrong, give a sane fit.
+_SCALAR_FIELDS = ("low_slope", "high_slope", "intercept", "support")
+DIGITS = 4  # of scores and probabilities as they are given out, and so as thresholds see them
+EPSILON = 1e-6  # probabilities are kept this far from 0 and 1, which is about what float32 resolves
+# The weights that change nothing. A prior around them gives a sane fit to few entities, or all right or all wrong.
 IDENTITY = np.array([1.0, 1.0, 0.0])
 MIN_SLOPE = 0.01  # so that the order of the entities is kept
-BINS, STEPS_A_BIN = 10, 100
-_NUMBERS = ("low_slope", "high_slope", "intercept", "support")
+MAX_OPERATING_POINTS = 50
+Z_SCORE = 1.645  # for a one-sided bound at 95%
+BINS, STEPS_PER_BIN = 10, 100
+
+
+class OperatingPoint(NamedTuple):
+    """A threshold on the calibrated probability, and what it kept of the validation data's predicted entities."""
+
+    threshold: float
+    kept: int  # the predicted entities with at least this probability
+    right: int  # how many of those are right
+
+    @property
+    def precision_lower_bound(self) -> float:
+        """Wilson's lower bound on the precision. The plain share is too high, since the threshold is chosen by it."""
+        margin = Z_SCORE * math.sqrt(self.right * (self.kept - self.right) / self.kept + Z_SCORE**2 / 4)
+        return (self.right + Z_SCORE**2 / 2 - margin) / (self.kept + Z_SCORE**2)
 
 
 @dataclass(frozen=True)
@@ -102,35 +55,39 @@ class Calibration:
     high_slope: float
     intercept: float
     support: int = 0  # the validation data's gold entities
-    cuts: tuple[Cut, ...] = ()
+    operating_points: tuple[OperatingPoint, ...] = ()
 
     def probability(self, raw: float) -> float:
-        low, high, _ = _inputs(raw)
+        """Map a model's raw probability to the calibrated one."""
+        low, high, _ = _features(raw)
         logit = self.low_slope * low + self.high_slope * high + self.intercept
         return 0.5 + 0.5 * math.tanh(logit / 2)  # a sigmoid that cannot overflow
 
     @classmethod
     def fit(cls, predicted: Iterable[tuple[float, bool]], support: int) -> Self | None:
-        """From each predicted entity's raw probability, and whether it is right. None without any."""
+        """Fit to each predicted entity's raw probability, and whether it is right. Return None if there are none."""
         raw, right = np.fromiter(predicted, np.dtype((float, 2))).T
         if not len(raw):
             return None
-        curve = cls(*_most_probable_weights(np.array(list(map(_inputs, raw))), right).round(DIGITS).tolist())
+        curve = cls(*_fit_weights(np.array(list(map(_features, raw))), right).round(DIGITS).tolist())
         probabilities = [round(curve.probability(value), DIGITS) for value in raw.tolist()]
-        return replace(curve, support=support, cuts=cuts_of(probabilities, right > 0))
+        return replace(curve, support=support, operating_points=_make_operating_points(probabilities, right > 0))
 
-    def as_saved(self) -> dict[str, Any]:
-        columns = dict(zip(Cut._fields, map(list, zip(*self.cuts, strict=True)), strict=True))
-        return {name: getattr(self, name) for name in _NUMBERS} | columns
+    def to_settings(self) -> dict[str, Any]:
+        """Return the calibration as it is stored in config.json."""
+        columns = dict(zip(OperatingPoint._fields, map(list, zip(*self.operating_points, strict=True)), strict=True))
+        return {name: getattr(self, name) for name in _SCALAR_FIELDS} | columns
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], model: str) -> Self | None:
+        """Read a saved model's calibration, or None if it has none. Refuse a damaged one."""
         if (saved := settings.get(CALIBRATION)) is None:
             return None
         try:
-            cuts = tuple(map(Cut._make, zip(*(saved[name] for name in Cut._fields), strict=True)))
-            fit = cls(**{name: saved[name] for name in _NUMBERS}, cuts=cuts)
-            if fit._is_sound():
+            columns = [saved[name] for name in OperatingPoint._fields]
+            points = tuple(map(OperatingPoint._make, zip(*columns, strict=True)))
+            fit = cls(**{name: saved[name] for name in _SCALAR_FIELDS}, operating_points=points)
+            if fit._is_valid():
                 return fit
             cause = "holds numbers that no fit can give"
         except KeyError as error:
@@ -142,51 +99,91 @@ class Calibration:
             "or delete this key to use the model without calibration."
         )
 
-    def _is_sound(self) -> bool:
-        numbers = [*(getattr(self, name) for name in _NUMBERS), *(number for cut in self.cuts for number in cut)]
+    def _is_valid(self) -> bool:
+        """Tell whether the numbers are ones that `fit` could have given."""
+        numbers = chain((getattr(self, name) for name in _SCALAR_FIELDS), *self.operating_points)
         return (
             all(map(math.isfinite, numbers))
             and min(self.low_slope, self.high_slope) > 0
-            and bool(self.cuts)
+            and bool(self.operating_points)
             and all(
                 0 <= threshold <= 1 <= kept and 0 <= right <= min(kept, self.support)
-                for threshold, kept, right in self.cuts
+                for threshold, kept, right in self.operating_points
             )
         )
 
 
-def _inputs(probability: float) -> tuple[float, float, float]:
-    """The first two add up to the logit."""
-    probability = min(max(probability, NEAREST), 1 - NEAREST)
+def _features(probability: float) -> tuple[float, float, float]:
+    """Return the regression's features: log(p) and -log(1 - p), which add up to the logit, and a constant."""
+    probability = min(max(probability, EPSILON), 1 - EPSILON)
     return math.log(probability), -math.log1p(-probability), 1
 
 
-def _most_probable_weights(inputs: NDArray[np.float64], right: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Logistic regression, by Newton's method."""
+def _fit_weights(features: NDArray[np.float64], right: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Fit the two slopes and the intercept by logistic regression, with a normal prior around IDENTITY."""
+    from scipy.optimize import minimize  # an exported model runs without scipy
 
-    def loss(weights: NDArray[np.float64]) -> float:
-        logits = inputs @ weights
-        return float((np.logaddexp(0, logits) - right * logits).sum() + np.square(weights - IDENTITY).sum() / 2)
+    def loss_and_gradient(weights: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+        logits, from_prior = features @ weights, weights - IDENTITY
+        loss = (np.logaddexp(0, logits) - right * logits).sum() + from_prior @ from_prior / 2
+        return float(loss), features.T @ (0.5 + 0.5 * np.tanh(logits / 2) - right) + from_prior
 
-    def descend(free: list[int]) -> NDArray[np.float64]:
-        weights, step = np.array([MIN_SLOPE, MIN_SLOPE, 0]), np.ones(3)
-        while np.abs(step).max() > 1e-7:
-            fitted = 0.5 + 0.5 * np.tanh(inputs @ weights / 2)
-            gradient = inputs.T @ (fitted - right) + weights - IDENTITY
-            curvature = (inputs.T * fitted * (1 - fitted)) @ inputs + np.eye(3)
-            step = np.zeros(3)
-            step[free] = np.linalg.solve(curvature[np.ix_(free, free)], gradient[free])
-            while loss(weights - step) >= loss(weights) and np.abs(step).max() > 1e-7:  # a whole step may overshoot
-                step /= 2
-            weights = weights - step
-        return weights
+    bounds = [(MIN_SLOPE, None), (MIN_SLOPE, None), (None, None)]
+    return minimize(loss_and_gradient, IDENTITY, method="L-BFGS-B", jac=True, bounds=bounds, tol=1e-14).x
 
-    # The loss is convex, so at the best allowed weights each slope is either free or at its least.
-    candidates = map(descend, ([0, 1, 2], [0, 2], [1, 2], [2]))
-    return min((weights for weights in candidates if weights[:2].min() >= MIN_SLOPE), key=loss)
+
+def _make_operating_points(probabilities: Sequence[float], right: NDArray[np.bool_]) -> tuple[OperatingPoint, ...]:
+    """Choose thresholds that each keep about equally many more entities than the one before. The last keeps all."""
+    values = np.array(probabilities)
+    last_kept = np.ceil(np.linspace(0, len(values), MAX_OPERATING_POINTS + 1)[1:]).astype(int) - 1
+    thresholds = sorted(set(np.sort(values)[::-1][last_kept].tolist()), reverse=True)
+    thresholds[-1] = 0.0
+    return tuple(OperatingPoint(at, int((values >= at).sum()), int(right[values >= at].sum())) for at in thresholds)
+
+
+def choose_operating_point(points: Sequence[OperatingPoint], min_precision: float, model: str) -> OperatingPoint:
+    """Return the point with the most recall among those that reach `min_precision`, or raise and say why none does."""
+    if enough := [point for point in points if point.precision_lower_bound >= min_precision]:
+        return min(enough)
+    best = max(points, key=lambda point: point.precision_lower_bound)
+    needed = math.ceil(Z_SCORE**2 * min_precision / (1 - min_precision))
+    fix = "train with more validation data"
+    if (predicted := max(point.kept for point in points)) < needed:
+        cause = f"it predicted only {counted(predicted, 'entity')} there, and it takes {needed:,} to show that"
+    elif any(point.right >= min_precision * point.kept for point in points):
+        cause = "it reached that on so few entities that it may be chance"
+    else:
+        cause, fix = "no threshold reached that", "train a better model"
+    reachable = math.floor(100 * best.precision_lower_bound) / 100
+    lower = f"Ask for {reachable:g} or less" if reachable > 0 else "Drop --min_precision"
+    raise InputError(
+        f"The validation data of {model} does not bear out a precision of {min_precision:g}: {cause}. "
+        f"Of its {best.kept:,} surest, {best.right:,} were right. {lower}, or {fix}."
+    )
+
+
+def check_choice(threshold: float, min_precision: float | None) -> None:
+    """Refuse a --threshold or --min_precision that is out of range, or both together."""
+    if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
+        raise InputError(f"--threshold is {_format_value(threshold)}, but scores run from 0 to 1. Try 0.9.")
+    if min_precision is None:
+        return
+    if not (isinstance(min_precision, Real) and 0 < min_precision < 1):
+        raise InputError(
+            f"--min_precision is {_format_value(min_precision)}, but must be above 0 and below 1. Try 0.9."
+        )
+    if threshold:
+        raise InputError("--min_precision picks a threshold itself. Pass either it or --threshold.")
+
+
+def _format_value(value: object) -> str:
+    """Format an option's value for a message."""
+    return f"{value:g}" if isinstance(value, float) else repr(value)
 
 
 class Bin(NamedTuple):
+    """The predicted entities whose probabilities lie in one range."""
+
     low: float
     high: float
     entities: int
@@ -194,7 +191,9 @@ class Bin(NamedTuple):
     precision: float  # the share of them that is right
 
 
-class Point(NamedTuple):
+class CurvePoint(NamedTuple):
+    """A point of the precision-recall curve."""
+
     threshold: float
     recall: float
     precision: float
@@ -204,9 +203,10 @@ class Reliability:
     """How often predicted entities are right, by their probability. Its size does not grow with their number."""
 
     def __init__(self) -> None:
-        self._sums = np.zeros((BINS * STEPS_A_BIN, 3))  # for each thousandth: entities, probabilities, right ones
+        self._sums = np.zeros((BINS * STEPS_PER_BIN, 3))  # for each thousandth: entities, probabilities, right ones
 
     def add(self, probability: float, is_right: bool) -> None:
+        """Count one predicted entity."""
         steps = len(self._sums)
         self._sums[min(int(probability * steps), steps - 1)] += 1, probability, is_right
 
@@ -215,21 +215,23 @@ class Reliability:
         """The expected calibration error, over ten bins of equal width. None without any entity."""
         if not (bins := self.bins()):
             return None
-        return sum(it.entities * abs(it.probability - it.precision) for it in bins) / sum(it.entities for it in bins)
+        gaps = sum(one.entities * abs(one.probability - one.precision) for one in bins)
+        return gaps / sum(one.entities for one in bins)
 
     def bins(self) -> list[Bin]:
-        """Those that hold an entity, from the least sure."""
-        sums = self._sums.reshape(BINS, STEPS_A_BIN, 3).sum(1).tolist()
+        """Return the bins that hold an entity, from the lowest probability up."""
+        sums = self._sums.reshape(BINS, STEPS_PER_BIN, 3).sum(1).tolist()
         return [
             Bin(number / BINS, (number + 1) / BINS, int(count), total / count, right / count)
             for number, (count, total, right) in enumerate(sums)
             if count
         ]
 
-    def precision_by_recall(self, gold_count: int) -> list[Point]:
-        """For each threshold that keeps more than the one above it, from the highest. At most a thousand."""
+    def precision_by_recall(self, gold_count: int) -> list[CurvePoint]:
+        """Return the precision-recall curve, from the highest threshold down, in at most a thousand points."""
         steps = np.flatnonzero(self._sums[:, 0])[::-1]
         sums = zip(steps.tolist(), self._sums[steps].cumsum(0).tolist(), strict=True)
         return [
-            Point(step / len(self._sums), right / max(gold_count, 1), right / kept) for step, (kept, _, right) in sums
+            CurvePoint(step / len(self._sums), right / max(gold_count, 1), right / kept)
+            for step, (kept, _, right) in sums
         ]

@@ -22,13 +22,13 @@ from ner_trainer.storage import whole_or_absent
 from ner_trainer.tasks import EXPORTED_AS, record_settings
 from ner_trainer.tasks.ner.head import WordOutputs
 from ner_trainer.tasks.ner.onnx import GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
-from ner_trainer.tasks.ner.span_decoding import TURNS, span_logits, split_outputs
+from ner_trainer.tasks.ner.span_decoding import ROPE_INV_FREQ, span_logits, split_outputs
 from ner_trainer.tasks.ner.tag_decoding import TAG_SCHEME, TagCodec
 from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
 
 Logits = NDArray[np.float32]  # a row for each choice among labels
-WORDS_PAIRED = 16
+MAX_SAMPLED_WORDS = 16
 MAX_GRAPH_BYTES = 1.5 * 2**30  # in one file, with a margin below protobuf's 2 GB
 # The error that is allowed in the labels' scores, as a share of their spread (both are root mean squares).
 TOLERANCE = {"fp32": 1e-3, "int8": 0.25}
@@ -49,7 +49,7 @@ SPAN_OUTPUTS = "They are the vectors of a span head, which `Tagger` pairs into e
 
 
 def export(name: str, target: Path, *, int8: bool = False) -> float:
-    """Returns the largest error against PyTorch at any shape, in the measure of TOLERANCE."""
+    """Export a model to the folder `target`. Return its largest error against PyTorch, as TOLERANCE measures it."""
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require_extra(module, "onnx", "Exporting")
     with whole_or_absent(target) as draft, without_telemetry():
@@ -59,7 +59,7 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
         source = Predictor(name, "cpu", mixed_precision="no")
         if not isinstance(source.runtime, TorchRuntime):
             raise InputError(f"{name} is an exported model already. Name the model that it was exported from.")
-        kind, probes = "int8" if int8 else "fp32", _probes(source.windower)
+        kind, probes = "int8" if int8 else "fp32", _make_probes(source.windower)
         with _quietly():
             # A large graph keeps its weights in a second file, which an int8 export must not carry along.
             graph = (draft.parent if int8 else draft) / GRAPH_FILE
@@ -67,7 +67,7 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
             if int8:
                 _quantize(graph, draft / GRAPH_FILE)
         config = cast(PreTrainedConfig, source.config)
-        settings, outputs, logits_of = {**source.settings, EXPORTED_AS: kind}, SPAN_OUTPUTS, _logits_of_some_spans
+        settings, outputs, logits_of = {**source.settings, EXPORTED_AS: kind}, SPAN_OUTPUTS, _sample_span_logits
         if isinstance(source.codec, TagCodec):
             settings[TAG_SCHEME] = "iob1" if source.codec.decoder.iob1 else "iob2"
             outputs, logits_of = TAG_OUTPUTS, lambda outputs: outputs
@@ -80,22 +80,24 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
         Manifest.of(draft, "onnx").track([path.name for path in sorted(draft.iterdir())])
 
         exported = OnnxRuntime(str(draft), config, "cpu", "no")
-        return max(_checked_error(source.runtime, exported, inputs, kind, logits_of) for inputs in probes)
+        return max(_check_error(source.runtime, exported, inputs, kind, logits_of) for inputs in probes)
 
 
-def _probes(windower: Windower) -> list[Arrays]:
-    """Batches of several shapes, with and without padding, from one word to a full window."""
+def _make_probes(windower: Windower) -> list[Arrays]:
+    """Make batches of several shapes, with and without padding, from one word to a full window."""
     words, full = PROBE.split(), windower.max_length
     probes = []
     for lengths in ([12, 5], [1], [len(words)], [full], [full, 40, 3], list(range(2, 19))):
         sentences = [(words * full)[start : start + length] for start, length in enumerate(lengths)]
-        windows = [its[0] for its in windower(sentences)]
+        windows = [first for first, *_ in windower(sentences)]
         shape = MicroBatch([[row] for row in range(len(lengths))], max(len(window.input_ids) for window in windows))
         probes.append(collate_windows(windows, shape, windower.pad_id))
     return probes
 
 
 class _Logits(torch.nn.Module):
+    """The model as it is exported: from input ids and an attention mask to logits."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
@@ -105,6 +107,7 @@ class _Logits(torch.nn.Module):
 
 
 def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path) -> None:
+    """Trace the model on `example`, and save it as an ONNX graph that takes any batch size and length."""
     try:
         program = torch.onnx.export(
             _Logits(model).eval(),
@@ -122,11 +125,12 @@ def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path)
         ) from error
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with paths of this machine
+        node.metadata_props.clear()  # stack traces, with local paths
     program.save(path)  # from 1.5 GiB on, the weights go into model.onnx.data
 
 
 def _quantize(source: Path, target: Path) -> None:
+    """Write a copy of the graph with int8 weights."""
     from onnxruntime.quantization import quantize_dynamic
 
     int8_bytes = sum(path.stat().st_size for path in source.parent.glob(f"{source.name}*")) / 4
@@ -135,7 +139,7 @@ def _quantize(source: Path, target: Path) -> None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter and the quantizer warn of their own internals. The check says whether the result is right."""
+    """Silence the exporter and the quantizer, which warn of their own internals. `_check_error` judges the result."""
     root = logging.getLogger()
     disabled, handlers = root.manager.disable, root.handlers[:]
     logging.disable(logging.WARNING)
@@ -148,17 +152,21 @@ def _quietly() -> Iterator[None]:
         root.handlers[:] = handlers  # the quantizer configures the root logger
 
 
-def _logits_of_some_spans(outputs: WordOutputs) -> Logits:
-    """A row a span, with a zero for "no entity". Errors that decide an entity are small among the words' vectors."""
-    words = outputs[:: 1 + len(outputs) // WORDS_PAIRED]
+def _sample_span_logits(outputs: WordOutputs) -> Logits:
+    """Return the logits of the spans between a sample of the words, each with a zero for "no entity".
+
+    They are compared in place of the words' vectors, among which an error that decides an entity is small.
+    """
+    words = outputs[:: 1 + len(outputs) // MAX_SAMPLED_WORDS]
     first, last = np.triu_indices(len(words))
-    logits = span_logits(*split_outputs(words), np.arange(len(words))[:, None] * TURNS, np)
+    logits = span_logits(*split_outputs(words), np.arange(len(words))[:, None] * ROPE_INV_FREQ, np)
     return np.pad(logits[first, :, last], ((0, 0), (0, 1)))
 
 
-def _checked_error(
+def _check_error(
     source: TorchRuntime, exported: OnnxRuntime, inputs: Arrays, kind: str, logits_of: Callable[[WordOutputs], Logits]
 ) -> float:
+    """Return the export's error against PyTorch on one batch, and raise if it exceeds TOLERANCE."""
     shape = " x ".join(map(str, inputs["input_ids"].shape))
     advice = "Nothing was written. " + ("Export without --int8." if kind == "int8" else "Run this model in PyTorch.")
     expected = np.concatenate(list(map(logits_of, source(as_tensors(inputs)))))

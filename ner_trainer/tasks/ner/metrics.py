@@ -1,9 +1,10 @@
-"""MERGED."""
+"""Entity-level precision, recall and F1, exact and by overlap, with bootstrap intervals and a test of two systems."""
 
-import heapq
+from __future__ import annotations
+
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence, Set
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,164 +13,31 @@ import evaluate
 import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
+from scipy.sparse import csr_matrix
+from scipy.sparse.csgraph import maximum_bipartite_matching
 from scipy.special import stdtr, stdtrit  # Student's t, and its inverse
 from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fscore_support
 
 from ner_trainer.console import counted
 from ner_trainer.data.corpus import LOOSE, column, documents_of, entities_in
-from ner_trainer.data.spans import Span, spans_by_letter
+from ner_trainer.data.spans import Span, overlapping_pairs, spans_by_letter
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
 from ner_trainer.scratch import scratch_folder
 
-# --- was tasks/ner/matching.py
-# Scoring by overlap: which predicted entities share a word with a gold one of their type.
-
-
-def count_matches(gold: Set[Span], predicted: Set[Span]) -> int:
-    """Each entity is in one pair at most. Equal ones pair first, and of the others as many as can."""
-    matches = len(gold & predicted)
-    if matches in (len(gold), len(predicted)):
-        return matches
-    unopened = sorted(gold ^ predicted, reverse=True)
-    opened = defaultdict[tuple[str, bool], list[tuple[int, Span]]](list)  # heaps, by type and side
-    done = set[Span]()
-    # The one that ends first takes the partner that ends first, which leaves the most for the rest.
-    for span in sorted(unopened, key=lambda span: span.end):
-        if span in done:
-            continue
-        done.add(span)
-        while unopened and unopened[-1].start < span.end:
-            other = unopened.pop()
-            heapq.heappush(opened[other.type, other in gold], (other.end, other))
-        partners = opened[span.type, span not in gold]
-        while partners and partners[0][1] in done:
-            heapq.heappop(partners)
-        if partners:
-            done.add(heapq.heappop(partners)[1])
-            matches += 1
-    return matches
-
-
-# --- was tasks/ner/bootstrap.py
-# How much a score depends on the choice of test data.
-#
-# Each resample keeps each document or sentence with probability a half. That varies as much as drawing with
-# replacement, but its percentiles stay right where there are few: for a difference they amount to the test that swaps
-# the two systems.
-
-RESAMPLES = 10_000
-MAX_GROUPS = 1000
-MIN_DOCUMENTS = 10
-LEVEL = 0.05  # an interval leaves out this share
-
+Tags = list[list[str]]
 Counts = NDArray[np.float64]  # of correct, gold and predicted entities, along the first axis
 Intervals = dict[str, tuple[float, float]]  # by score; one that is never defined is left out
 
-
-class Bootstrap:
-    """Many documents or sentences are first dealt into groups, which keeps the variance and bounds the work."""
-
-    def __init__(self, documents: NDArray[np.int64]) -> None:
-        """Each sentence's document, by any numbers."""
-        numbers, documents = np.unique(documents, return_inverse=True)
-        self.documents, self.by_document = len(numbers), len(numbers) >= MIN_DOCUMENTS
-        shuffled = np.random.default_rng(0).permutation  # so that no period in the data falls into one group
-        if self.by_document:
-            groups = shuffled(self.documents)[documents] % MAX_GROUPS
-        else:
-            each = MAX_GROUPS // max(1, self.documents)
-            groups = documents * each + shuffled(len(documents)) % each
-        _, firsts, self.group_of = np.unique(groups, return_index=True, return_inverse=True)
-        self.document_of_group = documents[firsts]  # by sentence, no group has two
-        self.groups = len(firsts)
-
-    @classmethod
-    def of(cls, corpus: Dataset) -> "Bootstrap":
-        """Beside documents, a sentence that is in none counts as one."""
-        documents = documents_of(corpus).astype(np.int64)
-        if documents.max() != LOOSE:
-            loose = np.flatnonzero(documents == LOOSE)
-            documents[loose] = -1 - loose
-        return cls(documents)
-
-    def resample(self, by_group: Counts) -> Counts:
-        """The same resamples at every call, so two systems are paired."""
-        return np.asarray(by_group.astype(np.float32) @ self._kept, dtype=np.float64)
-
-    @cached_property
-    def _kept(self) -> NDArray[np.float32]:
-        return np.random.default_rng(1).integers(2, size=(self.groups, RESAMPLES), dtype=bool).astype(np.float32)
-
-
-class Tally:
-    """One system's entities, by type and group."""
-
-    def __init__(self, bootstrap: Bootstrap) -> None:
-        self.bootstrap, self.sentences = bootstrap, 0
-        self.by_type = defaultdict[str, Counts](lambda: np.zeros((3, bootstrap.groups)))
-
-    def add(self, gold: Collection[Span], predicted: Collection[Span]) -> None:
-        """The next sentence's."""
-        group, self.sentences = self.bootstrap.group_of[self.sentences], self.sentences + 1
-        for row, spans in enumerate((set(gold).intersection(predicted), gold, predicted)):
-            for span in spans:
-                self.by_type[span.type][row, group] += 1
-
-    def counts(self, name: str | None = None) -> Counts:
-        """By group, of one type or of all."""
-        chosen = (counts for its_name, counts in self.by_type.items() if name in (None, its_name))
-        return sum(chosen, np.zeros((3, self.bootstrap.groups)))
-
-    def intervals(self, name: str | None = None) -> Intervals:
-        counts, found = self.counts(name), {}
-        # The data itself comes first, and is always inside its interval.
-        correct, gold, predicted = np.column_stack([counts.sum(-1), self.bootstrap.resample(counts)])
-        for score, whole in {"precision": predicted, "recall": gold, "f1": (gold + predicted) / 2}.items():
-            if (defined := whole > 0).any():  # a resample without the type says nothing about it
-                values = correct[defined] / whole[defined]
-                found[score] = interval_of(float(values[0]), values[1:], LEVEL)
-        return found
-
-
-def interval_of(observed: float, resampled: NDArray[np.float64], level: float) -> tuple[float, float]:
-    """It leaves out a value just when twice the share of resamples at or beyond that, one added, is below `level`."""
-    if (outside := math.ceil(level / 2 * (len(resampled) + 1)) - 2) < 0:  # too few resamples for this level
-        return -1.0, 1.0
-    ordered = np.sort(resampled)
-    return min(observed, float(ordered[outside])), max(observed, float(ordered[-1 - outside]))
-
-
-# --- was tasks/ner/metric.py
-# Entity-level precision, recall and F1: exact by seqeval, with an interval, and by overlap.
-
 ENTITIES_AT_ONCE = 5000
-
-Tags = list[list[str]]
-
-
-class EntityMetric(evaluate.Metric):  # type: ignore[misc]
-    """Shipped here because `evaluate.load` fetches and runs a script, and clusters are often closed."""
-
-    def _info(self) -> Any:
-        tags = datasets.List(datasets.Value("string"))
-        return evaluate.MetricInfo(
-            description="An entity counts when its type and both its ends are right.",
-            citation="Hiroki Nakayama, 2018. seqeval: A Python framework for sequence labeling evaluation.",
-            features=datasets.Features({"predictions": tags, "references": tags}),
-        )
-
-    def _compute(self, predictions: Tags, references: Tags) -> dict[str, tuple[int, int, int]]:
-        """Each type's correct, gold and predicted entities, since counts add up over batches and scores do not."""
-        predictions, references = list(predictions), list(references)
-        gold, predicted = (Counter(name for name, *_ in get_entities(tags)) for tags in (references, predictions))
-        _, recalls, _, _ = precision_recall_fscore_support(references, predictions, zero_division=0)
-        by_type = zip(sorted(gold | predicted), recalls.tolist(), strict=True)
-        return {name: (round(recall * gold[name]), gold[name], predicted[name]) for name, recall in by_type}
+RESAMPLES = 10_000
+MAX_GROUPS = 1000
+MIN_DOCUMENTS = 10  # with fewer, sentences are resampled
+LEVEL = 0.05  # an interval leaves out this share
 
 
 class Scorer:
-    """Takes a corpus's sentences in order, and keeps a few bytes of each."""
+    """Scores a corpus's sentences, which come in order, and keeps only a few bytes of each."""
 
     def __init__(self, bootstrap: Bootstrap) -> None:
         self.tally, self._matches = Tally(bootstrap), 0
@@ -177,9 +45,14 @@ class Scorer:
         self._references: list[str] = []
         self._predictions: list[str] = []
         self._unmatched = set[Span](), set[Span]()
+        # Matched a batch at a time, since a call of scipy costs more than all the rest of a sentence.
+        self._overlaps: list[tuple[Hashable, Hashable]] = []
 
-    def add(self, gold: Iterable[Span], predicted: Iterable[Span], runs_on: bool = False) -> None:
-        """`runs_on`: an entity reaches into the next sentence, whose spans then count from the same point."""
+    def add(self, gold: Iterable[Span], predicted: Iterable[Span], continues: bool = False) -> None:
+        """Count the next sentence.
+
+        With `continues`, an entity reaches into the following sentence, whose spans then count from the same point.
+        """
         gold, predicted = set(gold), set(predicted)
         self.tally.add(gold, predicted)
         for span in gold | predicted:  # tags cannot overlap, so seqeval gets every entity as a word of its own
@@ -189,11 +62,12 @@ class Scorer:
                 self._count_batch()
         self._unmatched[0].update(gold)
         self._unmatched[1].update(predicted)
-        if not runs_on:
-            self._matches += count_matches(*self._unmatched)
+        if not continues:
+            self._queue_overlaps(*self._unmatched)
             self._unmatched = set(), set()
 
     def scores(self) -> Scores:
+        """Return the scores of the sentences so far: overall, by type and by overlap, with F1's interval."""
         self._count_batch()
         correct, gold, predicted = sum(self._exact.values(), np.zeros(3))
         exact, by_type = rates(correct, gold, predicted), sorted(self._exact.items())
@@ -206,7 +80,19 @@ class Scorer:
             "overlap": rates(self._matches, gold, predicted),
         }
 
+    def _queue_overlaps(self, gold: Set[Span], predicted: Set[Span]) -> None:
+        """Match equal entities at once, and queue the others that overlap for `_count_batch` to pair one to one."""
+        self._matches += len(gold & predicted)
+        if gold <= predicted or predicted <= gold:  # as in most sentences
+            return
+        sentence = self.tally.sentences
+        for missed, spurious in _overlapping_errors(gold, predicted):
+            self._overlaps.append(((sentence, missed), (sentence, spurious)))
+
     def _count_batch(self) -> None:
+        """Add the pending entities' exact and overlapping matches to the totals."""
+        self._matches += _count_matches(self._overlaps)
+        self._overlaps = []
         if not self._references:
             return
         with scratch_folder() as unused:  # it makes a cache, though it keeps nothing there
@@ -218,7 +104,7 @@ class Scorer:
 
 
 def score_corpus(corpus: Dataset, predicted: Iterable[Iterable[Span]]) -> Scores:
-    """`predicted` has the entities of each sentence, and is read once."""
+    """Score the predicted entities of each sentence, which are read once, against the corpus's own."""
     scorer = Scorer(Bootstrap.of(corpus))
     for gold, found in zip(entities_in(corpus), predicted, strict=True):
         scorer.add(gold, found)
@@ -226,34 +112,155 @@ def score_corpus(corpus: Dataset, predicted: Iterable[Iterable[Span]]) -> Scores
 
 
 def rates(correct: float, gold: float, predicted: float) -> dict[str, float]:
-    """As seqeval divides, to the last digit."""
+    """Compute precision, recall and F1 from counts, to the last digit as seqeval does."""
     if not correct:
         return dict.fromkeys(("precision", "recall", "f1"), 0.0)
     precision, recall = float(correct / predicted), float(correct / gold)
     return {"precision": precision, "recall": recall, "f1": 2 * precision * recall / (precision + recall)}
 
 
-# --- was tasks/ner/difference.py
-# Whether two systems differ in F1 by more than the choice of test data explains: a paired bootstrap.
+class EntityMetric(evaluate.Metric):  # type: ignore[misc]
+    """seqeval as an `evaluate.Metric`. `evaluate.load` would fetch and run a script, and clusters are often offline."""
+
+    def _info(self) -> Any:
+        tags = datasets.List(datasets.Value("string"))
+        return evaluate.MetricInfo(
+            description="An entity counts when its type and both its ends are right.",
+            citation="Hiroki Nakayama, 2018. seqeval: A Python framework for sequence labeling evaluation.",
+            features=datasets.Features({"predictions": tags, "references": tags}),
+        )
+
+    def _compute(self, predictions: Tags, references: Tags) -> dict[str, tuple[int, int, int]]:
+        """Count each type's correct, gold and predicted entities. Counts add up over batches, and scores do not."""
+        predictions, references = list(predictions), list(references)
+        gold, predicted = (Counter(name for name, *_ in get_entities(tags)) for tags in (references, predictions))
+        _, recalls, _, _ = precision_recall_fscore_support(references, predictions, zero_division=0)
+        by_type = zip(sorted(gold | predicted), recalls.tolist(), strict=True)
+        return {name: (round(recall * gold[name]), gold[name], predicted[name]) for name, recall in by_type}
+
+
+def _overlapping_errors(gold: Set[Span], predicted: Set[Span]) -> Iterator[tuple[Span, Span]]:
+    """Yield each pair of a missed and a spurious entity, in that order, that share a type and a word."""
+    for one, other, _ in overlapping_pairs(gold ^ predicted):
+        if one.type == other.type and (one in gold) != (other in gold):
+            yield (one, other) if one in gold else (other, one)
+
+
+def _count_matches(pairs: Sequence[tuple[Hashable, Hashable]]) -> int:
+    """Return the size of a maximum matching: the most pairs that can be chosen without using an item twice."""
+    if not pairs:
+        return 0
+    numbers: dict[Hashable, int] = {}
+    rows, columns = np.array([[numbers.setdefault(item, len(numbers)) for item in pair] for pair in pairs]).T
+    graph = csr_matrix((np.ones(len(pairs), dtype=bool), (rows, columns)))
+    return int((maximum_bipartite_matching(graph) >= 0).sum())
+
+
+class Bootstrap:
+    """Resamples the test data, to show how much a score depends on its choice.
+
+    Each resample keeps each document or sentence with probability a half. That varies as much as drawing with
+    replacement, but its percentiles stay right where there are few: for a difference they amount to the test that swaps
+    the two systems. Many documents or sentences are first assigned to groups, which keeps the variance and bounds the
+    work.
+    """
+
+    def __init__(self, documents: NDArray[np.int64]) -> None:
+        """Assign the sentences to groups. `documents` has each sentence's document, numbered in any way."""
+        numbers, documents = np.unique(documents, return_inverse=True)
+        self.documents, self.by_document = len(numbers), len(numbers) >= MIN_DOCUMENTS
+        shuffled = np.random.default_rng(0).permutation  # so that no period in the data falls into one group
+        if self.by_document:
+            groups = shuffled(self.documents)[documents] % MAX_GROUPS
+        else:
+            each = MAX_GROUPS // max(1, self.documents)
+            groups = documents * each + shuffled(len(documents)) % each
+        _, firsts, self.group_of = np.unique(groups, return_index=True, return_inverse=True)
+        self.document_of_group = documents[firsts]  # when sentences are resampled, no group has two documents
+        self.groups = len(firsts)
+
+    @classmethod
+    def of(cls, corpus: Dataset) -> Bootstrap:
+        """Make the bootstrap of a corpus. If it has documents, each sentence that is in none counts as one."""
+        documents = documents_of(corpus).astype(np.int64)
+        if documents.max() != LOOSE:
+            loose = np.flatnonzero(documents == LOOSE)
+            documents[loose] = -1 - loose
+        return cls(documents)
+
+    def resample(self, by_group: Counts) -> Counts:
+        """Sum the groups' counts in each resample. Every call uses the same resamples, so two systems are paired."""
+        return np.asarray(by_group.astype(np.float32) @ self._kept, dtype=np.float64)
+
+    @cached_property
+    def _kept(self) -> NDArray[np.float32]:
+        """A matrix of groups by resamples, with 1 where the resample keeps the group."""
+        return np.random.default_rng(1).integers(2, size=(self.groups, RESAMPLES), dtype=bool).astype(np.float32)
+
+
+class Tally:
+    """One system's counts of correct, gold and predicted entities, by type and group."""
+
+    def __init__(self, bootstrap: Bootstrap) -> None:
+        self.bootstrap, self.sentences = bootstrap, 0
+        self.by_type = defaultdict[str, Counts](lambda: np.zeros((3, bootstrap.groups)))
+
+    def add(self, gold: Collection[Span], predicted: Collection[Span]) -> None:
+        """Count the entities of the next sentence."""
+        group, self.sentences = self.bootstrap.group_of[self.sentences], self.sentences + 1
+        for row, spans in enumerate((set(gold).intersection(predicted), gold, predicted)):
+            for span in spans:
+                self.by_type[span.type][row, group] += 1
+
+    def counts(self, name: str | None = None) -> Counts:
+        """Return each group's counts, for the type `name` or else for all types."""
+        chosen = (counts for type_name, counts in self.by_type.items() if name in (None, type_name))
+        return sum(chosen, np.zeros((3, self.bootstrap.groups)))
+
+    def intervals(self, name: str | None = None) -> Intervals:
+        """Return the confidence intervals of precision, recall and F1, for the type `name` or else for all types."""
+        counts, found = self.counts(name), {}
+        # The data itself comes first, and is always inside its interval.
+        correct, gold, predicted = np.column_stack([counts.sum(-1), self.bootstrap.resample(counts)])
+        for score, whole in {"precision": predicted, "recall": gold, "f1": (gold + predicted) / 2}.items():
+            if (defined := whole > 0).any():  # a resample without the type says nothing about it
+                values = correct[defined] / whole[defined]
+                found[score] = _percentile_interval(float(values[0]), values[1:], LEVEL)
+        return found
+
+
+def _percentile_interval(observed: float, resampled: NDArray[np.float64], level: float) -> tuple[float, float]:
+    """Return the percentile interval of the resampled values, widened to hold the observed one.
+
+    It leaves out a value just when twice the share of resamples at or beyond it, with one added, is below `level`.
+    """
+    if (outside := math.ceil(level / 2 * (len(resampled) + 1)) - 2) < 0:  # too few resamples for this level
+        return -1.0, 1.0
+    ordered = np.sort(resampled)
+    return min(observed, float(ordered[outside])), max(observed, float(ordered[-1 - outside]))
 
 
 def compare_tallies(a: Tally, b: Tally) -> dict[str, Any]:
-    """They share one bootstrap. Each type gets an equal part of the chance of a false alarm, as Bonferroni has it."""
+    """Test whether two systems differ in F1, overall and by type, by their shared bootstrap.
+
+    The types share the chance of a false alarm equally (Bonferroni's correction).
+    """
     by_type = {name: (a.counts(name), b.counts(name)) for name in sorted(a.by_type.keys() | b.by_type.keys())}
-    tests = max(1, sum(not np.array_equal(*counts) for counts in by_type.values()))  # no other can raise one
-    per_type = {name: _compare(a.bootstrap, *counts, tests) for name, counts in by_type.items()}
-    return {**_compare(a.bootstrap, a.counts(), b.counts(), 1), "per_type": per_type}
+    tests = max(1, sum(not np.array_equal(*counts) for counts in by_type.values()))  # equal counts raise no alarm
+    per_type = {name: _compare_counts(a.bootstrap, *counts, tests) for name, counts in by_type.items()}
+    return {**_compare_counts(a.bootstrap, a.counts(), b.counts(), 1), "per_type": per_type}
 
 
-def _compare(bootstrap: Bootstrap, a: Counts, b: Counts, tests: int) -> dict[str, Any]:
+def _compare_counts(bootstrap: Bootstrap, a: Counts, b: Counts, tests: int) -> dict[str, Any]:
+    """Return two systems' F1, their difference, its interval and its p-value, corrected for this many tests."""
     f1_a, f1_b = (rates(*counts.sum(-1))["f1"] for counts in (a, b))
     observed = float(_f1(b.sum(-1)) - _f1(a.sum(-1)))
     resampled = _f1(bootstrap.resample(b)) - _f1(bootstrap.resample(a))
-    low, high = interval_of(observed, resampled, LEVEL / tests)
+    low, high = _percentile_interval(observed, resampled, LEVEL / tests)
     p_value = 2 * (1 + int(np.count_nonzero(resampled * observed <= 0))) / (1 + len(resampled))
     if not bootstrap.by_document and bootstrap.documents > 1:
         # Sentences alone would take what one document shares for many pieces of evidence, so both must agree.
-        error, degrees = _error_between_documents(bootstrap, a, b), bootstrap.documents - 1
+        error, degrees = _jackknife_error(bootstrap, a, b), bootstrap.documents - 1
         reach = error * float(stdtrit(degrees, 1 - LEVEL / tests / 2))
         low, high = max(-1.0, min(low, observed - reach)), min(1.0, max(high, observed + reach))
         p_value = max(p_value, 2 * float(stdtr(degrees, -abs(observed) / error)) if error else 0)
@@ -266,45 +273,46 @@ def _compare(bootstrap: Bootstrap, a: Counts, b: Counts, tests: int) -> dict[str
     }
 
 
-def _error_between_documents(bootstrap: Bootstrap, a: Counts, b: Counts) -> float:
-    """The jackknife's standard error, which leaves out one document at a time."""
+def _jackknife_error(bootstrap: Bootstrap, a: Counts, b: Counts) -> float:
+    """Estimate the standard error of the difference in F1 by leaving out one document at a time."""
     others = bootstrap.document_of_group[:, None] != np.arange(bootstrap.documents)
     return math.sqrt((bootstrap.documents - 1) * np.var(_f1(b @ others) - _f1(a @ others)))
 
 
 def _f1(counts: Counts) -> NDArray[np.float64]:
-    """In one division, so that equal shares tie exactly. Without any entity the systems tie too."""
+    """Compute F1 in one division, so that equal shares tie exactly. Without any entity it is 0, and they tie too."""
     correct, gold, predicted = counts
     return np.asarray(2 * correct / np.maximum(gold + predicted, 1))
 
 
-# --- was tasks/ner/alignment.py
-# Predictions, laid over the gold sentences. Spans decide where raw text is cut, so the two agree only in letters.
-
-
-class Aligned(NamedTuple):
-    """One gold sentence. Spans count letters from the start of the corpus."""
+class AlignedSentence(NamedTuple):
+    """One gold sentence and its predicted entities. Spans count letters from the start of the corpus."""
 
     gold: list[Span]
     predicted: list[Span]  # those that start in it
-    runs_on: bool  # a predicted entity reaches into the next sentence
+    continues: bool  # whether a predicted entity reaches into the next sentence
 
 
-def align(gold: Dataset, predicted: Dataset) -> Iterator[Aligned]:
-    others, waiting = enumerate(_by_letter(predicted)), deque[Span]()
+def align(gold: Dataset, predicted: Dataset) -> Iterator[AlignedSentence]:
+    """Yield each gold sentence with the predicted entities that start in it. Refuse corpora whose texts differ.
+
+    Spans decide where raw text is cut, so the two corpora may agree in their letters alone, and not in words or
+    sentences.
+    """
+    others, waiting = enumerate(_as_letters(predicted)), deque[Span]()
     other_row, other, matched, end, reach = 0, "", 0, 0, 0
-    for row, (letters, spans) in enumerate(_by_letter(gold)):
+    for row, (letters, spans) in enumerate(_as_letters(gold)):
         done, end = 0, end + len(letters)
         while done < len(letters):
             if matched == len(other):
                 if (following := next(others, None)) is None:
-                    raise _ends_early(gold, predicted)
-                (other_row, (other, its_spans)), matched = following, 0
-                waiting += its_spans
+                    raise _length_mismatch(gold, predicted)
+                (other_row, (other, other_spans)), matched = following, 0
+                waiting += other_spans
             size = min(len(letters) - done, len(other) - matched)
             if letters[done : done + size] != other[matched : matched + size]:
                 raise InputError(
-                    f"{_place(predicted, other_row)} has other words than {_place(gold, row)}. "
+                    f"{_file_and_line(predicted, other_row)} has other words than {_file_and_line(gold, row)}. "
                     "Both files must hold the same sentences, in the same order."
                 )
             done, matched = done + size, matched + size
@@ -312,12 +320,13 @@ def align(gold: Dataset, predicted: Dataset) -> Iterator[Aligned]:
         while waiting and (waiting[0].start < end or waiting[0].end == end):  # a word may have no letters
             found.append(waiting.popleft())
             reach = max(reach, found[-1].end)
-        yield Aligned(spans, found, reach > end)
+        yield AlignedSentence(spans, found, reach > end)
     if matched < len(other) or any(letters for _, (letters, _) in others):
-        raise _ends_early(gold, predicted)
+        raise _length_mismatch(gold, predicted)
 
 
-def _by_letter(corpus: Dataset) -> Iterator[tuple[str, list[Span]]]:
+def _as_letters(corpus: Dataset) -> Iterator[tuple[str, list[Span]]]:
+    """Yield each sentence's letters, and its entities as spans of the whole corpus's letters."""
     start = 0
     for words, spans in zip(column(corpus, "tokens"), entities_in(corpus), strict=True):
         letters = "".join("".join(words).split())
@@ -325,11 +334,13 @@ def _by_letter(corpus: Dataset) -> Iterator[tuple[str, list[Span]]]:
         start += len(letters)
 
 
-def _place(corpus: Dataset, row: int) -> str:
+def _file_and_line(corpus: Dataset, row: int) -> str:
+    """Name the file and line of a sentence."""
     return "{file}, line {line}".format_map(corpus[row])
 
 
-def _ends_early(gold: Dataset, predicted: Dataset) -> InputError:
+def _length_mismatch(gold: Dataset, predicted: Dataset) -> InputError:
+    """Make the error for two corpora of which one ends before the other."""
     return InputError(
         f"{gold[0]['file']} has {counted(len(gold), 'sentence')} and {predicted[0]['file']} has {len(predicted):,}, "
         "and one ends before the other. Both files must hold the same sentences."

@@ -1,4 +1,4 @@
-"""MERGED."""
+"""The half of a head that needs torch: its model and its loss, and running a saved one. head.py has the other half."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,20 +19,17 @@ from ner_trainer.runtime.pretrained import load_config, load_tokenizer
 from ner_trainer.tasks import saved_settings
 from ner_trainer.tasks.ner.head import Codec, WindowScores, WordOutputs, head_of, labels_of
 
-# --- was tasks/ner/head.py
-# The half of a head that needs torch: its model and its loss. `codec.py` has the other half.
-
 HEAD_MODULES = {"tags": "tag_model", "spans": "span_model"}
 
 
 class Head(Protocol):
-    """A module. Its model gives a vector a subword, and each word is read at its first."""
+    """The functions of a head's module. Its model gives a vector for each subword, and a word is read at its first."""
 
     def build_model(self, config: PreTrainedConfig) -> PreTrainedModel:
-        """With random weights."""
+        """Build the model with random weights."""
 
     def load_model(self, name: str, config: PreTrainedConfig, earlier_labels: Sequence[str]) -> PreTrainedModel:
-        """For the labels of `config`. `earlier_labels` are those of the saved head, if it is of this kind."""
+        """Load a model for the labels of `config`. `earlier_labels` are the saved head's, if it is of this kind."""
 
     def summed_loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor: ...
 
@@ -41,11 +38,13 @@ class Head(Protocol):
     def card(self, labels: Sequence[str]) -> Card: ...
 
 
-def head_named(name: str) -> Head:
+def import_head(name: str) -> Head:
+    """Import the module of the head "tags" or "spans"."""
     return cast(Head, import_module(f"{__package__}.{HEAD_MODULES[name]}"))
 
 
 def load_ner_config(name: str) -> PreTrainedConfig:
+    """Load a model's config, and refuse a model that cannot have a token-classification head."""
     config = load_config(name)
     if type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
         raise InputError(
@@ -62,33 +61,34 @@ def set_labels(config: PreTrainedConfig, labels: Sequence[str]) -> None:
 
 
 def classifier_of(model: PreTrainedModel) -> tuple[str, nn.Linear]:
-    """The last layer of a token-classification model, which each family names differently."""
+    """Return the name and module of a token-classification model's last layer. Each family names it differently."""
     body = set(model.base_model.modules())
-    return [(name, it) for name, it in model.named_modules() if isinstance(it, nn.Linear) and it not in body][-1]
+    linear = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    return [(name, layer) for name, layer in linear if layer not in body][-1]
 
 
-def tell_what_is_kept(had: set[str], has: set[str]) -> None:
-    fates = {"keeps": had & has, "adds": has - had, "drops (the training data has none)": had - has}
-    told = (f"{fate} {', '.join(sorted(types))}" for fate, types in fates.items() if types)
-    log.info(f"The model's head {'; '.join(told)}.")
+def log_type_changes(old: set[str], new: set[str]) -> None:
+    """Log which entity types the head keeps, adds and drops."""
+    changes = {"keeps": old & new, "adds": new - old, "drops (the training data has none)": old - new}
+    clauses = (f"{verb} {', '.join(sorted(types))}" for verb, types in changes.items() if types)
+    log.info(f"The model's head {'; '.join(clauses)}.")
 
 
 def read_words(model: PreTrainedModel, inputs: Inputs) -> Tensor:
+    """Run the model, and return its float32 output at each word's first subword."""
     return read_slots(model, inputs, inputs["word_slots"]).float()
 
 
 def word_outputs(model: PreTrainedModel, inputs: Inputs) -> list[WordOutputs]:
-    """One array a window."""
+    """Run the model, and return an array of its words' outputs for each window."""
     return np.split(read_words(model, inputs).cpu().numpy(), np.cumsum(inputs["word_counts"].tolist())[:-1])
 
 
-# --- was tasks/ner/torch_runtime.py
-# Run a saved model's forward pass in PyTorch.
+class TorchNerRuntime(TorchRuntime):
+    """The `Runtime` of a model that is saved for PyTorch."""
 
-
-class TorchTagging(TorchRuntime):
     def __init__(self, name: str, config: ModelConfig, device: str | None, mixed_precision: str) -> None:
-        head = head_named(str(head_of(config)))
+        head = import_head(str(head_of(config)))
         load = partial(head.load_model, name, cast(PreTrainedConfig, config), labels_of(config))
         super().__init__(load, word_outputs, device, mixed_precision)
         self.budget = TokenBudget(self.max_tokens)

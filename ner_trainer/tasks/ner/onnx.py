@@ -34,6 +34,8 @@ _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 @dataclass
 class ExportedTokenizer:
+    """A `FastTokenizer` that needs no transformers."""
+
     backend_tokenizer: Tokenizer
     pad_token_id: int | None
     unk_token_id: int | None
@@ -41,6 +43,8 @@ class ExportedTokenizer:
 
 
 class OnnxRuntime:
+    """The `Runtime` of an exported model."""
+
     def __init__(self, name: str, config: ModelConfig, device: str | None, mixed_precision: str) -> None:
         self.kind = saved_settings(config)[EXPORTED_AS]
         if device not in (None, "cpu") or mixed_precision not in ("auto", "no"):
@@ -53,7 +57,7 @@ class OnnxRuntime:
             import onnxruntime
 
             options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = _threads()
+            options.intra_op_num_threads = _choose_thread_count()
             options.enable_mem_pattern = False  # a plan for each shape costs memory, and shapes seldom repeat
             # Without VNNI, x86's fastest int8 products saturate, which turns BERT's scores into noise.
             # With it they are exact, and onnxruntime's precaution would halve the speed.
@@ -67,6 +71,7 @@ class OnnxRuntime:
 
     @staticmethod
     def load_tokenizer(name: str) -> ExportedTokenizer:
+        """Load an exported folder's tokenizer, without transformers."""
         with _loading(name, "tokenizer.json") as path:
             backend = Tokenizer.from_file(str(path))
         with _loading(name, "tokenizer_config.json") as path:
@@ -86,6 +91,7 @@ class OnnxRuntime:
         return [scores[index] for index in range(len(sizes))]
 
     def __call__(self, inputs: Arrays) -> list[WordOutputs]:
+        """Run the graph, and return an array of its words' outputs for each window."""
         ids, mask = (inputs[name] for name in INPUT_NAMES)
         if self.kind == "int8":  # activations are rounded by the range of all that runs together, padding included
             alone = (row[None, real] for row, real in zip(ids, mask > 0, strict=True))
@@ -97,17 +103,21 @@ class OnnxRuntime:
         return np.split(logits.reshape(ids.size, -1)[inputs["word_slots"]], np.cumsum(inputs["word_counts"])[:-1])
 
     def _logits(self, *arrays: NDArray[np.int64]) -> NDArray[np.float32]:
+        """Run the graph on input ids and an attention mask."""
         logits: NDArray[np.float32] = self.session.run(None, dict(zip(INPUT_NAMES, arrays, strict=True)))[0]
         return logits
 
 
 def _has_vnni() -> bool:
-    """As far as is known, which is on Linux."""
+    """Tell whether the CPU is known to have AVX-512 VNNI. Only Linux says."""
     return CPU_INFO.is_file() and b"avx512_vnni" in CPU_INFO.read_bytes()
 
 
-def _threads() -> int:
-    """As torch counts them. onnxruntime's own default ignores OMP_NUM_THREADS, and the cores that a process may use."""
+def _choose_thread_count() -> int:
+    """Choose the number of threads as torch does.
+
+    onnxruntime's own default ignores OMP_NUM_THREADS, and the cores that a process may use.
+    """
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
         return int(asked)
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
@@ -116,6 +126,7 @@ def _threads() -> int:
 
 @contextmanager
 def _loading(folder: str, file: str) -> Iterator[Path]:
+    """Yield the path of an exported folder's file, and turn any failure inside the block into an InputError."""
     try:
         yield (path := Path(folder, file))
     except Exception as error:  # the errors of onnxruntime and tokenizers share no other base
@@ -127,7 +138,7 @@ def _loading(folder: str, file: str) -> Iterator[Path]:
 
 @contextmanager
 def without_telemetry() -> Iterator[None]:
-    """onnxruntime reports its use to Microsoft, unless this variable is set when it starts up."""
+    """Keep an onnxruntime that starts up inside the block from reporting its use to Microsoft."""
     was_unset = _NO_TELEMETRY not in os.environ
     os.environ.setdefault(_NO_TELEMETRY, "1")
     try:

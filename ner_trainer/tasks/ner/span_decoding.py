@@ -1,4 +1,9 @@
-"""MERGED."""
+"""The span head's codec: entities to the spans of a window, and the words' vectors back to entities.
+
+`span_logits` is a GlobalPointer-style scorer. It has no weights, so an exported graph can end before it.
+"""
+
+from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
@@ -12,31 +17,34 @@ import numpy as np
 
 from ner_trainer.data.spans import Overlap, Span, in_text_order, overlap_of
 from ner_trainer.runtime.batching import Arrays
-from ner_trainer.tasks.ner.head import SILENCE_WEIGHT, WindowScores, WordOutputs
+from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, WindowScores, WordOutputs
 from ner_trainer.tasks.ner.windows import Window
-
-# --- was tasks/ner/spans/logits.py
-# From the vectors of words to the logits of spans. It has no weights, so an exported graph can end before it.
-#
-# Training runs it in torch and prediction in NumPy: `xp` is the one or the other.
 
 WIDTH = 64  # of a query or a key
 PER_TYPE = WIDTH + 3  # a query, and a score each for starting, ending and lying inside an entity
 TYPES_AT_ONCE = 8  # so that the square of a sentence is never in memory for all types together
-TURNS = 10_000 ** -np.linspace(0, 1, WIDTH // 2, endpoint=False, dtype=np.float32)  # radians a word, as in RoPE
+ROPE_INV_FREQ = 10_000 ** -np.linspace(0, 1, WIDTH // 2, endpoint=False, dtype=np.float32)  # radians per word
+
+THRESHOLD = 0.5
+MIN_LOGIT = -5.0  # a less likely span is dropped
+BLOCK = 64  # words; a span is checked for overlaps only against those in its own blocks
+MAX_CANDIDATES_PER_WORD = 8  # so that a model that has learnt nothing cannot fill the memory
 
 
 def split_outputs(outputs: Any) -> tuple[Any, Any]:
-    """Keys, [..., words, WIDTH], and what each type has, [..., words, types, PER_TYPE]."""
+    """Split outputs into keys, [..., words, WIDTH], and each type's part, [..., words, types, PER_TYPE]."""
     return outputs[..., :WIDTH], outputs[..., WIDTH:].reshape(*outputs.shape[:-1], -1, PER_TYPE)
 
 
 def span_logits(keys: Any, by_type: Any, angles: Any, xp: ModuleType) -> Any:
-    """[..., first word, type, last word]. `angles` are each word's number times TURNS."""
-    # Turned by their positions, a query and a key have a product that knows how far apart they are.
+    """Score every span for every type, as [..., first word, type, last word].
+
+    `angles` are each word's number times `ROPE_INV_FREQ`. `xp` is torch in training, and NumPy in prediction.
+    """
+    # Rotated by their positions, a query and a key have a product that depends on how far apart they are.
     cos, sin = xp.cos(angles), xp.sin(angles)
-    queries = _turned(by_type[..., :WIDTH], cos[..., None, :], sin[..., None, :], xp) / WIDTH**0.5
-    products = queries.reshape(*keys.shape[:-2], -1, WIDTH) @ _turned(keys, cos, sin, xp).swapaxes(-1, -2)
+    queries = _apply_rope(by_type[..., :WIDTH], cos[..., None, :], sin[..., None, :], xp) / WIDTH**0.5
+    products = queries.reshape(*keys.shape[:-2], -1, WIDTH) @ _apply_rope(keys, cos, sin, xp).swapaxes(-1, -2)
 
     starts, ends, insides = (by_type[..., WIDTH + part] for part in range(3))
     so_far = insides.cumsum(-2)  # the sum over a span's words is a difference of two of these
@@ -44,23 +52,91 @@ def span_logits(keys: Any, by_type: Any, angles: Any, xp: ModuleType) -> Any:
     return products.reshape(*starts.shape, -1) + by_first[..., None] + by_last[..., None, :, :]
 
 
-def _turned(vectors: Any, cos: Any, sin: Any, xp: ModuleType) -> Any:
+def _apply_rope(vectors: Any, cos: Any, sin: Any, xp: ModuleType) -> Any:
+    """Rotate the vectors by their words' angles, as rotary position embeddings do."""
     x, y = vectors[..., : WIDTH // 2], vectors[..., WIDTH // 2 :]
     return xp.concatenate([x * cos - y * sin, x * sin + y * cos], -1)
 
 
-# --- was tasks/ner/spans/codec.py
-# Entities to the spans of a window, and the spans' probabilities back to entities.
+class SpanCodec:
+    """The `Codec` of a span head.
 
-THRESHOLD = 0.5
-MIN_LOGIT = -5.0  # a less likely span is forgotten
-BLOCK = 64
-CANDIDATES_A_WORD = 8  # so that a model that has learnt nothing cannot fill the memory
+    A window's targets are flat triples of a first word, a last word and a type. Words count from the window's first.
+    """
+
+    out_of_reach = "fit in no window. For them, raise --max_length"
+
+    def __init__(self, types: Sequence[str], overlaps: Collection[Overlap]) -> None:
+        self.labels, self.types, self.overlaps = list(types), set(types), overlaps
+        self._numbers = {name: number for number, name in enumerate(types)}
+
+    def targets(self, windows: Sequence[Window], spans: Sequence[Span]) -> tuple[list[list[int]], int]:
+        starts, owned = [span.start for span in spans], []
+        for window in windows:
+            near = spans[bisect_left(starts, window.words.start) : bisect_left(starts, window.words.stop)]
+            owned.append([span.shifted(-window.first_word) for span in near if window.owns(span)])
+        # Only evaluation data has unknown types, and it is scored against the corpus, not against these.
+        triples = ([(start, end - 1, self._numbers.get(name, -1)) for start, end, name in own] for own in owned)
+        return [list(chain(*window)) for window in triples], len(spans) - sum(map(len, owned))
+
+    def collate(self, windows: Sequence[Window], targets: Sequence[list[int]], arrays: Arrays) -> Arrays:
+        """Return the gold spans, and for each slot its word's number (or -1) and where that word's spans may end."""
+        rows, length = arrays["input_ids"].shape
+        numbers, ends_from, ends_until = np.full((3, rows * length), -1, dtype=np.int64)
+        entities = []
+        by_window = np.split(arrays["word_slots"], np.cumsum(arrays["word_counts"])[:-1])
+        for window, triples, slots in zip(windows, targets, by_window, strict=True):
+            columns = np.append(slots % length, slots[-1] % length + 1)
+            numbers[slots] = np.arange(len(slots))
+            ends_from[slots], ends_until[slots] = columns[window.first_ends], columns[-1]
+            first, last, label = np.array(triples, dtype=np.int64).reshape(-1, 3).T
+            entities.append(np.stack([slots[first] // length, columns[first], label, columns[last]], -1))
+        by_slot = {"word_numbers": numbers, "ends_from": ends_from, "ends_until": ends_until}
+        by_slot = {name: array.reshape(rows, length) for name, array in by_slot.items()}
+        weights = np.ones(sum(map(len, entities)), dtype=np.float32)
+        return {**by_slot, "entities": np.concatenate(entities), "weights": weights, "inv_freq": ROPE_INV_FREQ}
+
+    def collate_soft_targets(
+        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
+    ) -> Arrays:
+        """Collate each window's likely spans as its entities, weighted by their probabilities."""
+        targets, weights = [], []
+        for window, probabilities in zip(windows, likely, strict=True):
+            owned = in_text_order(filter(window.owns, probabilities))
+            targets += self.targets([window], owned)[0]
+            weights += [probabilities[span] for span in owned]
+        return self.collate(windows, targets, arrays) | {"weights": np.array(weights, dtype=np.float32)}
+
+    def summarise(self, outputs: WordOutputs) -> WindowScores:
+        """Return a row for each likely span: its first word, its type, its last word and its probability."""
+        (keys, by_type), words = split_outputs(outputs), np.arange(len(outputs), dtype=np.float32)
+        groups = []
+        for first_type in range(0, len(self.labels), TYPES_AT_ONCE):
+            logits = span_logits(
+                keys, by_type[:, first_type : first_type + TYPES_AT_ONCE], words[:, None] * ROPE_INV_FREQ, np
+            )
+            first, label, last = likely = np.nonzero((logits > MIN_LOGIT) & (words[:, None, None] <= words))
+            groups.append(np.column_stack([first, first_type + label, last, 1 / (1 + np.exp(-logits[likely]))]))
+        rows = np.concatenate(groups, dtype=np.float32)
+        return rows[np.argsort(-rows[:, -1], kind="stable")[: MAX_CANDIDATES_PER_WORD * len(words)]]
+
+    def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> SpanReading:
+        return SpanReading(dict(self._candidates(windows, scores)), self, windows)
+
+    def _candidates(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Iterator[tuple[Span, float]]:
+        """Yield each likely span with its probability, as scored by the window that owns it."""
+        for window, rows in zip(windows, scores, strict=True):
+            for first, label, last, probability in rows.tolist():
+                span = Span(int(first), int(last) + 1, self.labels[int(label)]).shifted(window.first_word)
+                if window.owns(span):
+                    yield span, probability
 
 
 class SpanReading:
-    def __init__(self, candidates: dict[Span, float], codec: "SpanCodec", windows: Sequence[Window]) -> None:
-        """The likeliest spans first, each unless it overlaps an earlier one in a way that the codec rules out."""
+    """The `Prediction` of a span head. An entity's score is its span's probability."""
+
+    def __init__(self, candidates: dict[Span, float], codec: SpanCodec, windows: Sequence[Window]) -> None:
+        """Keep the likeliest spans first, each unless it overlaps a kept one in a way that the codec rules out."""
         self.candidates, self.windows, self.types, allowed = candidates, windows, codec.types, {None, *codec.overlaps}
         kept: defaultdict[int, set[Span]] = defaultdict(set)  # by block of words, since a sentence may be a document
         for span in sorted(candidates, key=candidates.__getitem__, reverse=True):
@@ -73,7 +149,7 @@ class SpanReading:
         self.entities = {span: candidates[span] for span in in_text_order(set().union(*kept.values()))}
 
     def confidence(self, disputed: Sequence[Span]) -> float:
-        if not all(map(self._was_asked, disputed)):
+        if not all(map(self._is_scored, disputed)):
             return 0
         return min(self.entities.get(span, 1 - self.candidates.get(span, 0)) for span in disputed)
 
@@ -88,80 +164,15 @@ class SpanReading:
         return float(np.log(np.maximum(chosen, np.finfo(np.float32).eps)).sum())
 
     def doubt(self, gold: Sequence[Span]) -> float:
-        judged = (span for span in gold if span.type in self.types and self._was_asked(span))
-        least = min(map(self.probability, judged), default=1.0)
-        odds = (1 - least) / max(least, math.exp(MIN_LOGIT))
-        odds = min(odds, odds**SILENCE_WEIGHT)
+        """Rate the least likely gold span, or the likeliest span that is not gold, whichever is worse."""
+        judged = (span for span in gold if span.type in self.types and self._is_scored(span))
+        lowest = min(map(self.probability, judged), default=1.0)
+        odds = (1 - lowest) / max(lowest, math.exp(MIN_LOGIT))
+        odds = min(odds, odds**UNPREDICTED_WEIGHT)
         return max([odds / (1 + odds), *map(self.probability, self.candidates.keys() - set(gold))])
 
-    def _was_asked(self, span: Span) -> bool:
+    def _is_scored(self, span: Span) -> bool:
+        """Tell whether some window owns the span, so that the model has scored it."""
         first = bisect_left(self.windows, span.end, key=lambda window: window.words.stop)
         last = bisect_right(self.windows, span.start, key=lambda window: window.first_word)
         return any(window.owns(span) for window in self.windows[first:last])
-
-
-class SpanCodec:
-    """A window's targets are flat triples: a first word, a last word and a type. Words count from its first."""
-
-    out_of_reach = "fit in no window. For them, raise --max_length"
-
-    def __init__(self, types: Sequence[str], overlaps: Collection[Overlap]) -> None:
-        self.labels, self.types, self.overlaps = list(types), set(types), overlaps
-        self._numbers = {name: number for number, name in enumerate(types)}
-
-    def targets(self, windows: Sequence[Window], spans: Sequence[Span]) -> tuple[list[list[int]], int]:
-        starts, owned = [span.start for span in spans], []
-        for window in windows:
-            near = spans[bisect_left(starts, window.words.start) : bisect_left(starts, window.words.stop)]
-            owned.append([span.shifted(-window.first_word) for span in near if window.owns(span)])
-        # Only evaluation data has unknown types, and it is scored against the corpus, not against these.
-        triples = ([(start, end - 1, self._numbers.get(name, -1)) for start, end, name in its] for its in owned)
-        return [list(chain(*its)) for its in triples], len(spans) - sum(map(len, owned))
-
-    def collate(self, windows: Sequence[Window], targets: Sequence[list[int]], arrays: Arrays) -> Arrays:
-        """By slot: a word's number in its window, or -1, and the slots of its row at which its spans may end."""
-        rows, length = arrays["input_ids"].shape
-        numbers, ends_from, ends_until = np.full((3, rows * length), -1, dtype=np.int64)
-        entities = []
-        by_window = np.split(arrays["word_slots"], np.cumsum(arrays["word_counts"])[:-1])
-        for window, its_targets, slots in zip(windows, targets, by_window, strict=True):
-            columns = np.append(slots % length, slots[-1] % length + 1)
-            numbers[slots] = np.arange(len(slots))
-            ends_from[slots], ends_until[slots] = columns[window.first_ends], columns[-1]
-            first, last, label = np.array(its_targets, dtype=np.int64).reshape(-1, 3).T
-            entities.append(np.stack([slots[first] // length, columns[first], label, columns[last]], -1))
-        by_slot = {"word_numbers": numbers, "ends_from": ends_from, "ends_until": ends_until}
-        by_slot = {name: array.reshape(rows, length) for name, array in by_slot.items()}
-        weights = np.ones(sum(map(len, entities)), dtype=np.float32)
-        return {**by_slot, "entities": np.concatenate(entities), "weights": weights, "turns": TURNS}
-
-    def collate_likely(
-        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
-    ) -> Arrays:
-        targets, weights = [], []
-        for window, its in zip(windows, likely, strict=True):
-            owned = in_text_order(filter(window.owns, its))
-            targets += self.targets([window], owned)[0]
-            weights += [its[span] for span in owned]
-        return self.collate(windows, targets, arrays) | {"weights": np.array(weights, dtype=np.float32)}
-
-    def summarise(self, outputs: WordOutputs) -> WindowScores:
-        """A row for each likely span: its first word, its type, its last word and its probability."""
-        (keys, by_type), words = split_outputs(outputs), np.arange(len(outputs), dtype=np.float32)
-        groups = []
-        for first_type in range(0, len(self.labels), TYPES_AT_ONCE):
-            logits = span_logits(keys, by_type[:, first_type : first_type + TYPES_AT_ONCE], words[:, None] * TURNS, np)
-            first, label, last = likely = np.nonzero((logits > MIN_LOGIT) & (words[:, None, None] <= words))
-            groups.append(np.column_stack([first, first_type + label, last, 1 / (1 + np.exp(-logits[likely]))]))
-        rows = np.concatenate(groups, dtype=np.float32)
-        return rows[np.argsort(-rows[:, -1], kind="stable")[: CANDIDATES_A_WORD * len(words)]]
-
-    def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> SpanReading:
-        return SpanReading(dict(self._candidates(windows, scores)), self, windows)
-
-    def _candidates(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Iterator[tuple[Span, float]]:
-        for window, rows in zip(windows, scores, strict=True):
-            for first, label, last, probability in rows.tolist():
-                span = Span(int(first), int(last) + 1, self.labels[int(label)]).shifted(window.first_word)
-                if window.owns(span):
-                    yield span, probability

@@ -1,4 +1,4 @@
-"""A biaffine head, in the place of a token-classification model's last layer."""
+"""The span head: a biaffine head in the place of a token-classification model's last layer. This module is a `Head`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,13 +16,13 @@ from ner_trainer.errors import InputError
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_tensors, load_weights
 from ner_trainer.tasks.ner.head import HEAD_FILE, labels_of
-from ner_trainer.tasks.ner.model import classifier_of, read_words, tell_what_is_kept
+from ner_trainer.tasks.ner.model import classifier_of, log_type_changes, read_words
 from ner_trainer.tasks.ner.span_decoding import TYPES_AT_ONCE, WIDTH, span_logits, split_outputs
 
 HIDDEN = 128
 START_BIAS, INSIDE_BIAS = -6.0, 3.0  # nearly no span is an entity, and a new head has little against long ones
 MIN_LEARNING_RATE = 1e-3  # at an encoder's rate, the head would not learn in three epochs
-NEGLIGIBLE = -20.0  # a logit whose gradient is no use, and further down a denormal number, which is slow
+MIN_TRAINED_LOGIT = -20.0  # below this a logit's gradient is useless, and soon a denormal number, which is slow
 USAGE = """
 ```python
 from ner_trainer import Tagger
@@ -57,37 +57,40 @@ class SpanHead(nn.Module):
 
 
 def build_model(config: PreTrainedConfig) -> PreTrainedModel:
-    return _with_span_head(AutoModelForTokenClassification.from_config(config, dtype=torch.float32))
+    return _attach_span_head(AutoModelForTokenClassification.from_config(config, dtype=torch.float32))
 
 
 def load_model(name: str, config: PreTrainedConfig, earlier_labels: Sequence[str]) -> PreTrainedModel:
-    model = _with_span_head(load_weights(AutoModelForTokenClassification, name, config))
+    model = _attach_span_head(load_weights(AutoModelForTokenClassification, name, config))
     if earlier_labels:
         _load_head(model, name, earlier_labels)
     return model
 
 
 def summed_loss(model: PreTrainedModel, inputs: Inputs) -> Tensor:
-    """Binary cross-entropy over spans and types. Spans pair the slots of a row, so the budget bounds their memory."""
+    """Sum the binary cross-entropy over all spans and types.
+
+    Spans pair the slots of a row, so the token budget bounds their memory.
+    """
     words, numbers = read_words(model, inputs), inputs["word_numbers"]
     outputs = words.new_zeros(numbers.numel(), words.shape[-1]).index_copy_(0, inputs["word_slots"], words)
     keys, by_type = split_outputs(outputs.view(*numbers.shape, -1))
     slots = torch.arange(numbers.shape[1], device=numbers.device)
     owned = (inputs["ends_from"][..., None] <= slots) & (slots < inputs["ends_until"][..., None])
     owned &= numbers[:, None, :] >= 0
-    angles = numbers[..., None] * inputs["turns"]
-    loss_of: Callable[..., Tensor] = _loss_of_types
+    angles = numbers[..., None] * inputs["inv_freq"]
+    group_loss: Callable[..., Tensor] = _type_group_loss
     if by_type.shape[-2] > TYPES_AT_ONCE:  # each group is computed again in backward, so only one is ever held
-        loss_of = partial(checkpoint, loss_of, use_reentrant=False)
+        group_loss = partial(checkpoint, group_loss, use_reentrant=False)
     losses = [
-        loss_of(keys, group, angles, owned, inputs["entities"], inputs["weights"], number * TYPES_AT_ONCE)
+        group_loss(keys, group, angles, owned, inputs["entities"], inputs["weights"], number * TYPES_AT_ONCE)
         for number, group in enumerate(torch.split(by_type, TYPES_AT_ONCE, -2))
     ]
     return torch.stack(losses).sum()
 
 
 def save_model(model: PreTrainedModel, folder: Path) -> None:
-    """As a bare encoder, so that no pipeline takes it for a tagger and gives it a random head."""
+    """Save the bare encoder, and the head beside it, so that no pipeline loads it as a tagger with a random head."""
     cast(PreTrainedModel, model.base_model).save_pretrained(folder)
     save_file(_head_tensors(model), folder / HEAD_FILE)
 
@@ -97,19 +100,21 @@ def card(labels: Sequence[str]) -> Card:
     return Card(purpose, USAGE, {"library_name": "ner_trainer", "pipeline_tag": "token-classification"})
 
 
-def _loss_of_types(
+def _type_group_loss(
     keys: Tensor, by_type: Tensor, angles: Tensor, owned: Tensor, entities: Tensor, weights: Tensor, first_type: int
 ) -> Tensor:
+    """Sum the binary cross-entropy of the owned spans for one group of types, which starts at `first_type`."""
     with torch.autocast(keys.device.type, enabled=False):  # sums along a row need float32
         logits: Tensor = span_logits(keys, by_type, angles, torch)
         row, first, label, last = entities.unbind(-1)
         types = first_type + torch.arange(by_type.shape[-2], device=keys.device)
         gold = logits[row, first, :, last] * (label[:, None] == types) * weights[:, None]
-        ignored = (logits < NEGLIGIBLE) | ~owned[:, :, None, :]
+        ignored = (logits < MIN_TRAINED_LOGIT) | ~owned[:, :, None, :]
         return nn.functional.softplus(logits.masked_fill(ignored, -torch.inf)).sum() - gold.sum()
 
 
-def _with_span_head(model: PreTrainedModel) -> PreTrainedModel:
+def _attach_span_head(model: PreTrainedModel) -> PreTrainedModel:
+    """Replace the model's classifier with a new `SpanHead`, and return the model."""
     name, classifier = classifier_of(model)
     model.set_submodule(name, SpanHead(classifier.in_features, classifier.out_features).train(model.training))
     model.least_head_learning_rate = MIN_LEARNING_RATE  # type: ignore[assignment]
@@ -117,13 +122,13 @@ def _with_span_head(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _head_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
-    """All that is not the encoder's: ModernBERT has a layer of its own before the classifier."""
+    """Return all weights outside the encoder. ModernBERT has a layer of its own before the classifier."""
     body = set(model.base_model.parameters())
     return {name: weight.detach() for name, weight in model.named_parameters() if weight not in body}
 
 
 def _load_head(model: PreTrainedModel, name: str, earlier_types: Sequence[str]) -> None:
-    """Types are matched by name, and a new one keeps its random rows."""
+    """Load the saved span head into the model. Types are matched by name, and a new one keeps its random rows."""
     saved, types = load_tensors(name, HEAD_FILE), labels_of(model.config)
     kept = [entity_type for entity_type in types if entity_type in earlier_types]
     rows, earlier_rows = list(map(types.index, kept)), list(map(earlier_types.index, kept))
@@ -137,4 +142,4 @@ def _load_head(model: PreTrainedModel, name: str, earlier_types: Sequence[str]) 
     except (KeyError, RuntimeError) as error:
         raise InputError(f"The {HEAD_FILE} of {name} is another model's. Copy the whole folder again.") from error
     if types != earlier_types:
-        tell_what_is_kept(set(earlier_types), set(types))
+        log_type_changes(set(earlier_types), set(types))

@@ -1,4 +1,6 @@
-"""MERGED."""
+"""The tagging head's codec: entities to a tag for each word, and the words' logits back to entities."""
+
+from __future__ import annotations
 
 import math
 from collections import defaultdict
@@ -11,23 +13,151 @@ from numpy.typing import NDArray
 
 from ner_trainer.data.spans import Span, outermost, outermost_first, parse_tag, to_iob2, to_spans
 from ner_trainer.runtime.batching import Arrays
-from ner_trainer.tasks.ner.head import SILENCE_WEIGHT, WindowScores, WordOutputs
+from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, WindowScores, WordOutputs
 from ner_trainer.tasks.ner.windows import Window
-
-# --- was tasks/ner/tagging/viterbi.py
-# Word scores to the most probable tag sequence that is valid: Viterbi, with no learnt transitions.
 
 WordScores = NDArray[np.float32]  # log-probabilities, words x labels
 
+EPSILON = 1e-100  # so that some valid sequence always has a probability
+MIN_SCORE = -50.0  # the log-probability of a tag that the model lacks
+MIN_PROBABILITY = 1e-3  # a less likely span is not passed on to a student
+TEMPERATURE = 2.0  # for soft targets: a fine-tuned teacher is so sure that its doubts would hardly show
+
+TAG_SCHEME = "tag_scheme"  # the key in a model's settings that states its scheme
+SCHEMES = ("iob1", "iob2")
+MIN_ENTITIES = 3  # in PROBES, to tell the scheme by
+# These reveal a foreign model's scheme. They are fixed, so that a text's entities do not depend on the other texts.
+PROBES = [
+    "On 3 May 2019 , Maria Jensen of Siemens flew from Berlin to New York and met David Miller of Microsoft .",
+    "Patients with breast cancer or diabetes took aspirin and metformin , and some had a mutation in BRCA1 .",
+    "Pedro García vive en Madrid , Anna Schmidt wohnt in München et Jean Dupont travaille à Paris .",
+    " ".join("王明在北京的清华大学见到了来自上海的李华。"),
+]
+
+
+class TagCodec:
+    """The `Codec` of a tagging head."""
+
+    out_of_reach = "overlap a longer one, which tags cannot hold. For them, train with --head spans"
+
+    def __init__(self, labels: Sequence[str], *, maybe_iob1: bool = False) -> None:
+        self.decoder = Decoder(labels, maybe_iob1=maybe_iob1)
+        self.labels, self.types = self.decoder.labels, self.decoder.types
+        self._numbers = {label: number for number, label in enumerate(labels)}
+
+    def targets(self, windows: Sequence[Window], spans: Sequence[Span]) -> tuple[list[list[int]], int]:
+        tags = to_iob2(flat := outermost(spans), windows[-1].words.stop)
+        # Only evaluation data has unknown tags, and it is scored against the corpus, not against these.
+        targets = [[self._numbers.get(tags[word], -1) for word in window.words] for window in windows]
+        return targets, len(spans) - len(flat)
+
+    def collate(self, windows: Sequence[Window], targets: Sequence[list[int]], arrays: Arrays) -> Arrays:
+        return {"labels": np.array([label for window in targets for label in window], dtype=np.int64)}
+
+    def collate_soft_targets(
+        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
+    ) -> Arrays:
+        softened = np.concatenate(list(map(self._tag_probabilities, windows, likely))) ** (1 / TEMPERATURE)
+        return {"labels": (softened / softened.sum(-1, keepdims=True)).astype(np.float32)}
+
+    def _tag_probabilities(self, window: Window, likely: Mapping[Span, float]) -> NDArray[np.float64]:
+        """Turn the probabilities of spans into a distribution over tags for each word of the window.
+
+        Each span takes its probability from O. Where overlapping spans need more than O has, the outermost come first.
+        """
+        length, outside = max([window.words.stop, *(span.end for span in likely)]), self._numbers["O"]
+        tags = np.zeros((length, len(self.labels)))
+        tags[:, outside] = 1
+        for span in sorted(likely, key=outermost_first):
+            words = tags[span.start : span.end]
+            share = min(likely[span], words[:, outside].min())
+            words[:, outside] -= share
+            words[0, self._numbers[f"B-{span.type}"]] += share
+            words[1:, self._numbers[f"I-{span.type}"]] += share
+        return tags[window.words]
+
+    def summarise(self, outputs: WordOutputs) -> WindowScores:
+        shifted = outputs - outputs.max(-1, keepdims=True)
+        log_probabilities: WordScores = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+        return log_probabilities
+
+    def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> TagPrediction:
+        return TagPrediction(np.concatenate(scores), self.decoder)
+
+
+class TagPrediction:
+    """The `Prediction` of a tagging head. An entity's score is the mean probability of its words' tags."""
+
+    def __init__(self, scores: WordScores, decoder: Decoder) -> None:
+        self.scores, self._decoder, path = scores, decoder, decoder.path(scores)
+        self._chosen = scores[np.arange(len(path)), path]
+        spans = to_spans([decoder.labels[label] for label in path])
+        self.entities = {span: float(np.exp(self._chosen[span.start : span.end]).mean()) for span in spans}
+
+    def confidence(self, disputed: Sequence[Span]) -> float:
+        return float(np.exp(min(self._chosen[span.start : span.end].min() for span in disputed)))
+
+    def probability(self, span: Span) -> float:
+        return self._lattice.span_probability(span)
+
+    def likely_spans(self) -> dict[Span, float]:
+        return self._lattice.spans_above(MIN_PROBABILITY)
+
+    def log_probability(self) -> float:
+        return float(self._chosen.sum())
+
+    def doubt(self, gold: Sequence[Span]) -> float:
+        """Rate the worst run of disputed words by the log-odds of the model's tags over the gold ones.
+
+        They are taken per word, since a model errs often on long names, and each word would add to them.
+        """
+        flat = outermost(gold)
+        gold_scores, own = self._word_log_probabilities(flat), self._word_log_probabilities(self.entities)
+        disputed, unpredicted = np.zeros(len(own), dtype=bool), np.ones(len(own), dtype=bool)
+        for span in self.entities:
+            unpredicted[span.start : span.end] = False
+        for span in self.entities.keys() ^ flat:
+            disputed[span.start : span.end] = True
+        for span in flat:
+            if span.type not in self._decoder.types:
+                disputed[span.start : span.end], gold_scores[span.start : span.end] = False, 0
+        if not disputed.any():
+            return min(0.5, max(0.0, -math.expm1(gold_scores.min())))
+        edges = np.flatnonzero(np.diff(disputed, prepend=False, append=False)).reshape(-1, 2)
+        margins = (
+            (own[start:end] - gold_scores[start:end]).mean()
+            * (UNPREDICTED_WEIGHT if unpredicted[start:end].all() else 1)
+            for start, end in edges
+        )
+        return 1 / (1 + math.exp(-max(0, *margins)))
+
+    def _word_log_probabilities(self, spans: Iterable[Span]) -> WordScores:
+        """Return each word's log-probability of the tags that would spell these entities, in any scheme."""
+        decoder = self._decoder
+        fitting = np.tile(decoder.outside, (len(self.scores), 1))
+        for start, end, name in spans:
+            fitting[start:end] = False
+            fitting[start:end, decoder.of_type.get(name, [])] = True
+            fitting[start] &= ~decoder.needs_opening
+            fitting[start + 1 : end] &= decoder.joins_previous
+            fitting[start : end - 1] &= decoder.joins_next
+            fitting[end - 1] &= ~decoder.needs_closing
+        return np.asarray(np.logaddexp.reduce(np.where(fitting, self.scores, MIN_SCORE), axis=-1))
+
+    @cached_property
+    def _lattice(self) -> Lattice:
+        return Lattice(self.scores, self._decoder)
+
 
 class Decoder:
-    """A tag may follow one that it continues, and any other unless the first needs closing or it needs opening.
+    """Finds the most probable valid sequence of tags: Viterbi, with no learnt transitions.
 
-    So a word costs time in proportion to the labels, and not to their square.
+    A tag may follow one that it continues, and any other unless the first needs closing or it needs opening. So a word
+    costs time in proportion to the labels, and not to their square.
     """
 
     def __init__(self, labels: Sequence[str], *, maybe_iob1: bool = False) -> None:
-        """A model trained on IOB1 has the labels of IOB2, but opens its entities with I-."""
+        """Derive the rules from the labels. With `maybe_iob1`, I- may open an entity: IOB1 has IOB2's labels."""
         self.labels = list(labels)
         tags = [parse_tag(label) for label in labels]
         self.types, known = {name for _, name in tags} - {""}, set(tags)
@@ -51,7 +181,7 @@ class Decoder:
 
     @cached_property
     def transitions(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """From one tag to the next, 1 where that is valid: with the words apart, and with them in one entity."""
+        """Two matrices with 1 where a tag may follow another: with the words apart, and with them in one entity."""
         count = len(self.labels)
         joined = np.zeros((count + 1, count), dtype=bool)
         joined[self.continues, np.arange(count)[:, None]] = True
@@ -59,6 +189,7 @@ class Decoder:
         return apart.astype(np.float64), joined[:-1].astype(np.float64)
 
     def path(self, scores: WordScores) -> list[int]:
+        """Return the label ids of the most probable valid sequence."""
         if self._is_valid(greedy := scores.argmax(-1)):  # as it nearly always is
             return list(greedy.tolist())
         best, came_from, rows = np.where(self.needs_opening, -np.inf, scores[0]), [], np.arange(len(self.labels))
@@ -74,25 +205,23 @@ class Decoder:
         return path[::-1]
 
     def _is_valid(self, path: NDArray[np.intp]) -> bool:
+        """Tell whether a sequence of label ids obeys the tagging scheme."""
         before, after = path[:-1], path[1:]
         free = ~(self.needs_closing[before] | self.needs_opening[after])
         continuing = (self.continues[after] == before[:, None]).any(-1)
         return bool((free | continuing).all()) and not (self.needs_opening[path[0]] or self.needs_closing[path[-1]])
 
     def _best_closed(self, scores: WordScores) -> int:
+        """Return the best-scoring label that leaves no entity open."""
         return int(np.where(self.needs_closing, -np.inf, scores).argmax())
 
 
-# --- was tasks/ner/tagging/probability.py
-# How likely a span is among the valid tag sequences, which are all that decoding considers: forward-backward.
-
-TINY = 1e-100  # so that some valid sequence always has a probability
-
-
 class Lattice:
+    """The probabilities of spans among a sentence's valid tag sequences, by the forward-backward algorithm."""
+
     def __init__(self, scores: WordScores, decoder: Decoder) -> None:
         self._decoder, (apart, joined) = decoder, decoder.transitions
-        allowed, words = apart + joined, np.exp(scores, dtype=np.float64) + TINY
+        allowed, words = apart + joined, np.exp(scores, dtype=np.float64) + EPSILON
         words[0] *= ~decoder.needs_opening
         words[-1] *= ~decoder.needs_closing
         forward, backward, arriving = np.empty_like(words), np.ones_like(words), np.ones(len(allowed))
@@ -104,8 +233,8 @@ class Lattice:
             backward[number - 1] = allowed @ (words[number] * backward[number])
         self._words, self._forward, self._backward = words, forward, backward
 
-    def of_span(self, span: Span) -> float:
-        """That its words spell one entity of its type, which neither neighbour prolongs. In any scheme."""
+    def span_probability(self, span: Span) -> float:
+        """Return the probability that these words are one whole entity of the span's type, in any scheme."""
         if (own := self._decoder.of_type.get(span.type)) is None:
             return 0.0
         (apart, joined), words = self._decoder.transitions, self._words
@@ -116,8 +245,11 @@ class Lattice:
             mass *= apart[own] @ (words[span.end] * self._backward[span.end])
         return min(float(mass.sum()), 1.0)
 
-    def spans_above(self, least: float) -> dict[Span, float]:
-        """As `of_span` for all spans at once. Those that may still reach `least` grow a word at a time."""
+    def spans_above(self, min_probability: float) -> dict[Span, float]:
+        """Return every span whose probability is above `min_probability`, with that probability.
+
+        Spans grow a word at a time, for as long as they can still reach it.
+        """
         decoder, words, backward = self._decoder, self._words, self._backward
         (apart, joined), types, free = decoder.transitions, sorted(decoder.types), np.ones((1, len(decoder.labels)))
         of_type = np.array([np.isin(np.arange(len(apart)), decoder.of_type[name]) for name in types]).T
@@ -126,143 +258,19 @@ class Lattice:
         firsts, lasts, found = np.arange(len(words)), np.arange(len(words)), {}
         while len(firsts):
             ended = (mass * closing[lasts]) @ of_type
-            for row, kind in zip(*np.nonzero(ended > least), strict=True):
+            for row, kind in zip(*np.nonzero(ended > min_probability), strict=True):
                 found[Span(int(firsts[row]), int(lasts[row]) + 1, types[kind])] = min(float(ended[row, kind]), 1.0)
-            grows = ((mass * backward[lasts]).sum(-1) > least) & (lasts + 1 < len(words))
+            grows = ((mass * backward[lasts]).sum(-1) > min_probability) & (lasts + 1 < len(words))
             firsts, lasts = firsts[grows], lasts[grows] + 1
             mass = mass[grows] @ joined * words[lasts]
         return found
 
 
-# --- was tasks/ner/tagging/codec.py
-# Entities to a tag a word, and the words' logits back to entities.
+def is_iob2(labels: Sequence[str], probe_scores: Iterable[WordScores]) -> bool:
+    """Tell from a model's scores for PROBES whether it was trained on IOB2 rather than IOB1.
 
-MIN_SCORE = -50.0  # for a tag that the model lacks
-MIN_PROBABILITY = 1e-3  # a less likely span is not passed on to a student
-TEMPERATURE = 2.0  # for soft targets: a fine-tuned teacher is so sure that its doubts would hardly show
-
-
-class TagReading:
-    def __init__(self, scores: WordScores, decoder: Decoder) -> None:
-        self.scores, self._decoder, path = scores, decoder, decoder.path(scores)
-        self._chosen = scores[np.arange(len(path)), path]
-        spans = to_spans([decoder.labels[label] for label in path])
-        self.entities = {span: float(np.exp(self._chosen[span.start : span.end]).mean()) for span in spans}
-
-    def confidence(self, disputed: Sequence[Span]) -> float:
-        return float(np.exp(min(self._chosen[span.start : span.end].min() for span in disputed)))
-
-    def probability(self, span: Span) -> float:
-        return self._lattice.of_span(span)
-
-    def likely_spans(self) -> dict[Span, float]:
-        return self._lattice.spans_above(MIN_PROBABILITY)
-
-    def log_probability(self) -> float:
-        return float(self._chosen.sum())
-
-    def doubt(self, gold: Sequence[Span]) -> float:
-        """Per word of the worst dispute, since a model's errors on long names are many, and each word adds to them."""
-        flat = outermost(gold)
-        given, own = self._of_words(flat), self._of_words(self.entities)
-        disputed, silent = np.zeros(len(own), dtype=bool), np.ones(len(own), dtype=bool)
-        for span in self.entities:
-            silent[span.start : span.end] = False
-        for span in self.entities.keys() ^ flat:
-            disputed[span.start : span.end] = True
-        for span in flat:
-            if span.type not in self._decoder.types:
-                disputed[span.start : span.end], given[span.start : span.end] = False, 0
-        if not disputed.any():
-            return min(0.5, max(0.0, -math.expm1(given.min())))
-        edges = np.flatnonzero(np.diff(disputed, prepend=False, append=False)).reshape(-1, 2)
-        margins = (
-            (own[start:end] - given[start:end]).mean() * (SILENCE_WEIGHT if silent[start:end].all() else 1)
-            for start, end in edges
-        )
-        return 1 / (1 + math.exp(-max(0, *margins)))
-
-    def _of_words(self, spans: Iterable[Span]) -> WordScores:
-        """Each word's log-probability of the tags that would spell these entities, in any scheme."""
-        decoder = self._decoder
-        fitting = np.tile(decoder.outside, (len(self.scores), 1))
-        for start, end, name in spans:
-            fitting[start:end] = False
-            fitting[start:end, decoder.of_type.get(name, [])] = True
-            fitting[start] &= ~decoder.needs_opening
-            fitting[start + 1 : end] &= decoder.joins_previous
-            fitting[start : end - 1] &= decoder.joins_next
-            fitting[end - 1] &= ~decoder.needs_closing
-        return np.asarray(np.logaddexp.reduce(np.where(fitting, self.scores, MIN_SCORE), axis=-1))
-
-    @cached_property
-    def _lattice(self) -> Lattice:
-        return Lattice(self.scores, self._decoder)
-
-
-class TagCodec:
-    out_of_reach = "overlap a longer one, which tags cannot hold. For them, train with --head spans"
-
-    def __init__(self, labels: Sequence[str], *, maybe_iob1: bool = False) -> None:
-        self.decoder = Decoder(labels, maybe_iob1=maybe_iob1)
-        self.labels, self.types = self.decoder.labels, self.decoder.types
-        self._numbers = {label: number for number, label in enumerate(labels)}
-
-    def targets(self, windows: Sequence[Window], spans: Sequence[Span]) -> tuple[list[list[int]], int]:
-        tags = to_iob2(flat := outermost(spans), windows[-1].words.stop)
-        # Only evaluation data has unknown tags, and it is scored against the corpus, not against these.
-        targets = [[self._numbers.get(tags[word], -1) for word in window.words] for window in windows]
-        return targets, len(spans) - len(flat)
-
-    def collate(self, windows: Sequence[Window], targets: Sequence[list[int]], arrays: Arrays) -> Arrays:
-        return {"labels": np.array([label for window in targets for label in window], dtype=np.int64)}
-
-    def collate_likely(
-        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
-    ) -> Arrays:
-        softened = np.concatenate(list(map(self._tag_probabilities, windows, likely))) ** (1 / TEMPERATURE)
-        return {"labels": (softened / softened.sum(-1, keepdims=True)).astype(np.float32)}
-
-    def _tag_probabilities(self, window: Window, likely: Mapping[Span, float]) -> NDArray[np.float64]:
-        """Each span takes its probability from O. Where spans that overlap ask for more, the outermost are served."""
-        length, outside = max([window.words.stop, *(span.end for span in likely)]), self._numbers["O"]
-        tags = np.zeros((length, len(self.labels)))
-        tags[:, outside] = 1
-        for span in sorted(likely, key=outermost_first):
-            words = tags[span.start : span.end]
-            share = min(likely[span], words[:, outside].min())
-            words[:, outside] -= share
-            words[0, self._numbers[f"B-{span.type}"]] += share
-            words[1:, self._numbers[f"I-{span.type}"]] += share
-        return tags[window.words]
-
-    def summarise(self, outputs: WordOutputs) -> WindowScores:
-        shifted = outputs - outputs.max(-1, keepdims=True)
-        log_probabilities: WordScores = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-        return log_probabilities
-
-    def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> TagReading:
-        return TagReading(np.concatenate(scores), self.decoder)
-
-
-# --- was tasks/ner/tagging/scheme.py
-# Whether a model from elsewhere was trained on IOB1 or IOB2. Their labels are the same, so its answers must tell.
-
-TAG_SCHEME = "tag_scheme"  # the key in a model's settings with which its owner can say
-SCHEMES = ("iob1", "iob2")
-MIN_ENTITIES = 3
-
-# Fixed, so that a text's entities do not depend on the other texts.
-PROBES = [
-    "On 3 May 2019 , Maria Jensen of Siemens flew from Berlin to New York and met David Miller of Microsoft .",
-    "Patients with breast cancer or diabetes took aspirin and metformin , and some had a mutation in BRCA1 .",
-    "Pedro García vive en Madrid , Anna Schmidt wohnt in München et Jean Dupont travaille à Paris .",
-    " ".join("王明在北京的清华大学见到了来自上海的李华。"),
-]
-
-
-def is_iob2(labels: Sequence[str], answers: Iterable[WordScores]) -> bool:
-    """From the model's scores for PROBES. After an O, IOB2 opens an entity with B-, and IOB1 never does."""
-    prefixes = (["O", *(parse_tag(labels[label])[0] for label in scores.argmax(-1))] for scores in answers)
-    openings = [after for its in prefixes for before, after in pairwise(its) if before == "O" != after]
+    The two have the same labels. But after an O, IOB2 opens an entity with B-, and IOB1 never does.
+    """
+    prefixes = (["O", *(parse_tag(labels[label])[0] for label in scores.argmax(-1))] for scores in probe_scores)
+    openings = [after for probe in prefixes for before, after in pairwise(probe) if before == "O" != after]
     return len(openings) >= MIN_ENTITIES and openings.count("B") >= 0.75 * len(openings)

@@ -1,4 +1,4 @@
-"""MERGED."""
+"""The tagging head, which is transformers' own token-classification head. This module is a `Head`."""
 
 import copy
 from collections import defaultdict
@@ -15,42 +15,9 @@ from ner_trainer.engine.task import Card, as_code
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_weights
 from ner_trainer.tasks.ner.head import labels_of
-from ner_trainer.tasks.ner.model import classifier_of, read_words, set_labels, tell_what_is_kept
+from ner_trainer.tasks.ner.model import classifier_of, log_type_changes, read_words, set_labels
 
-# --- was tasks/ner/tagging/relabel.py
-# Going on from a model that tags already: its head keeps what it knows of each label.
-
-_IN_IOB2 = {"S": "B", "E": "I"}
-
-
-@torch.no_grad()
-def relabel(model: PreTrainedModel, labels: Sequence[str]) -> None:
-    """Give the head these IOB2 labels. Rows are matched by name, since equal counts say nothing of their meaning."""
-    rows = defaultdict(list)
-    for row, label in enumerate(labels_of(model.config)):
-        with suppress(ValueError):  # such as LABEL_0
-            prefix, name = parse_tag(label)
-            rows[_IN_IOB2.get(prefix, prefix), name].append(row)
-
-    _, head = classifier_of(model)
-    fresh = {
-        "weight": torch.randn(len(labels), head.in_features) * getattr(model.config, "initializer_range", 0.02),
-        "bias": torch.zeros(len(labels)),
-    }
-    for part, old in list(head.named_parameters()):
-        for row, (prefix, name) in enumerate(map(parse_tag, labels)):
-            # BIOES has two rows for each of ours, and bare types have one for both.
-            if sources := rows.get((prefix, name)) or rows.get(("I", name)) or rows.get(("B", name)):
-                fresh[part][row] = old[sources].mean(0)
-        setattr(head, part, torch.nn.Parameter(fresh[part]))
-    head.out_features = len(labels)
-    model.num_labels = len(labels)  # type: ignore[assignment]
-    set_labels(model.config, labels)
-    tell_what_is_kept({name for _, name in rows} - {""}, {parse_tag(label)[1] for label in labels} - {""})
-
-
-# --- was tasks/ner/tagging/head.py
-# transformers' own token-classification head.
+_IOB2_PREFIXES = {"S": "B", "E": "I"}
 
 METADATA = {"library_name": "transformers", "pipeline_tag": "token-classification"}
 USAGE = """
@@ -76,12 +43,13 @@ def build_model(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def load_model(name: str, config: PreTrainedConfig, earlier_labels: Sequence[str]) -> PreTrainedModel:
+    """Load the weights, and relabel a saved head that has other labels than `config`."""
     labels = labels_of(config)
     if not earlier_labels or earlier_labels == labels:
         return load_weights(AutoModelForTokenClassification, name, config)
     set_labels(earlier := copy.deepcopy(config), earlier_labels)
     model = load_weights(AutoModelForTokenClassification, name, earlier)
-    relabel(model, labels)
+    _relabel_head(model, labels)
     return model
 
 
@@ -95,3 +63,32 @@ def save_model(model: PreTrainedModel, folder: Path) -> None:
 
 def card(labels: Sequence[str]) -> Card:
     return Card(f"tag named entities with the labels {', '.join(map(as_code, labels))}", USAGE, METADATA)
+
+
+@torch.no_grad()
+def _relabel_head(model: PreTrainedModel, labels: Sequence[str]) -> None:
+    """Give a trained head these IOB2 labels, keeping the rows of those that it has already.
+
+    Rows are matched by name, since equal counts say nothing of their meaning.
+    """
+    rows = defaultdict(list)
+    for row, label in enumerate(labels_of(model.config)):
+        with suppress(ValueError):  # such as LABEL_0
+            prefix, name = parse_tag(label)
+            rows[_IOB2_PREFIXES.get(prefix, prefix), name].append(row)
+
+    _, head = classifier_of(model)
+    fresh = {
+        "weight": torch.randn(len(labels), head.in_features) * getattr(model.config, "initializer_range", 0.02),
+        "bias": torch.zeros(len(labels)),
+    }
+    for part, old in list(head.named_parameters()):
+        for row, (prefix, name) in enumerate(map(parse_tag, labels)):
+            # BIOES has two rows for each of ours, and bare types have one for both.
+            if sources := rows.get((prefix, name)) or rows.get(("I", name)) or rows.get(("B", name)):
+                fresh[part][row] = old[sources].mean(0)
+        setattr(head, part, torch.nn.Parameter(fresh[part]))
+    head.out_features = len(labels)
+    model.num_labels = len(labels)  # type: ignore[assignment]
+    set_labels(model.config, labels)
+    log_type_changes({name for _, name in rows} - {""}, {parse_tag(label)[1] for label in labels} - {""})

@@ -1,4 +1,4 @@
-"""MERGED."""
+"""A trained model on one device. `Tagger` takes raw text, and the `Predictor` below it takes sentences of words."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from ner_trainer.runtime.batching import (
     choose_max_length,
 )
 from ner_trainer.tasks import EXPORTED_AS, SavedModel, read_config, saved_settings, task_of
-from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, Cut, check_choice, lowest_cut
+from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, check_choice, choose_operating_point
 from ner_trainer.tasks.ner.head import Codec, Prediction, WindowScores, head_of, labels_of
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
@@ -41,160 +41,13 @@ if TYPE_CHECKING:
 
     from ner_trainer.tasks.ner.examples import NerExamples
 
-
-# --- was tasks/ner/predictor.py
-# A trained model on one device: sentences of words in, their entities out.
-
-# The more are sorted by length together, the less is padding; fewer would keep less in memory.
+# Windows are sorted by length in batches of this size: larger ones waste less on padding, and take more memory.
 SUBWORDS_AT_ONCE = 2**16
 # Some models have labels for padding and special tokens, or write a zero for O.
 _NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
-_NO_FIT = "was saved without a calibration, which `train` fits on the validation data when a run ends"
+_NO_CALIBRATION = "was saved without a calibration, which `train` fits on the validation data when a run ends"
 
 Chooser = Callable[[Prediction], dict[Span, float]]
-
-
-class Runtime(Protocol):
-    """All that differs between a PyTorch model and an exported one."""
-
-    def __init__(self, name: str, config: ModelConfig, device: str | None, mixed_precision: str) -> None: ...
-
-    @staticmethod
-    def load_tokenizer(name: str) -> FastTokenizer: ...
-
-    def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes, codec: Codec) -> list[WindowScores]:
-        """In the order of `sizes`."""
-
-    def size(self) -> ModelSize: ...
-
-
-class Predictor(SavedModel):
-    def __init__(
-        self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
-    ) -> None:
-        self.config = config = read_config(name)
-        self.settings = saved_settings(config)
-        self.codec, head = codec_of(name, config), head_of(config)
-        self.name, self.calibration = name, Calibration.from_settings(self.settings, name)
-        self._told_of_no_fit = False
-        self.splitting = SplittingRule(**self.settings.get("splitting", {}))
-        runtime = OnnxRuntime if EXPORTED_AS in self.settings else _torch_runtime()
-        tokenizer = runtime.load_tokenizer(name)
-        max_length = choose_max_length(max_length or self.settings.get("max_length"), config, tokenizer)
-        self.windower = Windower(tokenizer, max_length, self.settings.get("context", 0), for_spans=head == "spans")
-        self.runtime: Runtime = runtime(name, config, device, mixed_precision)
-        if head == "tags" and not self._is_iob2(name):
-            self.codec = TagCodec(self.codec.labels, maybe_iob1=True)
-
-    def read(self, sentences: Iterable[Sequence[str]], follows: Iterable[bool] | None = None) -> Iterator[Prediction]:
-        """No sentence may be empty. `follows` says of each whether it goes on from the one before it."""
-        by_sentence = self.windower(sentences, follows)
-        for batch in batches_of(by_sentence, lambda windows: sum(len(w.input_ids) for w in windows), SUBWORDS_AT_ONCE):
-            found = iter(self._predict_windows([window for windows in batch for window in windows]))
-            yield from (self.codec.read(windows, list(islice(found, len(windows)))) for windows in batch)
-
-    def predict(self, corpus: Dataset) -> tuple[NerExamples, list[WindowScores]]:
-        """The corpus as windows, and one prediction for each."""
-        from ner_trainer.tasks.ner.examples import NerExamples  # loads datasets and torch, which tagging can do without
-
-        examples = NerExamples("evaluation", corpus, self.windower, self.codec)
-        examples.warn_of_sure_misses()
-        return examples, self.runtime.score_windows(examples.arrays, examples.sizes, self.codec)
-
-    def probabilities(self, reading: Prediction) -> dict[Span, float]:
-        """That each of its entities is right: calibrated, or else the model's own."""
-        if self.calibration:
-            return {span: self.calibration.probability(reading.probability(span)) for span in reading.entities}
-        if not self._told_of_no_fit:
-            self._told_of_no_fit = True
-            log.warning(f"{self.name} {_NO_FIT}. Its probabilities are the model's own, and may be too sure.")
-        return {span: reading.probability(span) for span in reading.entities}
-
-    def chooser(self, threshold: float = 0, min_precision: float | None = None) -> Chooser:
-        """From a reading to the entities that are kept, with their probabilities. `threshold` acts on the score."""
-        check_choice(threshold, min_precision)
-        least = 0.0
-        if min_precision is not None:
-            least, kept, right = _cut_for(self.name, self.calibration, min_precision)
-            assert self.calibration
-            log.info(
-                f"For a precision of {min_precision:g} or more, entities with a probability of at least {least:g} are "
-                f"kept. On the validation data that gave precision {right / kept:.3f} ({right:,} of {kept:,}) and "
-                f"recall {right / max(self.calibration.support, 1):.3f}. Expect as much only on text like that."
-            )
-        return partial(self._choose, threshold, least)
-
-    def _choose(self, least_score: float, least_probability: float, reading: Prediction) -> dict[Span, float]:
-        return {
-            span: probability
-            for span, probability in self.probabilities(reading).items()
-            if round(reading.entities[span], DIGITS) >= least_score and round(probability, DIGITS) >= least_probability
-        }
-
-    def _is_iob2(self, name: str) -> bool:
-        if (stated := self.settings.get(TAG_SCHEME)) is None:  # our own models have a splitting rule
-            return "splitting" in self.settings or is_iob2(self.codec.labels, self._probe())
-        if str(stated).lower() not in SCHEMES:
-            raise InputError(f"The {TAG_SCHEME} of {name} cannot be {stated!r}. Write iob1 or iob2 in its config.json.")
-        return str(stated).lower() == "iob2"
-
-    def _probe(self) -> Iterator[WindowScores]:
-        return (np.concatenate(self._predict_windows(windows)) for windows in self.windower(map(str.split, PROBES)))
-
-    def _predict_windows(self, windows: list[Window]) -> list[WindowScores]:
-        def collate(micro_batch: MicroBatch) -> Arrays:
-            return collate_windows(
-                (windows[index] for index in micro_batch.examples), micro_batch, self.windower.pad_id
-            )
-
-        sizes = np.array([len(window.input_ids) for window in windows], dtype=np.int64)
-        return self.runtime.score_windows(collate, sizes, self.codec)
-
-
-def codec_of(name: str, config: ModelConfig) -> Codec:
-    """Refuses a model that finds no entities, without loading its weights."""
-    settings = saved_settings(config)
-    if "task" in settings:  # NER, the first there was, is the one that a model does not name
-        raise InputError(
-            f"{name} {TASKS[task_of(name)].purpose}, and tags no words. Name a model that was trained with "
-            "--task ner. This one's README.md says how to load it."
-        )
-    if not (head := head_of(config)):
-        raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
-    return SpanCodec(labels_of(config), settings["overlaps"]) if head == "spans" else TagCodec(_tags(name, config))
-
-
-def check_choice_for(name: str, threshold: float, min_precision: float | None) -> None:
-    """Refuses what `Predictor.chooser` would, without loading the weights."""
-    check_choice(threshold, min_precision)
-    if min_precision is not None:
-        _cut_for(name, Calibration.from_settings(saved_settings(read_config(name)), name), min_precision)
-
-
-def _cut_for(name: str, calibration: Calibration | None, min_precision: float) -> Cut:
-    if not calibration:
-        raise InputError(
-            f"{name} {_NO_FIT}, so --min_precision has nothing to go by. Train it with validation data, or pass a "
-            "--threshold, which `evaluate --threshold` tries on labelled data."
-        )
-    return lowest_cut(calibration.cuts, min_precision, name)
-
-
-def _torch_runtime() -> type[Runtime]:
-    from ner_trainer.tasks.ner.model import TorchTagging
-
-    return TorchTagging
-
-
-def _tags(name: str, config: ModelConfig) -> list[str]:
-    try:
-        return ["O" if _NO_TAG.fullmatch(label) or parse_tag(label)[0] == "O" else label for label in labels_of(config)]
-    except ValueError as error:
-        raise InputError(f"The labels of {name} cannot be read: {error}. Fix id2label in its config.json.") from None
-
-
-# --- was tasks/ner/tagger.py
-# Raw text in, entities with character offsets out.
 
 
 class Entity(TypedDict):
@@ -213,7 +66,7 @@ class Tagger:
     """
 
     def __init__(self, predictor: Predictor, *, threshold: float = 0, min_precision: float | None = None) -> None:
-        self._predictor, self._choose = predictor, predictor.chooser(threshold, min_precision)
+        self._predictor, self._filter = predictor, predictor.chooser(threshold, min_precision)
 
     @classmethod
     def from_pretrained(
@@ -241,7 +94,7 @@ class Tagger:
     @overload
     def __call__(self, text: Iterable[str]) -> list[list[Entity]]: ...
     def __call__(self, text: str | Iterable[str]) -> list[Entity] | list[list[Entity]]:
-        """The entities of one text, or a list of them for each of several texts, which is faster."""
+        """Return the entities of one text, or a list of them for each of several texts, which is faster."""
         if isinstance(text, str):
             return self([text])[0]
         texts = strings_in(text, "A Tagger", "For lists of words, call its tag_words.")
@@ -255,45 +108,197 @@ class Tagger:
     @overload
     def tag_words(self, words: Iterable[Iterable[str]]) -> list[list[Entity]]: ...
     def tag_words(self, words: Iterable[str] | Iterable[Iterable[str]]) -> list[Entity] | list[list[Entity]]:
-        """The entities of one list of words, or a list of them for each of several. Nothing is split any further.
+        """Return the entities of one list of words, or a list of them for each of several. No word is split further.
 
         `start` and `end` count words, so `words[start:end]` is the entity, and `text` joins those with spaces.
         """
         sentences, is_single = sentences_in(words, "tag_words")
-        readings = self._predictor.read(list(map(as_in_training, its)) for its in sentences if its)
-        entities = [self._among_words(its, next(readings)) if its else [] for its in sentences]
+        predictions = self._predictor.read(list(map(as_in_training, sentence)) for sentence in sentences if sentence)
+        entities = [self._word_entities(sentence, next(predictions)) if sentence else [] for sentence in sentences]
         return entities[0] if is_single else entities
 
     def _answers(self, texts: list[str]) -> Iterator[tuple[int, list[Entity], Prediction]]:
-        """For each sentence: the number of its text, its kept entities and its reading. A blank text has none."""
+        """Yield each sentence's text number, kept entities and prediction. A blank text has no sentences."""
         # Streamed, so that a long text is never in memory as words or subwords all at once.
         split = self._predictor.splitting.split
         sentences, for_words, for_context = tee(
             ((number, place, words) for number, item in enumerate(texts) for place, words in enumerate(split(item))), 3
         )
-        readings = self._predictor.read(
+        predictions = self._predictor.read(
             (_words_at(texts[number], words) for number, _, words in for_words),
             (place > 0 for _, place, _ in for_context),
         )
-        for (number, _, words), reading in zip(sentences, readings, strict=True):
+        for (number, _, words), prediction in zip(sentences, predictions, strict=True):
             found = []
-            for span, probability in self._choose(reading).items():
+            for span, probability in self._filter(prediction).items():
                 start, end = words[span.start][0], words[span.end - 1][1]
                 place = Span(start, end, span.type)
-                found.append(_entity(place, texts[number][start:end], reading.entities[span], probability))
-            yield number, found, reading
+                found.append(_make_entity(place, texts[number][start:end], prediction.entities[span], probability))
+            yield number, found, prediction
 
-    def _among_words(self, words: list[str], reading: Prediction) -> list[Entity]:
+    def _word_entities(self, words: list[str], prediction: Prediction) -> list[Entity]:
+        """Return a prediction's kept entities, with positions that count words."""
         return [
-            _entity(span, " ".join(words[span.start : span.end]), reading.entities[span], probability)
-            for span, probability in self._choose(reading).items()
+            _make_entity(span, " ".join(words[span.start : span.end]), prediction.entities[span], probability)
+            for span, probability in self._filter(prediction).items()
         ]
 
 
-def _entity(place: Span, text: str, score: float, probability: float) -> Entity:
+def _make_entity(place: Span, text: str, score: float, probability: float) -> Entity:
+    """Make an `Entity`, with its score and probability rounded."""
     score, probability = round(score, DIGITS), round(probability, DIGITS)
     return Entity(start=place.start, end=place.end, text=text, label=place.type, score=score, probability=probability)
 
 
 def _words_at(text: str, offsets: list[Offsets]) -> list[str]:
+    """Return the words at these offsets of the text, normalised as in training."""
     return [as_in_training(text[start:end]) for start, end in offsets]
+
+
+class Runtime(Protocol):
+    """All that differs between a PyTorch model and an exported one."""
+
+    def __init__(self, name: str, config: ModelConfig, device: str | None, mixed_precision: str) -> None: ...
+
+    @staticmethod
+    def load_tokenizer(name: str) -> FastTokenizer: ...
+
+    def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes, codec: Codec) -> list[WindowScores]:
+        """Run the model on every window, and return their scores in the order of `sizes`."""
+
+    def size(self) -> ModelSize: ...
+
+
+class Predictor(SavedModel):
+    """A saved or exported model that decodes sentences of words into entities."""
+
+    def __init__(
+        self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
+    ) -> None:
+        """Load the model and its tokenizer, with the settings that it was trained with."""
+        self.config = config = read_config(name)
+        self.settings = saved_settings(config)
+        self.codec, head = load_codec(name, config), head_of(config)
+        self.name, self.calibration = name, Calibration.from_settings(self.settings, name)
+        self._warned_uncalibrated = False
+        self.splitting = SplittingRule(**self.settings.get("splitting", {}))
+        runtime = OnnxRuntime if EXPORTED_AS in self.settings else _torch_runtime()
+        tokenizer = runtime.load_tokenizer(name)
+        max_length = choose_max_length(max_length or self.settings.get("max_length"), config, tokenizer)
+        self.windower = Windower(tokenizer, max_length, self.settings.get("context", 0), for_spans=head == "spans")
+        self.runtime: Runtime = runtime(name, config, device, mixed_precision)
+        if head == "tags" and not self._is_iob2(name):
+            self.codec = TagCodec(self.codec.labels, maybe_iob1=True)
+
+    def read(self, sentences: Iterable[Sequence[str]], follows: Iterable[bool] | None = None) -> Iterator[Prediction]:
+        """Predict each sentence, as a stream. None may be empty. `follows` says which continue the one before."""
+        by_sentence = self.windower(sentences, follows)
+        for batch in batches_of(by_sentence, lambda windows: sum(len(w.input_ids) for w in windows), SUBWORDS_AT_ONCE):
+            found = iter(self._predict_windows([window for windows in batch for window in windows]))
+            yield from (self.codec.read(windows, list(islice(found, len(windows)))) for windows in batch)
+
+    def predict(self, corpus: Dataset) -> tuple[NerExamples, list[WindowScores]]:
+        """Encode the corpus as windows. Return those, and the model's scores for each."""
+        from ner_trainer.tasks.ner.examples import NerExamples  # loads datasets and torch, which tagging can do without
+
+        examples = NerExamples("evaluation", corpus, self.windower, self.codec)
+        examples.warn_of_unreachable_entities()
+        return examples, self.runtime.score_windows(examples.arrays, examples.sizes, self.codec)
+
+    def probabilities(self, prediction: Prediction) -> dict[Span, float]:
+        """Return the probability that each predicted entity is right: calibrated, or else the model's own."""
+        if self.calibration:
+            return {span: self.calibration.probability(prediction.probability(span)) for span in prediction.entities}
+        if not self._warned_uncalibrated:
+            self._warned_uncalibrated = True
+            log.warning(f"{self.name} {_NO_CALIBRATION}. Its probabilities are the model's own, and may be too sure.")
+        return {span: prediction.probability(span) for span in prediction.entities}
+
+    def chooser(self, threshold: float = 0, min_precision: float | None = None) -> Chooser:
+        """Return a function that gives a prediction's kept entities, with their probabilities.
+
+        `threshold` acts on the score, and `min_precision` on the probability.
+        """
+        check_choice(threshold, min_precision)
+        cutoff = 0.0
+        if min_precision is not None:
+            cutoff, kept, right = _operating_point_for(self.name, self.calibration, min_precision)
+            assert self.calibration
+            log.info(
+                f"For a precision of {min_precision:g} or more, entities with a probability of at least {cutoff:g} are "
+                f"kept. On the validation data that gave precision {right / kept:.3f} ({right:,} of {kept:,}) and "
+                f"recall {right / max(self.calibration.support, 1):.3f}. Expect as much only on text like that."
+            )
+        return partial(self._filter, threshold, cutoff)
+
+    def _filter(self, min_score: float, min_probability: float, prediction: Prediction) -> dict[Span, float]:
+        """Return the entities that reach both minimums, with their probabilities."""
+        return {
+            span: probability
+            for span, probability in self.probabilities(prediction).items()
+            if round(prediction.entities[span], DIGITS) >= min_score and round(probability, DIGITS) >= min_probability
+        }
+
+    def _is_iob2(self, name: str) -> bool:
+        """Tell whether the model's tags are IOB2: by its settings, or else by how it tags PROBES."""
+        if (stated := self.settings.get(TAG_SCHEME)) is None:  # our own models have a splitting rule
+            scores = (np.concatenate(self._predict_windows(probe)) for probe in self.windower(map(str.split, PROBES)))
+            return "splitting" in self.settings or is_iob2(self.codec.labels, scores)
+        if str(stated).lower() not in SCHEMES:
+            raise InputError(f"The {TAG_SCHEME} of {name} cannot be {stated!r}. Write iob1 or iob2 in its config.json.")
+        return str(stated).lower() == "iob2"
+
+    def _predict_windows(self, windows: list[Window]) -> list[WindowScores]:
+        """Run the model on these windows, and return the scores of each."""
+
+        def collate(micro_batch: MicroBatch) -> Arrays:
+            chosen = [windows[index] for index in micro_batch.examples]
+            return collate_windows(chosen, micro_batch, self.windower.pad_id)
+
+        sizes = np.array([len(window.input_ids) for window in windows], dtype=np.int64)
+        return self.runtime.score_windows(collate, sizes, self.codec)
+
+
+def load_codec(name: str, config: ModelConfig) -> Codec:
+    """Make a saved model's codec, without loading its weights. Refuse a model that finds no entities."""
+    settings = saved_settings(config)
+    if "task" in settings:  # an NER model's settings name no task
+        raise InputError(
+            f"{name} {TASKS[task_of(name)].purpose}, and tags no words. Name a model that was trained with "
+            "--task ner. This one's README.md says how to load it."
+        )
+    if not (head := head_of(config)):
+        raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
+    return SpanCodec(labels_of(config), settings["overlaps"]) if head == "spans" else TagCodec(_read_tags(name, config))
+
+
+def _read_tags(name: str, config: ModelConfig) -> list[str]:
+    """Return the model's labels, with O for each that names no entity. Refuse labels that are not tags."""
+    try:
+        return ["O" if _NO_TAG.fullmatch(label) or parse_tag(label)[0] == "O" else label for label in labels_of(config)]
+    except ValueError as error:
+        raise InputError(f"The labels of {name} cannot be read: {error}. Fix id2label in its config.json.") from None
+
+
+def check_choice_for(name: str, threshold: float, min_precision: float | None) -> None:
+    """Refuse a threshold or a precision that `Predictor.chooser` would refuse, without loading the weights."""
+    check_choice(threshold, min_precision)
+    if min_precision is not None:
+        _operating_point_for(name, Calibration.from_settings(saved_settings(read_config(name)), name), min_precision)
+
+
+def _operating_point_for(name: str, calibration: Calibration | None, min_precision: float) -> OperatingPoint:
+    """Return the operating point that gives `min_precision`. Refuse a model that has no calibration."""
+    if not calibration:
+        raise InputError(
+            f"{name} {_NO_CALIBRATION}, so --min_precision has nothing to go by. Train it with validation data, or "
+            "pass a --threshold, which `evaluate --threshold` tries on labelled data."
+        )
+    return choose_operating_point(calibration.operating_points, min_precision, name)
+
+
+def _torch_runtime() -> type[Runtime]:
+    """Import the PyTorch runtime, which an exported model must never load."""
+    from ner_trainer.tasks.ner.model import TorchNerRuntime
+
+    return TorchNerRuntime

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -22,28 +23,31 @@ from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_tokenizer, set_dropout
 from ner_trainer.tasks import record_settings, saved_settings
 from ner_trainer.tasks.ner.calibration import CALIBRATION, Calibration
-from ner_trainer.tasks.ner.examples import CASINGS, LikelySpans, Mixture, NerExamples, Source
+from ner_trainer.tasks.ner.examples import CASINGS, LikelySpans, Mixture, MixtureSource, NerExamples
 from ner_trainer.tasks.ner.head import Codec, WindowScores, labels_to_keep
-from ner_trainer.tasks.ner.model import head_named, load_ner_config, set_labels, word_outputs
+from ner_trainer.tasks.ner.model import import_head, load_ner_config, set_labels, word_outputs
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.windows import Windower
 
-SENTENCES_SAMPLED = 2000  # for the splitting rule
+MAX_SAMPLED_SENTENCES = 2000  # for the splitting rule
 SMALL_MODEL_LR_DECAY = 0.8  # measured with tags alone
 
 
 class NerTask(Task):
+    """Trains a tagging head or a span head on labelled sentences."""
+
     monitor = "f1"
     packs = saves_in_background = True
     splits: dict[str, NerExamples | Mixture]
     calibration: Calibration | None = None
 
     def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
+        """Choose the head and its labels, and encode the corpora. No weights are loaded yet."""
         kind, gold = config.head or "tags", corpora.get("train")
         types, overlaps = self._entities_to_learn(gold)
         self.codec, settings = _choose_codec(kind, sorted(types), sorted(overlaps))
-        self.head = head_named(kind)
+        self.head = import_head(kind)
         self.small_model_lr_decay = SMALL_MODEL_LR_DECAY if kind == "tags" else None
         self.card = self.head.card(self.codec.labels)
         self.base_model = str(config.model_name_or_path)
@@ -63,11 +67,11 @@ class NerTask(Task):
         self.windower = windower = Windower(self.tokenizer, self.max_length, config.context, for_spans=kind == "spans")
         self.labelled = {split: NerExamples(split, corpus, windower, self.codec) for split, corpus in corpora.items()}
         for examples in self.labelled.values():
-            _describe(examples)
+            _log_split(examples)
         if config.context and gold:
-            _warn_of_doubtful_context(self.labelled["train"])
+            _check_documents_for_context(self.labelled["train"])
         self.splits = dict(self.labelled)
-        casings = CASINGS if config.augment and _sees_case(windower, self.base_model) else {}
+        casings = CASINGS if config.augment and _is_cased(windower, self.base_model) else {}
         if casings or config.teacher:
             mixture = Mixture(self._sources(), casings, config.seed)
             self.splits["train"], self.draw_epoch = mixture, mixture.set_epoch
@@ -86,23 +90,25 @@ class NerTask(Task):
         return list(map(self.codec.summarise, word_outputs(model, inputs)))
 
     def begin_step(self, batch: Sequence[int]) -> float:
+        """Count the batch's words, by which its summed loss is divided."""
         return float(self.splits["train"].word_counts[list(batch)].sum())
 
     def calibrate(self, predictions: Sequence[WindowScores]) -> None:
+        """Fit the calibration to the validation data's predictions, and record it in the model's config."""
         examples = self.labelled["validation"]
         sentences = zip(examples.readings(predictions), map(set, entities_in(examples.corpus)), strict=True)
-        found = ((reading.probability(span), span in gold) for reading, gold in sentences for span in reading.entities)
-        self.calibration = Calibration.fit(found, count_entities(examples.corpus).total())
+        outcomes = ((found.probability(span), span in gold) for found, gold in sentences for span in found.entities)
+        self.calibration = Calibration.fit(outcomes, count_entities(examples.corpus).total())
         if self.calibration:
-            settings = saved_settings(self.model_config) | {CALIBRATION: self.calibration.as_saved()}
+            settings = saved_settings(self.model_config) | {CALIBRATION: self.calibration.to_settings()}
             record_settings(self.model_config, **settings)
-            predicted = counted(self.calibration.cuts[-1].kept, "predicted entity")
+            predicted = counted(self.calibration.operating_points[-1].kept, "predicted entity")
             log.info(f"Calibrated the probabilities on the validation data's {predicted}.")
 
     def warn_of_final_model(self, split: str, predictions: Sequence[WindowScores], scores: Scores) -> None:
         """Warn if the kept model finds nothing. That is usual for the first validations of a healthy run."""
         nothing_is_right = scores["support"] and not scores["f1"]
-        if nothing_is_right and not any(reading.entities for reading in self.labelled[split].readings(predictions)):
+        if nothing_is_right and not any(found.entities for found in self.labelled[split].readings(predictions)):
             log.warning(
                 f"THE MODEL PREDICTS NO ENTITIES in the {split} data, which has {scores['support']:,}. It has learnt "
                 "too little: try more --num_train_epochs, a smaller --batch_size, or another --learning_rate (1e-4 to "
@@ -114,7 +120,7 @@ class NerTask(Task):
         self.tokenizer.save_pretrained(folder)
 
     def _entities_to_learn(self, gold: Dataset | None) -> tuple[set[str], set[Overlap]]:
-        """Their types, and how they may overlap."""
+        """Return the entity types of the training data, and the ways in which its entities overlap."""
         types, overlaps = set[str](), set[Overlap]()
         for spans in entities_in(gold) if gold else ():
             types.update(span.type for span in spans)
@@ -122,16 +128,19 @@ class NerTask(Task):
         return types, overlaps
 
     def _splitting_rule(self, gold: Dataset | None) -> SplittingRule:
+        """Infer from a sample of the training data how raw text is to be split into words."""
         assert gold
-        return SplittingRule.of(gold[:: 1 + len(gold) // SENTENCES_SAMPLED]["tokens"])
+        return SplittingRule.of(gold[:: 1 + len(gold) // MAX_SAMPLED_SENTENCES]["tokens"])
 
-    def _sources(self) -> list[Source]:
+    def _sources(self) -> list[MixtureSource]:
+        """Return the corpora that a `Mixture` draws from: here, the labelled training data alone."""
         examples = self.labelled["train"]
-        return [Source(examples, LikelySpans.certain(entities_in(examples.corpus), sorted(self.codec.types)))]
+        targets = LikelySpans.certain(entities_in(examples.corpus), sorted(self.codec.types))
+        return [MixtureSource(examples, targets, np.arange(len(examples.corpus)))]
 
 
 def _choose_codec(head: str, types: list[str], overlaps: list[Overlap]) -> tuple[Codec, dict[str, Any]]:
-    """With the settings from which a saved model's is made again."""
+    """Make the head's codec. Return it, and the settings from which a saved model makes it again."""
     if not types:
         raise InputError("The training data has no entities: every tag is O. Check the file and its tag column.")
     if head == "tags":
@@ -140,14 +149,16 @@ def _choose_codec(head: str, types: list[str], overlaps: list[Overlap]) -> tuple
     return SpanCodec(types, overlaps), {"head": head, "overlaps": overlaps}
 
 
-def _sees_case(windower: Windower, model: str) -> bool:
+def _is_cased(windower: Windower, model: str) -> bool:
+    """Tell whether the tokenizer distinguishes upper from lower case, and warn if it does not."""
     lower, upper = windower([["london", "москва"], ["LONDON", "МОСКВА"]])
     if lower == upper:
         log.warning(f"--augment casing has no effect, since {model} reads all text in lower case.")
     return lower != upper
 
 
-def _describe(examples: NerExamples) -> None:
+def _log_split(examples: NerExamples) -> None:
+    """Log a split's size and entities, and warn of those that the head cannot predict."""
     counts = count_entities(examples.corpus)
     sentences, windows = len(examples.corpus), len(examples.sizes)
     log.info(
@@ -156,10 +167,11 @@ def _describe(examples: NerExamples) -> None:
         + f", {counted(int(examples.sizes.sum()), 'subword')}; "
         + (", ".join(f"{name} {count:,}" for name, count in sorted(counts.items())) or "no entities")
     )
-    examples.warn_of_sure_misses()
+    examples.warn_of_unreachable_entities()
 
 
-def _warn_of_doubtful_context(examples: NerExamples) -> None:
+def _check_documents_for_context(examples: NerExamples) -> None:
+    """Warn if --context finds no neighbouring sentences, or no bounds between documents."""
     if not examples.follows.any():
         log.warning("--context has no effect: no document of the training data has two sentences in a row.")
     elif examples.corpus[0]["document"] == examples.corpus[-1]["document"]:

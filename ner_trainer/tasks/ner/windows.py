@@ -1,4 +1,7 @@
-"""MERGED."""
+"""Words to windows of subwords, with context from the neighbouring sentences.
+
+The windows of a long sentence overlap, and each word, or each span, is owned by just one of them.
+"""
 
 import math
 from bisect import bisect_left
@@ -12,46 +15,13 @@ import numpy as np
 from ner_trainer.data.spans import Span
 from ner_trainer.runtime.batching import Arrays, FastTokenizer, MicroBatch, fill_rows
 
-# --- was tasks/ner/context.py
-# Document context: the subwords that each sentence sees of its neighbours.
-
-
-class Subwords(NamedTuple):
-    ids: list[int]
-    word_starts: list[int]
-    follows: bool  # it goes on from the sentence before it
-
-
-def surround(sentences: Iterable[Subwords], context: int) -> Iterator[tuple[list[int], Subwords, list[int]]]:
-    """Each sentence between up to `context` subwords from either side. It reads no further ahead than that."""
-    before: list[int] = []
-    waiting: deque[Subwords] = deque()
-    for arriving in chain(sentences, [None]):
-        after = list(chain.from_iterable(sentence.ids for sentence in islice(waiting, 1, None)))
-        ended = arriving is None or not arriving.follows
-        while waiting and (ended or len(after) >= context):
-            sentence = waiting.popleft()
-            yield before, sentence, after[:context]
-            before = last(before + sentence.ids, context)
-            after = after[len(waiting[0].ids) :] if waiting else []
-        if ended:
-            before = []
-        if arriving:
-            waiting.append(arriving)
-
-
-def last(ids: list[int], count: int) -> list[int]:
-    return ids[-count:] if count else []
-
-
-# --- was tasks/ner/windows.py
-# Words to windows of subwords. Long inputs overlap, and each word, or each span, belongs to just one window.
-
 OVERLAP = 0.25  # so a word has an eighth of a window of context on either side, wherever the sentence has it
 SENTENCES_AT_ONCE = 256
 
 
 class Window(NamedTuple):
+    """One input of the model, and the words of its sentence that are read from it."""
+
     input_ids: list[int]
     first_word: int  # it reads this word of the sentence and the following ones, one for each of `word_starts`
     word_starts: list[int]  # where in input_ids each of those begins
@@ -62,13 +32,24 @@ class Window(NamedTuple):
         return range(self.first_word, self.first_word + len(self.word_starts))
 
     def owns(self, span: Span) -> bool:
+        """Tell whether this is the one window that scores the span."""
         first, last = span.start - self.first_word, span.end - 1 - self.first_word
         return first >= 0 and last < len(self.word_starts) and last >= self.first_ends[first]
 
 
+class Subwords(NamedTuple):
+    """One tokenized sentence."""
+
+    ids: list[int]
+    word_starts: list[int]
+    follows: bool  # whether it continues the sentence before it
+
+
 class Windower:
+    """Tokenizes sentences, and cuts each into windows of at most `max_length` subwords."""
+
     def __init__(self, tokenizer: FastTokenizer, max_length: int, context: int = 0, *, for_spans: bool = False) -> None:
-        """A window reads the words that it owns or, `for_spans`, all that it holds."""
+        """Set the tokenizer up. A window reads the words that it owns or, with `for_spans`, all that it holds."""
         self.tokenizer, self.max_length, self.context, self.for_spans = tokenizer, max_length, context, for_spans
         self.pad_id: int = tokenizer.pad_token_id or 0  # GPT-2 has none, and padding is masked
         backend = tokenizer.backend_tokenizer
@@ -85,15 +66,15 @@ class Windower:
     def __call__(
         self, sentences: Iterable[Sequence[str]], follows: Iterable[bool] | None = None
     ) -> Iterator[list[Window]]:
-        """Each sentence's windows. `follows` says of each whether it goes on from the one before it."""
+        """Yield each sentence's windows. `follows` says of each whether it continues the one before it."""
         capacity = self.max_length - len(self.prefix) - len(self.suffix)
-        marks = repeat(False) if follows is None else (mark and self.context > 0 for mark in follows)
-        for before, (ids, starts, _), after in surround(
-            self._subwords(zip(sentences, marks, strict=False)), self.context
+        continues = repeat(False) if follows is None else (flag and self.context > 0 for flag in follows)
+        for before, (ids, starts, _), after in add_context(
+            self._tokenize(zip(sentences, continues, strict=False)), self.context
         ):
             # Context takes only the room that the sentence leaves, so it never adds a window.
             room = max(0, capacity - len(ids))
-            before = last(before, max(room // 2, room - len(after)))
+            before = _tail(before, max(room // 2, room - len(after)))
             prefix, suffix = self.prefix + before, after[: room - len(before)] + self.suffix
             windows: list[Window] = []
             for begin, own_from, own_until in place_windows(len(ids), capacity):
@@ -109,9 +90,10 @@ class Windower:
                 )
             yield windows
 
-    def _subwords(self, sentences: Iterator[tuple[Sequence[str], bool]]) -> Iterator[Subwords]:
+    def _tokenize(self, sentences: Iterator[tuple[Sequence[str], bool]]) -> Iterator[Subwords]:
+        """Tokenize sentences in batches. Each comes as its words, and whether it continues the one before it."""
         # A word that yields no subwords, such as a zero-width space, keeps its place as the unknown token.
-        stand_in, backend = [self.tokenizer.unk_token_id or 0], self.tokenizer.backend_tokenizer
+        unknown, backend = [self.tokenizer.unk_token_id or 0], self.tokenizer.backend_tokenizer
         if not backend.encode_special_tokens:  # pickling loses the setting
             backend.encode_special_tokens = True
         while batch := list(islice(sentences, SENTENCES_AT_ONCE)):
@@ -125,12 +107,35 @@ class Windower:
                 for piece, word in zip(encoding.ids, encoding.word_ids, strict=True):
                     if word is not None:
                         pieces[word].append(piece)
-                pieces = [word or stand_in for word in pieces]
+                pieces = [word or unknown for word in pieces]
                 yield Subwords(list(chain.from_iterable(pieces)), [0, *accumulate(map(len, pieces[:-1]))], follows)
 
 
+def add_context(sentences: Iterable[Subwords], context: int) -> Iterator[tuple[list[int], Subwords, list[int]]]:
+    """Yield each sentence between up to `context` subwords from either side, reading no further ahead than that."""
+    before: list[int] = []
+    waiting: deque[Subwords] = deque()
+    for arriving in chain(sentences, [None]):
+        after = list(chain.from_iterable(sentence.ids for sentence in islice(waiting, 1, None)))
+        ended = arriving is None or not arriving.follows
+        while waiting and (ended or len(after) >= context):
+            sentence = waiting.popleft()
+            yield before, sentence, after[:context]
+            before = _tail(before + sentence.ids, context)
+            after = after[len(waiting[0].ids) :] if waiting else []
+        if ended:
+            before = []
+        if arriving:
+            waiting.append(arriving)
+
+
+def _tail(ids: list[int], count: int) -> list[int]:
+    """Return the last `count` ids, which may be none."""
+    return ids[-count:] if count else []
+
+
 def place_windows(length: int, capacity: int) -> Iterator[tuple[int, int, int]]:
-    """Each window's start, and the subwords that it owns: neighbours divide their overlap in the middle."""
+    """Yield each window's start, and the bounds of the subwords that it owns. Neighbours halve their overlap."""
     stride = max(1, int(capacity * (1 - OVERLAP)))
     gaps = max(0, math.ceil((length - capacity) / stride))
     begins = [gap * (length - capacity) // gaps if gap else 0 for gap in range(gaps + 1)]
@@ -139,17 +144,21 @@ def place_windows(length: int, capacity: int) -> Iterator[tuple[int, int, int]]:
 
 
 def _words_between(starts: list[int], begin: int, end: int) -> range:
+    """Return the words whose first subword lies from `begin` up to `end`."""
     return range(bisect_left(starts, begin), bisect_left(starts, end))
 
 
 def _first_ends(held: range, owned: range, held_before: int) -> list[int]:
-    """A span belongs to the owner of its first word or, if it ends beyond that, to the first window that holds it."""
+    """Return, for each word that a window holds, the earliest last word of the spans from it that the window owns.
+
+    A span belongs to the owner of its first word or, if it ends beyond that window, to the first window that holds it.
+    """
     ends = (word if word in owned else held_before if word < owned.start else held.stop for word in held)
     return [end - held.start for end in ends]
 
 
 def collate_windows(in_order: Iterable[Window], micro_batch: MicroBatch, pad_id: int) -> Arrays:
-    """The windows come in the micro-batch's order. `word_slots` indexes the flattened rows, a slot a word."""
+    """Lay out windows that come in the micro-batch's order. `word_slots` has each word's slot in the flattened rows."""
     windows = iter(in_order)
     rows, slots = [], []
     for number, members in enumerate(micro_batch.rows):
