@@ -38,7 +38,7 @@ def test_shares_hold_each_example_once_and_differ_by_one_example_at_most(sizes, 
 @seeded
 @given(sizes_lists, st.integers(1, 2000), st.booleans(), st.sampled_from([1, 8]))
 def test_micro_batches_hold_each_example_once_within_the_budget(sizes, max_tokens, packing, multiple):
-    micro_batches = RowShape(packing, multiple, longest_row=200).cut(range(len(sizes)), sizes, max_tokens)
+    micro_batches = RowShape(packing, multiple, max_row_length=200).cut(range(len(sizes)), sizes, max_tokens)
     assert sorted(index for found in micro_batches for index in found.examples) == list(range(len(sizes)))
     for found in micro_batches:
         assert found.slots <= max_tokens or len(found.examples) == 1
@@ -49,7 +49,7 @@ def test_micro_batches_hold_each_example_once_within_the_budget(sizes, max_token
 
 @seeded
 @given(sizes_lists, st.integers(1, 2000), st.sampled_from([RowShape(True, 8, 200, fixed=True), GROUPED_BY_LENGTH]))
-def test_so_do_fixed_and_grouped_ones(sizes, max_tokens, layout):
+def test_fixed_and_grouped_micro_batches_hold_each_example_once_within_the_budget(sizes, max_tokens, layout):
     micro_batches = layout.cut(range(len(sizes)), sizes, max_tokens)
     assert sorted(index for found in micro_batches for index in found.examples) == list(range(len(sizes)))
     for found in micro_batches:
@@ -77,11 +77,11 @@ def test_packing_wastes_few_slots():
         return sum(found.slots for step in range(100) for found in layout.cut(batches[step], sizes, 4096)) / sizes.sum()
 
     assert slots_a_token(RowShape(packing=True)) < 1.06
-    assert slots_a_token(RowShape(most_padding=64)) < 1.25
+    assert slots_a_token(RowShape(max_padding=64)) < 1.25
     assert slots_a_token(RowShape()) > 2
 
 
-def test_only_what_is_within_experience_is_safe():
+def test_a_footprint_is_safe_only_within_the_margin_of_one_that_has_fitted():
     def shaped(rows, length):
         return MicroBatch([[row] for row in range(rows)], length)
 

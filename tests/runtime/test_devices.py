@@ -49,7 +49,7 @@ def test_a_torch_without_kernels_is_refused_with_the_build_that_has_them(options
 
 
 @pytest.mark.parametrize(("version", "serves"), [((2, 26, 2), True), ((2, 27, 7), True), ((2, 28, 3), False)])
-def test_nccl_left_the_m60_with_2_28(m60, monkeypatch, version, serves):
+def test_nccl_serves_an_m60_only_before_2_28(m60, monkeypatch, version, serves):
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
     monkeypatch.setattr(torch.cuda.nccl, "version", lambda: version)
     assert (devices.nccl_obstacle(GPU) is None) == serves
@@ -72,7 +72,8 @@ def backend_if_only_rank_0_could_use_nccl(options):
     return torch.distributed.get_backend()
 
 
-def test_real_ranks_agree_on_it(options):
+@pytest.mark.distributed
+def test_real_ranks_all_use_gloo_if_one_lacks_nccl(options):
     assert outcomes_on(2, backend_if_only_rank_0_could_use_nccl, options) == ["gloo", "gloo"]
 
 
@@ -88,11 +89,12 @@ def test_training_and_tagging_run_without_cudnn_attention_and_leave_the_setting(
     monkeypatch.setattr(model, "read_slots", watched)
     with torch.nn.attention.sdpa_kernel([torch.nn.attention.SDPBackend.MATH]):
         cuda.enable_cudnn_sdp(callers)
-        Tagger.from_pretrained(train_on(1, options).model_dir)("Ada left.")
+        Tagger.from_pretrained(train_on(1, options | {"max_train_steps": 1}).model_dir)("Ada left.")
         assert (seen, cuda.cudnn_sdp_enabled()) == ({False}, callers)
 
 
-def test_the_last_thread_to_leave_puts_it_back():
+@pytest.mark.floors
+def test_the_last_thread_to_leave_restores_cudnn_attention():
     first, second = without_cudnn_attention(), without_cudnn_attention()
     first.__enter__()
     second.__enter__()
@@ -116,6 +118,7 @@ def machine_code(library):
     return sorted(found)
 
 
+@pytest.mark.floors
 @pytest.mark.skipif(torch.__version__ != "{0.version}+{0.cuda}".format(build_for(5.2)), reason="needs the M60's torch")
 @pytest.mark.parametrize("library", ["torch/lib/libtorch_cuda.so", "nvidia/nccl/lib/libnccl.so.2"])
 def test_the_wheels_of_an_m60_job_have_code_for_it(library):

@@ -11,6 +11,8 @@ from ner_trainer.tasks.text2text.model import Markers, lay_out_texts, summed_los
 from tests.support.models import FAMILIES, SHAPE
 from tests.support.texts import save_tiny_seq2seq
 
+pytestmark = pytest.mark.floors
+
 
 @pytest.mark.parametrize("rate", [0.01, 0.1, 0.5])
 def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
@@ -33,13 +35,13 @@ def test_attention_is_torchs_for_packed_padded_and_unmasked_rows(tiny_model, mon
     # A rate that drops nothing takes the path for dropout, with a result that can be compared.
     monkeypatch.setattr(kernels, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
     tune_model(model, "cpu")
-    assert model.config._attn_implementation == kernels.NAME
+    assert model.config._attn_implementation == kernels.CPU_ATTENTION
     real = inputs.get("segments", inputs.get("attention_mask")) > 0
     torch.testing.assert_close(run_model(model, inputs)[real], expected[real], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("packed", [True, False])
-def test_so_it_is_with_t5s_position_bias_and_across_to_its_encoder(tmp_path, monkeypatch, packed):
+def test_attention_is_torchs_with_t5s_position_bias_and_cross_attention(tmp_path, monkeypatch, packed):
     model = AutoModelForSeq2SeqLM.from_pretrained(save_tiny_seq2seq(tmp_path)).eval()
     sources, targets = (
         [texts] if packed else [[ids] for ids in texts] for texts in ([[5] * 9, [6, 7]], [[8], [9, 7, 5]])
@@ -63,8 +65,8 @@ def outputs_and_gradients(model, inputs, slots):
 
 
 @pytest.mark.parametrize("rows", [[[range(5, 45), range(9, 12)]], [[range(5, 48)], [range(9, 12)]]])
-@pytest.mark.parametrize("family", kernels.FAMILY)
-def test_the_lean_layer_is_transformers_own(family, rows):
+@pytest.mark.parametrize("family", kernels.BERT_FAMILY)
+def test_the_fused_layer_gives_the_outputs_and_gradients_of_transformers_own(family, rows):
     config = AutoConfig.for_model(family, vocab_size=50, **SHAPE)
     model, inputs = AutoModelForTokenClassification.from_config(config).eval(), lay_out(rows, 43, config.pad_token_id)
     slots, last_rows = torch.tensor([41, 0, 7]), []
@@ -78,5 +80,5 @@ def test_the_lean_layer_is_transformers_own(family, rows):
 def test_other_models_are_left_alone(tiny_model):
     tuned, other = (AutoModelForTokenClassification.from_pretrained(tiny_model()) for _ in range(2))
     tune_model(tuned, "cpu")
-    assert [model.config._attn_implementation for model in (tuned, other)] == [kernels.NAME, "sdpa"]
+    assert [model.config._attn_implementation for model in (tuned, other)] == [kernels.CPU_ATTENTION, "sdpa"]
     assert [type(model.dropout) is torch.nn.Dropout for model in (tuned, other)] == [False, True]

@@ -14,12 +14,12 @@ from tests.support.models import save_tiny_model
 from tests.support.ranks import train_on
 
 
-@pytest.fixture(params=["hardware", "launch config"])
+@pytest.fixture(params=["hardware", pytest.param("launch config", marks=pytest.mark.slow)])
 def fp16_is_offered(request, monkeypatch):
     if request.param == "launch config":
         monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
         return
-    for module in ("engine.setup", "runtime.predicting"):
+    for module in ("engine.run", "runtime.packing"):
         monkeypatch.setattr(f"ner_trainer.{module}.native_precision", lambda device: "fp16")
 
 
@@ -49,13 +49,14 @@ def test_other_models_keep_fp16(options, fp16_is_offered, caplog):
 
 
 @pytest.mark.parametrize(("family", "precision"), [("t5", "no"), ("bert", "fp16")])
-def test_plan_chooses_alike(tiny_model, capfd, family, precision):
+def test_plan_also_avoids_fp16_for_t5(tiny_model, capfd, family, precision):
     assert (
         main(["plan", "--model_name_or_path", tiny_model(family), "--vm_size", "Standard_NC4as_T4_v3", "--json"]) == 0
     )
     assert json.loads(capfd.readouterr().out)["mixed_precision"] == precision
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("model_type", ["fnet", "mra"])
 def test_a_model_with_steps_in_fp32_predicts_in_bf16(model_type):
     def logits(model, inputs):

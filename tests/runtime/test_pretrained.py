@@ -14,6 +14,8 @@ from tests.support.ranks import outcomes_on, torch_variables, train_on, train_wi
 from tests.support.sample import sample_rows
 from tests.support.weights import PLAIN_SGD, assert_same_training
 
+pytestmark = pytest.mark.floors
+
 FSDP_DEFAULTS = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
 
 
@@ -32,6 +34,7 @@ def load_as_a_task_of_ones_own_would():
     NerTask.build_model = patched
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize("prepare", [None, load_as_a_task_of_ones_own_would])
 def test_a_new_head_is_there_on_every_rank(options, tiny_model, tmp_path, prepare):
     options |= PLAIN_SGD | {"model_name_or_path": tiny_model(head=False)}
@@ -47,6 +50,7 @@ def train_and_tag(options, model, text):
     return Tagger.from_pretrained(model)(text)
 
 
+@pytest.mark.distributed
 def test_a_script_tags_alike_on_every_rank_afterwards(options, trained_model):
     first, second = outcomes_on(2, train_and_tag, options, trained_model, "Mara Quillon left.", variables=under_fsdp)
     assert first == second != []
@@ -67,4 +71,6 @@ def test_a_tokenizer_of_one_sentencepiece_file_loads(options, tmp_path):
     ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=sentences, model_writer=model, vocab_size=150, **ids)
     (folder / "spiece.model").write_bytes(model.getvalue())
-    assert (train_on(1, options | {"model_name_or_path": folder}).model_dir / "tokenizer.json").exists()
+    assert (
+        train_on(1, options | {"model_name_or_path": folder, "max_train_steps": 1}).model_dir / "tokenizer.json"
+    ).exists()

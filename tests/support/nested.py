@@ -7,7 +7,7 @@ from tests.support.sample import sample_rows
 
 
 def nested_rows(split, overlaps=("nested", "crossing", "coincident")):
-    """(words, spans) pairs."""
+    """Return a split's sentences as (words, spans) pairs, with entities added that overlap in these ways."""
     rows = []
     for words, tags in sample_rows(split):
         spans = {tuple(span) for span in to_spans(tags)}

@@ -67,15 +67,17 @@ def assert_same_fit(one, other):
     assert all(one[key] == pytest.approx(other[key], abs=1e-3) for key in one)
 
 
-@pytest.mark.parametrize(("name", "version"), [("model", 1), ("span_model", 2)])
-def test_the_saved_fit_is_that_of_the_saved_weights_and_gives_the_probability(request, settings, name, version):
+@pytest.mark.parametrize("name", ["model", pytest.param("span_model", marks=pytest.mark.slow)])
+def test_the_saved_fit_is_that_of_the_saved_weights_and_gives_the_probability(request, settings, name):
     model = request.getfixturevalue(name)
     predictor, gold = Predictor(str(model), mixed_precision="no"), entities_in(read_corpus(settings["validation_file"]))
     sentences = list(zip(predictor.read(WORDS), gold, strict=True))
-    found = [(reading.probability(span), span in its) for reading, its in sentences for span in reading.entities]
+    found = [
+        (prediction.probability(span), span in its) for prediction, its in sentences for span in prediction.entities
+    ]
     expected = Calibration.fit(found, sum(len(its) for _, its in sentences))
-    assert 0 < expected.cuts[-1].right < len(found)
-    assert_same_fit(saved(model)["calibration"], expected.as_saved())
+    assert 0 < expected.operating_points[-1].right < len(found)
+    assert_same_fit(saved(model)["calibration"], expected.to_settings())
     assert saved(model)["format_version"] == 2
 
     entities = list(chain(*load(model).tag_words(WORDS)))
@@ -85,6 +87,7 @@ def test_the_saved_fit_is_that_of_the_saved_weights_and_gives_the_probability(re
     assert [it["score"] for it in entities] == [round(s, 4) for r, _ in sentences for s in r.entities.values()]
 
 
+@pytest.mark.distributed
 def test_a_run_that_is_resumed_on_two_processes_saves_the_same_fit(settings, model, tmp_path, monkeypatch):
     options, train_step = settings | {"output_dir": tmp_path}, Loop.train_step
 
@@ -112,11 +115,11 @@ def test_without_a_fit_the_probability_is_the_models_own_which_is_said_once(trai
     tagger = load(trained_model)
     found = [entity["probability"] for words in WORDS[:3] for entity in tagger.tag_words(words)]
     assert caplog.text.count("without a calibration") == 1
-    readings = Predictor(str(trained_model), mixed_precision="no").read(WORDS[:3])
-    assert found == pytest.approx([it.probability(span) for it in readings for span in it.entities], abs=1e-3)
+    predictions = Predictor(str(trained_model), mixed_precision="no").read(WORDS[:3])
+    assert found == pytest.approx([it.probability(span) for it in predictions for span in it.entities], abs=1e-3)
 
 
-def test_min_precision_keeps_what_it_says_and_gives_that_on_the_validation_data(model, settings, caplog):
+def test_min_precision_filters_by_the_logged_threshold_and_holds_on_the_validation_data(model, settings, caplog):
     caplog.set_level("INFO", "ner_trainer")
     gold = list(entities_in(read_corpus(settings["validation_file"])))
     everything, kept = (load(model, min_precision=wanted).tag_words(WORDS) for wanted in (None, 0.7))
@@ -135,7 +138,7 @@ def test_the_command_takes_min_precision_and_says_the_threshold(model, capfd):
     assert err.count("with a probability of at least") == 1
 
 
-def test_what_cannot_be_promised_is_refused_before_the_weights_load(model, trained_model, tmp_path, monkeypatch):
+def test_an_unreachable_precision_is_refused_before_the_weights_load(model, trained_model, tmp_path, monkeypatch):
     monkeypatch.setattr("ner_trainer.tasks.ner.tagger._torch_runtime", None)
     with pytest.raises(InputError, match=r"without a calibration.*nothing to go by"):
         load(trained_model, min_precision=0.9)

@@ -9,7 +9,13 @@ from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 
 from ner_trainer import InputError
-from ner_trainer.tasks.ner.calibration import MAX_CUTS, Calibration, Cut, Reliability, lowest_cut
+from ner_trainer.tasks.ner.calibration import (
+    MAX_OPERATING_POINTS,
+    Calibration,
+    OperatingPoint,
+    Reliability,
+    choose_operating_point,
+)
 
 
 def too_sure(count, seed=0):
@@ -30,8 +36,9 @@ def test_a_fit_finds_the_true_probabilities():
     assert list(map(calibration.probability, raw)) == pytest.approx(truth, abs=0.03)
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("seed", range(20))
-def test_the_fit_is_scipys_optimum_however_odd_the_data(seed):
+def test_the_fit_minimises_the_loss_however_odd_the_data(seed):
     random = np.random.default_rng(seed)
     count = random.choice([1, 3, 30, 3000])
     logits = random.normal(random.uniform(-10, 10), random.choice([0, 1, 8]), count).clip(-13, 13)
@@ -59,7 +66,7 @@ def test_unlikely_entities_that_are_often_right_do_not_bend_the_fit_for_the_sure
 
 
 @pytest.mark.parametrize("is_right", [False, True])
-def test_a_few_entities_do_not_make_it_sure_and_many_keep_it_in_order(is_right):
+def test_few_entities_give_a_cautious_fit_and_many_an_increasing_one(is_right):
     few, many = (fit([0.7] * count, [is_right] * count) for count in (2, 2000))
     assert 0.75 < few.probability(0.7) < 0.95 if is_right else 0.25 < few.probability(0.7) < 0.65
     assert many.probability(0.7) == pytest.approx(float(is_right), abs=0.01)
@@ -71,16 +78,20 @@ def test_without_an_entity_there_is_no_fit():
     assert Calibration.fit([], 5) is None
 
 
-def test_what_is_saved_is_small_and_counts_as_prediction_does():
+def test_the_saved_operating_points_are_few_and_count_as_prediction_does():
     raw, right, _ = too_sure(3000)
     calibration = fit(raw := raw.round(2), right)  # with ties
     assert (
-        Calibration.from_settings(json.loads(json.dumps({"calibration": calibration.as_saved()})), "m") == calibration
+        Calibration.from_settings(json.loads(json.dumps({"calibration": calibration.to_settings()})), "m")
+        == calibration
     )
-    assert 10 < len(calibration.cuts) <= MAX_CUTS
-    assert calibration.cuts[-1] == (0, 3000, right.sum())
+    assert 10 < len(calibration.operating_points) <= MAX_OPERATING_POINTS
+    assert calibration.operating_points[-1] == (0, 3000, right.sum())
     given = np.array([round(calibration.probability(value), 4) for value in raw])
-    assert all((kept, hits) == ((given >= at).sum(), right[given >= at].sum()) for at, kept, hits in calibration.cuts)
+    assert all(
+        (kept, hits) == ((given >= at).sum(), right[given >= at].sum())
+        for at, kept, hits in calibration.operating_points
+    )
 
 
 SAVED = {"low_slope": 1, "high_slope": 1, "intercept": 0, "support": 9}
@@ -109,8 +120,11 @@ def test_a_chosen_threshold_seldom_gives_less_than_was_asked(count):
     outcomes = []
     for seed in range(200):
         calibration = fit(*too_sure(count, seed)[:2])
-        if max(cut.least_precision for cut in calibration.cuts) >= 0.9:
-            kept = np.array(list(map(calibration.probability, raw))) >= lowest_cut(calibration.cuts, 0.9, "m")[0]
+        if max(point.precision_lower_bound for point in calibration.operating_points) >= 0.9:
+            kept = (
+                np.array(list(map(calibration.probability, raw)))
+                >= choose_operating_point(calibration.operating_points, 0.9, "m")[0]
+            )
             outcomes.append(truth[kept].mean())
     assert len(outcomes) > 50
     assert sum(precision < 0.9 for precision in outcomes) <= 0.08 * 200
@@ -118,23 +132,38 @@ def test_a_chosen_threshold_seldom_gives_less_than_was_asked(count):
 
 
 def test_the_threshold_with_most_recall_is_chosen_though_a_higher_one_fails():
-    cuts = [Cut(0.99, 10, 9), Cut(0.9, 200, 196), Cut(0.8, 300, 285), Cut(0.6, 350, 318), Cut(0, 500, 400)]
-    assert lowest_cut(cuts, 0.9, "m") == cuts[2]
-    assert lowest_cut(cuts, 0.5, "m") == cuts[-1]
+    points = [
+        OperatingPoint(0.99, 10, 9),
+        OperatingPoint(0.9, 200, 196),
+        OperatingPoint(0.8, 300, 285),
+        OperatingPoint(0.6, 350, 318),
+        OperatingPoint(0, 500, 400),
+    ]
+    assert choose_operating_point(points, 0.9, "m") == points[2]
+    assert choose_operating_point(points, 0.5, "m") == points[-1]
 
 
 @pytest.mark.parametrize(
-    ("cuts", "message"),
+    ("points", "message"),
     [
-        ([Cut(0, 24, 24)], "only 24 entities there, and it takes 25 .* Ask for 0.89 or less, or .* more validation"),
-        ([Cut(0.9, 10, 10), Cut(0, 100, 50)], "may be chance. Of its 10 surest, 10 were right. Ask for 0.78"),
-        ([Cut(0.9, 500, 400), Cut(0, 900, 500)], "no threshold reached that.* Ask for 0.76 or less, or .* better"),
-        ([Cut(0, 100, 0)], "Drop --min_precision"),
+        (
+            [OperatingPoint(0, 24, 24)],
+            "only 24 entities there, and it takes 25 .* Ask for 0.89 or less, or .* more validation",
+        ),
+        (
+            [OperatingPoint(0.9, 10, 10), OperatingPoint(0, 100, 50)],
+            "may be chance. Of its 10 surest, 10 were right. Ask for 0.78",
+        ),
+        (
+            [OperatingPoint(0.9, 500, 400), OperatingPoint(0, 900, 500)],
+            "no threshold reached that.* Ask for 0.76 or less, or .* better",
+        ),
+        ([OperatingPoint(0, 100, 0)], "Drop --min_precision"),
     ],
 )
-def test_a_precision_that_is_not_borne_out_is_refused_with_the_reason(cuts, message):
+def test_a_precision_that_is_not_borne_out_is_refused_with_the_reason(points, message):
     with pytest.raises(InputError, match=message):
-        lowest_cut(cuts, 0.9, "m")
+        choose_operating_point(points, 0.9, "m")
 
 
 def test_reliability_gives_the_error_its_bins_and_the_curve():

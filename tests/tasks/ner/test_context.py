@@ -13,7 +13,7 @@ from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.tagger import Predictor
-from ner_trainer.tasks.ner.windows import Subwords, Windower, surround
+from ner_trainer.tasks.ner.windows import Subwords, Windower, add_context
 from tests.support.sample import LABELS, sample_rows
 
 
@@ -32,9 +32,10 @@ def test_a_sentence_is_surrounded_by_its_own_document(documents, context):
             start = end - length
             sentences.append(Subwords(ids[start:end], [0], start > 0))
             expected.append((ids[max(0, start - context) : start], sentences[-1], ids[end : end + context]))
-    assert list(surround(sentences, context)) == expected
+    assert list(add_context(sentences, context)) == expected
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("family", ["bert", "roberta", "t5"])
 def test_a_window_is_the_running_text_and_owns_only_its_sentence(tiny_model, family):
     tokenizer = load_tokenizer(tiny_model(family))
@@ -54,6 +55,7 @@ def test_context_takes_only_the_room_that_is_left(tiny_model):
     assert shown == [["abcdefXY"], ["defXYghi"], ["ghijklmn", "ijklmnop"], ["jklmnopZ"]]
 
 
+@pytest.mark.floors
 def test_context_crosses_the_encoders_batches_but_no_document_and_no_gap(tiny_model):
     tokenizer = load_tokenizer(tiny_model())
     corpus = corpus_of([[f"{number:04}"] for number in range(1400)], [number // 700 for number in range(1400)])
@@ -81,7 +83,7 @@ def test_context_is_saved_used_again_and_guards_a_resume(options, tmp_path, capl
     predictor = Predictor(str(model), mixed_precision="no")
     _, predictions = predictor.predict(read_corpus(options["train_file"]))
     evaluated = np.concatenate(predictions)
-    alone = np.concatenate([reading.scores for reading in predictor.read(words for words, _ in rows)])
+    alone = np.concatenate([found.scores for found in predictor.read(words for words, _ in rows)])
     assert not np.allclose(evaluated, alone, atol=1e-4)
 
     seen, read = [], predictor.codec.read

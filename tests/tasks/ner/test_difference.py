@@ -1,4 +1,4 @@
-import runpy
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -6,15 +6,13 @@ import pytest
 
 from ner_trainer.data.spans import Span
 from ner_trainer.tasks.ner.metrics import Bootstrap, Tally, compare_tallies
-from tests.support.commands import ROOT
-
-SIMULATION = runpy.run_path(str(ROOT / "benchmarks" / "false_alarms.py"))
+from tests.support.false_alarms import GAIN, shares_called_different, simulate_comparison
 
 
 @pytest.fixture
 def share_called_different(monkeypatch):
     monkeypatch.setattr("ner_trainer.tasks.ner.metrics.RESAMPLES", 1000)
-    return SIMULATION["shares_called_different"]
+    return shares_called_different
 
 
 @pytest.mark.parametrize(("sentences", "documents", "clustering"), [(40, 1, 0), (200, 15, 0.7), (200, 3, 1.5)])
@@ -31,11 +29,25 @@ def test_sentences_alone_would_raise_many_more_alarms_and_a_real_gain_is_found(s
     assert share_called_different(60, 200, 15, gain=1)[0] > 0.85
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("sentences", "documents"), [(30, 1), (300, 1), (300, 2), (300, 5), (300, 10), (300, 30), (1000, 100)]
+)
+def test_false_alarms_are_rare_on_every_size_of_test_set(share_called_different, sentences, documents):
+    """With -rP, this prints the rows of the table of false alarms in docs/evaluating.md."""
+    share = partial(share_called_different, sentences=sentences, documents=documents)
+    equal = [share(2000), share(2000, clustering=0.7)] if documents > 1 else [share(2000)]
+    assert np.max(equal) <= 0.07
+    cells = [f"{overall:.1%} ({by_type:.1%})" for overall, by_type in equal]
+    cells += [f"{share(200, clustering=0.7, by_sentence=True)[0]:.0%}"] if documents > 1 else ["", ""]
+    print(f"| {sentences:,} | {documents} | {' | '.join(cells)} | {share(200, gain=GAIN)[0]:.0%} |")
+
+
 @pytest.mark.parametrize("documents", [1, 3, 12])
 def test_the_interval_leaves_out_zero_just_when_p_is_low(documents):
     chance, verdicts = np.random.default_rng(0), set()
     for _ in range(40):
-        found = SIMULATION["trial"](chance, 60, documents, gain=chance.uniform(-2, 2))
+        found = simulate_comparison(chance, 60, documents, gain=chance.uniform(-2, 2))
         for row in (found, *found["per_type"].values()):
             low, high = row["interval"]
             assert low <= row["difference"] <= high

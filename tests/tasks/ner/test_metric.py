@@ -8,13 +8,14 @@ from scipy.optimize import linear_sum_assignment
 from seqeval.metrics import classification_report
 
 from ner_trainer.data.spans import Span, labels_for, to_spans
-from ner_trainer.tasks.ner.metrics import count_matches
+from ner_trainer.tasks.ner.metrics import _count_matches, _overlapping_errors
 from tests.support.scoring import score_spans
 
 TAG = st.sampled_from(labels_for(["PER", "per", "a-b", "-", "_", "O", "B", "I-X", "two words", "地"]))
 SENTENCES = st.lists(st.lists(st.tuples(TAG, st.none() | TAG), min_size=1, max_size=8), min_size=1, max_size=6)
 
 
+@pytest.mark.floors
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(SENTENCES)
 def test_on_flat_data_every_score_is_seqevals(sentences):
@@ -72,6 +73,7 @@ SPAN = st.builds(
 )
 
 
+@pytest.mark.floors
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.sets(SPAN, min_size=2, max_size=9), st.sets(SPAN, min_size=2, max_size=9))
 def test_nested_entities_pair_as_many_as_can_be(gold, predicted):
@@ -80,7 +82,14 @@ def test_nested_entities_pair_as_many_as_can_be(gold, predicted):
         for column, other in enumerate(predicted - gold):
             may_pair[row, column] = one.type == other.type and one.start < other.end and other.start < one.end
     most = may_pair[linear_sum_assignment(may_pair, maximize=True)].sum()
-    assert count_matches(gold, predicted) == len(gold & predicted) + most
+    assert _count_matches(list(_overlapping_errors(gold, predicted))) == most
+
+
+def test_overlaps_are_matched_within_each_sentence_across_batches(monkeypatch):
+    monkeypatch.setattr("ner_trainer.tasks.ner.metrics.ENTITIES_AT_ONCE", 7)
+    gold, predicted = [Span(0, 2, "X"), Span(4, 6, "X"), Span(7, 8, "X")], [Span(1, 5, "X"), Span(7, 8, "X")]
+    overlap = score_spans([gold] * 10, [predicted] * 10)["overlap"]
+    assert (overlap["precision"], overlap["recall"]) == (1, 2 / 3)
 
 
 @pytest.mark.parametrize(("units", "sentences_each"), [(400, 1), (6000, 1), (200, 9)])

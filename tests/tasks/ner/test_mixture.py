@@ -40,7 +40,7 @@ def test_certain_spans_give_the_targets_of_plain_training(options, tmp_path, hea
 
 def test_a_word_has_the_softened_probabilities_of_the_spans_over_it():
     likely = {Span(0, 2, "X"): 0.64, Span(1, 2, "X"): 0.9, Span(2, 3, "X"): 0.1}  # the inner one gets what is left
-    labels = TagCodec(["O", "B-X", "I-X"]).collate_likely([Window([], 1, [0, 1], [])], [likely], {})["labels"]
+    labels = TagCodec(["O", "B-X", "I-X"]).collate_soft_targets([Window([], 1, [0, 1], [])], [likely], {})["labels"]
     assert labels == pytest.approx(np.array([[0, 0.6 / 1.4, 0.8 / 1.4], [0.75, 0.25, 0]]), abs=1e-6)
 
 
@@ -50,12 +50,13 @@ def test_over_the_epochs_every_window_of_every_casing_is_shown(options):
     assert mixture.sizes.max() == 16
     for epoch in range(600):
         task.draw_epoch(epoch)
-        shown.update(zip(mixture._version.tolist(), mixture._window.tolist(), strict=True))
-    counts = [len(version.examples.sizes) for version in mixture.versions]
+        shown.update(zip(mixture._variant.tolist(), mixture._window.tolist(), strict=True))
+    counts = [len(version.examples.sizes) for version in mixture.variants]
     assert counts[1] > 2 * counts[2] == 2 * len(mixture.sizes), "upper case needs more windows"
     assert shown == {(version, window) for version, count in enumerate(counts) for window in range(count)}
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_read_lower_case(options, trained_model, tmp_path, caplog):
     caplog.set_level("INFO")
     lower = write_csv(tmp_path / "lower.csv", [(map(str.lower, words), tags) for words, tags in sample_rows("train")])
@@ -66,7 +67,7 @@ def test_a_model_learns_to_read_lower_case(options, trained_model, tmp_path, cap
     assert f"On its own training data, the model's f1 is {as_written:.4f}" in caplog.text
 
 
-def test_a_model_that_has_no_case_is_told_so(options, tiny_model, tmp_path, caplog):
+def test_casing_is_skipped_with_a_warning_for_an_uncased_model(options, tiny_model, tmp_path, caplog):
     model = shutil.copytree(tiny_model(), tmp_path / "uncased")
     BertTokenizer(vocab=family_parts("bert")[0].get_vocab(), do_lower_case=True).save_pretrained(model)
     assert task_of(options | {"augment": "casing", "model_name_or_path": model}).draw_epoch is None

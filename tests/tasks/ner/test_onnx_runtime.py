@@ -58,18 +58,19 @@ def test_a_released_export_predicts_where_torch_is_absent(tmp_path):
     assert found == [pytest.approx(entity, abs=1e-3) for entity in EXPECTED["entities"]]
 
 
-def test_another_model_is_refused_there_with_what_it_needs():
+def test_a_pytorch_model_is_refused_where_torch_is_absent():
     done = run_without_heavy_packages("predict", ROOT / "tests/formats/1/tagger", "--text", "a")
     assert done.returncode == 2
     assert "any other model needs torch and transformers" in done.stderr
 
 
-def test_another_command_is_refused_there_with_the_install():
+def test_evaluate_gives_the_install_command_where_torch_is_absent():
     done = run_without_heavy_packages("evaluate", RELEASED, ROOT / "ner_trainer/sample/test.csv")
     assert done.returncode == 2
     assert "which is not installed. In your clone of ner_trainer, run: pip install ." in done.stderr
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize(
     ("family", "settings"), [*((family, {}) for family in FAMILIES), ("roberta", {"add_prefix_space": True})]
 )
@@ -88,17 +89,20 @@ def test_windows_are_those_of_transformers_whatever_tokenizer_json_asks(tiny_mod
     assert list(found) == list(expected)
 
 
+@pytest.mark.floors
 def test_special_tokens_stay_text_in_a_pickled_copy(tiny_model):
     windower = Windower(load_tokenizer(tiny_model()), 64)
     assert list(pickle.loads(pickle.dumps(windower))(SENTENCES)) == list(windower(SENTENCES))
 
 
+@pytest.mark.floors
 def test_every_family_keeps_its_limit_under_a_known_name():
     """`read_config` knows these two."""
     kinds = (CONFIG_MAPPING[name] for name in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES)
     assert {kind.attribute_map.get("max_position_embeddings") for kind in kinds} == {None, "n_positions"}
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("family", ["roberta", "gpt2"])
 def test_the_limit_of_an_export_is_read_without_transformers(tiny_model, tmp_path, family):
     config = load_config(tiny_model(family))

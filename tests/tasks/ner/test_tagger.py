@@ -20,6 +20,7 @@ def tagger(trained_model):
     return Tagger.from_pretrained(trained_model)
 
 
+@pytest.mark.floors
 def test_entities_have_offsets_labels_and_scores(tagger):
     found = tagger(TEXT)
     assert all(0.5 < entity.pop(key) <= 1 for entity in found for key in ("score", "probability"))
@@ -37,6 +38,7 @@ def test_long_and_empty_texts_keep_their_order_and_offsets(tagger):
     assert all(long[entity["start"] : entity["end"]] == entity["text"] for entity in many)
 
 
+@pytest.mark.floors
 def test_words_are_tagged_as_they_are_given_and_counted_in_place_of_characters(tagger):
     words = [*TEXT[:-1].split(), "."]
     expected = [entity | {"start": a, "end": b} for entity, (a, b) in zip(tagger(TEXT), [(0, 2), (4, 5)], strict=True)]
@@ -55,7 +57,7 @@ def test_words_are_tagged_as_they_are_given_and_counted_in_place_of_characters(t
 
 
 @pytest.mark.parametrize("wrong", [TEXT, None, [["a"], "b"], ["a", ["b"]], [[1]], pd.DataFrame({"tokens": [["a"]]})])
-def test_what_is_not_words_is_refused(tagger, wrong):
+def test_tag_words_refuses_anything_but_lists_of_strings(tagger, wrong):
     with pytest.raises(InputError, match="tag_words takes"):
         tagger.tag_words(wrong)
 
@@ -75,7 +77,7 @@ def test_the_threshold_acts_on_the_score(tagger, trained_model):
         ({"threshold": 0.5, "min_precision": 0.9}, "either"),
     ],
 )
-def test_a_bad_choice_is_refused_before_the_model_is_looked_for(choice, message):
+def test_a_bad_threshold_or_precision_is_refused_before_the_model_is_looked_for(choice, message):
     with pytest.raises(InputError, match=message):
         Tagger.from_pretrained("./no-model", **choice)
 
@@ -91,7 +93,7 @@ def test_windows_lose_no_gold_entity_and_unknown_types_count_as_missed(trained_m
     assert "SHIP (1)" in caplog.text
 
 
-def test_what_cannot_tag_is_refused(tagger, tiny_model, trained_model, tmp_path):
+def test_unusable_models_lengths_and_inputs_are_refused(tagger, tiny_model, trained_model, tmp_path):
     with pytest.raises(InputError, match="not been trained"):
         Tagger.from_pretrained(tiny_model(head=False))
     with pytest.raises(InputError, match="at most 512"):
@@ -140,7 +142,7 @@ def from_elsewhere(model, folder, rename=str, **settings):
     return str(folder)
 
 
-def test_a_models_answers_or_its_owner_tell_iob1_from_iob2(trained_model, tmp_path, monkeypatch):
+def test_iob1_is_told_from_iob2_by_probes_or_by_the_models_settings(trained_model, tmp_path, monkeypatch):
     def swapped(label):  # so that it opens its entities with I-
         return {"B": "I", "I": "B", "O": "O"}[label[0]] + label[1:]
 
@@ -163,6 +165,7 @@ def test_a_frames_one_column_of_texts_is_tagged_and_other_tables_are_refused(tag
     assert tagger(frame["text"]) == tagger(frame.assign(id=1)) == [tagger(TEXT)]
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_precision_stays_near_full(tiny_model, family, precision):

@@ -24,6 +24,7 @@ def test_each_subword_has_one_owner_that_shows_it_with_context(length, capacity)
     assert owned == list(range(length))
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("max_length", [8, 32, 512])
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "gpt2", "t5"])
 def test_each_word_is_read_once_at_its_first_subword(tiny_model, family, max_length):
@@ -37,6 +38,7 @@ def test_each_word_is_read_once_at_its_first_subword(tiny_model, family, max_len
     assert tokenizer.sep_token_id not in expected
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_short_sentence_is_encoded_as_its_tokenizer_would(tiny_model, family):
     tokenizer = load_tokenizer(tiny_model(family))
@@ -44,6 +46,7 @@ def test_a_short_sentence_is_encoded_as_its_tokenizer_would(tiny_model, family):
     assert window.input_ids == tokenizer("Mara left Quenby")["input_ids"]
 
 
+@pytest.mark.floors
 def test_tokenization_is_cached_by_content_and_settings(tiny_model, monkeypatch):
     def encode(max_length):
         return NerExamples(

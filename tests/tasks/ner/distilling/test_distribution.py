@@ -1,4 +1,4 @@
-"""A teacher and augmentation change nothing about what hardware may change: nothing."""
+"""With a teacher and augmentation too, training is alike on any number of ranks, and resumes exactly."""
 
 import os
 import signal
@@ -26,13 +26,15 @@ from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 from tests.support.sample import LABELS, read_csv, sample_rows, write_csv
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance
 
+SMALL_SHARD = 60  # words
 
-def soft_tags(reading, count):
+
+def soft_tags(prediction, count):
     tags = np.zeros((count, len(LABELS)))
     for span in (
         Span(start, end, name) for end in range(count + 1) for start in range(end) for name in ("LOC", "ORG", "PER")
     ):
-        if (likely := reading.probability(span)) > 1e-3:
+        if (likely := prediction.probability(span)) > 1e-3:
             tags[span.start, LABELS.index(f"B-{span.type}")] += likely
             tags[span.start + 1 : span.end, LABELS.index(f"I-{span.type}")] += likely
     tags[:, LABELS.index("O")] = np.maximum(0, 1 - tags.sum(-1))
@@ -45,8 +47,8 @@ def textbook_student(options, repeats):
         (words, np.eye(len(LABELS))[list(map(LABELS.index, tags))]) for words, tags in read_csv(options["train_file"])
     ]
     raw = list(map(str.split, options["unlabelled_file"].read_text().splitlines()))
-    readings = Predictor(str(options["teacher"]), mixed_precision="no").read(raw)
-    rows = gold * repeats + [(words, soft_tags(its, len(words))) for words, its in zip(raw, readings, strict=True)]
+    predictions = Predictor(str(options["teacher"]), mixed_precision="no").read(raw)
+    rows = gold * repeats + [(words, soft_tags(its, len(words))) for words, its in zip(raw, predictions, strict=True)]
     tokenizer = AutoTokenizer.from_pretrained(options["model_name_or_path"])
     model = AutoModelForTokenClassification.from_pretrained(options["model_name_or_path"]).eval()
     optimizer, batches = torch.optim.SGD(model.parameters(), 0.3), GlobalBatches(len(rows), options["batch_size"], 42)
@@ -66,31 +68,37 @@ def textbook_student(options, repeats):
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 
-def small_parts():
-    distillation.WORDS_A_PART = 60
+def use_small_shards():
+    distillation.WORDS_PER_SHARD = SMALL_SHARD
 
 
-@pytest.mark.parametrize("world_size", [1, 2])
-def test_a_student_with_casing_learns_as_in_a_textbook_loop(taught, tmp_path, world_size):
-    taught |= PLAIN_SGD | {"augment": "casing", "train_file": write_csv(tmp_path / "few.csv", sample_rows("train")[:4])}
-    found = train_on(world_size, taught | {"max_tokens": 64 * world_size}, small_parts).model_dir
-    assert_same_training(found, textbook_student(taught, repeats=3), taught["model_name_or_path"])
+@pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=pytest.mark.distributed)])
+def test_a_student_with_casing_learns_as_in_a_textbook_loop(distil_options, tmp_path, monkeypatch, world_size):
+    monkeypatch.setattr(distillation, "WORDS_PER_SHARD", SMALL_SHARD)
+    distil_options |= PLAIN_SGD | {
+        "augment": "casing",
+        "train_file": write_csv(tmp_path / "few.csv", sample_rows("train")[:4]),
+    }
+    prepare = use_small_shards if world_size > 1 else None  # one rank trains in this process
+    found = train_on(world_size, distil_options | {"max_tokens": 64 * world_size}, prepare).model_dir
+    assert_same_training(found, textbook_student(distil_options, repeats=3), distil_options["model_name_or_path"])
 
 
-def test_a_span_head_in_short_windows_learns_alike_on_two_ranks(taught, tmp_path):
-    taught |= PLAIN_SGD | {"augment": "casing", "head": "spans", "max_length": 12}
+@pytest.mark.distributed
+def test_a_span_head_in_short_windows_learns_alike_on_two_ranks(distil_options, tmp_path):
+    distil_options |= PLAIN_SGD | {"augment": "casing", "head": "spans", "max_length": 12}
     start, alone, together = (
-        train_on(ranks, taught | {"learning_rate": rate, "output_dir": tmp_path / f"{ranks}-{rate}"}).model_dir
+        train_on(ranks, distil_options | {"learning_rate": rate, "output_dir": tmp_path / f"{ranks}-{rate}"}).model_dir
         for ranks, rate in ((1, 1e-9), (1, 0.05), (2, 0.05))
     )
     assert_same_training(together, alone, start)
 
 
-def noting_parts(notes, last=None):
-    """Each rank notes the parts that it scores, and rank 0 is killed in the one after its `last`."""
-    small_parts()
+def record_scored_shards(notes, last=None):
+    """Make each rank record the shards that it scores, and kill rank 0 in the one after its `last`."""
+    use_small_shards()
     datasets.config.HF_DATASETS_CACHE = f"{notes}-cache-{own_rank()}"  # as on fresh nodes
-    score, file = distillation._Reader.score, notes / f"rank-{own_rank()}"
+    score, file = distillation._ShardedCorpus.score, notes / f"rank-{own_rank()}"
 
     def noted(reader, predictor, rows):
         if own_rank() == 0 and file.exists() and len(file.read_text().split()) == last:
@@ -100,26 +108,27 @@ def noting_parts(notes, last=None):
         return score(reader, predictor, rows)
 
     notes.mkdir(exist_ok=True)
-    distillation._Reader.score = noted
+    distillation._ShardedCorpus.score = noted
 
 
-def test_a_run_killed_while_the_teacher_scores_goes_on_from_there_on_more_ranks(taught, tmp_path):
+@pytest.mark.distributed
+def test_a_run_killed_while_the_teacher_scores_reuses_the_saved_shards_on_more_ranks(distil_options, tmp_path):
     def noted(name):
         return [sorted(map(int, file.read_text().split())) for file in sorted((tmp_path / name).iterdir())]
 
-    taught |= PLAIN_SGD | {"checkpoint_dir": tmp_path / "checkpoints"}
-    assert outcomes_on(1, train_with, taught, partial(noting_parts, tmp_path / "first", 3)) == [None]
-    torn = max((taught["checkpoint_dir"] / "teacher").iterdir(), key=lambda file: int(file.name.split("-")[2]))
+    distil_options |= PLAIN_SGD | {"checkpoint_dir": tmp_path / "checkpoints"}
+    assert outcomes_on(1, train_with, distil_options, partial(record_scored_shards, tmp_path / "first", 3)) == [None]
+    torn = max((distil_options["checkpoint_dir"] / "teacher").iterdir(), key=lambda file: int(file.name.split("-")[2]))
     torn.write_bytes(torn.read_bytes()[:-5])
-    resumed = train_on(2, taught, partial(noting_parts, tmp_path / "second"))
+    resumed = train_on(2, distil_options, partial(record_scored_shards, tmp_path / "second"))
     [first], (of_one, of_other) = noted("first"), noted("second")
-    assert min(of_one + of_other) == first[-1], "all but the torn part are kept"
+    assert min(of_one + of_other) == first[-1], "all but the torn shard are kept"
     assert of_one and of_other and not set(of_one) & set(of_other)  # noqa: PT018
-    unbroken = train_on(1, taught | {"output_dir": tmp_path / "unbroken", "checkpoint_dir": None})
-    assert_same_training(resumed.model_dir, unbroken.model_dir, taught["model_name_or_path"])
+    unbroken = train_on(1, distil_options | {"output_dir": tmp_path / "unbroken", "checkpoint_dir": None})
+    assert_same_training(resumed.model_dir, unbroken.model_dir, distil_options["model_name_or_path"])
 
 
-def reading_slowly():
+def read_the_text_slowly():
     read = distillation.read_unlabelled
 
     def slowly(*arguments):
@@ -139,23 +148,25 @@ def reading_slowly():
     distillation.read_unlabelled, train.inspect_hardware, train.run = slowly, then_cut_the_timeout, stop
 
 
-def test_the_ranks_wait_for_the_text_however_long_it_takes(taught):
-    assert list(map(str, outcomes_on(2, train_with, taught, reading_slowly))) == ["the text was read"] * 2
+@pytest.mark.distributed
+def test_the_ranks_wait_for_the_text_however_long_it_takes(distil_options):
+    assert list(map(str, outcomes_on(2, train_with, distil_options, read_the_text_slowly))) == ["the text was read"] * 2
 
 
-def test_a_resume_in_a_later_epoch_draws_the_same_casings(taught, tmp_path):
-    taught |= {"augment": "casing", "checkpointing_steps": 1}
-    outcomes_on(1, train_with, taught, partial(signal_at_step, 7))
+@pytest.mark.slow
+def test_a_resume_in_a_later_epoch_draws_the_same_casings(distil_options, tmp_path):
+    distil_options |= {"augment": "casing", "checkpointing_steps": 1}
+    outcomes_on(1, train_with, distil_options, partial(signal_at_step, 7))
     resumed, unbroken = (
-        train_on(1, taught),
-        train_on(1, taught | {"output_dir": tmp_path / "2", "checkpoint_dir": None}),
+        train_on(1, distil_options),
+        train_on(1, distil_options | {"output_dir": tmp_path / "2", "checkpoint_dir": None}),
     )
     assert resumed.metrics["train"]["resumed_from_step"] == 7
     assert distance(resumed.model_dir, unbroken.model_dir) == 0
 
 
-def test_the_teacher_is_out_of_memory_while_the_student_trains(taught, monkeypatch):
-    taught["unlabelled_file"].write_text("No other test has this text scored.")
+def test_the_teacher_is_freed_before_the_student_trains(distil_options, monkeypatch):
+    distil_options["unlabelled_file"].write_text("No other test has this text scored.")
     models, alive, load = [], [], Teacher.load
 
     def watched(teacher, device):
@@ -165,5 +176,5 @@ def test_the_teacher_is_out_of_memory_while_the_student_trains(taught, monkeypat
     monkeypatch.setattr(Teacher, "load", watched)
     monkeypatch.setattr(Loop, "train_step", Loop.train_step)  # so that it is put back
     before_each_step(lambda loop: alive.append([model() is not None for model in models]))
-    train_on(1, taught | {"max_train_steps": 1})
+    train_on(1, distil_options | {"max_train_steps": 1})
     assert alive == [[False]]

@@ -56,25 +56,25 @@ def test_held_out_text_is_known_however_it_is_cut(raw, is_known):
     assert stands_in(corpus_of(raw), [held_out]).tolist() == [is_known]
 
 
-def test_held_out_text_is_left_out_and_counted(taught):
+def test_held_out_text_is_left_out_and_counted(distil_options):
     planted = [words for split in ("validation", "test") for words, _ in sample_rows(split)[:2]]
-    with taught["unlabelled_file"].open("a") as file:
+    with distil_options["unlabelled_file"].open("a") as file:
         file.write("".join(" ".join(words).replace(" .", ".") + "\n" for words in planted))
-    config = TrainConfig(**taught, validation_file=SAMPLE / "validation.csv", test_file=SAMPLE / "test.csv")
+    config = TrainConfig(**distil_options, validation_file=SAMPLE / "validation.csv", test_file=SAMPLE / "test.csv")
     task = DistillationTask(config, load_splits(config, {}))
     assert task.left_out == 4
-    assert list(task.taught.examples.corpus["tokens"]) == list(task.text["tokens"])[:40]
+    assert list(task.unlabelled.examples.corpus["tokens"]) == list(task.text["tokens"])[:40]
     planted_file = write_csv(
-        taught["unlabelled_file"].with_name("planted.csv"), [(its, ["O"] * len(its)) for its in planted]
+        distil_options["unlabelled_file"].with_name("planted.csv"), [(its, ["O"] * len(its)) for its in planted]
     )
     with pytest.raises(InputError, match="also stands in"):
-        plan(TrainConfig(**taught, validation_file=SAMPLE / "train.csv", test_file=planted_file), gpu_memory=16)
+        plan(TrainConfig(**distil_options, validation_file=SAMPLE / "train.csv", test_file=planted_file), gpu_memory=16)
 
 
-def test_no_copy_of_the_text_that_is_held_back_is_learnt(taught):
-    taught["unlabelled_file"].write_text(taught["unlabelled_file"].read_text() * 3)
-    task = DistillationTask(TrainConfig(**taught | {"holdout_fraction": 0.1}), {})
-    held, learnt = (set(map(tuple, its["tokens"])) for its in (task.compared, task.taught.examples.corpus))
+def test_no_copy_of_the_text_that_is_held_back_is_learnt(distil_options):
+    distil_options["unlabelled_file"].write_text(distil_options["unlabelled_file"].read_text() * 3)
+    task = DistillationTask(TrainConfig(**distil_options | {"holdout_fraction": 0.1}), {})
+    held, learnt = (set(map(tuple, its["tokens"])) for its in (task.compared, task.unlabelled.examples.corpus))
     assert (len(held | learnt), held & learnt) == (40, set())
 
 

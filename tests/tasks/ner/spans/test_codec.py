@@ -12,9 +12,9 @@ from ner_trainer.runtime.batching import RowShape
 from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks.ner.model import word_outputs
 from ner_trainer.tasks.ner.span_decoding import (
-    CANDIDATES_A_WORD,
+    MAX_CANDIDATES_PER_WORD,
     PER_TYPE,
-    TURNS,
+    ROPE_INV_FREQ,
     WIDTH,
     SpanCodec,
     SpanReading,
@@ -41,6 +41,7 @@ def test_a_span_that_any_window_holds_has_exactly_one_owner(tokenizer, subwords,
         assert held or end - start > 1
 
 
+@pytest.mark.floors
 def test_the_loss_is_that_of_the_spans_that_prediction_reads(options):
     corpus = read_corpus(options["train_file"], on_overlap="keep")
     task = NerTask(TrainConfig(**options, max_length=12, context=2), {"train": corpus})
@@ -51,7 +52,7 @@ def test_the_loss_is_that_of_the_spans_that_prediction_reads(options):
     with torch.no_grad():
         for row, outputs in zip(columns, word_outputs(model, inputs), strict=True):
             window = Window(*(row[name] for name in Window._fields))
-            logits = span_logits(*split_outputs(outputs), np.arange(len(outputs))[:, None] * TURNS, np)
+            logits = span_logits(*split_outputs(outputs), np.arange(len(outputs))[:, None] * ROPE_INV_FREQ, np)
             for start, end in combinations(range(len(outputs) + 1), 2):
                 owned = window.owns(Span(start, end, "").shifted(window.first_word))
                 expected += owned * np.logaddexp(0, logits[start, :, end - 1]).sum()
@@ -90,26 +91,26 @@ def test_an_overlap_is_seen_however_long_the_spans():
     assert list(SpanReading(candidates, SpanCodec("AB", []), []).entities) == [Span(10, 300, "A"), Span(300, 301, "A")]
 
 
-def test_confidence_is_in_the_choice_that_was_made():
-    reading = SpanReading(CANDIDATES, SpanCodec("AB", []), [Window([0] * 9, 0, list(range(9)), list(range(9)))])
+def test_confidence_is_the_probability_of_the_least_sure_choice():
+    prediction = SpanReading(CANDIDATES, SpanCodec("AB", []), [Window([0] * 9, 0, list(range(9)), list(range(9)))])
     disputes = [OUTER], [Span(5, 6, "A")], [Span(7, 8, "A")], [OUTER, INNER], [Span(7, 12, "A")]
-    assert list(map(reading.confidence, disputes)) == pytest.approx([0.9, 0.9, 1, 0.2, 0])
+    assert list(map(prediction.confidence, disputes)) == pytest.approx([0.9, 0.9, 1, 0.2, 0])
 
 
 def test_a_model_that_finds_everything_gives_few_candidates_and_the_likeliest():
     outputs = np.zeros((30, WIDTH + 11 * PER_TYPE), np.float32)
     split_outputs(outputs)[1][7, 9, WIDTH] = 3  # the tenth type starts at the eighth word
     rows = SpanCodec([f"T{number}" for number in range(11)], []).summarise(outputs)
-    assert len(rows) == 30 * CANDIDATES_A_WORD
+    assert len(rows) == 30 * MAX_CANDIDATES_PER_WORD
     assert rows[:23, :3].tolist() == [[7, 9, last] for last in range(7, 30)]
 
 
 def test_doubt_is_that_of_the_least_likely_label_or_the_likeliest_span_without_one():
-    found, rival, window = Span(0, 2, "A"), Span(0, 1, "B"), Window([0] * 3, 0, [0, 1, 2], [0, 1, 2])
-    reading = SpanReading({found: 0.9, rival: 0.3}, SpanCodec("AB", []), [window])
-    assert reading.log_probability() == pytest.approx(np.log(0.9 * 0.7))
-    assert [reading.doubt(gold) for gold in ([found], [found, rival], [])] == pytest.approx(
+    found, other, window = Span(0, 2, "A"), Span(0, 1, "B"), Window([0] * 3, 0, [0, 1, 2], [0, 1, 2])
+    prediction = SpanReading({found: 0.9, other: 0.3}, SpanCodec("AB", []), [window])
+    assert prediction.log_probability() == pytest.approx(np.log(0.9 * 0.7))
+    assert [prediction.doubt(gold) for gold in ([found], [found, other], [])] == pytest.approx(
         [0.3, 1 / (1 + (3 / 7) ** 0.4), 0.9]
     )
-    assert reading.doubt([found, Span(2, 3, "A")]) == pytest.approx(1 / (1 + np.exp(-5 * 0.4)))
-    assert reading.doubt([found, Span(2, 3, "unknown"), Span(1, 9, "A")]) == pytest.approx(0.3)
+    assert prediction.doubt([found, Span(2, 3, "A")]) == pytest.approx(1 / (1 + np.exp(-5 * 0.4)))
+    assert prediction.doubt([found, Span(2, 3, "unknown"), Span(1, 9, "A")]) == pytest.approx(0.3)

@@ -1,4 +1,4 @@
-"""The span head keeps the engine's promises."""
+"""A span head trains alike on any number of ranks and any budget, resumes exactly, and is forecast rightly."""
 
 import json
 from functools import partial
@@ -87,12 +87,18 @@ def textbook(tiny_model, tmp_path_factory):
 @pytest.mark.parametrize(
     ("world_size", "change"),
     [
-        *((ranks, {"max_tokens": tokens}) for ranks in (1, 2, 3) for tokens in (64, 4096)),
+        pytest.param(1, {"max_tokens": 64}, marks=pytest.mark.floors),
         (1, {"packing": False, "gradient_checkpointing": True}),
         (1, {"pad_to_max_length": True, "max_length": 64}),
-        (2, {"sharding": "optimizer"}),
-        (2, {"sharding": "fsdp", "max_tokens": 64}),
+        pytest.param(2, {"max_tokens": 4096}, marks=pytest.mark.distributed),
+        pytest.param(3, {"max_tokens": 64}, marks=pytest.mark.distributed),
+        # These two shard the head's weights, which are then saved in a file of their own.
+        pytest.param(2, {"sharding": "fsdp", "max_tokens": 64}, marks=pytest.mark.distributed),
         pytest.param(2, {"sharding": "zero3", "max_tokens": 64}, marks=pytest.mark.slow),
+        pytest.param(1, {"max_tokens": 4096}, marks=pytest.mark.exhaustive),
+        pytest.param(2, {"max_tokens": 64}, marks=pytest.mark.exhaustive),
+        pytest.param(3, {"max_tokens": 4096}, marks=pytest.mark.exhaustive),
+        pytest.param(2, {"sharding": "optimizer"}, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
@@ -107,13 +113,15 @@ def fail_large_micro_batches(step, loss, model, inputs):
     return failing_mid_backward(loss, model, inputs) if inputs["input_ids"].numel() > 100 else loss(model, inputs)
 
 
-def test_so_does_a_rank_that_runs_out_of_memory(textbook, tmp_path):
+@pytest.mark.distributed
+def test_a_rank_that_runs_out_of_memory_still_matches_the_independent_loop(textbook, tmp_path):
     options, expected = textbook
     result = train_on(2, options | {"output_dir": tmp_path}, partial(around_loss, fail_large_micro_batches, rank=1))
     assert result.metrics["train"]["oom_recoveries"] > 0
     assert_same_training(result.model_dir, expected, options["model_name_or_path"])
 
 
+@pytest.mark.distributed
 def test_windows_and_context_are_alike_on_one_rank_and_three(options, tmp_path):
     options |= SGD | {"max_length": 16, "context": 4}
     start = train_on(1, options | {"output_dir": tmp_path / "start", "learning_rate": 1e-12})
@@ -121,6 +129,7 @@ def test_windows_and_context_are_alike_on_one_rank_and_three(options, tmp_path):
     assert_same_training(three.model_dir, one.model_dir, start.model_dir)
 
 
+@pytest.mark.distributed
 def test_a_killed_run_resumes_bit_for_bit(options, tmp_path):
     options |= {"dropout": 0.1, "checkpointing_steps": 2}
     assert outcomes_on(2, train_with, options, partial(signal_at_step, 3)) == [None] * 2
@@ -129,6 +138,7 @@ def test_a_killed_run_resumes_bit_for_bit(options, tmp_path):
     assert distance(resumed.model_dir, unbroken.model_dir) == 0
 
 
+@pytest.mark.slow
 def test_lora_trains_the_whole_head_and_is_merged(options, span_model):
     options |= {"model_name_or_path": span_model, "lora_rank": 4, "learning_rate": 1e-3}
     result = train_on(1, options | {"test_file": options["train_file"]})
@@ -141,6 +151,7 @@ def test_lora_trains_the_whole_head_and_is_merged(options, span_model):
     assert Predictor(str(result.model_dir), mixed_precision="no").evaluate(gold) == result.metrics["test"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("types", "max_tokens", "precision"), [(4, 512, "no"), (4, 2048, "bf16"), (20, 1024, "no")])
 def test_the_forecast_is_within_a_tenth_on_sentences_of_500_subwords(options, tmp_path, types, max_tokens, precision):
     row = list(islice(cycle(WORDS), 498)), [(word, word + 300, f"T{word}") for word in range(types)]

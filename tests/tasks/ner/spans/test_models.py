@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from ner_trainer import InputError, NerTrainerError, Tagger, TrainConfig, export, read_corpus, train
 from ner_trainer.cli import main
+from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.model import optimizer_arguments
 from ner_trainer.model_files import model_files
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
@@ -30,11 +31,15 @@ def _all_messages(caplog):
     caplog.set_level("INFO", "ner_trainer")
 
 
-def config_of(model):
+def task_of(options):
+    return NerTask(config := TrainConfig(**options), load_splits(config, {}))
+
+
+def saved_config(model):
     return json.loads((model / "config.json").read_text())
 
 
-def test_it_finds_every_kind_of_overlap_in_raw_text(span_model, nested_file):
+def test_a_span_model_finds_every_kind_of_overlap_in_raw_text(span_model, nested_file):
     expected = {
         (number, " ".join(words[start:end]), name)
         for number, (words, spans) in enumerate(read_spans(nested_file))
@@ -47,7 +52,9 @@ def test_it_finds_every_kind_of_overlap_in_raw_text(span_model, nested_file):
     assert all(its == sorted(its, key=lambda entity: (entity["start"], -entity["end"])) for its in answers)
 
 
-def test_evaluate_keeps_overlaps_unasked_and_a_tagger_when_asked(span_model, trained_model, nested_file, capfd):
+def test_evaluate_keeps_overlaps_for_a_span_model_and_for_a_tagger_only_when_asked(
+    span_model, trained_model, nested_file, capfd
+):
     def evaluate(model, *more):
         status = main(["evaluate", str(model), str(nested_file), "--json", *more])
         out, err = capfd.readouterr()
@@ -61,18 +68,17 @@ def test_evaluate_keeps_overlaps_unasked_and_a_tagger_when_asked(span_model, tra
 
 
 def test_a_tagger_learns_the_outermost_and_says_so(options, caplog):
-    train(TrainConfig(**options | {"head": "tags", "on_overlap": "keep", "max_train_steps": 1}))
+    task_of(options | {"head": "tags", "on_overlap": "keep"})
     flat = sum(len(spans) for _, spans in nested_rows("train", overlaps=())[:33])
     total = sum(len(spans) for _, spans in read_spans(options["train_file"]))
     assert f"{total} entities, {total - flat} are not learnt, since they overlap" in caplog.text
 
 
 def test_flat_data_makes_a_flat_model(options, train_file):
-    model = train(TrainConfig(**options | {"train_file": train_file, "max_train_steps": 1})).model_dir
-    assert config_of(model)["ner_trainer"]["overlaps"] == []
+    assert task_of(options | {"train_file": train_file}).model_config.ner_trainer["overlaps"] == []
 
 
-def test_a_span_that_fits_no_window_is_told_of_and_missed(options, tmp_path, caplog):
+def test_a_span_that_fits_no_window_is_warned_of_and_counts_as_missed(options, tmp_path, caplog):
     file = write_spans(tmp_path / "long.jsonl", [(WORDS[:40], [(0, 30, "LONG"), (3, 5, "SHORT"), (20, 26, "SHORT")])])
     options |= {"train_file": file, "test_file": file, "max_length": 16, "num_train_epochs": 60}
     scores = train(TrainConfig(**options)).metrics["test"]
@@ -83,19 +89,27 @@ def test_a_span_that_fits_no_window_is_told_of_and_missed(options, tmp_path, cap
     }
 
 
-def test_no_width_is_too_long_inside_a_window(options, tmp_path):
+@pytest.mark.slow
+def test_a_span_nearly_as_long_as_its_window_is_learnt(options, tmp_path):
     file = write_spans(tmp_path / "long.jsonl", [(WORDS[:120], [(2, 115, "LONG"), (3, 5, "SHORT")])])
     options |= {"train_file": file, "test_file": file, "num_train_epochs": 60}
     assert train(TrainConfig(**options)).metrics["test"]["f1"] == 1
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# ModernBERT's head has a layer of its own, which is saved with the span head.
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=pytest.mark.floors if family in ("bert", "modernbert") else pytest.mark.slow)
+        for family in FAMILIES
+    ],
+)
 def test_the_folder_holds_no_code_and_its_encoder_loads_in_transformers(options, tiny_model, family):
     options |= {"model_name_or_path": tiny_model(family), "max_train_steps": 1}
     model = train(TrainConfig(**options)).model_dir
     assert {path.suffix for path in model.iterdir()} == {".json", ".md", ".safetensors"}
     assert "span_head.safetensors" in model_files(model)
-    config = config_of(model)
+    config = saved_config(model)
     assert config["ner_trainer"]["format_version"] == 2
     assert not config["architectures"][0].endswith("ForTokenClassification")
     encoder, report = AutoModel.from_pretrained(model, output_loading_info=True)
@@ -107,7 +121,7 @@ def test_the_folder_holds_no_code_and_its_encoder_loads_in_transformers(options,
     assert all(state[name].equal(weight) for name, weight in weights_of(model).items() if "classifier" in name)
 
 
-def test_going_on_keeps_the_head_and_each_types_rows(options, span_model, tmp_path, caplog):
+def test_training_on_keeps_the_head_and_each_types_rows(options, span_model, tmp_path, caplog):
     rows = [
         (words, [(start, end, {"LOC": "AAA"}.get(name, name)) for start, end, name in spans])
         for words, spans in nested_rows("train", ["nested"])[:33]
@@ -122,12 +136,12 @@ def test_going_on_keeps_the_head_and_each_types_rows(options, span_model, tmp_pa
 
 def test_a_stated_head_replaces_the_models_own(options, span_model, train_file, caplog):
     options |= {"model_name_or_path": span_model, "train_file": train_file, "head": "tags", "max_train_steps": 1}
-    config = config_of(train(TrainConfig(**options)).model_dir)
+    config = saved_config(train(TrainConfig(**options)).model_dir)
     assert (config["architectures"], config["ner_trainer"]["format_version"]) == (["BertForTokenClassification"], 2)
     assert "has a head for spans, so its encoder gets a new one for tags" in caplog.text
 
 
-def test_its_encoder_saved_alone_gets_a_new_head(options, span_model, tmp_path, caplog):
+def test_an_encoder_saved_without_its_span_head_gets_a_new_one(options, span_model, tmp_path, caplog):
     for loader in (AutoModel, AutoTokenizer):
         loader.from_pretrained(span_model).save_pretrained(tmp_path / "encoder")
     result = train(TrainConfig(**options | {"model_name_or_path": tmp_path / "encoder", "max_train_steps": 1}))

@@ -52,6 +52,7 @@ def test_rows_are_matched_across_orders_and_schemes(tiny_model, tmp_path, earlie
         )
 
 
+@pytest.mark.floors
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_familys_head_can_change_its_size(tiny_model, tmp_path, family):
     corpora = {"train": read_corpus(write_csv(tmp_path / "new.csv", ROWS[:1]))}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ner_trainer.data.spans import Span
-from ner_trainer.tasks.ner.tag_decoding import TagCodec, TagReading
+from ner_trainer.tasks.ner.tag_decoding import TagCodec, TagPrediction
 
 WORDS = 4
 
@@ -23,36 +23,38 @@ def spelt(tags, start, end, name, opening):
 def test_a_span_has_the_summed_probability_of_the_valid_sequences_that_spell_it(prefixes, opening):
     labels = ["O", "S-Y", *(f"{prefix}-X" for prefix in prefixes)]
     likely = np.random.default_rng(0).dirichlet(np.ones(len(labels)), WORDS)
-    reading = TagReading(np.log(likely).astype(np.float32), TagCodec(labels, maybe_iob1=opening == "BI").decoder)
+    prediction = TagPrediction(np.log(likely).astype(np.float32), TagCodec(labels, maybe_iob1=opening == "BI").decoder)
     spans, expected = [Span(start, end, "X") for end in range(WORDS + 1) for start in range(end)], Counter()
     for path in product(range(len(labels)), repeat=WORDS):
         tags = [labels[label] for label in path]
         found = [span for span in spans if spelt(tags, *span, opening)]
         if sum(span.end - span.start for span in found) == sum(tag.endswith("X") for tag in tags):  # it is valid
             expected.update(dict.fromkeys([*found, "all"], likely[range(WORDS), path].prod()))
-    assert [reading.probability(span) for span in spans] == pytest.approx(
+    assert [prediction.probability(span) for span in spans] == pytest.approx(
         [expected[span] / expected["all"] for span in spans], abs=1e-6
     )
     likely_enough = {span: share for span in spans if (share := expected[span] / expected["all"]) > 1e-3}
-    assert {span: p for span, p in reading.likely_spans().items() if span.type == "X"} == pytest.approx(
+    assert {span: p for span, p in prediction.likely_spans().items() if span.type == "X"} == pytest.approx(
         likely_enough, abs=1e-6
     )
 
 
 def test_a_long_sentence_whose_likeliest_tags_are_never_valid_does_not_underflow():
     scores = np.tile(np.array([[0, -60, -60], [-60, -50, 0]], dtype=np.float32), (2000, 1))
-    reading = TagReading(scores, TagCodec(["O", "B-X", "I-X"]).decoder)
-    assert [reading.probability(span) for span in reading.entities] == pytest.approx([1] * 2000, abs=1e-3)
+    prediction = TagPrediction(scores, TagCodec(["O", "B-X", "I-X"]).decoder)
+    assert [prediction.probability(span) for span in prediction.entities] == pytest.approx([1] * 2000, abs=1e-3)
 
 
-def test_doubt_is_by_the_odds_a_word_of_the_worst_dispute_and_less_where_the_model_sees_nothing():
+def test_doubt_is_the_odds_per_word_of_the_worst_dispute_and_lower_where_nothing_is_predicted():
     likely = np.array([[0.1, 0.8, 0.1], [0.25, 0.05, 0.7], [0.9, 0.05, 0.05], [0.99, 0.01, 1e-9]], dtype=np.float32)
-    reading, found = TagReading(np.log(likely), TagCodec(["O", "B-X", "I-X"]).decoder), Span(0, 2, "X")
-    assert reading.log_probability() == pytest.approx(np.log(0.8 * 0.7 * 0.9 * 0.99))
-    assert reading.doubt([found]) == reading.doubt([found, Span(1, 2, "X")]) == pytest.approx(0.3)
-    assert reading.doubt([Span(0, 2, "unknown")]) == pytest.approx(0.1)
+    prediction, found = TagPrediction(np.log(likely), TagCodec(["O", "B-X", "I-X"]).decoder), Span(0, 2, "X")
+    assert prediction.log_probability() == pytest.approx(np.log(0.8 * 0.7 * 0.9 * 0.99))
+    assert prediction.doubt([found]) == prediction.doubt([found, Span(1, 2, "X")]) == pytest.approx(0.3)
+    assert prediction.doubt([Span(0, 2, "unknown")]) == pytest.approx(0.1)
     odds = {(): (8 * 2.8) ** 0.5, (Span(0, 1, "X"),): 2.8**0.5, (found, Span(3, 4, "X")): 99**0.4}
-    assert {gold: reading.doubt(gold) for gold in odds} == pytest.approx({g: it / (1 + it) for g, it in odds.items()})
+    assert {gold: prediction.doubt(gold) for gold in odds} == pytest.approx(
+        {g: it / (1 + it) for g, it in odds.items()}
+    )
 
 
 @pytest.mark.parametrize("tags", [["B-X", "E-X", "O", "S-X"], ["I-X", "I-X", "O", "I-X"]])
@@ -60,5 +62,6 @@ def test_a_model_of_another_scheme_does_not_doubt_what_it_finds(tags):
     labels = sorted({*tags, "I-X", "B-X"})
     scores = np.log([[0.96 if label == tag else 0.01 for label in labels] for tag in tags])
     assert (
-        TagReading(scores, TagCodec(labels, maybe_iob1=True).decoder).doubt([Span(0, 2, "X"), Span(3, 4, "X")]) < 0.05
+        TagPrediction(scores, TagCodec(labels, maybe_iob1=True).decoder).doubt([Span(0, 2, "X"), Span(3, 4, "X")])
+        < 0.05
     )
