@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 from ner_trainer import TrainConfig
-from ner_trainer.azure.job import Job, LogRange, Sweep, find_vm_size
+from ner_trainer.azure.job import Job, LogRange, Sweep
 from ner_trainer.azure.job_folder import CHECKPOINT_ROOT, JOB_FILE, settings_files, staged_inputs
-from ner_trainer.azure.job_yaml import Arguments, Definition, launch_config
+from ner_trainer.azure.job_yaml import Arguments, JobYaml, launch_config
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "ner_trainer" / "sample"
@@ -18,18 +18,18 @@ def on_sample(**options):
     return TrainConfig(**data, **options)
 
 
-ONE_T4, FOUR_T4S, FOUR_M60S = map(find_vm_size, ("Standard_NC4as_T4_v3", "Standard_NC64as_T4_v3", "Standard_NV48s_v3"))
+ONE_T4, FOUR_T4S, FOUR_M60S = "Standard_NC4as_T4_v3", "Standard_NC64as_T4_v3", "Standard_NV48s_v3"
 JOBS = {
     "m60_4_gpus": Job(
-        config=on_sample(model_name_or_path="google-bert/bert-base-cased", batch_size=128), size=FOUR_M60S
+        config=on_sample(model_name_or_path="google-bert/bert-base-cased", batch_size=128), vm_size=FOUR_M60S
     ),
-    "t4_4_gpus_zero3_mpi": Job(config=on_sample(sharding="zero3"), size=FOUR_T4S, launcher="mpi"),
-    "t4_2_nodes": Job(config=on_sample(batch_size=64), size=FOUR_T4S, instance_count=2, spot=True),
-    "t4_pipeline": Job(config=on_sample(), size=ONE_T4, pipeline=True, register="ner-sample"),
+    "t4_4_gpus_zero3_mpi": Job(config=on_sample(sharding="zero3"), vm_size=FOUR_T4S, launcher="mpi"),
+    "t4_2_nodes": Job(config=on_sample(batch_size=64), vm_size=FOUR_T4S, instance_count=2, spot=True),
+    "t4_pipeline": Job(config=on_sample(), vm_size=ONE_T4, pipeline=True, register="ner-sample"),
     "t4_sweep": Job(
         config=on_sample(),
-        size=FOUR_T4S,
-        sweep=Sweep({"learning_rate": LogRange(1e-5, 1e-4), "batch_size": (16, 32)}, "f1", max_trials=8),
+        vm_size=FOUR_T4S,
+        sweep=Sweep({"learning_rate": LogRange(1e-5, 1e-4), "batch_size": (16, 32)}, objective="f1", max_trials=8),
     ),
 }
 ON_CPUS = (
@@ -48,15 +48,15 @@ LAUNCH_CONFIGS = {
 
 
 def examples():
-    """By path in the repository: the text of a file, or the target of a link."""
+    """Return each example's files by their paths in the repository: a file's text, or the target of a link."""
     found = {f"accelerate_configs/{name}.yaml": text for name, text in LAUNCH_CONFIGS.items()}
     found["azureml/.gitignore"] = "rehearsal-*/\n"
     for name, job in JOBS.items():
         # Checkpoints go by the job's name, since the linked code and data may change under these files.
         arguments = Arguments(job)
-        definition = Definition(job, arguments, CHECKPOINT_ROOT + "/${{name}}")
+        definition = JobYaml(job, arguments, CHECKPOINT_ROOT + "/${{name}}")
         files = {
-            JOB_FILE: definition.as_yaml(),
+            JOB_FILE: definition.render(),
             **settings_files(job, arguments, pinned=False),
             **staged_inputs(job, arguments),
         }

@@ -1,1 +1,1 @@
-"""Azure ML: VM sizes, generated jobs, local rehearsal and submission."""
+"""Azure ML: write jobs and endpoints, rehearse them on this machine, and submit them."""

@@ -1,26 +1,26 @@
-"""MERGED."""
+"""Write a job's folder: job.yml, and all that it refers to.
+
+Of the user's files, it copies those that training will read, and none that only lie beside them.
+"""
 
 import glob
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 
-from ner_trainer.azure.job import Job
+from ner_trainer.azure.job import MODEL_OPTIONS, Job, is_remote
 from ner_trainer.azure.job_yaml import (
     CONDA_FILE,
     LAUNCH_CONFIG,
-    MODEL_OPTIONS,
     OUTPUT_OPTIONS,
     Arguments,
-    Definition,
+    JobYaml,
     conda_file,
-    is_remote,
-    is_table,
+    is_mltable,
     launch_config,
     requirements,
     safe_name,
@@ -28,7 +28,7 @@ from ner_trainer.azure.job_yaml import (
 from ner_trainer.azure.node import SETTINGS_FILE, TABLE_FILE
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, file_size, log, silenced
-from ner_trainer.data.discovery import NoDataFiles, files_under, is_environment
+from ner_trainer.data.discovery import NoDataFiles, files_under
 from ner_trainer.data.inputs import files_of_split, unlabelled_files
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.manifest import Manifest, listed
@@ -38,47 +38,109 @@ from ner_trainer.serving.bundle import AMLIGNORE, package_files, under
 from ner_trainer.storage import Files, is_world_readable, keep_to_owner, refusing_unwritable, sha256_of
 
 JOB_FILE = "job.yml"
-
-# --- was azure/snapshot.py
-# Copy a job's code for a rehearsal, without what only happens to lie beside it.
+CHECKPOINT_ROOT = "azureml://datastores/${{default_datastore}}/paths/ner_trainer/checkpoints"
 
 
-def copy_clean(source: Path, target: Path, *, without: Path) -> None:
-    """Copy a file or a folder, less hidden files (.git, .env), caches, virtual environments and `without`."""
+def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
+    """Write the job's folder, and return the path of job.yml. What the user has added there stays."""
+    check_folder_is_free(folder, overwrite=overwrite)
+    _check_output_options(job.config)
+    with refusing_unwritable(f"the job to {folder}", "Fix that, or pass another --out"):
+        arguments = Arguments(job)
+        inputs, texts = staged_inputs(job, arguments), settings_files(job, arguments)
+        script = {f"code/{safe_name(job.script)}": job.script} if job.script else {}
+        files = {**{name: text.encode() for name, text in texts.items()}, **under("code", package_files())}
+        files |= script | inputs
+        files[JOB_FILE] = JobYaml(job, arguments, _checkpoint_path(job, arguments, files)).render().encode()
 
-    def left_out(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if is_private(Path(folder, name)) or Path(folder, name).resolve() == skipped]
+        private = {name for name, source in (script | inputs).items() if not is_world_readable([source])}
+        if private:
+            private.add(JOB_FILE)  # it has the files' names
+        manifest, editable = Manifest.of(folder, "job"), {JOB_FILE, CONDA_FILE, *texts, *script}
+        if is_job_without_manifest(folder):
+            files = _set_aside_earlier_job(manifest, files)
+        if private.intersection(inputs):  # so that their names cannot be listed either
+            (folder / "inputs").mkdir(parents=True, exist_ok=True)
+            keep_to_owner(folder / "inputs")
+        manifest.replace_all(files, editable=editable, private=private)
+    _report_inputs(job, arguments, inputs, folder / "inputs")
+    return folder / JOB_FILE
 
-    skipped = without.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if source.is_dir():
-        shutil.copytree(source, target, ignore=left_out, copy_function=shutil.copyfile)
-    else:
-        shutil.copyfile(source, target)
+
+def check_folder_is_free(folder: Path, *, overwrite: bool) -> None:
+    """Refuse a folder with another job, or with a `code` or `inputs` of the user's, which would be uploaded whole."""
+    with refusing_unwritable(f"the job to {folder}", "Pass another --out"):
+        taken = [path for name in JOB_ENTRIES if (path := folder / name).is_file() or any(path.glob("*"))]
+        is_ours = Manifest.of(folder, "job").exists or is_job_without_manifest(folder)
+    if taken and not is_ours:
+        raise InputError(f"{taken[0]} exists and is not from `ner-trainer azure job`. Pass another --out.")
+    if folder / JOB_FILE in taken and not overwrite:  # it is written last, so a first write that was cut short has none
+        raise InputError(f"{folder} holds a job already. Pass another --out, or --overwrite to replace it.")
 
 
-def is_private(path: Path) -> bool:
-    return path.name.startswith(".") or path.name == "__pycache__" or is_environment(path)
+def settings_files(job: Job, arguments: Arguments, *, pinned: bool = True) -> dict[str, str]:
+    """Return the texts of the conda file, the launch config and the node's settings, by path in the folder."""
+    for_node = {
+        "check": bool(job.environment),
+        "requirements": requirements(job, arguments, mlflow=False),
+        "values": arguments.values,
+    }
+    return {
+        **({} if job.environment else {CONDA_FILE: conda_file(job, arguments, pinned=pinned)}),
+        f"code/{SETTINGS_FILE}": json.dumps(for_node, indent=2) + "\n",
+        "code/.amlignore": AMLIGNORE,
+        f"code/{LAUNCH_CONFIG}": launch_config(job.instance_count, job.size.gpus, job.precision, job.sharding),
+    }
+
+
+def _set_aside_earlier_job(manifest: Manifest, files: Files) -> dict[str, Path | bytes]:
+    """Move aside a job that has no manifest. Return `files`, with the new path of any source that was moved too."""
+    folder = manifest.folder
+    names = {CONDA_FILE, "inputs", *("/".join(name.split("/")[:2]) for name in files if name.startswith("code/"))}
+    moved = [*sorted(name for name in names if os.path.lexists(folder / name)), JOB_FILE]
+    sources = {name: source.resolve() for name, source in files.items() if isinstance(source, Path)}
+    previous, root = manifest.set_aside(moved), folder.resolve()
+    assert previous
+    was_inside = {name for name, source in sources.items() if any(source.is_relative_to(root / old) for old in moved)}
+    return {**files, **{name: previous / sources[name].relative_to(root) for name in was_inside}}
+
+
+def _check_output_options(config: TrainConfig) -> None:
+    """Refuse an --output_dir or a --checkpoint_dir that Azure cannot mount, and warn that a local one is ignored."""
+    for name in OUTPUT_OPTIONS:
+        value = getattr(config, name)
+        if is_remote(value):
+            if not value.startswith("azureml://"):
+                raise InputError(f"--{name} cannot be {value}. Write azureml://datastores/STORE/paths/PATH.")
+        elif value != getattr(TrainConfig, name):
+            log.warning(f"--{name} {value} is ignored: a job writes to its named outputs, or to an azureml:// path.")
+
+
+def _checkpoint_path(job: Job, arguments: Arguments, files: Files) -> str:
+    """Return where checkpoints go. A hash of the job names the folder, so that only the same job resumes."""
+    if is_remote(job.config.checkpoint_dir):
+        return str(job.config.checkpoint_dir)
+    digest = hashlib.sha256(JobYaml(job, arguments, CHECKPOINT_ROOT).render().encode())
+    for name in sorted(files):
+        digest.update(sha256_of(files[name]).encode())
+    return f"{CHECKPOINT_ROOT}/{digest.hexdigest()[:16]}"
 
 
 def files_in(path: Path) -> list[Path]:
+    """List the files below a folder, or the file itself."""
     return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
-
-
-# --- was azure/staging.py
-# Which local files a job uploads: those that training will read, and none that only lie beside them.
 
 
 def staged_inputs(job: Job, arguments: Arguments) -> dict[str, Path]:
     """Return the files to copy, by their paths in the job's folder."""
     staged = dict(arguments.files)
     for option, folder in arguments.folders.items():
-        files = _files_read(job, option, folder)
+        files = _input_files(job, option, folder)
         staged |= {f"inputs/{option}/{file.relative_to(folder).as_posix()}": file for file in files}
     return staged
 
 
-def report_inputs(job: Job, arguments: Arguments, staged: dict[str, Path], inputs_folder: Path) -> None:
+def _report_inputs(job: Job, arguments: Arguments, staged: dict[str, Path], inputs_folder: Path) -> None:
     """Say how many files each input uploads and how large they are, and which ones stay here."""
     for option in arguments.inputs:
         if not (inputs_folder / option).is_dir() or not (files := files_in(inputs_folder / option)):
@@ -95,16 +157,16 @@ def report_inputs(job: Job, arguments: Arguments, staged: dict[str, Path], input
                 log.info(f"Not uploaded, since `train` does not read them: {listed(unread_names)}.{advice}")
 
 
-def _files_read(job: Job, option: str, folder: Path) -> list[Path]:
+def _input_files(job: Job, option: str, folder: Path) -> list[Path]:
     """List the files in an option's folder that the job reads."""
     config = job.config
     try:
         if option in MODEL_OPTIONS:
-            return _files_of_model(option, folder)
-        if is_table(getattr(config, option)):
-            return list(_files_of_table(folder))
+            return _model_files(option, folder)
+        if is_mltable(getattr(config, option)):
+            return list(_mltable_files(folder))
         if option == "dataset_name":
-            return _files_of_dataset(folder, config.dataset_config_name)
+            return _dataset_files(folder, config.dataset_config_name)
         if option == "unlabelled_file":
             return unlabelled_files(folder)
         return files_of_split(config, option.removesuffix("_file"))
@@ -114,14 +176,15 @@ def _files_read(job: Job, option: str, folder: Path) -> list[Path]:
         raise
 
 
-def _files_of_model(option: str, folder: Path) -> list[Path]:
+def _model_files(option: str, folder: Path) -> list[Path]:
+    """List a model's own files, without its card."""
     if "config.json" not in (files := list_model_files(folder)):
         raise InputError(f"--{option} {folder} has no config.json. Name the folder of the model itself.")
     return [path for name, path in files.items() if name not in CARDS]
 
 
-def _files_of_dataset(folder: Path, config_name: str | None) -> list[Path]:
-    """Ask `datasets` which files it loads. The README's header may describe them, so it goes along."""
+def _dataset_files(folder: Path, config_name: str | None) -> list[Path]:
+    """List the files that `datasets` loads from a folder, and the README, whose header may describe them."""
     import datasets
 
     try:
@@ -134,7 +197,7 @@ def _files_of_dataset(folder: Path, config_name: str | None) -> list[Path]:
     return [file for file in files_under(folder) if file.resolve() in loaded or file == folder / "README.md"]
 
 
-def _files_of_table(folder: Path) -> Iterator[Path]:
+def _mltable_files(folder: Path) -> Iterator[Path]:
     """List an MLTable's own file, and the files below it that its `paths` name."""
     yield (table := folder / TABLE_FILE)
     try:
@@ -152,93 +215,3 @@ def _files_of_table(folder: Path) -> Iterator[Path]:
                 yield folder / name
             elif kind == "folder":
                 yield from files_under(folder / name)
-
-
-# --- was azure/folder.py
-# The job's folder: job.yml, and all that it refers to.
-
-CHECKPOINT_ROOT = "azureml://datastores/${{default_datastore}}/paths/ner_trainer/checkpoints"
-
-
-def settings_files(job: Job, arguments: Arguments, *, pinned: bool = True) -> dict[str, str]:
-    """Return the texts that go beside job.yml, by their paths in the folder."""
-    for_node = {
-        "check": bool(job.environment),
-        "requirements": requirements(job, mlflow=False),
-        "values": arguments.values,
-    }
-    return {
-        **({} if job.environment else {CONDA_FILE: conda_file(job, pinned=pinned)}),
-        f"code/{SETTINGS_FILE}": json.dumps(for_node, indent=2) + "\n",
-        "code/.amlignore": AMLIGNORE,
-        f"code/{LAUNCH_CONFIG}": launch_config(job.instance_count, job.size.gpus, job.precision, job.sharding),
-    }
-
-
-def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
-    """Write the job's folder, and return the path of job.yml. What the user has added there stays."""
-    check_folder_is_free(folder, overwrite=overwrite)
-    _check_outputs(job.config)
-    with refusing_unwritable(f"the job to {folder}", "Fix that, or pass another --out"):
-        arguments = Arguments(job)
-        inputs, texts = staged_inputs(job, arguments), settings_files(job, arguments)
-        script = {f"code/{safe_name(job.script)}": job.script} if job.script else {}
-        files = {**{name: text.encode() for name, text in texts.items()}, **under("code", package_files())}
-        files |= script | inputs
-        files[JOB_FILE] = Definition(job, arguments, _checkpoint_path(job, arguments, files)).as_yaml().encode()
-
-        private = {name for name, source in (script | inputs).items() if not is_world_readable([source])}
-        if private:
-            private.add(JOB_FILE)  # it has the files' names
-        manifest, editable = Manifest.of(folder, "job"), {JOB_FILE, CONDA_FILE, *texts, *script}
-        if is_job_without_manifest(folder):
-            files = _set_aside_earlier_job(manifest, files)
-        if private.intersection(inputs):  # so that their names cannot be listed either
-            (folder / "inputs").mkdir(parents=True, exist_ok=True)
-            keep_to_owner(folder / "inputs")
-        manifest.replace_all(files, editable=editable, private=private)
-    report_inputs(job, arguments, inputs, folder / "inputs")
-    return folder / JOB_FILE
-
-
-def check_folder_is_free(folder: Path, *, overwrite: bool) -> None:
-    """Refuse a folder with another job, or with a `code` or `inputs` of the user's, which would be uploaded whole."""
-    with refusing_unwritable(f"the job to {folder}", "Pass another --out"):
-        taken = [path for name in JOB_ENTRIES if (path := folder / name).is_file() or any(path.glob("*"))]
-        is_ours = Manifest.of(folder, "job").exists or is_job_without_manifest(folder)
-    if taken and not is_ours:
-        raise InputError(f"{taken[0]} exists and is not from `ner-trainer azure job`. Pass another --out.")
-    if folder / JOB_FILE in taken and not overwrite:  # it is written last, so a first write that was cut short has none
-        raise InputError(f"{folder} holds a job already. Pass another --out, or --overwrite to replace it.")
-
-
-def _set_aside_earlier_job(manifest: Manifest, files: Files) -> dict[str, Path | bytes]:
-    """Move aside a job that has no manifest. Return `files`, with the new path of any source that was moved too."""
-    folder = manifest.folder
-    names = {CONDA_FILE, "inputs", *("/".join(name.split("/")[:2]) for name in files if name.startswith("code/"))}
-    moved = [*sorted(name for name in names if os.path.lexists(folder / name)), JOB_FILE]
-    sources = {name: source.resolve() for name, source in files.items() if isinstance(source, Path)}
-    previous, root = manifest.set_aside(moved), folder.resolve()
-    assert previous
-    was_inside = {name for name, source in sources.items() if any(source.is_relative_to(root / old) for old in moved)}
-    return {**files, **{name: previous / sources[name].relative_to(root) for name in was_inside}}
-
-
-def _check_outputs(config: TrainConfig) -> None:
-    for name in OUTPUT_OPTIONS:
-        value = getattr(config, name)
-        if is_remote(value):
-            if not value.startswith("azureml://"):
-                raise InputError(f"--{name} cannot be {value}. Write azureml://datastores/STORE/paths/PATH.")
-        elif value != getattr(TrainConfig, name):
-            log.warning(f"--{name} {value} is ignored: a job writes to its named outputs, or to an azureml:// path.")
-
-
-def _checkpoint_path(job: Job, arguments: Arguments, files: Files) -> str:
-    """Name the checkpoints by the job's content, so that submitting it again resumes it, and another starts afresh."""
-    if is_remote(job.config.checkpoint_dir):
-        return str(job.config.checkpoint_dir)
-    digest = hashlib.sha256(Definition(job, arguments, CHECKPOINT_ROOT).as_yaml().encode())
-    for name in sorted(files):
-        digest.update(sha256_of(files[name]).encode())
-    return f"{CHECKPOINT_ROOT}/{digest.hexdigest()[:16]}"

@@ -1,5 +1,9 @@
-"""MERGED."""
+"""The text of a job's files: job.yml with its commands, the conda file and the launch config.
 
+job.yml is written directly: the SDK's builder drops misspelt keys, and dumps YAML that it cannot load.
+"""
+
+import math
 import os
 import re
 import shlex
@@ -9,10 +13,10 @@ from typing import Any
 
 import yaml
 
-from ner_trainer.azure.job import Job, existing_environment
-from ner_trainer.azure.node import MODEL, TABLE, TABLE_FILE, VALUE
+from ner_trainer.azure.job import MODEL_OPTIONS, Job, LogRange, Sweep, is_job_input, is_remote, parse_environment
+from ner_trainer.azure.node import MODEL_PREFIX, TABLE_FILE, TABLE_PREFIX, VALUE_PREFIX
 from ner_trainer.commands.doctor import OPTIONS as DOCTOR_OPTIONS
-from ner_trainer.config import TASKS, Precision, Sharding, TrainConfig, allowed_by
+from ner_trainer.config import OBJECTIVE_PREFIX, TASKS, Precision, Sharding
 from ner_trainer.data.inputs import with_files_beside
 from ner_trainer.data.records import READ_OPTIONS, ReadOptions
 from ner_trainer.errors import InputError
@@ -23,57 +27,70 @@ from ner_trainer.serving.bundle import PYTHON, as_installed, conda_yaml, declare
 from ner_trainer.tasks import is_exported
 from ner_trainer.versions import name_of
 
-# --- was azure/arguments.py
-# A job's options as words of a shell command, with the inputs and the files that those words refer to.
+Section = dict[str, Any]
+
+SCHEMAS = "https://azuremlschemas.azureedge.net/latest"
+LAUNCH_CONFIG = "accelerate.yaml"
+MODEL_OUTPUT, MLFLOW_OUTPUT = "model", "mlflow_model"  # these hold the model alone, since they may be registered
+RUN_OUTPUT = "run"  # all that `train` writes, with the splits and the report
+TRAINING_STEP = "train"
+VM_SIZE_TAG = "vm_size"  # `submit` holds the cluster to it
+REGISTER_TAG = "register"  # `submit` registers a sweep's winner under it
+NODE_COMMAND = "python -m ner_trainer.azure.node"
+COPY_MODEL_COMMAND = "python -m ner_trainer.serving.model_output"
+JOB_NAME_FOLDER = "/${{name}}"
+TRIAL_FOLDER = "/$AZUREML_RUN_ID"  # Azure does not document whether ${{name}} is the trial's name or the sweep's
+ALLOCATOR_SETTINGS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # against fragmentation as shapes vary
+DOCTOR_COMMAND = "-m ner_trainer doctor"
+
+CONDA_FILE = "environment.yml"
+DEFAULT_PYTHON = "3.11"  # the one that constraints.txt is for
+TRACKER_PACKAGES = ("aim", "clearml", "comet_ml", "dvclive", "swanlab", "tensorboard", "trackio", "wandb")
+IMAGES = {
+    "cu126": "mcr.microsoft.com/azureml/openmpi5.0-cuda12.6-ubuntu24.04",
+    "cu130": "mcr.microsoft.com/azureml/openmpi5.0-cuda13.1-ubuntu24.04",
+}
 
 OUTPUT_OPTIONS = ("output_dir", "checkpoint_dir")  # these become named outputs
-MODEL_OPTIONS = ("model_name_or_path", "teacher")
 LABELLED_OPTIONS = ("train_file", "validation_file", "test_file")
-REMOTE_PREFIXES = ("azureml:", "https://", "wasbs://", "abfss://")
-IN_A_REGISTRY = r"azureml://registries/[\w.-]+/(?:models|data)/[\w.-]+/(?:versions|labels)/[\w.-]+"
-ASSET = re.compile(rf"(azureml:[\w.-]+[:@][\w.-]+|{IN_A_REGISTRY})(/[\w./ -]*)?", re.ASCII)
-PATH_OPTIONS = {declared.name for declared in fields(TrainConfig) if os.PathLike in allowed_by(declared.type)}
+REGISTRY_ASSET = r"azureml://registries/[\w.-]+/(?:models|data)/[\w.-]+/(?:versions|labels)/[\w.-]+"
+ASSET = re.compile(rf"(azureml:[\w.-]+[:@][\w.-]+|{REGISTRY_ASSET})(/[\w./ -]*)?", re.ASCII)
 # Azure rewrites the command before a shell sees it, and does not say what it does with quotes, `$` or newlines.
 SAFE_IN_COMMAND = re.compile(r"(?!-)[\w .,:/@+=-]+", re.ASCII)
 BRAT_SUFFIXES = (".txt", ".ann")
 
 
-def is_remote(value: object) -> bool:
-    return str(value).startswith(REMOTE_PREFIXES)
-
-
-def is_table(value: object) -> bool:
+def is_mltable(value: object) -> bool:
+    """Tell whether a path or an address names an MLTable's own file."""
     return Path(str(value)).name == TABLE_FILE
 
 
-def is_marked(words: str) -> bool:
-    return any(mark in words for mark in (VALUE, TABLE, MODEL))
-
-
-def placeholder(reference: str, below: str = "") -> str:
-    return "'${{" + reference + "}}" + below + "'"
+def placeholder(reference: str, subpath: str = "") -> str:
+    """Return a quoted `${{...}}`, which Azure replaces by the path of an input or an output."""
+    return "'${{" + reference + "}}" + subpath + "'"
 
 
 def safe_name(path: Path) -> str:
-    """The node's path to an input ends in the file's name, and is pasted into the command."""
+    """Return a file's name in characters that need no quoting, since Azure pastes it into the command."""
     return re.sub(r"[^\w.-]|^[.-]", "_", path.name, flags=re.ASCII)
 
 
 class Arguments:
-    """Holds the options that differ from their defaults."""
+    """The options that differ from their defaults, as words of a shell command, with the inputs that they name."""
 
     def __init__(self, job: Job) -> None:
         self.inputs: dict[str, dict[str, str]] = {}
         self.files: dict[str, Path] = {}  # those that an option names, by their paths in the job's folder
-        self.folders: dict[str, Path] = {}  # by option; `staging` picks the files in them
+        self.folders: dict[str, Path] = {}  # by option; `staged_inputs` picks the files in them
         self.read_options = ReadOptions.of(job.config)
         self.is_for_a_script = job.script is not None
         self.paths: dict[str, str] = {}  # for each input, the word that stands for it
-        self.flags: dict[str, str] = {}
+        self.flags: dict[str, str] = {}  # for each option, its flag and its value
         self.values: dict[str, str] = {}  # those that the node fills in
         for declared in fields(job.config):
             name, value = declared.name, getattr(job.config, declared.name)
-            # Stated, so that a rehearsal can replace it. Where it means fp16, `auto` stays: T5 would overflow.
+            # The precision is always stated, so that a rehearsal can replace it.
+            # Where `auto` means fp16 it stays `auto`, since T5 would overflow.
             stated = name == "mixed_precision" and not job.script
             if stated and job.precision != "fp16":
                 value = job.precision
@@ -83,44 +100,48 @@ class Arguments:
                 self.flags[name] = f"--{name} ${{{{search_space.{name}}}}}"
             elif unwanted or (value == default and not stated):
                 continue
-            elif is_input(name, value):
-                self.paths[name] = self._remote(name, value) if is_remote(value) else self._local(name, Path(value))
+            elif is_job_input(name, value):
+                add_input = self._add_remote_input if is_remote(value) else self._add_local_input
+                self.paths[name] = add_input(name, value)
                 self.flags[name] = f"--{name} {self.paths[name]}"
             else:
-                word = self._literal(name, str(value).lower() if isinstance(value, bool) else str(value))
+                word = self._literal_word(name, str(value).lower() if isinstance(value, bool) else str(value))
                 # After a space, a value that starts with a dash would be read as a flag.
                 self.flags[name] = f"--{name}{'=' if str(value).startswith('-') else ' '}{word}"
-        self.for_script = [
-            text if re.fullmatch(r"-[\w=.-]*", text, re.ASCII) else self._literal(f"argument_{number}", text)
+        self.script_words = [
+            text if re.fullmatch(r"-[\w=.-]*", text, re.ASCII) else self._literal_word(f"argument_{number}", text)
             for number, text in enumerate(job.script_arguments, 1)
         ]
 
     @property
-    def has_tables(self) -> bool:
-        return any(word.startswith(TABLE) for word in self.paths.values())
+    def has_mltables(self) -> bool:
+        return any(word.startswith(TABLE_PREFIX) for word in self.paths.values())
 
-    def flags_among(self, names: list[str]) -> list[str]:
+    def flags_for(self, names: list[str]) -> list[str]:
+        """Return the flags, with their values, of those of these options that the job sets."""
         return [flag for name, flag in self.flags.items() if name in names]
 
-    def _literal(self, name: str, text: str) -> str:
+    def _literal_word(self, name: str, text: str) -> str:
+        """Return the shell word for a value. One that is unsafe in a command is left for the node to fill in."""
         if SAFE_IN_COMMAND.fullmatch(text):
             return shlex.quote(text)
         self.values[name] = text
-        return VALUE + name
+        return VALUE_PREFIX + name
 
-    def _local(self, name: str, path: Path) -> str:
-        path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
+    def _add_local_input(self, name: str, given: str) -> str:
+        """Declare a local file or folder as an input, note what to copy, and return the shell word for it."""
+        path = Path(os.path.expanduser(given))  # noqa: PTH111 (pathlib raises for an unknown user)
         if not path.exists():
             raise InputError(
                 f"--{name} {path} does not exist. A job takes a file, a folder or azureml:NAME:VERSION, and no glob."
             )
-        place, below = f"inputs/{name}", ""
+        place, subpath = f"inputs/{name}", ""
         if path.is_dir():
             kind, self.folders[name] = "uri_folder", path
-        elif is_table(path):
+        elif is_mltable(path):
             kind, self.folders[name] = "mltable", path.parent
         elif name in LABELLED_OPTIONS and len(files := with_files_beside([path], self.read_options)) > 1:
-            kind, below = "uri_folder", f"/{safe_name(path)}"
+            kind, subpath = "uri_folder", f"/{safe_name(path)}"
             # brat's two files must keep one name between them, and Azure's labels file has the names of its texts.
             renamed = files if path.suffix.lower() in BRAT_SUFFIXES else [path]
             for file in files:
@@ -129,15 +150,18 @@ class Arguments:
         else:
             kind, place = "uri_file", f"{place}/{safe_name(path)}"
             self.files[place] = path
-        return self._add_input(name, kind, place, below)
+        return self._add_input(name, kind, place, subpath)
 
-    def _remote(self, name: str, address: str) -> str:
-        """Azure wants an input's type stated, so a slash after an asset's version marks it as a folder."""
-        below = ""
+    def _add_remote_input(self, name: str, address: str) -> str:
+        """Declare an address on Azure as an input, and return the shell word for it.
+
+        Azure wants an input's type stated, so a slash after an asset's version marks it as a folder.
+        """
+        subpath = ""
         if re.match(r"azureml:[\w.-]+:latest(/|$)", address):
             raise InputError(f"--{name} cannot be {address}. Write @latest for the newest version.")
         if asset := ASSET.fullmatch(address):
-            address, below = asset[1], asset[2] or ""
+            address, subpath = asset[1], asset[2] or ""
         elif not re.fullmatch(r"(?!azureml://registries/)\w+://[^'\n]+", address):
             raise InputError(
                 f"--{name} cannot be {address!r}. Write azureml:NAME:VERSION, azureml:NAME@latest, "
@@ -146,35 +170,24 @@ class Arguments:
             )
         if name in MODEL_OPTIONS:
             kind = "custom_model" if asset or "/models/" in address.partition("/paths/")[0] else "uri_folder"
-        elif below == f"/{TABLE_FILE}" or (not asset and is_table(address)):
-            kind, address, below = "mltable", address if asset else address.removesuffix(TABLE_FILE), ""
+        elif subpath == f"/{TABLE_FILE}" or (not asset and is_mltable(address)):
+            kind, address, subpath = "mltable", address if asset else address.removesuffix(TABLE_FILE), ""
         else:
-            kind = "uri_folder" if below or address.endswith("/") else "uri_file"
-        return self._add_input(name, kind, address, below.rstrip("/"))
+            kind = "uri_folder" if subpath or address.endswith("/") else "uri_file"
+        return self._add_input(name, kind, address, subpath.rstrip("/"))
 
-    def _add_input(self, name: str, kind: str, path: str, below: str) -> str:
+    def _add_input(self, name: str, kind: str, path: str, subpath: str) -> str:
+        """Declare an input of this type, and return the shell word for it, or for `subpath` inside it."""
         # Downloaded, not mounted: every rank reads all of it, and safetensors maps its files into memory.
-        # Of a table the node gets only the address, which is the one mode that serves tabular assets of every age.
+        # For an MLTable the node gets only the address, the one mode that serves tabular assets of every age.
         self.inputs[name] = {"type": kind, "path": path, "mode": "direct" if kind == "mltable" else "download"}
-        is_searched = kind == "custom_model" and not (below or self.is_for_a_script)  # which may read any layout
-        mark = TABLE if kind == "mltable" or is_table(below) else MODEL if is_searched else ""
-        return mark + placeholder(f"inputs.{name}", below.removesuffix(f"/{TABLE_FILE}"))
-
-
-def is_input(name: str, value: object) -> bool:
-    text = str(value)
-    if name in (*MODEL_OPTIONS, "dataset_name"):  # any other value is a name on the hub
-        return is_remote(text) or text.startswith((".", "/", "~")) or Path(text).is_dir()
-    if name == "label_names":  # any other value is the list itself
-        return is_remote(text) or os.path.isfile(text)  # noqa: PTH113 (pathlib raises for a name that long)
-    return name in PATH_OPTIONS
-
-
-# --- was azure/launch_config.py
-# Config files for `accelerate launch`.
+        needs_search = kind == "custom_model" and not (subpath or self.is_for_a_script)  # a script may read any layout
+        prefix = TABLE_PREFIX if kind == "mltable" or is_mltable(subpath) else MODEL_PREFIX if needs_search else ""
+        return prefix + placeholder(f"inputs.{name}", subpath.removesuffix(f"/{TABLE_FILE}"))
 
 
 def launch_config(nodes: int, gpus: int, precision: Precision, sharding: Sharding = "none") -> str:
+    """Return the text of a config file for `accelerate launch`."""
     settings: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "MULTI_GPU" if nodes * gpus > 1 else "NO",
@@ -193,77 +206,42 @@ def launch_config(nodes: int, gpus: int, precision: Precision, sharding: Shardin
     return header + yaml.safe_dump(settings, sort_keys=False)
 
 
-# --- was azure/environment.py
-# The job's environment: the user's own, or one of Microsoft's images for CUDA and MPI with a conda file.
-
-CONDA_FILE = "environment.yml"
-DEFAULT_PYTHON = "3.11"  # the one that constraints.txt is for
-TRACKER_PACKAGES = ("aim", "clearml", "comet_ml", "dvclive", "swanlab", "tensorboard", "trackio", "wandb")
-IMAGES = {
-    "cu126": "mcr.microsoft.com/azureml/openmpi5.0-cuda12.6-ubuntu24.04",
-    "cu130": "mcr.microsoft.com/azureml/openmpi5.0-cuda13.1-ubuntu24.04",
-}
-
-
-def environment_of(job: Job) -> str | dict[str, str]:
-    """As job.yml states it."""
-    if job.environment:
-        return existing_environment(job.environment)
-    return {"image": IMAGES[build_for(job.size.capability).cuda], "conda_file": CONDA_FILE}
-
-
-def conda_file(job: Job, *, pinned: bool) -> str:
-    """`pinned` takes the versions that are installed here, so that Azure runs what was rehearsed."""
-    packages = [line for line in requirements(job, mlflow=True) if name_of(line) != "torch"]
-    free = ["pyarrow"] if Arguments(job).has_tables else []  # mltable needs an older one than most machines have
+def conda_file(job: Job, arguments: Arguments, *, pinned: bool) -> str:
+    """Return the text of environment.yml. `pinned` takes the versions here, so Azure runs what was rehearsed."""
+    packages = [line for line in requirements(job, arguments, mlflow=True) if name_of(line) != "torch"]
+    unpinned = ["pyarrow"] if arguments.has_mltables else []  # mltable needs an older one than most machines have
     if pinned:
-        packages = [line if name_of(line) in free else as_installed(line) for line in packages]
+        packages = [line if name_of(line) in unpinned else as_installed(line) for line in packages]
     return conda_yaml(build_for(job.size.capability).pip_arguments + packages, PYTHON if pinned else DEFAULT_PYTHON)
 
 
-def requirements(job: Job, *, mlflow: bool) -> list[str]:
+def requirements(job: Job, arguments: Arguments, *, mlflow: bool) -> list[str]:
+    """List the pip requirements of a job, with the extras and the trackers that its options need."""
     reported_to = re.split(r"[,\s]+", job.config.report_to)
     extras = {
         "": True,
         "mlflow": mlflow or job.sweep or "mlflow" in reported_to,
-        "lora": any(config.lora_rank for config in job.configs),
+        "lora": job.config.lora_rank or (job.sweep and "lora_rank" in job.sweep.space),
         "deepspeed": job.sharding in ("zero2", "zero3"),
         "onnx": job.config.teacher and is_exported(str(job.config.teacher)),
-        "mltable": Arguments(job).has_tables,
+        "mltable": arguments.has_mltables,
     }
     declared, trackers = declared_requirements(), [name for name in TRACKER_PACKAGES if name in reported_to]
     return [line for extra, needed in extras.items() if needed for line in declared[extra]] + trackers
 
 
-# --- was azure/definition.py
-# job.yml. It is written directly: the SDK's builder drops misspelt keys, and dumps YAML that it cannot load.
-
-Section = dict[str, Any]
-
-SCHEMAS = "https://azuremlschemas.azureedge.net/latest"
-LAUNCH_CONFIG = "accelerate.yaml"
-MODEL_OUTPUT, MLFLOW_OUTPUT = "model", "mlflow_model"  # these hold the model alone, since they may be registered
-RUN_OUTPUT = "run"  # all that `train` writes, with the splits and the report
-TRAINING_STEP = "train"
-VM_SIZE_TAG = "vm_size"  # `submit` holds the cluster to it
-REGISTER_TAG = "register"  # `submit` registers a sweep's winner under it
-NODE_COMMAND = "python -m ner_trainer.azure.node"
-COPY_MODEL_COMMAND = "python -m ner_trainer.serving.model_output"
-EACH_TRIAL = "/${{name}}"
-TRIAL_FOLDER = "/$AZUREML_RUN_ID"  # Azure does not document whether ${{name}} is the trial's name or the sweep's
-ALLOCATOR_SETTINGS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # against fragmentation as shapes vary
-DOCTOR_COMMAND = "-m ner_trainer doctor"
-
-
 @dataclass(frozen=True)
-class Definition:
+class JobYaml:
+    """The content of job.yml. Each method returns one part of it."""
+
     job: Job
     arguments: Arguments
     checkpoint_path: str
 
-    def as_yaml(self) -> str:
+    def render(self) -> str:
+        """Return the text of job.yml."""
         job = self.job
-        body = {"command": self._command_job, "pipeline": self._pipeline, "sweep": self._sweep}[job.kind]
+        body = {"command": self._command_job, "pipeline": self._pipeline_job, "sweep": self._sweep_job}[job.kind]
         document = {
             "$schema": f"{SCHEMAS}/{job.kind}Job.schema.json",
             "type": job.kind,
@@ -277,34 +255,48 @@ class Definition:
         return f"{JOB_HEADER}\n" + re.sub(r"(?m)^( *command: )\|-$", r"\1>-", text)
 
     def _command_job(self) -> Section:
+        """Return the body of a command job, which is the training step alone."""
         compute = {"compute": f"azureml:{self.job.compute}"} if self.job.compute else {}
-        return {**self._training(self.arguments.inputs, self._outputs()), **compute}
+        return {**self._training_step(self.arguments.inputs, self._outputs()), **compute}
 
-    def _sweep(self) -> Section:
+    def _sweep_job(self) -> Section:
+        """Return the body of a sweep job, whose trial is the command job."""
         assert self.job.sweep
         job = self._command_job()
         shared: Section = {
             key: job.pop(key) for key in ("inputs", "outputs", "compute", "queue_settings") if key in job
         }
-        return {**self.job.sweep.settings(self.job.config.seed), **shared, "trial": job}
+        return {**_sweep_settings(self.job.sweep, self.job.config.seed), **shared, "trial": job}
 
     def _identity(self) -> Section:
+        """Return the `identity` key, or nothing if the job names none."""
         if not self.job.identity:
             return {}
         kind, _, client_id = self.job.identity.partition(":")
         identity = {"type": "user_identity" if kind == "user" else "managed"}
         return {"identity": identity | ({"client_id": client_id} if client_id else {})}
 
-    def _pipeline(self) -> Section:
+    def _environment(self) -> str | dict[str, str]:
+        """Return the user's own environment, or one of Microsoft's images for CUDA and MPI with our conda file."""
+        if self.job.environment:
+            return parse_environment(self.job.environment)
+        return {"image": IMAGES[build_for(self.job.size.capability).cuda], "conda_file": CONDA_FILE}
+
+    def _pipeline_job(self) -> Section:
+        """Return the body of a pipeline job with three steps: check, train and evaluate."""
         arguments, outputs = self.arguments, self._outputs() | {"scores": {"type": "uri_folder"}}
-        given = {name: _bound(f"inputs.{name}", port) for name, port in arguments.inputs.items()}
-        kept = {name: _bound(f"outputs.{name}", port) for name, port in outputs.items()}
-        checked = _bound("jobs.check.outputs.checked", {"type": "uri_folder"})
-        trained = _bound(f"jobs.{TRAINING_STEP}.outputs.{MODEL_OUTPUT}", {"type": "custom_model", "mode": "download"})
-        check = self._side_step(self._check_command(), given, {"checked": {"type": "uri_folder"}})
+        given = {name: _bind_to_parent(f"inputs.{name}", port) for name, port in arguments.inputs.items()}
+        kept = {name: _bind_to_parent(f"outputs.{name}", port) for name, port in outputs.items()}
+        checked = _bind_to_parent("jobs.check.outputs.checked", {"type": "uri_folder"})
+        trained = _bind_to_parent(
+            f"jobs.{TRAINING_STEP}.outputs.{MODEL_OUTPUT}", {"type": "custom_model", "mode": "download"}
+        )
+        check = self._single_process_step(self._check_command(), given, {"checked": {"type": "uri_folder"}})
         # Training reads nothing from `checked`, but a step waits only for the outputs that it takes.
-        train = self._training(given | {"checked": checked}, {name: kept[name] for name in self._outputs()})
-        evaluate = self._side_step(self._evaluate_command(), given | {"model": trained}, {"scores": kept["scores"]})
+        train = self._training_step(given | {"checked": checked}, {name: kept[name] for name in self._outputs()})
+        evaluate = self._single_process_step(
+            self._evaluate_command(), given | {"model": trained}, {"scores": kept["scores"]}
+        )
         steps = {"check": check, TRAINING_STEP: train, "evaluate": evaluate}
         return {
             # Azure would reuse a step whose inputs have the same addresses, whatever is behind them now.
@@ -315,29 +307,32 @@ class Definition:
         }
 
     def _check_command(self) -> list[str]:
+        """Return the lines of the command with which a pipeline checks its data."""
         paths = self.arguments.paths
         return [
             "python -m ner_trainer check",
             *(paths[name] for name in ("train_file", "validation_file", "test_file") if name in paths),
-            *self.arguments.flags_among(READ_OPTIONS),
+            *self.arguments.flags_for(READ_OPTIONS),
             f"&& touch {placeholder('outputs.checked', '/passed')}",
         ]
 
     def _evaluate_command(self) -> list[str]:
+        """Return the lines of the command with which a pipeline scores its model on the test file."""
         return [
             "python -m ner_trainer evaluate",
             placeholder("inputs.model", "/model"),
             self.arguments.paths["test_file"],
-            *self.arguments.flags_among([*READ_OPTIONS, "max_length", "mixed_precision"]),
+            *self.arguments.flags_for([*READ_OPTIONS, "max_length", "mixed_precision"]),
             f"--json > {placeholder('outputs.scores', '/scores.json')}",
         ]
 
-    def _side_step(self, command: list[str], offered: Section, outputs: Section) -> Section:
-        """A step of one process, which downloads only the inputs that its command names."""
+    def _single_process_step(self, command: list[str], offered: Section, outputs: Section) -> Section:
+        """Return a step of one process, which downloads only the inputs that its command names."""
         used = {name: port for name, port in offered.items() if f"inputs.{name}}}" in " ".join(command)}
         return self._step(command, used, outputs)
 
-    def _training(self, inputs: Section, outputs: Section) -> Section:
+    def _training_step(self, inputs: Section, outputs: Section) -> Section:
+        """Return the distributed step that runs `train`, the user's script or `doctor`."""
         job = self.job
         by_accelerate = job.launcher == "accelerate"
         program = safe_name(job.script) if job.script else "-m ner_trainer"
@@ -351,12 +346,12 @@ class Definition:
         command = [
             *(self._accelerate_launch() if by_accelerate else ["python"]),
             program,
-            *self.arguments.for_script,
+            *self.arguments.script_words,
             *self.arguments.flags.values(),
-            *(f"--{option} {self._folder_of(output)}" for option, output in folders.items()),
+            *(f"--{option} {self._output_word(output)}" for option, output in folders.items()),
         ]
         if job.script:  # which knows no --model_output
-            command.append(f"&& {COPY_MODEL_COMMAND} {self._folder_of(RUN_OUTPUT)} {self._folder_of(MODEL_OUTPUT)}")
+            command.append(f"&& {COPY_MODEL_COMMAND} {self._output_word(RUN_OUTPUT)} {self._output_word(MODEL_OUTPUT)}")
         variables = {EXPECTED_WORLD_SIZE: str(job.world_size), REQUIRE_GPU: "1", JOB_KIND: job.kind}
         return {
             **self._step(command, inputs, outputs, job.instance_count),
@@ -367,12 +362,13 @@ class Definition:
             "environment_variables": variables | ({} if job.size.may_be_virtual else ALLOCATOR_SETTINGS),
         }
 
-    def _folder_of(self, output: str) -> str:
-        """Name an output in the command. Where trials might share its path, each gets a folder of its own in it."""
+    def _output_word(self, output: str) -> str:
+        """Return the shell word for an output. Where trials might share its path, each gets a subfolder."""
         may_be_shared = self.job.sweep and "path" in self._outputs()[output]
         return placeholder(f"outputs.{output}") + (TRIAL_FOLDER if may_be_shared else "")
 
     def _accelerate_launch(self) -> list[str]:
+        """Return the lines of the `accelerate launch` command that come before the program."""
         launch = f"accelerate launch --config_file {LAUNCH_CONFIG}"
         if self.job.instance_count == 1:  # Azure does not promise its variables to a job of one process
             return [launch, f"--main_process_ip {LOOPBACK}", "--main_process_port 0"]  # 0 finds a free one
@@ -380,45 +376,74 @@ class Definition:
         return [launch, "--machine_rank $NODE_RANK", *master]
 
     def _step(self, command: list[str], inputs: Section, outputs: Section, instance_count: int = 1) -> Section:
+        """Return the keys that every step has. The command goes through the node's script if it needs that."""
         job = self.job
-        if job.environment or any(map(is_marked, command)):
+        if job.environment or any(
+            prefix in line for prefix in (VALUE_PREFIX, TABLE_PREFIX, MODEL_PREFIX) for line in command
+        ):
             command = [NODE_COMMAND, *command]
         step = {
             "code": "code",
             "command": "\n".join(command),
             "inputs": inputs,
             "outputs": outputs,
-            "environment": environment_of(job),
+            "environment": self._environment(),
             "resources": {"instance_count": instance_count} | ({} if job.compute else {"instance_type": job.size.name}),
             "queue_settings": {"job_tier": "spot"} if job.spot else {},
         }
         return {key: value for key, value in step.items() if value}
 
     def _outputs(self) -> Section:
-        """Mounted, since an output that is uploaded at the end is lost with a pre-empted node."""
+        """Return the named outputs. All are mounted, since an upload at the end is lost with a pre-empted node."""
         job = self.job
         models = {MODEL_OUTPUT: {"type": "custom_model", "mode": "rw_mount"}}
         run = {"type": "uri_folder", "mode": "rw_mount"}
         if (path := str(job.config.output_dir)).startswith("azureml://"):
-            run["path"] = self._unshared(path)
+            run["path"] = self._per_trial_path(path)
         if job.register_format == "mlflow":
             models[MLFLOW_OUTPUT] = {"type": "mlflow_model", "mode": "rw_mount"}
         if job.register and not job.sweep:  # there it would register every trial
             registered = models.get(MLFLOW_OUTPUT, models[MODEL_OUTPUT])
             registered |= zip(("name", "version"), job.register.split(":"), strict=False)
-        checkpoints = {"type": "uri_folder", "mode": "rw_mount", "path": self._unshared(self.checkpoint_path)}
+        checkpoints = {"type": "uri_folder", "mode": "rw_mount", "path": self._per_trial_path(self.checkpoint_path)}
         return ({} if job.doctor else models | {RUN_OUTPUT: run}) | {"checkpoints": checkpoints}
 
-    def _unshared(self, path: str) -> str:
-        return path.rstrip("/").removesuffix(EACH_TRIAL) + EACH_TRIAL if self.job.sweep else path
+    def _per_trial_path(self, path: str) -> str:
+        """Make a sweep's output path end in the job's name, so that trials do not share it."""
+        return path.rstrip("/").removesuffix(JOB_NAME_FOLDER) + JOB_NAME_FOLDER if self.job.sweep else path
 
 
-def _bound(reference: str, port: Section) -> Section:
-    """A step's input or output that stands for one of the pipeline's, or of another step's."""
+def _sweep_settings(sweep: Sweep, seed: int) -> Section:
+    """Return the keys of a sweep job that say what to try, how often, and how trials are ranked."""
+    return {
+        "sampling_algorithm": "grid" if sweep.num_trials == sweep.grid_size else {"type": "random", "seed": seed},
+        "search_space": {name: _search_distribution(values) for name, values in sweep.space.items()},
+        "objective": {
+            "primary_metric": f"{OBJECTIVE_PREFIX}_{sweep.objective}",
+            "goal": "minimize" if sweep.objective == "loss" else "maximize",
+        },
+        "limits": {
+            "max_total_trials": sweep.num_trials,
+            "max_concurrent_trials": min(sweep.num_trials, sweep.concurrent_trials),
+        },
+    }
+
+
+def _search_distribution(values: tuple[Any, ...]) -> Section:
+    """Return one option's entry in a sweep's `search_space`. Azure takes a range's bounds as natural logarithms."""
+    if isinstance(values, LogRange):
+        return {"type": "loguniform", "min_value": math.log(values.low), "max_value": math.log(values.high)}
+    return {"type": "choice", "values": [str(value).lower() if isinstance(value, bool) else value for value in values]}
+
+
+def _bind_to_parent(reference: str, port: Section) -> Section:
+    """Return a step's input or output that refers to one of the pipeline's, or of another step's."""
     return {key: port[key] for key in ("type", "mode") if key in port} | {"path": "${{parent." + reference + "}}"}
 
 
 class _Dumper(yaml.SafeDumper):
+    """A YAML dumper that writes no anchors, and writes text of several lines as a block."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 

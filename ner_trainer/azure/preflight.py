@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import date
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ner_trainer.azure.job import CORRELATIONS, OBJECTIVES, Job, VmSize, require_counts
-from ner_trainer.azure.job_yaml import is_remote, is_table
+from ner_trainer.azure.job import CORRELATIONS, OBJECTIVES, Job, VmSize, is_remote, require_counts
+from ner_trainer.azure.job_yaml import is_mltable
 from ner_trainer.azure.node import TABLE_FILE
 from ner_trainer.config import TASKS, TEACHER_OPTIONS, PathLike, TrainConfig, options_in
 from ner_trainer.console import gib, log
@@ -20,21 +21,14 @@ from ner_trainer.tasks.ner.head import resolve_head
 if TYPE_CHECKING:
     from ner_trainer.commands.plan import Plan
 
-DECIDE_THE_MEMORY = (
+# Those that a sweep can vary, and that decide how much memory a trial needs.
+MEMORY_OPTIONS = (
     "model_name_or_path", "head", "max_length", "max_source_length", "max_target_length", "lora_rank", "optim",
 )  # fmt: skip
 
 
-def warn_if_retired(size: VmSize) -> None:
-    if size.retired_on:
-        tense = "was retired" if size.retired_on <= date.today() else "retires"
-        log.warning(
-            f"{size.name} ({size.gpu}) {tense} on {size.retired_on}, so Azure may have none to give. "
-            "The T4 sizes, such as Standard_NC64as_T4_v3 with four, are the nearest that remain."
-        )
-
-
 def plan_on(config: TrainConfig, size: VmSize, nodes: int, given: Mapping[str, InMemory] = {}) -> "Plan":
+    """Forecast a run's memory and speed on `nodes` machines of a VM size. `given` holds splits in memory."""
     require_counts(instance_count=nodes)
     from ner_trainer.commands.plan import make_plan
     from ner_trainer.engine.scaling import Links  # these load transformers
@@ -43,20 +37,22 @@ def plan_on(config: TrainConfig, size: VmSize, nodes: int, given: Mapping[str, I
     return make_plan(config, given, size.gib_per_gpu, size.capability, size.gpus * nodes, links)
 
 
-def monitor_of(config: TrainConfig) -> str:
+def default_objective(config: TrainConfig) -> str:
+    """Return the validation score that chooses the task's best model. For pairs, the data decides."""
     if config.task != "pairs":
         return OBJECTIVES[config.task][0]
     source = config.validation_file or config.train_file
-    if _is_unread(source) or not (source or config.dataset_name):
+    if _only_the_job_reads(source) or not (source or config.dataset_name):
         raise InputError(
             "The pairs cannot be read here, and they decide the sweep's objective. "
             "Pass --objective spearman if they have scores, and else --objective mrr."
         )
-    splits = load_splits(_alone(config, source) if source else config, {})
+    splits = load_splits(_with_only_file(config, source) if source else config, {})
     return "spearman" if "score" in splits.get("validation", splits["train"]).column_names else "mrr"
 
 
 def check_job(job: Job) -> None:
+    """Refuse a job whose local data is faulty, whose sweep could name no winner, or that cannot fit its GPUs."""
     config = _without_remote_data(job.config)
     if job.config.teacher and not is_remote(job.config.teacher):
         from ner_trainer.tasks.ner.distillation import Teacher
@@ -64,12 +60,19 @@ def check_job(job: Job) -> None:
         Teacher(job.config)  # which refuses a model that cannot teach
     if job.sweep and not job.script:
         _check_objective(job.config, job.sweep.objective)
-    variants = job.sweep.variants(config) if job.sweep else [config]
-    for variant in {tuple(getattr(c, name) for name in DECIDE_THE_MEMORY): c for c in variants}.values():
+    configs = job.sweep.covering_configs(config) if job.sweep else [config]
+    for variant in {attrgetter(*MEMORY_OPTIONS)(variant): variant for variant in configs}.values():
         _check_training(job, variant)
 
 
-def warn_of_what_a_job_lacks(job: Job) -> None:
+def warn_of_pitfalls(job: Job) -> None:
+    """Warn of a retired VM size, of an upload that will lack its token, and of an MLTable that will be ignored."""
+    if retired_on := job.size.retired_on:
+        tense = "was retired" if retired_on <= date.today() else "retires"
+        log.warning(
+            f"{job.size.name} ({job.size.gpu}) {tense} on {retired_on}, so Azure may have none to give. "
+            "The T4 sizes, such as Standard_NC64as_T4_v3 with four, are the nearest that remain."
+        )
     if job.config.push_to_hub:
         log.warning(
             "The nodes do not get your hub token, and job.yml is no place for one. Unless they have HF_TOKEN, the job "
@@ -80,26 +83,28 @@ def warn_of_what_a_job_lacks(job: Job) -> None:
             log.warning(f"{path} is read as plain files. To apply its {TABLE_FILE}, name {Path(path, TABLE_FILE)}.")
 
 
-def _check_objective(config: TrainConfig, objective: str) -> None:
-    """Without it every trial would be paid for, and none would win."""
+def _check_objective(config: TrainConfig, objective: str | None) -> None:
+    """Refuse an objective that the data cannot give: every trial would be paid for, and none would win."""
     if not _may_have_validation(config):
         raise InputError("A sweep ranks its trials on validation data, and this job has none. Pass --validation_file.")
-    if config.task == "pairs" and not _is_unread(config.validation_file or config.train_file):
-        monitor = monitor_of(config)
+    if config.task == "pairs" and not _only_the_job_reads(config.validation_file or config.train_file):
+        monitor = default_objective(config)
         if (objective in CORRELATIONS) != (monitor in CORRELATIONS):
             raise InputError(f"These pairs are scored by {monitor}, and have no {objective}. Drop --objective.")
 
 
 def _may_have_validation(config: TrainConfig) -> bool:
-    if not any(_is_unread(getattr(config, f"{split}_file")) for split in SPLITS):
-        return "validation" in load_splits(_with_its_head(config), {})
+    """Tell whether training will have validation data. Data that cannot be read here is judged by its path."""
+    if not any(_only_the_job_reads(getattr(config, f"{split}_file")) for split in SPLITS):
+        return "validation" in load_splits(_with_resolved_head(config), {})
     train = str(config.train_file or "")
     is_folder = "/" in train and not Path(train).suffix if is_remote(train) else Path(train).is_dir()
-    may_hold_splits = config.dataset_name or is_folder or is_table(train)
+    may_hold_splits = config.dataset_name or is_folder or is_mltable(train)
     return bool(config.validation_file or may_hold_splits or (config.holdout_fraction and not config.test_file))
 
 
 def _check_training(job: Job, config: TrainConfig) -> None:
+    """Check one config's model, data and memory. A script may read data its own way, so it gets only a warning."""
     if not job.script and is_exported(str(config.model_name_or_path)):
         raise InputError(f"{config.model_name_or_path} is an ONNX export. Name the model that it was exported from.")
     if job.script:
@@ -122,27 +127,34 @@ def _check_training(job: Job, config: TrainConfig) -> None:
 
 
 def _check_files(config: TrainConfig) -> None:
+    """Read each split's file by itself, which raises on a fault."""
     for split in SPLITS:
         if path := getattr(config, f"{split}_file"):
-            load_splits(_alone(_with_its_head(config), path), {})
+            load_splits(_with_only_file(_with_resolved_head(config), path), {})
 
 
-def _with_its_head(config: TrainConfig) -> TrainConfig:
+def _with_resolved_head(config: TrainConfig) -> TrainConfig:
+    """Return the config with the head of its model filled in, unless that model is stored on Azure."""
     model = str(config.model_name_or_path)
     return config if is_remote(model) else resolve_head(config, model)
 
 
-def _alone(config: TrainConfig, path: PathLike) -> TrainConfig:
+def _with_only_file(config: TrainConfig, path: PathLike) -> TrainConfig:
+    """Return a config that reads this file as its only data, and holds nothing out."""
     others: dict[str, Any] = dict.fromkeys(("validation_file", "test_file", "dataset_name", "dataset_config_name"))
     return replace(config, train_file=path, holdout_fraction=0, **others)
 
 
-def _is_unread(value: object) -> bool:
-    return is_remote(value) or is_table(value)
+def _only_the_job_reads(value: object) -> bool:
+    """Tell whether a value names data that cannot be read here: an address on Azure, or an MLTable."""
+    return is_remote(value) or is_mltable(value)
 
 
 def _without_remote_data(config: TrainConfig) -> TrainConfig:
-    remote: dict[str, Any] = {name: None for name, value in options_in(config, "data").items() if _is_unread(value)}
+    """Return the config without the data that only the job can read, and log what is left unchecked."""
+    remote: dict[str, Any] = {
+        name: None for name, value in options_in(config, "data").items() if _only_the_job_reads(value)
+    }
     if remote.keys() & TEACHER_OPTIONS:  # a config holds both or neither
         remote |= {name: None for name in TEACHER_OPTIONS if getattr(config, name)}
     if remote:
@@ -152,6 +164,7 @@ def _without_remote_data(config: TrainConfig) -> TrainConfig:
 
 
 def _check_memory(job: Job, config: TrainConfig) -> None:
+    """Refuse a job that is forecast not to fit its GPUs, and else log the forecast."""
     found = plan_on(config, job.size, job.instance_count)
     need = f"{gib(found.forecast.breakdown.total)} of the {gib(found.hardware.memory)} on each {job.size.gpu}"
     if not found.forecast.fits:

@@ -20,6 +20,7 @@ answerer: Any = None
 
 
 def init() -> None:
+    """Load the deployment's model into this worker."""
     global answerer
     if (workers := int(os.environ.get("WORKER_COUNT", 1))) > 1:  # each would otherwise start a thread on every core
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // workers)))
@@ -31,6 +32,7 @@ def init() -> None:
 # Raw, so that a body is measured as it arrives, and read whatever its content type.
 @rawhttp  # type: ignore[untyped-decorator]
 def run(request: Any) -> Any:
+    """Answer one request, or refuse it with status 400 and the cause."""
     try:
         query = read_query(request.stream, LIMITS, answerer.columns)
     except InputError as error:

@@ -1,176 +1,123 @@
-"""MERGED."""
+"""The flags of `ner-trainer azure` and of its commands: job, endpoint, rehearse, submit and follow."""
 
 import logging
 from argparse import ArgumentTypeError, Namespace
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from ner_trainer.azure.commands import (
-    FORMS,
-    RANGE,
     azure_endpoint,
     azure_follow,
     azure_job,
     azure_rehearse,
     azure_submit,
     require_sdk,
-    sweepable,
 )
 from ner_trainer.azure.endpoint import Endpoint
-from ner_trainer.azure.job import CONCURRENT_TRIALS, RANDOM_TRIALS, Launcher, ModelFormat
+from ner_trainer.azure.job import SWEEP_EXAMPLES, SWEEP_RANGE, Job, Sweep, option_names, sweepable_option
 from ner_trainer.cli.commands import add_hardware_arguments
 from ner_trainer.cli.parsing import Parser, config_from, keywords_for
 from ner_trainer.cli.printing import stdout_to_stderr
+from ner_trainer.config import allowed_by
 from ner_trainer.errors import InputError
-from ner_trainer.serving.answering import Limits
 
 if TYPE_CHECKING:
     from azure.ai.ml import MLClient
 
-
-# --- was cli/azure/sweep.py
-# The flags that turn a job into a sweep.
-
-
-def add_sweep_arguments(parser: Parser) -> None:
-    group = parser.add_argument_group("Sweep")
-    parser.add_argument(
-        "--sweep", action="append", metavar="NAME=A,B", group=group, help=f"As in {FORMS}. May be repeated."
-    )
-    parser.add_argument(
-        "--objective", metavar="SCORE", group=group, help="The validation score to optimize. Default: the task's own."
-    )
-    parser.add_argument(
-        "--max_trials", type=int, metavar="N", group=group,
-        help=f"Default: every combination, or {RANDOM_TRIALS} with a range.",
-    )  # fmt: skip
-    parser.add_argument(
-        "--concurrent_trials", type=int, metavar="N", group=group,
-        help=f"Each takes nodes of its own. Default: {CONCURRENT_TRIALS}.",
-    )  # fmt: skip
-
-
-def sweep_from(arguments: Namespace) -> dict[str, list[Any] | str]:
-    sweep: dict[str, list[Any] | str] = {}
-    for item in arguments.sweep or ():
-        name, _, text = (part.strip() for part in item.partition("="))
-        if not text or "..." in text or text.endswith(","):
-            raise InputError(f"--sweep cannot be {item!r}. Write it as in {FORMS}, with no space.")
-        name = sweepable(name.lstrip("-").replace("-", "_"))
-        if name in sweep or getattr(arguments, name) is not None:
-            raise InputError(f"{name} is given twice. Put all its values into one --sweep, and drop --{name}.")
-        words = map(str.strip, text.split(","))
-        sweep[name] = text if RANGE.fullmatch(text) else [_value(name, word, arguments) for word in words]
-    return sweep
-
-
-def _value(name: str, text: str, arguments: Namespace) -> Any:
-    """As the flag would be read, and refused."""
-    return getattr(config_from(Namespace(**vars(arguments) | {name: text})), name)
-
-
-# --- was cli/azure/job.py
-
-
-def add_job_arguments(parser: Parser) -> None:
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to write.")
-    parser.add_flag("overwrite", "Replace the job that the folder holds.")
-    add_hardware_arguments(parser)
-    parser.add_argument("--compute", metavar="NAME", help="A cluster of that VM size. Default: serverless.")
-    parser.add_flag("spot", "Use serverless spot nodes, which cost less and may be pre-empted.")
-    parser.add_argument(
-        "--launcher",
-        choices=get_args(Launcher),
-        default="accelerate",
-        help="accelerate (the default): `accelerate launch` once a node. pytorch, mpi: plain `python` once a GPU.",
-    )
-    parser.add_argument("--register", metavar="NAME[:VERSION]", help="Register the model in the workspace.")
-    parser.add_argument(
-        "--register_format",
-        choices=get_args(ModelFormat),
-        default="custom",
-        help="custom (the default): the output folder. mlflow: an MLflow model, which Azure deploys with no code.",
-    )
-    parser.add_argument(
-        "--environment",
-        metavar="E",
-        help="A registered or curated environment (azureml:...), or an image. Default: Azure builds one.",
-    )
-    parser.add_argument(
-        "--identity", metavar="user|managed[:CLIENT_ID]", help="Who reads the inputs and writes the outputs."
-    )
-    parser.add_flag("pipeline", "Write a pipeline of three steps: check, train, and evaluate on test_file.")
-    parser.add_flag("doctor", "Run `doctor` in place of training: the same nodes, launcher and environment, no data.")
-    parser.add_flag("skip_checks", "Neither read the data nor forecast the memory.")
-    parser.add_argument("--script", type=Path, metavar="FILE", help="Run this script, and pass it the options.")
-    parser.add_argument("script_arguments", nargs="*", metavar="-- ARGUMENT", help="More arguments for the script.")
-    add_sweep_arguments(parser)
-    parser.add_train_options()
-
-
-def run_job(arguments: Namespace) -> None:
-    keywords = keywords_for(azure_job, arguments, config=config_from(arguments), sweep=sweep_from(arguments))
-    with stdout_to_stderr():
-        job_file = azure_job(**keywords)
-    print(job_file)
-
-
-# --- was cli/azure/endpoint.py
-
-COUNTS = {
-    "instance_count": (Endpoint.instance_count, "Machines."),
-    "workers": (Endpoint.workers, "Requests that a machine scores at once, each with its own copy of the model."),
-    "request_timeout_ms": (Endpoint.request_timeout_ms, "The time that a request may take, up to 180000."),
-    "max_texts": (Limits().max_texts, "The most texts in a request."),
-    "max_characters": (Limits().max_characters, "The most characters in a request."),
+SUMMARIES = {
+    "job": "Write a folder with an Azure ML job and all that it refers to.",
+    "endpoint": "Write a folder with a managed online endpoint that serves a model.",
+    "rehearse": "Run a job or an endpoint's deployment on this machine, as Azure would.",
+    "submit": "Submit a job and stream its log, or create an endpoint.",
+    "follow": "Stream the log of a job that was submitted, and fetch its model.",
 }
 
 
-def add_endpoint_arguments(parser: Parser) -> None:
+def add_azure_arguments(parser: Parser) -> None:
+    """Add the five commands of `ner-trainer azure`, each with its flags."""
+    parser.add_commands(SUMMARIES)
+    _add_job_arguments(parser.commands["job"])
+    _add_endpoint_arguments(parser.commands["endpoint"])
+    _add_rehearse_arguments(parser.commands["rehearse"])
+    submit, follow = parser.commands["submit"], parser.commands["follow"]
+    submit.add_argument("job_file", metavar="FILE.yml", help="A job, or an endpoint's deployment.")
+    follow.add_argument("name", metavar="NAME", help="The job, as `submit` named it.")
+    for command in (submit, follow):
+        workspace = command.add_argument_group(
+            "Workspace", "Default: the one in config.json, in this folder or above it."
+        )
+        command.add_argument("--subscription_id", metavar="ID", group=workspace)
+        command.add_argument("--resource_group", metavar="NAME", group=workspace)
+        command.add_argument("--workspace_name", metavar="NAME", group=workspace)
+        command.add_argument("--download", metavar="DIR", help="Fetch the model here when the job has completed.")
+    submit.add_flag("no_wait", "Return once the job is submitted.")
+
+
+def run_azure(arguments: Namespace) -> None:
+    """Call the function of the `azure` command that was given. `job` and `endpoint` print the file that they wrote."""
+    match arguments.command:
+        case "job":
+            config, sweep = config_from(arguments), _parse_sweep_flags(arguments)
+            with stdout_to_stderr():
+                job_file = azure_job(config, sweep=sweep, **_folder_keywords(arguments, Job, Sweep))
+            print(job_file)
+        case "endpoint":
+            print(azure_endpoint(arguments.model, **_folder_keywords(arguments, Endpoint)))
+        case "rehearse":
+            azure_rehearse(**keywords_for(azure_rehearse, arguments, inputs=dict(arguments.inputs)))
+        case "submit":
+            azure_submit(
+                _connect(arguments), arguments.job_file, wait=not arguments.no_wait, download=arguments.download
+            )
+        case "follow":
+            azure_follow(_connect(arguments), arguments.name, download=arguments.download)
+
+
+def _add_job_arguments(parser: Parser) -> None:
+    """Add the flags of `azure job`: its own, those of a sweep, and all of `train`'s."""
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to write.")
+    parser.add_flag("overwrite", "Replace the job that the folder holds.")
+    add_hardware_arguments(parser)
+    _add_declared_options(parser, Job)
+    parser.add_argument("script_arguments", nargs="*", metavar="-- ARGUMENT", help="More arguments for the script.")
+    group = parser.add_argument_group("Sweep")
+    parser.add_argument(
+        "--sweep", action="append", metavar="NAME=A,B", group=group, help=f"As in {SWEEP_EXAMPLES}. May be repeated."
+    )
+    _add_declared_options(parser, Sweep, group)
+    parser.add_train_options()
+
+
+def _add_endpoint_arguments(parser: Parser) -> None:
+    """Add the flags of `azure endpoint`."""
     parser.add_argument(
         "model", help="A trained or exported model's folder, a job's output, or azureml:NAME:VERSION or @latest."
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to write.")
     parser.add_flag("overwrite", "Replace the endpoint that the folder holds, and keep its names.")
-    parser.add_argument("--name", help="The endpoint's name, unique in its region. Default: ner-trainer-RANDOM.")
-    parser.add_argument("--deployment_name", metavar="NAME", help="Default: blue.")
+    _add_declared_options(parser, Endpoint)
+
+
+def _add_rehearse_arguments(parser: Parser) -> None:
+    """Add the flags of `azure rehearse`."""
     parser.add_argument(
-        "--instance_type", default=Endpoint.instance_type, metavar="SIZE", help="A VM size. Default: %(default)s."
-    )
-    parser.add_argument(
-        "--environment", metavar="E", help="A registered environment or an image, with what environment.yml lists."
-    )
-    for name, (default, help) in COUNTS.items():
-        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=f"{help} Default: {default}.")
-
-
-def run_endpoint(arguments: Namespace) -> None:
-    print(azure_endpoint(**keywords_for(azure_endpoint, arguments)))
-
-
-# --- was cli/azure/rehearse.py
-
-
-def add_rehearse_arguments(parser: Parser) -> None:
-    parser.add_argument(
-        "job_file",
-        type=Path,
-        metavar="JOB.yml",
-        help="A command job, a pipeline or a sweep; or an endpoint's deployment.yml.",
+        "job_file", metavar="JOB.yml", help="A command job, a pipeline or a sweep; or an endpoint's deployment.yml."
     )
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="For outputs and logs. Default: a new rehearsal-N beside the job."
     )
-    parser.add_argument("--max_train_steps", type=_step, metavar="N", help="Stop each training after N steps.")
-    parser.add_argument(
-        "--preempt_at_step", type=_step, metavar="N", help="Save at step N, kill every process, and start again."
-    )
-    parser.add_argument("--max_trials", type=_step, metavar="N", help="Of a sweep, how many trials to run. Default: 3.")
+    for name, help in (
+        ("max_train_steps", "Stop each training after N steps."),
+        ("preempt_at_step", "Save at step N, kill every process, and start again."),
+        ("max_trials", "Of a sweep, how many trials to run. Default: 3."),
+    ):
+        parser.add_argument(f"--{name}", type=_parse_positive_int, metavar="N", help=help)
     parser.add_argument("--text", help="Of a deployment, the text whose answer is printed.")
     parser.add_argument(
         "--input",
         dest="inputs",
-        type=_stand_in,
+        type=_parse_name_and_path,
         action="append",
         default=[],
         metavar="NAME=PATH",
@@ -178,90 +125,61 @@ def add_rehearse_arguments(parser: Parser) -> None:
     )
 
 
-def run_rehearse(arguments: Namespace) -> None:
-    azure_rehearse(**keywords_for(azure_rehearse, arguments, inputs=dict(arguments.inputs)))
+def _add_declared_options(parser: Parser, cls: type, group: Any = None) -> None:
+    """Add a flag for each field that a dataclass declares with `option`. A flag that is not given is None or False."""
+    for declared in (declared for declared in fields(cls) if declared.metadata):
+        allowed, help = allowed_by(declared.type), declared.metadata["help"]
+        if bool in allowed:
+            parser.add_flag(declared.name, help)
+            continue
+        parser.add_argument(
+            f"--{declared.name}",
+            group=group,
+            type=int if int in allowed else str,
+            choices=[choice for choice in allowed if isinstance(choice, str)] or None,
+            metavar="N" if int in allowed else declared.metadata["metavar"],
+            help=help if declared.default is None else f"{help} Default: {declared.default}.",
+        )
 
 
-def _step(text: str) -> int:
+def _folder_keywords(arguments: Namespace, *classes: type) -> dict[str, Any]:
+    """Return the keywords of a function that writes a folder: `out`, `overwrite`, and the options of these classes."""
+    return {name: getattr(arguments, name) for name in ("out", "overwrite", *option_names(*classes))}
+
+
+def _parse_sweep_flags(arguments: Namespace) -> dict[str, list[Any] | str]:
+    """Turn each --sweep NAME=A,B into an entry of the keyword `sweep`. A value is parsed as its own flag would be."""
+    sweep: dict[str, list[Any] | str] = {}
+    for item in arguments.sweep or ():
+        name, _, text = (part.strip() for part in item.partition("="))
+        if not text or "..." in text or text.endswith(","):
+            raise InputError(f"--sweep cannot be {item!r}. Write it as in {SWEEP_EXAMPLES}, with no space.")
+        name = sweepable_option(name.lstrip("-").replace("-", "_"))
+        if name in sweep or getattr(arguments, name) is not None:
+            raise InputError(f"{name} is given twice. Put all its values into one --sweep, and drop --{name}.")
+        configs = (config_from(Namespace(**vars(arguments) | {name: word.strip()})) for word in text.split(","))
+        sweep[name] = text if SWEEP_RANGE.fullmatch(text) else [getattr(config, name) for config in configs]
+    return sweep
+
+
+def _parse_positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"expected a whole number from 1, not {text}")
     return int(text)
 
 
-def _stand_in(text: str) -> tuple[str, Path]:
+def _parse_name_and_path(text: str) -> tuple[str, Path]:
     name, _, path = text.partition("=")
     if not path:
         raise ArgumentTypeError(f"expected NAME=PATH, not {text}")
     return name, Path(path)
 
 
-# --- was cli/azure/submit.py
-
-
-def add_submit_arguments(parser: Parser) -> None:
-    parser.add_argument("job_file", metavar="FILE.yml", help="A job, or an endpoint's deployment.")
-    add_workspace_arguments(parser)
-    parser.add_flag("no_wait", "Return once the job is submitted.")
-
-
-def add_workspace_arguments(parser: Parser) -> None:
-    workspace = parser.add_argument_group("Workspace", "Default: the one in config.json, in this folder or above it.")
-    parser.add_argument("--subscription_id", metavar="ID", group=workspace)
-    parser.add_argument("--resource_group", metavar="NAME", group=workspace)
-    parser.add_argument("--workspace_name", metavar="NAME", group=workspace)
-    parser.add_argument("--download", metavar="DIR", help="Fetch the model here when the job has completed.")
-
-
-def run_submit(arguments: Namespace) -> None:
-    azure_submit(client_from(arguments), arguments.job_file, wait=not arguments.no_wait, download=arguments.download)
-
-
-def client_from(arguments: Namespace) -> "MLClient":
+def _connect(arguments: Namespace) -> "MLClient":
+    """Return a client for the workspace that the flags name."""
     require_sdk()
     from ner_trainer.azure.submission import connect
 
     # It warns, six times a job, of experimental classes that only the SDK itself uses.
     logging.getLogger("azure.ai.ml._utils._experimental").setLevel(logging.ERROR)
     return connect(arguments.subscription_id, arguments.resource_group, arguments.workspace_name)
-
-
-# --- was cli/azure/follow.py
-
-
-def add_follow_arguments(parser: Parser) -> None:
-    parser.add_argument("name", metavar="NAME", help="The job, as `submit` named it.")
-    add_workspace_arguments(parser)
-
-
-def run_follow(arguments: Namespace) -> None:
-    azure_follow(client_from(arguments), arguments.name, download=arguments.download)
-
-
-# --- was cli/azure/__init__.py
-
-COMMANDS = {
-    "job": (add_job_arguments, run_job, "Write a folder with an Azure ML job and all that it refers to."),
-    "endpoint": (
-        add_endpoint_arguments,
-        run_endpoint,
-        "Write a folder with a managed online endpoint that serves a model.",
-    ),
-    "rehearse": (
-        add_rehearse_arguments,
-        run_rehearse,
-        "Run a job or an endpoint's deployment on this machine, as Azure would.",
-    ),
-    "submit": (add_submit_arguments, run_submit, "Submit a job and stream its log, or create an endpoint."),
-    "follow": (add_follow_arguments, run_follow, "Stream the log of a job that was submitted, and fetch its model."),
-}
-
-
-def add_azure_arguments(parser: Parser) -> None:
-    parser.add_commands({name: summary for name, (_, _, summary) in COMMANDS.items()})
-    for name, (add_arguments, _, _) in COMMANDS.items():
-        add_arguments(parser.commands[name])
-
-
-def run_azure(arguments: Namespace) -> None:
-    _, run, _ = COMMANDS[arguments.command]
-    run(arguments)

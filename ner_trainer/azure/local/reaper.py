@@ -17,6 +17,7 @@ POLL_SECONDS = 0.05
 
 
 def main(command: str) -> int:
+    """Run the command, kill every process that it leaves, and return its exit status as a shell would."""
     if sys.platform == "linux":  # adopt the orphans, which would otherwise drop out of sight
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     shell = subprocess.Popen(["sh", "-c", command], stdin=subprocess.DEVNULL)
