@@ -1,5 +1,5 @@
 import os
-from itertools import count
+from itertools import count, product
 
 import pytest
 import requests
@@ -12,9 +12,16 @@ FOUR_T4S = "Standard_NC64as_T4_v3"
 HUB_MODEL = "google-bert/bert-base-cased"
 
 
+def diagonal_of(*axes):
+    """Return every combination of the axes as parameters. A few that hold every value run; the rest are exhaustive."""
+    axes = [list(axis) for axis in axes]
+    diagonal = [tuple(axis[index % len(axis)] for axis in axes) for index in range(max(map(len, axes)))]
+    return [pytest.param(*case, marks=() if case in diagonal else pytest.mark.exhaustive) for case in product(*axes)]
+
+
 @pytest.fixture
 def azure(monkeypatch, tmp_path):
-    """Points every MLClient at the fake, with a stub for a credential."""
+    """Point every MLClient at the fake, with a stub for a credential."""
     from azure.ai.ml import MLClient
     from azure.ai.ml.constants._common import STORAGE_ACCOUNT_URLS
     from azure.ai.ml.constants._common import LROConfigurations as Polling
@@ -49,7 +56,7 @@ def azure(monkeypatch, tmp_path):
 
 @pytest.fixture
 def small_job(generate):
-    """A generated job with next to nothing to upload."""
+    """Write a job with next to nothing to upload, and return the path of job.yml."""
 
     def write(*more, **changes):
         job_file = generate(*more, **{"train_file": "azureml:corpus:1", "model_name_or_path": HUB_MODEL} | changes)
@@ -61,7 +68,7 @@ def small_job(generate):
 
 @pytest.fixture
 def generate(tmp_path, options):
-    """Run `azure job` on the short run of `options`, with changes. Returns the path of job.yml."""
+    """Run `azure job` on the short run of `options`, with changes. Return the path of job.yml."""
     folders = (tmp_path / f"job {number}" for number in count(1))
 
     def run(*more, status=0, **changes):
@@ -75,7 +82,7 @@ def generate(tmp_path, options):
 
 @pytest.fixture
 def guarded():
-    """A rehearsal inherits almost nothing, so the job itself must carry the network guard to its processes."""
+    """Add the network guard to a job's variables, since a rehearsed process inherits almost nothing."""
 
     def add_guard(job_file):
         job = yaml.safe_load(job_file.read_text())

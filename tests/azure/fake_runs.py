@@ -71,7 +71,7 @@ def start_run(name, job, azure):
                 folder += f"/{run_name}"
             written = {file: data for file, data in files.items() if file.startswith("model/") or not is_apart}
             azure.storage.blobs |= {f"data/{folder}/{file}": data for file, data in written.items()}
-            azure.storage.blobs[f"data/{folder}_2/stranger"] = b"of another output"
+            azure.storage.blobs[f"data/{folder}_2/other"] = b"of another output"
         return run
 
     ending = {"final_status": azure.final_status, "error": azure.error}

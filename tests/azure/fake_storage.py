@@ -26,7 +26,7 @@ class FakeStorage:
         container = name.partition("/")[0]
         if container in self.closed:
             return refusal(403, self.closed[container])
-        if not self.admits(request):
+        if not self.is_authorized(request):
             by_key = self.access == "identity" and ("sig" in request.query or "SharedKey" in request.authorization)
             return refusal(403, "KeyBasedAuthenticationNotPermitted" if by_key else "AuthenticationFailed")
         if request.method == "PUT":
@@ -46,7 +46,7 @@ class FakeStorage:
             return 200, self.blobs[name], BLOB_HEADERS
         return 206, self.blobs[name], BLOB_HEADERS | {"Content-Range": f"bytes 0-{size - 1}/{size}"}
 
-    def admits(self, request):
+    def is_authorized(self, request):
         signature = request.query.get("sig")
         by_access = {
             "key": request.authorization.startswith("SharedKey "),

@@ -6,6 +6,8 @@ from ner_trainer.cli import main
 from tests.azure.fake_azure import NAMES, WORKSPACE, failure
 from tests.support.commands import flags
 
+pytestmark = pytest.mark.floors
+
 ENDPOINT = "/onlineEndpoints/tagger"
 
 

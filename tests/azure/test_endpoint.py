@@ -126,7 +126,7 @@ def test_overwriting_keeps_the_name_and_the_users_files(write, out, capfd):
     assert ((out / "endpoint.yml").read_text(), (out / "code" / "mine.py").read_text()) == (name, "mine")
 
 
-def test_a_strangers_file_is_never_replaced(write, out, capfd):
+def test_a_file_of_the_users_is_never_replaced(write, out, capfd):
     out.mkdir()
     (out / "environment.yml").write_text("mine")
     assert write(overwrite=True) == 2
@@ -134,7 +134,7 @@ def test_a_strangers_file_is_never_replaced(write, out, capfd):
     assert files_of(out) == {"environment.yml": b"mine"}
 
 
-def test_a_deployment_is_told_from_other_files(write, out):
+def test_only_a_deployment_is_recognised_as_one(write, out):
     assert write() == 0
     assert is_deployment(out / "deployment.yml")
     others = out / "endpoint.yml", ROOT / "azureml" / "t4_2_nodes" / "job.yml", TAGGER / "model.safetensors", out

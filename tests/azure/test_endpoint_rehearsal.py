@@ -2,17 +2,19 @@
 
 import json
 import os
-import runpy
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import yaml
 
+from ner_trainer import read_corpus
 from ner_trainer.azure.endpoint import read_deployment
 from ner_trainer.azure.local.endpoint import serving
 from ner_trainer.cli import main
+from ner_trainer.serving.answering import Limits
 from tests.serving.support import EMBEDDER, GUARD, TAGGER, TEXTS, predicted, python_without_ner_trainer, roughly
 from tests.support.commands import ROOT, flags
 from tests.support.sample import SAMPLE
@@ -20,11 +22,21 @@ from tests.support.sample import SAMPLE
 pytestmark = pytest.mark.slow
 
 ONNX = ROOT / "tests" / "tasks" / "ner" / "released_export"
+LIMITS = Limits()
+BAD_BODIES = [
+    b'{"text": "Ada',
+    b"",
+    b'{"text": []}',
+    b"\xff",
+    json.dumps({"text": [""] * (LIMITS.max_texts + 1)}).encode(),
+    json.dumps({"text": "a" * (LIMITS.max_characters + 1)}).encode(),
+    json.dumps({"text": "a" * LIMITS.max_bytes}).encode(),
+]
 
 
 @pytest.fixture
 def write(tmp_path):
-    """Returns deployment.yml. The server inherits almost nothing, so that file carries the network guard to it."""
+    """Write an endpoint and return its deployment.yml, which carries the network guard to the server."""
 
     def write_endpoint(model, **options):
         assert main(["azure", "endpoint", str(model), "--out", str(tmp_path / "it's here"), *flags(options)]) == 0
@@ -53,9 +65,9 @@ def test_a_registered_model_answers_as_predict_does_where_ner_trainer_is_not_ins
     # The command finds the package on PYTHONPATH, which the server does not inherit.
     done = subprocess.run([python, "-m", "ner_trainer", "azure", "rehearse", file, *options], capture_output=True)
     assert done.returncode == 0, done.stderr
-    answer, verdict, _, *requests, _ = done.stdout.decode().splitlines()
+    answer, verdict, _, request, _ = done.stdout.decode().splitlines()
     assert (json.loads(answer), verdict) == (expected, "blue: passed")
-    assert [line.split(": ")[1][:3] for line in requests] == ["200", "400", "400", "400", "400", "200"]
+    assert request.startswith("  one text: 200 in ")
     assert (file.parent / "rehearsal-1/azureml-app/azureml-models/ner/1/output/model/config.json").exists()
 
 
@@ -83,12 +95,45 @@ def test_pairs_are_scored_on_loopback_alone_and_a_huge_body_gets_its_cause(write
         assert (status, json.loads(body)["message"][:29]) == (400, "The body has 30,000,000 bytes")
 
 
-def test_eight_clients_at_once_get_their_own_answers(write, trained_model):
-    measure = runpy.run_path(str(ROOT / "benchmarks" / "endpoint_load.py"))["measure"]
-    found = measure(write(trained_model, workers=2), SAMPLE / "train.csv", clients=8, seconds=4)
-    assert min(found["good_requests"], found["entities"], found["bad_requests"]) >= 8
-    assert [found[name] for name in ("lost", "mixed_up", "bad_without_400")] == [0, 0, 0]
-    assert found["unlike_predict"] <= found["texts"] / 100  # in bf16, the batch may decide a near tie
+def spans(answer):
+    """Return an answer's entities without their scores, whose last digit may vary with the batch."""
+    return [(entity["start"], entity["end"], entity["label"]) for entity in answer["entities"]]
+
+
+def test_eight_clients_at_once_get_their_own_answers_and_400_for_bad_requests(write, trained_model, tmp_path, capfd):
+    sentences = [" ".join(words) for words in read_corpus(SAMPLE / "train.csv")["tokens"]]
+    deployment = read_deployment(write(trained_model, workers=2))
+
+    def ask(server, texts):
+        status, body = server.send(json.dumps({"text": texts}).encode(), 90)
+        assert status == 200
+        assert [answer["text"] for answer in json.loads(body)] == texts
+        return json.loads(body)
+
+    def run_client(server, client):
+        answers = []
+        for turn, bad_body in enumerate(BAD_BODIES * 2):
+            # No two texts are alike, so a swap cannot go unseen.
+            numbers = range(1000 * client + 10 * turn, 1000 * client + 10 * turn + 1 + turn % 3)
+            answers += ask(server, [f"{sentences[number % len(sentences)]} ({number})" for number in numbers])
+            assert server.send(bad_body, 90)[0] == 400
+        return answers
+
+    with serving(deployment, deployment.model, tmp_path) as server, ThreadPoolExecutor(8) as pool:
+        found = [answer for answers in pool.map(run_client, [server] * 8, range(8)) for answer in answers]
+        longest = " ".join(sentences)[: LIMITS.max_characters // LIMITS.max_texts]
+        ask(server, [longest] * LIMITS.max_texts)  # the largest request that is allowed
+    expected = predicted(trained_model, [{"text": answer["text"]} for answer in found], tmp_path, capfd)
+    assert sum(len(answer["entities"]) for answer in found) >= 8
+    unlike_predict = sum(spans(answer) != spans(other) for answer, other in zip(found, expected, strict=True))
+    assert unlike_predict <= len(found) / 100  # in bf16, the batch may decide a near tie
+
+
+REFUSING_SCRIPT = """
+from azureml_inference_server_http.api.aml_response import AMLResponse
+def init(): pass
+def run(body): return AMLResponse({"message": "Not today."}, 400, json_str=True)
+"""
 
 
 @pytest.mark.parametrize(
@@ -96,25 +141,16 @@ def test_eight_clients_at_once_get_their_own_answers(write, trained_model):
     [
         (None, "The server stopped as it started: ner_trainer.errors.InputError: "),
         ("def init(): pass\ndef run(body): return 1 / 0", "A good request (one text) failed: ZeroDivisionError"),
-        ("def init(): pass\ndef run(body): return []", "A bad request (malformed) got no 4xx"),
+        (REFUSING_SCRIPT, "A good request (one text) failed: Not today. The server's log is"),
+        ("import time\ndef init(): pass\ndef run(body): time.sleep(9)", "A good request (one text) failed"),
     ],
+    ids=["no model", "a crash", "a refusal", "past the time-out"],
 )
 def test_a_failure_names_its_cause(write, capfd, script, fault):
-    file = write(TAGGER)
+    file = write(TAGGER, request_timeout_ms=1000)
     if script:
         (file.parent / "code" / "score.py").write_text(script)
     else:
         (file.parent / "model" / "config.json").unlink()
     assert main(["azure", "rehearse", str(file)]) == 1
     assert fault in capfd.readouterr().err
-
-
-def test_a_slow_largest_request_is_only_warned_of(write, capfd):
-    file = write(TAGGER, request_timeout_ms=1000)
-    script = (file.parent / "code" / "score.py").read_text()
-    slow = "def init():\n    global answerer\n    answerer = lambda texts, _: time.sleep(len(texts) // 10) or texts\n"
-    (file.parent / "code" / "score.py").write_text(f"import time\n{script}\n{slow}    answerer.columns = ['text']\n")
-    assert main(["azure", "rehearse", str(file)]) == 0
-    out, err = capfd.readouterr()
-    assert "the largest allowed: 500" in out
-    assert "outlasts the time-out of 1 s" in err

@@ -60,6 +60,15 @@ def test_what_the_parser_would_refuse_is_refused(keywords, message, tmp_path):
     assert not (tmp_path / "job").exists()
 
 
+def test_a_misspelt_keyword_is_refused_with_the_closest_one(tmp_path):
+    with pytest.raises(InputError, match=r"azure_job\(\) has no option max_trails. Did you mean max_trials"):
+        azure_job(REMOTE, tmp_path, vm_size=FOUR_T4S, max_trails=2)
+    with pytest.raises(InputError, match="Did you mean workers"):
+        azure_endpoint("azureml:ner:1", tmp_path, worker=2)
+    with pytest.raises(InputError, match="Did you mean vm_size"):
+        plan(REMOTE, vm_sise=FOUR_T4S)
+
+
 def test_a_rehearsal_returns_its_outputs_or_raises(tmp_path, guarded):
     def job(command):
         content = {"type": "command", "command": command, "environment": "azureml:e:1", "outputs": {"model": None}}
@@ -88,3 +97,9 @@ def test_only_reaching_azure_needs_its_sdk():
     code = "import sys; sys.modules['azure'] = None; from ner_trainer.azure import commands as c; c.azure_follow(0, 0)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "InputError: Reaching Azure needs azure.ai.ml" in done.stderr
+
+
+def test_the_help_loads_neither_torch_nor_the_sdk():
+    code = "import sys; sys.modules.update(azure=None, torch=None); import ner_trainer.cli as c; c.main(sys.argv[1:])"
+    done = subprocess.run([sys.executable, "-c", code, "azure", "endpoint", "--help"], capture_output=True, text=True)
+    assert "--instance_type SIZE A VM size. Default: Standard_D4as_v4." in " ".join(done.stdout.split())

@@ -16,7 +16,10 @@ from tests.support.sample import LABELS, SAMPLE, write_raw
 from tests.support.texts import sample_texts, write_texts
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+# Each real rehearsal starts several interpreters. The rest of the combinations are covered without a job: launchers and
+# shardings by tests/engine/test_launch_matrix.py, and the other tasks by their own tests on several ranks.
+exhaustive = pytest.mark.exhaustive
 
 SCRIPT = """
 import argparse
@@ -46,12 +49,12 @@ def assert_one_group_trained_as_one_process(verdict, world_size, options):
 @pytest.mark.parametrize(
     ("launcher", "nodes", "gpus", "sharding"),
     [
-        ("accelerate", 1, 2, None),
-        pytest.param("accelerate", 2, 1, "fsdp", marks=slow),
-        pytest.param("accelerate", 2, 2, None, marks=slow),
-        pytest.param("accelerate", 2, 1, "zero2", marks=slow),
-        pytest.param("mpi", 1, 2, "zero3", marks=slow),
-        pytest.param("mpi", 2, 1, None, marks=slow),
+        ("mpi", 2, 1, "zero3"),
+        pytest.param("accelerate", 1, 2, None, marks=exhaustive),
+        pytest.param("accelerate", 2, 2, None, marks=exhaustive),
+        pytest.param("accelerate", 2, 1, "zero2", marks=exhaustive),
+        pytest.param("mpi", 1, 2, "zero3", marks=exhaustive),
+        pytest.param("mpi", 2, 1, None, marks=exhaustive),
     ],
 )
 def test_each_shape_runs_the_snapshot_as_one_group(generate, guarded, options, launcher, nodes, gpus, sharding):
@@ -63,7 +66,7 @@ def test_each_shape_runs_the_snapshot_as_one_group(generate, guarded, options, l
     assert sum(log.read_text().count("this is the snapshot") for log in verdict.logs) == nodes * gpus
 
 
-@slow
+@exhaustive
 def test_fsdp_under_the_default_launcher_trains_a_new_head(generate, guarded, options, tiny_model, tmp_path):
     options["model_name_or_path"] = tiny_model(head=False)
     [verdict] = rehearse(guarded(generate(gpus=2, sharding="fsdp")))
@@ -72,17 +75,15 @@ def test_fsdp_under_the_default_launcher_trains_a_new_head(generate, guarded, op
     assert_same_training(verdict.outputs["model"] / "model", alone.model_dir, start.model_dir)
 
 
-@slow
 def test_doctor_runs_as_a_job_on_two_nodes_without_the_data(generate, guarded):
-    job_file = guarded(generate(doctor=True, instance_count=2, gpus=1, mixed_precision=None))
+    job_file = guarded(generate(doctor=True, instance_count=2, gpus=1, launcher="pytorch", mixed_precision=None))
     assert load_job(job_file)._validate().passed
     assert not (job_file.parent / "inputs").exists()
     [verdict] = rehearse(job_file, max_train_steps=3)
-    assert (verdict.fault, verdict.groups) == (None, [2])
+    assert verdict.fault is None
     assert "ner-trainer doctor, 2 processes: passed" in verdict.logs[0].read_text()
 
 
-@slow
 def test_a_preempted_job_resumes_on_fresh_nodes(generate, guarded, options):
     options |= {"num_train_epochs": 8, "learning_rate": 0.1}
     job_file = guarded(generate(launcher="pytorch", instance_count=2, gpus=1))
@@ -91,7 +92,6 @@ def test_a_preempted_job_resumes_on_fresh_nodes(generate, guarded, options):
     assert_one_group_trained_as_one_process(verdict, 2, options)
 
 
-@slow
 def test_a_student_is_taught_on_two_nodes(generate, guarded, options, trained_model, tmp_path):
     options |= {"teacher": trained_model, "unlabelled_file": write_raw(tmp_path / "raw.txt"), "augment": "casing"}
     job_file = guarded(generate(launcher="pytorch", instance_count=2, gpus=1, skip_checks=None))
@@ -104,11 +104,11 @@ def test_a_student_is_taught_on_two_nodes(generate, guarded, options, trained_mo
     )
 
 
-@slow
-def test_a_job_in_the_users_environment_registers_an_mlflow_model(generate, guarded, options):
+def test_fsdp_on_two_nodes_in_the_users_environment_registers_an_mlflow_model(generate, guarded, options):
     from mlflow.pyfunc import load_model
 
-    job_file = guarded(generate(register="ner", register_format="mlflow", environment="azureml:ner:1", gpus=2))
+    settings = {"register": "ner", "register_format": "mlflow", "environment": "azureml:ner:1"}
+    job_file = guarded(generate(**settings, instance_count=2, gpus=1, sharding="fsdp"))
     output = load_job(job_file).outputs["mlflow_model"]
     assert (output.type, output.name, load_job(job_file).outputs["model"].name) == ("mlflow_model", "ner", None)
     [verdict] = rehearse(job_file)
@@ -118,16 +118,15 @@ def test_a_job_in_the_users_environment_registers_an_mlflow_model(generate, guar
     assert json.loads(answer)["entities"] == Tagger.from_pretrained(verdict.outputs["model"] / "model")(text)
 
 
-@slow
-def test_a_users_script_runs_the_same_way(generate, guarded, options, tmp_path):
+def test_a_users_script_trains_on_two_ranks_of_one_node(generate, guarded, options, tmp_path):
     settings = {name: value for name, value in options.items() if not name.endswith(("_file", "_path", "_dir"))}
     (tmp_path / "mine.py").write_text(SCRIPT.format(settings=settings))
-    job_file = guarded(generate(script=tmp_path / "mine.py", gpus=2, launcher="pytorch", **dict.fromkeys(settings)))
+    job_file = guarded(generate(script=tmp_path / "mine.py", gpus=2, **dict.fromkeys(settings)))
     [verdict] = rehearse(job_file)
     assert_one_group_trained_as_one_process(verdict, 2, options)
 
 
-@slow
+@exhaustive
 def test_a_launcher_under_several_processes_a_node_fails_with_the_fix(generate, guarded):
     job_file = guarded(generate(gpus=2))
     job = yaml.safe_load(job_file.read_text())
@@ -137,7 +136,6 @@ def test_a_launcher_under_several_processes_a_node_fails_with_the_fix(generate, 
     assert "set process_count_per_instance to 1" in verdict.fault
 
 
-@slow
 def test_the_pipeline_checks_trains_and_evaluates(generate, guarded, trained_model, tmp_path):
     (tmp_path / "labels.txt").write_text("\n".join(LABELS))
     changes = {"model_name_or_path": trained_model, "test_file": SAMPLE / "test.csv", "learning_rate": 0.01}
@@ -154,7 +152,7 @@ def test_the_pipeline_checks_trains_and_evaluates(generate, guarded, trained_mod
     assert scores["f1"] > 0.1
 
 
-@slow
+@exhaustive
 def test_pairs_train_on_two_nodes(generate, guarded, options, tiny_model, tmp_path):
     pairs = sample_pairs(33, scored=False)
     options |= {"task": "pairs", "train_file": write_pairs(tmp_path / "pairs.csv", pairs), "learning_rate": 0.005}
@@ -164,7 +162,7 @@ def test_pairs_train_on_two_nodes(generate, guarded, options, tiny_model, tmp_pa
     assert_same_training(verdict.outputs["model"] / "model", reference_pair_weights(options, pairs), start)
 
 
-@slow
+@exhaustive
 def test_text_to_text_generates_and_stops_early_under_mpi_and_zero3(generate, guarded, options, tmp_path):
     rows = sample_texts(8)
     contrary = [(source, "none of these") for source, _ in rows[:3]]

@@ -16,9 +16,11 @@ from azure.ai.ml import load_job
 from transformers import BertConfig
 
 from ner_trainer.azure.job import vm_sizes
+from ner_trainer.azure.local.parse import read_steps
 from ner_trainer.azure.local.run import rehearse
 from ner_trainer.runtime.platform import build_for
 from ner_trainer.serving import bundle
+from tests.azure.conftest import diagonal_of
 from tests.support.commands import ROOT
 from tests.support.sample import SAMPLE
 
@@ -238,8 +240,9 @@ def test_an_environment_of_the_users_takes_the_place_of_the_conda_file(generate,
     assert not (folder / "environment.yml").exists()
 
 
-@pytest.mark.parametrize("kind", [{}, {"pipeline": True}, {"sweep": "seed=1,2"}, {"doctor": True}])
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize(
+    ("kind", "nodes"), diagonal_of([{}, {"pipeline": True}, {"sweep": "seed=1,2"}, {"doctor": True}], [1, 2])
+)
 def test_a_command_has_only_the_shell_syntax_of_microsofts_own_jobs(generate, kind, nodes):
     changes = {"text_column_name": "it's $x", "test_file": "azureml:t:1/MLTable", "identity": "user"}
     job_file = generate(**kind, **changes, instance_count=nodes)
@@ -265,7 +268,8 @@ def test_a_command_has_only_the_shell_syntax_of_microsofts_own_jobs(generate, ki
 )
 def test_a_users_text_reaches_the_program_unchanged(generate, tmp_path, value):
     script = tmp_path / "echo.py"
-    script.write_text("import json, sys\nprint(json.dumps([sys.argv[1:], open(sys.argv[5]).read()]))")
+    # It fails, which spares the command after it, and that one's import of torch.
+    script.write_text("import json, sys\nprint(json.dumps([sys.argv[1:], open(sys.argv[5]).read()]))\nsys.exit(1)")
     data = tmp_path / f"{value}.csv"
     data.write_text("the data")
     job_file = generate(
@@ -336,13 +340,10 @@ def test_only_a_script_gets_a_registered_models_root(generate, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [{}, {"pipeline": True, "test_file": "azureml:t:1"}])
-def test_a_rehearsal_fails_if_the_output_to_register_is_empty(generate, tmp_path, train_file, kind):
-    (tmp_path / "mine.py").write_text("import sys\nopen(sys.argv[sys.argv.index('--output_dir') + 1] + '/x', 'w')")
-    job_file = generate(
-        script=tmp_path / "mine.py", register="ner", register_format="mlflow", launcher="pytorch", gpus=1, **kind
-    )
-    *_, verdict = rehearse(job_file, inputs={"test_file": train_file} if kind else {})
-    assert "Nothing was written to the output mlflow_model" in verdict.fault
+def test_a_rehearsal_knows_which_output_is_registered(generate, tmp_path, train_file, kind):
+    job_file = generate(register="ner", register_format="mlflow", **kind)
+    steps, _ = read_steps(job_file, tmp_path, {"test_file": train_file} if kind else {}, None)
+    assert [step.registered for step in steps if step.distribution] == [{"mlflow_model"}]
 
 
 def test_a_runs_folder_is_not_taken_for_its_model(generate, trained_model, tmp_path, capsys):
@@ -354,8 +355,8 @@ def test_a_runs_folder_is_not_taken_for_its_model(generate, trained_model, tmp_p
 def test_a_job_that_cannot_fit_is_refused_with_what_would(generate, tmp_path, capsys):
     BertConfig(num_hidden_layers=2).save_pretrained(tmp_path / "wide")
     job = {"vm_size": "Standard_NV48s_v3", "model_name_or_path": tmp_path / "wide", "skip_checks": False}
-    job |= {"train_file": "azureml:corpus:1", "batch_size": 1024}
-    assert not generate(**job, max_tokens=200_000, status=2).parent.exists()
+    job |= {"train_file": "azureml:corpus:1", "batch_size": 64, "gpus": 1, "gpu_memory": 3}
+    assert not generate(**job, max_tokens=32_000, status=2).parent.exists()
     assert "With --max_tokens auto it does" in capsys.readouterr().err
     assert generate(**job).exists()
 

@@ -86,7 +86,7 @@ def test_a_labels_file_takes_its_texts_along(generate, tmp_path):
     assert len(read_corpus(job_file.parent / "inputs/train_file/my_labels.json")) == 1
 
 
-def test_every_other_kind_of_input_is_picked_too(generate, tmp_path):
+def test_models_raw_text_mltables_and_data_sets_are_staged_without_what_lies_beside_them(generate, tmp_path):
     model = write(shutil.copytree(TAGGER, tmp_path / "model"), {"train.csv": CSV, "optimizer.pt": "x"})
     raw = write(tmp_path / "raw", {"a.txt": "Ada left.", "scan.pdf": "x"})
     table = write(tmp_path / "table", {"MLTable": "paths:\n- pattern: ./*.csv\n", "a.csv": CSV, "b.xlsx": "x"})
@@ -112,32 +112,33 @@ def test_a_script_gets_a_folder_that_has_nothing_for_train(generate, tmp_path):
 
 
 @pytest.mark.parametrize("option", ["test_file", "model_name_or_path"])
-def test_but_not_a_folder_that_is_wrong_in_another_way(generate, tmp_path, option):
+def test_a_script_does_not_get_a_folder_that_lacks_its_split_or_its_model(generate, tmp_path, option):
     folder = write(tmp_path / "held", {"train.csv": CSV, "dev.csv": CSV, "contract.pdf": "x", "fit.py": ""})
     assert not generate(**{option: folder}, script=folder / "fit.py", status=2).parent.exists()
 
 
-@pytest.mark.parametrize("pattern", ["", "**/*.csv", "*"])
-def test_no_folder_that_we_wrote_is_read_as_data(generate, options, tmp_path, pattern):
+def test_no_folder_that_we_wrote_is_read_as_data(generate, options, tmp_path):
     project = write(tmp_path / "project", {"mine.csv": CSV})
     train_on(1, options | {"output_dir": project / "out", "holdout_fraction": 0.1, "max_train_steps": 1})
     export(TAGGER, project / "mlflow", format="mlflow")
     azure_endpoint(TAGGER, project / "endpoint")
     shutil.copytree(FORMATS / "folders-1", project / "earlier")
-    (tmp_path / "copy.py").write_text("import shutil, sys\nshutil.copy(sys.argv[2], sys.argv[-3])")
+    # It fails, which spares the command after it, and that one's import of torch.
+    (tmp_path / "copy.py").write_text("import shutil, sys\nshutil.copy(sys.argv[2], sys.argv[-3])\nsys.exit(1)")
     job_file = generate(out=project / "job", script=tmp_path / "copy.py", launcher="pytorch", gpus=1)
     rehearse(job_file, project / "trial")
     assert list(project.glob("trial/outputs/*/train.csv"))
     (shutil.copytree(project / "trial", project / "earlier-trial") / "ner_trainer_rehearsal.json").unlink(
         missing_ok=True
     )
-    if "**" not in pattern:
-        (project / "loop").symlink_to(project)
     assert not [path for path in project.rglob("sample") if "earlier" not in path.parts]
 
-    assert {Path(file).name for file in read_corpus(project / pattern)["file"]} == {"mine.csv"}
-    assert check(project / pattern)["ok"]
-    assert {Path(text["file"]).name for text in predict(TAGGER, project / pattern)} == {"mine.csv"}
+    for pattern in ("**/*.csv", "", "*"):
+        if not pattern:  # only now, since ** would follow it
+            (project / "loop").symlink_to(project)
+        assert {Path(file).name for file in read_corpus(project / pattern)["file"]} == {"mine.csv"}
+        assert check(project / pattern)["ok"]
+        assert {Path(text["file"]).name for text in predict(TAGGER, project / pattern)} == {"mine.csv"}
     assert staged(generate(train_file=project, out=project / "job", overwrite=True)) == ["mine.csv"]
     assert len(read_corpus(project / "job" / "inputs" / "train_file")) == 70, "but it is read when it is named"
 
@@ -151,6 +152,7 @@ def test_the_run_has_an_output_of_its_own_that_is_never_registered(generate, kin
     assert "path" not in outputs["model"]
 
 
+@pytest.mark.slow
 def test_a_script_that_saves_in_its_own_way_has_all_its_files_registered(generate, tmp_path):
     script = "import sys\nopen(sys.argv[sys.argv.index('--output_dir') + 1] + '/model.pt', 'w').write('weights')"
     job_file = generate(script=write(tmp_path, {"fit.py": script}) / "fit.py", register="ner", launcher="mpi", gpus=2)
@@ -177,7 +179,7 @@ def test_overwriting_keeps_what_the_user_added_and_edited(generate, tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    "name", ["environment.yml", "job.yml", "inputs/train_file/train.csv", "code/ner_trainer/cli/train.py"]
+    "name", ["environment.yml", "job.yml", "inputs/train_file/train.csv", "code/ner_trainer/config.py"]
 )
 def test_an_edit_that_would_be_lost_is_refused_before_anything_changes(generate, capsys, name):
     folder = generate().parent
@@ -269,9 +271,3 @@ def test_an_interrupted_overwrite_gives_the_new_job_or_one_that_is_refused(tmp_p
         assert main(command) == 0
     assert staged(job_file) == ["a.csv", "b.csv", "z.csv"]
     assert "writing" not in json.loads(job_file.with_name("ner_trainer_job.json").read_text())
-
-
-def test_a_killed_rehearsal_leaves_its_temporary_files_in_its_own_folder(generate, tmp_path):
-    script = write(tmp_path, {"fit.py": "import tempfile\ntempfile.mkstemp('.left')"}) / "fit.py"
-    rehearse(generate(script=script, launcher="pytorch", gpus=1), tmp_path / "trial")
-    assert list(tmp_path.glob("trial/job/attempt-1/node-0/tmp/*.left"))

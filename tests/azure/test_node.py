@@ -11,7 +11,7 @@ import yaml
 
 from ner_trainer import Tagger
 from ner_trainer.azure import node
-from ner_trainer.azure.node import find_model
+from ner_trainer.azure.node import find_model_in_asset
 from ner_trainer.config import REHEARSING
 from ner_trainer.errors import InputError
 
@@ -67,7 +67,7 @@ def test_an_old_python_is_named(monkeypatch):
 def test_a_registered_model_is_found_wherever_it_lies(trained_model, tmp_path, place):
     model = shutil.copytree(trained_model, tmp_path / "asset" / place)
     shutil.copytree(trained_model, model / "2_Dense")
-    assert find_model(str(tmp_path / "asset")) == str(model)
+    assert find_model_in_asset(str(tmp_path / "asset")) == str(model)
 
 
 def test_a_model_that_mlflow_took_apart_is_put_together(trained_model, tmp_path, monkeypatch):
@@ -78,13 +78,13 @@ def test_a_model_that_mlflow_took_apart_is_put_together(trained_model, tmp_path,
             shutil.copy(path, tmp_path / "data" / part)
     monkeypatch.chdir(tmp_path)
     text = "Ada Lovelace works for Marlin Engines in Thornwick."
-    assert Tagger.from_pretrained(find_model("data"))(text) == Tagger.from_pretrained(trained_model)(text)
+    assert Tagger.from_pretrained(find_model_in_asset("data"))(text) == Tagger.from_pretrained(trained_model)(text)
 
 
 def test_no_model_and_two_models_are_refused(trained_model, tmp_path):
     with pytest.raises(InputError, match="no folder with a config"):
-        find_model(str(tmp_path))
+        find_model_in_asset(str(tmp_path))
     for name in ("de", "en"):
         shutil.copytree(trained_model, tmp_path / name)
     with pytest.raises(InputError, match="/de and /en"):
-        find_model(str(tmp_path))
+        find_model_in_asset(str(tmp_path))

@@ -47,11 +47,12 @@ def outage(azure, monkeypatch):
     ("moment", "trouble"),
     [
         *((moment, HANG_UP) for moment in MOMENTS),
-        *(("waiting", status) for status in (408, 429, 503)),
+        *(("waiting", status) for status in (408, 503)),
         ("creating", 429),
+        pytest.param("waiting", 429, marks=pytest.mark.exhaustive),
     ],
 )
-def test_submit_outlasts_five_minutes(azure, small_job, outage, tmp_path, capsys, moment, trouble):
+def test_submit_outlasts_an_outage_of_five_minutes(azure, small_job, outage, tmp_path, capsys, moment, trouble):
     azure.model_files, job_file = MODEL_FILES, small_job(**KINDS["sweep"], register="ner")
     clock = outage(MOMENTS[moment], trouble)
     assert submit(job_file, "--download", "fetched") == 0
@@ -68,14 +69,14 @@ def test_a_job_whose_creation_was_not_confirmed_is_not_created_twice(azure, smal
     assert len(azure.created("jobs")) == 1
 
 
-def test_an_outage_that_does_not_end_is_given_up_with_the_way_back(small_job, outage, capsys):
+def test_after_an_endless_outage_submit_says_how_to_follow_the_job(small_job, outage, capsys):
     job_file = small_job()
     outage(MOMENTS["waiting"], 503, seconds=10**6)
     assert submit(job_file) == 1
     assert "The job goes on. Follow it with" in capsys.readouterr().err
 
 
-def test_throttling_is_never_the_users_fault(small_job, outage, capsys):
+def test_endless_throttling_exits_with_1_and_asks_for_no_fix(small_job, outage, capsys):
     job_file = small_job()
     outage(lambda request: True, 429, seconds=10**6)
     assert submit(job_file) == 1

@@ -9,8 +9,7 @@ from azure.ai.ml import load_job
 
 from ner_trainer import InputError
 from ner_trainer.azure.local import run
-from ner_trainer.azure.local.parse import read_steps
-from ner_trainer.azure.local.run import limited, rehearse
+from ner_trainer.azure.local.run import rehearse
 
 ENVIRONMENT = "azureml:mine:1"
 OWN_SCRIPT = """
@@ -42,6 +41,7 @@ def pipeline(jobs, **more):
     return {"type": "pipeline", "settings": {"default_compute": "azureml:cluster"}, "jobs": jobs, **more}
 
 
+@pytest.mark.slow
 def test_a_local_component_and_a_script_of_one_process_take_the_steps_asked_for(write, guarded, options):
     ports = {"data": {"type": "uri_file"}, "model": {"type": "uri_folder"}, "size": {"type": "integer", "default": 4}}
     ports |= {"dev": {"type": "uri_file", "optional": True}, "rate": {"type": "number", "optional": True}}
@@ -75,6 +75,13 @@ def test_a_local_component_and_a_script_of_one_process_take_the_steps_asked_for(
     assert again.logs[0].read_text().endswith("\ndone\n")
 
 
+def test_a_component_gets_its_defaults_and_only_the_optional_inputs_that_are_given(write):
+    ports = {"size": {"type": "integer", "default": 4}} | {name: {"optional": True} for name in ("dev", "rate")}
+    component = command("echo ${{inputs.size}} $[[dev ${{inputs.dev}}]] $[[rate ${{inputs.rate}}]]", inputs=ports)
+    [verdict] = rehearse(write("job.yml", pipeline({"one": {"component": component, "inputs": {"rate": 0.02}}})))
+    assert verdict.logs[0].read_text() == "4 rate 0.02\n"
+
+
 def test_a_component_brings_its_code_and_takes_the_steps_settings(write):
     text = "sh show.sh $(cat note.txt) $WORLD_SIZE $WHO > ${{outputs.line}}"
     component = command(text, name="show", code="src", additional_includes=["../note.txt"])
@@ -91,44 +98,6 @@ def test_a_component_brings_its_code_and_takes_the_steps_settings(write):
     file = write("job.yml", pipeline({"read": read, "show": step}, inputs={"nodes": 2, "who": "me"}))
     load_job(file)
     assert rehearse(file)[1].logs[0].read_text() == "noted 2 me\nmore\n"
-
-
-@pytest.mark.parametrize(
-    ("script", "text", "expected"),
-    [
-        ('add("--max_train_steps")', "echo python a.py 'x;y' 2>&1 | cat", "python a.py x;y --max_train_steps 2"),
-        ('add("--max-train-steps")', "# it's\necho python a.py # that's it", "python a.py --max-train-steps 2"),
-        ("", "echo --max_train_steps 99 && echo done", "--max_train_steps 99 --max_train_steps 2 done"),
-        ("prepare()", "echo python a.py", "python a.py"),
-    ],
-)
-def test_another_program_gets_the_flag_if_it_has_it(write, caplog, script, text, expected):
-    caplog.set_level("INFO", "ner_trainer")
-    write("src/a.py", script)
-    [verdict] = rehearse(write("job.yml", pipeline({"one": command(text, code="src")})), max_train_steps=2)
-    assert verdict.logs[0].read_text().split() == expected.split()
-    assert ("Step one runs in full" in caplog.text) == ("2" not in expected)
-
-
-@pytest.mark.parametrize(
-    ("script", "text"),
-    [
-        ("from ner_trainer import read_corpus\ntrainer.train()", "python a.py FLAG"),
-        ("from ner_trainer import (\n    TrainConfig,\n    train,\n)", "python a.py"),
-        ("import ner_trainer as nt\nnt.train(config)", "python a.py"),
-        ("", "python -m ner_trainer check data && python a.py FLAG"),
-        ("", "ner-trainer check data && cp data there"),
-        ("", "pip install ./ner-trainer && python a.py FLAG"),
-        ("", "python -m pip install -q ner-trainer --user && sh run.sh FLAG"),
-        ("", "cd ner-trainer && ner-trainer --version && python a.py FLAG"),
-        ("", "A=1 bin/ner-trainer --train_file data FLAG && python a.py"),
-        ("", "mpirun -n 2 ner-trainer train FLAG && python a.py"),
-    ],
-)
-def test_a_job_gets_the_flag_where_it_trains(write, tmp_path, script, text):
-    write("src/a.py", script)
-    [step], _ = read_steps(write("job.yml", command(text.replace(" FLAG", ""), code="src")), tmp_path, {}, None)
-    assert limited(step, {"max_train_steps": 2}).command == text.replace("FLAG", "--max_train_steps 2")
 
 
 def test_the_first_and_the_last_step_are_those_of_the_settings(write):

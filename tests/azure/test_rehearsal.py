@@ -1,5 +1,6 @@
-"""The stage itself, with shell commands for jobs: variables, folders, failures and what is left behind."""
+"""Rehearsals of jobs that are shell commands: variables, folders, failures and what is left behind."""
 
+import json
 import subprocess
 import sys
 import time
@@ -18,7 +19,7 @@ DAEMON = "(setsid sleep 600 & echo $! > ${{outputs.out}}/pid-$RANK)"
 
 @pytest.fixture
 def write_job(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "SECONDS_TO_EXPLAIN", 0.2)
+    monkeypatch.setattr(run, "GRACE_SECONDS", 0.2)
     monkeypatch.setattr(run, "local_gpus", list)
 
     def write(command, kind="pytorch", nodes=1, copies=1, **more):
@@ -124,16 +125,69 @@ def test_a_killed_rehearsal_leaves_no_process(write_job, tmp_path):
     wait_until(lambda: not survivors(tmp_path))
 
 
+def finished_run(folder, world_size=1):
+    """Return a shell command that leaves what rank 0 of `train` does."""
+    training = {"steps": 1, "resumed_from_step": 0, "peak_memory_bytes": 1, "peak_memory_kind": "resident"}
+    metrics = json.dumps({"train": training | {"world_size": world_size}})
+    return f"mkdir -p {folder} && touch {folder}/run.json && echo '{metrics}' > {folder}/metrics.json"
+
+
 @pytest.mark.parametrize(
     ("command", "fault"),
     [
-        ("echo Rank 0 of 1: here", "2 separate groups formed"),
-        ("[ $RANK = 1 ] || echo Rank 0 of 1: here", "A group of 1 formed, though the job has 2"),
+        (finished_run("${{outputs.out}}", 2), "2 separate groups formed"),
+        (finished_run("elsewhere"), "2 separate groups formed"),
+        (f"[ $RANK = 1 ] || ({finished_run('${{outputs.out}}')})", "A group of 1 formed, though the job has 2"),
     ],
+    ids=["in an output", "on the nodes' disks", "too small"],
 )
 def test_a_wrong_world_fails_though_every_process_exits_with_0(write_job, command, fault):
-    [verdict] = rehearse(write_job(command, copies=2))
+    [verdict] = rehearse(write_job(command, nodes=2))
     assert fault in verdict.fault
+
+
+def test_a_run_that_came_with_the_code_is_not_counted_as_a_group(write_job, tmp_path):
+    subprocess.run(finished_run("code/earlier"), shell=True, cwd=tmp_path, check=True)
+    [verdict] = rehearse(write_job(f"[ $RANK = 1 ] || ({finished_run('${{outputs.out}}', 2)})", nodes=2, code="code"))
+    assert (verdict.fault, verdict.groups) == (None, [2])
+
+
+def test_a_rehearsal_fails_if_the_output_to_register_is_empty(write_job):
+    [verdict] = rehearse(write_job("touch ${{outputs.out}}/x", outputs={"out": None, "model": {"name": "ner"}}))
+    assert "Nothing was written to the output model, which is to be registered" in verdict.fault
+
+
+def test_temporary_files_stay_in_the_rehearsals_folder(write_job, tmp_path):
+    rehearse(write_job("touch $TMPDIR/left"), tmp_path / "trial")
+    assert (tmp_path / "trial/job/attempt-1/node-0/tmp/left").exists()
+
+
+def test_the_limits_reach_a_command_as_variables_and_leave_it_unchanged(write_job, caplog):
+    caplog.set_level("INFO", "ner_trainer")
+    command = "echo $NER_TRAINER_MAX_TRAIN_STEPS $NER_TRAINER_CHECKPOINTING_STEPS $NER_TRAINER_REHEARSAL python a.py"
+    [verdict] = rehearse(write_job(command), max_train_steps=5, preempt_at_step=2)
+    assert verdict.logs[0].read_text() == "5 2 1 python a.py\n"
+    assert "Step job runs in full, unless it calls `train`" in caplog.text
+
+
+@pytest.mark.parametrize(("code_file", "flags"), [("accelerate.yaml", ["--max_train_steps", "5"]), ("node.json", [])])
+def test_only_a_job_of_the_first_release_gets_the_limits_as_flags(write_job, tmp_path, code_file, flags):
+    """Its copy of the package obeys no variable. Every later release has written a node.json."""
+    (tmp_path / "code" / "ner_trainer").mkdir(parents=True)
+    (tmp_path / "code" / code_file).touch()
+    command = "echo --checkpoint_dir '${{outputs.checkpoints}}'"
+    [verdict] = rehearse(write_job(command, code="code", outputs={"checkpoints": None}), max_train_steps=5)
+    assert verdict.logs[0].read_text().split()[2:] == flags
+
+
+def test_of_a_pipelines_plain_steps_only_one_that_trains_has_to_resume(write_job, caplog):
+    steps = {"prepare": {"command": "true"}}
+    [prepare] = rehearse(write_job(None, type="pipeline", jobs=steps), preempt_at_step=2)
+    assert not prepare.fault
+    assert "pre-empts none" in caplog.text
+    steps["train"] = {"command": finished_run("outputs")}
+    _, train = rehearse(write_job(None, type="pipeline", jobs=steps), preempt_at_step=2)
+    assert "ended before it could be pre-empted" in train.fault
 
 
 def test_checkpoints_on_the_nodes_own_disk_do_not_survive_a_preemption(write_job):
@@ -144,7 +198,7 @@ def test_checkpoints_on_the_nodes_own_disk_do_not_survive_a_preemption(write_job
     command = "[ -e ${{outputs.out}}/seen ] || { touch ${{outputs.out}}/seen; " + save + "; }; echo [$(ls)]"
     [verdict] = rehearse(write_job(command), preempt_at_step=2, max_train_steps=5)
     assert "started over" in verdict.fault
-    assert verdict.logs[0].read_text() == "[] --max_train_steps 5 --checkpointing_steps 2\n"
+    assert verdict.logs[0].read_text() == "[]\n"
     [verdict] = rehearse(write_job("true"), preempt_at_step=2)
     assert "ended before it could be pre-empted" in verdict.fault
 

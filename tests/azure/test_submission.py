@@ -12,11 +12,12 @@ from azure.core.exceptions import ClientAuthenticationError
 from ner_trainer.azure import follow, submission
 from ner_trainer.cli import main
 from ner_trainer.serving.bundle import PACKAGE
-from tests.azure.conftest import HUB_MODEL
+from tests.azure.conftest import HUB_MODEL, diagonal_of
 from tests.azure.fake_azure import NAMES, WORKSPACE, StubCredential, failure
 from tests.support.commands import ROOT, flags
 
 pytestmark = pytest.mark.usefixtures("azure")
+floors = pytest.mark.floors
 
 LOG = "Rank 0 of 8: node0\nÉpoque ŠŽ€€€€€€€€€€€€€€€€€€€€€€€€ 1\nThe model is in /mnt/model"
 MODEL_FILES = {"model/config.json": b"{}", "metrics.json": b"[]"}
@@ -44,6 +45,7 @@ def code_files():
     }
 
 
+@floors
 def test_a_whole_submit_sends_the_job_streams_its_log_and_fetches_the_model(
     azure, generate, train_file, tmp_path, capsys
 ):
@@ -76,6 +78,7 @@ def test_a_whole_submit_sends_the_job_streams_its_log_and_fetches_the_model(
     assert sorted(path.name for path in (tmp_path / "fetched").rglob("*")) == ["config.json", "metrics.json", "model"]
 
 
+@floors
 def test_the_example_pipeline_is_sent_with_its_steps_bound_and_the_linked_code(azure):
     assert submit(ROOT / "azureml" / "t4_pipeline" / "job.yml", "--no_wait") == 0
     [pipeline] = azure.created("jobs")
@@ -94,8 +97,8 @@ def test_the_example_pipeline_is_sent_with_its_steps_bound_and_the_linked_code(a
     assert not any(run.polls for run in azure.runs.values())
 
 
-@pytest.mark.parametrize("access", ["key", "sas", "identity"])
-@pytest.mark.parametrize("kind", KINDS)
+@floors
+@pytest.mark.parametrize(("kind", "access"), diagonal_of(KINDS, ["key", "sas", "identity"]))
 def test_each_kind_of_job_shows_its_training_log_and_gives_its_model(
     azure, small_job, train_file, tmp_path, capsys, kind, access
 ):
@@ -108,18 +111,19 @@ def test_each_kind_of_job_shows_its_training_log_and_gives_its_model(
     assert fetched(tmp_path / "fetched") == MODEL_FILES
 
 
+@floors
 @pytest.mark.parametrize(("access", "call"), [("identity", "stream"), ("sas", "stream"), ("key", "download")])
 def test_the_sdks_own_calls_crash_on_this_fake_as_they_do_on_azure(azure, small_job, monkeypatch, access, call):
-    """Once they no longer do, `history` can give way to them."""
+    """Once they no longer do, follow.py can use them in place of the SDK's private clients."""
     monkeypatch.setattr(RunHistoryConstants, "_WAIT_COMPLETION_POLLING_INTERVAL_MIN", 0)
     azure.storage.access, azure.log, client = access, LOG, submission.connect(*NAMES.values())
-    name = submission.submit(client, small_job(), wait=call == "download")
+    name = submission.submit_job(client, small_job(), wait=call == "download")
     with pytest.raises((TypeError, binascii.Error)):
         getattr(client.jobs, call)(name, **({"output_name": "model"} if call == "download" else {}))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("lists_outputs", [True, False])
+@floors
+@pytest.mark.parametrize(("kind", "lists_outputs"), diagonal_of(KINDS, [False, True]))
 def test_a_model_at_a_path_of_the_users_is_found(azure, small_job, tmp_path, kind, lists_outputs):
     azure.model_files, azure.lists_outputs = MODEL_FILES, lists_outputs
     job_file = small_job(**KINDS[kind], output_dir="azureml://datastores/workspaceblobstore/paths/mine")
@@ -127,8 +131,7 @@ def test_a_model_at_a_path_of_the_users_is_found(azure, small_job, tmp_path, kin
     assert fetched(tmp_path / "fetched") == MODEL_FILES
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("trouble", ["unlisted", "unresolved"])
+@pytest.mark.parametrize(("kind", "trouble"), diagonal_of(KINDS, ["unlisted", "unresolved"]))
 def test_a_model_that_run_history_loses_is_found_in_the_usual_place(azure, small_job, tmp_path, kind, trouble):
     azure.model_files, azure.lists_outputs = MODEL_FILES, trouble != "unlisted"
     azure.refusals["batchGetResolvedUris"] = failure(403, "Forbidden", "No.")
@@ -151,17 +154,18 @@ def test_a_pipelines_model_may_be_a_plain_folder(azure, small_job, tmp_path):
     assert fetched(tmp_path / "fetched") == MODEL_FILES
 
 
-@pytest.mark.parametrize(("status", "exit_status"), [("Completed", 0), ("Failed", 1)])
-@pytest.mark.parametrize("trouble", ["storage", "history", "a bug"])
-def test_trouble_with_the_log_hides_no_status(azure, small_job, monkeypatch, capsys, trouble, status, exit_status):
+@pytest.mark.parametrize(("trouble", "status"), diagonal_of(["storage", "history", "a bug"], ["Failed", "Completed"]))
+def test_an_unreadable_log_is_a_warning_and_the_status_still_decides(
+    azure, small_job, monkeypatch, capsys, trouble, status
+):
     azure.final_status, azure.error = status, "Out of disk"
     if trouble == "storage":
         azure.storage.closed["artifacts"] = "AuthorizationPermissionMismatch"
     elif trouble == "history":
         azure.refusals["/history/"] = failure(400, "UserError", "No.")
     else:
-        monkeypatch.setattr(follow, "read_log", None)
-    assert submit(small_job(**KINDS["pipeline"])) == exit_status
+        monkeypatch.setattr(follow, "_read_log", None)
+    assert submit(small_job(**KINDS["pipeline"])) == (0 if status == "Completed" else 1)
     shown = capsys.readouterr()
     said = " ".join(shown.err.split())
     assert said.count("The log cannot be read") == 1
@@ -184,26 +188,25 @@ def test_a_failed_download_says_where_the_model_is_and_how_to_fetch_it(azure, sm
     assert fetched(tmp_path / "fetched") == MODEL_FILES
 
 
-@pytest.mark.parametrize(
-    ("code", "advice"),
-    [
-        ("AuthorizationPermissionMismatch", "Storage Blob Data Contributor role on the workspace's storage account"),
-        ("AuthorizationFailure", "firewall"),
-        ("KeyBasedAuthenticationNotPermitted", "identity-based"),
-        ("AuthenticationFailed", "sync-keys"),
-    ],
-)
-@pytest.mark.parametrize("container", ["code", "data"])
-def test_a_403_from_storage_is_not_blamed_on_the_workspace(
-    azure, small_job, train_file, capsys, code, advice, container
-):
+STORAGE_ADVICE = {
+    "AuthorizationPermissionMismatch": "Storage Blob Data Contributor role on the workspace's storage account",
+    "AuthorizationFailure": "firewall",
+    "KeyBasedAuthenticationNotPermitted": "identity-based",
+    "AuthenticationFailed": "sync-keys",
+}
+
+
+@floors
+@pytest.mark.parametrize(("code", "container"), diagonal_of(STORAGE_ADVICE, ["code", "data"]))
+def test_a_403_from_storage_is_not_blamed_on_the_workspace(azure, small_job, train_file, capsys, code, container):
     azure.storage.closed[container] = code
     assert submit(small_job(train_file=train_file)) == 2
     said = capsys.readouterr().err
-    assert advice in said
+    assert STORAGE_ADVICE[code] in said
     assert "Data Scientist" not in said
 
 
+@floors
 def test_a_sweep_is_sent_with_its_distributed_trial_and_only_its_winner_is_registered(azure, small_job, capsys):
     job_file = small_job(
         "--sweep", "weight_decay=1e-3..1e-1", instance_count=2, spot=True, identity="user", register="ner:4",
@@ -239,8 +242,9 @@ def test_a_sweep_without_a_winner_has_nothing_to_fetch(azure, small_job, capsys)
     assert "none has logged best_validation_f1" in capsys.readouterr().err
 
 
+@floors
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_companys_environment_identity_and_assets_are_sent(azure, small_job, kind):
+def test_the_users_environment_identity_and_assets_are_sent(azure, small_job, kind):
     client_id, base = "0a1b2c3d-0000-0000-0000-000000000000", "azureml://registries/shared/models/bert/versions/2"
     azure.data_assets["corpus"] = "mltable"
     job_file = small_job(
@@ -258,15 +262,16 @@ def test_a_companys_environment_identity_and_assets_are_sent(azure, small_job, k
     assert not azure.created("environments")
 
 
-@pytest.mark.parametrize(("kind", "ending"), [("mltable", "/MLTable\n"), ("uri_folder", "/\n")])
-@pytest.mark.parametrize("job", KINDS)
-def test_an_asset_of_another_type_is_refused_with_its_spelling(azure, small_job, capsys, kind, ending, job):
+@pytest.mark.parametrize(("job", "kind"), diagonal_of(KINDS, ["mltable", "uri_folder"]))
+def test_an_asset_of_another_type_is_refused_with_its_spelling(azure, small_job, capsys, kind, job):
+    ending = "/MLTable\n" if kind == "mltable" else "/\n"
     azure.data_assets["corpus"] = kind
     assert submit(small_job(**KINDS[job], train_file="azureml:corpus@latest")) == 2
     assert f"--train_file azureml:corpus@latest{ending}" in capsys.readouterr().err
     assert not azure.storage.blobs
 
 
+@floors
 def test_config_json_names_the_workspace_and_the_job_its_cluster_and_assets(azure, small_job, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(NAMES))
     azure.clusters["gpus"] = ("STANDARD_NC64AS_T4_V3", 1)
@@ -277,17 +282,18 @@ def test_config_json_names_the_workspace_and_the_job_its_cluster_and_assets(azur
     assert job["inputs"]["train_file"]["uri"] == f"{WORKSPACE}/data/corpus/versions/1"
 
 
-@pytest.mark.parametrize(
-    ("status", "error", "message"),
-    [
-        ("Failed", "Process exited with code 2", "Process exited with code 2"),
-        ("Failed", "The vCPU quota of 0 is less than 64", "Request more under Quota"),
-        ("Canceled", None, "ended as Canceled"),
-        ("Completed", None, "its output run is empty"),
-    ],
-)
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_job_that_gives_no_model_exits_with_1(azure, small_job, capsys, status, error, message, kind):
+ENDINGS = [
+    ("Failed", "The vCPU quota of 0 is less than 64", "Request more under Quota"),
+    ("Failed", "Process exited with code 2", "Process exited with code 2"),
+    ("Failed", "Out of disk", "Out of disk"),
+    ("Canceled", None, "ended as Canceled"),
+    ("Completed", None, "its output run is empty"),
+]
+
+
+@pytest.mark.parametrize(("ending", "kind"), diagonal_of(ENDINGS, KINDS))
+def test_a_job_that_gives_no_model_exits_with_1(azure, small_job, capsys, ending, kind):
+    status, error, message = ending
     azure.final_status, azure.error = status, error
     assert submit(small_job(**KINDS[kind]), "--download", "fetched") == 1
     assert message in capsys.readouterr().err
@@ -309,6 +315,7 @@ def test_a_wrong_cluster_is_refused_before_any_upload(azure, small_job, capsys, 
     assert not azure.storage.blobs
 
 
+@floors
 @pytest.mark.parametrize(
     ("refusal", "message"),
     [
@@ -324,6 +331,7 @@ def test_a_refusal_is_explained(azure, small_job, capsys, refusal, message):
     assert refusal[1]["error"]["message"] in said
 
 
+@floors
 def test_a_failed_login_says_how_to_log_in(small_job, monkeypatch, capsys):
     def refuse(*_, **__):
         raise ClientAuthenticationError("No credential could be used.\nAttempted: many")
