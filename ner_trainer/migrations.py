@@ -139,6 +139,12 @@ def is_job_without_manifest(folder: Path) -> bool:
     return False
 
 
+def job_needs_limits_as_flags(code: Path, command: str) -> bool:
+    """Tell whether a job trains with the code of release 56e7af6, which ignores the variables of a rehearsal."""
+    has_old_code = (code / "ner_trainer").is_dir() and not (code / "node.json").exists()
+    return has_old_code and "--checkpoint_dir '${{outputs.checkpoints}}'" in command
+
+
 def is_rehearsal_without_manifest(folder: Path) -> bool:
     """Tell whether a release that kept no manifest for rehearsals rehearsed a job or an endpoint in this folder."""
     of_endpoint = (folder / "azureml-app").exists() and (folder / "server.log").exists()

@@ -103,6 +103,7 @@ def _scratch_of_process(pid: int) -> Path:
 
 
 _open_until_exit = ExitStack()
+atexit.register(_open_until_exit.close)  # left to the garbage collector, it would run after this module is gone
 
 
 def _prefix_on_this_host() -> str:

@@ -1,6 +1,5 @@
 """A job's options, and their checks: what to train, on which machines, and with which sweep."""
 
-# ruff: noqa: RUF009 (`option` returns a dataclass field)
 import csv
 import difflib
 import math

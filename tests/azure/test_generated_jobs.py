@@ -80,7 +80,7 @@ def test_doctor_runs_as_a_job_on_two_nodes_without_the_data(generate, guarded):
     assert load_job(job_file)._validate().passed
     assert not (job_file.parent / "inputs").exists()
     [verdict] = rehearse(job_file, max_train_steps=3)
-    assert verdict.fault is None
+    assert (verdict.fault, verdict.groups) == (None, [2])
     assert "ner-trainer doctor, 2 processes: passed" in verdict.logs[0].read_text()
 
 

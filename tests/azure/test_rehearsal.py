@@ -135,21 +135,15 @@ def finished_run(folder, world_size=1):
 @pytest.mark.parametrize(
     ("command", "fault"),
     [
-        (finished_run("${{outputs.out}}", 2), "2 separate groups formed"),
-        (finished_run("elsewhere"), "2 separate groups formed"),
+        ("echo Rank 0 of 1: here", "2 separate groups formed"),
+        ("[ $RANK = 1 ] || echo Rank 0 of 1: here", "A group of 1 formed, though the job has 2"),
         (f"[ $RANK = 1 ] || ({finished_run('${{outputs.out}}')})", "A group of 1 formed, though the job has 2"),
     ],
-    ids=["in an output", "on the nodes' disks", "too small"],
+    ids=["two groups", "too small", "too small, with the log silenced"],
 )
 def test_a_wrong_world_fails_though_every_process_exits_with_0(write_job, command, fault):
-    [verdict] = rehearse(write_job(command, nodes=2))
+    [verdict] = rehearse(write_job(command, copies=2))
     assert fault in verdict.fault
-
-
-def test_a_run_that_came_with_the_code_is_not_counted_as_a_group(write_job, tmp_path):
-    subprocess.run(finished_run("code/earlier"), shell=True, cwd=tmp_path, check=True)
-    [verdict] = rehearse(write_job(f"[ $RANK = 1 ] || ({finished_run('${{outputs.out}}', 2)})", nodes=2, code="code"))
-    assert (verdict.fault, verdict.groups) == (None, [2])
 
 
 def test_a_rehearsal_fails_if_the_output_to_register_is_empty(write_job):

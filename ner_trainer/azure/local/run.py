@@ -25,13 +25,13 @@ from typing import Any
 from ner_trainer.azure.job_folder import files_in
 from ner_trainer.azure.job_yaml import DOCTOR_COMMAND, safe_name
 from ner_trainer.azure.local.parse import PLACEHOLDER, Objective, Step, read_steps
-from ner_trainer.azure.node import SETTINGS_FILE
 from ner_trainer.config import REHEARSAL_VARIABLES, REHEARSING
 from ner_trainer.console import counted, gib, log
 from ner_trainer.data.discovery import is_environment
 from ner_trainer.errors import LOST_CONTACT, InputError
 from ner_trainer.launch import LOOPBACK, REQUIRE_GPU
 from ner_trainer.manifest import Manifest
+from ner_trainer.migrations import job_needs_limits_as_flags
 from ner_trainer.scratch import scratch_folder
 from ner_trainer.storage import keep_to_owner
 
@@ -43,6 +43,7 @@ INHERITED = re.compile(
     r"|HF_\w+|NER_TRAINER_NO_CACHE|DO_NOT_TRACK|\w+_PROXY|\w+_proxy|SSL_CERT_\w+|\w+_CA_BUNDLE"
 )
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+GROUP_FORMED = re.compile(r"\bRank 0 of (\d+): ")  # what rank 0 logs on joining a group, in every release
 REAPER = Path(__file__).with_name("reaper.py")
 POLL_SECONDS = 0.05
 GRACE_SECONDS = 3  # after one process fails, for the rank that knows the cause to say it
@@ -117,18 +118,12 @@ def rehearse(
 def _with_limits(step: Step, limits: Mapping[str, int | None]) -> Step:
     """Return the step with the variables that keep it short. `train` obeys them, whatever script calls it."""
     given = {name: str(value) for name, value in limits.items() if value}
-    if _needs_limits_as_flags(step):
+    if step.code and job_needs_limits_as_flags(step.code, step.command):
         return replace(step, command=step.command + "".join(f" --{name} {value}" for name, value in given.items()))
     if "max_train_steps" in given and "-m ner_trainer " not in step.command:
         variable = REHEARSAL_VARIABLES["max_train_steps"]
         log.info(f"Step {step.name} runs in full, unless it calls `train` or reads {variable}.")
     return replace(step, variables=step.variables | {REHEARSAL_VARIABLES[name]: value for name, value in given.items()})
-
-
-def _needs_limits_as_flags(step: Step) -> bool:
-    """Tell whether a step is a training that release 56e7af6 wrote, whose copy of the package obeys no variable."""
-    has_old_code = step.code and (step.code / "ner_trainer").is_dir() and not (step.code / SETTINGS_FILE).exists()
-    return bool(has_old_code) and "--checkpoint_dir '${{outputs.checkpoints}}'" in step.command
 
 
 def _rehearse_step(step: Step, folder: Path, preempt_at_step: int | None) -> Verdict:
@@ -173,7 +168,6 @@ class Outcome:
     """How the processes of an attempt ended."""
 
     logs: list[Path]
-    started: float  # the time at which the nodes had been laid out
     failure: Failure | None
     preempted: bool
 
@@ -204,7 +198,6 @@ class Attempt:
             alias = stack.enter_context(scratch_folder()) / "job"
             alias.symlink_to(self.folder)
             commands = [self._prepare_node(node, alias) for node in range(step.nodes)]
-            started = time.time()
             gpus_per_node, processes = len(self.gpus) // step.nodes, []
             for rank, log_file in enumerate(logs):
                 node = rank // step.copies_per_node
@@ -217,7 +210,7 @@ class Attempt:
             failure, preempted = _wait_for_processes(processes, logs[0], is_preempted)
         for view in self.folder.glob("node-*/unshared/*"):  # what the other nodes wrote reaches the outputs only now
             shutil.copytree(view, step.outputs[view.name], dirs_exist_ok=True)
-        return Outcome(logs, started, failure, preempted)
+        return Outcome(logs, failure, preempted)
 
     def _prepare_node(self, node: int, alias: Path) -> str:
         """Lay out the node's snapshot, inputs and mounts, and return the command with their paths filled in."""
@@ -329,7 +322,7 @@ def _judge(attempt: Attempt, outcome: Outcome, *, preempting: bool) -> Verdict:
     if (history := attempt.working_folder(0) / "outputs").is_dir():  # Azure keeps this folder too
         outputs["./outputs"] = history
     metrics = _find_metrics(outputs.values())
-    groups = _group_sizes(attempt, outcome.started)
+    groups = _group_sizes(outcome.logs, metrics)
     fault = _exit_fault(outcome) or _world_fault(step, groups)
     is_main_step = not is_doctor and (step.distribution or not step.in_pipeline)
     if preempting and not fault and (is_main_step or groups or attempt.number > 1):
@@ -361,20 +354,24 @@ def _rank_trials(trials: list[Verdict], objective: Objective) -> list[Verdict]:
     return [replace(trial, notes=lines) for trial, lines in zip(trials, notes, strict=True)]
 
 
-def _find_metrics(folders: Iterable[Path], since: float = 0) -> dict[str, Any]:
-    """Return the content of the first metrics.json that `train` wrote below these folders since a time, if any."""
+def _find_metrics(folders: Iterable[Path]) -> dict[str, Any]:
+    """Return the content of the first metrics.json that `train` wrote below these folders, if any."""
     for path in (path for folder in folders for path in folder.rglob("metrics.json")):
-        if path.with_name("run.json").exists() and path.stat().st_mtime >= since:  # a script's own has no run.json
+        if path.with_name("run.json").exists():  # a script's own has no run.json
             return dict(json.loads(path.read_bytes()))
     return {}
 
 
-def _group_sizes(attempt: Attempt, started: float) -> list[int]:
-    """Return the world size of each process group that trained. Only its rank 0 writes metrics.json, on its node."""
-    places = [[attempt.working_folder(node).parent] for node in range(attempt.step.nodes)]
-    places[0] += attempt.step.outputs.values()  # the other nodes have views of their own
-    found = (_find_metrics(folders, since=started) for folders in places)  # not a run that came with the code
-    return [metrics["train"]["world_size"] for metrics in found if "train" in metrics]
+def _group_sizes(logs: list[Path], metrics: dict[str, Any]) -> list[int]:
+    """Return the world size of each process group that formed.
+
+    Only the logs show them all: groups on one node overwrite each other's files, and `doctor` writes none.
+    """
+    texts = (path.read_text(encoding="utf-8", errors="replace") for path in logs)
+    sizes = [int(found[1]) for text in texts if (found := GROUP_FORMED.search(text))]
+    if not sizes and "train" in metrics:  # a script may have silenced the log
+        return [metrics["train"]["world_size"]]
+    return sizes
 
 
 def _exit_fault(outcome: Outcome) -> str | None:

@@ -12,9 +12,9 @@ from azureml_inference_server_http.api.aml_response import AMLResponse
 sys.path.insert(0, str(Path(__file__).parent))
 
 from ner_trainer.serving.model_files import find_model
-from ner_trainer.serving.request import Limits, read_query
 
 from ner_trainer.errors import InputError
+from ner_trainer.serving.request import Limits, read_query
 
 LIMITS = Limits.from_variables(os.environ)
 answerer: Any = None
