@@ -1,4 +1,7 @@
-"""MERGED."""
+"""What the launcher and the platform ask of this process: its rank, its sharding, its kind of job, and when to stop.
+
+Every launcher's variables become one rank of one world, and a launch in which processes would train alone is refused.
+"""
 
 import os
 import signal
@@ -14,9 +17,6 @@ import psutil
 
 from ner_trainer.config import Precision, Sharding
 from ner_trainer.errors import InputError
-
-# --- was engine/distributed/launch.py
-# Turn any launcher's environment into one rank of one world, and refuse the launches that would train alone.
 
 Environment = Mapping[str, str]
 
@@ -36,6 +36,22 @@ RANK_VARIABLES = (
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 )
+
+BY_DEEPSPEED = ("zero2", "zero3")
+DEEPSPEED_BUCKET = 25_000_000  # parameters; DeepSpeed's default, 20 times that, alone fills a small GPU
+
+# What a launch config can ask for that no mode here does, with the values that ask for nothing.
+UNSUPPORTED_SETTINGS = {
+    "ACCELERATE_DEEPSPEED_CONFIG_FILE": "deepspeed_config_file",
+    "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": "offload_optimizer_device",
+    "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "offload_param_device",
+    "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config",
+}
+
+# A launcher forwards the Ctrl-C that the terminal has sent already.
+REPEATED_SIGINT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -57,6 +73,8 @@ class JobContext:
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's rank, and the address at which the ranks meet."""
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -65,6 +83,7 @@ class Launch:
 
 
 def current_launch() -> Launch:
+    """Read the launch from the environments of this process and its parent."""
     try:
         parent = psutil.Process(os.getppid()).environ()
     except psutil.Error:
@@ -73,25 +92,29 @@ def current_launch() -> Launch:
 
 
 def read_launch(env: Environment, parent: Environment) -> Launch:
-    """`parent` is the environment that the parent process started with: a launcher hides it from its workers."""
+    """Read the launch from any launcher's variables, and refuse one in which processes would train alone.
+
+    `parent` is the environment that the parent process started with: a launcher hides it from its workers.
+    """
     _refuse_nested_launchers(env, parent)
     for rank_name, size_name, local_rank_name, local_size_name in RANK_VARIABLES:
-        world_size = _number(env, size_name, 1)
+        world_size = _read_number(env, size_name, 1)
         if world_size > 1:
-            rank = _number(env, rank_name, -1)
+            rank = _read_number(env, rank_name, -1)
             if not 0 <= rank < world_size:
                 raise InputError(
                     f"{size_name} is {world_size} but {rank_name} is {env.get(rank_name, 'not set')}, so this process "
                     f"has no place in the group. Start it with `accelerate launch` or torchrun, or unset {size_name}."
                 )
             one_node = env.get(local_size_name) == str(world_size)
-            return Launch(rank, world_size, _number(env, local_rank_name, 0), *_master(env, one_node))
+            return Launch(rank, world_size, _read_number(env, local_rank_name, 0), *_master_address(env, one_node))
     _refuse_lone_process(env, parent)
     return Launch()
 
 
 def check_world_size(world_size: int, env: Environment = os.environ) -> None:
-    expected = _number(env, EXPECTED_WORLD_SIZE, world_size)
+    """Refuse if the job expects another number of processes."""
+    expected = _read_number(env, EXPECTED_WORLD_SIZE, world_size)
     if world_size != expected:
         raise InputError(
             f"This job expects {expected} processes ({EXPECTED_WORLD_SIZE}), but the launch gives {world_size}. "
@@ -99,14 +122,16 @@ def check_world_size(world_size: int, env: Environment = os.environ) -> None:
         )
 
 
-def _number(env: Environment, name: str, default: int) -> int:
+def _read_number(env: Environment, name: str, default: int) -> int:
+    """Read a variable as a whole number, or return `default` if it is unset or empty."""
     try:
         return int(env.get(name) or default)
     except ValueError:
         raise InputError(f"The variable {name} is {env[name]!r}. Set it to a whole number, or unset it.") from None
 
 
-def _master(env: Environment, one_node: bool) -> tuple[str, int]:
+def _master_address(env: Environment, one_node: bool) -> tuple[str, int]:
+    """Return the host and the port of rank 0."""
     master = next((env[name] for name in MASTER_VARIABLES if env.get(name)), LOOPBACK if one_node else None)
     if master is None:
         raise InputError(
@@ -114,14 +139,17 @@ def _master(env: Environment, one_node: bool) -> tuple[str, int]:
             "Set MASTER_ADDR to its host for all of them (with mpirun: -x MASTER_ADDR=HOST)."
         )
     host, _, port = master.partition(":") if master.count(":") == 1 else (master, "", "")
-    return host, _number(env, "MASTER_PORT", int(port) if port.isdigit() else DEFAULT_PORT)
+    return host, _read_number(env, "MASTER_PORT", int(port) if port.isdigit() else DEFAULT_PORT)
 
 
 def _refuse_nested_launchers(env: Environment, parent: Environment) -> None:
+    """Refuse if several copies of torchrun were started, and each would form a group of its own."""
     if "TORCHELASTIC_RUN_ID" not in env or "TORCHELASTIC_RUN_ID" in parent:
         return
-    started = max(_number(parent, size, 1) if local_rank in parent else 1 for _, size, local_rank, _ in RANK_VARIABLES)
-    joined = _number(env, "GROUP_WORLD_SIZE", 1)
+    started = max(
+        _read_number(parent, size, 1) if local_rank in parent else 1 for _, size, local_rank, _ in RANK_VARIABLES
+    )
+    joined = _read_number(env, "GROUP_WORLD_SIZE", 1)
     if started > joined:
         raise InputError(
             f"The job started {started} copies of a multi-process launcher, but this one expects {joined}, so "
@@ -131,7 +159,8 @@ def _refuse_nested_launchers(env: Environment, parent: Environment) -> None:
 
 
 def _refuse_lone_process(env: Environment, parent: Environment) -> None:
-    if _number(env, "RANK", 0) > 0 or ("WORLD_SIZE" not in env and _number(env, "LOCAL_RANK", 0) > 0):
+    """Refuse a single process whose variables show that several were meant."""
+    if _read_number(env, "RANK", 0) > 0 or ("WORLD_SIZE" not in env and _read_number(env, "LOCAL_RANK", 0) > 0):
         raise InputError(
             "RANK or LOCAL_RANK says that there are several processes, but WORLD_SIZE does not, so each would train "
             "alone. Start them with `accelerate launch` or torchrun, or set WORLD_SIZE and MASTER_ADDR."
@@ -145,25 +174,8 @@ def _refuse_lone_process(env: Environment, parent: Environment) -> None:
         )
 
 
-# --- was engine/distributed/sharding.py
-# Ways to split the optimizer, the gradients and the weights over the ranks, for models too large for one GPU.
-
-BY_DEEPSPEED = ("zero2", "zero3")
-DEEPSPEED_BUCKET = 25_000_000  # parameters; DeepSpeed's default, 20 times that, alone fills a small GPU
-
-# What a launch config can ask for that no mode here does, with the values that ask for nothing.
-UNSUPPORTED = {
-    "ACCELERATE_DEEPSPEED_CONFIG_FILE": "deepspeed_config_file",
-    "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE": "offload_optimizer_device",
-    "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "offload_param_device",
-    "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params",
-    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_PARALLELISM_CONFIG": "parallelism_config",
-}
-
-
 def choose_sharding(asked: Sharding | str, world_size: int) -> Sharding:
-    """The mode that the options or the launch config ask for. One that cannot take effect is refused."""
+    """Return the sharding that the options or the launch config ask for. Refuse one that cannot take effect."""
     launcher = _launcher_sharding()
     if launcher and asked not in ("auto", launcher):
         raise InputError(f"--sharding is {asked}, but the launch config asks for {launcher}. Change one of them.")
@@ -177,16 +189,19 @@ def choose_sharding(asked: Sharding | str, world_size: int) -> Sharding:
 
 
 def check_comm_hook(hook: Precision, sharding: Sharding) -> None:
+    """Refuse --ddp_comm_hook under a sharding that does not use DDP."""
     if hook != "no" and sharding in ("fsdp", *BY_DEEPSPEED):
         raise InputError(f"--ddp_comm_hook is DDP's, and --sharding {sharding} does not use DDP. Drop one of them.")
 
 
 def launcher_asks(variable: str) -> bool:
+    """Tell whether the launch config has turned this variable on."""
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "none")
 
 
 def _launcher_sharding() -> Sharding | None:
-    for variable, name in UNSUPPORTED.items():
+    """Return the sharding that the launch config asks for, if any. Refuse the settings that no sharding here has."""
+    for variable, name in UNSUPPORTED_SETTINGS.items():
         if launcher_asks(variable):
             raise InputError(f"The launch config asks for {name}, which ner_trainer does not do. Remove it.")
     if launcher_asks("ACCELERATE_USE_FSDP"):
@@ -200,14 +215,9 @@ def _launcher_sharding() -> Sharding | None:
     return None
 
 
-# --- was engine/distributed/signals.py
-# Turn SIGTERM and Ctrl-C into a request to stop, which the ranks then agree on.
-
-# A launcher forwards the Ctrl-C that the terminal has sent already.
-ECHO_SECONDS = 1.0
-
-
 class StopRequest:
+    """Becomes true once SIGTERM or Ctrl-C has come. The ranks then agree on the step at which to stop."""
+
     def __init__(self) -> None:
         self._since: float | None = None
 
@@ -215,14 +225,16 @@ class StopRequest:
         return self._since is not None
 
     def handle(self, number: int, frame: FrameType | None) -> None:
+        """Record a signal. A second Ctrl-C, a while after the first, interrupts at once."""
         if self._since is None:
             self._since = time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._since > ECHO_SECONDS:
+        elif number == signal.SIGINT and time.monotonic() - self._since > REPEATED_SIGINT_SECONDS:
             raise KeyboardInterrupt
 
 
 @contextmanager
 def catching_stop_signals() -> Iterator[StopRequest]:
+    """Turn SIGTERM and Ctrl-C into a request to stop, for as long as the block lasts."""
     request = StopRequest()
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     # A handler installed outside Python reads as None, and could not be put back.

@@ -1,4 +1,7 @@
-"""MERGED."""
+"""What a checkpoint holds, and its format: the run's state, its fingerprint and its tensors.
+
+Each step that is saved has a folder of safetensors and JSON files, with a marker that is written last.
+"""
 
 import hashlib
 import json
@@ -19,21 +22,29 @@ from torch import Tensor
 from ner_trainer.config import PathLike, TrainConfig, global_batch_size, options_in
 from ner_trainer.console import log
 from ner_trainer.engine.distributed import NamedTensors
-from ner_trainer.engine.model import DERIVED, with_defaults
+from ner_trainer.engine.model import DERIVED_OPTIONS, with_defaults
 from ner_trainer.engine.task import Scores, Task
 from ner_trainer.errors import TrainingError
 from ner_trainer.migrations import sampled_model_hash, upgrade_checkpoint_state, with_model_hash
 from ner_trainer.storage import MODEL_FILE, check_format_version, file_sha256, json_bytes, read_json, write_bytes
 
-# --- was engine/state.py
-# Where a run stands, and what it has to show at its end. The state is equal on all ranks, and is saved as JSON.
+FORMAT_VERSION = 2
+MARKER = "complete.json"
+STATE = "state.json"
+FIRST_FILE = "weight-00000.safetensors"  # written first and deleted last, so it shows a torn checkpoint to be ours
+TENSOR_FILE = re.compile(r"(?:weight|buffer|exp_avg|exp_avg_sq)-\d{5}\.safetensors")
+MAX_FILE_BYTES = 128 * 2**20  # each file is built in memory
+
+# What makes a run the same run: its training options, and hashes of its data and its starting model.
+RunFingerprint = dict[str, Any]  # saved under the key "identity"
+BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 @dataclass
 class RunState:
-    step: int = (
-        0  # global batches given to the device; the counts below may be one step behind, but not in a checkpoint
-    )
+    """Where a run stands. It is equal on all ranks, and is saved as JSON."""
+
+    step: int = 0  # global batches given to the device; the counts below may lag a step, but not in a checkpoint
     updates: int = 0  # steps that were not skipped for an overflow
     skipped_in_a_row: int = 0
     bad_losses_in_a_row: int = 0
@@ -51,7 +62,8 @@ class RunState:
     validations: list[tuple[int, dict[str, float]]] = field(default_factory=list)
     recent_losses: list[float] = field(default_factory=list)  # since the last of `losses`
 
-    def note_result(self, loss: float, updated: bool, tokens: int, seconds: float) -> None:
+    def record_step(self, loss: float, updated: bool, tokens: int, seconds: float) -> None:
+        """Add a finished step to the counts."""
         self.updates += updated
         self.skipped_in_a_row = 0 if updated else self.skipped_in_a_row + 1
         self.bad_losses_in_a_row = 0 if math.isfinite(loss) else self.bad_losses_in_a_row + 1
@@ -60,18 +72,21 @@ class RunState:
         if math.isfinite(loss):
             self.recent_losses.append(loss)
 
-    def note_point(self, step: int) -> float:
+    def record_loss_point(self, step: int) -> float:
         """Add the mean of the recent losses to the learning curve, and return it."""
         self.losses.append((step, statistics.fmean(self.recent_losses)))
         self.recent_losses.clear()
         return self.losses[-1][1]
 
     def note_validation(self, scores: dict[str, Any], monitor: str, greater_is_better: bool) -> None:
-        """A tie goes to the later model, but counts as no gain. A score that is undefined is never the best."""
-        defined = {name: value for name, value in scores.items() if is_defined(value)}
+        """Record this step's validation scores, and make it the best step if `monitor` is at its best.
+
+        A tie goes to the later model, but counts as no gain. A score that is undefined is never the best.
+        """
+        defined = {name: value for name, value in scores.items() if _is_defined(value)}
         sign = 1 if greater_is_better else -1
         found = sign * defined.get(monitor, math.nan)
-        best = sign * self.best_scores[monitor] if is_defined(self.best_scores.get(monitor)) else -math.inf
+        best = sign * self.best_scores[monitor] if _is_defined(self.best_scores.get(monitor)) else -math.inf
         self.validated_step = self.step
         self.validations.append((self.step, defined))
         self.validations_without_gain = 0 if found > best else self.validations_without_gain + 1
@@ -88,6 +103,8 @@ class RunState:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The scores and predictions for one split, with the weights of one step."""
+
     split: str
     step: int
     scores: Scores
@@ -96,6 +113,8 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a finished run has to show, for its report."""
+
     metrics: dict[str, Any]  # as in metrics.json
     losses: list[tuple[int, float]]  # by step, each the mean since the one before
     validations: list[tuple[int, dict[str, float]]]  # by step, the overall scores that were defined
@@ -103,41 +122,36 @@ class Outcome:
     evaluation: Evaluation | None  # of the best model: on the test data, else validation, else a small training set
 
 
-def is_defined(score: Any) -> bool:
+def _is_defined(score: Any) -> bool:
     return isinstance(score, int | float) and math.isfinite(score)
-
-
-# --- was engine/saving/checkpoint.py
-# The checkpoint format: safetensors and JSON in one folder a step, with a marker that is written last.
-
-FORMAT_VERSION = 2
-MARKER = "complete.json"
-STATE = "state.json"
-FIRST_FILE = "weight-00000.safetensors"  # written first and deleted last, so it shows a torn checkpoint to be ours
-TENSOR_FILE = re.compile(r"(?:weight|buffer|exp_avg|exp_avg_sq)-\d{5}\.safetensors")
-FILE_BYTES = 128 * 2**20  # each file is built in memory
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The folder of one saved step. It need not exist yet."""
+
     folder: Path
 
     @classmethod
     def at(cls, root: Path, step: int) -> "Checkpoint":
-        """Where a stranger's folder has the step's name, ours has another leading zero."""
+        """Return a step's checkpoint, saved or not. If another folder has its name, ours gets another leading zero."""
         candidates = (cls(root / f"step-{step:0{digits}d}") for digits in count(8))
         saved = (checkpoint for checkpoint in list_checkpoints(root) if checkpoint.step == step)
-        return next(saved, None) or next(checkpoint for checkpoint in candidates if _is_free(checkpoint.folder))
+        return next(saved, None) or next(
+            checkpoint for checkpoint in candidates if _is_absent_or_empty(checkpoint.folder)
+        )
 
     @property
     def is_ours(self) -> bool:
-        return isinstance(self._marker().get("sha256"), dict) or os.path.isfile(self.folder / FIRST_FILE)  # noqa: PTH113
+        """Whether ner_trainer wrote this folder, completely or in part."""
+        return isinstance(self._read_marker().get("sha256"), dict) or os.path.isfile(self.folder / FIRST_FILE)  # noqa: PTH113
 
     @property
     def step(self) -> int:
         return int(self.folder.name.removeprefix("step-"))
 
     def write(self, state: dict[str, Any], tensors: NamedTensors) -> None:
+        """Write the tensors, the state and then the marker with their hashes, in place of any earlier ones."""
         self.delete()
         self.folder.mkdir(parents=True, exist_ok=True)
         hashes = {}
@@ -147,7 +161,7 @@ class Checkpoint:
             hashes[name] = hashlib.sha256(data).hexdigest()
 
         try:
-            for number, (kind, part) in enumerate(_in_parts(tensors)):
+            for number, (kind, part) in enumerate(_group_into_files(tensors)):
                 add(f"{kind}-{number:05d}.safetensors", safetensors.torch.save(part))
             add(STATE, json_bytes(state))
             write_bytes(self.folder / MARKER, json_bytes({"format_version": FORMAT_VERSION, "sha256": hashes}))
@@ -155,9 +169,9 @@ class Checkpoint:
             self.delete()  # on a full disk, give the space back
             raise
 
-    def fault(self) -> str | None:
-        """Why it cannot be used, or None. This reads every byte."""
-        if not (hashes := self._hashes()):
+    def find_damage(self) -> str | None:
+        """Check every byte against its hash. Return why the checkpoint cannot be used, or None."""
+        if not (hashes := self._read_hashes()):
             return "it was never completed"
         for name, expected in hashes.items():
             try:
@@ -168,11 +182,13 @@ class Checkpoint:
         return None
 
     def state(self) -> dict[str, Any] | None:
-        saved = read_json(self.folder / STATE) if self._hashes() else None
+        """Read state.json. Return None if it is unreadable, or the checkpoint was never completed."""
+        saved = read_json(self.folder / STATE) if self._read_hashes() else None
         return upgrade_checkpoint_state(saved) if saved else None
 
     def tensors(self, kinds: tuple[str, ...] = ("",)) -> Iterator[tuple[str, Tensor]]:
-        for name, expected in self._hashes().items():
+        """Read the tensors of these kinds, by default all, and check each file against its hash."""
+        for name, expected in self._read_hashes().items():
             if name.startswith(kinds) and name.endswith(".safetensors"):
                 data = (self.folder / name).read_bytes()
                 if hashlib.sha256(data).hexdigest() != expected:
@@ -180,7 +196,7 @@ class Checkpoint:
                 yield from safetensors.torch.load(data).items()
 
     def delete(self) -> None:
-        """The marker goes first, so that a half-deleted one never looks whole. Any file of a stranger's stays."""
+        """Delete the files that we wrote, and no others. The marker goes first, so that half never looks whole."""
         if self.is_ours:
             tensors = {path.name for path in self.folder.iterdir() if TENSOR_FILE.fullmatch(path.name)}
             for name in (MARKER, STATE, *tensors - {FIRST_FILE}, FIRST_FILE):
@@ -188,40 +204,35 @@ class Checkpoint:
             with suppress(OSError):
                 self.folder.rmdir()
 
-    def _marker(self) -> dict[str, Any]:
+    def _read_marker(self) -> dict[str, Any]:
         return read_json(self.folder / MARKER) or {}
 
-    def _hashes(self) -> dict[str, str]:
-        marker = self._marker()
+    def _read_hashes(self) -> dict[str, str]:
+        """Return each file's SHA-256 by its name, or nothing if the checkpoint was never completed."""
+        marker = self._read_marker()
         check_format_version(marker, self.folder, FORMAT_VERSION)
         return dict(marker.get("sha256", {}))
 
 
 def list_checkpoints(root: Path) -> list[Checkpoint]:
-    """Ours, newest first, whole or not."""
+    """List the checkpoints that ner_trainer wrote in a folder, whole or not, newest first."""
     named = (Checkpoint(path) for path in root.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
     return sorted((found for found in named if found.is_ours), key=lambda found: found.step, reverse=True)
 
 
-def identities_in(root: Path) -> list[dict[str, Any]]:
-    """Checkpoints name their run, since they may sit on a mount that outlives the output folder."""
-    states = (checkpoint.state() for checkpoint in list_checkpoints(root))
-    return [state["identity"] for state in states if state and state["identity"]]
-
-
-def _is_free(folder: Path) -> bool:
+def _is_absent_or_empty(folder: Path) -> bool:
     return not os.path.lexists(folder) or (
         folder.is_dir() and os.access(folder, os.R_OK | os.W_OK) and not any(folder.iterdir())
     )
 
 
-def _in_parts(tensors: NamedTensors) -> Iterator[tuple[str, dict[str, Tensor]]]:
+def _group_into_files(tensors: NamedTensors) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """Group tensors named "kind/parameter" into files of one kind, so that the weights can be read alone."""
     part: dict[str, Tensor] = {}
     part_kind, size = "", 0
     for name, tensor in tensors:
         kind = name.partition("/")[0]
-        if part and (kind != part_kind or size + tensor.nbytes > FILE_BYTES):
+        if part and (kind != part_kind or size + tensor.nbytes > MAX_FILE_BYTES):
             yield part_kind, part
             part, size = {}, 0
         part[name], part_kind, size = tensor.cpu().contiguous(), kind, size + tensor.nbytes
@@ -229,19 +240,11 @@ def _in_parts(tensors: NamedTensors) -> Iterator[tuple[str, dict[str, Tensor]]]:
         yield part_kind, part
 
 
-# --- was engine/saving/identity.py
-# What makes a run the same run: its training options, and hashes of its data and its starting model.
-
-RunFingerprint = dict[str, Any]
-
-BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
-
-
-def identify(config: TrainConfig, task: Task, world_size: int, split_seed: int | None = None) -> RunFingerprint:
-    """`split_seed` is given only where it has decided something."""
+def fingerprint_run(config: TrainConfig, task: Task, world_size: int, split_seed: int | None = None) -> RunFingerprint:
+    """Compute a run's fingerprint. `split_seed` is given only if it has decided what is held out."""
     return {
         **options_in(with_defaults(config, task, world_size), "training"),
-        "derived": [name for name in DERIVED if getattr(config, name) is None],
+        "derived": [name for name in DERIVED_OPTIONS if getattr(config, name) is None],
         "batch_size": global_batch_size(config, world_size),
         "max_length": task.max_length,
         **identify_model(str(config.model_name_or_path)),
@@ -251,7 +254,10 @@ def identify(config: TrainConfig, task: Task, world_size: int, split_seed: int |
 
 
 def identify_model(name: str) -> RunFingerprint:
-    """A folder is known by its content, since a mount's path changes between attempts."""
+    """Return the starting model's part of a fingerprint: its name on the hub, or the hashes of a folder's files.
+
+    A folder is known by its content because a mount's path changes between attempts.
+    """
     folder = Path(name)
     if not folder.is_dir():
         return {"model_name_or_path": name}
@@ -261,15 +267,19 @@ def identify_model(name: str) -> RunFingerprint:
     return {"model_name_or_path": sampled_model_hash(folder), "model_sha256": digest.hexdigest()}
 
 
-def resumed_identity(earlier: RunFingerprint, now: RunFingerprint) -> RunFingerprint:
-    """What was settled at the first start stays: another number of processes, or a later release, would change it."""
+def resumed_fingerprint(earlier: RunFingerprint, now: RunFingerprint) -> RunFingerprint:
+    """Return `now` with the values that the earlier run derived at its first start.
+
+    Another number of processes, or a later release, would derive other ones.
+    """
     kept = [name for name in now["derived"] if name in earlier.get("derived", ()) or earlier.get(name) is None]
     if any(now[name] for name in BATCH_FACTORS) and all(now[name] == earlier.get(name) for name in BATCH_FACTORS):
         kept.append("batch_size")
     return now | {name: earlier.get(name) for name in kept}
 
 
-def differences(earlier: RunFingerprint, now: RunFingerprint) -> list[str]:
+def describe_differences(earlier: RunFingerprint, now: RunFingerprint) -> list[str]:
+    """List the ways in which an earlier run differs from this one, each as a clause for a message."""
     if "folds" in earlier:
         return ["it is a cross-validation"]
     data = earlier.get("data", {})
@@ -291,18 +301,23 @@ def differences(earlier: RunFingerprint, now: RunFingerprint) -> list[str]:
     return found
 
 
-# --- was engine/saving/job_checkpoints.py
-# A job's checkpoints outlive it, and the data behind an address such as corpus@latest changes between submissions.
+def saved_fingerprints(root: Path) -> list[RunFingerprint]:
+    """Read the fingerprint of each checkpoint. Each has one, since a mount may outlive the output folder."""
+    states = (checkpoint.state() for checkpoint in list_checkpoints(root))
+    return [state["identity"] for state in states if state and state["identity"]]
 
 
-def checkpoint_folder(root: PathLike, identity: RunFingerprint) -> Path:
-    """`root` itself, unless it holds a run on other data or from another model: then a folder in it for these."""
-    root, own = Path(root), _inputs_hash(identity)
+def job_checkpoint_folder(root: PathLike, fingerprint: RunFingerprint) -> Path:
+    """Choose a job's checkpoint folder: `root`, or a subfolder if `root` holds a run on other data or another model.
+
+    A job's checkpoints outlive it, and the data behind an address such as corpus@latest changes between submissions.
+    """
+    root, own = Path(root), _inputs_hash(fingerprint)
     folder = root / f"inputs-{own}"
     if folder.is_dir():
         return folder
-    for earlier in identities_in(root):
-        if _inputs_hash(with_model_hash(earlier, identity)) != own:
+    for earlier in saved_fingerprints(root):
+        if _inputs_hash(with_model_hash(earlier, fingerprint)) != own:
             log.warning(
                 f"The checkpoints of this job are of other data or another model. It starts afresh in {folder}."
             )
@@ -310,13 +325,14 @@ def checkpoint_folder(root: PathLike, identity: RunFingerprint) -> Path:
     return root
 
 
-def runs_of_job(root: Path, model: str) -> list[RunFingerprint]:
-    """Those from this model, on any data."""
-    runs = [run for folder in (root, *root.glob("inputs-*")) for run in identities_in(folder)]
+def fingerprints_of_job(root: Path, model: str) -> list[RunFingerprint]:
+    """List the fingerprints of a job's checkpoints that started from this model, on any data."""
+    runs = [run for folder in (root, *root.glob("inputs-*")) for run in saved_fingerprints(folder)]
     own = identify_model(model) if runs else {}
     return [run for run in runs if all(run.get(name, value) == value for name, value in own.items())]
 
 
-def _inputs_hash(identity: RunFingerprint) -> str:
-    inputs = [identity.get(name) for name in ("data", "model_name_or_path", "model_sha256")]
+def _inputs_hash(fingerprint: RunFingerprint) -> str:
+    """Hash the data and the starting model of a fingerprint, to name a folder."""
+    inputs = [fingerprint.get(name) for name in ("data", "model_name_or_path", "model_sha256")]
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]

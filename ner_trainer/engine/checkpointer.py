@@ -1,4 +1,7 @@
-"""MERGED."""
+"""Save and resume a run. Rank 0 alone touches the disk: it gathers to save, and broadcasts to resume.
+
+It writes while training goes on, from a copy in host memory.
+"""
 
 import threading
 import time
@@ -18,7 +21,7 @@ from ner_trainer.engine.checkpoint import (
     Checkpoint,
     RunFingerprint,
     RunState,
-    differences,
+    describe_differences,
     identify_model,
     list_checkpoints,
 )
@@ -35,110 +38,49 @@ from ner_trainer.runtime.pretrained import quiet_transformers
 from ner_trainer.scratch import scratch_folder
 from ner_trainer.storage import writing_to
 
-# --- was engine/saving/background.py
-# Writing to the disk while training goes on, from a copy in host memory.
-
 THREAD_NAME = "ner_trainer-writer"
-MEMORY_SHARE = 0.25  # of the free host memory, the most that a copy may take
-
-
-def room_for(copy_bytes: int, processes_on_node: int) -> bool:
-    """The node's other processes are taken to hold as much as this one."""
-    return copy_bytes <= MEMORY_SHARE * processes_on_node * free_memory(torch.device("cpu"), processes_on_node)
-
-
-def host_copy(tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
-    """All are copied now, and each is let go as it is taken."""
-    copies = deque((name, tensor.to("cpu", copy=True)) for name, tensor in tensors)
-    return (copies.popleft() for _ in range(len(copies)))
-
-
-class BackgroundWriter:
-    """Runs jobs in order. After one has failed, no other runs: it may rest on what that one should have written."""
-
-    def __init__(self) -> None:
-        self.failure: Exception | None = None
-        # Not the thread itself: after a Ctrl-C in `Thread.join`, Python before 3.13 takes it to have ended.
-        self._done: threading.Event | None = None
-
-    def start(self, job: Callable[[], None]) -> None:
-        done = threading.Event()
-        threading.Thread(target=self._follow, args=(self._done, job, done), name=THREAD_NAME).start()
-        self._done = done
-
-    def run(self, job: Callable[[], None]) -> None:
-        """Here and now. The disk's failure waits to be shared; after any other, the ranks may be out of step."""
-        self.join()
-        try:
-            job()
-        except TrainingError as error:
-            self.failure = error
-
-    def join(self) -> None:
-        if self._done:
-            self._done.wait()
-
-    def wait(self) -> None:
-        self.join()
-        if self.failure:
-            raise self.failure
-
-    def _follow(self, earlier: threading.Event | None, job: Callable[[], None], done: threading.Event) -> None:
-        if earlier:
-            earlier.wait()
-        try:
-            if not self.failure:
-                job()
-        except Exception as error:
-            self.failure = error
-        finally:
-            done.set()
-
-
-# --- was engine/saving/checkpointer.py
-# Saving and resuming. Rank 0 alone touches the disk: it gathers to save and broadcasts to resume.
-
+MAX_MEMORY_SHARE = 0.25  # of the free host memory, for a copy
 MODEL_KINDS = (WEIGHT, BUFFER)
 
 
 class Checkpointer:
-    """Each best model is a checkpoint too, so model/ can always be written again.
+    """Writes and loads checkpoints and model/. Each best model is a checkpoint, so model/ can always be written again.
 
     Writing goes on beside training, one save at a time. Public methods are collectives, unless they say otherwise.
     """
 
-    def __init__(self, output: OutputDir, identity: RunFingerprint, worker: Worker) -> None:
-        self.output, self.identity, self.worker = output, identity, worker
+    def __init__(self, output: OutputDir, fingerprint: RunFingerprint, worker: Worker) -> None:
+        self.output, self.fingerprint, self.worker = output, fingerprint, worker
         self.config, self.cluster, self.replica = output.config, worker.cluster, worker.replica
         self.saved_step, self.saved_at = 0, time.monotonic()
-        self.damaged: set[int] = set()
+        self.damaged: set[int] = set()  # steps
         self.writer = BackgroundWriter()
 
     def is_overdue(self) -> bool:
-        """This rank's vote, and no collective."""
+        """Tell whether --checkpointing_minutes have passed since the last save, by this rank's clock. No collective."""
         minutes = self.config.checkpointing_minutes
         return bool(minutes and time.monotonic() - self.saved_at >= 60 * minutes)
 
     def failure(self) -> Exception | None:
-        """Of a save that the run cannot do without, if it has failed by now. No collective."""
+        """Return the error of a save that the run cannot do without, if one has failed by now. No collective."""
         return self.writer.failure
 
     def wait(self) -> None:
-        """Until all is on the disk."""
+        """Wait until every save is on the disk, and raise on all ranks if one has failed."""
         self.cluster.run_on_all_ranks(self.writer.wait)
 
     def close(self) -> None:
-        """Even a run that fails completes the save that it began. No collective."""
+        """Wait for the save that is under way, which even a failing run completes. No collective."""
         self.writer.join()
 
     def save(self, state: RunState, *, routine: bool = False) -> None:
-        """A routine checkpoint that cannot be written is no reason to lose the run."""
+        """Start to write this step's checkpoint. If a `routine` one cannot be written, that is only a warning."""
         if state.step == self.saved_step:  # writing it again could tear the only one there is
             return
         self.wait()
-        self.cluster.on_main(self._check_presence)
+        self.cluster.on_main(self._check_lock)
         record: dict[str, Any] = {
-            "identity": self.identity,
+            "identity": self.fingerprint,
             "state": asdict(replace(state, oom_recoveries=self.count_recoveries(state))),
             "scaler": self.replica.scaler_state,
             "max_tokens_option": self.config.max_tokens,
@@ -148,26 +90,26 @@ class Checkpointer:
         tensors = self.replica.tensors()
         if self.cluster.is_main:
             write = partial(self._write, state.step, record, routine)
-            if room_for(self.replica.checkpoint_bytes, self.cluster.local_size):
-                self.writer.start(partial(write, host_copy(tensors)))
+            if has_room_for(self.replica.checkpoint_bytes, self.cluster.local_size):
+                self.writer.start(partial(write, copy_to_host(tensors)))
             else:
                 self.writer.run(partial(write, tensors))
         deque(tensors, maxlen=0)  # gathering shards is collective, so every rank goes through them all
         self.saved_step, self.saved_at = state.step, time.monotonic()
 
     def save_best(self, state: RunState) -> None:
+        """Save this step as a checkpoint and as model/, in the background if the task and the memory allow it."""
         self.save(state)
         scores = {"validation": state.best_scores} if state.best_scores else {}
-        if self.worker.task.saves_in_background and self.cluster.on_main(
-            lambda: room_for(self.replica.model_bytes, self.cluster.local_size)
-        ):
-            self.cluster.on_main(lambda: self.writer.start(self._model_writer(state.step, scores)))
+        fits = partial(has_room_for, self.replica.model_bytes, self.cluster.local_size)
+        if self.worker.task.saves_in_background and self.cluster.on_main(fits):
+            self.cluster.on_main(lambda: self.writer.start(self._prepare_model_write(state.step, scores)))
         else:
             self.publish(state, scores)
 
     def resume(self) -> RunState:
-        """Load the newest checkpoint that is whole, if there is one."""
-        record = self.cluster.on_main(self._newest_record)
+        """Load the newest checkpoint that is whole and return its state, or return a new state if there is none."""
+        record = self.cluster.on_main(self._find_newest_record)
         if record is None:
             return RunState()
         state = RunState(**record["state"])
@@ -185,40 +127,43 @@ class Checkpointer:
         return state
 
     def load_best(self, state: RunState) -> None:
+        """Load the weights of the best step, unless it is the current one."""
         if state.best_step is not None and state.best_step != state.step:
             self._load(state.best_step, MODEL_KINDS)
 
     def publish(self, state: RunState, scores: dict[str, Scores]) -> None:
-        """Write model/ from the best checkpoint, through a fresh model: the same plain files under any sharding."""
+        """Write model/ from the best checkpoint, and wait for it."""
         if (step := state.best_step) is not None:
             self.wait()
-            self.cluster.on_main(lambda: self._model_writer(step, scores)())
+            self.cluster.on_main(lambda: self._prepare_model_write(step, scores)())
 
     def count_recoveries(self, state: RunState) -> int:
+        """Count the recoveries from running out of memory, over all ranks and all attempts of the run."""
         return state.oom_recoveries + int(self.cluster.sum([self.worker.budget.recoveries])[0])
 
-    def _checkpoint(self, step: int) -> Checkpoint:
+    def _checkpoint_at(self, step: int) -> Checkpoint:
         return Checkpoint.at(self.output.checkpoints, step)
 
-    def _own_checkpoint(self, step: int) -> Checkpoint:
-        """The folders were this run's at its start, but anything may have happened to them since."""
-        checkpoint = self._checkpoint(step)
+    def _open_checkpoint(self, step: int) -> Checkpoint:
+        """Return a saved step's checkpoint. Raise if it has gone since the run began, or is now another run's."""
+        checkpoint = self._checkpoint_at(step)
         if (record := checkpoint.state()) is None:
             raise TrainingError(f"{checkpoint.folder} has gone missing. Run the same command again.")
-        if found := differences(record["identity"], self.identity):
+        if found := describe_differences(record["identity"], self.fingerprint):
             raise TrainingError(
                 f"{checkpoint.folder} is now another run's: {'; '.join(found)}. Give each its own --checkpoint_dir."
             )
         return checkpoint
 
-    def _check_presence(self) -> None:
-        with suppress(OSError):  # the write that follows will tell
-            self.output.presence.check()
+    def _check_lock(self) -> None:
+        with suppress(OSError):  # the write that follows will report it
+            self.output.lock.check_held()
 
     def _write(self, step: int, record: dict[str, Any], routine: bool, tensors: NamedTensors) -> None:
+        """Write a checkpoint, and delete those that are no longer needed."""
         try:
             with writing_to(self.output.checkpoints):
-                self._checkpoint(step).write(record, tensors)
+                self._checkpoint_at(step).write(record, tensors)
                 self.damaged.discard(step)
                 self._prune(step)
         except TrainingError as error:
@@ -227,7 +172,7 @@ class Checkpointer:
             log.warning(f"{error} Training goes on.")
 
     def _prune(self, newest: int) -> None:
-        """Keep the newest few, and the best that each of those would go back to."""
+        """Delete all checkpoints but the newest --save_total_limit, and the best one that each of those names."""
         found = list_checkpoints(self.output.checkpoints)
         records = (item.state() for item in found if item.step <= newest and item.step not in self.damaged)
         kept = [record["state"] for record in records if record][: self.config.save_total_limit]
@@ -236,52 +181,115 @@ class Checkpointer:
             if checkpoint.step not in needed:
                 checkpoint.delete()
 
-    def _newest_record(self) -> dict[str, Any] | None:
+    def _find_newest_record(self) -> dict[str, Any] | None:
+        """Return the state.json of the newest checkpoint that is whole. If its best step is damaged, forget that."""
         for checkpoint in list_checkpoints(self.output.checkpoints):
-            if self._is_whole(checkpoint) and (record := checkpoint.state()):
+            if self._verify(checkpoint) and (record := checkpoint.state()):
                 state = RunState(**record["state"])
-                if state.best_step not in (None, state.step) and not self._is_whole(self._checkpoint(state.best_step)):
+                if state.best_step not in (None, state.step) and not self._verify(self._checkpoint_at(state.best_step)):
                     log.warning("That was the best model so far, so the choice of the best starts again from here.")
                     state.forget_best()
                 return {**record, "state": asdict(state)}
         return None
 
-    def _is_whole(self, checkpoint: Checkpoint) -> bool:
-        if fault := checkpoint.fault():
-            log.warning(f"Skipping the checkpoint {checkpoint.folder}: {fault}.")
+    def _verify(self, checkpoint: Checkpoint) -> bool:
+        """Tell whether a checkpoint is whole. If not, warn, and remember its step as damaged."""
+        if damage := checkpoint.find_damage():
+            log.warning(f"Skipping the checkpoint {checkpoint.folder}: {damage}.")
             self.damaged.add(checkpoint.step)
-        return not fault
+        return not damage
 
     def _load(self, step: int, kinds: tuple[str, ...] = ("",)) -> None:
-        checkpoint = self.cluster.on_main(lambda: self._own_checkpoint(step))
+        """Read a checkpoint's tensors of these kinds on rank 0, and load them on every rank."""
+        checkpoint = self.cluster.on_main(lambda: self._open_checkpoint(step))
         for key, tensor in self.cluster.stream(checkpoint.tensors(kinds) if self.cluster.is_main else ()):
             self.replica.load_tensor(key, tensor)
 
-    def _model_writer(self, step: int, scores: dict[str, Scores]) -> Callable[[], None]:
-        """The fresh model is built now: that draws on the generator of dropout, and patches torch for a while."""
+    def _prepare_model_write(self, step: int, scores: dict[str, Scores]) -> Callable[[], None]:
+        """Return a job that writes model/ from a checkpoint, and that may run in another thread.
+
+        Its fresh model is built now, since that draws on the generator of dropout, and patches torch for a while.
+        """
         return partial(self._write_model, build_trainable(self.worker.task, self.config), step, scores)
 
     @torch.no_grad()
     def _write_model(self, model: PreTrainedModel, step: int, scores: dict[str, Scores]) -> None:
+        """Load a checkpoint into a fresh model and save that as model/: the same plain files under any sharding."""
         parameters = trainable_parameters(model)
         if any(not parameter.requires_grad for parameter in model.parameters()):  # those were read from the disk again
             base = str(self.config.model_name_or_path)
-            if not identify_model(base).items() <= self.identity.items():
+            if not identify_model(base).items() <= self.fingerprint.items():
                 raise TrainingError(f"{base} has changed during this run, which needs it. Put it back, and run again.")
-        for key, tensor in self._own_checkpoint(step).tensors(MODEL_KINDS):
+        checkpoint = self._open_checkpoint(step)
+        for key, tensor in checkpoint.tensors(MODEL_KINDS):
             kind, _, name = key.partition("/")
             if kind == BUFFER:
                 set_buffer(model, name, tensor)
             else:
                 parameters.pop(name).copy_(tensor)
         if parameters:
-            raise TrainingError(
-                f"{self._checkpoint(step).folder} lacks weights of this model. Delete it, and run again."
-            )
+            raise TrainingError(f"{checkpoint.folder} lacks weights of this model. Delete it, and run again.")
         merge_adapters(model)
         # Through a local folder, since transformers and safetensors rename what they write.
         with writing_to(self.output.model), scratch_folder() as scratch, quiet_transformers():
-            card = model_card(self.worker.task, self.config, self.identity["batch_size"], scores)
+            card = model_card(self.worker.task, self.config, self.fingerprint["batch_size"], scores)
             (scratch / "README.md").write_text(card, encoding="utf-8", errors="replace")
             self.worker.task.save_model(model, scratch)
             self.output.publish(scratch)
+
+
+def has_room_for(copy_bytes: int, processes_on_node: int) -> bool:
+    """Tell whether host memory has room for a copy. The node's other processes are taken to hold as much as this."""
+    return copy_bytes <= MAX_MEMORY_SHARE * processes_on_node * free_memory(torch.device("cpu"), processes_on_node)
+
+
+def copy_to_host(tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+    """Copy all the tensors to host memory now, and return an iterator that frees each copy as it is consumed."""
+    copies = deque((name, tensor.to("cpu", copy=True)) for name, tensor in tensors)
+    return (copies.popleft() for _ in range(len(copies)))
+
+
+class BackgroundWriter:
+    """Runs jobs in order. After one has failed no other runs, since it may need what that one should have written."""
+
+    def __init__(self) -> None:
+        self.failure: Exception | None = None
+        # Not the thread itself: after a Ctrl-C in `Thread.join`, Python before 3.13 takes it to have ended.
+        self._done: threading.Event | None = None
+
+    def start(self, job: Callable[[], None]) -> None:
+        """Queue a job, to run in a thread after the earlier ones."""
+        done = threading.Event()
+        threading.Thread(target=self._run_after, args=(self._done, job, done), name=THREAD_NAME).start()
+        self._done = done
+
+    def run(self, job: Callable[[], None]) -> None:
+        """Run a job in this thread. Keep a disk's failure for `wait`; raise any other, as ranks may be out of step."""
+        self.join()
+        try:
+            job()
+        except TrainingError as error:
+            self.failure = error
+
+    def join(self) -> None:
+        """Wait until all jobs have ended."""
+        if self._done:
+            self._done.wait()
+
+    def wait(self) -> None:
+        """Wait until all jobs have ended, and raise the error of one that failed."""
+        self.join()
+        if self.failure:
+            raise self.failure
+
+    def _run_after(self, earlier: threading.Event | None, job: Callable[[], None], done: threading.Event) -> None:
+        """Wait for the earlier job, run this one unless a job has failed, and set `done`."""
+        if earlier:
+            earlier.wait()
+        try:
+            if not self.failure:
+                job()
+        except Exception as error:
+            self.failure = error
+        finally:
+            done.set()

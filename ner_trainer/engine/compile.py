@@ -3,7 +3,6 @@
 import os
 import time
 from collections import Counter
-from dataclasses import replace
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import EVERY_RANK, counted, log
@@ -18,33 +17,34 @@ from ner_trainer.runtime.devices import is_out_of_memory, release_memory
 from ner_trainer.runtime.pretrained import checkpoints_activations, layers_of
 
 MAX_SHAPES = 8
-RAREST_SHAPE = 0.02  # of the micro-batches: a rarer one would not earn back the time that it takes to compile
-EAGER = "Training goes on without --torch_compile"
+MIN_SHAPE_SHARE = 0.02  # of the micro-batches: a rarer one would not earn back the time that it takes to compile
+STAYS_EAGER = "Training goes on without --torch_compile"
 
 
-def with_compilation_settled(config: TrainConfig, task: Task, hardware: Hardware) -> TrainConfig:
+def should_compile(config: TrainConfig, task: Task, hardware: Hardware) -> bool:
+    """Tell whether the options or the launcher ask for compilation, and the run allows it. Warn if it does not."""
     if not (_launcher_backend() if config.torch_compile is None else config.torch_compile):
-        return replace(config, torch_compile=False)
+        return False
     if replica_class(hardware.sharding).lockstep:
-        log.warning(f"{EAGER}, which does not work with --sharding {hardware.sharding}.")
-    elif not task.packs:
-        log.warning(f"{EAGER}, since this task's batches have no fixed shapes.")
-    else:
-        return replace(config, torch_compile=True)
-    return replace(config, torch_compile=False)
+        log.warning(f"{STAYS_EAGER}, which does not work with --sharding {hardware.sharding}.")
+        return False
+    if not task.packs:
+        log.warning(f"{STAYS_EAGER}, since this task's batches have no fixed shapes.")
+    return task.packs
 
 
 def compile_layers(worker: Worker, hardware: Hardware) -> None:
-    """No collective: a rank that cannot compile trains eagerly beside those that can."""
+    """Compile the model's layers if asked to. No collective: a rank that cannot trains eagerly beside the rest."""
     if not worker.replica.config.torch_compile:
         return
-    if obstacle := _obstacle(worker) or _compile(worker, hardware):
+    if obstacle := _find_obstacle(worker) or _try_to_compile(worker, hardware):
         worker.stop_compiling()
         release_memory(worker.cluster.device)
-        log.warning(f"{EAGER} on rank {worker.cluster.rank}: {obstacle}.", extra=EVERY_RANK)
+        log.warning(f"{STAYS_EAGER} on rank {worker.cluster.rank}: {obstacle}.", extra=EVERY_RANK)
 
 
-def _obstacle(worker: Worker) -> str | None:
+def _find_obstacle(worker: Worker) -> str | None:
+    """Return why this worker's layers cannot be compiled, or None."""
     if worker.too_large_compiled:
         return "it ran out of memory when compiled, and stays eager"
     if not (worker.row_shape.packing or worker.replica.config.pad_to_max_length):
@@ -54,8 +54,8 @@ def _obstacle(worker: Worker) -> str | None:
     return None
 
 
-def _compile(worker: Worker, hardware: Hardware) -> str | None:
-    """Why it could not, or None."""
+def _try_to_compile(worker: Worker, hardware: Hardware) -> str | None:
+    """Compile the layers for the common shapes, and run each shape once. Return why that failed, or None."""
     started, replica = time.perf_counter(), worker.replica
     examples, coverage = _common_shapes(worker, hardware)
     if not examples:
@@ -70,7 +70,7 @@ def _compile(worker: Worker, hardware: Hardware) -> str | None:
         replica.model.train()
         for micro_batch in examples.values():
             for _ in range(3 if worker.compiled.uses_cuda_graphs else 1):  # to warm up, to record and to replay
-                worker.rehearse(micro_batch)
+                worker.warm_up(micro_batch)
     except Exception as error:  # a missing compiler, a model that cannot be traced, or too little memory
         worker.too_large_compiled = is_out_of_memory(error)
         return f"compiling failed ({first_line(getattr(error, 'inner_exception', error)).rstrip('.')})"
@@ -83,22 +83,29 @@ def _compile(worker: Worker, hardware: Hardware) -> str | None:
 
 
 def _common_shapes(worker: Worker, hardware: Hardware) -> tuple[dict[Shape, MicroBatch], float]:
-    """A micro-batch of each, and their share of all. They are chosen ahead, so that a resume chooses the same."""
+    """Return a micro-batch of each common shape, and the share of all micro-batches that have one of those shapes.
+
+    They are chosen ahead of training, so that a resume chooses the same.
+    """
     task, config = worker.task, worker.replica.config
     shares = list(sample_shares(task, config, hardware, worker.row_shape, worker.budget.max_tokens))
     # Gradient caching runs eagerly.
     sample = [micro_batch for share in shares if len(share) == 1 or not task.coupling for micro_batch in share]
     shapes, total = [Shape.of(worker.examples.collate(micro_batch)) for micro_batch in sample], sum(map(len, shares))
-    common = {shape: count for shape, count in Counter(shapes).most_common(MAX_SHAPES) if count >= RAREST_SHAPE * total}
+    common = {
+        shape: count for shape, count in Counter(shapes).most_common(MAX_SHAPES) if count >= MIN_SHAPE_SHARE * total
+    }
     return {shape: sample[shapes.index(shape)] for shape in common}, sum(common.values()) / total
 
 
 def _launcher_backend() -> str | None:
+    """Return the dynamo backend that the launch config asks for, if any."""
     backend = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower()
     return None if backend in ("", "no") else backend
 
 
 def _backend_and_mode(worker: Worker) -> tuple[str, str | None]:
+    """Choose torch.compile's backend and mode: the launcher's, or else Inductor with CUDA graphs where they help."""
     backend = _launcher_backend() or "inductor"
     if backend != "inductor":
         return backend, None

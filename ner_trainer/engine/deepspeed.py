@@ -23,7 +23,7 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecat
 
 
 class DeepSpeedReplica(Replica):
-    """The engine owns precision, loss scaling and clipping, and keeps float32 master weights."""
+    """A replica whose precision, loss scaling and clipping are DeepSpeed's, with float32 master weights."""
 
     lockstep = True
     stage: ClassVar[int]
@@ -96,14 +96,14 @@ class DeepSpeedReplica(Replica):
 
     def _allocate(self) -> None:
         # Partitioned parameters exist only during a real forward pass.
-        def nothing(model: PreTrainedModel, _: Inputs) -> Tensor:
+        def zero_loss(model: PreTrainedModel, _: Inputs) -> Tensor:
             accepted = inspect.signature(model.forward).parameters
             inputs = {name: ids.to(self.cluster.device) for name, ids in model.dummy_inputs.items() if name in accepted}
             output: Tensor = model(**inputs)[0]
             return (output * 0).float().sum()
 
         self.reducing(True)
-        self.backward(self.forward(nothing, {}))
+        self.backward(self.forward(zero_loss, {}))
         self.update(0.0)
         self.set_update_count(0)
 
@@ -111,7 +111,7 @@ class DeepSpeedReplica(Replica):
     def _local_optimizer(self) -> Any:
         return self.optimizer.optimizer
 
-    def _read(self, parameter: Tensor, kind: str) -> Tensor:
+    def _read_tensor(self, parameter: Tensor, kind: str) -> Tensor:
         if kind == WEIGHT:
             return torch.as_tensor(utils.safe_get_full_fp32_param(parameter))
         return torch.as_tensor(utils.safe_get_full_optimizer_state(parameter, kind))
@@ -125,7 +125,7 @@ class Zero2Replica(DeepSpeedReplica):
         # DeepSpeed links moments to parameters once the first group has stepped, and so misses the second group's.
         self.optimizer._relink_hp_params_optimizer_state()
 
-    def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+    def _write_tensor(self, parameter: Tensor, kind: str, value: Tensor) -> None:
         if kind == WEIGHT:
             utils.safe_set_full_fp32_param(parameter, value)
             parameter.copy_(value)  # the working copy would follow its master only at the next step
@@ -136,7 +136,7 @@ class Zero2Replica(DeepSpeedReplica):
 class Zero3Replica(DeepSpeedReplica):
     stage = 3
 
-    def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+    def _write_tensor(self, parameter: Tensor, kind: str, value: Tensor) -> None:
         # DeepSpeed's setters for whole tensors fail where the ranks do not divide the size.
         ranks = self.cluster.world_size
         part = nn.functional.pad(value.flatten(), (0, -value.numel() % ranks)).chunk(ranks)[self.cluster.rank]

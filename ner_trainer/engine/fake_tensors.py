@@ -30,6 +30,7 @@ IN_FLOAT32 = frozenset(
 
 
 def peak_bytes(model: PreTrainedModel, work: Callable[..., Tensor], inputs: Inputs, hardware: Hardware) -> int:
+    """Run `work` forward and backward on fake tensors, and return the most bytes that were live at once."""
     on_gpu, precision = hardware.device_type == "cuda", hardware.precision
     autocasts = hardware.sharding not in BY_DEEPSPEED  # whose weights are themselves in the precision
     if on_gpu and checkpoints_activations(model):  # a mode is off during backward, when those layers run again
@@ -48,7 +49,7 @@ def peak_bytes(model: PreTrainedModel, work: Callable[..., Tensor], inputs: Inpu
 
 
 def give_fake_tensors(model: torch.nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> list[Tensor]:
-    """With gradients in place, as in training. Returns them all."""
+    """Replace a model's parameters and buffers by empty tensors, with gradients as in training. Return them all."""
     made: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -63,6 +64,8 @@ def give_fake_tensors(model: torch.nn.Module, device: torch.device, dtype: torch
 
 
 class LiveBytes(TorchDispatchMode):
+    """Counts the bytes of the tensors that operations create, for as long as they live, and keeps the peak."""
+
     def __init__(self, uncounted: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.known = weakref.WeakSet(tensor.untyped_storage() for tensor in uncounted)
@@ -88,7 +91,7 @@ class _AsOnCuda(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").removeprefix("__").removesuffix("__"), kwargs or {}
         if name == "scaled_dot_product_attention":
-            return _attention(*args, **kwargs)
+            return _cuda_attention(*args, **kwargs)
         if name == "dropout" and kwargs.get("training") and kwargs.get("p"):
             return torch.native_dropout(args[0], kwargs["p"], True)[0]  # its mask is of bytes
         if name in IN_FLOAT32 and torch.is_autocast_enabled("cpu"):
@@ -96,10 +99,10 @@ class _AsOnCuda(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _attention(
+def _cuda_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0, **_: Any
 ) -> Tensor:
-    """CUDA's memory-efficient kernel stores no matrix, even with dropout or with a bias that learns."""
+    """Run attention as CUDA would: its memory-efficient kernel stores no matrix, even with dropout or a learnt bias."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
     query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
     if (sharing := query.shape[1] // key.shape[1]) > 1:  # grouped queries

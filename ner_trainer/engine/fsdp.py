@@ -1,4 +1,4 @@
-"""MERGED."""
+"""The shardings that torch itself has: ZeRO stage 1 and FSDP2."""
 
 import math
 from collections.abc import Iterator
@@ -19,15 +19,14 @@ from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.platform import return_freed_pages
 from ner_trainer.runtime.pretrained import layers_of, reduce_scatter_sums
 
-# --- was engine/replica/zero1.py
-# Each rank keeps the optimizer's state for some of the parameters. The step is the ordinary one.
-
 
 class Zero1Replica(Replica):
+    """Each rank keeps the optimizer's state for some of the parameters. The step is the ordinary one."""
+
     def _weights_and_moments(self) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self.parameters.items():
             yield f"{WEIGHT}/{name}", parameter.detach()
-        state = self._optimizer_state()
+        state = self._local_optimizer.state
         for kind in MOMENTS[self.config.optim]:
             mine = [(f"{kind}/{name}", state[p][kind]) for name, p in self.parameters.items() if p in state]
             for owner in range(self.cluster.world_size):
@@ -43,16 +42,14 @@ class Zero1Replica(Replica):
     def _local_optimizer(self) -> Any:
         return self.optimizer.optim
 
-    def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
-        if kind == WEIGHT or parameter in self._optimizer_state():
-            super()._write(parameter, kind, value)
-
-
-# --- was engine/replica/fsdp.py
-# FSDP2, through torch itself: Accelerate silently ignores its FSDP plugin on a CPU, where we must test it.
+    def _write_tensor(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        if kind == WEIGHT or parameter in self._local_optimizer.state:
+            super()._write_tensor(parameter, kind, value)
 
 
 class FsdpReplica(Replica):
+    """FSDP2, through torch itself: Accelerate silently ignores its FSDP plugin on a CPU, where we must test it."""
+
     lockstep = True
 
     def forward(self, work: Work, inputs: Inputs) -> Tensor:
@@ -60,7 +57,7 @@ class FsdpReplica(Replica):
             return super().forward(work, inputs)
 
     def backward(self, loss: Tensor) -> None:
-        super().backward(loss / self.cluster.world_size if self.sums else loss)
+        super().backward(loss / self.cluster.world_size if self.reduces_by_sum else loss)
 
     def infer(self, work: Work, inputs: Inputs) -> Any:
         found = self.forward(work, inputs)
@@ -71,7 +68,7 @@ class FsdpReplica(Replica):
         return nullcontext()  # always: putting it off would keep whole gradients
 
     def _wrap(self) -> nn.Module:
-        self.sums = reduce_scatter_sums(self.cluster.device)
+        self.reduces_by_sum = reduce_scatter_sums(self.cluster.device)
         # From our own group: for GPUs under gloo, `init_device_mesh` would form another with NCCL.
         mesh = DeviceMesh.from_group(cast(Any, dist.group.WORLD), self.cluster.device.type)
         # Each layer moves to the device as it is sharded, so the whole model is never there.
@@ -83,7 +80,7 @@ class FsdpReplica(Replica):
         return self.module
 
     def _trim_heap(self, *_: Any) -> None:
-        """On a CPU, the holes that gathered tensors leave behind would cost more memory than sharding saves."""
+        """Return freed pages on a CPU, where the holes that gathered tensors leave cost more than sharding saves."""
         if self.cluster.device.type == "cpu":
             return_freed_pages()
 
@@ -102,17 +99,17 @@ class FsdpReplica(Replica):
         for parameter in self.parameters.values():
             parameter.grad = torch.zeros_like(parameter)
 
-    def _whole(self, tensor: Tensor) -> Tensor:
+    def _unshard(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def _read(self, parameter: Tensor, kind: str) -> Tensor:
-        """By a plain all-gather of padded shards: `full_tensor` takes one that gloo lacks for GPUs."""
+    def _read_tensor(self, parameter: Tensor, kind: str) -> Tensor:
+        """Gather a tensor by a plain all-gather of padded shards: `full_tensor` takes one that gloo lacks for GPUs."""
         self._trim_heap()
-        shard, ranks = cast(DTensor, self._local(parameter, kind)).to_local().flatten(), self.cluster.world_size
+        shard, ranks = cast(DTensor, self._local_tensor(parameter, kind)).to_local().flatten(), self.cluster.world_size
         whole = shard.new_empty(ranks, math.ceil(len(parameter) / ranks) * parameter.shape[1:].numel())
         dist.all_gather(list(whole), nn.functional.pad(shard, (0, whole.shape[1] - len(shard))))
         return whole.flatten()[: parameter.numel()].view(parameter.shape)
 
-    def _write(self, parameter: Tensor, kind: str, value: Tensor) -> None:
-        local: Any = self._local(parameter, kind)
+    def _write_tensor(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        local: Any = self._local_tensor(parameter, kind)
         local.copy_(distribute_tensor(value, local.device_mesh, local.placements, src_data_rank=None))

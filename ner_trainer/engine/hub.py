@@ -1,4 +1,4 @@
-"""MERGED."""
+"""The model card, and --push_to_hub: a repository is proved writable before training, and gets the model after it."""
 
 import os
 from collections.abc import Iterable
@@ -18,11 +18,11 @@ from ner_trainer.engine.task import Scores, Task, as_code, examples_of, options_
 from ner_trainer.errors import InputError, TrainingError, first_line
 from ner_trainer.storage import MODEL_FILE
 
-# --- was engine/saving/model_card.py
-# The README.md that is saved with a model: what it is, its data, its settings, its scores and how to load it.
+LOGIN_ADVICE = "Set HF_TOKEN to a token that may write, or run `hf auth login`"
 
 
 def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[str, Scores]) -> str:
+    """Build the README.md that is saved with a model: what it is, how to load it, its scores, data and settings."""
     (purpose, usage, metadata), splits = task.card, {split: examples_of(task, split) for split in task.splits}
     base = str(config.model_name_or_path)
     if Path(base).is_dir():
@@ -39,30 +39,27 @@ def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[st
     if scores:
         names = [name for name, value in next(iter(scores.values())).items() if not isinstance(value, dict | list)]
         rows = ([split, *(format_score(found.get(name)) for name in names)] for split, found in scores.items())
-        parts.append("## Scores\n\n" + _table(["Data", *names], rows))
+        parts.append("## Scores\n\n" + _markdown_table(["Data", *names], rows))
     # The card travels with the model, and a file's name may say whom its text is about.
     data = ([split, len(found.sizes), found.content_hash] for split, found in splits.items())
-    parts.append("## Data\n\n" + _table(["Split", "Examples", "SHA-256 of the content"], data))
+    parts.append("## Data\n\n" + _markdown_table(["Split", "Examples", "SHA-256 of the content"], data))
     options = options_in(config, "training") | {"model_name_or_path": base, "batch_size": batch_size}
     used = options_used(task, config, options | {"max_length": task.max_length})
     settings = ([name, as_code(value)] for name, value in used.items())
-    parts.append("## Settings\n\n" + _table(["Option", "Value"], settings))
+    parts.append("## Settings\n\n" + _markdown_table(["Option", "Value"], settings))
     return "\n\n".join(parts) + "\n"
 
 
-def _table(header: list[str], rows: Iterable[list[Any]]) -> str:
+def _markdown_table(header: list[str], rows: Iterable[list[Any]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
-# --- was engine/saving/hub.py
-# --push_to_hub: a repository that is proved writable before training, and gets the model after it.
-
-LOG_IN = "Set HF_TOKEN to a token that may write, or run `hf auth login`"
-
-
 def prepare_repo(config: TrainConfig) -> str | None:
-    """On rank 0. Returns OWNER/NAME, or None if nothing is to be uploaded."""
+    """Create the repository, and check that it is writable and as private as was asked. Call this on rank 0.
+
+    Return OWNER/NAME, or None if nothing is to be uploaded.
+    """
     if not config.push_to_hub:
         if config.hub_model_id:
             log.warning(f"Nothing is uploaded to {config.hub_model_id} without --push_to_hub.")
@@ -71,7 +68,7 @@ def prepare_repo(config: TrainConfig) -> str | None:
         log.info("This is a rehearsal, so it skips the upload to the hub.")
         return None
     if not get_token():
-        raise InputError(f"--push_to_hub needs a token, and there is none. {LOG_IN}.")
+        raise InputError(f"--push_to_hub needs a token, and there is none. {LOGIN_ADVICE}.")
     api, name, private = HfApi(), hub_repo_name(config), config.hub_private_repo is not False
     try:
         repo_id = api.create_repo(name, private=private, exist_ok=True).repo_id
@@ -79,10 +76,12 @@ def prepare_repo(config: TrainConfig) -> str | None:
         is_exposed = private and not api.model_info(repo_id).private
     except Exception as error:  # the HTTP client's errors share no base with the hub's
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else 0
-        cause = f"--push_to_hub cannot write to {name} ({_cause(error)})"
+        cause = f"--push_to_hub cannot write to {name} ({_describe_error(error)})"
         if status >= 500 or status == 429:
             raise TrainingError(f"{cause}. Try again later, or train without it and add it afterwards.") from error
-        fix = f"{LOG_IN}, or pass another --hub_model_id" if status else "Check the connection, or drop the option"
+        fix = (
+            f"{LOGIN_ADVICE}, or pass another --hub_model_id" if status else "Check the connection, or drop the option"
+        )
         raise InputError(f"{cause}. {fix}.") from error
     if is_exposed:
         raise InputError(
@@ -95,12 +94,12 @@ def prepare_repo(config: TrainConfig) -> str | None:
 
 
 def push_model(repo_id: str, config: TrainConfig, cluster: Cluster) -> None:
-    """Call this on every rank. Rank 0 uploads, and the others wait however long that takes."""
+    """Upload the run's model from rank 0. Call this on every rank: the others wait however long that takes."""
     cluster.with_heartbeat(lambda: _upload(repo_id, OutputDir(config)) if cluster.is_main else None)
 
 
 def _upload(repo_id: str, output: OutputDir) -> None:
-    """Upload in one commit, so that the hub never holds half a model."""
+    """Upload the model in one commit, so that the hub never holds half of it."""
     files = RunRecord(output.root).shared_model()
     api = HfApi()
     log.info(f"Uploading {output.model} to {repo_id}.")
@@ -111,7 +110,7 @@ def _upload(repo_id: str, output: OutputDir) -> None:
     except Exception as error:
         command = "The same command" + ", without --overwrite_output_dir," * output.config.overwrite_output_dir
         raise TrainingError(
-            f"The upload to {repo_id} failed ({_cause(error)}). The model is safe in {output.model}. "
+            f"The upload to {repo_id} failed ({_describe_error(error)}). The model is safe in {output.model}. "
             f"{command} tries the upload again, and trains no more."
         ) from error
     log.info(f"Uploaded the model to {api.endpoint}/{repo_id}")
@@ -122,8 +121,8 @@ def _upload(repo_id: str, output: OutputDir) -> None:
         )
 
 
-def _cause(error: BaseException) -> str:
-    """The hub's own words. The library's first line may be only a request's id, or the name of a file."""
+def _describe_error(error: BaseException) -> str:
+    """Return the hub's own words for an error. The library's first line may be only a request's id or a file name."""
     found: BaseException | None = error
     while found and not (isinstance(found, HfHubHTTPError) and found.server_message):
         found = found.__cause__

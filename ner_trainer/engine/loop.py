@@ -158,10 +158,10 @@ class Loop:
         """Give each finished step to the state, the progress bar, the trackers and the callback."""
         state = self.state
         for step, loss, updated, tokens, seconds in results:
-            state.note_result(loss, updated, tokens, seconds)
+            state.record_step(loss, updated, tokens, seconds)
             self.progress.show(state, step, loss, seconds)
             if step % math.ceil(self.total_steps / MAX_LOSS_POINTS) == 0 and state.recent_losses:
-                values = {"loss": state.note_point(step), "learning_rate": self.learning_rate(step - 1)}
+                values = {"loss": state.record_loss_point(step), "learning_rate": self.learning_rate(step - 1)}
                 self.trackers.log("train", values | {"tokens_per_second": state.tokens_per_second}, step)
             self.last_loss = loss
             self.call_callback(step)

@@ -1,4 +1,7 @@
-"""MERGED."""
+"""The model that trains, its optimizer, and the options whose defaults depend on the model and on the data.
+
+The model is the task's own, or that with LoRA adapters, which are merged away when it is saved.
+"""
 
 import math
 from collections import defaultdict
@@ -25,16 +28,26 @@ from ner_trainer.errors import InputError
 from ner_trainer.runtime.kernels import tune_model, use_lean_layers
 from ner_trainer.runtime.pretrained import checkpoint_activations, layers_of, quiet_transformers, without_launch_config
 
-# --- was engine/model.py
-# The model that trains: the task's own, or with LoRA adapters that are merged away on save.
+OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+# BERT's own epsilon. With torch's 1e-8, Adam blows the rounding noise in gradients that should be zero (attention's
+# key biases) up to whole steps, and those weights then depend on how the batch was cut.
+OPTIMIZER_SETTINGS: dict[str, dict[str, Any]] = {"adamw": {"eps": 1e-6, "fused": True}, "sgd": {"fused": True}}
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
+
+# docs/performance.md has the evidence for the defaults of these.
+DERIVED_OPTIONS = ("num_train_epochs", "learning_rate", "eval_steps", "layer_lr_decay")
+# By the weights in a model's layers: MiniLM has 11 million, distilbert 43, bert-base 85 and bert-large 302.
+LEARNING_RATES = {20e6: 3e-4, 60e6: 1e-4, 200e6: 5e-5, 600e6: 2e-5, math.inf: 1e-5}
+LORA_FACTOR = 5
 
 
 def build_trainable(task: Task, config: TrainConfig, *, pretrained: bool = True) -> PreTrainedModel:
+    """Build the task's model, with the adapters and the gradient checkpointing that the options ask for."""
     torch.default_generator.manual_seed(config.seed)  # new weights are the same on every rank and in every build
     with without_launch_config():  # a task of the user's own calls transformers by itself
         model = task.build_model(pretrained=pretrained)
     if pretrained:
-        _require_whole(model)
+        _refuse_missing_weights(model)
     if config.lora_rank:
         _add_lora(model, config.lora_rank)
     if config.gradient_checkpointing:
@@ -43,6 +56,7 @@ def build_trainable(task: Task, config: TrainConfig, *, pretrained: bool = True)
 
 
 def tune_for_training(model: PreTrainedModel, task: Task, device_type: str, sharding: Sharding) -> None:
+    """Swap in the faster kernels and leaner layers that this device, task and sharding allow."""
     tune_model(model, device_type)
     # Only a task that packs promises not to look inside the layers. FSDP and ZeRO-3 watch their calls and outputs.
     if task.packs and sharding not in ("fsdp", "zero3"):
@@ -50,7 +64,7 @@ def tune_for_training(model: PreTrainedModel, task: Task, device_type: str, shar
 
 
 def build_skeleton(task: Task) -> PreTrainedModel:
-    """The task's model with shapes and no values, which costs no memory."""
+    """Build the task's model with shapes and no values, which costs no memory."""
     with quiet_transformers(), torch.device("meta"), torch.random.fork_rng([]):
         return task.build_model(pretrained=False)
 
@@ -66,7 +80,7 @@ def trainable_parameters(model: torch.nn.Module) -> dict[str, torch.nn.Parameter
 
 
 def persistent_buffers(model: torch.nn.Module) -> list[str]:
-    """The names of those that are saved with it, as a batch norm's statistics are."""
+    """List the names of the buffers that are saved with a model, as a batch norm's statistics are."""
     saved = model.state_dict()
     return [name for name, _ in model.named_buffers() if name in saved]
 
@@ -99,7 +113,7 @@ def merge_adapters(model: PreTrainedModel) -> None:
     del model.peft_config
 
 
-def _require_whole(model: PreTrainedModel) -> None:
+def _refuse_missing_weights(model: PreTrainedModel) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta or hasattr(tensor, "ds_id"):
             raise InputError(
@@ -109,6 +123,7 @@ def _require_whole(model: PreTrainedModel) -> None:
 
 
 def _add_lora(model: PreTrainedModel, rank: int) -> None:
+    """Add adapters to the linear layers of the model's body, and freeze all else but the head."""
     from peft import LoraConfig, inject_adapter_in_model
 
     body, head = set(model.base_model.modules()), head_parameters(model)
@@ -121,43 +136,34 @@ def _add_lora(model: PreTrainedModel, rank: int) -> None:
         parameter.requires_grad_(True)
 
 
-# --- was engine/replica/optimizer.py
-# The optimizer's settings, and the learning rate as a function of the step.
-
-OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
-# BERT's own epsilon. With torch's 1e-8, Adam blows the rounding noise in gradients that should be zero (attention's
-# key biases) up to whole steps, and those weights then depend on how the batch was cut.
-SETTINGS: dict[str, dict[str, Any]] = {"adamw": {"eps": 1e-6, "fused": True}, "sgd": {"fused": True}}
-MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
-
-
 def optimizer_arguments(model: PreTrainedModel, config: TrainConfig) -> dict[str, Any]:
-    """The rate is set before each step, to the schedule's times the group's `lr_multiplier`.
+    """Group the parameters by weight decay and rate, and return the optimizer's keyword arguments.
 
+    The rate is set before each step, to the schedule's times the group's `lr_multiplier`.
     A model whose head needs a higher rate than an encoder bears has that as `least_head_learning_rate`.
     """
     head = set(head_parameters(model)) if config.optim == "adamw" else set()
     multiplier = config.head_lr_multiplier
     if config.learning_rate:
         multiplier *= max(1, getattr(model, "least_head_learning_rate", 0) / config.learning_rate)
-    groups, depths = defaultdict(list), _depths(model) if config.layer_lr_decay else {}
+    groups, depths = defaultdict(list), _layer_depths(model) if config.layer_lr_decay else {}
     for parameter in trainable_parameters(model).values():
         decay = config.weight_decay if parameter.ndim > 1 else 0.0
-        slowing = (config.layer_lr_decay or 1.0) ** depths.get(parameter, 0)
-        groups[decay, multiplier if parameter in head else slowing].append(parameter)
+        by_depth = (config.layer_lr_decay or 1.0) ** depths.get(parameter, 0)
+        groups[decay, multiplier if parameter in head else by_depth].append(parameter)
     settings = [{"params": group, "weight_decay": key[0], "lr_multiplier": key[1]} for key, group in groups.items()]
-    return {"params": settings, "lr": 0.0, **SETTINGS[config.optim]}
+    return {"params": settings, "lr": 0.0, **OPTIMIZER_SETTINGS[config.optim]}
 
 
-def _depths(model: PreTrainedModel) -> dict[torch.nn.Parameter, int]:
-    """0 for the top layer. What comes before the first layer, as embeddings do, lies one below that."""
+def _layer_depths(model: PreTrainedModel) -> dict[torch.nn.Parameter, int]:
+    """Map each weight to its depth: 0 in the top layer. What precedes the first layer lies one below that."""
     layers = layers_of(model)
     depths = {weight: depth for depth, layer in enumerate(reversed(layers)) for weight in layer.parameters()}
     return dict.fromkeys(takewhile(lambda weight: weight not in depths, model.parameters()), len(layers)) | depths
 
 
 def learning_rate_schedule(config: TrainConfig, total_steps: int) -> Callable[[int], float]:
-    """A pure function, so there is no scheduler state to save or to step once per process."""
+    """Return the rate as a pure function of the step, so there is no scheduler state to save or to step."""
     warmup = int(config.warmup_ratio * total_steps) if config.num_warmup_steps is None else config.num_warmup_steps
     name = "constant_with_warmup" if config.lr_scheduler_type == "constant" else config.lr_scheduler_type
     scheduler: Any = get_scheduler(name, torch.optim.SGD([torch.zeros(0)]), warmup, total_steps)
@@ -165,45 +171,36 @@ def learning_rate_schedule(config: TrainConfig, total_steps: int) -> Callable[[i
     return lambda step: cast(float, config.learning_rate) * float(factor(step))
 
 
-# --- was engine/defaults.py
-# The options whose defaults depend on the model and on the data. docs/performance.md has the evidence.
-
-DERIVED = ("num_train_epochs", "learning_rate", "eval_steps", "layer_lr_decay")
-# By the weights in a model's layers: MiniLM has 11 million, distilbert 43, bert-base 85 and bert-large 302.
-LEARNING_RATES = {20e6: 3e-4, 60e6: 1e-4, 200e6: 5e-5, 600e6: 2e-5, math.inf: 1e-5}
-LORA_FACTOR = 5
-
-
 def with_defaults(config: TrainConfig, task: Task, world_size: int) -> TrainConfig:
+    """Fill in the options whose defaults depend on the size of the model and of the data."""
     steps_per_epoch = math.ceil(len(task.splits["train"].sizes) / global_batch_size(config, world_size))
     epochs = min(max(DEFAULT_EPOCHS, math.ceil(MIN_STEPS / steps_per_epoch)), MAX_EPOCHS)
     # Whoever counts epochs, or validations without a gain, expects one each epoch.
     is_counted = config.num_train_epochs or config.max_train_steps or config.early_stopping_patience
     epochs_apart = 1 if is_counted else math.ceil(epochs / MAX_VALIDATIONS)
-    size = None if config.learning_rate else _size(task)
+    if not config.learning_rate:
+        config = _with_default_learning_rate(config, task)
     return replace(
         config,
         num_train_epochs=config.num_train_epochs or (None if config.max_train_steps else epochs),
-        learning_rate=config.learning_rate if size is None else _learning_rate(task, config, size),
-        layer_lr_decay=config.layer_lr_decay or (None if size is None else _layer_lr_decay(task, config, size)),
+        layer_lr_decay=config.layer_lr_decay or None,
         eval_steps=config.eval_steps or (epochs_apart * steps_per_epoch if epochs_apart > 1 else None),
     )
 
 
-def _size(task: Task) -> int:
+def _with_default_learning_rate(config: TrainConfig, task: Task) -> TrainConfig:
+    """Set the rate by the model's size. The smallest models' is too high for their lower layers, so it decays."""
+    size = _count_layer_weights(task)
+    rate = next(rate for limit, rate in LEARNING_RATES.items() if size < limit) * task.learning_rate_factor
+    config = replace(config, learning_rate=round(rate * (LORA_FACTOR if config.lora_rank else 1), 10))
+    if size < min(LEARNING_RATES) and config.optim == "adamw" and not (config.lora_rank or config.layer_lr_decay):
+        return replace(config, layer_lr_decay=task.small_model_lr_decay)
+    return config
+
+
+def _count_layer_weights(task: Task) -> int:
+    """Count the weights in the model's layers, a shared layer once for each time that it runs."""
     model = build_skeleton(task)
     layers = layers_of(model) or [model]
     size = sum(parameter.numel() for layer in layers for parameter in layer.parameters())
     return size * max(1, int(getattr(model.config, "num_hidden_layers", 1)) // len(layers))  # ALBERT repeats one layer
-
-
-def _layer_lr_decay(task: Task, config: TrainConfig, size: int) -> float | None:
-    """A part of the smallest models' default rate, which is too high for their lower layers."""
-    applies = size < min(LEARNING_RATES) and config.optim == "adamw" and not config.lora_rank
-    return task.small_model_lr_decay if applies else None
-
-
-def _learning_rate(task: Task, config: TrainConfig, size: int) -> float:
-    rate = next(rate for limit, rate in LEARNING_RATES.items() if size < limit)
-    rate *= task.learning_rate_factor
-    return round(rate * (LORA_FACTOR if config.lora_rank else 1), 10)

@@ -1,4 +1,7 @@
-"""MERGED."""
+"""What several GPUs gain over one: an estimate before a run, and a measurement of the waiting during it.
+
+docs/performance.md explains the estimate's inputs.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,8 +14,16 @@ from ner_trainer.engine.ddp import Replica
 from ner_trainer.engine.memory_estimate import Forecaster
 from ner_trainer.runtime.pretrained import layers_of
 
-# --- was engine/forecast/scaling.py
-# How much faster several GPUs train than one: an estimate, whose inputs docs/performance.md explains.
+NVLINK_OVER_PCIE = 8
+INFINIBAND, ETHERNET = 12e9, 4e9  # bytes a second
+EFFICIENCY = 0.4  # of the peak rate of products
+TRAFFIC_PER_PARAMETER = 64  # bytes a step: casts, the gradient, its norm and AdamW
+HOST_SECONDS_PER_LAYER = 1.5e-3
+BACKWARD_SHARE = 2 / 3
+MAX_SUGGESTED_BATCH = 2048
+
+MAX_WAITING_SHARE = 0.3
+MIN_STEPS_TO_WARN = 20  # the first ones are slow, and do not overlap
 
 
 class Gpu(NamedTuple):
@@ -31,15 +42,11 @@ GPUS = {
     8.6: Gpu(125e12, 31.2e12, 600e9, 24e9),  # A10
     9.0: Gpu(989e12, 67e12, 3350e9, 48e9),  # H100
 }
-NVLINK_OVER_PCIE, INFINIBAND, ETHERNET = 8, 12e9, 4e9
-EFFICIENCY = 0.4  # of the peak rate of products
-TRAFFIC_PER_PARAMETER = 64  # bytes a step: casts, the gradient, its norm and AdamW
-HOST_SECONDS_PER_LAYER = 1.5e-3
-BACKWARD_SHARE = 2 / 3
-LARGEST_BATCH = 2048
 
 
 class Links(NamedTuple):
+    """How the GPUs are connected."""
+
     nodes: int = 1
     nvlink: bool = False
     infiniband: bool = False
@@ -57,7 +64,10 @@ class Scaling:
 
 
 def estimate_scaling(forecaster: Forecaster, capability: float, links: Links, has_data: bool) -> Scaling | None:
-    """None where there is nothing to compare: on one GPU, and for a model that is sharded to fit at all."""
+    """Estimate the speedup over one GPU, with a warning if it is poor.
+
+    Return None where there is nothing to compare: on one GPU, and for a model that is sharded to fit at all.
+    """
     config, ranks = forecaster.config, forecaster.hardware.world_size
     if ranks == 1 or forecaster.hardware.sharding != "none":
         return None
@@ -73,12 +83,18 @@ def estimate_scaling(forecaster: Forecaster, capability: float, links: Links, ha
     worthwhile = (1 + ranks) / 2  # each GPU beyond the first adds half of one
     if found.speedup >= worthwhile:
         return found
-    larger = (batch_size << doublings for doublings in range(1, (LARGEST_BATCH // batch_size).bit_length()))
+    larger = (batch_size << doublings for doublings in range(1, (MAX_SUGGESTED_BATCH // batch_size).bit_length()))
     better = next((size for size in larger if size <= examples and speedup(size) >= worthwhile), None)
-    return replace(found, warning=_warning(config, ranks, found, better))
+    alternative = f", or --batch_size {better}, which changes what is learnt" if better else ""
+    warning = (
+        f"By an estimate, not a measurement, {ranks} GPUs train {found}: a step has too little work to share. "
+        f"Use fewer GPUs{alternative}.{_compression_advice(config)}"
+    )
+    return replace(found, warning=warning)
 
 
 def _step_seconds(forecaster: Forecaster, gpu: Gpu, links: Links, batch_size: int, ranks: int) -> float:
+    """Estimate a step's time on this many ranks: the passes, the traffic that they do not hide, and the update."""
     model, config, task = forecaster.dry_run.model, forecaster.config, forecaster.task
     sizes, layers = task.splits["train"].sizes, layers_of(model) or [model]
     tokens = batch_size * (task.max_length if config.pad_to_max_length else float(sizes.mean()))
@@ -101,39 +117,26 @@ def _step_seconds(forecaster: Forecaster, gpu: Gpu, links: Links, batch_size: in
     return float(passes + exposed + TRAFFIC_PER_PARAMETER * trained / gpu.memory_bandwidth)
 
 
-def _warning(config: TrainConfig, ranks: int, found: Scaling, better: int | None) -> str:
-    larger = f", or --batch_size {better}, which changes what is learnt" if better else ""
-    return (
-        f"By an estimate, not a measurement, {ranks} GPUs train {found}: a step has too little work to share. "
-        f"Use fewer GPUs{larger}.{compression_advice(config)}"
-    )
-
-
-def compression_advice(config: TrainConfig) -> str:
-    """Adapters have next to no gradients."""
+def _compression_advice(config: TrainConfig) -> str:
+    """Suggest --ddp_comm_hook, unless it is on or the run trains adapters, which have next to no gradients."""
     return "" if config.ddp_comm_hook != "no" or config.lora_rank else " --ddp_comm_hook halves the gradients' traffic."
 
 
-# --- was engine/waiting.py
-# How much of a run's time its ranks spend waiting for each other, and what would help.
-
-HIGH_SHARE = 0.3
-STEPS_TO_JUDGE = 20  # the first ones are slow, and do not overlap
-
-
 class WaitingReport:
+    """Measures how much of this attempt's time the ranks spend waiting for each other."""
+
     def __init__(self, replica: Replica, state: RunState, batch_size: int) -> None:
         self.replica, self.state, self.batch_size = replica, state, batch_size
-        self.first_step, self.earlier_seconds, self.earlier_waiting = (
-            state.step,
-            state.seconds,
-            replica.waiting.seconds(),
-        )
+        self.first_step = state.step
+        self.earlier_seconds, self.earlier_waiting = state.seconds, replica.waiting.seconds()
         self.share: float | None = None if replica.lockstep else 0.0  # their waits are inside forward and backward
         self.has_warned = False
 
     def advise(self, is_last: bool) -> None:
-        """A collective, for a pause between steps. A long run hears early, while it is still worth restarting."""
+        """Update the share of waiting. Warn once if it is high, while a restart still pays; else log it at the end.
+
+        This is a collective, for a pause between steps.
+        """
         cluster, config = self.replica.cluster, self.replica.config
         if cluster.world_size == 1 or self.share is None:
             return
@@ -141,12 +144,16 @@ class WaitingReport:
         waiting, total = cluster.sum(own)
         self.share = min(1.0, waiting / total)
         finding = f"The {cluster.world_size} processes spend {self.share:.0%} of each step waiting for each other."
-        if self.share > HIGH_SHARE and self.state.step - self.first_step >= STEPS_TO_JUDGE and not self.has_warned:
+        if (
+            self.share > MAX_WAITING_SHARE
+            and self.state.step - self.first_step >= MIN_STEPS_TO_WARN
+            and not self.has_warned
+        ):
             self.has_warned = True
             devices = "GPUs" if cluster.device.type == "cuda" else "processes"
             log.warning(
                 f"{finding} A --batch_size above {self.batch_size} would pay, though it changes what is learnt; "
-                f"so would fewer {devices}.{compression_advice(config)}"
+                f"so would fewer {devices}.{_compression_advice(config)}"
             )
         elif is_last:
             log.info(finding)

@@ -1,8 +1,13 @@
-"""MERGED."""
+"""One rank's part of a step: cut its share of the global batch into micro-batches, and compute their gradients.
+
+`Worker` is the usual kind. `LockstepWorker` is for the shardings whose forward passes communicate, and `CoupledWorker`
+for a loss that couples the whole global batch.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -28,29 +33,35 @@ from ner_trainer.runtime.devices import has_headroom, is_out_of_memory, release_
 from ner_trainer.runtime.packing import Inputs, predict_examples
 from ner_trainer.runtime.pretrained import checkpoints_activations
 
-# --- was engine/step/worker.py
-# One rank's part of a step: micro-batches under its own budget, and exactly one synchronising backward.
+GUARDED_STEPS = 2  # after a start, an evaluation or a recovery, the allocator's layout is still changing
 
-GUARDED_STEPS = 2  # after a start, an evaluation or a recovery, the allocator's layout has not settled
+T = TypeVar("T")
 
 
 class UnrecoverableOOM(TrainingError):
     """Memory ran out and nothing more can be tried. The ranks are still in step, so they can all stop in order."""
 
 
-class DoesNotFit(Exception):
+class RecoverableOOM(Exception):
     """Memory ran out where this rank can try again."""
 
     def __init__(self, micro_batch: MicroBatch) -> None:
         self.micro_batch = micro_batch
 
 
-class Turn(NamedTuple):
+class ScheduledBatch(NamedTuple):
+    """A micro-batch that this rank is to run."""
+
     micro_batch: MicroBatch
-    counts: bool = True  # else it is a filler, which only keeps this rank in step with the others
+    is_dummy: bool = False  # it adds nothing, and only keeps this rank in step with the others
+
+
+Schedule = list[ScheduledBatch]
 
 
 class Worker:
+    """Runs this rank's micro-batches under its own token budget, with exactly one synchronising backward a step."""
+
     def __init__(self, task: Task, replica: Replica, row_shape: RowShape, budget: TokenBudget, breakdown: str) -> None:
         self.task, self.examples, self.replica, self.cluster = task, task.splits["train"], replica, replica.cluster
         self.row_shape, self.budget, self.breakdown = row_shape, budget, breakdown
@@ -64,40 +75,26 @@ class Worker:
         divisor = self.task.begin_step(batch)
         while True:
             self.seed_dropout(step)
-            turns = self.turns(batch, self.examples.sizes, self.row_shape)
+            schedule = self.turns(batch, self.examples.sizes, self.row_shape)
             try:
-                return self._attempt([turn.micro_batch for turn in turns], divisor)
-            except DoesNotFit as error:
+                return self._try_step([item.micro_batch for item in schedule], divisor)
+            except RecoverableOOM as error:
                 failed = error.micro_batch
             if not self.recover(failed):  # out here, the traceback has let go of the activations
                 self.replica.flush()  # the other ranks are waiting in theirs
-                raise UnrecoverableOOM(self.no_memory_for(failed))
+                raise UnrecoverableOOM(self.oom_message(failed))
 
-    def turns(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> list[Turn]:
-        """This rank's micro-batches."""
-        return list(map(Turn, row_shape.cut(self._share(indices, sizes), sizes, self.budget.max_tokens)))
-
-    def _share(self, indices: Sequence[int], sizes: Sizes) -> list[int]:
-        return split_into_shares(indices, sizes, self.cluster.world_size)[self.cluster.rank]
-
-    def may_overlap(self) -> bool:
-        """Whether the latest inputs' backward may communicate, which makes running out of memory in it fatal."""
-        if self.cluster.world_size == 1 or self.guarded_steps:
-            return False
-        if self.compiled and self.compiled.uses_cuda_graphs:  # no other shape can use the memory that they hold
-            return self.compiled.selected
-        return self.budget.is_safe(self.footprint) and has_headroom(self.cluster.device)
-
-    def _attempt(self, micro_batches: list[MicroBatch], divisor: float) -> Tensor:
+    def _try_step(self, micro_batches: list[MicroBatch], divisor: float) -> Tensor:
+        """Run forward and backward on each micro-batch, average the gradients over the ranks, and return the loss."""
         total, reduces = torch.zeros((), device=self.cluster.device), False
         for micro_batch in micro_batches:
-            with self.within_memory(micro_batch):
+            with self.catching_oom(micro_batch):
                 inputs = self.training_inputs(micro_batch)
             reduces = micro_batch is micro_batches[-1] and self.may_overlap()
             with self.replica.reducing(reduces):
-                with self.within_memory(micro_batch):
+                with self.catching_oom(micro_batch):
                     loss = self.replica.forward(self.task.loss, inputs) / divisor
-                with self.within_memory(micro_batch, communicating=reduces):
+                with self.catching_oom(micro_batch, communicating=reduces):
                     self.replica.backward(loss * self.cluster.world_size)  # DDP averages over the ranks
             total += loss.detach()
             self.budget.note_fitted(self.footprint)
@@ -106,16 +103,32 @@ class Worker:
         self.guarded_steps = max(0, self.guarded_steps - 1)
         return total
 
+    def turns(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> Schedule:
+        """Cut this rank's share of these examples into micro-batches that fit its token budget."""
+        return list(map(ScheduledBatch, row_shape.cut(self._own_share(indices, sizes), sizes, self.budget.max_tokens)))
+
+    def _own_share(self, indices: Sequence[int], sizes: Sizes) -> list[int]:
+        """Return the examples that fall to this rank when these are divided among all ranks."""
+        return split_into_shares(indices, sizes, self.cluster.world_size)[self.cluster.rank]
+
+    def may_overlap(self) -> bool:
+        """Tell whether the latest inputs' backward may communicate, which makes running out of memory in it fatal."""
+        if self.cluster.world_size == 1 or self.guarded_steps:
+            return False
+        if self.compiled and self.compiled.uses_cuda_graphs:  # no other shape can use the memory that they hold
+            return self.compiled.selected
+        return self.budget.is_safe(self.footprint) and has_headroom(self.cluster.device)
+
     @contextmanager
-    def within_memory(self, micro_batch: MicroBatch, *, communicating: bool = False) -> Iterator[None]:
-        """Running out of memory raises DoesNotFit, or ends the run if other ranks are in a collective with this one."""
+    def catching_oom(self, micro_batch: MicroBatch, *, communicating: bool = False) -> Iterator[None]:
+        """Turn running out of memory into RecoverableOOM, or end the run if other ranks are in a collective with us."""
         try:
             yield
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             if not (communicating or self.replica.lockstep):
-                raise DoesNotFit(micro_batch) from error
+                raise RecoverableOOM(micro_batch) from error
             raise TrainingError(
                 f"Rank {self.cluster.rank} ran out of memory while the ranks were communicating, which cannot be "
                 f"retried. Run the same command with --max_tokens {max(1, micro_batch.slots // 2)}; it goes on from "
@@ -123,9 +136,9 @@ class Worker:
             ) from error
 
     def recover(self, failed: MicroBatch) -> bool:
-        """Drop this rank's gradients and ask for less, if there is less to ask for. No other rank notices."""
+        """Drop the gradients and lower the need of memory, on this rank alone. Return False if it is at its lowest."""
         self.replica.zero_grad()
-        change: str | None
+        change = None
         if self.compiled:  # fixed rows and CUDA graphs take more memory, and a new budget would bring new shapes
             self.stop_compiling()
             self.budget.forget()
@@ -135,8 +148,6 @@ class Worker:
         elif self.replica.model.supports_gradient_checkpointing and not checkpoints_activations(self.replica.model):
             enable_gradient_checkpointing(self.replica.model)
             change = "gradient checkpointing"
-        else:
-            change = None
         release_memory(self.cluster.device)
         if not change:
             return False
@@ -148,19 +159,14 @@ class Worker:
         return True
 
     def predict(self, examples: Examples) -> dict[int, Any]:
-        """This rank's share of the predictions, by example."""
+        """Predict this rank's share of the examples. Return the predictions by example."""
         self.guarded_steps = GUARDED_STEPS
         self.select_layers(None)
-        share = self._share(range(len(examples.sizes)), examples.sizes)
+        share = self._own_share(range(len(examples.sizes)), examples.sizes)
         budget = TokenBudget(self.budget.max_tokens)  # its own, so that evaluation cannot change how training is cut
+        predict = partial(self.predict_micro_batch, examples)
         predictions = self.cluster.run_on_all_ranks(
-            lambda: predict_examples(
-                lambda micro_batch: self.infer(examples, micro_batch),
-                share,
-                examples.sizes,
-                budget,
-                self.cluster.device,
-            )
+            lambda: predict_examples(predict, share, examples.sizes, budget, self.cluster.device)
         )
         self.budget.recoveries += budget.recoveries
         return dict(zip(share, predictions, strict=True))
@@ -175,12 +181,13 @@ class Worker:
         if saved["recomputes"]:
             enable_gradient_checkpointing(self.replica.model)
 
-    def rehearse(self, micro_batch: MicroBatch) -> None:
-        """A forward and a backward pass that no other rank hears of. The caller drops the gradients."""
+    def warm_up(self, micro_batch: MicroBatch) -> None:
+        """Run a forward and a backward pass on this rank alone. The caller drops the gradients."""
         work = self.task.coupling.embed if self.task.coupling else self.task.loss
         self.replica.backward(self.replica.infer(work, self.training_inputs(micro_batch)).sum())
 
     def select_layers(self, inputs: Inputs | None) -> None:
+        """Switch to the compiled layers if they were compiled for these inputs' shape, and else to the eager ones."""
         if self.compiled:
             self.compiled.select(inputs)
 
@@ -190,7 +197,7 @@ class Worker:
         self.compiled, self.row_shape = None, replace(self.row_shape, fixed=False)
 
     def seed_dropout(self, step: int, number: int = 0) -> None:
-        """Dropout depends on the seed, the step and the rank, so a resume needs no generator's state."""
+        """Seed dropout from the run's seed, the step and the rank, so that a resume needs no generator's state."""
         entropy = [self.replica.config.seed, step, self.cluster.rank, number]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
@@ -198,46 +205,46 @@ class Worker:
             torch.cuda.manual_seed(seed)
 
     def training_inputs(self, micro_batch: MicroBatch, *, compiled: bool = True) -> Inputs:
-        """With the layers chosen for them. A task may lay a micro-batch out anew, so only these show its size."""
+        """Collate a micro-batch, choose compiled or eager layers for it, and send it to the device.
+
+        Its footprint is taken from the collated inputs, since a task may lay a micro-batch out anew.
+        """
         on_host = self.examples.collate(micro_batch)
         self.select_layers(on_host if compiled else None)
-        inputs = self.on_device(on_host)
+        inputs = self.to_device(on_host)
         stacks = (inputs[name] for name in ("input_ids", "decoder_input_ids") if name in inputs)
         laid_out = tuple((ids.numel(), ids.shape[-1]) for ids in stacks)
         self.footprint = laid_out or ((micro_batch.slots, micro_batch.length),)
         return inputs
 
-    def infer(self, examples: Examples, micro_batch: MicroBatch) -> list[Any]:
-        predictions: list[Any] = self.replica.infer(self.task.predict, self.inputs(examples, micro_batch))
+    def predict_micro_batch(self, examples: Examples, micro_batch: MicroBatch) -> list[Any]:
+        predictions: list[Any] = self.replica.infer(self.task.predict, self.to_device(examples.collate(micro_batch)))
         return predictions
 
-    def no_memory_for(self, failed: MicroBatch) -> str:
+    def oom_message(self, failed: MicroBatch) -> str:
+        """Word the error for a single example that does not fit in memory."""
         return (
             f"Rank {self.cluster.rank} has no memory for one example of {failed.length} subwords. "
             f"Forecast: {self.breakdown}. "
             "Try a lower --max_length, --sharding fsdp, --lora_rank 16 or a larger GPU."
         )
 
-    def inputs(self, examples: Examples, micro_batch: MicroBatch) -> Inputs:
-        return self.on_device(examples.collate(micro_batch))
-
-    def on_device(self, inputs: Inputs) -> Inputs:
+    def to_device(self, inputs: Inputs) -> Inputs:
         return {name: send(tensor, self.cluster.device) for name, tensor in inputs.items()}
 
 
-# --- was engine/step/lockstep.py
-# The step where forward passes communicate: every rank runs as many micro-batches, and none can retry alone.
-
-
 class LockstepWorker(Worker):
+    """For forward passes that communicate: every rank runs as many micro-batches, and none can retry alone."""
+
     def forward_backward(self, batch: Sequence[int], step: int) -> Tensor:
         divisor = self.task.begin_step(batch)
         self.seed_dropout(step)
         total = torch.zeros((), device=self.cluster.device)
-        turns = self.turns(batch, self.examples.sizes, self.row_shape)
-        for number, (micro_batch, counts) in enumerate(turns, start=1):
-            with self.within_memory(micro_batch), self.replica.reducing(number == len(turns)):
-                loss = self.replica.forward(self.task.loss, self.training_inputs(micro_batch)) * counts / divisor
+        schedule = self.turns(batch, self.examples.sizes, self.row_shape)
+        for number, (micro_batch, is_dummy) in enumerate(schedule, start=1):
+            with self.catching_oom(micro_batch), self.replica.reducing(number == len(schedule)):
+                weight = 0 if is_dummy else 1
+                loss = self.replica.forward(self.task.loss, self.training_inputs(micro_batch)) * weight / divisor
                 self.replica.backward(loss * self.cluster.world_size)
             total += loss.detach()
         return total
@@ -245,32 +252,30 @@ class LockstepWorker(Worker):
     @torch.no_grad()
     def predict(self, examples: Examples) -> dict[int, Any]:
         predictions: dict[int, Any] = {}
-        for micro_batch, counts in self.turns(range(len(examples.sizes)), examples.sizes, GROUPED_BY_LENGTH):
-            with self.within_memory(micro_batch):
-                found = self.infer(examples, micro_batch)
-            if counts:
+        for micro_batch, is_dummy in self.turns(range(len(examples.sizes)), examples.sizes, GROUPED_BY_LENGTH):
+            with self.catching_oom(micro_batch):
+                found = self.predict_micro_batch(examples, micro_batch)
+            if not is_dummy:
                 predictions.update(zip(micro_batch.examples, found, strict=True))
         return predictions
 
-    def turns(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> list[Turn]:
-        """This rank's micro-batches, then fillers that do not count. Budgets are equal, so each can cut for all."""
+    def turns(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> Schedule:
+        """Cut this rank's micro-batches, and add dummies up to the most that any rank has. All budgets are equal."""
         shares = split_into_shares(indices, sizes, self.cluster.world_size)
         cuts = [row_shape.cut(share, sizes, self.budget.max_tokens) for share in shares]
         mine = cuts[self.cluster.rank]
-        [filler] = row_shape.cut([min(indices, key=sizes.__getitem__)], sizes, self.budget.max_tokens)
-        return list(map(Turn, mine)) + [Turn(filler, counts=False)] * (max(map(len, cuts)) - len(mine))
-
-
-# --- was engine/step/coupled.py
-# The step for a loss that couples the whole global batch, by gradient caching (Gao et al., 2021).
-#
-# Embed without gradients, gather, and differentiate the loss by the embeddings. Then embed each micro-batch again, with
-# the same dropout, and back-propagate its part of that gradient. Only one micro-batch's activations exist at a time.
-
-T = TypeVar("T")
+        [dummy] = row_shape.cut([min(indices, key=sizes.__getitem__)], sizes, self.budget.max_tokens)
+        missing = max(map(len, cuts)) - len(mine)
+        return list(map(ScheduledBatch, mine)) + [ScheduledBatch(dummy, is_dummy=True)] * missing
 
 
 class CoupledWorker(Worker):
+    """For a loss that couples the whole global batch, by gradient caching (Gao et al., 2021).
+
+    Embed without gradients, gather, and differentiate the loss by the embeddings. Then embed each micro-batch again,
+    with the same dropout, and back-propagate its part of that gradient. Only one has activations at a time.
+    """
+
     @property
     def coupling(self) -> Coupling:
         return cast(Coupling, self.task.coupling)
@@ -279,99 +284,98 @@ class CoupledWorker(Worker):
         divisor = self.task.begin_step(batch)
         # Smaller micro-batches draw other dropout masks, which voids the embeddings that the other ranks have used.
         # So when one rank runs out of memory, all start again.
-        while (loss := self._attempt_together(batch, step, divisor)) is None:
+        while (loss := self._try_step_on_all_ranks(batch, step, divisor)) is None:
             self.replica.zero_grad()
         self.guarded_steps = max(0, self.guarded_steps - 1)
         return loss * self.cluster.is_main  # it is the whole batch's, and the loop sums over the ranks
 
-    def _attempt_together(self, batch: Sequence[int], step: int, divisor: float) -> Tensor | None:
-        turns = self.turns(batch, self.examples.sizes, self.row_shape)
-        self.embeds_once = len(turns) == 1
-        outputs = self._if_it_fits_everywhere(lambda: self._embed_share(turns, step))
+    def _try_step_on_all_ranks(self, batch: Sequence[int], step: int, divisor: float) -> Tensor | None:
+        """Embed, gather and back-propagate. Return the loss, or None on all ranks if one ran out of memory."""
+        schedule = self.turns(batch, self.examples.sizes, self.row_shape)
+        self.embeds_once = len(schedule) == 1
+        outputs = self._try_phase(lambda: self._embed_share(schedule, step))
         if outputs is None:
             self.replica.flush()  # on a rank that did fit, DDP may be expecting a backward
             return None
-        places = {example: place for place, example in enumerate(batch)}
-        with self.within_memory(turns[-1].micro_batch if turns else MicroBatch([], 0), communicating=True):
-            embeddings = self._gather(places, turns, outputs)
-        return self._if_it_fits_everywhere(
-            lambda: self._back_propagate(places, embeddings, turns, outputs, step, divisor)
-        )
+        positions = {example: position for position, example in enumerate(batch)}
+        with self.catching_oom(schedule[-1].micro_batch if schedule else MicroBatch([], 0), communicating=True):
+            embeddings = self._gather_embeddings(positions, schedule, outputs)
+        return self._try_phase(lambda: self._back_propagate(positions, embeddings, schedule, outputs, step, divisor))
 
-    def _if_it_fits_everywhere(self, phase: Callable[[], T]) -> T | None:
-        """A collective. None if any rank ran out of memory, and has since asked for less."""
+    def _try_phase(self, phase: Callable[[], T]) -> T | None:
+        """Run a phase on every rank. Return None on all if any ran out of memory, and has since lowered its need."""
         result, failed = None, None
         try:
             result = phase()
-        except DoesNotFit as error:
+        except RecoverableOOM as error:
             failed = error.micro_batch
-        stuck = TrainingError(self.no_memory_for(failed)) if failed and not self.recover(failed) else None
-        with self._waiting():
-            [failures] = self.cluster.sum([failed is not None])
+        stuck = TrainingError(self.oom_message(failed)) if failed and not self.recover(failed) else None
+        if self.cluster.world_size > 1:
+            self.replica.waiting.start()
+        [failures] = self.cluster.sum([failed is not None])
+        self.replica.waiting.stop()
         if not failures:
             return result
         self.cluster.share_failure(stuck)
         return None
 
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        if self.cluster.world_size > 1:
-            self.replica.waiting.start()
-        yield
-        self.replica.waiting.stop()
+    def _embed_share(self, schedule: Schedule, step: int) -> list[Tensor]:
+        """Embed this rank's micro-batches. The last keeps its graph, so that a share of one is embedded only once."""
+        last = len(schedule) - 1
+        return [self._embed(item.micro_batch, step, n, tracked=n == last) for n, item in enumerate(schedule)]
 
-    def _embed_share(self, turns: list[Turn], step: int) -> list[Tensor]:
-        """The last keeps its graph, so that a share of one micro-batch is embedded only once."""
-        return [self._embed(turn.micro_batch, step, n, tracked=n == len(turns) - 1) for n, turn in enumerate(turns)]
-
-    def _gather(self, places: dict[int, int], turns: list[Turn], outputs: list[Tensor]) -> Tensor:
-        """The whole batch's embeddings, in its order: each rank writes its own among zeros, and they add them up."""
+    def _gather_embeddings(self, positions: dict[int, int], schedule: Schedule, outputs: list[Tensor]) -> Tensor:
+        """Return the whole batch's embeddings, in its order. Each rank writes its own among zeros, and all add up."""
         form = (outputs[0].shape[1:], outputs[0].dtype) if outputs else None
-        if not all(split_into_shares(list(places), self.examples.sizes, self.cluster.world_size)):
+        if not all(split_into_shares(list(positions), self.examples.sizes, self.cluster.world_size)):
             form = self.cluster.broadcast(form)  # a rank with no share cannot know it
         shape, dtype = cast(tuple[torch.Size, torch.dtype], form)
-        embeddings = torch.zeros((len(places), *shape), dtype=dtype, device=self.cluster.device)
-        for (micro_batch, counts), output in zip(turns, outputs, strict=True):
-            if counts:
-                embeddings.index_copy_(0, self._places_of(micro_batch, places), output.detach())
+        embeddings = torch.zeros((len(positions), *shape), dtype=dtype, device=self.cluster.device)
+        for (micro_batch, is_dummy), output in zip(schedule, outputs, strict=True):
+            if not is_dummy:
+                embeddings.index_copy_(0, self._positions_of(micro_batch, positions), output.detach())
         return self.cluster.all_reduce(embeddings)
 
     def _back_propagate(
         self,
-        places: dict[int, int],
+        positions: dict[int, int],
         embeddings: Tensor,
-        turns: list[Turn],
+        schedule: Schedule,
         outputs: list[Tensor],
         step: int,
         divisor: float,
     ) -> Tensor:
+        """Differentiate the loss by the embeddings, carry that back through each micro-batch, and return the loss."""
         loss, reduced = torch.zeros((), device=self.cluster.device), False
         try:
-            if turns:
-                with self.within_memory(turns[-1].micro_batch):
-                    loss, gradient = self._differentiate(list(places), embeddings)
-            for number, (micro_batch, counts) in reversed(list(enumerate(turns))):
-                kept = number == len(turns) - 1
-                output = outputs.pop() if kept else self._embed(micro_batch, step, number, tracked=True)
-                with self.within_memory(micro_batch, communicating=self.reduces), self.replica.reducing(self.reduces):
-                    own = gradient.index_select(0, self._places_of(micro_batch, places))
-                    self.replica.backward((output * own).sum() * (counts * self.cluster.world_size / divisor))
+            if schedule:
+                with self.catching_oom(schedule[-1].micro_batch):
+                    loss, gradient = self._differentiate(list(positions), embeddings)
+            for number, (micro_batch, is_dummy) in reversed(list(enumerate(schedule))):
+                has_graph = number == len(schedule) - 1
+                output = outputs.pop() if has_graph else self._embed(micro_batch, step, number, tracked=True)
+                with self.catching_oom(micro_batch, communicating=self.reduces), self.replica.reducing(self.reduces):
+                    own = gradient.index_select(0, self._positions_of(micro_batch, positions))
+                    weight = 0.0 if is_dummy else self.cluster.world_size / divisor
+                    self.replica.backward((output * own).sum() * weight)
                 self.budget.note_fitted(self.footprint)
                 reduced = self.reduces
-        except DoesNotFit:
+        except RecoverableOOM:
             self.replica.flush()  # the other ranks are waiting in theirs
             raise
         if not reduced:
             self.replica.flush()
         return loss / divisor
 
-    def _places_of(self, micro_batch: MicroBatch, places: dict[int, int]) -> Tensor:
-        return send(torch.tensor([places[example] for example in micro_batch.examples]), self.cluster.device)
+    def _positions_of(self, micro_batch: MicroBatch, positions: dict[int, int]) -> Tensor:
+        """Return where a micro-batch's examples stand in the global batch, on the device."""
+        return send(torch.tensor([positions[example] for example in micro_batch.examples]), self.cluster.device)
 
     def _embed(self, micro_batch: MicroBatch, step: int, number: int, *, tracked: bool) -> Tensor:
+        """Embed micro-batch `number` of a step, with the same dropout each time, and with a graph if `tracked`."""
         self.seed_dropout(step, number)
         run = self.replica.forward if tracked else self.replica.infer
-        with self.within_memory(micro_batch):
+        with self.catching_oom(micro_batch):
             # Compiled with and without gradients, two passes need not draw the same dropout.
             inputs = self.training_inputs(micro_batch, compiled=self.embeds_once)
             # Backward runs through the micro-batches in reverse, so number 0 is the last.
@@ -381,7 +385,7 @@ class CoupledWorker(Worker):
         return output
 
     def _differentiate(self, batch: Sequence[int], embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss, and its gradient by the embeddings."""
+        """Return the batch's summed loss, and its gradient by the embeddings."""
         embeddings.requires_grad_()
         total = torch.zeros((), device=self.cluster.device)
         for loss in self.coupling.losses(batch, embeddings):
@@ -391,11 +395,8 @@ class CoupledWorker(Worker):
 
 
 class CoupledLockstepWorker(CoupledWorker, LockstepWorker):
-    """The same step, with fillers so that every rank runs as many micro-batches."""
+    """The coupled step, with dummies so that every rank runs as many micro-batches."""
 
-
-# --- was engine/step/__init__.py
-# One rank's part of a step.
 
 # By whether forward passes communicate, and whether the loss couples the examples.
 WORKERS = {

@@ -40,7 +40,8 @@ class Examples(Protocol):
     content_hash: str  # a resume is refused when this has changed
 
     @abstractmethod
-    def collate(self, micro_batch: MicroBatch) -> Inputs: ...
+    def collate(self, micro_batch: MicroBatch) -> Inputs:
+        """Build the tensors of a micro-batch, on the CPU."""
 
     @abstractmethod
     def score(self, predictions: Sequence[Any]) -> Scores:
@@ -52,11 +53,11 @@ class Coupling(Protocol):
 
     @abstractmethod
     def embed(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
-        """What the loss needs of each example, along the first axis, in the micro-batch's order."""
+        """Compute what the loss needs of each example, along the first axis, in the micro-batch's order."""
 
     @abstractmethod
     def losses(self, batch: Sequence[int], embeddings: Tensor) -> Iterator[Tensor]:
-        """The whole batch's summed loss, in as many parts as keep it small: each is back-propagated in turn."""
+        """Yield the whole batch's summed loss, in as many parts as keep it small: each is back-propagated in turn."""
 
 
 class Task(ABC):
@@ -86,11 +87,11 @@ class Task(ABC):
 
     @abstractmethod
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
-        """A float32 model on the CPU. Without `pretrained` it is built from the config alone."""
+        """Build a float32 model on the CPU. Without `pretrained`, build it from the config alone."""
 
     @abstractmethod
     def loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
-        """The micro-batch's loss as a sum, never a mean, so that no way of cutting the batch can change it."""
+        """Return the micro-batch's loss as a sum, never a mean, so that no way of cutting the batch can change it."""
 
     @abstractmethod
     def begin_step(self, batch: Sequence[int]) -> float:
@@ -98,14 +99,14 @@ class Task(ABC):
 
     @abstractmethod
     def predict(self, model: PreTrainedModel, inputs: Inputs) -> list[Any]:
-        """One prediction an example, on the CPU, in the micro-batch's order."""
+        """Return one prediction an example, on the CPU, in the micro-batch's order."""
 
     @abstractmethod
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
-        """Write plain Hugging Face files."""
+        """Write the model as plain Hugging Face files."""
 
     def prepare_on_ranks(self, cluster: Cluster, checkpoint_dir: PathLike | None) -> None:
-        """Long work on every rank, once the run is sure to train and before its model is built."""
+        """Do any long work on every rank, once the run is sure to train and before its model is built."""
         return
 
     def warn_of_final_model(self, split: str, predictions: Sequence[Any], scores: Scores) -> None:
@@ -113,17 +114,17 @@ class Task(ABC):
         return
 
     def final_metrics(self, model: Path, scores: Mapping[str, Scores], device: device) -> dict[str, Any]:
-        """More entries for metrics.json. On rank 0, once the model is saved and out of memory."""
+        """Return more entries for metrics.json. Rank 0 calls this once the model is saved and its memory is freed."""
         return {}
 
 
 def examples_of(task: Task, split: str) -> Examples:
-    """For scoring and describing it."""
+    """Return a split for scoring or describing. For training data that is drawn each epoch, that is the original."""
     return (split == "train" and task.undrawn) or task.splits[split]
 
 
 def options_used(task: Task, config: TrainConfig, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are set and that this task takes. One of the user's own goes by its class, whatever --task says."""
+    """Keep the options that are set and that this task takes. A user's own task is named by its class, not --task."""
     unused = set(foreign_options(config))
     if not type(task).__module__.startswith("ner_trainer."):
         options = {**options, "task": type(task).__name__}
