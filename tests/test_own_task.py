@@ -3,12 +3,13 @@
 import json
 import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from ner_trainer import TrainConfig, train
+from ner_trainer import InputError, TrainConfig, train
 from ner_trainer.cli import main
 from tests.support.commands import ROOT, flags
 from tests.support.models import family_parts
@@ -37,7 +38,7 @@ def options(options, tmp_path):
     }
 
 
-def test_it_stops_early_and_keeps_the_lowest_loss(options, monkeypatch, caplog):
+def test_an_own_task_stops_early_and_keeps_the_lowest_loss(options, monkeypatch, caplog):
     caplog.set_level("INFO", "ner_trainer")
     monkeypatch.setattr(sys, "argv", [EXAMPLE, *flags(options | {"num_train_epochs": 100})])
     result = runpy.run_path(EXAMPLE, run_name="__main__")["result"]
@@ -56,11 +57,22 @@ def train_example(options):
     return train(config, task=runpy.run_path(EXAMPLE)["TextToText"](config))
 
 
-def test_its_adapters_are_saved_as_they_were_scored(options, capsys):
+def test_an_own_tasks_adapters_are_saved_as_they_were_scored(options, capsys):
     result = train_example(options | {"lora_rank": 4})
     data = [str(options["validation_file"]), "--text_column_name", "1,2", "--mixed_precision", "no", "--json"]
     assert main(["evaluate", str(result.model_dir), *data]) == 0
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(result.metrics["validation"]["loss"], abs=1e-4)
+
+
+def test_a_task_that_does_not_subclass_task_is_refused(options):
+    config = TrainConfig(**options)
+    task = runpy.run_path(EXAMPLE)["TextToText"](config)
+    lookalike = SimpleNamespace(**{name: getattr(task, name) for name in dir(task) if not name.startswith("_")})
+    with pytest.raises(
+        InputError, match=r"task cannot be a SimpleNamespace.*subclass of ner_trainer\.provisional\.Task"
+    ):
+        train(config, task=lookalike)
+    assert not options["output_dir"].exists()
 
 
 def test_the_example_learns_to_classify(tiny_model, tmp_path, monkeypatch):
@@ -77,7 +89,8 @@ def test_the_example_learns_to_classify(tiny_model, tmp_path, monkeypatch):
     assert [found["label"] for found in classify([text for text, _ in rows])] == [label for _, label in rows]
 
 
-def test_it_gives_the_same_weights_on_two_sharded_ranks(options, tmp_path):
+@pytest.mark.distributed
+def test_an_own_task_gives_the_same_weights_on_two_sharded_ranks(options, tmp_path):
     options |= PLAIN_SGD | {"learning_rate": 0.1}
     alone = train_example(options | {"output_dir": tmp_path / "alone"})
     together, _ = outcomes_on(2, train_example, options | {"sharding": "fsdp", "max_tokens": 128})

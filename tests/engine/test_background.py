@@ -47,7 +47,9 @@ def saved_weights(options, step):
     return {key.partition("/")[2]: tensor for key, tensor in checkpoint.tensors(("weight",))}
 
 
-@pytest.mark.parametrize(("world_size", "sharding"), [(1, "none"), (2, "fsdp")])
+@pytest.mark.parametrize(
+    ("world_size", "sharding"), [(1, "none"), pytest.param(2, "fsdp", marks=pytest.mark.distributed)]
+)
 def test_later_steps_do_not_reach_a_checkpoint_that_is_being_written(options, world_size, sharding):
     options |= PLAIN_SGD | {"checkpointing_steps": 3, "sharding": sharding}
     written, *_ = outcomes_on(world_size, train_on_a_slow_disk, options)
@@ -73,7 +75,7 @@ def threads_that_write_the_model(options, free):
 
 
 @pytest.mark.parametrize(("free", "in_background"), [(2**30, True), (2**16, False)])
-def test_so_it_does_for_the_best_model(options, free, in_background):
+def test_the_best_model_is_written_in_the_background_only_with_room_for_a_copy(options, free, in_background):
     [threads] = outcomes_on(1, threads_that_write_the_model, options, free)
     assert (checkpointer.THREAD_NAME in threads) == in_background
 
@@ -82,13 +84,13 @@ def test_a_containers_limit_is_shared_with_the_other_ranks(tmp_path, monkeypatch
     own = psutil.Process().memory_info().rss
     (tmp_path / "memory.max").write_text(str(4 * own + 2**28))
     monkeypatch.setattr(devices, "CGROUP_LIMITS", [tmp_path / "memory.max"])
-    assert checkpointer.room_for(2**27, processes_on_node=1)
-    assert not checkpointer.room_for(2**27, processes_on_node=4)
+    assert checkpointer.has_room_for(2**27, processes_on_node=1)
+    assert not checkpointer.has_room_for(2**27, processes_on_node=4)
 
 
-def test_a_copy_is_let_go_as_it_is_written():
+def test_each_host_copy_is_freed_as_it_is_consumed():
     original = torch.ones(3)
-    copies = checkpointer.host_copy([("first", original), ("second", original)])
+    copies = checkpointer.copy_to_host([("first", original), ("second", original)])
     original += 1
     first = torch.multiprocessing.reductions.StorageWeakRef(next(copies)[1].untyped_storage())
     assert first.expired()
@@ -113,7 +115,7 @@ def interrupt_a_wait():
     return before, list(done)
 
 
-def test_a_ctrl_c_does_not_orphan_a_save():
+def test_a_save_is_still_waited_for_after_a_ctrl_c():
     assert outcomes_on(1, interrupt_a_wait) == [([], [True])]
 
 
@@ -138,6 +140,7 @@ def train_while_the_disk_fills(options):
     return begun[-1], str(raised.value)
 
 
+@pytest.mark.distributed
 def test_a_best_model_that_cannot_be_saved_stops_every_rank_a_step_later(options):
     options |= {"validation_file": options["train_file"], "eval_steps": 4, "num_train_epochs": 4}
     for step, error in outcomes_on(2, train_while_the_disk_fills, options):

@@ -18,13 +18,22 @@ RANGE = "ibert.embeddings.output_activation.x_max"
 @pytest.fixture
 def options(options, tmp_path):
     tokenizer, shape = family_parts("roberta")
-    config = transformers.IBertConfig(vocab_size=len(tokenizer), quant_mode=True, **shape)
+    config = transformers.IBertConfig(vocab_size=len(tokenizer), quant_mode=True, **shape | {"num_hidden_layers": 1})
     for part in (tokenizer, transformers.IBertModel(config)):
         part.save_pretrained(tmp_path / "ibert")
-    return options | {"model_name_or_path": tmp_path / "ibert", "checkpointing_steps": 2, "packing": False}
+    short = {"batch_size": 4, "max_train_steps": 4, "checkpointing_steps": 2}
+    return options | short | {"model_name_or_path": tmp_path / "ibert", "packing": False}
 
 
-@pytest.mark.parametrize(("world_size", "sharding"), [(1, "none"), (2, "none"), (2, "optimizer"), (2, "fsdp")])
+@pytest.mark.parametrize(
+    ("world_size", "sharding"),
+    [
+        (1, "none"),
+        pytest.param(2, "none", marks=pytest.mark.distributed),
+        pytest.param(2, "optimizer", marks=pytest.mark.exhaustive),
+        pytest.param(2, "fsdp", marks=pytest.mark.distributed),
+    ],
+)
 def test_buffers_are_resumed_and_published(options, tmp_path, world_size, sharding):
     options |= {"sharding": sharding}
     unbroken = train_on(world_size, options | {"output_dir": tmp_path / "unbroken"})

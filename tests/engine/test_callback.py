@@ -21,31 +21,31 @@ def options(options):
     return options | {"validation_file": options["train_file"], "num_train_epochs": 4}  # 3 steps each
 
 
-def test_it_hears_of_every_step_and_validation_and_changes_nothing(options, tmp_path):
-    heard = []
+def test_the_callback_gets_every_step_and_validation_and_changes_nothing(options, tmp_path):
+    calls = []
 
-    def listen(progress):
-        heard.append((progress, dict(progress.validation or {})))
+    def record(progress):
+        calls.append((progress, dict(progress.validation or {})))
         (progress.validation or {}).clear()
         return 1  # true, but not True
 
-    result = train(TrainConfig(**options), callback=listen)
+    result = train(TrainConfig(**options), callback=record)
     plain = train(TrainConfig(**options | {"output_dir": tmp_path / "plain"}))
     assert distance(result.model_dir, plain.model_dir) == 0
-    steps = [progress for progress, scores in heard if not scores]
+    steps = [progress for progress, scores in calls if not scores]
     assert [(it.step, it.total_steps, it.epoch) for it in steps] == [(n, 12, n / 3) for n in range(1, 13)]
     state = json.loads(max(options["output_dir"].glob("checkpoints/*/state.json")).read_text())["state"]
     assert [[it.step, it.loss] for it in steps][: state["step"]] == state["losses"]
-    assert [progress.step for progress, scores in heard if scores] == [3, 6, 9, 12]
-    assert result.metrics["validation"] == plain.metrics["validation"] in [scores for _, scores in heard]
+    assert [progress.step for progress, scores in calls if scores] == [3, 6, 9, 12]
+    assert result.metrics["validation"] == plain.metrics["validation"] in [scores for _, scores in calls]
 
 
 @pytest.mark.parametrize("validates", [True, False])
-def test_a_run_that_it_stops_stays_finished(options, validates):
+def test_a_run_that_the_callback_stops_stays_finished(options, validates):
     config = TrainConfig(**options | {"eval_steps": 100} | ({} if validates else {"validation_file": None}))
-    heard = []
-    result = train(config, callback=lambda progress: heard.append(progress.step) or np.int64(progress.step) == 2)
-    assert heard == [1, 2, *[5] * validates]
+    calls = []
+    result = train(config, callback=lambda progress: calls.append(progress.step) or np.int64(progress.step) == 2)
+    assert calls == [1, 2, *[5] * validates]
     assert result.metrics["train"]["steps"] == 5
     assert ("validation" in result.metrics) == validates
     assert train(config, callback=pytest.fail).metrics == result.metrics
@@ -54,12 +54,12 @@ def test_a_run_that_it_stops_stays_finished(options, validates):
     assert (result.model_dir / "model.safetensors").exists()
 
 
-def test_what_cannot_be_called_is_refused(options):
+def test_a_callback_that_cannot_be_called_is_refused(options):
     with pytest.raises(InputError, match="callback cannot be a list"):
         train(TrainConfig(**options), callback=[print])
 
 
-def trials(options):
+def outcomes_of_several_runs(options):
     """Each outcome in turn, in the same processes."""
     error, outcomes = Pruned(), []
 
@@ -87,7 +87,8 @@ def trials(options):
     return outcomes
 
 
-def test_it_stops_all_ranks_which_can_train_again(options):
-    first, second = outcomes_on(2, trials, options)
+@pytest.mark.distributed
+def test_the_callback_stops_all_ranks_and_they_can_train_again(options):
+    first, second = outcomes_on(2, outcomes_of_several_runs, options)
     assert first == ["the same", "the same", (0, 6), "the same", (0, 5)]
     assert second == ["On rank 0, the callback raised Pruned." if it == "the same" else it for it in first]

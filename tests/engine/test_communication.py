@@ -21,6 +21,8 @@ from tests.support.sample import SAMPLE
 from tests.support.texts import write_texts
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance, reference_weights
 
+pytestmark = pytest.mark.distributed
+
 
 def count_flushes(options):
     flushes, flush = [], Replica.flush
@@ -42,7 +44,7 @@ def test_nearly_every_step_overlaps(options, change):
     assert all(GUARDED_STEPS <= flushes <= GUARDED_STEPS + 1 for flushes in outcomes_on(2, count_flushes, options))
 
 
-def test_so_does_a_contrastive_step(options, tiny_model, tmp_path):
+def test_nearly_every_contrastive_step_overlaps(options, tiny_model, tmp_path):
     pairs = sample_pairs(32, scored=False)
     options |= PLAIN_SGD | {"task": "pairs", "learning_rate": 0.005, "num_train_epochs": 4}
     options |= {"train_file": write_pairs(tmp_path / "pairs.csv", pairs), "model_name_or_path": tiny_model(head=False)}

@@ -26,6 +26,12 @@ def options(options, monkeypatch):
     return options | PLAIN_SGD | {"torch_compile": True, "max_tokens": 256}
 
 
+@pytest.fixture
+def only_traced(options, monkeypatch):
+    """Use the backend that only traces, where the subject is when to compile and not what comes of it."""
+    monkeypatch.setenv(BACKEND, "eager")
+
+
 def train_counting(options, prepare=None):
     """Dynamo's counts, and for each forward pass whether it was compiled."""
     passes, select = [], Worker.select_layers
@@ -49,9 +55,15 @@ def assert_trains_compiled(world_size, options, expected):
     assert_same_training(options["output_dir"] / "model", expected, options["model_name_or_path"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "world_size", "recomputes"),
-    [("bert", 2, False), ("roberta", 1, False), ("modernbert", 1, False), ("modernbert", 1, True)],
+    [
+        ("bert", 2, False),
+        ("modernbert", 1, True),
+        pytest.param("roberta", 1, False, marks=pytest.mark.exhaustive),
+        pytest.param("modernbert", 1, False, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_compiled_layers_match_eager_ones(options, tiny_model, tmp_path, family, world_size, recomputes):
     options |= {"model_name_or_path": tiny_model(family), "gradient_checkpointing": recomputes}
@@ -59,12 +71,15 @@ def test_compiled_layers_match_eager_ones(options, tiny_model, tmp_path, family,
     assert_trains_compiled(world_size, options, eager.model_dir)
 
 
-def test_so_they_do_with_gradient_checkpointing_and_rows_of_one_length(options):
+@pytest.mark.floors
+def test_a_dynamo_backend_in_the_environment_compiles_padded_rows_with_gradient_checkpointing(options):
     options |= {"gradient_checkpointing": True, "pad_to_max_length": True, "max_length": 64, "max_tokens": 1024}
+    options |= {"torch_compile": None}
     assert_trains_compiled(1, options, reference_weights(options))
 
 
-def test_so_they_do_for_a_contrastive_loss(options, tiny_model, tmp_path):
+@pytest.mark.slow
+def test_compiled_layers_match_an_independent_loop_for_a_contrastive_loss(options, tiny_model, tmp_path):
     pairs = sample_pairs(32, scored=False)
     options |= {
         "task": "pairs",
@@ -76,9 +91,11 @@ def test_so_they_do_for_a_contrastive_loss(options, tiny_model, tmp_path):
     assert_trains_compiled(1, options, reference_pair_weights(options, pairs))
 
 
-@pytest.mark.parametrize("at_first", [True, False])
+@pytest.mark.usefixtures("only_traced")
+@pytest.mark.slow
+@pytest.mark.parametrize("at_first", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_a_run_resumes_with_the_flag_changed(options, at_first):
-    options |= {"checkpointing_steps": 2}
+    options |= {"checkpointing_steps": 2, "max_tokens": 128}
     assert outcomes_on(1, train_with, options | {"torch_compile": at_first}, partial(signal_at_step, 3)) == [None]
     [result] = outcomes_on(1, train_with, options | {"torch_compile": not at_first})
     assert result.metrics["train"]["resumed_from_step"] == 2
@@ -95,7 +112,9 @@ def die_on_a_small_budget():
     signal_at_step(3)
 
 
-def test_a_resume_with_more_memory_compiles_the_shapes_that_it_goes_on_with(options):
+@pytest.mark.usefixtures("only_traced")
+@pytest.mark.slow
+def test_a_resume_with_more_memory_compiles_the_shapes_of_its_saved_budget(options):
     options |= {"checkpointing_steps": 2, "max_tokens": "auto"}
     assert outcomes_on(1, train_with, options, die_on_a_small_budget) == [None]
     [found] = outcomes_on(1, train_counting, options, partial(forecast_a_budget, 1024))
@@ -115,7 +134,8 @@ def test_inductor_matches_and_resumes_bit_for_bit_with_dropout(options, tmp_path
     assert distance(resumed.model_dir, tmp_path / "exact" / "model") > 1e-3
 
 
-def test_the_launchers_dynamo_setting_turns_it_on(options, monkeypatch):
+@pytest.mark.exhaustive
+def test_a_real_launcher_with_a_dynamo_backend_compiles(options, monkeypatch):
     monkeypatch.delenv(BACKEND)
     options |= {"torch_compile": None, "max_tokens": 128}
     launcher = ["--num_processes", 1, "--dynamo_backend", "aot_eager", "--num_cpu_threads_per_process", 1]
@@ -126,13 +146,16 @@ def test_the_launchers_dynamo_setting_turns_it_on(options, monkeypatch):
 
 @pytest.mark.parametrize(
     ("world_size", "change", "reason"),
-    [(2, {"sharding": "fsdp"}, "does not work with --sharding fsdp"), (1, {"packing": False}, "rows that are packed")],
+    [
+        pytest.param(2, {"sharding": "fsdp"}, "does not work with --sharding fsdp", marks=pytest.mark.distributed),
+        (1, {"packing": False}, "rows that are packed"),
+    ],
 )
 def test_what_has_no_fixed_shapes_runs_eagerly(options, world_size, change, reason):
     assert_falls_back(world_size, options | change, reason)
 
 
-def test_so_does_gradient_caching(options, tiny_model, tmp_path, caplog):
+def test_gradient_caching_runs_eagerly(options, tiny_model, tmp_path, caplog):
     options |= {"task": "pairs", "model_name_or_path": tiny_model(head=False), "max_tokens": 64}
     train_on(1, options | {"train_file": write_pairs(tmp_path / "pairs.csv", sample_pairs(32, scored=False))})
     assert "a share does not fit in one micro-batch" in caplog.text
@@ -143,7 +166,8 @@ def lose_the_compiler():
     torch._inductor.config.force_disable_caches = True
 
 
-def test_so_does_a_machine_without_a_compiler(options, monkeypatch):
+@pytest.mark.slow
+def test_a_machine_without_a_compiler_runs_eagerly(options, monkeypatch):
     monkeypatch.delenv(BACKEND)
     assert_falls_back(1, options, "C++ compiler", lose_the_compiler)
 
@@ -172,6 +196,8 @@ def fail_to_compile_then_die():
     signal_at_step(3)
 
 
+@pytest.mark.usefixtures("only_traced")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [(fail_once_then_die, "redoes its share with no compilation"), (fail_to_compile_then_die, "compiling failed")],
@@ -194,6 +220,8 @@ def graphs_by_step(options):
     return [*graphs, torch._dynamo.utils.counters["stats"]["unique_graphs"]]
 
 
+@pytest.mark.usefixtures("only_traced")
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", [True, False])
 def test_rows_with_and_without_padding_compile_before_the_first_step(options, tmp_path, packing):
     rows = [(["a"] * length, ["B-PER"] * length) for length in [62, 62, 62, 55] * 6]

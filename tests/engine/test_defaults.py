@@ -8,7 +8,7 @@ import pytest
 from transformers import AlbertConfig, AutoModel, BertConfig
 
 from ner_trainer import TrainConfig
-from ner_trainer.engine.checkpoint import BATCH_FACTORS, resumed_identity
+from ner_trainer.engine.checkpoint import BATCH_FACTORS, resumed_fingerprint
 from ner_trainer.engine.model import with_defaults
 from tests.support.faults import signal_at_step
 from tests.support.ranks import outcomes_on, train_on, train_with
@@ -20,7 +20,10 @@ LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16
 def derived(model_config=MINI, examples=10_000, **options):
     splits = {"train": SimpleNamespace(sizes=range(examples))}
     task = SimpleNamespace(
-        splits=splits, small_model_lr_decay=0.8, build_model=lambda pretrained: AutoModel.from_config(model_config)
+        splits=splits,
+        learning_rate_factor=1,
+        small_model_lr_decay=0.8,
+        build_model=lambda pretrained: AutoModel.from_config(model_config),
     )
     return with_defaults(TrainConfig(**options), task, 1)
 
@@ -51,22 +54,22 @@ def test_the_extra_epochs_of_a_small_corpus_bring_no_more_than_six_validations(e
 
 
 @pytest.mark.parametrize("counted", ["num_train_epochs", "max_train_steps", "early_stopping_patience"])
-def test_whoever_counts_gets_a_validation_each_epoch(counted):
+def test_stated_epochs_steps_or_patience_give_a_validation_each_epoch(counted):
     assert derived(examples=40, **{counted: 30}).eval_steps is None
 
 
-def test_a_run_from_before_a_default_goes_on_without_it():
+def test_a_run_from_before_a_default_resumes_without_it():
     earlier = {"derived": ["num_train_epochs"], "num_train_epochs": 30, "eval_steps": None}
     now = {**dict.fromkeys(BATCH_FACTORS), **earlier, "derived": ["num_train_epochs", "eval_steps"], "eval_steps": 10}
     now |= {"derived": [*now["derived"], "layer_lr_decay"], "layer_lr_decay": 0.8}
-    assert resumed_identity(earlier, now) == now | {"eval_steps": None, "layer_lr_decay": None}
+    assert resumed_fingerprint(earlier, now) == now | {"eval_steps": None, "layer_lr_decay": None}
 
 
 def test_a_number_of_steps_leaves_no_epochs_to_misreport():
     assert derived(max_train_steps=5).num_train_epochs is None
 
 
-def test_what_is_stated_stays():
+def test_stated_options_are_not_replaced_by_defaults():
     found = derived(examples=40, num_train_epochs=1, learning_rate=0.5)
     assert (found.num_train_epochs, found.learning_rate) == (1, 0.5)
 

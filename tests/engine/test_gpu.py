@@ -51,7 +51,7 @@ def train_and_count_skipped_graphs(options):
 
 
 @pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=cuda_only)])
-def test_so_do_cuda_graphs(options, world_size):
+def test_cuda_graphs_match_an_independent_loop(options, world_size):
     options |= PLAIN_SGD | {"max_tokens": 256, "torch_compile": True}
     found = outcomes_on(world_size, train_and_count_skipped_graphs, options, variables=as_if_on_two_hosts)
     assert found == [(True, 0)] * world_size
@@ -88,7 +88,7 @@ def test_mixed_precision_learns_and_tags(options, precision):
 
 
 @pytest.mark.parametrize("scored", [True, False])
-def test_pairs_match_an_independent_loop_too(options, tiny_model, tmp_path, scored):
+def test_pairs_match_an_independent_loop(options, tiny_model, tmp_path, scored):
     pairs = sample_pairs(33, scored)
     options |= PLAIN_SGD | {"task": "pairs", "learning_rate": 0.05 if scored else 0.005, "max_tokens": 256}
     options |= {"train_file": write_pairs(tmp_path / "pairs.csv", pairs), "model_name_or_path": tiny_model(head=False)}
@@ -107,7 +107,7 @@ def cap_memory_after_the_first_step():
     before_each_step(cap)
 
 
-def test_and_so_does_text_to_text(options, tmp_path):
+def test_text_to_text_matches_an_independent_loop(options, tmp_path):
     pytest.importorskip("sacrebleu")
     pytest.importorskip("rouge_score")
     rows, start = sample_texts(33), save_tiny_seq2seq(tmp_path / "t5")
@@ -166,7 +166,7 @@ def train_and_list_contexts(options, prepare=None):
 
 @pytest.mark.parametrize("backend", [pytest.param("nccl", marks=cuda_only), "gloo"])
 @pytest.mark.parametrize("sharding", ["none", "optimizer", "fsdp", "zero2", "zero3"])
-def test_two_ranks_match_it_and_each_touches_only_its_own_gpu(options, sharding, backend):
+def test_two_ranks_match_an_independent_loop_and_each_touches_only_its_own_gpu(options, sharding, backend):
     if sharding.startswith("zero") and not find_spec("deepspeed"):
         pytest.skip("needs deepspeed")
     options |= PLAIN_SGD | {"sharding": sharding, "max_tokens": 64, "ddp_backend": backend, "ddp_timeout": 60}

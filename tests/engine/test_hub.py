@@ -1,3 +1,5 @@
+"""--push_to_hub, against a hub of the tests' own on loopback."""
+
 import logging
 import re
 import shutil
@@ -44,13 +46,13 @@ def test_the_model_loads_back_by_the_name_of_its_folder(hub, pushing, trained_mo
     assert Tagger.from_pretrained("ada/out")(text) == Tagger.from_pretrained(model)(text) != []
 
 
-def test_a_model_is_published_only_on_request(hub, pushing):
+def test_a_repository_is_public_only_on_request(hub, pushing):
     for _ in range(2):
         assert main(["train", *flags(pushing | {"hub_private_repo": "false"})]) == 0
     assert not hub.repos["ada/out"].private
 
 
-def test_no_local_path_goes_up(hub, pushing, tmp_path):
+def test_no_local_path_is_uploaded(hub, pushing, tmp_path):
     (tmp_path / "corpus").mkdir()
     shutil.copy(pushing["train_file"], tmp_path / "corpus")
     train_with({**pushing, "train_file": None, "dataset_name": tmp_path / "corpus"})
@@ -152,7 +154,7 @@ def test_a_rehearsal_and_a_plan_leave_the_hub_alone(hub, pushing, monkeypatch, c
     assert not hub.calls
 
 
-def impatient_at(url, home):
+def cut_the_timeout_for_the_upload(url, home):
     """The timeout is short only from the upload on, so that a busy machine can still train."""
 
     def push_model(*arguments, push=train.push_model):
@@ -164,15 +166,17 @@ def impatient_at(url, home):
     train.push_model = push_model
 
 
+@pytest.mark.distributed
 def test_one_rank_uploads_and_the_other_waits_past_its_timeout(hub, pushing, tmp_path):
     hub.seconds_to_commit = 4
-    model = train_on(2, pushing, partial(impatient_at, hub.url, tmp_path)).model_dir
+    model = train_on(2, pushing, partial(cut_the_timeout_for_the_upload, hub.url, tmp_path)).model_dir
     assert uploaded(hub) == contents(model)
     assert [hub.calls.count(call) for call in ("create", "store", "commit")] == [1, 1, 1]
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize(("call", "status", "kind"), [("create", 401, InputError), ("commit", 500, TrainingError)])
-def test_all_ranks_fail_alike(hub, pushing, tmp_path, call, status, kind):
+def test_a_failure_of_the_hub_is_raised_on_all_ranks(hub, pushing, tmp_path, call, status, kind):
     hub.faults[call] = status
     first, second = outcomes_on(2, train_with, pushing, partial(point_at, hub.url, tmp_path))
     assert type(first) is type(second) is kind

@@ -25,8 +25,8 @@ def preempt():
     before_each_step(at_step_2)
 
 
-@pytest.mark.parametrize("what", ["data", "model"])
-def test_what_is_new_starts_afresh_and_still_resumes(submit, tiny_model, tmp_path, what):
+@pytest.mark.parametrize("what", ["data", pytest.param("model", marks=pytest.mark.slow)])
+def test_other_data_or_another_model_starts_afresh_and_both_runs_still_resume(submit, tiny_model, tmp_path, what):
     change = {"train_file": SAMPLE / "test.csv"} if what == "data" else {"model_name_or_path": tiny_model("roberta")}
     first = submit("first")
     with pytest.raises(ConnectionError):

@@ -1,11 +1,14 @@
+"""From a launcher's and a platform's variables to a rank, a group and a kind of job."""
+
 import re
+from pathlib import Path
 
 import pytest
 
-from ner_trainer import InputError
+from ner_trainer import InputError, engine
 from ner_trainer.engine.distributed import refuse_clashing_devices
 from ner_trainer.errors import TrainingError
-from ner_trainer.launch import EXPECTED_WORLD_SIZE, REQUIRE_GPU, Launch, read_launch
+from ner_trainer.launch import EXPECTED_WORLD_SIZE, JOB_KIND, REQUIRE_GPU, JobContext, Launch, read_launch
 from ner_trainer.runtime.devices import choose_precision, gpu_precision
 from tests.support.ranks import outcomes_on, torch_variables, train_on, train_with
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
@@ -64,6 +67,7 @@ def test_launches_that_would_train_alone_are_refused(env, parent, fix):
         read_launch(env, parent)
 
 
+@pytest.mark.distributed
 def test_mpi_variables_alone_form_one_group(options):
     options |= PLAIN_SGD
     result = train_on(2, options, variables=lambda rank, _, port: mpi_env(rank, 2, rank, 2) | {"MASTER_PORT": port})
@@ -79,6 +83,7 @@ def test_a_jobs_expectations_are_enforced(options, monkeypatch, variable, messag
         train_on(1, options)
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize(("rank", "message"), [(0, "No answer from rank 1 of 2 at"), (1, "could not reach rank 0 at")])
 def test_a_peer_that_never_comes_is_named_with_the_address(options, rank, message):
     [error] = outcomes_on(
@@ -106,3 +111,28 @@ def test_precision_follows_the_gpu_unless_someone_chose(monkeypatch):
     assert choose_precision("no", "bf16", on_gpu=True) == "no"
     with pytest.raises(InputError, match="--mixed_precision fp16"):
         choose_precision("bf16", "fp16", on_gpu=True)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, JobContext()),
+        ({JOB_KIND: "command"}, JobContext(is_restartable=True)),
+        ({JOB_KIND: "sweep"}, JobContext(is_restartable=True, is_sweep_trial=True)),
+        ({"AZUREML_RUN_ID": "run-1"}, JobContext(expects_tracking=True, mlflow_run_id="run-1")),
+        ({"DATABRICKS_RUNTIME_VERSION": "15.4"}, JobContext(expects_tracking=True)),
+    ],
+)
+def test_the_job_context_is_read_from_the_platforms_variables(monkeypatch, variables, expected):
+    for name in (JOB_KIND, "AZUREML_RUN_ID", "DATABRICKS_RUNTIME_VERSION"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert JobContext.from_environment() == expected
+
+
+def test_the_engine_names_no_variable_of_azure_or_of_a_job():
+    """They reach it through `JobContext` alone."""
+    sources = {path.name: path.read_text() for path in Path(engine.__file__).parent.rglob("*.py")}
+    assert "loop.py" in sources
+    assert not [name for name, text in sources.items() if re.search(f"AZUREML_|AZ_BATCH|JOB_KIND|{JOB_KIND}", text)]

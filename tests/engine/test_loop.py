@@ -1,3 +1,5 @@
+"""The loop's schedule, validations, early stopping, warnings and failures."""
+
 import json
 
 import pytest
@@ -64,6 +66,7 @@ def test_validation_runs_every_n_steps_and_at_the_end(options, caplog):
     assert [line.split(":")[0][-6:] for line in caplog.messages if "Validation f1" in line] == ["step 4", "step 6"]
 
 
+@pytest.mark.distributed
 def test_a_loss_that_stays_not_finite_stops_every_rank(options):
     errors = outcomes_on(2, train_with, options | PLAIN_SGD | {"learning_rate": 1e30, "num_train_epochs": 50})
     assert all(
@@ -79,7 +82,7 @@ def test_a_model_that_finds_nothing_is_warned_of(options, caplog, validation_fil
     assert "--num_train_epochs" in caplog.text
 
 
-def test_the_first_steps_of_a_healthy_run_are_not(options, caplog):
+def test_a_run_that_finds_nothing_only_at_first_is_not_warned_of(options, caplog):
     caplog.set_level("INFO", "ner_trainer")
     result = train_on(1, options | {"validation_file": options["train_file"], "max_train_steps": 60, "eval_steps": 6})
     assert "Validation f1 at step 6: 0.0000" in caplog.text
@@ -91,6 +94,7 @@ def train_with_other_file_on_rank_1(options, other):
     return train_with(options | ({"train_file": other} if own_rank() == 1 else {}))
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize(("other", "message"), [("missing.csv", "missing.csv"), ("test.csv", "different data")])
 def test_bad_input_on_one_rank_stops_all(options, other, message):
     errors = outcomes_on(2, train_with_other_file_on_rank_1, options, SAMPLE / other)

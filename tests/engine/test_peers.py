@@ -14,7 +14,9 @@ from tests.support.commands import flags
 from tests.support.faults import around_loss, freeze_at_step, signal_at_step
 from tests.support.ranks import Ranks, outcomes_on, train_with
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.distributed
+
+FAULTS = {"dies": partial(signal_at_step, 2, rank=1), "freezes": partial(freeze_at_step, 2)}
 
 
 def command_line(options, prepare):
@@ -22,13 +24,22 @@ def command_line(options, prepare):
     main(flags(options))
 
 
-@pytest.mark.parametrize("sharding", ["none", "fsdp", pytest.param("zero3", marks=slow)])
-@pytest.mark.parametrize("fault", [partial(signal_at_step, 2, rank=1), partial(freeze_at_step, 2)])
+@pytest.mark.parametrize(
+    ("sharding", "fault"),
+    [
+        ("none", "freezes"),
+        ("fsdp", "dies"),
+        pytest.param("zero3", "freezes", marks=pytest.mark.slow),
+        pytest.param("none", "dies", marks=pytest.mark.exhaustive),
+        pytest.param("fsdp", "freezes", marks=pytest.mark.exhaustive),
+        pytest.param("zero3", "dies", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+    ],
+)
 def test_a_lost_peer_is_explained_and_the_same_command_resumes(options, monkeypatch, sharding, fault):
     """Under zero3 this also shows that DeepSpeed waits no longer than our own group."""
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     options |= {"sharding": sharding, "checkpointing_steps": 2, "ddp_timeout": 30}
-    with Ranks(2, command_line, options, fault) as ranks:
+    with Ranks(2, command_line, options, FAULTS[fault]) as ranks:
         ranks.processes[0].join(120)
         assert ranks.processes[0].exitcode == 1
         log = ranks.log(0)
@@ -38,7 +49,7 @@ def test_a_lost_peer_is_explained_and_the_same_command_resumes(options, monkeypa
     assert outcomes_on(2, train_with, options)[0].metrics["train"]["resumed_from_step"] == 2
 
 
-def test_a_rank_that_is_aborted_as_nccl_does_it_still_has_last_words(options):
+def test_the_watchdog_explains_a_rank_that_is_aborted_as_by_nccl(options):
     with Ranks(2, train_with, options, partial(signal_at_step, 2, signal.SIGABRT, rank=0)) as ranks:
         ranks.outcomes()
         ranks.wait_until(lambda: "Rank 0 of 2 was ended from outside" in ranks.log(0), while_running=False)

@@ -31,8 +31,15 @@ def fail_once(fail, at_step, at_call):
     around_loss(wrapper, rank=1)
 
 
-@pytest.mark.parametrize("fail", [out_of_memory, failing_mid_backward])
-@pytest.mark.parametrize(("at_step", "at_call"), [(0, 1), (3, 2)])
+@pytest.mark.parametrize(
+    ("fail", "at_step", "at_call"),
+    [
+        (failing_mid_backward, 3, 2),
+        pytest.param(out_of_memory, 0, 1, marks=pytest.mark.distributed),
+        pytest.param(failing_mid_backward, 0, 1, marks=pytest.mark.exhaustive),
+        pytest.param(out_of_memory, 3, 2, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_one_rank_redoes_its_share(options, fail, at_step, at_call):
     options |= PLAIN_SGD | {"max_tokens": 64}
     result = train_on(2, options, partial(fail_once, fail, at_step, at_call))
@@ -45,6 +52,7 @@ def fail_in_the_synchronising_pass(fail):
     fail_once(fail, at_step=3, at_call=1)
 
 
+@pytest.mark.distributed
 def test_the_forward_of_the_synchronising_pass_can_still_be_retried(options):
     options |= PLAIN_SGD
     result = train_on(2, options, partial(fail_in_the_synchronising_pass, out_of_memory))
@@ -52,7 +60,8 @@ def test_the_forward_of_the_synchronising_pass_can_still_be_retried(options):
     assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
 
 
-def test_its_backward_is_fatal_and_names_a_budget(options):
+@pytest.mark.distributed
+def test_the_backward_of_the_synchronising_pass_is_fatal_and_names_a_budget(options):
     errors = outcomes_on(2, train_with, options, partial(fail_in_the_synchronising_pass, failing_mid_backward))
     assert isinstance(errors[0], Exception)
     assert "Run the same command with --max_tokens" in str(errors[1])
@@ -65,6 +74,7 @@ def fail_without_recomputation():
     )
 
 
+@pytest.mark.distributed
 def test_gradient_checkpointing_comes_after_the_smallest_budget(options):
     options |= PLAIN_SGD
     with Ranks(2, train_with, options, fail_without_recomputation) as ranks:
@@ -76,6 +86,7 @@ def test_gradient_checkpointing_comes_after_the_smallest_budget(options):
     assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
 
 
+@pytest.mark.distributed
 def test_when_nothing_helps_every_rank_fails_with_the_breakdown(options):
     for error in outcomes_on(2, train_with, options, partial(around_loss, out_of_memory, rank=1)):
         assert isinstance(error, TrainingError)
@@ -92,7 +103,8 @@ def fail_large_predictions():
     NerTask.predict = patched
 
 
-def test_evaluation_recovers_too(options, trained_model, tmp_path):
+@pytest.mark.distributed
+def test_evaluation_recovers_with_the_same_scores(options, trained_model, tmp_path):
     options |= {"model_name_or_path": trained_model, "test_file": SAMPLE / "test.csv", "learning_rate": 1e-4}
     result = train_on(2, options, fail_large_predictions)
     assert result.metrics["train"]["oom_recoveries"] >= 1
@@ -112,6 +124,7 @@ def limit_address_space():
     before_each_step(limit)
 
 
+@pytest.mark.distributed
 def test_a_real_allocation_failure_is_survived(options, tiny_model, tmp_path):
     # A rank's share needs about 300 MiB at once in this wide model.
     options |= PLAIN_SGD | {"model_name_or_path": tiny_model(intermediate_size=4096), "max_tokens": 256}
@@ -121,7 +134,7 @@ def test_a_real_allocation_failure_is_survived(options, tiny_model, tmp_path):
     assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
 
 
-def test_every_way_to_say_out_of_memory_is_known():
+def test_every_kind_of_out_of_memory_error_is_recognised():
     messages = ["CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "DefaultCPUAllocator: can't allocate memory"]
     assert all(map(is_out_of_memory, [MemoryError(), torch.OutOfMemoryError(), *map(RuntimeError, messages)]))
     assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"))

@@ -1,4 +1,4 @@
-"""The same command goes on from wherever a run ended."""
+"""The same command resumes from wherever a run ended."""
 
 import errno
 import json
@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from ner_trainer import InputError, Tagger
 from ner_trainer.engine import checkpoint as checkpoint_format
@@ -56,7 +57,15 @@ def die_after(step, delay, in_save):
         before_each_step(lambda loop: arm() if loop.state.step == step else None, after_saves=False)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(20)])
+@pytest.mark.floors
+@pytest.mark.parametrize(
+    "seed",
+    [
+        1,
+        pytest.param(0, marks=pytest.mark.slow),
+        *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(2, 20)),
+    ],
+)
 def test_a_kill_at_any_moment_changes_no_bit(options, unbroken, seed):
     options |= {"dropout": 0.1, "num_train_epochs": 5, "checkpointing_steps": 1, "max_tokens": 128}
     options |= {"validation_file": options["train_file"], "test_file": SAMPLE / "test.csv"}
@@ -70,6 +79,8 @@ def test_a_kill_at_any_moment_changes_no_bit(options, unbroken, seed):
     assert all(resumed.metrics[split] == expected.metrics[split] for split in ("validation", "test"))
 
 
+@pytest.mark.floors
+@pytest.mark.distributed
 def test_two_ranks_resume_bit_for_bit_with_dropout_and_the_fp16_scaler(options, unbroken):
     options |= {"dropout": 0.1, "checkpointing_steps": 2, "mixed_precision": "fp16", "num_train_epochs": 3}
     killed_at(5, 2, options)
@@ -82,19 +93,29 @@ def train_where_only_rank_0_sees_the_output(options, elsewhere):
     return train_with(options | {"output_dir": options["output_dir"].name})
 
 
-@pytest.mark.parametrize("world_size", [1, 3])
-@pytest.mark.parametrize("optimizer", [PLAIN_SGD, {}], ids=["sgd", "adamw"])
-def test_a_run_resumes_on_another_number_of_processes(options, unbroken, tmp_path, optimizer, world_size):
-    options |= optimizer | {"checkpointing_steps": 2}
+@pytest.mark.floors
+@pytest.mark.distributed
+@pytest.mark.parametrize(
+    ("optim", "world_size"),
+    [
+        ("sgd", 1),
+        ("adamw", 3),
+        pytest.param("sgd", 3, marks=pytest.mark.exhaustive),
+        pytest.param("adamw", 1, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_run_resumes_on_another_number_of_processes(options, unbroken, tmp_path, optim, world_size):
+    options |= (PLAIN_SGD if optim == "sgd" else {}) | {"checkpointing_steps": 2}
     killed_at(5, 2, options)
     (tmp_path / "elsewhere").mkdir()
     result, *_ = outcomes_on(world_size, train_where_only_rank_0_sees_the_output, options, tmp_path / "elsewhere")
     assert (result.metrics["train"]["resumed_from_step"], result.metrics["train"]["world_size"]) == (4, world_size)
     assert not any((tmp_path / "elsewhere").iterdir())
-    expected = reference_weights(options) if optimizer else unbroken(options).model_dir
+    expected = reference_weights(options) if optim == "sgd" else unbroken(options).model_dir
     assert_same_training(options["output_dir"] / "model", expected, options["model_name_or_path"])
 
 
+@pytest.mark.distributed
 def test_a_batch_size_from_per_device_options_is_multiplied_once(options):
     options |= PLAIN_SGD | {"checkpointing_steps": 2}
     per_device = options | {"batch_size": None, "per_device_train_batch_size": 8}
@@ -102,6 +123,7 @@ def test_a_batch_size_from_per_device_options_is_multiplied_once(options):
     assert_same_training(train_on(1, per_device).model_dir, reference_weights(options), options["model_name_or_path"])
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_one_rank_saves_the_same_step_on_all(options, number):
     options |= PLAIN_SGD | {"validation_file": options["train_file"]}
@@ -120,6 +142,7 @@ def age_rank_1_at_step_1():
     before_each_step(age)
 
 
+@pytest.mark.distributed
 def test_ten_minutes_on_any_ranks_clock_save_a_checkpoint(options):
     train_on(2, options, age_rank_1_at_step_1)
     assert saved_steps(options) == [6, 3]  # the vote is read a step late
@@ -141,7 +164,33 @@ DAMAGES = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ("no marker", "it was never completed"),
+        ("torn marker", "it was never completed"),
+        ("missing file", "exp_avg-00001.safetensors is missing"),
+        ("torn state", "state.json is corrupt"),
+        ("flipped bit", "weight-00000.safetensors is corrupt"),
+    ],
+)
+def test_a_checkpoint_finds_each_kind_of_damage(tmp_path, damage, cause):
+    checkpoint = Checkpoint.at(tmp_path, 4)
+    checkpoint.write({"state": {}}, [("weight/bias", torch.ones(2)), ("exp_avg/bias", torch.ones(2))])
+    assert checkpoint.find_damage() is None
+    DAMAGES[damage](checkpoint.folder)
+    assert checkpoint.find_damage() == cause
+    assert list_checkpoints(tmp_path) == [checkpoint]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "flipped bit",
+        "torn state",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("no marker", "torn marker", "missing file")),
+    ],
+)
 def test_a_damaged_checkpoint_is_skipped_with_a_warning(options, unbroken, caplog, damage):
     options |= {"checkpointing_steps": 1}
     killed_at(4, 1, options)
@@ -179,12 +228,12 @@ def as_on_a_blob_mount(root, then=None):
         then()
 
 
+@pytest.mark.floors
 def test_checkpoints_on_a_mount_outlive_the_output_folder(options, unbroken, tmp_path):
     options |= {"validation_file": options["train_file"], "checkpointing_steps": 2}
     mounted = options | {"checkpoint_dir": tmp_path / "mount"}
-    assert outcomes_on(1, train_with, mounted, partial(as_on_a_blob_mount, tmp_path, partial(signal_at_step, 5))) == [
-        None
-    ]
+    die_on_the_mount = partial(as_on_a_blob_mount, tmp_path, partial(signal_at_step, 5))
+    assert outcomes_on(1, train_with, mounted, die_on_the_mount) == [None]
     shutil.rmtree(options["output_dir"])
     with pytest.raises(InputError, match="its --seed is 42, not 1"):
         train_on(1, mounted | {"seed": 1})
@@ -210,6 +259,7 @@ def fill_the_disk_for(what, steps):
     fill_the_disk(*{"checkpoint": (checkpoint_format, "write_bytes"), "model": (shutil, "copyfile")}[what], steps)
 
 
+@pytest.mark.distributed
 def test_a_full_disk_costs_a_routine_checkpoint_and_not_the_run(options):
     options |= {"checkpointing_steps": 2, "save_total_limit": 5}
     with Ranks(2, train_with, options, partial(fill_the_disk_for, "checkpoint", [4])) as ranks:
@@ -218,6 +268,7 @@ def test_a_full_disk_costs_a_routine_checkpoint_and_not_the_run(options):
     assert saved_steps(options) == [6, 2]
 
 
+@pytest.mark.distributed
 @pytest.mark.parametrize("what", ["checkpoint", "model"])
 def test_a_full_disk_leaves_the_best_model_whole(options, unbroken, what):
     options |= PLAIN_SGD | {"validation_file": options["train_file"]}

@@ -1,3 +1,5 @@
+"""Each sharding, and LoRA, gives the weights of one plain process, and resumes under any other."""
+
 import shutil
 from functools import partial
 
@@ -5,6 +7,7 @@ import pytest
 import torch
 
 from ner_trainer import InputError, read_corpus
+from ner_trainer.engine import checkpointer
 from ner_trainer.launch import choose_sharding
 from ner_trainer.runtime.devices import peak_memory
 from ner_trainer.tasks.ner.tagger import Predictor
@@ -14,8 +17,15 @@ from tests.support.ranks import outcomes_on, train_on, train_with
 from tests.support.sample import SAMPLE
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance, reference_weights, weights_of
 
-DEEPSPEED = [pytest.param(mode, marks=pytest.mark.slow) for mode in ("zero2", "zero3")]
-MODES = ["optimizer", "fsdp", *DEEPSPEED]
+pytestmark = pytest.mark.floors
+
+MODES = ["optimizer", "fsdp", "zero2", "zero3"]
+
+
+def case(sharding, *values, exhaustive=False):
+    """Make the parameters of a test that `make test` leaves out. DeepSpeed is optional, and so is `slow`."""
+    mark = pytest.mark.slow if sharding.startswith("zero") else pytest.mark.distributed
+    return pytest.param(sharding, *values, marks=[mark, pytest.mark.exhaustive] if exhaustive else [mark])
 
 
 @pytest.fixture(autouse=True)
@@ -23,24 +33,31 @@ def _deepspeed_on_cpu(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
 
 
-@pytest.mark.parametrize("max_grad_norm", [0, 0.5])
-@pytest.mark.parametrize("sharding", MODES)
-def test_it_matches_an_independent_loop(options, sharding, max_grad_norm):
+@pytest.mark.parametrize(
+    ("sharding", "max_grad_norm"),
+    [
+        ("fsdp", 0),
+        *(case(mode, 0.5) for mode in MODES),
+        *(case(mode, 0, exhaustive=True) for mode in MODES if mode != "fsdp"),
+    ],
+)
+def test_each_sharding_matches_an_independent_loop(options, sharding, max_grad_norm):
     options["layer_lr_decay"] = 0.5 if max_grad_norm else None  # many groups, some of them empty on a rank
     options |= PLAIN_SGD | {"sharding": sharding, "max_tokens": 64, "max_grad_norm": max_grad_norm}
     assert_same_training(train_on(2, options).model_dir, reference_weights(options), options["model_name_or_path"])
 
 
+@pytest.mark.distributed
 def test_fsdp_saves_a_tensor_with_fewer_rows_than_ranks(options):
     options |= PLAIN_SGD | {"sharding": "fsdp"}  # BERT has two types of token
     assert_same_training(train_on(3, options).model_dir, reference_weights(options), options["model_name_or_path"])
 
 
-@pytest.mark.parametrize("sharding", MODES)
-def test_it_resumes_under_itself_and_on_one_process(options, trained_model, tmp_path, sharding):
+@pytest.mark.parametrize("sharding", [case(mode) for mode in MODES])
+def test_a_sharded_run_resumes_sharded_and_on_one_process(options, trained_model, tmp_path, sharding):
     options |= {"model_name_or_path": trained_model, "train_file": SAMPLE / "validation.csv", "learning_rate": 3e-3}
-    options |= {"validation_file": SAMPLE / "test.csv", "test_file": SAMPLE / "train.csv", "num_train_epochs": 3}
-    options |= {"max_tokens": 256, "checkpointing_steps": 1}
+    options |= {"validation_file": SAMPLE / "test.csv", "test_file": options["train_file"], "num_train_epochs": 3}
+    options |= {"max_tokens": 512, "checkpointing_steps": 1}
     for step in (2, 10):
         assert outcomes_on(2, train_with, options | {"sharding": sharding}, partial(signal_at_step, step)) == [None] * 2
     expected = train_on(1, options | {"output_dir": tmp_path / "unbroken"})
@@ -54,8 +71,8 @@ def test_it_resumes_under_itself_and_on_one_process(options, trained_model, tmp_
         )
 
 
-@pytest.mark.parametrize("sharding", ["fsdp", *DEEPSPEED])
-def test_it_trains_in_bf16_with_gradient_checkpointing(options, sharding):
+@pytest.mark.parametrize("sharding", [case("fsdp"), case("zero3"), case("zero2", exhaustive=True)])
+def test_a_sharded_model_trains_in_bf16_with_gradient_checkpointing(options, sharding):
     options |= PLAIN_SGD | {"sharding": sharding, "mixed_precision": "bf16", "gradient_checkpointing": True}
     expected = reference_weights(options)
     assert (
@@ -63,14 +80,16 @@ def test_it_trains_in_bf16_with_gradient_checkpointing(options, sharding):
     )
 
 
+@pytest.mark.distributed
 def test_out_of_memory_in_lockstep_names_a_budget(options):
     errors = outcomes_on(2, train_with, options | {"sharding": "fsdp"}, partial(around_loss, out_of_memory, rank=1))
     assert "Run the same command with --max_tokens" in str(errors[1])
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt2", "t5"])
+@pytest.mark.parametrize(
+    "family", ["bert", pytest.param("gpt2", marks=pytest.mark.slow), pytest.param("t5", marks=pytest.mark.slow)]
+)
 def test_lora_is_merged_into_a_plain_model(options, tiny_model, family):
-
     options |= {
         "model_name_or_path": tiny_model(family, initializer_range=0.2),
         "lora_rank": 4,
@@ -89,16 +108,19 @@ def test_lora_is_merged_into_a_plain_model(options, tiny_model, family):
     assert saved["f1"] > 0
 
 
-@pytest.mark.parametrize("sharding", ["none", *MODES])
+@pytest.mark.parametrize(
+    "sharding",
+    [case("none"), case("fsdp"), case("zero3"), case("optimizer", exhaustive=True), case("zero2", exhaustive=True)],
+)
 def test_lora_gives_the_same_model_under_any_sharding_and_after_a_resume(options, tmp_path, sharding):
-    options |= PLAIN_SGD | {"lora_rank": 4, "max_tokens": 64, "checkpointing_steps": 2}
+    options |= PLAIN_SGD | {"lora_rank": 4, "max_tokens": 256, "checkpointing_steps": 2}
     expected = train_on(1, options | {"output_dir": tmp_path / "alone"})
     options |= {"sharding": sharding, "gradient_checkpointing": True}
     assert outcomes_on(2, train_with, options, partial(signal_at_step, 3)) == [None] * 2
     assert_same_training(train_on(2, options).model_dir, expected.model_dir, options["model_name_or_path"])
 
 
-def test_the_launch_config_may_choose_but_is_never_ignored(monkeypatch):
+def test_the_launch_config_may_choose_the_sharding_and_is_never_ignored(monkeypatch):
     assert choose_sharding("auto", 2) == "none"
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     monkeypatch.setenv("ACCELERATE_DEEPSPEED_ZERO_STAGE", "3")
@@ -114,13 +136,15 @@ def test_the_launch_config_may_choose_but_is_never_ignored(monkeypatch):
 
 
 def peak_of_training(options):
+    checkpointer.free_memory = lambda *_: 0  # no save in the background, whose timing would move rank 0's peak
     assert train_with(options).metrics["train"]["world_size"] == 2
     return peak_memory(torch.device("cpu"))
 
 
 @pytest.mark.slow
-def test_fsdp_lowers_the_peak_of_a_real_model(options, tmp_path):
-    model = download("EleutherAI/gpt-neo-125m")
+@pytest.mark.parametrize("name", [None, pytest.param("EleutherAI/gpt-neo-125m", marks=pytest.mark.exhaustive)])
+def test_fsdp_lowers_the_peak_memory_of_each_rank(options, tiny_model, tmp_path, name):
+    model = download(name) if name else tiny_model(hidden_size=512, intermediate_size=2048, num_hidden_layers=14)
     options |= {"model_name_or_path": model, "max_train_steps": 2, "batch_size": 4, "learning_rate": 1e-5}
     whole, sharded = (
         outcomes_on(2, peak_of_training, options | {"sharding": mode, "output_dir": tmp_path / mode})

@@ -29,7 +29,7 @@ def break_off(options, at_step):
         run(options, fail)
 
 
-def test_they_are_written_before_the_first_step_and_read_back_with_their_source(options, test_file):
+def test_the_splits_are_written_before_the_first_step_and_read_back_with_their_source(options, test_file):
     break_off(options, 1)
     expected = load_splits(TrainConfig(**options), {})
     for split in ("validation", "test"):
@@ -72,7 +72,7 @@ def test_overwriting_spares_a_split_that_is_an_input(options, test_file):
             run(options, test_file=path, overwrite_output_dir=True)
 
 
-def test_a_strangers_splits_stay(options, test_file):
+def test_split_files_that_no_run_wrote_are_left_alone(options, test_file):
     test_file.parent.mkdir(parents=True)
     test_file.write_text("mine")
     with pytest.raises(InputError, match="not from a run of ner_trainer"):

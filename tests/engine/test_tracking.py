@@ -1,3 +1,5 @@
+"""Experiment trackers get the options, the loss and the scores, and never hold up training."""
+
 import os
 import threading
 import time

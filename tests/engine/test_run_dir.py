@@ -1,3 +1,5 @@
+"""Whose files an output folder holds, and which run may use it. Most rules are tested on a copy of one finished run."""
+
 import json
 import shutil
 from functools import partial
@@ -5,10 +7,12 @@ from functools import partial
 import pytest
 from safetensors.torch import load_file, save_file
 
-from ner_trainer import InputError, read_corpus, train
+from ner_trainer import InputError, TrainConfig, read_corpus, train
 from ner_trainer.data.corpus import content_hash
+from ner_trainer.engine.run_dir import OutputDir, RunRecord
 from ner_trainer.errors import TrainingError
 from ner_trainer.provisional import parse_options
+from ner_trainer.storage import UNKNOWN_HASH, sha256_of
 from tests.support.faults import before_each_step
 from tests.support.ranks import train_on
 from tests.support.sample import SAMPLE
@@ -19,19 +23,106 @@ def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_finished_run_is_reported_and_left_alone(options, tmp_path):
-    first = train_on(1, options)
-    before = snapshot(options["output_dir"])
+def plant(path, content="mine"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content)
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    return tmp_path_factory.mktemp("finished") / "out"
+
+
+@pytest.fixture
+def finished(options, first_run):
+    """The output folder of `options`, with that run finished in it. It is trained once, and then copied."""
+    if not first_run.exists():
+        train_on(1, options | {"output_dir": first_run})
+    return shutil.copytree(first_run, options["output_dir"])
+
+
+def saved(path):
+    return json.loads(path.read_text())
+
+
+def output_dir(options, **changes):
+    return OutputDir(TrainConfig(**options | changes))
+
+
+def check(output, fingerprint):
+    """Make the checks with which a run begins."""
+    output.check_resumable(fingerprint)
+    output.check_writable()
+
+
+def as_version_1(folder, *, with_files):
+    record = saved(folder / "run.json") | {"format_version": 1}
+    if not with_files:
+        del record["files"]
+    plant(folder / "run.json", json.dumps(record))
+
+
+def test_a_record_is_written_as_version_2_with_the_hash_of_each_file(tmp_path):
+    record = RunRecord(tmp_path)
+    assert not record.exists
+    record.begin({"folds": 2})
+    record.write({"metrics.json": b"{}"})
+    files = {"metrics.json": sha256_of(b"{}")}
+    assert saved(tmp_path / "run.json") == {"format_version": 2, "identity": {"folds": 2}, "files": files}
+    record = RunRecord(tmp_path)
+    assert (record.exists, record.identity, record.files) == (True, {"folds": 2}, files)
+    assert not record.model_is_unlisted
+
+
+def test_a_record_of_version_1_with_files_keeps_their_hashes(finished):
+    written = saved(finished / "run.json")
+    as_version_1(finished, with_files=True)
+    plant(finished / "model/README.md", (finished / "model/README.md").read_text() + "An edit.")
+    record = RunRecord(finished)
+    assert (record.identity, record.files, record.model_is_unlisted) == (written["identity"], written["files"], False)
+    assert record.untracked(record.files) == ["model/README.md"]
+    assert saved(finished / "run.json")["format_version"] == 1  # reading changes nothing
+    record.write({})
+    assert saved(finished / "run.json") == written
+
+
+def test_a_record_of_version_1_without_files_recognises_them_by_name_and_signature(finished):
+    written = saved(finished / "run.json")
+    as_version_1(finished, with_files=False)
+    for name in ("report.html", "model/net.py"):
+        plant(finished / name)
+    expected = dict.fromkeys(written["files"].keys() - {"report.html"}, UNKNOWN_HASH)
+    record = RunRecord(finished)
+    assert (record.identity, record.files, record.model_is_unlisted) == (written["identity"], expected, True)
+    assert record.untracked([*written["files"], "model/net.py"]) == ["report.html", "model/net.py"]
+    record.write({})
+    assert saved(finished / "run.json") == written | {"files": expected, "model_is_unlisted": True}
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_record_of_a_newer_version_is_refused_and_left_alone(options, finished, overwrite):
+    written = saved(finished / "run.json")
+    plant(finished / "run.json", json.dumps(written | {"format_version": 3}))
+    before = snapshot(finished)
+    for read in (partial(RunRecord, finished), partial(train_on, 1, options | {"overwrite_output_dir": overwrite})):
+        with pytest.raises(InputError, match=r"run\.json has format version 3.*Upgrade"):
+            read()
+    assert snapshot(finished) == before
+
+
+def test_a_finished_run_is_reported_and_left_alone(options, finished, tmp_path):
+    before = snapshot(finished)
     moved = {
         "train_file": shutil.copy(options["train_file"], tmp_path / "moved.csv"),
         "model_name_or_path": shutil.copytree(options["model_name_or_path"], tmp_path / "moved"),
     }
-    assert train_on(1, options | moved | {"max_tokens": 64, "mixed_precision": "bf16"}) == first
-    assert snapshot(options["output_dir"]) == before
+    again = train_on(1, options | moved | {"max_tokens": 64, "mixed_precision": "bf16"})
+    assert (again.model_dir, again.metrics) == (finished / "model", saved(finished / "metrics.json"))
+    assert snapshot(finished) == before
 
 
-def test_another_run_is_refused_by_name_until_overwriting_is_asked_for(options, tiny_model, tmp_path):
-    first = shutil.copytree(train_on(1, options).model_dir, tmp_path / "first")
+def test_another_run_is_refused_by_name_until_overwriting_is_asked_for(options, finished, tiny_model, tmp_path):
+    first = shutil.copytree(finished / "model", tmp_path / "first")
     before = snapshot(options["output_dir"])
     for change, cause in [
         ({"learning_rate": 0.5}, "its --learning_rate is 0.01, not 0.5"),
@@ -51,21 +142,16 @@ def test_another_run_is_refused_by_name_until_overwriting_is_asked_for(options, 
     assert (options["output_dir"] / "notes.txt").read_text() == "mine"
 
 
-def plant(path, content="mine"):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content)
-
-
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize("record", [None, "[1, 2]", "not JSON", '{"identity": "mine"}', ""])
 @pytest.mark.parametrize("name", ["config.yaml", "metrics.json", "report.html", "model/config.json", "model"])
-def test_somebody_elses_files_are_not_overwritten(options, name, record, overwrite):
+def test_files_that_no_run_wrote_are_refused_and_left_alone(options, name, record, overwrite):
     plant(options["output_dir"] / name)
     if record is not None:
         plant(options["output_dir"] / "run.json", record)
     before = snapshot(options["output_dir"])
     with pytest.raises(InputError, match="not from a run of ner_trainer"):
-        train_on(1, options | {"overwrite_output_dir": overwrite})
+        check(output_dir(options, overwrite_output_dir=overwrite), {})
     assert snapshot(options["output_dir"]) == before
 
 
@@ -85,19 +171,18 @@ def test_overwriting_and_pruning_delete_only_what_a_run_wrote(options):
     assert data.read_bytes() == options["train_file"].read_bytes()
 
 
-def test_a_record_cannot_name_a_file_outside_its_folder(options, tmp_path):
-    train_on(1, options)
+def test_a_record_cannot_name_a_file_outside_its_folder(options, finished, tmp_path):
     plant(tmp_path / "thesis.txt")
-    record = json.loads((path := options["output_dir"] / "run.json").read_text())
+    record = saved(finished / "run.json")
     record["files"] |= {"../thesis.txt": "", str(tmp_path / "thesis.txt"): ""}
-    path.write_text(json.dumps(record))
-    train_on(1, options | {"overwrite_output_dir": True})
+    plant(finished / "run.json", json.dumps(record))
+    output_dir(options, overwrite_output_dir=True).acquire(record["identity"])
+    assert not (finished / "model").exists()
     assert (tmp_path / "thesis.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize("checkpoints", ["kept", "deleted"])
-def test_an_empty_record_vouches_for_no_scores(options, checkpoints):
-    train_on(1, options)
+def test_an_empty_record_does_not_pass_old_scores_off_as_another_runs(options, finished, checkpoints):
     (options["output_dir"] / "run.json").write_text("")
     if checkpoints == "deleted":
         shutil.rmtree(options["output_dir"] / "checkpoints")
@@ -107,35 +192,49 @@ def test_an_empty_record_vouches_for_no_scores(options, checkpoints):
     assert train_on(1, new_data | {"overwrite_output_dir": True}).metrics["train"]["steps"] == 10
 
 
-@pytest.mark.parametrize("left", [0, 100])
-@pytest.mark.parametrize("listed", [True, False], ids=["listed", "as the first release"])
+def lose(path, bytes_left):
+    path.write_bytes(path.read_bytes()[:bytes_left]) if bytes_left else path.unlink()
+
+
+@pytest.mark.parametrize("bytes_left", [0, 100])
+@pytest.mark.parametrize("with_files", [True, False])
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
-def test_a_finished_model_that_has_lost_a_file_is_made_again(options, name, listed, left):
-    path = train_on(1, options).model_dir / name
-    content = path.read_bytes()
-    path.write_bytes(content[:left]) if left else path.unlink()
-    if not listed:
-        record = json.loads((options["output_dir"] / "run.json").read_text())
-        del record["files"]
-        plant(options["output_dir"] / "run.json", json.dumps(record))
+def test_a_run_whose_model_has_lost_a_file_is_unfinished_and_may_resume(
+    options, finished, name, with_files, bytes_left
+):
+    as_version_1(finished, with_files=with_files)
+    assert output_dir(options).finished_metrics() == saved(finished / "metrics.json")
+    lose(finished / "model" / name, bytes_left)
+    assert output_dir(options).finished_metrics() is None
+    check(output_dir(options), saved(finished / "run.json")["identity"])
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "bytes_left"),
+    [("model.safetensors", 2, 100), ("tokenizer.json", 1, 100), ("tokenizer.json", 2, 0)],
+)
+def test_a_lost_file_is_made_again_without_training(options, finished, name, version, bytes_left):
+    content = (path := finished / "model" / name).read_bytes()
+    if version == 1:
+        as_version_1(finished, with_files=False)
+    lose(path, bytes_left)
     assert train_on(1, options).metrics["train"]["resumed_from_step"] == 6
     assert path.read_bytes() == content
 
 
 @pytest.mark.parametrize("name", ["model/model.safetensors", "model/added_tokens.json", "metrics.json"])
-def test_what_somebody_has_changed_is_theirs_and_gets_no_old_scores(options, name):
-    first, out = train_on(1, options), options["output_dir"]
-    plant(first.model_dir / "README.md")
-    assert train_on(1, options) == first
-    shutil.copy(options["model_name_or_path"] + "/model.safetensors", out / name)
-    before = snapshot(out)
+def test_an_edited_file_is_left_alone_and_gets_no_old_scores(options, finished, name):
+    plant(finished / "model/README.md")
+    assert output_dir(options).finished_metrics() == saved(finished / "metrics.json")
+    shutil.copy(options["model_name_or_path"] + "/model.safetensors", finished / name)
+    before = snapshot(finished)
     for overwrite in (False, True):
         with pytest.raises(InputError, match="or have changed since") as refusal:
             train_on(1, options | {"overwrite_output_dir": overwrite})
-        assert all(str(out / changed) in str(refusal.value) for changed in (name, "model/README.md"))
-    assert snapshot(out) == before
+        assert all(str(finished / changed) in str(refusal.value) for changed in (name, "model/README.md"))
+    assert snapshot(finished) == before
     for changed in (name, "model/README.md"):
-        (out / changed).unlink()
+        (finished / changed).unlink()
     assert distance(train_on(1, options).model_dir, options["model_name_or_path"]) > 0
 
 
@@ -166,13 +265,13 @@ def test_a_base_model_is_known_by_all_its_bytes(options, tiny_model, tmp_path):
         train_on(1, options)
 
 
-def test_a_run_from_before_an_option_ran_as_its_default(options):
-    first = train_on(1, options)
+def test_a_run_from_before_an_option_ran_as_its_default(options, finished):
+    metrics = saved(finished / "metrics.json")
     for path in (options["output_dir"] / "run.json", *options["output_dir"].glob("checkpoints/*/state.json")):
         record = json.loads(path.read_text())
         del record["identity"]["head_lr_multiplier"]
         path.write_text(json.dumps(record))
-    assert train_on(1, options) == first
+    assert train_on(1, options).metrics == metrics
     with pytest.raises(InputError, match=r"its --head_lr_multiplier is 1\.0, not 5\.0"):
         train_on(1, options | {"head_lr_multiplier": 5})
 

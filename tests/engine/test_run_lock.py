@@ -79,7 +79,7 @@ def test_a_run_on_another_machine_gives_way_to_its_restart_and_to_no_other(optio
     assert json.loads(before[options["output_dir"] / "metrics.json"]) == restart.metrics
 
 
-def test_a_run_goes_on_when_its_checkpoints_are_deleted_to_make_room(options):
+def test_a_run_continues_when_its_checkpoints_are_deleted_to_make_room(options):
     with paused(options | {"checkpointing_steps": 2}, step=3) as finish:
         shutil.rmtree(options["output_dir"] / "checkpoints")
         (options["output_dir"] / "checkpoints").mkdir()
