@@ -42,7 +42,7 @@ class TaskEntry(NamedTuple):
     """What the options need to know of a task, without importing it."""
 
     purpose: str
-    record: str  # what its data is made of: a key of KINDS in data/kinds.py
+    record: str  # what its data is made of: a key of KINDS in data/read.py
     options: tuple[str, ...]  # those that no other task takes
     default_model: str = DEFAULT_ENCODER
 
