@@ -1,4 +1,7 @@
-"""MERGED."""
+"""Parse a table's cells, and find its columns by name, by number or by what they hold.
+
+A cell may hold a list, a printed list, items with spaces between them, spans, or a score.
+"""
 
 import math
 import re
@@ -17,101 +20,9 @@ from ner_trainer.data.records import BadRow
 from ner_trainer.data.spans import split_prefix
 from ner_trainer.data.tags import is_evident, is_integer, outside_tag
 
-# --- was data/tabular/cells.py
-# What a cell may hold: a list, a printed list, items with spaces between them, spans, or a score.
+Columns = list[list[Any]]
 
-_ITEM = regex.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d++(?:\.\d+)?""", regex.DOTALL)
-# NumPy prints no commas, and `ast.literal_eval` would then join all the words into one.
-_PRINTED_LIST = regex.compile(rf"\s*[\[(]\s*(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])]\s*", regex.DOTALL)
-_PRINTED_SPANS = re.compile(r"""\s*(?:\[\s*(?:[\[(]\s*\d|\{\s*['"])|\{\s*['"]entities['"]\s*:)""")
-_NUMBER = regex.compile(r"[-+]?(?:\d+\.?\d*+|\.\d+)(?:e[-+]?\d+)?")
-_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-
-
-def text_of(cell: Any) -> str:
-    return cell if isinstance(cell, str) else "" if cell is None else reprlib.repr(cell)
-
-
-def as_list(cell: Any) -> list[str] | None:
-    """The items of a list, or of one printed by Python, NumPy or JSON. None for anything else."""
-    if isinstance(cell, str):
-        return [_unquoted(item) for item in _ITEM.findall(cell)] if _PRINTED_LIST.fullmatch(cell) else None
-    if not isinstance(cell, list):
-        return None
-    kinds = set(map(type, cell))
-    if kinds <= {str}:
-        return cell
-    if kinds <= {str, int, float}:
-        return [str(item) for item in cell]
-    raise BadRow("invalid lists", f"{reprlib.repr(cell)} holds something other than words or tags")
-
-
-def tags_in(cell: Any) -> list[str]:
-    if (listed := as_list(cell)) is not None:
-        return listed
-    return text_of(cell).strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
-
-
-def words_in(cell: Any, count: int) -> list[str]:
-    """Cut in the first way that gives `count` words, if there is one."""
-    usual = None
-    for words in _cuts(cell):
-        if len(words) == count:
-            return words
-        usual = words if usual is None else usual
-    return usual or []
-
-
-def _cuts(cell: Any) -> Iterator[list[str]]:
-    if (listed := as_list(cell)) is not None:
-        yield listed
-    if isinstance(cell, list | dict):
-        return
-    text = text_of(cell)
-    yield text.split()
-    yield re.findall(r"[^ \t\r\n]+", text)  # no-break spaces inside words
-    if re.search(r"[\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]", text):  # a tag a character
-        yield list("".join(text.split()))
-        yield list(text)
-
-
-def holds_spans(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return bool(_PRINTED_SPANS.match(cell))
-    if isinstance(cell, dict):  # spaCy's way
-        return isinstance(cell.get("entities"), list)
-    first = cell[0] if isinstance(cell, list) and cell else None
-    if isinstance(first, list) and len(first) > 2:  # Arrow's lists have one type, so there the offsets are strings
-        return isinstance(first[0], int) or all(str(offset).isdecimal() for offset in first[:2])
-    return isinstance(first, dict)
-
-
-def spans_in(cell: Any) -> Any:
-    # NumPy prints no commas between objects.
-    spans = literal_in(re.sub(r"\}\s*\n\s*\{", "}, {", cell.strip())) if isinstance(cell, str) else cell
-    return spans.get("entities") if isinstance(spans, dict) else spans
-
-
-def is_empty(cell: Any) -> bool:
-    return cell in ([], "[]", "", None)
-
-
-def as_score(cell: Any) -> float | None:
-    """A finite number, with a decimal point or comma, or true or false. None for anything else."""
-    text = unicodedata.normalize("NFKC", str(cell)).strip().lower().replace(",", ".").replace("\N{MINUS SIGN}", "-")
-    if len(text) < 100 and _NUMBER.fullmatch(text) and math.isfinite(score := float(text)):
-        return score
-    return _TRUTH.get(text)
-
-
-def _unquoted(item: str) -> str:
-    if item[0] not in "'\"":
-        return item
-    return item[1:-1] if "\\" not in item else literal_in(item) or item[1:-1]
-
-
-# --- was data/tabular/columns.py
-# Which columns hold the words and the tags: as the options say, else by their names, else by their content.
+MIN_TAG_SHARE = 0.2  # of a column of tags. It is low because among bare types only the O is evidently a tag
 
 # In order of preference, as `key` spells them.
 TEXT_NAMES = (
@@ -136,22 +47,114 @@ OTHER_NAMES = (
 
 _CHUNK_TYPES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC"}
 _INDEX = re.compile(r"\s*\d+(?:[-.]\d+)?\s*")
-MIN_EVIDENT = 0.2  # among bare types, only the O is evidently a tag
+_ITEM = regex.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d++(?:\.\d+)?""", regex.DOTALL)
+# NumPy prints no commas, and `ast.literal_eval` would then join all the words into one.
+_PRINTED_LIST = regex.compile(rf"\s*[\[(]\s*(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])]\s*", regex.DOTALL)
+_PRINTED_SPANS = re.compile(r"""\s*(?:\[\s*(?:[\[(]\s*\d|\{\s*['"])|\{\s*['"]entities['"]\s*:)""")
+_NUMBER = regex.compile(r"[-+]?(?:\d+\.?\d*+|\.\d+)(?:e[-+]?\d+)?")
+_BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
-Columns = list[list[Any]]
+
+def text_of(cell: Any) -> str:
+    """Return a cell as text: a string as it is, None as "", and anything else as a short repr."""
+    return cell if isinstance(cell, str) else "" if cell is None else reprlib.repr(cell)
+
+
+def as_list(cell: Any) -> list[str] | None:
+    """Return the items of a list, or of one printed by Python, NumPy or JSON. Return None for anything else."""
+    if isinstance(cell, str):
+        return [_unquote(item) for item in _ITEM.findall(cell)] if _PRINTED_LIST.fullmatch(cell) else None
+    if not isinstance(cell, list):
+        return None
+    kinds = set(map(type, cell))
+    if kinds <= {str}:
+        return cell
+    if kinds <= {str, int, float}:
+        return [str(item) for item in cell]
+    raise BadRow("invalid lists", f"{reprlib.repr(cell)} holds something other than words or tags")
+
+
+def tags_in(cell: Any) -> list[str]:
+    """Return the tags in a cell: a list, a printed list, or text with spaces or commas between them."""
+    if (listed := as_list(cell)) is not None:
+        return listed
+    return text_of(cell).strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+
+
+def words_in(cell: Any, count: int) -> list[str]:
+    """Split a cell into words, in the first way that gives `count` of them, or else in the most usual way."""
+    usual = None
+    for words in _ways_to_split(cell):
+        if len(words) == count:
+            return words
+        usual = words if usual is None else usual
+    return usual or []
+
+
+def _ways_to_split(cell: Any) -> Iterator[list[str]]:
+    """Yield each list of words that a cell may stand for, the most usual first."""
+    if (listed := as_list(cell)) is not None:
+        yield listed
+    if isinstance(cell, list | dict):
+        return
+    text = text_of(cell)
+    yield text.split()
+    yield re.findall(r"[^ \t\r\n]+", text)  # no-break spaces inside words
+    if re.search(r"[\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]", text):  # a tag a character
+        yield list("".join(text.split()))
+        yield list(text)
+
+
+def holds_spans(cell: Any) -> bool:
+    """Tell whether a cell holds a list of spans, parsed or printed, rather than tags or text."""
+    if isinstance(cell, str):
+        return bool(_PRINTED_SPANS.match(cell))
+    if isinstance(cell, dict):  # spaCy's way
+        return isinstance(cell.get("entities"), list)
+    first = cell[0] if isinstance(cell, list) and cell else None
+    if isinstance(first, list) and len(first) > 2:  # Arrow's lists have one type, so there the offsets are strings
+        return isinstance(first[0], int) or all(str(offset).isdecimal() for offset in first[:2])
+    return isinstance(first, dict)
+
+
+def spans_in(cell: Any) -> Any:
+    """Return the list of spans in a cell, parsed if it is printed, and taken out of spaCy's {"entities": ...}."""
+    # NumPy prints no commas between objects.
+    spans = literal_in(re.sub(r"\}\s*\n\s*\{", "}, {", cell.strip())) if isinstance(cell, str) else cell
+    return spans.get("entities") if isinstance(spans, dict) else spans
+
+
+def is_empty(cell: Any) -> bool:
+    return cell in ([], "[]", "", None)
+
+
+def as_score(cell: Any) -> float | None:
+    """Parse a finite number, with a decimal point or comma, or true or false. Return None for anything else."""
+    text = unicodedata.normalize("NFKC", str(cell)).strip().lower().replace(",", ".").replace("\N{MINUS SIGN}", "-")
+    if len(text) < 100 and _NUMBER.fullmatch(text) and math.isfinite(score := float(text)):
+        return score
+    return _BOOLEANS.get(text)
+
+
+def _unquote(item: str) -> str:
+    if item[0] not in "'\"":
+        return item
+    return item[1:-1] if "\\" not in item else literal_in(item) or item[1:-1]
 
 
 def key(name: Any) -> str:
+    """Normalise a column's name for matching: lower case, and only its letters and digits."""
     return re.sub(r"[\W_]", "", text_of(name).casefold())
 
 
 def named(header: list[Any], names: tuple[str, ...]) -> list[int]:
+    """Return the indices of the columns whose normalised name is among `names`, in the order of `names`."""
     keys = [key(name) for name in header]
     return [number for name in names if name in keys for number, found in enumerate(keys) if found == name]
 
 
-def chosen(option: str, header: list[Any]) -> int | None:
-    """The column with this name, or else with this number, counted from 1."""
+def find_column(option: str, header: list[Any]) -> int | None:
+    """Return the index of the column that an option gives by its name, or else by its number counted from 1."""
     exact = [number for number, name in enumerate(header) if name == option]
     if found := exact or named(header, (key(option),) if key(option) else ()):
         return found[0]
@@ -159,38 +162,41 @@ def chosen(option: str, header: list[Any]) -> int | None:
 
 
 def all_chosen(option: str, header: list[Any]) -> list[int]:
-    """The column, or else those of a list with commas. None at all if one is missing."""
+    """Return the indices of the columns that an option lists with commas, or none at all if one is missing."""
     parts = [option] if option in header else [part.strip() for part in option.split(",")]
-    found = [number for part in parts if (number := chosen(part, header)) is not None]
+    found = [number for part in parts if (number := find_column(part, header)) is not None]
     if len(found) < len(parts):
-        return [number for number in [chosen(option, header)] if number is not None]
+        return [number for number in [find_column(option, header)] if number is not None]
     return list(dict.fromkeys(found))
 
 
 def distinct_names(header: list[str]) -> list[str]:
-    """A column without a name, or with another's, goes by its number."""
+    """Return the header with `column_N` in place of each name that is empty or repeats an earlier one."""
     return [name if name and name not in header[:n] else f"column_{n + 1}" for n, name in enumerate(header)]
 
 
 def sampled_tags(cell: Any) -> list[str]:
+    """Return the first tags of a cell, or none if it cannot be parsed."""
     with suppress(BadRow):
         return [tag.strip() for tag in tags_in(cell)[:200]]
     return []
 
 
-def evidence(column: list[Any]) -> float:
-    """The share of a column that is evidently tags or spans."""
+def tag_share(column: list[Any]) -> float:
+    """Return the share of a column that is evidently tags or spans."""
     if all(is_integer(tag) for cell in column for tag in sampled_tags(cell)) and not any(map(holds_spans, column)):
         return 0.0
-    outside = _outside_in(column)
-    return sum(_evidence_in(cell, outside) for cell in column) / len(column)
+    outside = _outside_tag_in(column)
+    return sum(_tag_share_of_cell(cell, outside) for cell in column) / len(column)
 
 
-def _outside_in(column: list[Any]) -> str | None:
+def _outside_tag_in(column: list[Any]) -> str | None:
+    """Return the tag that stands for O in a column that spells it otherwise."""
     return outside_tag([tag for cell in column if not holds_spans(cell) for tag in sampled_tags(cell)])
 
 
-def _evidence_in(cell: Any, outside: str | None) -> float:
+def _tag_share_of_cell(cell: Any, outside: str | None) -> float:
+    """Return the share of a cell's items that are evidently tags, or 1 if it holds spans."""
     if cell in ([], "[]") or holds_spans(cell):
         return 1.0
     tags = sampled_tags(cell) if "#" not in text_of(cell) else []
@@ -198,14 +204,14 @@ def _evidence_in(cell: Any, outside: str | None) -> float:
 
 
 def tag_columns(columns: Columns) -> list[int]:
-    """The columns that look like entity tags. More than one means that the user must choose."""
-    shares = {number: share for number, column in enumerate(columns) if (share := evidence(column)) >= MIN_EVIDENT}
+    """Return the columns that look like entity tags. More than one means that the user must choose."""
+    shares = {number: share for number, column in enumerate(columns) if (share := tag_share(column)) >= MIN_TAG_SHARE}
     if not shares:
         return _integer_column(columns)
     types = {number: types_in(columns[number]) for number in shares}
     not_chunks = [number for number in shares if not are_chunks(columns[number])] or [*shares]
     # Universal NER has remarks beside its tags, with a dash for none.
-    not_chunks = [number for number in not_chunks if not _outside_in(columns[number])] or not_chunks
+    not_chunks = [number for number in not_chunks if not _outside_tag_in(columns[number])] or not_chunks
     best = max(shares[number] for number in not_chunks)
     likely = [number for number in not_chunks if shares[number] >= 0.8 * best]
     if len(likely) == len(columns):  # one of them has to be the words
@@ -215,47 +221,56 @@ def tag_columns(columns: Columns) -> list[int]:
 
 
 def are_chunks(column: list[Any]) -> bool:
+    """Tell whether a column tags syntactic chunks, such as B-NP, and not entities."""
     return set() < types_in(column) <= _CHUNK_TYPES
 
 
 def types_in(column: list[Any]) -> set[str]:
+    """Return the entity types that a column's tags name."""
     tags = {tag for cell in column for tag in sampled_tags(cell)}
     return {(split_prefix(tag) or ("", tag))[1] for tag in tags} - {"", "0"}
 
 
 def _integer_column(columns: Columns) -> list[int]:
+    """Return the last column, in a list, if it holds integers that may be tags."""
     tags = [tag for cell in columns[-1] for tag in sampled_tags(cell)]
     return [len(columns) - 1] if len(columns) > 1 and "0" in tags and all(map(is_integer, tags)) else []
 
 
 def word_columns(columns: Columns, tags: int, among: list[int], *, by_place: bool) -> list[int]:
-    """Those that best have a word for each tag, and are neither an index, a sentence's name nor parts of speech."""
+    """Return those of the columns `among` that are likeliest to hold the words for the column `tags`.
 
-    def merit(number: int) -> tuple[bool, ...]:
+    They have a word for each tag, and are neither an index, a sentence's id nor parts of speech. `by_place` is for a
+    table without a header, and takes the first such column, if possible to the left of the tags.
+    """
+
+    def rank(number: int) -> tuple[bool, ...]:
+        """Return what speaks for a column as the words, the weightiest test first."""
         column, fitting = columns[number], 0
-        for cell, its_tags in zip(column, columns[tags], strict=True):
+        for cell, tag_cell in zip(column, columns[tags], strict=True):
             with suppress(BadRow):
-                count = len(sampled_tags(its_tags))
-                fitting += " " in text_of(cell) if holds_spans(its_tags) else len(words_in(cell, count)) == count
+                count = len(sampled_tags(tag_cell))
+                fitting += " " in text_of(cell) if holds_spans(tag_cell) else len(words_in(cell, count)) == count
         is_index = sum(bool(_INDEX.fullmatch(text_of(cell))) for cell in column) > 0.9 * len(column)
         fits = (not has_runs(column), fitting > len(column) / 4)
         if by_place:
             return any(column), not is_index, number < tags, *fits
         return any(column), not is_index, *fits, any(text_of(cell) != text_of(cell).upper() for cell in column)
 
-    merits = {number: merit(number) for number in among}
-    highest = max(merits.values(), default=())
-    best = [number for number in among if merits[number] == highest]
+    ranks = {number: rank(number) for number in among}
+    highest = max(ranks.values(), default=())
+    best = [number for number in among if ranks[number] == highest]
     return best[:1] if by_place else best
 
 
 def has_runs(column: list[Any]) -> bool:
-    """Whether values come in runs and never return, as the names of sentences do when a row is a word."""
+    """Tell whether values come in runs and never return, as the ids of sentences do when a row is a word."""
     filled = [text for cell in column if (text := text_of(cell).strip())]
     runs = 1 + sum(before != after for before, after in pairwise(filled))
     return bool(filled) and runs == len(set(filled)) and runs <= 0.6 * len(column)
 
 
 def usual_width(rows: list[list[Any]]) -> int:
+    """Return the commonest number of cells in the rows that have more than one."""
     widths = Counter(len(cells) for cells in rows if len(cells) > 1)
     return max(widths, key=lambda width: (widths[width], -width), default=0)

@@ -1,4 +1,10 @@
-"""MERGED."""
+"""Stream unlabelled texts, or pairs of them, with their other fields.
+
+They come from standard input, a file, a folder, a glob or memory, as plain text, a table, JSON or Parquet.
+"""
+
+# os.path answers "no" for a text in place of a name, which is too long for pathlib.
+# ruff: noqa: PTH110, PTH111, PTH112, PTH113, PTH207
 
 import glob
 import os
@@ -17,45 +23,353 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ner_trainer.config import PathLike
 from ner_trainer.console import counted, log, silenced
-from ner_trainer.data.columns import TEXT_NAMES, chosen, distinct_names, key, named
+from ner_trainer.data.columns import TEXT_NAMES, distinct_names, find_column, key, named
 from ner_trainer.data.discovery import find_texts
 from ner_trainer.data.files import (
     ARROW_MAGIC,
     JsonValue,
+    Row,
     StandardInput,
-    Table,
     TextFile,
     as_json,
     is_json,
     is_workbook,
-    open_tables,
     read_values,
-    text_table,
 )
 from ner_trainer.data.formats.tables import ROWS_AT_ONCE, count_rows, read_arrow_file
-from ner_trainer.data.layout import MAX_TITLE_ROWS
-from ner_trainer.data.pairs import NO_SCORES, RowsOfPairs
+from ner_trainer.data.layout import MAX_TITLE_ROWS, ColumnFinder, find_header, list_cells, open_table
+from ner_trainer.data.pairs import NO_SCORES, UnlabelledPairReader
 from ner_trainer.data.records import BadRow, Findings, Pair, ReadOptions, printable, quoted, storable
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 from ner_trainer.scratch import scratch_folder
 
-# --- was data/unlabelled/inputs.py
-# Where unlabelled data comes from: standard input, a file, a folder, a glob or memory.
-
-# os.path answers "no" for a text in place of a name, which is too long for pathlib.
-# ruff: noqa: PTH110, PTH111, PTH112, PTH113, PTH207
-
-
-IN_MEMORY = "the data"
-ALL_LEFT_OUT = "Every record is faulty, so no text is left. Fix the faults above, or check --text_column_name."
-
 # A file, a folder or a glob; or a Dataset, a DataFrame, or strings or dicts in a list.
 Unlabelled: TypeAlias = PathLike | Iterable[Any]
 
+_TABLES = ("csv", "tsv", "xlsx")
+_READ_TWICE = (*_TABLES, "parquet")  # a separator and quoting are found in a first pass, and Parquet starts at its end
+FORMATS = ("lines", "document", "jsonl", *_READ_TWICE)
+
+_IN_MEMORY = "the data"  # its name in messages
+_ALL_LEFT_OUT = "Every record is faulty, so no text is left. Fix the faults above, or check --text_column_name."
+_SPLIT_FIELDS = ("file", "line", "id")  # those that are kept of a record in a run's split
+_TAG = re.compile(r"O|[BIESLU]-\S+")
+
+
+class Text(NamedTuple):
+    """One text, with the other fields of its record and its line."""
+
+    text: str
+    fields: dict[str, Any]
+    line: int
+
+
+class TextColumn(NamedTuple):
+    """How the column of texts is found, where no option names it."""
+
+    names: tuple[str, ...] = TEXT_NAMES
+    ranked: bool = True  # whether the first name wins among several, which otherwise are refused
+
+
+class Texts(NamedTuple):
+    """A stream of texts."""
+
+    items: Iterator[Text]
+    lines: int | None = None  # in all, where that is known in advance
+
+
+class _TextReader:
+    """Reads the texts of one file, or of data in memory.
+
+    Its `name` is added to `faulty_files` when a record is left out. `siblings` are the files of its folder or glob.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        options: ReadOptions,
+        column: TextColumn | None,
+        faulty_files: set[str],
+        unit: str = "line",
+        siblings: list[Path] | None = None,
+    ) -> None:
+        self.name, self.options, self.unit = name, options, unit
+        self.faulty_files, self.siblings = faulty_files, siblings
+        # Elsewhere than in SageMaker's manifests, "source" may say where a text came from.
+        self.column = column or (TextColumn((*TEXT_NAMES, "source")) if name.endswith(".manifest") else TextColumn())
+        self.wanted = options.text_column_name or next(iter(self.column.names), "")
+
+    def read(self, file: TextFile, file_format: str) -> Iterator[Text]:
+        """Stream the texts of a file in this format."""
+        if file_format in _TABLES:
+            return self._read_table(file)
+        if file_format == "jsonl":
+            return self.read_records(read_values(file, self._report_fault))
+        if file_format == "parquet":
+            self.unit = "row"
+            rows = read_arrow_file(self._as_source(file), lambda rows, *_: rows)
+            return self.read_records((number, as_json(row)) for number, row in rows)
+        if self.options.text_column_name:
+            raise InputError(
+                f"{self.name} is read as plain text, which has no columns. "
+                "Drop --text_column_name, or pass --format csv or --format jsonl."
+            )
+        self._warn_of_tags(file)
+        texts = [file.whole()] if file_format == "document" else file.lines()
+        return (Text(text, {}, line) for line, text in enumerate(texts, start=1))
+
+    def read_records(self, values: Iterable[JsonValue], *, in_memory: bool = False) -> Iterator[Text]:
+        """Yield the text and the other fields of each object. In memory, a plain string is a text too."""
+        text_key = None
+        outer, _, inner = self.wanted.partition(".")
+        for line, record in values:
+            if in_memory and isinstance(record, str | None):
+                yield Text(record or "", {}, line)
+                continue
+            if not isinstance(record, dict):
+                wanted = "a string" if in_memory else "a JSON object"
+                self._report_fault(line, BadRow("invalid records", f"{reprlib.repr(record)} is not {wanted}"))
+                continue
+            if isinstance(within := record.get(outer), dict) and inner in within:  # as in translation.en
+                record[f"{outer}.{inner}"] = within[inner]
+            text_key = self._text_key(record, line) if text_key is None else text_key
+            text = record.pop(text_key, False)
+            if text_key == "tokens" and _are_words(text):
+                if "source_row" in record:  # a run's split, whose labels would be confused with the predictions
+                    record = {name: record[name] for name in _SPLIT_FIELDS if name in record}
+                yield Text(" ".join(text), record, line)
+            elif isinstance(text, str | None):
+                yield Text(text or "", record, line)
+            else:
+                cause = f"this record has no string under {quoted(text_key)}"
+                self._report_fault(line, BadRow("invalid records", cause))
+
+    def _text_key(self, record: dict[str, Any], line: int) -> str:
+        """Return the key of a record's text, or "tokens" where it has only words, as in a run's splits."""
+        names, asked = list(record), self.options.text_column_name
+        column = 0 if self.unit == "row" and len(names) == 1 and not asked else self._text_column(names)
+        has_text = column is not None and isinstance(record[names[column]], str)
+        if not (has_text or asked) and _are_words(record.get("tokens")):
+            return "tokens"
+        if column is None:
+            raise self._no_column_error(line, names)
+        return names[column]
+
+    def _warn_of_tags(self, file: TextFile) -> None:
+        """Warn if the file looks like CoNLL, whose tags would be taken for text."""
+        lines = [line.split(maxsplit=12) for line in file.start.split("\n", 200)[:200] if line.strip()[:1] not in "#"]
+        tagged = [cells for cells in lines if len(cells) < 12 and any(map(_TAG.fullmatch, cells[1:]))]
+        if len(tagged) > 0.9 * len(lines) and any("O" in cells for cells in tagged):
+            log.warning(
+                f"{self.name} seems to have a word and its tag a line, and the tags would be taken for text. To score "
+                "a model on it, run `ner-trainer evaluate`. To read its sentences, run `ner-trainer convert FILE "
+                "sentences.jsonl`, and pass that."
+            )
+
+    def _read_table(self, file: TextFile) -> Iterator[Text]:
+        """Yield the text and the other cells of each row of a CSV or TSV file or a workbook."""
+
+        def no_column_error(head: list[Row], _: Source) -> InputError:
+            if not is_workbook(file):
+                self._warn_of_tags(file)
+            return self._no_column_error(*next(iter(head), (1, [])))
+
+        finder = ColumnFinder(self._find_header, self._find_layout, no_column_error, content="texts")
+        table, (header_line, header, column) = open_table(self._as_source(file), finder)
+        names = distinct_names(header)
+        for line, cells in table.rows():
+            if line <= header_line or not cells:
+                continue
+            if len(names) == 1:  # nothing is divided, so a separator is part of the text
+                cells = [(table.separator or ",").join(cells)]
+            if len(cells) > len(names):
+                cause = f"{counted(len(cells), 'cell')} under {len(names)} columns in {quoted(' '.join(cells))}"
+                self._report_fault(line, BadRow("rows with too many cells", cause, "Put the text in double quotes"))
+                continue
+            fields = dict(zip_longest(names, cells, fillvalue=""))
+            yield Text(fields.pop(names[column]), fields, line)
+
+    def _find_header(self, head: list[Row], source: Source) -> Row:
+        """Find the row that names the column of texts: the first row, or else the first that has several cells."""
+        rows = [row for row in head[:MAX_TITLE_ROWS] if len(row[1]) > 1 or row is head[0]]
+        return find_header(rows, lambda row: self._text_column(row[1]) is not None, lambda cells: len(cells) > 1)
+
+    def _find_layout(self, head: list[Row], source: Source) -> tuple[int, list[str], int] | None:
+        """Return the header's line, its names and the column of texts, or None if there is no such column."""
+        line, header = self._find_header(head, source)
+        column = self._text_column(header)
+        return None if column is None else (line, header, column)
+
+    def _as_source(self, file: TextFile) -> Source:
+        """Wrap the file for the code that also opens labelled tables."""
+        source = Source(self.name, self.options, Findings())
+        source.name, source.file = self.name, file
+        return source
+
+    def _text_column(self, names: list[str]) -> int | None:
+        """Return the column of texts among these names, or None."""
+        asked = self.options.text_column_name
+        found = [] if asked else named(names, tuple(map(key, self.column.names)))
+        if len(found) > 1 and not self.column.ranked:
+            raise InputError(
+                f"{self.name}: columns {' and '.join(quoted(names[at]) for at in found)} may each hold the text. "
+                "Choose one with --text_column_name."
+            )
+        column = find_column(asked, names) if asked else next(iter(found), None)
+        return column if column is not None and column < len(names) else None
+
+    def _no_column_error(self, line: int, names: list[str]) -> InputError:
+        """Build the error for a header or a record that has no column of texts."""
+        cause = f"found no column {quoted(self.wanted)}" if self.wanted else "nothing tells the column of texts"
+        otherwise = ", or pass --format lines if each line is a text" if self.unit == "line" else ""
+        if self.siblings and len(self.siblings) > 1:  # a format would hold for them all
+            otherwise = f", or leave the file out with a glob such as {_glob_without(self.name, self.siblings)}"
+        return InputError(
+            f"{self.name}, {self.unit} {line}: {cause} among {list_cells(names) or 'no columns'}. "
+            f"Name it with --text_column_name{otherwise}."
+        )
+
+    def _report_fault(self, line: int, error: BadRow) -> None:
+        """Raise for a faulty record, or warn that it is left out under --on_bad_rows skip."""
+        message = f"{self.name}, {self.unit} {line}: {error.cause}."
+        if self.options.on_bad_rows == "error":
+            raise InputError(f"{message} {error.fix}, or pass --on_bad_rows skip.")
+        log.warning(f"{message} It is left out.")
+        self.faulty_files.add(self.name)
+
+
+def _are_words(cell: Any) -> bool:
+    return isinstance(cell, list) and all(isinstance(word, str) for word in cell)
+
+
+def _glob_without(name: str, paths: list[Path]) -> str:
+    """Suggest a glob, quoted for a shell, that matches files of another suffix than the one named."""
+    others = [path for path in paths if path.suffix not in ("", Path(name).suffix)]
+    folder = Path(os.path.commonpath([path.parent for path in paths]))
+    depth = "**" if any(path.parent != folder for path in others) else ""
+    suffix = others[0].suffix if others else ".txt"
+    return printable(shlex.quote(str(Path(glob.escape(str(folder)), depth, f"*{suffix}"))))
+
 
 @contextmanager
-def saved_standard_input() -> Iterator[str]:
+def open_texts(data: Unlabelled | None, options: ReadOptions, column: TextColumn | None = None) -> Iterator[Texts]:
+    """Open `data`, or standard input if it is None, as a stream of texts.
+
+    The first text is read at once, so that a wrong file is refused early. In a folder or glob, each text has the field
+    `file`, and a file of plain text is one text unless a format is stated.
+    """
+    if options.format not in (None, *FORMATS):
+        raise InputError(f"--format cannot be {options.format!r} for texts. It takes one of {', '.join(FORMATS)}.")
+    faulty_files: set[str] = set()
+    reader = partial(_TextReader, options=options, column=column, faulty_files=faulty_files)
+    with ExitStack() as stack:
+        if data is None and options.format in _READ_TWICE:
+            saved = Path(stack.enter_context(_saved_standard_input()))
+            texts = _read_file(TextFile(saved, options.encoding), reader("standard input"))
+        elif data is None:
+            piped = StandardInput(options.encoding, keep_cr=options.format == "document")
+            texts = Texts(reader("standard input").read(piped, _detect_format(piped, options)))
+        elif not isinstance(data, str | os.PathLike):
+            items = reader(_IN_MEMORY, unit="row").read_records(_rows_in_memory(data), in_memory=True)
+            texts = Texts(items, len(data) if isinstance(data, Sized) else None)
+        elif files := several_files(data):
+            texts = Texts(_read_files(files, options, reader))
+        else:
+            texts = _read_file(TextFile(Path(data).expanduser(), options.encoding), reader(str(data)))
+        if not (first := list(islice(texts.items, 1))) and faulty_files:
+            raise InputError(_ALL_LEFT_OUT)
+        yield texts._replace(items=chain(first, texts.items))
+
+
+def _detect_format(file: TextFile, options: ReadOptions, plain: str = "lines") -> str:
+    """Return the stated format, or else the one that the file's start or suffix shows, or else `plain`."""
+    if options.format:
+        return options.format
+    if not isinstance(file, StandardInput) and file.magic.startswith(ARROW_MAGIC):
+        return "parquet"
+    suffixes = [suffix[1:].lower() for suffix in file.path.suffixes if suffix != ".gz"]
+    return suffixes[-1] if suffixes and suffixes[-1] in _READ_TWICE else "jsonl" if is_json(file) else plain
+
+
+def _read_file(file: TextFile, reader: _TextReader) -> Texts:
+    """Stream one file's texts, and count its lines or rows where that can be done."""
+    items = reader.read(file, file_format := _detect_format(file, reader.options))
+    if file_format == "parquet":
+        first = list(islice(items, 1))  # which refuses what cannot be counted
+        return Texts(chain(first, items), count_rows(file))
+    return Texts(items, None if file_format == "document" or is_workbook(file) else sum(1 for _ in file.lines()))
+
+
+def _read_files(paths: list[Path], options: ReadOptions, reader: Callable[..., _TextReader]) -> Iterator[Text]:
+    """Yield the texts of several files, each with the field `file`."""
+
+    def texts_of(path: Path) -> Iterator[Text]:
+        file = TextFile(path, options.encoding)
+        return reader(printable(str(path)), siblings=paths).read(file, _detect_format(file, options, "document"))
+
+    with silenced():  # a wrong file is refused before any work is done
+        for path in paths:
+            next(texts_of(path), None)
+    for path in paths:
+        yield from (text._replace(fields=_with_file(path, text.fields)) for text in texts_of(path))
+
+
+def read_text_pairs(data: Unlabelled | None, options: ReadOptions) -> Iterator[tuple[Pair, dict[str, Any]]]:
+    """Yield each pair of texts with its other fields, and without a score.
+
+    A fault raises before the next pair is given, so that results stay in step with rows. In a list, an item is a pair
+    of strings, a single one, or a dict.
+    """
+    options, findings = replace(options, label_column_name=NO_SCORES, role="predicted"), Findings()
+    first: Pair | None = None
+    for pair, fields in _read_pairs(data, options, findings):
+        if findings.stop_reading(options.on_bad_rows):
+            break
+        if (pair.sentence2 is None) != ((first := first or pair).sentence2 is None):
+            raise InputError(f"Of {first.file} and {pair.file}, one has pairs and one single texts. Name one of them.")
+        yield pair, fields
+    findings.settle(options.on_bad_rows)
+    if first is None and findings.count("fault"):
+        raise InputError(_ALL_LEFT_OUT)
+
+
+def _read_pairs(
+    data: Unlabelled | None, options: ReadOptions, findings: Findings
+) -> Iterator[tuple[Pair, dict[str, Any]]]:
+    """Yield the pairs of standard input, data in memory, a folder, a glob or a file. Faults go to `findings`."""
+    if data is None:
+        with _saved_standard_input() as saved:
+            source = Source(saved, options, findings)
+            source.name = "standard input"
+            yield from UnlabelledPairReader().read_file(source)
+    elif not isinstance(data, str | os.PathLike):
+        source = Source(_IN_MEMORY, options, findings)
+        source.unit = "row"
+        yield from UnlabelledPairReader().read_values(source.each(_rows_in_memory(data), _pair_as_record), {}, source)
+    elif files := several_files(data):
+        for path in files:
+            rows = UnlabelledPairReader().read_file(Source(str(path), options, findings))
+            yield from ((pair, _with_file(path, fields)) for pair, fields in rows)
+    else:
+        yield from UnlabelledPairReader().read_file(Source(os.path.expanduser(data), options, findings))
+
+
+def _pair_as_record(item: Any, row: int) -> list[JsonValue]:
+    """Turn an item of a list, which is a dict, two texts or one, into a record with named columns."""
+    match item:
+        case dict():
+            return [(row, item)]
+        case [first, second]:
+            return [(row, {"sentence1": first, "sentence2": second})]
+        case str() | None:
+            return [(row, {"text": item})]
+    raise BadRow("invalid records", f"{reprlib.repr(item)} is neither a text nor a pair of texts")
+
+
+@contextmanager
+def _saved_standard_input() -> Iterator[str]:
+    """Copy standard input to a temporary file, which can be read twice, and yield its path."""
     with scratch_folder() as folder:
         with (folder / "input").open("wb") as copy:
             shutil.copyfileobj(sys.stdin.buffer, copy)
@@ -63,7 +377,7 @@ def saved_standard_input() -> Iterator[str]:
 
 
 def require_file(path: PathLike) -> None:
-    """Or a folder, or a glob that matches."""
+    """Refuse a path that is neither a file, a folder, nor a glob that matches."""
     name = os.path.expanduser(path)
     if os.path.isfile(name) or os.path.isdir(name):
         return
@@ -76,7 +390,7 @@ def require_file(path: PathLike) -> None:
 
 
 def several_files(path: PathLike) -> list[Path]:
-    """Those of a folder or a glob. None for the path of one file."""
+    """List the files of texts in a folder or a glob. For the path of one file, return an empty list."""
     require_file(path)
     if os.path.isfile(os.path.expanduser(path)):
         return []
@@ -85,16 +399,16 @@ def several_files(path: PathLike) -> list[Path]:
     return files
 
 
-def with_file(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
-    """A record's own `file` is kept as `input_file`."""
+def _with_file(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
+    """Add the field `file` to a record's fields. One of its own is kept as `input_file`."""
     name = "file"
     while name in fields:
         name = f"input_{name}"
     return {"file": storable(str(path))} | {name if key == "file" else key: value for key, value in fields.items()}
 
 
-def rows_in_memory(data: Any) -> Iterator[JsonValue]:
-    """Those of a DataFrame or a data set, or the items of anything else."""
+def _rows_in_memory(data: Any) -> Iterator[JsonValue]:
+    """Number the rows of a DataFrame or a data set, or the items of any other iterable, as JSON values."""
     if hasattr(data, "itertuples"):
         names = distinct_names(list(map(str, data.columns)))
         data = (dict(zip(names, cells, strict=True)) for cells in data.itertuples(index=False, name=None))
@@ -106,299 +420,3 @@ def rows_in_memory(data: Any) -> Iterator[JsonValue]:
     elif hasattr(data, "with_format"):  # in Arrow, nothing is decoded or made a tensor
         data = (row for batch in data.with_format("arrow").iter(ROWS_AT_ONCE) for row in batch.to_pylist())
     return enumerate(map(as_json, data), start=1)
-
-
-# --- was data/unlabelled/reader.py
-# The texts of one file or table, and which column holds them.
-
-TABLES = ("csv", "tsv", "xlsx")
-_OF_A_SPLIT = ("file", "line", "id")  # what is kept of its fields
-_TAG = re.compile(r"O|[BIESLU]-\S+")
-
-
-class Text(NamedTuple):
-    text: str
-    fields: dict[str, Any]
-    line: int
-
-
-class TextColumn(NamedTuple):
-    """How it is found, where no option names it."""
-
-    names: tuple[str, ...] = TEXT_NAMES
-    ranked: bool = True  # whether the first name wins among several, which otherwise are refused
-
-
-class TextReader:
-    def __init__(
-        self,
-        name: str,
-        options: ReadOptions,
-        column: TextColumn | None,
-        faulty: set[str],
-        unit: str = "line",
-        among: list[Path] | None = None,
-    ) -> None:
-        """Its name is added to `faulty` when a record is left out. `among` are the files of its folder or glob."""
-        self.name, self.options, self.unit, self.faulty, self.among = name, options, unit, faulty, among
-        # Elsewhere than in SageMaker's manifests, "source" may say where a text came from.
-        self.column = column or (TextColumn((*TEXT_NAMES, "source")) if name.endswith(".manifest") else TextColumn())
-        self.wanted = options.text_column_name or next(iter(self.column.names), "")
-
-    def read(self, file: TextFile, kind: str) -> Iterator[Text]:
-        if kind in TABLES:
-            return self._rows(file)
-        if kind == "jsonl":
-            return self.records(read_values(file, self._fault))
-        if kind == "parquet":
-            source = Source(str(file.path), self.options, Findings())
-            source.name, self.unit = self.name, "row"
-            return self.records(read_arrow_file(source, lambda rows, *_: ((n, as_json(row)) for n, row in rows)))
-        if self.options.text_column_name:
-            raise InputError(
-                f"{self.name} is read as plain text, which has no columns. "
-                "Drop --text_column_name, or pass --format csv or --format jsonl."
-            )
-        self._warn_of_tags(file)
-        texts = [file.whole()] if kind == "document" else file.lines()
-        return (Text(text, {}, line) for line, text in enumerate(texts, start=1))
-
-    def records(self, values: Iterable[JsonValue], *, in_memory: bool = False) -> Iterator[Text]:
-        text_key = None
-        outer, _, inner = self.wanted.partition(".")
-        for line, record in values:
-            if in_memory and isinstance(record, str | None):
-                yield Text(record or "", {}, line)
-                continue
-            if not isinstance(record, dict):
-                wanted = "a string" if in_memory else "a JSON object"
-                self._fault(line, BadRow("invalid records", f"{reprlib.repr(record)} is not {wanted}"))
-                continue
-            if isinstance(within := record.get(outer), dict) and inner in within:  # as in translation.en
-                record[f"{outer}.{inner}"] = within[inner]
-            text_key = self._text_key(record, line) if text_key is None else text_key
-            text = record.pop(text_key, False)
-            if text_key == "tokens" and _are_words(text):
-                if "source_row" in record:  # a run's split, whose labels would rival the predictions
-                    record = {name: record[name] for name in _OF_A_SPLIT if name in record}
-                yield Text(" ".join(text), record, line)
-            elif isinstance(text, str | None):
-                yield Text(text or "", record, line)
-            else:
-                self._fault(line, BadRow("invalid records", f"this record has no string under {quoted(text_key)}"))
-
-    def _text_key(self, record: dict[str, Any], line: int) -> str:
-        """The words stand in where there is no text, as in a run's splits, whose "document" is a number."""
-        names, asked = list(record), self.options.text_column_name
-        column = 0 if self.unit == "row" and len(names) == 1 and not asked else self._text_column(names)
-        has_text = column is not None and isinstance(record[names[column]], str)
-        if not (has_text or asked) and _are_words(record.get("tokens")):
-            return "tokens"
-        if column is None:
-            raise self._no_column(line, names)
-        return names[column]
-
-    def _warn_of_tags(self, file: TextFile) -> None:
-        lines = [line.split(maxsplit=12) for line in file.start.split("\n", 200)[:200] if line.strip()[:1] not in "#"]
-        tagged = [cells for cells in lines if len(cells) < 12 and any(map(_TAG.fullmatch, cells[1:]))]
-        if len(tagged) > 0.9 * len(lines) and any("O" in cells for cells in tagged):
-            log.warning(
-                f"{self.name} seems to have a word and its tag a line, and the tags would be taken for text. To score "
-                "a model on it, run `ner-trainer evaluate`. To read its sentences, run `ner-trainer convert FILE "
-                "sentences.jsonl`, and pass that."
-            )
-
-    def _rows(self, file: TextFile) -> Iterator[Text]:
-        table, header_line, header, column = self._find_header(file)
-        names = distinct_names(header)
-        for line, cells in table.rows():
-            if line <= header_line or not cells:
-                continue
-            if len(names) == 1:  # nothing is divided, so a separator is part of the text
-                cells = [(table.separator or ",").join(cells)]
-            if len(cells) > len(names):
-                cause = f"{counted(len(cells), 'cell')} under {len(names)} columns in {quoted(' '.join(cells))}"
-                self._fault(line, BadRow("rows with too many cells", cause, "Put the text in double quotes"))
-                continue
-            fields = dict(zip_longest(names, cells, fillvalue=""))
-            yield Text(fields.pop(names[column]), fields, line)
-
-    def _find_header(self, file: TextFile) -> tuple[Table, int, list[str], int]:
-        """The first row, or the first below a title, under the separator that gives it the most columns."""
-        tables = open_tables(file) or [text_table(file, ",")]
-        found = [
-            (table, line, cells, column)
-            for table in tables
-            for line, cells in (*table.head[:1], *[row for row in table.head[:MAX_TITLE_ROWS] if len(row[1]) > 1][:1])
-            if (column := self._text_column(cells)) is not None
-        ]
-        if not found:
-            self._warn_of_tags(file)
-            raise self._no_column(*next(iter(tables[0].head), (1, [])))
-        return min(found, key=lambda candidate: (candidate[1], -len(candidate[2])))
-
-    def _text_column(self, names: list[str]) -> int | None:
-        asked = self.options.text_column_name
-        found = [] if asked else named(names, tuple(map(key, self.column.names)))
-        if len(found) > 1 and not self.column.ranked:
-            raise InputError(
-                f"{self.name}: columns {' and '.join(quoted(names[at]) for at in found)} may each hold the text. "
-                "Choose one with --text_column_name."
-            )
-        column = chosen(asked, names) if asked else next(iter(found), None)
-        return column if column is not None and column < len(names) else None
-
-    def _no_column(self, line: int, names: list[str]) -> InputError:
-        cause = f"found no column {quoted(self.wanted)}" if self.wanted else "nothing tells the column of texts"
-        otherwise = ", or pass --format lines if each line is a text" if self.unit == "line" else ""
-        if self.among and len(self.among) > 1:  # a format would hold for them all
-            otherwise = f", or leave the file out with a glob such as {_glob_without(self.name, self.among)}"
-        return InputError(
-            f"{self.name}, {self.unit} {line}: {cause} among "
-            f"{', '.join(quoted(name, 30) for name in names[:12]) or 'no columns'}. "
-            f"Name it with --text_column_name{otherwise}."
-        )
-
-    def _fault(self, line: int, error: BadRow) -> None:
-        message = f"{self.name}, {self.unit} {line}: {error.cause}."
-        if self.options.on_bad_rows == "error":
-            raise InputError(f"{message} {error.fix}, or pass --on_bad_rows skip.")
-        log.warning(f"{message} It is left out.")
-        self.faulty.add(self.name)
-
-
-def _are_words(cell: Any) -> bool:
-    return isinstance(cell, list) and all(isinstance(word, str) for word in cell)
-
-
-def _glob_without(name: str, paths: list[Path]) -> str:
-    """For the files of another kind than the one named, as a shell takes it."""
-    others = [path for path in paths if path.suffix not in ("", Path(name).suffix)]
-    folder = Path(os.path.commonpath([path.parent for path in paths]))
-    depth = "**" if any(path.parent != folder for path in others) else ""
-    return printable(
-        shlex.quote(str(Path(glob.escape(str(folder)), depth, f"*{others[0].suffix if others else '.txt'}")))
-    )
-
-
-# --- was data/unlabelled/__init__.py
-# Unlabelled texts with their other fields, streamed from text, a table, JSON, Parquet, a folder or memory.
-
-_READ_TWICE = (*TABLES, "parquet")  # a separator and quoting are told in a first pass, and Parquet starts at its end
-FORMATS = ("lines", "document", "jsonl", *_READ_TWICE)
-
-
-class Texts(NamedTuple):
-    items: Iterator[Text]
-    lines: int | None = None  # in all, where that is known in advance
-
-
-@contextmanager
-def open_texts(data: Unlabelled | None, options: ReadOptions, column: TextColumn | None = None) -> Iterator[Texts]:
-    """Without `data`, from standard input. The first text is read at once, so that a wrong file is refused early.
-
-    In a folder or glob, each text has the field `file`, and a file of plain text is one text unless a format is stated.
-    """
-    if options.format not in (None, *FORMATS):
-        raise InputError(f"--format cannot be {options.format!r} for texts. It takes one of {', '.join(FORMATS)}.")
-    faulty: set[str] = set()
-    reader = partial(TextReader, options=options, column=column, faulty=faulty)
-    with ExitStack() as stack:
-        if data is None and options.format in _READ_TWICE:
-            saved = Path(stack.enter_context(saved_standard_input()))
-            texts = _in_file(TextFile(saved, options.encoding), reader("standard input"))
-        elif data is None:
-            piped = StandardInput(options.encoding, keep_cr=options.format == "document")
-            texts = Texts(reader("standard input").read(piped, _kind(piped, options)))
-        elif not isinstance(data, str | os.PathLike):
-            items = reader(IN_MEMORY, unit="row").records(rows_in_memory(data), in_memory=True)
-            texts = Texts(items, len(data) if isinstance(data, Sized) else None)
-        elif files := several_files(data):
-            texts = Texts(_in_files(files, options, reader))
-        else:
-            texts = _in_file(TextFile(Path(data).expanduser(), options.encoding), reader(str(data)))
-        if not (first := list(islice(texts.items, 1))) and faulty:
-            raise InputError(ALL_LEFT_OUT)
-        yield texts._replace(items=chain(first, texts.items))
-
-
-def _kind(file: TextFile, options: ReadOptions, plain: str = "lines") -> str:
-    if options.format:
-        return options.format
-    if not isinstance(file, StandardInput) and file.magic.startswith(ARROW_MAGIC):
-        return "parquet"
-    suffixes = [suffix[1:].lower() for suffix in file.path.suffixes if suffix != ".gz"]
-    return suffixes[-1] if suffixes and suffixes[-1] in _READ_TWICE else "jsonl" if is_json(file) else plain
-
-
-def _in_file(file: TextFile, reader: TextReader) -> Texts:
-    items = reader.read(file, kind := _kind(file, reader.options))
-    if kind == "parquet":
-        first = list(islice(items, 1))  # which refuses what cannot be counted
-        return Texts(chain(first, items), count_rows(file))
-    return Texts(items, None if kind == "document" or is_workbook(file) else sum(1 for _ in file.lines()))
-
-
-def _in_files(paths: list[Path], options: ReadOptions, reader: Callable[..., TextReader]) -> Iterator[Text]:
-    def texts_of(path: Path) -> Iterator[Text]:
-        file = TextFile(path, options.encoding)
-        return reader(printable(str(path)), among=paths).read(file, _kind(file, options, "document"))
-
-    with silenced():  # a wrong file is refused before any work is done
-        for path in paths:
-            next(texts_of(path), None)
-    for path in paths:
-        yield from (text._replace(fields=with_file(path, text.fields)) for text in texts_of(path))
-
-
-# --- was data/unlabelled/pairs.py
-# Pairs of texts without their scores.
-
-
-def read_text_pairs(data: Unlabelled | None, options: ReadOptions) -> Iterator[tuple[Pair, dict[str, Any]]]:
-    """With their other fields. A fault raises before the next pair is given, so that results stay in step with rows.
-
-    In a list, an item is a pair of strings, a single one, or a dict.
-    """
-    options, findings = replace(options, label_column_name=NO_SCORES, role="predicted"), Findings()
-    first: Pair | None = None
-    for pair, fields in _pairs_in(data, options, findings):
-        if findings.stop_reading(options.on_bad_rows):
-            break
-        if (pair.sentence2 is None) != ((first := first or pair).sentence2 is None):
-            raise InputError(f"Of {first.file} and {pair.file}, one has pairs and one single texts. Name one of them.")
-        yield pair, fields
-    findings.settle(options.on_bad_rows)
-    if first is None and findings.count("fault"):
-        raise InputError(ALL_LEFT_OUT)
-
-
-def _pairs_in(
-    data: Unlabelled | None, options: ReadOptions, findings: Findings
-) -> Iterator[tuple[Pair, dict[str, Any]]]:
-    if data is None:
-        with saved_standard_input() as saved:
-            source = Source(saved, options, findings)
-            source.name = "standard input"
-            yield from RowsOfPairs().read_file(source)
-    elif not isinstance(data, str | os.PathLike):
-        source = Source(IN_MEMORY, options, findings)
-        source.unit = "row"
-        yield from RowsOfPairs().read_values(source.each(rows_in_memory(data), _as_pair), {}, source)
-    elif files := several_files(data):
-        for path in files:
-            rows = RowsOfPairs().read_file(Source(str(path), options, findings))
-            yield from ((pair, with_file(path, fields)) for pair, fields in rows)
-    else:
-        yield from RowsOfPairs().read_file(Source(os.path.expanduser(data), options, findings))
-
-
-def _as_pair(item: Any, row: int) -> list[JsonValue]:
-    match item:
-        case dict():
-            return [(row, item)]
-        case [first, second]:
-            return [(row, {"sentence1": first, "sentence2": second})]
-        case str() | None:
-            return [(row, {"text": item})]
-    raise BadRow("invalid records", f"{reprlib.repr(item)} is neither a text nor a pair of texts")

@@ -1,4 +1,7 @@
-"""MERGED."""
+"""Read CSV, TSV, Excel workbooks, Parquet and Arrow files, and data sets and DataFrames in memory.
+
+Integer tags take their names from the features that `datasets` saved.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -6,10 +9,19 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ner_trainer.data.columns import TAG_NAMES, WORD_NAMES, named
-from ner_trainer.data.files import ARROW_MAGIC, SEPARATORS, JsonValue, Row, Table, TextFile, is_workbook, open_tables
-from ner_trainer.data.formats.objects import COLUMNS, parsed, read_objects
-from ner_trainer.data.layout import MAX_TITLE_ROWS, TableLayout, find_layout, no_layout
-from ner_trainer.data.records import Sentence, quoted
+from ner_trainer.data.files import ARROW_MAGIC, JsonValue, Row, TextFile, is_workbook
+from ner_trainer.data.formats.objects import CORPUS_COLUMNS, parse_row, read_objects
+from ner_trainer.data.layout import (
+    ColumnFinder,
+    TableLayout,
+    csv_tables,
+    find_header,
+    find_layout,
+    no_layout,
+    open_table,
+    sentence_header,
+)
+from ner_trainer.data.records import Sentence
 from ner_trainer.data.rows import RowReader, below_header
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError, first_line
@@ -19,57 +31,50 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-# --- was data/formats/separated.py
-# CSV and TSV, with a sentence or a word a row.
+T = TypeVar("T")
+ValueReader = Callable[[Iterable[JsonValue], dict[str, Any], Source], Iterator[T]]  # also given the features
+
+ROWS_AT_ONCE = 2000
 
 
 def is_csv(source: Source) -> bool:
-    tables = _tables(source)
-    if found := _understood(tables, source):
-        table, layout = found
-        return bool(table.quoted or layout.header or layout.row_holds != "word")  # else it is CoNLL with tabs
+    """Tell whether a file is CSV or TSV, and not CoNLL, which may have tabs too."""
+    tables = csv_tables(source, _SENTENCE_COLUMNS)
+    for table in tables:
+        if layout := _csv_layout(table.head, source):
+            return bool(table.is_quoted or layout.header or layout.row_holds != "word")  # else it is CoNLL with tabs
     # A table that is not understood is still refused as a table, which gives the better message.
-    named_csv = source.file.path.suffix.lower() == ".csv"
-    return any(_fills_two_cells(table) if named_csv else _has_header(table) for table in tables[:1])
+    is_table = _fills_two_cells if source.file.path.suffix.lower() == ".csv" else _has_usual_names
+    return bool(tables) and is_table(tables[0].head)
 
 
 def read_csv(source: Source) -> Iterator[Sentence]:
-    tables = _tables(source)
-    if (found := _understood(tables, source)) is None:
-        raise no_layout(tables[0].head if tables else [(1, [source.file.start.partition("\n")[0]])], source)
-    table, layout = found
-    if set(layout.header) >= COLUMNS:
+    table, layout = open_table(source, _SENTENCE_COLUMNS)
+    if set(layout.header) >= CORPUS_COLUMNS:
         rows = below_header(table.rows(), layout.header, layout.header_line, source)
-        return read_objects(((line, parsed(layout.header, cells)) for line, cells in rows if cells), {}, source)
+        return read_objects(((line, parse_row(layout.header, cells)) for line, cells in rows if cells), {}, source)
     return RowReader(layout, source, table.separator).read(table.rows())
 
 
-def _tables(source: Source) -> list[Table]:
-    return open_tables(source.file, "\t" if source.options.format == "tsv" else SEPARATORS, words=True)
+def _csv_layout(head: list[Row], source: Source) -> TableLayout | None:
+    """Find the columns of words and tags, if the separator that gave these rows divides most of them."""
+    return find_layout(head, source) if _fills_two_cells(head) else None
 
 
-def _understood(tables: list[Table], source: Source) -> tuple[Table, TableLayout] | None:
-    for table in tables:
-        if _fills_two_cells(table) and (layout := find_layout(table.head, source)):
-            return table, layout
-    return None
+def _has_usual_names(head: list[Row]) -> bool:
+    """Tell whether a row near the top has a usual name for words and one for tags."""
+    return bool(find_header(head, lambda row: bool(named(row[1], WORD_NAMES) and named(row[1], TAG_NAMES)))[1])
 
 
-def _has_header(table: Table) -> bool:
-    return any(named(cells, WORD_NAMES) and named(cells, TAG_NAMES) for _, cells in table.head[:MAX_TITLE_ROWS])
-
-
-def _fills_two_cells(table: Table) -> bool:
-    """In most rows, or under a header: a CoNLL file has the odd comma too."""
-    rows = [cells for _, cells in table.head if cells]
+def _fills_two_cells(head: list[Row]) -> bool:
+    """Tell whether there is a header, or most rows have two filled cells. A CoNLL file has the odd comma too."""
+    rows = [cells for _, cells in head if cells]
     rows = [cells for cells in rows if not cells[0].startswith("#")] or rows
-    return _has_header(table) or sum(sum(bool(cell.strip()) for cell in cells) > 1 for cells in rows) > len(rows) / 2
+    filled = sum(sum(bool(cell.strip()) for cell in cells) > 1 for cells in rows)
+    return filled > len(rows) / 2 or _has_usual_names(head)
 
 
-# --- was data/formats/workbook.py
-# Excel workbooks, with a sentence or a word a row on one sheet.
-
-T = TypeVar("T")
+_SENTENCE_COLUMNS = ColumnFinder(sentence_header, _csv_layout, no_layout, has_words=True)
 
 
 def is_xlsx(source: Source) -> bool:
@@ -77,33 +82,8 @@ def is_xlsx(source: Source) -> bool:
 
 
 def read_xlsx(source: Source) -> Iterator[Sentence]:
-    sheet, layout = labelled_sheet(source, find_layout, no_layout)
+    sheet, layout = open_table(source, ColumnFinder(sentence_header, find_layout, no_layout))
     return RowReader(layout, source).read(sheet.rows())
-
-
-def labelled_sheet(
-    source: Source, find: Callable[[list[Row], Source], T | None], refusal: Callable[[list[Row], Source], InputError]
-) -> tuple[Table, T]:
-    """The one sheet in which a layout is found, with that layout."""
-    if not is_workbook(source.file):
-        raise InputError(f"{source.name} is not an Excel workbook. Drop --format.")
-    source.unit = "row"
-    sheets = open_tables(source.file)
-    labelled = [(sheet, layout) for sheet in sheets if (layout := find(sheet.head, source))]
-    if not labelled:
-        raise refusal([row for sheet in sheets for row in sheet.head], source)
-    if len(labelled) > 1:  # they may be splits, which must not be joined
-        names = " and ".join(quoted(sheet.sheet) for sheet, _ in labelled)
-        raise InputError(f"{source.name} has labelled data on the sheets {names}. Save each as a file of its own.")
-    return labelled[0]
-
-
-# --- was data/formats/arrow.py
-# Parquet and Arrow files, and data sets in memory. Integer tags take their names from the features saved there.
-
-ROWS_AT_ONCE = 2000
-
-ValueReader = Callable[[Iterable[JsonValue], dict[str, Any], Source], Iterator[T]]  # also given the features
 
 
 def is_arrow(source: Source) -> bool:
@@ -115,6 +95,7 @@ def read_arrow(source: Source) -> Iterator[Sentence]:
 
 
 def read_arrow_file(source: Source, read_values: ValueReader[T]) -> Iterator[T]:
+    """Stream the rows of a Parquet or Arrow file through `read_values`, with the features that were saved there."""
     try:
         import pyarrow as pa
         import pyarrow.parquet
@@ -122,7 +103,7 @@ def read_arrow_file(source: Source, read_values: ValueReader[T]) -> Iterator[T]:
         raise InputError(f"{source.name} can be read only with pyarrow. Run `pip install pyarrow`.") from None
 
     def in_microseconds(batch: Any) -> Any:
-        """Python's times go no finer, and without pandas pyarrow refuses to round."""
+        """Round timestamps to microseconds. Python's go no finer, and without pandas pyarrow refuses to round."""
         columns = [
             column.cast(pa.timestamp("us", column.type.tz), safe=False)
             if pa.types.is_timestamp(column.type)
@@ -140,7 +121,7 @@ def read_arrow_file(source: Source, read_values: ValueReader[T]) -> Iterator[T]:
                 batches = pa.ipc.open_stream(file)
                 schema = batches.schema
             saved = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            records = _records(map(in_microseconds, batches), source)
+            records = _batch_rows(map(in_microseconds, batches), source)
             yield from read_values(records, saved.get("info", {}).get("features", {}), source)
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(
@@ -149,22 +130,23 @@ def read_arrow_file(source: Source, read_values: ValueReader[T]) -> Iterator[T]:
 
 
 def count_rows(file: TextFile) -> int | None:
-    """Parquet states them."""
+    """Return the number of rows that a Parquet file states, or None for an Arrow stream."""
     import pyarrow.parquet
 
     return pyarrow.parquet.read_metadata(file.path).num_rows if file.magic.startswith(b"PAR1") else None
 
 
 def read_dataset(dataset: "Dataset | DataFrame", source: Source, read_values: ValueReader[T]) -> Iterator[T]:
+    """Stream the rows of a data set or a DataFrame through `read_values`."""
     if hasattr(dataset, "iloc"):
         source.unit = "row"
         return read_values(enumerate(_frame_rows(dataset, source), start=1), {}, source)
     batches = dataset.with_format("arrow").iter(ROWS_AT_ONCE)
-    return read_values(_records(batches, source), dataset.features.to_dict(), source)
+    return read_values(_batch_rows(batches, source), dataset.features.to_dict(), source)
 
 
 def _frame_rows(frame: "DataFrame", source: Source) -> Iterator[dict[str, Any]]:
-    """Through JSON, which knows NumPy's values and pandas' gaps, and takes the mixed columns that Arrow refuses."""
+    """Yield a DataFrame's rows as dicts, by way of JSON, which takes NumPy's values, gaps and mixed columns."""
     for start in range(0, len(frame), ROWS_AT_ONCE):
         rows = frame.iloc[start : start + ROWS_AT_ONCE]
         try:
@@ -175,6 +157,7 @@ def _frame_rows(frame: "DataFrame", source: Source) -> Iterator[dict[str, Any]]:
             ) from None
 
 
-def _records(batches: Iterable[Any], source: Source) -> Iterator[JsonValue]:
+def _batch_rows(batches: Iterable[Any], source: Source) -> Iterator[JsonValue]:
+    """Number the rows of Arrow batches, and have the source's messages count rows and not lines."""
     source.unit = "row"
     return enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1)
