@@ -1,8 +1,12 @@
+"""Files are unpacked and decoded, or refused where they are damaged or beyond a limit."""
+
 import gzip
 import io
 import re
 import zipfile
+from unittest.mock import Mock
 
+import chardet
 import pytest
 
 from ner_trainer import InputError, TrainConfig
@@ -24,7 +28,7 @@ def read_lines(path, encoding=None):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_unicode_needs_no_guess(tmp_path, caplog, encoding, end):
+def test_unicode_is_read_without_a_warning(tmp_path, caplog, encoding, end):
     lines = ["Málaga is\u2028one\x85line", "", "😀 too"]
     (tmp_path / "a").write_bytes(gzip.compress(end.join(lines).encode(encoding)))
     assert (list(read_lines(tmp_path / "a")), caplog.text) == (lines, "")
@@ -32,7 +36,7 @@ def test_unicode_needs_no_guess(tmp_path, caplog, encoding, end):
 
 @pytest.mark.parametrize("encoding", TEXTS)
 @pytest.mark.parametrize("copies", [1, 100])
-def test_a_guess_is_right_and_is_told(tmp_path, caplog, encoding, copies):
+def test_a_code_page_is_detected_with_a_warning(tmp_path, caplog, encoding, copies):
     text = "plain\n" * 200_000 * (copies > 1) + f"{TEXTS[encoding]}\n" * copies
     (tmp_path / "a").write_bytes(text.encode(encoding))
     assert list(read_lines(tmp_path / "a"))[-2:] == TEXTS[encoding].split("\n")
@@ -45,7 +49,7 @@ def test_the_warning_shows_a_whole_word(tmp_path, caplog):
     assert 'which gives "Søren"' in caplog.text
 
 
-def test_curly_quotes_alone_are_windows(tmp_path):
+def test_curly_quotes_alone_are_read_as_cp1252(tmp_path):
     lines = ["’\tO", "“\tO", "…\tO", "—\tO"]
     (tmp_path / "a").write_bytes("\n".join(lines).encode("cp1252"))
     assert list(read_lines(tmp_path / "a")) == lines
@@ -53,10 +57,49 @@ def test_curly_quotes_alone_are_windows(tmp_path):
 
 @pytest.mark.parametrize("start", ["BMW", "MZ", "ID3", "GIF89a", "BMW’s", "\x1b[0m", "José\0", "é\x1a"])
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_no_first_word_makes_it_another_kind_of_file(tmp_path, start, encoding):
-    lines = [start, *TEXTS["cp1252"].split("\n")]
+def test_a_first_word_or_a_stray_control_byte_does_not_make_a_file_binary(tmp_path, start, encoding):
+    lines = [start, *TEXTS["cp1252"].split("\n") * (1 if encoding == "utf-8" or start.isprintable() else 2)]
     (tmp_path / "a").write_bytes("\n".join(lines).encode(encoding))
     assert list(read_lines(tmp_path / "a")) == lines
+
+
+def test_a_code_page_with_many_control_bytes_is_refused_with_the_option_that_reads_it(tmp_path):
+    (tmp_path / "a").write_bytes("José\x1a".encode("cp1252"))
+    with pytest.raises(InputError, match=r"is not text.*--encoding"):
+        list(read_lines(tmp_path / "a"))
+    assert list(read_lines(tmp_path / "a", "cp1252")) == ["José\x1a"]
+
+
+@pytest.mark.parametrize("first", ["plain", "a stray\0", "\x1b[0m"])
+def test_utf8_is_read_where_its_first_accent_comes_megabytes_in(tmp_path, caplog, first):
+    lines = [first, *["plain " * 100] * 5000, "Zoë"]
+    (tmp_path / "a").write_text("\n".join(lines), encoding="utf-8")
+    assert (list(read_lines(tmp_path / "a")), caplog.text) == (lines, "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_the_detector_is_called_once_for_a_file(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(chardet, "detect", detect := Mock(wraps=chardet.detect))
+    (tmp_path / "a").write_bytes((text := TEXTS["cp1252"] * 3 + "\x1a").encode(encoding))
+    file = TextFile(tmp_path / "a", None)
+    assert (file.is_binary, file.start, file.whole(), "\n".join(file.lines())) == (False, text, text, text)
+    assert detect.call_count == 1
+
+
+@pytest.mark.parametrize(("encoding", "damage"), [("utf-8", b"\xe9"), ("utf-16-le", b"\x00\xd8")])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_damaged_bytes_are_refused_at_their_line(tmp_path, encoding, damage, end):
+    sound = f"Málaga \ufffd B-LOC{end}".encode(encoding) * 3000
+    (tmp_path / "a").write_bytes(sound + damage + sound)
+    with pytest.raises(InputError, match=f"a, line 3001: these bytes are not {encoding}.*--encoding"):
+        list(read_lines(tmp_path / "a"))
+
+
+def test_utf8_that_is_damaged_near_its_start_gets_a_warning_and_its_line_once_it_is_stated(read):
+    content = "Málaga B-LOC\nZoë B-PER\n".encode() + b"caf\xe9 O\n"
+    assert read(content).warnings == {"files whose encoding was guessed": 1}
+    with pytest.raises(InputError, match="line 3: these bytes are not utf-8"):
+        read(content, encoding="utf-8")
 
 
 @pytest.mark.parametrize("encoding", ["cp850", "iso-8859-2", "utf-8", "UTF-16"])
@@ -75,7 +118,7 @@ def test_a_wrong_stated_encoding_is_refused_at_its_line(read):
 
 
 @pytest.mark.parametrize("name", ["latin-99", "base64", "undefined"])
-def test_what_is_no_encoding_is_refused(name):
+def test_an_unknown_encoding_is_refused(name):
     with pytest.raises(InputError, match=f"--encoding cannot be '{name}'"):
         TrainConfig(encoding=name)
 
@@ -88,7 +131,6 @@ def zipped(name, content):
 
 
 REFUSED = {
-    "line 3: these bytes are not utf-8": "Málaga B-LOC\nZoë B-PER\n".encode() + b"caf\xe9 O\n",
     "damaged gzip file": gzip.compress(b"Oslo B-LOC\n" * 99)[:-12],
     "is a zip archive": zipped("a.csv", "text,labels"),
     "is a damaged workbook": zipped("xl/workbook.xml", "<"),
@@ -106,24 +148,29 @@ REFUSED = {
 
 @pytest.mark.parametrize("form", ["{}\n", "[{}]", '{{"text": "a", "label": []}}\n{}\n'])
 def test_a_record_just_above_the_limit_is_refused(read, monkeypatch, form):
-    for module in ("io.text", "io.json"):
-        monkeypatch.setattr(f"ner_trainer.data.{module}.LONGEST_LINE", 2_200_000)
+    monkeypatch.setattr("ner_trainer.data.files.MAX_LINE_LENGTH", 2_200_000)
     with pytest.raises(InputError, match="over 2,200,000 characters"):
         read(form.format('{"text": "' + "a" * 2_200_000 + '", "label": []}'))
 
 
 @pytest.mark.parametrize("message", REFUSED)
 def test_what_is_damaged_or_beyond_a_limit_is_refused(read, monkeypatch, message):
-    for module in ("io.text", "io.json"):
-        monkeypatch.setattr(f"ner_trainer.data.{module}.LONGEST_LINE", 2_000_000)
-    monkeypatch.setattr("ner_trainer.data.files.ALWAYS_UNPACKED", 10_000_000)
+    monkeypatch.setattr("ner_trainer.data.files.MAX_LINE_LENGTH", 2_000_000)
+    monkeypatch.setattr("ner_trainer.data.files.UNPACKED_ALLOWANCE", 10_000_000)
     monkeypatch.setattr("ner_trainer.data.rows.MAX_SENTENCE_WORDS", 5000)
     with pytest.raises(InputError, match=re.escape(message)):
         read(REFUSED[message])
 
 
+def test_a_document_above_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("ner_trainer.data.files.MAX_LINE_LENGTH", 100)
+    (tmp_path / "a").write_text("a\n" * 51)
+    with pytest.raises(InputError, match="more than 100 characters"):
+        TextFile(tmp_path / "a", None).whole()
+
+
 def test_a_gzip_bomb_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr("ner_trainer.data.files.ALWAYS_UNPACKED", 8 * 2**20)
+    monkeypatch.setattr("ner_trainer.data.files.UNPACKED_ALLOWANCE", 8 * 2**20)
     (tmp_path / "a.gz").write_bytes(gzip.compress(b"a O\n\n" * 2**22))
     file, read = TextFile(tmp_path / "a.gz", "utf-8"), []
     with pytest.raises(InputError, match="unpacks to over 200 times"):

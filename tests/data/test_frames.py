@@ -9,6 +9,8 @@ from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.data.corpus import content_hash
 from tests.support.sample import SAMPLE
 
+pytestmark = pytest.mark.floors
+
 
 def test_a_frame_hashes_as_its_file():
     expected, frame = read_corpus(SAMPLE / "test.csv"), pd.read_csv(SAMPLE / "test.csv")
@@ -26,7 +28,7 @@ def test_a_gap_is_a_fault_in_its_row(gap):
     assert len(read_corpus(frame, task="text2text", on_bad_rows="skip")) == 1
 
 
-def test_what_is_no_frame_or_no_table_is_named():
+def test_what_cannot_be_read_as_a_frame_is_refused_with_its_cause():
     with pytest.raises(InputError, match="columns must be unique"):
         read_corpus(pd.DataFrame([["a", "O"]], columns=["text", "text"]))
     with pytest.raises(InputError, match="holds no sentences"):

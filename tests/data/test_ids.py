@@ -79,6 +79,7 @@ def test_a_file_is_named_from_the_corpus_wherever_that_lies_and_whatever_else_it
 
 
 @pytest.mark.parametrize(("task", "columns"), [("pairs", ("anchor", "positive")), ("text2text", ("source", "target"))])
+@pytest.mark.floors
 def test_whole_texts_have_ids_too(tmp_path, task, columns):
     frame = pd.DataFrame({"id": [3, None], columns[0]: ["A boat", "A cat"], columns[1]: ["A ship", "A pet"]})
     frame.astype({"id": "Int64"}).to_csv(tmp_path / "a.csv", index=False)
@@ -86,6 +87,7 @@ def test_whole_texts_have_ids_too(tmp_path, task, columns):
         assert repr(list(ids_in(read_corpus(data, task=task)))) == "[3, None]"
 
 
+@pytest.mark.floors
 def test_ids_change_no_hash_and_may_change_their_type_late(tmp_path):
     ids = [None, *range(ROWS_AT_ONCE), "last"]
     (tmp_path / "a.jsonl").write_text(lines(*(TAGGED | {"id": its_id} for its_id in ids)))
@@ -97,6 +99,7 @@ def test_ids_change_no_hash_and_may_change_their_type_late(tmp_path):
     assert set(ids_in(plain)) == set(document_names_in(plain)) == {None}
 
 
+@pytest.mark.floors
 def test_corpora_can_be_joined_and_read_again_and_a_documents_number_is_no_name():
     rows = ([TAGGED | {"id": 1, "doc_id": "x"}], [TAGGED | {"id": "1"}], [TAGGED])
     corpora = [read_corpus(datasets.Dataset.from_list(its)) for its in rows]

@@ -29,7 +29,7 @@ READ = "[Ada](PER) left [Oslo](LOC)"
         {"relations": [{"from_id": 1, "to_id": 2, "type": "left"}], "tokens": [{"start": 0, "end": 3, "tag": "NNP"}]},
     ],
 )
-def test_what_agrees_or_is_no_label_is_no_rival(read, others):
+def test_columns_that_agree_or_hold_no_labels_are_ignored(read, others):
     found = read(json.dumps({"text": TEXT, **others, "label": RIGHT}))
     assert (str(found), found.warnings) == (READ, {})
 
@@ -48,7 +48,7 @@ def test_labels_that_differ_on_any_row_are_refused_and_can_be_chosen(read, name,
 
 
 @pytest.mark.parametrize("header", ["word,tag,label", "word,label,corrected", "word,tag,tag"])
-def test_so_are_those_of_a_word_a_row(read, header):
+def test_labels_that_differ_are_refused_with_a_word_a_row(read, header):
     with pytest.raises(InputError, match=r"line 5: columns .* hold different labels"):
         read(f"{header}\nAda,B-PER,B-PER\nleft,O,O\n\nOslo,B-ORG,B-LOC\ngrew,O,O\n")
 
@@ -61,17 +61,18 @@ def test_so_are_those_of_a_word_a_row(read, header):
         json_lines([{"text": TEXT, "entities": GUESS}, {"text": TEXT, "entities": GUESS, "corrected": []}]),
     ],
 )
-def test_a_correction_may_only_delete(read, content):
+def test_a_correction_that_only_deletes_entities_is_a_difference(read, content):
     with pytest.raises(InputError, match="hold different labels"):
         read(content)
 
 
-def test_a_tools_field_that_is_empty_or_absent_is_no_rival(read):
+def test_a_tools_field_that_is_empty_or_absent_is_ignored(read):
     found = read(json_lines([{"text": TEXT, "label": RIGHT, "Comments": []}, {"text": "Hello", "label": []}]))
     assert str(found).startswith(READ)
 
 
-def test_numbered_tags_with_the_same_classes_are_rivals():
+@pytest.mark.floors
+def test_numbered_tags_with_the_same_classes_must_agree():
     tags = List(ClassLabel(names=["O", "B-PER"]))
     features = Features({"tokens": List(Value("string")), "ner_tags": tags, "mended": tags})
     with pytest.raises(InputError, match='"mended" and "ner_tags" hold different labels'):
@@ -145,12 +146,14 @@ def test_the_gold_labels_never_pass_for_predictions(tmp_path, f1, content, expec
     assert expected in result if expected else result == 0
 
 
-def test_label_studio_has_no_column_of_a_mistyped_name(read):
+def test_a_mistyped_column_is_refused_in_label_studio(read):
     with pytest.raises(InputError, match='no annotations under "lable"'):
         read(json.dumps([{"text": TEXT, "annotation_id": 1, "label": LABEL_STUDIOS}]), label_column_name="lable")
 
 
-def test_predict_correct_and_train_is_smooth_and_evaluate_is_not_fooled(trained_model, tmp_path, capfd, f1, read):
+def test_corrected_predictions_read_as_labels_and_evaluate_never_takes_uncorrected_ones_silently(
+    trained_model, tmp_path, capfd, f1, read
+):
     (texts := tmp_path / "texts.csv").write_text(
         "id,text,label\n7,Mara Quillon flew to Eldermouth for the talks.,news\n"
     )

@@ -1,4 +1,4 @@
-"""Several columns of tags: layers of nested entities, or rivals."""
+"""Several columns of tags: layers of nested entities, or annotations that must agree."""
 
 import json
 import re
@@ -89,7 +89,7 @@ def test_the_first_rows_may_end_inside_an_entity(read):
     ["O O O B-LOC O B-PER", "O B-ORG O O O O", "O B-BANK I-BANK I-BANK O B-CLERK", "B-MISC O O O O O"],
     ids=["a repeat", "one other edge", "finer types", "apart"],
 )
-def test_columns_that_may_be_rivals_are_layers_only_when_listed(read, other):
+def test_columns_that_may_be_a_second_annotation_are_layers_only_when_listed(read, other):
     with pytest.raises(InputError, match=r"Choose one with --label_column_name, .* --label_column_name 2-\.$"):
         read(block(WORDS, OUTER, other), on_overlap="keep")
     each = [read(block(WORDS, OUTER, other), label_column_name=column).entities[0][1] for column in "23"]
@@ -106,7 +106,7 @@ def test_columns_that_may_be_rivals_are_layers_only_when_listed(read, other):
     ],
     ids=["chunks", "predictions", "a copy"],
 )
-def test_other_columns_are_no_layers(read, content):
+def test_chunks_predictions_and_copies_are_not_layers(read, content):
     assert read(content, on_overlap="keep").entities == [(WORDS, [BOTH[0], BOTH[2]])]
 
 
@@ -121,6 +121,7 @@ def test_named_columns_are_listed_by_name(read):
             read(content, label_column_name="ann,rob")
 
 
+@pytest.mark.floors
 def test_numbered_layers_have_their_own_names():
     tags = List(ClassLabel(names=["O", "B-ORG", "I-ORG", "B-LOC"]))
     features = Features({"tokens": List(Value("string")), "ner_tags": tags, "nested_ner_tags": tags})

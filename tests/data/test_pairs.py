@@ -1,3 +1,5 @@
+"""Pairs of texts, with scores or negatives, from every kind of table."""
+
 import gzip
 import json
 import random
@@ -72,6 +74,7 @@ def test_columns_are_found(pairs, content, expected):
     assert pairs(content) == expected
 
 
+@pytest.mark.floors
 def test_every_container_reads_and_hashes_alike(tmp_path):
     dataset = datasets.Dataset.from_list([dict(zip(("a", "b", "score"), row, strict=True)) for row in SCORED])
     dataset.to_parquet(tmp_path / "a.parquet")
@@ -126,7 +129,7 @@ def test_single_texts_are_validated_on_pairs(tmp_path, asked):
     assert (rows_of(splits["train"])[-1], rows_of(splits["validation"])) == ((A,), UNSCORED)
 
 
-def test_options_overrule(pairs):
+def test_options_overrule_the_columns_that_are_found(pairs):
     content = "anchor,positive,negative,year\n$B,$A,x y,4.5\n$D,$C,y z,0\n"
     assert pairs(content, text_column_name="positive,anchor", label_column_name="year") == SCORED
     assert pairs(content, text_column_name="2,1", label_column_name="none") == UNSCORED
@@ -197,6 +200,7 @@ def test_other_files_are_not_said_to_be_pairs(read, tmp_path, name, content):
     assert "--task pairs" not in str(refusal.value)
 
 
+@pytest.mark.floors
 def test_class_labels_are_scores_only_if_they_rise_with_likeness():
     def labelled(*names):
         dataset = datasets.Dataset.from_dict({"text1": [A, C], "text2": [B, D], "label": [1, 0]})
@@ -213,7 +217,7 @@ def test_scores_that_begin_after_the_first_records_are_not_dropped_in_silence(pa
     assert 'line 501: "score", ignored' in caplog.text
 
 
-def test_faults_are_told_at_once_or_skipped(pairs):
+def test_faults_are_reported_together_or_skipped(pairs):
     content = "a,b,score\n$A,$B,4.5\n$A,,1\n$A,$B,\n$C,$D,0\n"
     with pytest.raises(InputError, match=r"(?s)2 faults.*line 3.*line 4"):
         pairs(content)
@@ -235,6 +239,7 @@ def test_splits_may_differ_in_having_scores_but_the_files_of_one_may_not(tmp_pat
         load_splits(config, {})
 
 
+@pytest.mark.floors
 def test_a_hub_split_with_secret_labels_is_left_out(tmp_path):
     for split, labels in (("train", [4.5, 0.0]), ("validation", [1.0, -1.0]), ("test", [-1.0, -1.0])):
         dataset = datasets.Dataset.from_dict({"sentence1": [A, C], "sentence2": [B, D], "label": labels})
@@ -284,7 +289,7 @@ def scored(*scores):
     [((0.6, 0.9), (0, 1)), ((-0.4, 0.9), (-1, 1)), ((0, 4.5), (0, 5)), ((1, 4.8), (1, 5)), ((0, 4), (0, 4)),
      ((0.2, 9.8), (0, 10)), ((3, 97), (0, 100))],
 )  # fmt: skip
-def test_a_usual_scale_is_evident(scores, expected, caplog):
+def test_a_usual_scale_is_inferred_without_a_warning(scores, expected, caplog):
     assert score_range(scored(*scores), None) == expected
     assert not caplog.text
 

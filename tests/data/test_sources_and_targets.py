@@ -71,6 +71,7 @@ def test_a_text_that_is_left_out_is_named(examples, caplog):
     assert '"passage". It reads "question" to "label"' in caplog.text
 
 
+@pytest.mark.floors
 def test_classes_are_targets_by_their_names(examples):
     dataset = datasets.Dataset.from_dict({"text": ["Fine", "Poor"], "label": [1, 0]})
     assert examples(dataset) == [("Fine", "1"), ("Poor", "0")]
@@ -85,7 +86,7 @@ def test_the_targets_of_one_source_are_held_out_together():
     assert sum(map(len, splits)) == 200
 
 
-def test_check_and_convert(tmp_path, capsys):
+def test_check_and_convert_take_sources_and_targets(tmp_path, capsys):
     (file := tmp_path / "a.csv").write_text("output,input\nyes,Go on\n#VALUE!,Go on\n")
     assert main(["check", str(file), "--task", "text2text"]) == 0
     shown = capsys.readouterr().out

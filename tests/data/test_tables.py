@@ -63,7 +63,7 @@ SAME = {
 
 
 @pytest.mark.parametrize("name", SAME)
-def test_the_way_of_saving_changes_nothing(read, name):
+def test_every_way_of_saving_gives_the_same_sentences(read, name):
     assert str(read(SAME[name])) == RIGHT
 
 
@@ -72,6 +72,8 @@ def test_the_way_of_saving_changes_nothing(read, name):
     [
         ("New York B-LOC\nis O\nbig O\n", "[New_York](LOC) is big"),
         ("text,labels\nPay 5\u00a0000 now,O B-SUM O\n", "Pay [5\u00a0000](SUM) now"),
+        ("Oslo ; then,B-LOC O O\n", "[Oslo](LOC) ; then"),
+        ('"Oslo , then"|B-LOC O O\n"It grew"|O O\n', "[Oslo](LOC) , then / It grew"),
         ("text,labels\nOslo , then,B-LOC O O\nIt grew,O O\n", "[Oslo](LOC) , then / It grew"),
         ('word,tag\n",O\nSalt,B-WORK\n",O\n,,O\n', '" [Salt](WORK) " ,'),
         ('tag,word\nO,"\nB-WORK,Salt\nO,"\n', '" [Salt](WORK) "'),
@@ -151,7 +153,7 @@ def test_integer_tags_take_the_names_given(read, tmp_path):
         "document,text,labels\nx,a a,B-X O\nx,b b,O O\ny,c c,O O\n",
     ],
 )
-def test_documents_are_kept(read, content):
+def test_the_bounds_of_documents_are_kept(read, content):
     assert [sentence.document for sentence in read(content).sentences] == [0, 0, 1]
 
 
@@ -171,6 +173,7 @@ def workbook(**sheets):
     return file.getvalue()
 
 
+@pytest.mark.floors
 def test_a_workbook_is_read_from_its_one_labelled_sheet(read):
     rows = [["Our data"], [], ["Word", "Tag"], ["Oslo", "B-LOC", "check"], [1999, "O"], [2.5, "O"], [], [True, "O"]]
     assert str(read(workbook(notes=[["Ask Ada"]], data=rows))) == "[Oslo](LOC) 1999 2.5 / TRUE"

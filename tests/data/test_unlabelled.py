@@ -1,3 +1,5 @@
+"""Texts without labels, as `predict` and `suggest` read them."""
+
 import csv
 import gzip
 import io
@@ -6,7 +8,6 @@ import sys
 from decimal import Decimal
 
 import datasets
-import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +17,7 @@ from ner_trainer import InputError, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.unlabelled import open_texts, read_text_pairs
+from tests.data.test_tables import workbook
 
 TWO = [("Ada, é", {"id": "1"}), ("", {"id": "2"})]
 JSONL = '{"id": "1", "Text": "Ada, é"}\n{"id": "2", "Text": null}\n'
@@ -53,18 +55,23 @@ def test_tables_and_json_keep_their_other_fields(read, name, content, options):
     assert read(name, content, **options) == TWO
 
 
-def test_a_workbook_is_a_table(read):
-    book, saved = openpyxl.Workbook(), io.BytesIO()
-    for row in (["id", "text"], [1, "Ada, é"], [2]):
-        book.active.append(row)
-    book.save(saved)
-    assert read("a.xlsx", saved.getvalue()) == TWO
+@pytest.mark.floors
+def test_a_workbook_is_read_from_its_one_sheet_of_texts(read):
+    rows, notes = [["id", "text"], [1, "Ada, é"], [2]], [["Ask Ada"]]
+    assert read("a.xlsx", workbook(notes=notes, data=rows)) == TWO
+    with pytest.raises(InputError, match='texts on the sheets "May" and "June"'):
+        read("a.xlsx", workbook(May=rows, June=rows))
+    with pytest.raises(InputError, match='found no column "text" among "Ask Ada"'):
+        read("a.xlsx", workbook(notes=notes))
 
 
-def test_odd_columns_lose_nothing(read):
+def test_unnamed_repeated_and_single_columns_keep_every_cell(read):
     assert read("a.csv", ",text,a,a\n0,x,1,2") == [("x", {"column_1": "0", "a": "1", "column_4": "2"})]
     assert read("a.csv", 'text\n"one\ntwo"\nthree') == [("one\ntwo", {}), ("three", {})]
     assert read("a.csv", "text\none, two; three") == [("one, two; three", {})]
+    texts = ["Dear Ada,", "see below;", 'She said, "go"']
+    assert read("a.csv", "\n".join(["text", *texts])) == [(text, {}) for text in texts]
+    assert read("a.csv", 'text,,\n"one, two; three",,\n') == [("one, two; three", {})]
 
 
 def test_a_quoted_cell_may_start_with_a_newline(read):
@@ -93,10 +100,30 @@ def test_all_that_csv_writes_reads_back(read, separator, quoting):
         ('1,"a, b","Hi" she said', ["a, b"]),
         ('1,"a ""x"" , b" ,x', ['a "x" , b']),
         ('1,"a\nb" ,x\n2, "c\nd", "x, y"', ["a\nb", "c\nd"]),
+        ('"1" , "a\nb" , "x"', ["a\nb"]),
+        ('1,"Go home\n2,It rained\n3,"a, b"', ['"Go home', "It rained", "a, b"]),
     ],
 )
-def test_quotes_as_people_type_them(read, rows, texts):
+def test_stray_quotes_and_spaces_around_quotes_are_read(read, rows, texts):
     assert [text for text, _ in read("a.csv", f"id,text,note\n{rows}\n")] == texts
+
+
+def test_a_stray_quote_in_one_column_stays_text(read):
+    assert read("a.csv", 'text\n"Go home\nIt rained\n') == [('"Go home', {}), ("It rained", {})]
+
+
+def test_a_quote_that_is_not_closed_within_the_limit_stays_text(read, monkeypatch):
+    monkeypatch.setattr("ner_trainer.data.files.MAX_LINES_IN_A_CELL", 1)
+    assert [text for text, _ in read("a.csv", 'text\n"a\nb\nc"\n')] == ['"a', "b", 'c"']
+
+
+def test_standard_input_is_read_beyond_its_first_chunk_and_within_the_limit(read, monkeypatch):
+    monkeypatch.setattr("ner_trainer.data.files.CHUNK_SIZE", 12)
+    monkeypatch.setattr("ner_trainer.data.files.MAX_LINE_LENGTH", 30)
+    assert [text for text, _ in read(None, "Ada left\nZoë came\nOslo")] == ["Ada left", "Zoë came", "Oslo"]
+    assert read(None, "Ada left\r\nZoë came", format="document") == [("Ada left\r\nZoë came", {})]
+    with pytest.raises(InputError, match="line 2: over 30 characters"):
+        read(None, "Ada\n" + "x" * 31)
 
 
 def test_an_empty_text_in_one_column_keeps_its_row(read):
@@ -141,6 +168,7 @@ def texts_in(data, **options):
         return [(item.text, item.fields) for item in texts.items]
 
 
+@pytest.mark.floors
 def test_parquet_keeps_its_other_columns_as_json_holds_them(tmp_path, read):
     columns = {
         "text": ["Ada", None],
@@ -206,7 +234,8 @@ def test_a_wrong_file_in_a_folder_is_refused_at_once(folder):
             pass
 
 
-def test_texts_in_memory():
+@pytest.mark.floors
+def test_texts_are_read_from_frames_data_sets_and_lists():
     frame = pd.DataFrame({"text": ["Ada", None], "at": [pd.Timestamp("2026-01-02"), pd.NaT], "p": [1 / 3, None]})
     expected = [("Ada", {"at": "2026-01-02T00:00:00", "p": 1 / 3}), ("", {"at": None, "p": None})]
     assert texts_in(frame) == texts_in(datasets.Dataset.from_pandas(frame).with_format("numpy")) == expected
@@ -217,6 +246,7 @@ def test_texts_in_memory():
             texts_in(wrong)
 
 
+@pytest.mark.floors
 def test_pairs_come_from_memory_and_folders_too(tmp_path):
     def pairs_in(data, **options):
         return [(*pair[:2], fields) for pair, fields in read_text_pairs(data, ReadOptions(task="pairs", **options))]
@@ -238,7 +268,7 @@ def only_texts(path, **options):
     return [text for text, _ in texts_in(path, **options)]
 
 
-def test_a_word_and_its_tag_a_line_gets_advice_that_works(read, tmp_path, caplog):
+def test_conll_read_as_text_gets_advice_that_works(read, tmp_path, caplog):
     read("a.txt", "Vitamin B-12\nBlood group O\nAda left.")
     assert not caplog.text
     conll, converted = "# id 1\nAda\tB-PER\nleft\tO\n", tmp_path / "sentences.jsonl"
@@ -250,7 +280,7 @@ def test_a_word_and_its_tag_a_line_gets_advice_that_works(read, tmp_path, caplog
     assert only_texts(converted) == ["Ada left"]
 
 
-def test_skipping_must_leave_a_text(read, tmp_path):
+def test_skipping_every_record_is_refused(read, tmp_path):
     with pytest.raises(InputError, match="no text is left"):
         read("a.jsonl", '{"text": 1}', on_bad_rows="skip")
     assert read("b.jsonl", '{"text": "Ada"}') == [("Ada", {})]
