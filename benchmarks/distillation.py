@@ -16,7 +16,7 @@ from harness import ratios, spread
 
 import ner_trainer
 from ner_trainer.data.spans import to_iob2
-from ner_trainer.tasks.ner.distillation import Teacher, read_unlabelled, stands_in
+from ner_trainer.tasks.ner.distillation import Teacher, find_leaks, read_unlabelled
 
 SPLITS = ("validation", "test")
 
@@ -37,7 +37,7 @@ def hard_tags(work, seed):
     if not (tagged := work / "tagged.jsonl").exists():
         teacher = Teacher(config := ner_trainer.TrainConfig(**teaching(work)))
         text = read_unlabelled(config, teacher.splitting)
-        is_held_out = stands_in(text, [ner_trainer.read_corpus(work / f"{split}.jsonl") for split in SPLITS])
+        is_held_out = find_leaks(text, [ner_trainer.read_corpus(work / f"{split}.jsonl") for split in SPLITS])
         sentences = [words for words, left_out in zip(text["tokens"], is_held_out, strict=True) if not left_out]
         readings = zip(sentences, teacher.load("cpu").read(sentences), strict=True)
         rows = [{"tokens": words, "ner_tags": to_iob2(reading.entities, len(words))} for words, reading in readings]

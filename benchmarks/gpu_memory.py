@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import AutoConfig
 
 from ner_trainer import TrainConfig, read_corpus
-from ner_trainer.commands.plan import with_a_tokenizer
+from ner_trainer.commands.plan import ensure_tokenizer
 from ner_trainer.engine.fake_tensors import LiveBytes, give_fake_tensors
 from ner_trainer.engine.memory_estimate import DryRun, Hardware
 from ner_trainer.engine.model import build_trainable, tune_for_training
@@ -64,7 +64,7 @@ def compare(family, precision, **options):
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(family, **FAMILIES[family]).save_pretrained(folder)
         config = TrainConfig(model_name_or_path=folder, max_length=512, mixed_precision=precision, **options)
-        with with_a_tokenizer(config) as loadable:
+        with ensure_tokenizer(config) as loadable:
             task = NerTask(loadable, {"train": read_corpus(Dataset.from_list(SENTENCES))})
     forecast = DryRun(task, config, Hardware("cuda", 0, precision)).activation_bytes(MICRO_BATCH)
     return {"forecast": forecast, "reference": reference_peak(task, config)}

@@ -16,13 +16,13 @@ from transformers import AutoConfig, AutoModel
 
 from ner_trainer import read_corpus
 from ner_trainer.runtime.devices import DTYPES, native_precision
-from ner_trainer.runtime.platform import KERNEL_CACHES, KERNELS_KEPT
+from ner_trainer.runtime.platform import KERNEL_CACHES, MAX_CACHED_KERNELS
 
 # What our command line sets for itself, as anyone can give it to any program.
 ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
-    **dict.fromkeys(KERNEL_CACHES, str(KERNELS_KEPT)),
+    **dict.fromkeys(KERNEL_CACHES, str(MAX_CACHED_KERNELS)),
 }
 
 

@@ -284,22 +284,24 @@ class TrainConfig:
         return self
 
 
-def allowed_by(hint: Any) -> list[Any]:
+def types_allowed_by(hint: Any) -> list[Any]:
     """Flatten a type hint into the types and the literal strings that it admits."""
     if get_origin(hint) in (Union, UnionType):
-        return [allowed for part in get_args(hint) for allowed in allowed_by(part)]
+        return [allowed for part in get_args(hint) for allowed in types_allowed_by(part)]
     return list(get_args(hint)) if get_origin(hint) is Literal else [get_origin(hint) or hint]
 
 
 def describe_values(hint: Any) -> str:
     """Say in words which values a type hint admits, for help and error messages."""
     names = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    return " or ".join(names.get(kind, kind) for kind in allowed_by(hint) if kind in names or isinstance(kind, str))
+    return " or ".join(
+        names.get(kind, kind) for kind in types_allowed_by(hint) if kind in names or isinstance(kind, str)
+    )
 
 
 def checked(declared: Field[Any], value: Any) -> Any:
     """Return an option's value as a plain Python one, or refuse it. Paths and NumPy numbers are converted."""
-    allowed = allowed_by(declared.type)
+    allowed = types_allowed_by(declared.type)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, Real) and not isinstance(value, bool):
@@ -411,7 +413,7 @@ def foreign_options(config: TrainConfig) -> dict[str, str]:
     return {option: name for name, task in TASKS.items() if name != config.task for option in task.options}
 
 
-def config_of(function: str, given: Mapping[str, Any], allowed: Collection[str]) -> TrainConfig:
+def config_from_keywords(function: str, given: Mapping[str, Any], allowed: Collection[str]) -> TrainConfig:
     """Make a TrainConfig of a public function's keywords, and refuse those that it does not take.
 
     None means the default. `label_map` may be a mapping, and `label_names` a list.

@@ -83,7 +83,7 @@ def showing_messages(*, even_if_configured: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def speaking_as(rank: int) -> Iterator[None]:
+def logging_as_rank(rank: int) -> Iterator[None]:
     """Log as this rank: hide the messages of every rank but 0, unless they are marked `EVERY_RANK`."""
 
     def passes(record: logging.LogRecord) -> bool:

@@ -21,12 +21,12 @@ from ner_trainer.storage import (
     UNKNOWN_HASH,
     Files,
     check_format_version,
+    first_bytes,
     json_bytes,
     read_json,
     refusing_unwritable,
     replace_files,
     sha256_of,
-    start_of,
 )
 
 Kind = Literal["job", "endpoint", "mlflow", "onnx", "model", "rehearsal"]
@@ -99,7 +99,7 @@ class Manifest:
             kept = self._files_to_keep(digests, editable)
             if editable:  # users edit such a folder, and without a hash nothing shows whether they changed a file
                 unknown = (name for name in self.present() if self.files[name] == UNKNOWN_HASH)
-                self.set_aside(name for name in unknown if not self._holds(name, digests.get(name)))
+                self.set_aside(name for name in unknown if not self._has_hash(name, digests.get(name)))
             self.remove_drafts()
             for name in kept.difference(files):  # edited, and no longer needed: it is the user's from now on
                 del self.files[name]
@@ -157,7 +157,7 @@ class Manifest:
     def _files_to_keep(self, digests: Mapping[str, str], editable: Collection[str]) -> set[str]:
         """Find the files that are somebody else's by now, and refuse if one of them is in the way."""
         theirs = self.untracked([*digests, *self.files])
-        differing = [name for name in theirs if not self._holds(name, digests.get(name))]
+        differing = [name for name in theirs if not self._has_hash(name, digests.get(name))]
         edits = [
             name
             for name in differing
@@ -186,10 +186,10 @@ class Manifest:
         self.files, being_written = _inside_folder(saved.get("files", {})), _inside_folder(saved.get("writing", {}))
         self._drafted = list(being_written)
         for name, digest in being_written.items():
-            path, draft = self.folder / name, start_of(self.folder / (name + PARTIAL))
-            if self._holds(name, digest):
+            path, draft = self.folder / name, first_bytes(self.folder / (name + PARTIAL))
+            if self._has_hash(name, digest):
                 self.files[name] = digest
-            elif path.is_file() and draft and draft.startswith(start_of(path)):  # torn while copied from its draft
+            elif path.is_file() and draft and draft.startswith(first_bytes(path)):  # torn while copied from its draft
                 self.files[name] = UNKNOWN_HASH
 
     def _content(self, pending: Mapping[str, Any]) -> dict[str, Any]:
@@ -207,9 +207,9 @@ class Manifest:
         is_linked = any((self.folder / parent).is_symlink() for parent in PurePosixPath(name).parents[:-1])
         if name not in self.files or is_linked or not (self.folder / name).is_file():
             return False
-        return self.files[name] == UNKNOWN_HASH or self._holds(name, self.files[name])
+        return self.files[name] == UNKNOWN_HASH or self._has_hash(name, self.files[name])
 
-    def _holds(self, name: str, digest: str | None) -> bool:
+    def _has_hash(self, name: str, digest: str | None) -> bool:
         """Tell whether a file exists and has this hash."""
         return digest is not None and (self.folder / name).is_file() and sha256_of(self.folder / name) == digest
 

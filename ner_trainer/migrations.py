@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ner_trainer.config import TASKS, TrainConfig, options_in
-from ner_trainer.storage import PARTIAL, UNKNOWN_HASH, loadable_model_files, read_json, start_of
+from ner_trainer.storage import PARTIAL, UNKNOWN_HASH, first_bytes, loadable_model_files, read_json
 
 # How each file of a run begins. Version 1 of run.json lists no files, so this is all that shows one to be the run's.
 RUN_FILE_SIGNATURES = {
@@ -63,7 +63,7 @@ def upgrade_run_record(saved: Mapping[str, Any], folder: Path) -> dict[str, Any]
 
 def has_run_signature(folder: Path, name: str) -> bool:
     """Tell whether a file in a run's folder begins as the one that a run writes under that name."""
-    return bool(re.match(RUN_FILE_SIGNATURES[name], start_of(folder / name)))
+    return bool(re.match(RUN_FILE_SIGNATURES[name], first_bytes(folder / name)))
 
 
 def upgrade_fingerprint(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -135,7 +135,7 @@ def is_job_without_manifest(folder: Path) -> bool:
     """Tell whether a release that kept no manifest for jobs wrote a job in this folder."""
     with suppress(OSError):
         has_manifest = any(read_json(folder / f"ner_trainer_job.json{suffix}") for suffix in ("", PARTIAL))
-        return start_of(folder / "job.yml").startswith(JOB_HEADER.encode()) and not has_manifest
+        return first_bytes(folder / "job.yml").startswith(JOB_HEADER.encode()) and not has_manifest
     return False
 
 

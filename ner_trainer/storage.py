@@ -184,7 +184,7 @@ def replace_files(
                 finish()
 
 
-def start_of(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     """Read a file's first bytes. Return no bytes for a folder, or for a path that does not exist."""
     if not path.is_file():
         return b""

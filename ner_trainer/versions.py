@@ -6,7 +6,7 @@ import re
 from importlib import metadata
 
 
-def name_of(requirement: str) -> str:
+def requirement_name(requirement: str) -> str:
     """Return the package's name from a line of requirements."""
     return re.split(r"[^\w.-]", requirement)[0]
 

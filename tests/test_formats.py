@@ -13,9 +13,9 @@ import yaml
 from ner_trainer import Tagger, TrainConfig, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine.checkpoint import _inputs_hash, identify_model
+from ner_trainer.engine.checkpoint import _inputs_hash, fingerprint_model
 from ner_trainer.launch import JOB_KIND
-from ner_trainer.report.errors import training_data
+from ner_trainer.report.errors import find_training_data
 from tests.support.ranks import train_on
 from tests.support.weights import assert_same_training
 
@@ -67,12 +67,12 @@ def test_an_old_split_is_kept_by_its_own_run_alone(saved, capsys):
     assert main(command) == main(command) == 0
     assert "holds this run, finished" in capsys.readouterr().err
     assert len(read_corpus("stopped/splits/test.jsonl")) == 5
-    assert len(training_data("stopped/model")) == 38
+    assert len(find_training_data("stopped/model")) == 38
 
     assert main([*command, "--overwrite_output_dir", "--max_train_steps", "1"]) == 0
     new = load_splits(TrainConfig(train_file="train.csv"), {})
     assert list(read_corpus("stopped/splits/test.jsonl")["line"]) == list(new["test"]["line"])
-    assert len(training_data("stopped/model")) == len(new["train"]) != 38
+    assert len(find_training_data("stopped/model")) == len(new["train"]) != 38
 
 
 @pytest.mark.distributed
@@ -89,7 +89,7 @@ def test_an_old_split_is_known_by_its_checkpoints_on_several_ranks(saved):
 def test_an_old_split_is_found_among_the_checkpoints_of_a_job(saved, monkeypatch, tiny_model, folder):
     monkeypatch.setenv(JOB_KIND, "command")
     identity = json.loads(Path("stopped/run.json").read_text())["identity"]
-    identity |= identify_model("base")
+    identity |= fingerprint_model("base")
     shutil.copytree("stopped/checkpoints", folder.format(_inputs_hash(identity)))
     command = ["train", "--config", "stopped/config.yaml", "--checkpoint_dir", "shared", "--output_dir"]
     assert main([*command, "again"]) == 0

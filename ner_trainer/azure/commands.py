@@ -17,7 +17,7 @@ from ner_trainer.azure.endpoint import (
     write_endpoint,
 )
 from ner_trainer.azure.job import HardwareOptions, Job, Sweep, option_names, parse_search_space, require_counts
-from ner_trainer.config import PathLike, TrainConfig, config_of, model_name
+from ner_trainer.config import PathLike, TrainConfig, config_from_keywords, model_name
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.errors import InputError, TrainingError, require_extra
 from ner_trainer.manifest import refuse_unfinished
@@ -188,7 +188,7 @@ def _make_sweep(config: TrainConfig, sweep: object, options: dict[str, Any]) -> 
 
 def _check_keywords(function: str, given: Iterable[str], known: list[str]) -> None:
     """Refuse an unknown keyword, with the closest known one, in the words of every other public function."""
-    config_of(function, dict.fromkeys(given), known)
+    config_from_keywords(function, dict.fromkeys(given), known)
 
 
 def _without_none(options: Mapping[str, Any]) -> dict[str, Any]:

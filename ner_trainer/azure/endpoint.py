@@ -22,14 +22,14 @@ from ner_trainer.serving.answering import Limits
 from ner_trainer.serving.bundle import (
     AMLIGNORE,
     INFERENCE_SERVER,
-    as_installed,
     conda_yaml,
     package_files,
+    pin_requirement,
+    prefix_paths,
     serving_requirements,
-    under,
 )
 from ner_trainer.storage import refusing_unwritable
-from ner_trainer.versions import name_of
+from ner_trainer.versions import requirement_name
 
 ENDPOINT_FILE, DEPLOYMENT_FILE = "endpoint.yml", "deployment.yml"
 CPU_IMAGE = "mcr.microsoft.com/azureml/openmpi5.0-ubuntu24.04"
@@ -85,12 +85,12 @@ class Endpoint:
 
     @property
     def is_registered(self) -> bool:
-        """Whether the model is a registered one, and no local folder."""
+        """Tell whether the model is a registered one, and no local folder."""
         return self.model.startswith("azureml:")
 
     @property
     def torch_build(self) -> TorchBuild:
-        """The build of torch for the instance type. An unknown size of the N series is taken to have a GPU."""
+        """Return the build of torch for the instance type. An unknown size of the N series is taken to have a GPU."""
         if known := vm_sizes().get(self.instance_type.lower()):
             return build_for(known.capability)
         on_gpu = build_for(DEFAULT_CAPABILITY)
@@ -136,9 +136,9 @@ class Endpoint:
                 "paid for and idle. Pass another --instance_type, or name the model that it was exported from."
             )
         needed = serving_requirements(task, torch=not is_onnx, onnx=is_onnx or self.is_registered)
-        packages = [line for line in needed if name_of(line) != "torch"]
+        packages = [line for line in needed if requirement_name(line) != "torch"]
         return conda_yaml(
-            [*([] if is_onnx else self.torch_build.pip_arguments), *packages, as_installed(INFERENCE_SERVER)]
+            [*([] if is_onnx else self.torch_build.pip_arguments), *packages, pin_requirement(INFERENCE_SERVER)]
         )
 
 
@@ -165,7 +165,7 @@ def write_endpoint(endpoint: Endpoint, folder: Path, *, overwrite: bool = False)
         ENDPOINT_FILE: endpoint.endpoint_yaml(),
         DEPLOYMENT_FILE: endpoint.deployment_yaml(),
     }
-    copies = under(MODEL_FOLDER, weights) | under(
+    copies = prefix_paths(MODEL_FOLDER, weights) | prefix_paths(
         CODE_FOLDER, {SCORING_SCRIPT: Path(__file__).with_name(SCORING_SCRIPT), **package_files()}
     )
     files = {**copies, **{name: text.encode() for name, text in texts.items()}}

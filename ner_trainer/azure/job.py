@@ -15,7 +15,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
-from ner_trainer.config import ALIASES, Precision, Sharding, TrainConfig, allowed_by
+from ner_trainer.config import ALIASES, Precision, Sharding, TrainConfig, types_allowed_by
 from ner_trainer.errors import InputError
 from ner_trainer.launch import choose_sharding
 
@@ -25,7 +25,7 @@ ModelFormat = Literal["custom", "mlflow"]
 
 DEFAULT_CAPABILITY = 7.5  # for a GPU known only by its memory: fp16, which every current one has
 MODEL_OPTIONS = ("model_name_or_path", "teacher")
-TYPES_BY_OPTION = {declared.name: allowed_by(declared.type) for declared in fields(TrainConfig)}
+TYPES_BY_OPTION = {declared.name: types_allowed_by(declared.type) for declared in fields(TrainConfig)}
 
 RESOURCE_NAME = r"[A-Za-z0-9][\w.-]*"
 MODEL_NAME = r"[A-Za-z0-9][\w-]{0,254}"
@@ -115,17 +115,17 @@ class VmSize:
 
     @property
     def is_arm(self) -> bool:
-        """Whether its CPUs are Arm: the GB series of GPUs comes with Grace CPUs."""
+        """Tell whether its CPUs are Arm: the GB series of GPUs comes with Grace CPUs."""
         return self.gpu.startswith("GB")
 
     @property
     def may_be_virtual(self) -> bool:
-        """Whether its GPUs may be vGPUs, as in the NV series, whose drivers can lack CUDA's virtual memory API."""
+        """Tell whether its GPUs may be vGPUs, as in the NV series, whose drivers can lack CUDA's virtual memory API."""
         return self.name.lower().startswith("standard_nv")
 
     @property
     def nvlink(self) -> bool:
-        """Whether NVLink joins all its GPUs, as in the ND series. Some NC sizes have it only between pairs."""
+        """Tell whether NVLink joins all its GPUs, as in the ND series. Some NC sizes have it only between pairs."""
         return self.name.startswith("Standard_ND")
 
 
@@ -186,7 +186,7 @@ class Sweep:
 
     @property
     def grid_size(self) -> float:
-        """The number of combinations, which is infinite with a range."""
+        """Return the number of combinations, which is infinite with a range."""
         return math.prod(math.inf if isinstance(values, LogRange) else len(values) for values in self.space.values())
 
     @property
@@ -359,19 +359,19 @@ class Job(HardwareOptions):
 
     @property
     def kind(self) -> str:
-        """The `type` of job.yml."""
+        """Return the `type` of job.yml."""
         return "sweep" if self.sweep else "pipeline" if self.pipeline else "command"
 
     @property
     def precision(self) -> Precision:
-        """The mixed precision, with `auto` resolved for the job's GPUs."""
+        """Return the mixed precision, with `auto` resolved for the job's GPUs."""
         from ner_trainer.runtime.devices import choose_precision, gpu_precision  # loads torch
 
         return choose_precision(self.config.mixed_precision, gpu_precision(self.size.capability), on_gpu=True)
 
     @property
     def sharding(self) -> Sharding:
-        """The sharding, with `auto` resolved for the job's processes."""
+        """Return the sharding, with `auto` resolved for the job's processes."""
         return choose_sharding(self.config.sharding, self.world_size)
 
     def _check_names(self) -> None:

@@ -34,7 +34,7 @@ from ner_trainer.errors import InputError, first_line
 from ner_trainer.manifest import Manifest, listed
 from ner_trainer.migrations import JOB_ENTRIES, is_job_without_manifest
 from ner_trainer.model_files import CARDS, list_model_files
-from ner_trainer.serving.bundle import AMLIGNORE, package_files, under
+from ner_trainer.serving.bundle import AMLIGNORE, package_files, prefix_paths
 from ner_trainer.storage import Files, is_world_readable, keep_to_owner, refusing_unwritable, sha256_of
 
 JOB_FILE = "job.yml"
@@ -49,7 +49,7 @@ def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
         arguments = Arguments(job)
         inputs, texts = staged_inputs(job, arguments), settings_files(job, arguments)
         script = {f"code/{safe_name(job.script)}": job.script} if job.script else {}
-        files = {**{name: text.encode() for name, text in texts.items()}, **under("code", package_files())}
+        files = {**{name: text.encode() for name, text in texts.items()}, **prefix_paths("code", package_files())}
         files |= script | inputs
         files[JOB_FILE] = JobYaml(job, arguments, _checkpoint_path(job, arguments, files)).render().encode()
 

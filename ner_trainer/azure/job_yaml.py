@@ -23,9 +23,9 @@ from ner_trainer.errors import InputError
 from ner_trainer.launch import EXPECTED_WORLD_SIZE, JOB_KIND, LOOPBACK, REQUIRE_GPU
 from ner_trainer.migrations import JOB_HEADER
 from ner_trainer.runtime.platform import build_for
-from ner_trainer.serving.bundle import PYTHON, as_installed, conda_yaml, declared_requirements
+from ner_trainer.serving.bundle import PYTHON, conda_yaml, declared_requirements, pin_requirement
 from ner_trainer.tasks import is_exported
-from ner_trainer.versions import name_of
+from ner_trainer.versions import requirement_name
 
 Section = dict[str, Any]
 
@@ -208,10 +208,10 @@ def launch_config(nodes: int, gpus: int, precision: Precision, sharding: Shardin
 
 def conda_file(job: Job, arguments: Arguments, *, pinned: bool) -> str:
     """Return the text of environment.yml. `pinned` takes the versions here, so Azure runs what was rehearsed."""
-    packages = [line for line in requirements(job, arguments, mlflow=True) if name_of(line) != "torch"]
+    packages = [line for line in requirements(job, arguments, mlflow=True) if requirement_name(line) != "torch"]
     unpinned = ["pyarrow"] if arguments.has_mltables else []  # mltable needs an older one than most machines have
     if pinned:
-        packages = [line if name_of(line) in unpinned else as_installed(line) for line in packages]
+        packages = [line if requirement_name(line) in unpinned else pin_requirement(line) for line in packages]
     return conda_yaml(build_for(job.size.capability).pip_arguments + packages, PYTHON if pinned else DEFAULT_PYTHON)
 
 

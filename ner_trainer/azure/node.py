@@ -18,7 +18,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ner_trainer.errors import InputError, first_line
-from ner_trainer.versions import installed_version, name_of, release
+from ner_trainer.versions import installed_version, release, requirement_name
 
 SETTINGS_FILE = "node.json"  # in the job's code
 # A word with one of these in front stands for something else. No value of a user's gets into a command with a % in it.
@@ -59,10 +59,10 @@ def check_requirements(requirements: list[str]) -> None:
     if os.environ.get(REHEARSING):
         print("A rehearsal does not run in the job's environment, so that is not checked.", file=sys.stderr)
         return
-    versions = {line: installed_version(name_of(line)) for line in requirements}
+    versions = {line: installed_version(requirement_name(line)) for line in requirements}
     unmet = [line for line, version in versions.items() if not (version and _satisfies_bounds(line, version))]
-    absent = [name_of(line) for line in unmet if not versions[line]]
-    found = [f"has {name_of(line)} {versions[line]}" for line in unmet if versions[line]]
+    absent = [requirement_name(line) for line in unmet if not versions[line]]
+    found = [f"has {requirement_name(line)} {versions[line]}" for line in unmet if versions[line]]
     found += [f"lacks {', '.join(absent)}"] if absent else []
     fix = "pip install " + " ".join(f'"{line}"' for line in unmet)
     if release(python := platform.python_version()) < release(MIN_PYTHON):

@@ -19,7 +19,7 @@ from ner_trainer.azure.job import SWEEP_EXAMPLES, SWEEP_RANGE, Job, Sweep, optio
 from ner_trainer.cli.commands import add_hardware_arguments
 from ner_trainer.cli.parsing import Parser, config_from, keywords_for
 from ner_trainer.cli.printing import stdout_to_stderr
-from ner_trainer.config import allowed_by
+from ner_trainer.config import types_allowed_by
 from ner_trainer.errors import InputError
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ def _add_rehearse_arguments(parser: Parser) -> None:
 def _add_declared_options(parser: Parser, cls: type, group: Any = None) -> None:
     """Add a flag for each field that a dataclass declares with `option`. A flag that is not given is None or False."""
     for declared in (declared for declared in fields(cls) if declared.metadata):
-        allowed, help = allowed_by(declared.type), declared.metadata["help"]
+        allowed, help = types_allowed_by(declared.type), declared.metadata["help"]
         if bool in allowed:
             parser.add_flag(declared.name, help)
             continue

@@ -288,7 +288,7 @@ def run_check(arguments: Namespace) -> None:
         print(json.dumps(build_check_report(corpus_check)))
     else:
         print_check_report(findings, corpus_check.corpora, overlaps_kept=config.on_overlap == "keep")
-    if findings.stop_reading(config.on_bad_rows):
+    if findings.must_refuse(config.on_bad_rows):
         first = findings.of("fault")[0].examples[0]
         raise InputError(f"{counted(findings.count('fault'), 'fault')} to fix. The first: {first}")
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from ner_trainer.config import ALIASES, GENERATION_OPTIONS, TrainConfig, allowed_by, describe_values
+from ner_trainer.config import ALIASES, GENERATION_OPTIONS, TrainConfig, describe_values, types_allowed_by
 from ner_trainer.errors import InputError
 
 OPTIONS = {declared.name: declared for declared in fields(TrainConfig)}
@@ -73,7 +73,7 @@ class Parser(ArgumentParser):
         groups = {title: self.add_argument_group(f"{title.capitalize()} options") for title in titles}
         for name in names:
             declared = OPTIONS[name]
-            allowed = allowed_by(declared.type)
+            allowed = types_allowed_by(declared.type)
             aliases = [f"--{alias}" for alias, target in ALIASES.items() if target == name]
             default = "" if declared.default is None else f" Default: {defaults.get(name, declared.default)}."
             bare: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in allowed else {}
@@ -186,7 +186,7 @@ def _read_config_file(path: str) -> dict[str, str]:
 
 def _parse_value(name: str, text: str) -> Any:
     """Convert an option's text to a type that it allows. Text that fits none is left for TrainConfig to refuse."""
-    allowed = allowed_by(OPTIONS[name].type)
+    allowed = types_allowed_by(OPTIONS[name].type)
     for kind, convert in ((int, int), (float, float), (bool, _parse_bool)):
         if kind in allowed:
             with suppress(ValueError, ArgumentTypeError):

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, get_args
 
-from ner_trainer.config import PathLike, config_of
+from ner_trainer.config import PathLike, config_from_keywords
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.check import CorpusCheck
 from ner_trainer.data.check import check as check_corpora
@@ -45,7 +45,7 @@ def check(*data: "PathLike | InMemory", **options: Any) -> dict[str, Any]:
 
     Returns `ok`, `faults`, `repairs`, `warnings` and `corpora`. Faults in the data are listed there, and not raised.
     """
-    read_options = ReadOptions.of(config_of("check", options, READ_OPTIONS))
+    read_options = ReadOptions.of(config_from_keywords("check", options, READ_OPTIONS))
     if not data:
         raise InputError("check() has nothing to check. Pass a path, a data set or a DataFrame.")
     with showing_messages():
@@ -56,7 +56,7 @@ def build_check_report(corpus_check: CorpusCheck) -> dict[str, Any]:
     """Return the findings and statistics of a check, as `check --json` prints them."""
     findings = corpus_check.findings
     return {
-        "ok": not findings.stop_reading(corpus_check.options.on_bad_rows),
+        "ok": not findings.must_refuse(corpus_check.options.on_bad_rows),
         **{f"{level}s": list(map(_finding_as_json, findings.of(level))) for level in get_args(Level)},
         "corpora": [corpus.summary() for corpus in corpus_check.corpora],
     }
@@ -75,7 +75,7 @@ def convert(data: "PathLike | InMemory", output: PathLike, **options: Any) -> di
 
     Returns the path as `output`, and as `records` the number of sentences, pairs or examples in it.
     """
-    read_options = ReadOptions.of(config_of("convert", options, READ_OPTIONS))
+    read_options = ReadOptions.of(config_from_keywords("convert", options, READ_OPTIONS))
     if not isinstance(output, str | os.PathLike):
         raise InputError(f"convert() writes to a path, not to a {type(output).__name__}. Pass one such as out.jsonl.")
     with showing_messages():
@@ -100,7 +100,7 @@ def write_converted(source: "PathLike | InMemory", target: Path, options: ReadOp
             raise InputError(f"{target} is part of what ner_trainer wrote in {owner}. Write to another file.")
         records = read_records(data, name, replace(options, keeps_text=suffix == ".jsonl"), findings)
         count = _write_json_lines(records, draft) if suffix == ".jsonl" else _write_conll(records, draft)
-        findings.settle(options.on_bad_rows)
+        findings.raise_or_log(options.on_bad_rows)
     return count
 
 

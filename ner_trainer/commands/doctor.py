@@ -129,9 +129,9 @@ def _run_checks(config: TrainConfig, diagnosis: Diagnosis, stack: ExitStack) -> 
         return  # the engine may not even import
 
     from ner_trainer.commands.doctor_checks import TrainingChecks, check_all_reduce, check_group, check_kernels
-    from ner_trainer.engine.distributed import join_cluster, own_device
+    from ner_trainer.engine.distributed import bind_device, join_cluster
 
-    yield check_kernels(own_device(config.use_cpu), config.use_cpu)
+    yield check_kernels(bind_device(config.use_cpu), config.use_cpu)
     cluster = stack.enter_context(join_cluster(config))
     diagnosis.world_size, diagnosis.is_main_process = cluster.world_size, cluster.is_main
     yield check_group(cluster)

@@ -29,7 +29,7 @@ from ner_trainer.engine.distributed import Cluster, wants_cpu
 from ner_trainer.engine.memory_estimate import FRAGMENTATION, Forecaster
 from ner_trainer.engine.model import build_trainable
 from ner_trainer.engine.run import inspect_hardware
-from ner_trainer.engine.run_dir import METRICS, OutputDir
+from ner_trainer.engine.run_dir import METRICS_FILE, OutputDir
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import GlobalBatches, RowShape
 from ner_trainer.runtime.devices import (
@@ -381,7 +381,7 @@ def _undo_last_checkpoint(config: TrainConfig) -> None:
     output = OutputDir(config)
     Checkpoint.at(output.checkpoints, STEPS).delete()
     shutil.rmtree(output.model)
-    (output.root / METRICS).unlink()
+    (output.root / METRICS_FILE).unlink()
 
 
 @contextmanager

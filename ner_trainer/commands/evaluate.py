@@ -19,7 +19,7 @@ from ner_trainer.config import (
     TASKS,
     PathLike,
     TrainConfig,
-    config_of,
+    config_from_keywords,
     inference_options,
     model_name,
 )
@@ -32,13 +32,13 @@ from ner_trainer.data.splits import load_splits
 from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
-from ner_trainer.report import Details, check_report_path, sample_of, scores_report, write_report
-from ner_trainer.report.errors import analyse, training_data, warn_if_trained_on
-from ner_trainer.tasks import package_of, read_config, stated_columns, task_of
+from ner_trainer.report import Details, check_report_path, sample_outputs, scores_report, write_report
+from ner_trainer.report.errors import analyse, find_training_data, warn_if_trained_on
+from ner_trainer.tasks import package_of, read_config, saved_column_options, task_of
 from ner_trainer.tasks.ner.head import head_of, resolve_head
-from ner_trainer.tasks.ner.metrics import LEVEL, Bootstrap, Scorer, Tally, align, compare_tallies
-from ner_trainer.tasks.ner.scoring import ProbabilityScorer, readings_of
-from ner_trainer.tasks.ner.tagger import Chooser, Predictor, check_choice_for
+from ner_trainer.tasks.ner.metrics import ALPHA, Bootstrap, Scorer, Tally, align, compare_tallies
+from ner_trainer.tasks.ner.scoring import ProbabilityScorer, predict_corpus
+from ner_trainer.tasks.ner.tagger import EntityFilter, Predictor, check_filter_for
 from ner_trainer.tasks.streams import Output
 
 EVALUATE_OPTIONS = [*READ_OPTIONS, *GENERATION_OPTIONS, *RUNNING_OPTIONS, "train_file"]
@@ -62,7 +62,7 @@ def evaluate(
 
     `threshold` and `min_precision` leave out entities as in `predict`. The other options are the command's.
     """
-    config, name = config_of("evaluate", options, EVALUATE_OPTIONS), model_name(model)
+    config, name = config_from_keywords("evaluate", options, EVALUATE_OPTIONS), model_name(model)
     if report:
         report = Path(os.path.expanduser(report))  # noqa: PTH111
         check_report_path(report, [data, config.train_file, config.label_names])
@@ -76,13 +76,13 @@ def evaluate(
         train_data = load_splits(replace(config, holdout_fraction=0), {})["train"] if config.train_file else None
         saved = package_of(config.task).load(name, config)
         if isinstance(saved, Predictor):
-            choose = saved.chooser(threshold, min_precision)
+            choose = saved.make_filter(threshold, min_precision)
             if report and not train_data:
-                train_data = training_data(name)
+                train_data = find_training_data(name)
             scores, details = _score_tagger(saved, corpus, choose, train_data, for_report=bool(report))
         elif report:
             examples, predictions = saved.predict(corpus)
-            scores, details = examples.score(predictions), sample_of(examples, predictions)
+            scores, details = examples.score(predictions), sample_outputs(examples, predictions)
         else:
             scores, details = saved.evaluate(corpus), None
         if report:
@@ -96,7 +96,7 @@ def _config_for_model(model: str, config: TrainConfig, threshold: float, min_pre
     """Fill in the task, head and columns from a saved model, and refuse thresholds that it cannot apply."""
     config = resolve_head(replace(config, task=task_of(model, config)), model)
     if config.task == "ner":
-        check_choice_for(model, threshold, min_precision)
+        check_filter_for(model, threshold, min_precision)
     elif threshold or min_precision is not None:
         raise InputError(
             f"{model} {TASKS[config.task].purpose} and finds no entities. Drop --threshold and --min_precision."
@@ -106,7 +106,7 @@ def _config_for_model(model: str, config: TrainConfig, threshold: float, min_pre
 
 def _with_training_columns(model: str, config: TrainConfig) -> TrainConfig:
     """Set the column options to those that the model was trained with. Refuse if they were column numbers."""
-    columns: dict[str, Any] = stated_columns(model)
+    columns: dict[str, Any] = saved_column_options(model)
     listed = ",".join(columns.values())
     if any(name.strip().isdigit() for name in listed.split(",")):
         raise InputError(
@@ -119,16 +119,16 @@ def _with_training_columns(model: str, config: TrainConfig) -> TrainConfig:
 
 
 def _score_tagger(
-    predictor: Predictor, corpus: Dataset, choose: Chooser, train_data: Dataset | None, *, for_report: bool
+    predictor: Predictor, corpus: Dataset, choose: EntityFilter, train_data: Dataset | None, *, for_report: bool
 ) -> tuple[Scores, Details]:
     """Run an NER model on a corpus and return its scores, with an analysis of its errors if `for_report`."""
-    predictions, scorer, analysis = readings_of(predictor, corpus), ProbabilityScorer(corpus), None
+    predictions, scorer, analysis = predict_corpus(predictor, corpus), ProbabilityScorer(corpus), None
     if for_report:
         analysis = analyse(corpus, predictions, predictor.codec.types, train_data, choose, scorer)
         analysis.is_calibrated = predictor.calibration is not None
     else:
         for gold, prediction in zip(entities_in(corpus), predictions, strict=True):
-            scorer.add_probable(gold, choose(prediction))
+            scorer.add_with_probabilities(gold, choose(prediction))
     scores = scorer.scores()
     if scores["support"] and not scorer.reliability.bins():
         log.warning(
@@ -147,7 +147,7 @@ def score(
     **options: Any,
 ) -> Scores:
     """Score predictions against `gold`: the same text, however it is tokenized. It takes the reading options."""
-    read_options = ReadOptions.of(config_of("score", options, ENTITY_READ_OPTIONS))
+    read_options = ReadOptions.of(config_from_keywords("score", options, ENTITY_READ_OPTIONS))
     with showing_messages():
         corpus = _read_labels(gold, read_options, "gold", gold_column, "the gold data")
         predictions = _read_labels(predicted, read_options, "predicted", predicted_column, "the predicted data")
@@ -196,7 +196,7 @@ def compare(
     Each is a model or its predictions. `by_sentence` ignores the gold data's documents.
     The other options are the command's.
     """
-    config = config_of("compare", options, TAGGER_OPTIONS)
+    config = config_from_keywords("compare", options, TAGGER_OPTIONS)
     systems = {"A": a, "B": b}
     with showing_messages():
         models = {side: model for side, system in systems.items() if (model := _as_model_name(system))}
@@ -244,7 +244,7 @@ def _require_tagger(model: str) -> None:
 
 def _tally_model(model: str, config: TrainConfig, corpus: Dataset, tally: Tally) -> None:
     """Load a model, run it on the corpus, and add its predictions to `tally`."""
-    predictions = readings_of(Predictor(model, **inference_options(config)), corpus)
+    predictions = predict_corpus(Predictor(model, **inference_options(config)), corpus)
     for gold, prediction in zip(entities_in(corpus), predictions, strict=True):
         tally.add(gold, prediction.entities)
 
@@ -253,12 +253,12 @@ def _describe_comparison(comparison: dict[str, Any], bootstrap: Bootstrap) -> st
     """Say in words which side is better, overall and by type, and what data that rests on."""
     low, high = map(format_score, comparison["interval"])
     figures = f"B's F1 minus A's is {format_score(comparison['difference'])}, 95% interval {low} to {high}"
-    if is_real := comparison["p_value"] < LEVEL:
+    if is_real := comparison["p_value"] < ALPHA:
         winner = "B is better than A" if comparison["difference"] > 0 else "A is better than B"
         overall = f"{winner}, and the difference is real"
     else:
         overall = "This data shows no real difference between A and B"
-    significant = {name: row["difference"] for name, row in comparison["per_type"].items() if row["p_value"] < LEVEL}
+    significant = {name: row["difference"] for name, row in comparison["per_type"].items() if row["p_value"] < ALPHA}
     by_type = []
     for side, sign in (("B", 1), ("A", -1)):
         if names := ", ".join(name for name, difference in significant.items() if sign * difference > 0):
@@ -288,7 +288,7 @@ def audit(model: PathLike, data: PathLike | InMemory, **options: Any) -> list[Ou
 
     It takes the reading options. For training data, use `crossval`.
     """
-    return list(stream_audit(model_name(model), data, config_of("audit", options, TAGGER_OPTIONS)))
+    return list(stream_audit(model_name(model), data, config_from_keywords("audit", options, TAGGER_OPTIONS)))
 
 
 def stream_audit(model: str, data: PathLike | InMemory, config: TrainConfig) -> Iterator[Output]:
@@ -304,7 +304,7 @@ def stream_audit(model: str, data: PathLike | InMemory, config: TrainConfig) -> 
 
 def assess_labels(predictor: Predictor, corpus: Dataset) -> Iterator[LabelQuality]:
     """Run the model on each sentence of a corpus, and yield how much it doubts the gold labels."""
-    for gold, prediction in zip(entities_in(corpus), readings_of(predictor, corpus), strict=True):
+    for gold, prediction in zip(entities_in(corpus), predict_corpus(predictor, corpus), strict=True):
         probabilities = predictor.probabilities(prediction)
         predicted = {span: (score, probabilities[span]) for span, score in prediction.entities.items()}
         yield LabelQuality(prediction.doubt(gold), predicted)

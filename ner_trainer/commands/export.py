@@ -21,7 +21,7 @@ from ner_trainer.runtime.platform import BuildName, pip_arguments_for
 from ner_trainer.serving import bundle
 from ner_trainer.serving.answering import ANSWER, TEXT, Answerer
 from ner_trainer.storage import refusing_unwritable
-from ner_trainer.versions import name_of
+from ner_trainer.versions import requirement_name
 
 Format = Literal["onnx", "mlflow"]
 
@@ -70,10 +70,12 @@ def write_mlflow_model(
     weights = model_files(Path(name) if Path(name).is_dir() else Path(hf_hub_download(name, "config.json")).parent)
     if (is_onnx := GRAPH in weights) and torch_build != "cpu":
         raise InputError(f"{name} is an ONNX export, which runs on the CPU and without torch. Drop --torch_build.")
-    pip = [bundle.as_installed(MLFLOW), *bundle.serving_requirements(answerer.task, torch=not is_onnx, onnx=is_onnx)]
+    pip = [bundle.pin_requirement(MLFLOW), *bundle.serving_requirements(answerer.task, torch=not is_onnx, onnx=is_onnx)]
     # Azure installs conda.yaml while its probes wait, and PyPI's torch for Linux brings gigabytes of CUDA.
     with_build = [
-        part for line in pip for part in (pip_arguments_for(torch_build, line) if name_of(line) == "torch" else [line])
+        part
+        for line in pip
+        for part in (pip_arguments_for(torch_build, line) if requirement_name(line) == "torch" else [line])
     ]
     python_env = {
         "python": platform.python_version(),
@@ -83,10 +85,10 @@ def write_mlflow_model(
     texts = {
         "requirements.txt": "".join(f"{line}\n" for line in pip),
         "python_env.yaml": yaml.safe_dump(python_env, sort_keys=False),
-        "conda.yaml": bundle.conda_yaml([*with_build, *map(bundle.as_installed, NO_CODE_PACKAGES)]),
+        "conda.yaml": bundle.conda_yaml([*with_build, *map(bundle.pin_requirement, NO_CODE_PACKAGES)]),
         MLMODEL: _mlmodel_yaml(answerer),
     }
-    copies = bundle.under("model", weights) | bundle.under("code", bundle.package_files())
+    copies = bundle.prefix_paths("model", weights) | bundle.prefix_paths("code", bundle.package_files())
     Manifest.of(out, "mlflow").replace_all({**copies, **{name: text.encode() for name, text in texts.items()}})
 
 

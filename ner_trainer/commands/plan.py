@@ -18,7 +18,7 @@ from ner_trainer.config import Sharding, TrainConfig, global_batch_size
 from ner_trainer.console import gib, log, silenced
 from ner_trainer.data.corpus import InMemory, store
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, suited_to_model
+from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, with_safe_precision
 from ner_trainer.engine.scaling import Links, Scaling, estimate_scaling
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError, require_extra
@@ -84,7 +84,7 @@ def make_plan(
     hardware = Hardware("cuda", int(USABLE_SHARE * gib_per_gpu * 2**30), precision, world_size, sharding)
     with planned_task(config, world_size, given) as build_task:
         task = build_task(config.max_length)
-        forecaster = Forecaster(task, config, suited_to_model(hardware, task, config))
+        forecaster = Forecaster(task, config, with_safe_precision(hardware, task, config))
         plan = _find_fitting_options(forecaster, build_task)
         has_data = _has_data(config, given)
         scaling = estimate_scaling(forecaster, capability, links, has_data) if plan.forecast.fits else None
@@ -147,7 +147,7 @@ def planned_task(config: TrainConfig, world_size: int, given: Mapping[str, InMem
     Of the options that a plan may change, only max_length changes the task.
     """
     config = resolve_head(config, str(config.model_name_or_path))
-    with with_a_tokenizer(config) as loadable:
+    with ensure_tokenizer(config) as loadable:
         if has_data := _has_data(config, given):
             corpora = load_splits(config, given)
             if not config.teacher:  # a teacher's text is checked against the other splits
@@ -170,12 +170,12 @@ def _has_data(config: TrainConfig, given: Mapping[str, InMemory]) -> bool:
 
 def _synthetic_corpus(config: TrainConfig, count: int) -> Dataset:
     """Make up a corpus of at least `count` records, whose texts all reach --max_length."""
-    records = package_of(config.task).made_up(config, ["a"] * (config.max_length or DEFAULT_MAX_LENGTH))
+    records = package_of(config.task).dummy_records(config, ["a"] * (config.max_length or DEFAULT_MAX_LENGTH))
     return Dataset.from_file(str(store(islice(cycle(records), max(count, len(records))))))
 
 
 @contextmanager
-def with_a_tokenizer(config: TrainConfig) -> Iterator[TrainConfig]:
+def ensure_tokenizer(config: TrainConfig) -> Iterator[TrainConfig]:
     """Yield a config whose model has a tokenizer, so that a config.json is enough to plan with.
 
     A model without one is replaced by a temporary copy, whose tokenizer only counts words.

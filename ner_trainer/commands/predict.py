@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ner_trainer.config import GENERATION_OPTIONS, RUNNING_OPTIONS, PathLike, config_of, model_name
+from ner_trainer.config import GENERATION_OPTIONS, RUNNING_OPTIONS, PathLike, config_from_keywords, model_name
 from ner_trainer.console import showing_messages
 from ner_trainer.data.unlabelled import Unlabelled, require_file
 from ner_trainer.errors import InputError
 from ner_trainer.storage import json_line
 from ner_trainer.tasks import package_of, task_of
-from ner_trainer.tasks.ner.calibration import check_choice
+from ner_trainer.tasks.ner.calibration import check_filter
 from ner_trainer.tasks.streams import Output, Request
 
 PREDICT_OPTIONS = ("format", "text_column_name", "encoding", "on_bad_rows", *GENERATION_OPTIONS, *RUNNING_OPTIONS)
@@ -34,7 +34,7 @@ def predict(
         raise InputError("predict() has no text to read. Pass a path, a table or a list of texts, or text=.")
     if not isinstance(text, str | None):
         raise InputError(f"text= takes one string, not {type(text).__name__}. Pass several texts as data=.")
-    config = config_of("predict", options, PREDICT_OPTIONS)
+    config = config_from_keywords("predict", options, PREDICT_OPTIONS)
     with showing_messages():
         batches = stream_predictions(Request(model_name(model), data, text, config, threshold, min_precision))
         # Through JSON, so that a date is a string here as it is in the command's output.
@@ -43,7 +43,7 @@ def predict(
 
 def stream_predictions(request: Request) -> Iterator[list[Output]]:
     """Return the outputs for a request, a batch at a time. Bad options are refused before the model is read."""
-    check_choice(request.threshold, request.min_precision)
+    check_filter(request.threshold, request.min_precision)
     if request.data is not None and request.text is not None:
         raise InputError("Both a file and --text are given. Pass one of them.")
     if isinstance(request.data, str | os.PathLike):

@@ -26,10 +26,17 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ner_trainer.config import RUNNING_OPTIONS, PathLike, TrainConfig, config_of, inference_options, model_name
+from ner_trainer.config import (
+    RUNNING_OPTIONS,
+    PathLike,
+    TrainConfig,
+    config_from_keywords,
+    inference_options,
+    model_name,
+)
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.discovery import find_files, require_table
-from ner_trainer.data.formats.objects import as_label
+from ner_trainer.data.formats.objects import doccano_labels
 from ner_trainer.data.read import read_records, reads_as
 from ner_trainer.data.records import Findings, ReadOptions, Sentence, printable, quoted
 from ner_trainer.data.segmentation import UNSPACED, split_sentences
@@ -37,7 +44,7 @@ from ner_trainer.data.unlabelled import Text, Texts, open_texts
 from ner_trainer.errors import InputError
 from ner_trainer.storage import json_line
 from ner_trainer.tasks.ner.tagger import Entity, Tagger
-from ner_trainer.tasks.streams import Output, Request, in_batches, showing_progress, weight_of, with_fields
+from ner_trainer.tasks.streams import Output, Request, add_input_fields, in_batches, showing_progress, size_of_fields
 
 if TYPE_CHECKING:  # an exported model runs without datasets and pandas
     from ner_trainer.data.corpus import InMemory
@@ -91,7 +98,7 @@ def suggest(
     if data is None:
         raise InputError("suggest() has no text to read. Pass a path, a table or a list of texts.")
     data = os.fspath(data) if isinstance(data, os.PathLike) else data
-    config = config_of("suggest", options, OPTIONS)
+    config = config_from_keywords("suggest", options, OPTIONS)
     with showing_messages():
         chosen = select_texts(model_name(model), data, config, count, exclude, label_studio, from_name, to_name)
     return [json.loads(json_line(output)) for output in chosen]  # so a date is a string here too
@@ -131,8 +138,8 @@ def select_texts(
 def _score_texts(texts: Texts, tagger: Tagger) -> Iterator[Candidate]:
     """Tag the texts in batches, and yield each that has a letter or a digit with its entities and uncertainty."""
     with showing_progress(texts.lines) as advance:
-        for batch in in_batches(texts.items, lambda item: len(item.text) + weight_of(item.fields)):
-            for number, answers in groupby(tagger._answers([item.text for item in batch]), key=itemgetter(0)):
+        for batch in in_batches(texts.items, lambda item: len(item.text) + size_of_fields(item.fields)):
+            for number, answers in groupby(tagger._tag_sentences([item.text for item in batch]), key=itemgetter(0)):
                 entities, log_probability = [], 0.0
                 for _, found, prediction in answers:
                     entities += found
@@ -154,7 +161,7 @@ def _as_json_line(candidate: Candidate) -> Output:
     """Format a candidate as `predict` does, with its uncertainty, and its entities again under `label` for doccano."""
     text, entities = candidate.source.text, candidate.entities
     line = {"text": text, "entities": entities, "uncertainty": round(candidate.uncertainty, DIGITS)}
-    return with_fields({**line, "label": as_label(text, entities)}, candidate.source.fields)
+    return add_input_fields({**line, "label": doccano_labels(text, entities)}, candidate.source.fields)
 
 
 def _as_label_studio_task(line: Output, from_name: str, to_name: str) -> Output:
@@ -320,7 +327,7 @@ def _list_excluded_files(path: PathLike) -> list[Path]:
         if isinstance(path, str) and not (_LIKE_A_PATH.fullmatch(path) or os.path.exists(path)):  # noqa: PTH110
             raise InputError(f"{error} From Python, texts go in a list of their own: exclude=[texts].") from None
         raise
-    findings.settle("skip")
+    findings.raise_or_log("skip")
     return files
 
 
@@ -346,8 +353,8 @@ def _read_labelled(data: Any, name: str) -> Iterator[str]:
     for record in read_records([data] if isinstance(data, Path) else data, name, EXCLUDE_OPTIONS, findings):
         assert isinstance(record, Sentence)
         yield " ".join(record.tokens)
-    if findings.stop_reading("skip"):
-        findings.settle("skip")
+    if findings.must_refuse("skip"):
+        findings.raise_or_log("skip")
     if faults := findings.count("fault"):  # repairs to labels do not affect the text
         log.warning(
             f"{name} has {counted(faults, 'faulty record')}, whose text is not excluded. Run `ner-trainer check`."

@@ -19,10 +19,10 @@ from ner_trainer.data.inputs import has_private_data
 from ner_trainer.data.splits import (
     SOURCE_ROW,
     complete_splits,
-    deal_folds,
-    holds_out,
+    needs_hold_out,
     read_splits,
     shuffled_hold_out,
+    split_into_folds,
     write_split,
 )
 from ner_trainer.engine.checkpoint import RunFingerprint
@@ -30,7 +30,7 @@ from ner_trainer.engine.distributed import Cluster, join_cluster
 from ner_trainer.engine.hub import prepare_repo, push_model
 from ner_trainer.engine.memory_estimate import Hardware
 from ner_trainer.engine.run import inspect_hardware, run
-from ner_trainer.engine.run_dir import METRICS, RECORD, SPLIT_FILES, HeldOut, OutputDir, RunRecord
+from ner_trainer.engine.run_dir import METRICS_FILE, RECORD_FILE, SPLIT_FILES, HeldOut, OutputDir, RunRecord
 from ner_trainer.engine.task import Scores, Task
 from ner_trainer.engine.tracking import Callback
 from ner_trainer.errors import InputError
@@ -121,7 +121,7 @@ def _load_run_splits(
     A run from before --split_seed is recognised among `earlier` by the hashes of its data, and keeps its old split.
     """
     corpora = read_splits(config, given)
-    if not holds_out(config, corpora):
+    if not needs_hold_out(config, corpora):
         return complete_splits(config, corpora), HeldOut()
     unseeded = [run.get("data") for run in earlier if "split_seed" not in run]
     if unseeded and config.split_seed == TrainConfig.split_seed:
@@ -231,7 +231,7 @@ def _read_folds(
         log.info("The test split is not used: each fold is tested on its own part of the training split.")
     if corpora:
         config = replace(config, holdout_fraction=0)
-    return corpus, [fold | corpora for fold in deal_folds(corpus, config, folds)]
+    return corpus, [fold | corpora for fold in split_into_folds(corpus, config, folds)]
 
 
 def _fold_config(config: TrainConfig, fold: str) -> TrainConfig:
@@ -267,15 +267,15 @@ def _open_crossval_record(config: TrainConfig, folds: int) -> RunRecord:
     """
     with refusing_unwritable(f"to {config.output_dir}", "Pass another --output_dir"):
         record = RunRecord(folder := Path(config.output_dir))
-        untracked = record.untracked([RECORD, METRICS, AUDIT])
-    if record.identity and "folds" not in record.identity:
+        untracked = record.untracked([RECORD_FILE, METRICS_FILE, AUDIT])
+    if record.fingerprint and "folds" not in record.fingerprint:
         raise InputError(f"{folder} holds a run of `train`. Pass another --output_dir.")
     if untracked:
         raise InputError(
             f"{folder / untracked[0]} is not from this cross-validation, or has changed since. "
             "No option replaces it. Move it, or pass another --output_dir."
         )
-    if (earlier := record.identity.get("folds", folds)) != folds and not config.overwrite_output_dir:
+    if (earlier := record.fingerprint.get("folds", folds)) != folds and not config.overwrite_output_dir:
         raise InputError(
             f"{folder} holds a cross-validation of {earlier} folds, not {folds}. "
             "Pass another --output_dir, or --overwrite_output_dir to start again."
@@ -289,7 +289,7 @@ def _delete_crossval_results(config: TrainConfig, folds: int) -> None:
         record = _open_crossval_record(config, folds)
         with writing_to(record.folder):
             record.begin({"folds": folds})
-            record.delete([METRICS, AUDIT])
+            record.delete([METRICS_FILE, AUDIT])
 
 
 def _write_crossval_results(
@@ -310,5 +310,5 @@ def _write_crossval_results(
     with writing_to(record.folder):
         record.begin({"folds": len(scores)})
         record.remove_drafts()
-        record.write({**files, METRICS: json_bytes(metrics)}, [AUDIT] if private else [])
+        record.write({**files, METRICS_FILE: json_bytes(metrics)}, [AUDIT] if private else [])
     return metrics

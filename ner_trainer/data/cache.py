@@ -30,7 +30,7 @@ MAX_DAYS_UNUSED = 7
 NO_CACHE = "NER_TRAINER_NO_CACHE"
 SCORES_SUFFIX = ".scores"  # of the files that hold a teacher's scores
 
-NUMBERS = datasets.List(datasets.Value("int32"))
+INT32_LIST = datasets.List(datasets.Value("int32"))
 
 
 def encode_cached(

@@ -18,7 +18,7 @@ import regex  # for possessive quantifiers, which re lacks before Python 3.11
 from ner_trainer.data.files import literal_in
 from ner_trainer.data.records import BadRow
 from ner_trainer.data.spans import split_prefix
-from ner_trainer.data.tags import is_evident, is_integer, outside_tag
+from ner_trainer.data.tags import is_explicit_tag, is_integer, outside_tag
 
 Columns = list[list[Any]]
 
@@ -147,7 +147,7 @@ def key(name: Any) -> str:
     return re.sub(r"[\W_]", "", text_of(name).casefold())
 
 
-def named(header: list[Any], names: tuple[str, ...]) -> list[int]:
+def columns_named(header: list[Any], names: tuple[str, ...]) -> list[int]:
     """Return the indices of the columns whose normalised name is among `names`, in the order of `names`."""
     keys = [key(name) for name in header]
     return [number for name in names if name in keys for number, found in enumerate(keys) if found == name]
@@ -156,12 +156,12 @@ def named(header: list[Any], names: tuple[str, ...]) -> list[int]:
 def find_column(option: str, header: list[Any]) -> int | None:
     """Return the index of the column that an option gives by its name, or else by its number counted from 1."""
     exact = [number for number, name in enumerate(header) if name == option]
-    if found := exact or named(header, (key(option),) if key(option) else ()):
+    if found := exact or columns_named(header, (key(option),) if key(option) else ()):
         return found[0]
     return int(option) - 1 if re.fullmatch(r"[1-9][0-9]{0,3}", option) else None
 
 
-def all_chosen(option: str, header: list[Any]) -> list[int]:
+def find_columns(option: str, header: list[Any]) -> list[int]:
     """Return the indices of the columns that an option lists with commas, or none at all if one is missing."""
     parts = [option] if option in header else [part.strip() for part in option.split(",")]
     found = [number for part in parts if (number := find_column(part, header)) is not None]
@@ -200,7 +200,7 @@ def _tag_share_of_cell(cell: Any, outside: str | None) -> float:
     if cell in ([], "[]") or holds_spans(cell):
         return 1.0
     tags = sampled_tags(cell) if "#" not in text_of(cell) else []
-    return sum(tag in ("0", outside) or is_evident(tag) for tag in tags) / max(len(tags), 1)
+    return sum(tag in ("0", outside) or is_explicit_tag(tag) for tag in tags) / max(len(tags), 1)
 
 
 def tag_columns(columns: Columns) -> list[int]:

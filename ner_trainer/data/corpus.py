@@ -14,7 +14,7 @@ from datasets import Dataset
 from numpy.typing import NDArray
 from pandas import DataFrame
 
-from ner_trainer.config import PathLike, config_of
+from ner_trainer.config import PathLike, config_from_keywords
 from ner_trainer.console import showing_messages
 from ner_trainer.data.cache import store_batches
 from ner_trainer.data.discovery import locate
@@ -44,7 +44,7 @@ ROWS_AT_ONCE = 2000
 InMemory: TypeAlias = Dataset | DataFrame
 
 MIN_DOCUMENT_FILES = 20  # fewer are more likely batches of labelling than documents
-LOOSE = -1  # the document number of a sentence that is in no document
+NO_DOCUMENT = -1  # the document number of a sentence that is in no document
 
 
 def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
@@ -60,7 +60,7 @@ def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
     `id_is_integer` says which were integers. Where documents have names, `document_name` has those.
     Where some `document` numbers only stand for a file or a run of short records, `in_document` is false for them.
     """
-    read_options = ReadOptions.of(config_of("read_corpus", options, READ_OPTIONS))
+    read_options = ReadOptions.of(config_from_keywords("read_corpus", options, READ_OPTIONS))
     with showing_messages():
         corpus = load_corpus(source, read_options)
     names = [name for name in _NULLABLE if name in corpus.column_names]
@@ -77,7 +77,7 @@ def load_corpus(source: PathLike | InMemory, options: ReadOptions, name: str = "
     findings = Findings()
     data, name = locate(source, name, options, findings)
     stored = store(read_records(data, name, options, findings))
-    findings.settle(options.on_bad_rows)
+    findings.raise_or_log(options.on_bad_rows)
     return Dataset.from_file(str(stored))
 
 
@@ -144,7 +144,7 @@ def content_hash(corpus: Dataset) -> str:
 
 
 def documents_of(corpus: Dataset) -> NDArray[np.int32]:
-    """Return each sentence's document number, or `LOOSE`. Hold-outs and resampling keep a document together.
+    """Return each sentence's document number, or `NO_DOCUMENT`. Hold-outs and resampling keep a document together.
 
     The column `document` is not enough, since it also numbers a whole file, and the short records between two long
     ones. Where there are enough files, each file's sentences that are in no document count as one.
@@ -154,10 +154,10 @@ def documents_of(corpus: Dataset) -> NDArray[np.int32]:
         return documents
     has_no_document = ~np.fromiter(column(corpus, "in_document"), np.bool_, len(corpus))
     first_free, files = documents.max(initial=0) + 1, dict[str, int]()
-    documents[has_no_document] = LOOSE
+    documents[has_no_document] = NO_DOCUMENT
     for row, name in enumerate(document_names_in(corpus)):
         if name is not None and has_no_document[row]:
             documents[row] = files.setdefault(name, first_free + len(files))
     if len(files) < MIN_DOCUMENT_FILES:
-        documents[has_no_document] = LOOSE
+        documents[has_no_document] = NO_DOCUMENT
     return documents

@@ -102,18 +102,18 @@ class TextFile:
 
     @cached_property
     def magic(self) -> bytes:
-        """The first bytes, after any gzip is unpacked."""
+        """Return the first bytes, after any gzip is unpacked."""
         with self._open_bytes(check_size=False) as file:
             return file.read(4096)
 
     @cached_property
     def start(self) -> str:
-        """Enough of the text to tell its format."""
+        """Return enough of the text to tell its format."""
         return next(self.chunks(), "")
 
     @property
     def is_binary(self) -> bool:
-        """Whether it is neither text nor a table, whatever its name says."""
+        """Tell whether it is neither text nor a table, whatever its name says."""
         if self.magic.startswith(b"PK\x03\x04"):
             return self.path.suffix.lower() != ".xlsx"
         if self.magic.startswith(ARROW_MAGIC):
@@ -122,7 +122,7 @@ class TextFile:
 
     @cached_property
     def encoding(self) -> str:
-        """The stated encoding, or else the detected one."""
+        """Return the stated encoding, or else the detected one."""
         if self.stated_encoding:
             return self.stated_encoding
         if (name := self._detected_encoding) is None:
@@ -157,7 +157,7 @@ class TextFile:
 
     @cached_property
     def _detected_encoding(self) -> str | None:
-        """chardet's answer, which is None for a binary file."""
+        """Return chardet's answer, which is None for a binary file."""
         return chardet.detect(
             self._read_sample(), include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
         )["encoding"]
@@ -288,7 +288,7 @@ def is_json(file: TextFile) -> bool:
 
 
 def read_values(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[JsonValue]:
-    """Stream the records of a JSON file, whether it has one a line or an array. `fault` is told of a broken line."""
+    """Stream the records of a JSON file, whether it has one a line or an array. `add_fault` is told of a broken line."""
     for line, value in _read_json_lines(file, fault) if _is_json_lines(file.start) else _read_json_stream(file):
         for record in _unwrap_records(value):
             yield line, record
@@ -326,7 +326,7 @@ def _is_json_lines(start: str) -> bool:
 
 
 def _read_json_lines(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[JsonValue]:
-    """Yield the value on each line, and pass each line that is not JSON to `fault`."""
+    """Yield the value on each line, and pass each line that is not JSON to `add_fault`."""
     for number, line in enumerate(file.lines(), start=1):
         try:
             yield number, json.loads(line.strip(" \t,\ufeff"))
@@ -446,7 +446,7 @@ class Table:
 
     @cached_property
     def head(self) -> list[Row]:
-        """The first rows, from which the header and the columns are found."""
+        """Return the first rows, from which the header and the columns are found."""
         return list(islice(dropwhile(lambda row: not row[1], self.rows()), HEAD_ROWS))
 
 

@@ -11,7 +11,7 @@ from ner_trainer.data.discovery import SPLIT_NAMES, choose_split, find_files
 from ner_trainer.data.formats import format_of
 from ner_trainer.data.records import BadRow, Findings, ReadOptions
 from ner_trainer.data.source import Source
-from ner_trainer.data.unlabelled import several_files
+from ner_trainer.data.unlabelled import list_text_files
 from ner_trainer.errors import InputError
 from ner_trainer.storage import is_world_readable
 
@@ -33,7 +33,7 @@ def files_of_split(config: TrainConfig, split: str) -> list[Path]:
 def unlabelled_files(source: PathLike) -> list[Path]:
     """List the files of raw text that a file, a folder or a glob stands for."""
     with silenced():  # the skipped ones are reported when the files are read
-        return several_files(source) or [Path(source).expanduser()]
+        return list_text_files(source) or [Path(source).expanduser()]
 
 
 def with_files_beside(files: list[Path], options: ReadOptions) -> list[Path]:

@@ -11,14 +11,14 @@ from itertools import islice
 from typing import Any
 
 from ner_trainer.data import columns as cols
+from ner_trainer.data.char_spans import SpanSample, SpanStyle, infer_span_style, span_fields
 from ner_trainer.data.columns import holds_spans, is_empty, spans_in, tags_in, text_of, words_in
 from ner_trainer.data.files import HEAD_ROWS
-from ner_trainer.data.marks import Sample, SpanStyle, learn_style, parts_of
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Sentence, printable
 from ner_trainer.data.source import Source
-from ner_trainer.data.spans import Span, overlap_of, spans_by_letter, split_prefix, to_spans
-from ner_trainer.data.tags import Scheme, is_evident, is_integer
+from ner_trainer.data.spans import Span, overlap_of, split_prefix, to_nonspace_offsets, to_spans
+from ner_trainer.data.tags import TagScheme, is_explicit_tag, is_integer
 from ner_trainer.errors import InputError
 
 MIN_NESTED = 3  # entities, to show that two columns with the same types are layers
@@ -41,7 +41,7 @@ def label_columns(columns: cols.Columns, header: list[Any], source: Source, line
     if asked := source.options.label_column_name:
         if onwards := re.fullmatch(r"([1-9][0-9]*)-", asked):  # a folder's files may differ in width
             return list(range(int(onwards[1]) - 1, len(columns)))
-        return cols.all_chosen(asked, header)
+        return cols.find_columns(asked, header)
     found = _likeliest_label_columns(columns, header) if header else cols.tag_columns(columns)
     if found and not header:
         tagged = sorted(
@@ -53,7 +53,7 @@ def label_columns(columns: cols.Columns, header: list[Any], source: Source, line
         if len(found) > 1:
             if not are_layers([columns[number] for number in tagged]):
                 names = [str(number + 1) for number in tagged]
-                raise several_labels(names, source, line, "hold tags", layers=True, width=len(columns))
+                raise several_labels_error(names, source, line, "hold tags", layers=True, width=len(columns))
             return tagged
     if not found:
         return []
@@ -93,13 +93,13 @@ def holds_entities(cell: Any) -> bool:
         return False
     if not holds_spans(cell):
         return cols.tag_share([cell]) >= cols.MIN_TAG_SHARE and bool(cols.types_in([cell]))
-    start, end, name, *_ = parts_of(first := (spans_in(cell) or [None])[0])
+    start, end, name, *_ = span_fields(first := (spans_in(cell) or [None])[0])
     return None not in (start, end, name) and (
         isinstance(name, str | list) or not isinstance(first, list) or len(first) == 3
     )
 
 
-def several_labels(
+def several_labels_error(
     names: list[str],
     source: Source,
     line: int,
@@ -128,8 +128,8 @@ def _name_rank(header: list[Any], number: int) -> tuple[int, str]:
 
 def _likeliest_label_columns(columns: cols.Columns, header: list[Any]) -> list[int]:
     """Return the columns of labels under a header, best first: by their names, or else by their content."""
-    by_name = sorted(cols.named(header, cols.TAG_NAMES), key=lambda number: _name_rank(header, number))
-    if cols.named(header, ("tokenizedtext",)) and cols.named(header, ("ner",)):
+    by_name = sorted(cols.columns_named(header, cols.TAG_NAMES), key=lambda number: _name_rank(header, number))
+    if cols.columns_named(header, ("tokenizedtext",)) and cols.columns_named(header, ("ner",)):
         by_name = [n for n in by_name if cols.key(header[n]) != "nerlabels"]  # GLiNER lists the types there
     filled = [number for number in by_name if not all(map(is_empty, columns[number]))]
     if filled and cols.key(header[filled[0]]).startswith("ner"):
@@ -197,7 +197,7 @@ def is_padded(column: list[Any]) -> bool:
 
 def _is_padded_layer(column: list[Any]) -> bool:
     """Tell whether a column has tags, with `_` or `-` between them."""
-    return is_padded(column) and bool(tags := _without_padding(column)) and all(map(is_evident, tags))
+    return is_padded(column) and bool(tags := _without_padding(column)) and all(map(is_explicit_tag, tags))
 
 
 def _without_padding(column: list[Any]) -> list[str]:
@@ -239,7 +239,7 @@ class SecondaryLabelColumn:
         self,
         name: str,
         key: str | None,
-        head: list[Sample],
+        head: list[SpanSample],
         source: Source,
         label_names: list[str],
         line: int,
@@ -250,13 +250,13 @@ class SecondaryLabelColumn:
         cells = [sample.spans for sample in head]
         self.is_unused = _is_unused(cells, key, source.options.role)
         self.is_readable = any(holds_entities(cell) or _has_integer_tags(cell) for cell in cells)
-        self.scheme: Scheme | None = None
+        self.scheme: TagScheme | None = None
         self.style = SpanStyle()
         tags = [tag for sample in head if not holds_spans(sample.spans) for tag in cols.sampled_tags(sample.spans)]
         try:
             spans = (sample._replace(spans=spans_in(sample.spans)) for sample in head if holds_spans(sample.spans))
-            self.style = learn_style(spans, self.silent_copy, source.place(line), default_style)
-            self.scheme = Scheme(self.silent_copy, tags, line)
+            self.style = infer_span_style(spans, self.silent_copy, source.place(line), default_style)
+            self.scheme = TagScheme(self.silent_copy, tags, line)
         except InputError:  # integers without names, or spans that could mean two things
             self.is_readable = False
         if self.scheme and self.scheme.numbered and "O" not in self.silent_copy.label_names:  # such as parts of speech
@@ -266,7 +266,7 @@ class SecondaryLabelColumn:
         """Tell whether a cell of this column states labels, and so has to be compared."""
         return cell not in (None, "") and (not self.is_unused or holds_entities(cell))
 
-    def check(self, cell: Sample, expected: list[Sentence], main_name: str, line: int) -> None:
+    def check(self, cell: SpanSample, expected: list[Sentence], main_name: str, line: int) -> None:
         """Refuse the file if a cell's entities differ from `expected`, which the column `main_name` gave."""
         if not expected:
             return
@@ -280,9 +280,9 @@ class SecondaryLabelColumn:
                 self.source.findings.add("warning", "other labels that cannot be read", self.source.place(line), detail)
             return
         if _entities_by_letter(found) != _entities_by_letter(expected):
-            raise several_labels(sorted([main_name, self.name]), self.source, line, layers=cell.text is None)
+            raise several_labels_error(sorted([main_name, self.name]), self.source, line, layers=cell.text is None)
 
-    def _read(self, cell: Sample, line: int) -> list[Sentence]:
+    def _read(self, cell: SpanSample, line: int) -> list[Sentence]:
         """Read a cell's spans or tags into sentences, reporting nothing."""
         if holds_spans(cell.spans) or is_empty(cell.spans):
             text = cell.text if isinstance(cell.text, str) else " ".join(cell.words or [])
@@ -305,4 +305,4 @@ def _entities_by_letter(sentences: Sequence[Sentence]) -> list[Span]:
     for sentence in sentences:
         spans += (span.shifted(len(words)) for span in sentence.entities)
         words += sentence.tokens
-    return spans_by_letter(words, spans)
+    return to_nonspace_offsets(words, spans)

@@ -10,13 +10,22 @@ from itertools import islice, pairwise
 from typing import Any, Generic, Literal, TypeVar
 
 from ner_trainer.data import columns as cols
-from ner_trainer.data.columns import ID_NAMES, SENTENCE_NAMES, TEXT_NAMES, as_list, holds_spans, key, named, text_of
+from ner_trainer.data.columns import (
+    ID_NAMES,
+    SENTENCE_NAMES,
+    TEXT_NAMES,
+    as_list,
+    columns_named,
+    holds_spans,
+    key,
+    text_of,
+)
 from ner_trainer.data.files import HEAD_ROWS, SEPARATORS, Row, Table, csv_table, is_workbook, list_sheets
 from ner_trainer.data.label_columns import is_named_as_predictions, label_columns
 from ner_trainer.data.records import ID_IS_INTEGER, Place, RecordId, as_id, quoted
 from ner_trainer.data.segmentation import UNSPACED
 from ner_trainer.data.source import Source
-from ner_trainer.data.tags import has_bare_types, is_evident, is_integer
+from ner_trainer.data.tags import has_bare_types, is_explicit_tag, is_integer
 from ner_trainer.errors import InputError
 
 Layout = TypeVar("Layout")
@@ -25,7 +34,7 @@ DOCSTART = "-DOCSTART-"
 MAX_TITLE_ROWS = 30
 MAX_COLUMNS = 1000
 _NO_SEPARATOR = "\x1f"  # a character that texts do not have, since `csv` needs a delimiter
-STATEMENT = re.compile(r"#+ *(?P<key>newdoc id|sent_id|id|text) *= *(?P<value>.*)")
+METADATA_COMMENT = re.compile(r"#+ *(?P<key>newdoc id|sent_id|id|text) *= *(?P<value>.*)")
 _BARE_ID = re.compile(r"# id (\S+)")  # MultiCoNER's, which its domain may follow
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _UNSPACED_CLAUSE = re.compile(rf"[{UNSPACED}]{{4}}[。，！？]|[{UNSPACED}]{{20}}")
@@ -138,7 +147,7 @@ def find_layout(head: list[Row], source: Source, header: list[str] | None = None
     return layout
 
 
-def no_layout(head: list[Row], source: Source, header: list[str] | None = None) -> InputError:
+def no_layout_error(head: list[Row], source: Source, header: list[str] | None = None) -> InputError:
     """Build the error for rows in which no columns of words and tags were found."""
     line, cells = next((row for row in head if row[1]), (None, []))
     if line is None or (header is None and sentence_header(head, source)[0] == max(n for n, row in head if row)):
@@ -162,8 +171,10 @@ def is_comment(cells: list[Any], width: int, tags: Container[str] = ()) -> bool:
     if "=" in cells[1:3]:
         return True
     if re.match(r"#+ ", first):  # no word has a space there, so the tabs are the comment's own
-        return not any(tag in tags or is_evident(tag) for tag in map(text_of, cells[1:]))
-    tagged = any(tag in tags or is_evident(tag) or is_integer(tag) or tag.isupper() for tag in map(text_of, cells[1:]))
+        return not any(tag in tags or is_explicit_tag(tag) for tag in map(text_of, cells[1:]))
+    tagged = any(
+        tag in tags or is_explicit_tag(tag) or is_integer(tag) or tag.isupper() for tag in map(text_of, cells[1:])
+    )
     return len(cells) != width and not tagged if first.strip("#") else len(cells) != width or not tagged
 
 
@@ -173,17 +184,19 @@ def sentence_header(head: list[Row], source: Source) -> Row:
     asked = [name for name in options if name and not re.fullmatch(r"[\d, ]+-?", name)]
 
     def has_tags(cells: list[Any]) -> bool:
-        return any(is_evident(text_of(cell).strip()) for cell in cells[1:])
+        return any(is_explicit_tag(text_of(cell).strip()) for cell in cells[1:])
 
     def is_header(row: Row) -> bool:
         line, cells = row
         if asked:
-            return all(cols.all_chosen(name, cells) for name in asked)
-        labels = named(cells, cols.TAG_NAMES) or [n for n, name in enumerate(cells) if is_named_as_predictions(name)]
+            return all(cols.find_columns(name, cells) for name in asked)
+        labels = columns_named(cells, cols.TAG_NAMES) or [
+            n for n, name in enumerate(cells) if is_named_as_predictions(name)
+        ]
         if not labels or has_tags(cells):
             return False
         below = (other[n] for at, other in head[:100] if at > line and len(other) == len(cells) > 1 for n in labels)
-        return bool(named(cells, cols.WORD_NAMES)) or any(map(_is_surely_labels, below))
+        return bool(columns_named(cells, cols.WORD_NAMES)) or any(map(_is_surely_labels, below))
 
     # A comment of CoNLL-U Plus names its columns, and is no header.
     rows = [(line, cells) for line, cells in head[:MAX_TITLE_ROWS] if cells[:1] != ["#"] or "=" not in cells[1:3]]
@@ -201,7 +214,7 @@ def _guess_header(head: list[Row], layout: TableLayout) -> Row | None:
     for line, cells in head[:MAX_TITLE_ROWS]:
         cell = cells[layout.tags] if len(cells) > layout.tags else ""
         tags = cols.sampled_tags(cell)
-        if holds_spans(cell) or cell == "[]" or any(is_evident(tag) or is_integer(tag) for tag in tags):
+        if holds_spans(cell) or cell == "[]" or any(is_explicit_tag(tag) or is_integer(tag) for tag in tags):
             break
         if tags and len(cells) == layout.width and not is_comment(cells, layout.width):
             above = line, cells
@@ -210,7 +223,7 @@ def _guess_header(head: list[Row], layout: TableLayout) -> Row | None:
     name = text_of(above[1][layout.tags]).strip()
     # In a file of bare types or of B, I and O alone, the first row's cell is a tag though it does not look it.
     could_be_tag = len(name) < 2 or has_bare_types(tag for tag in layout.sample if tag != name) is not False
-    is_named = named([name], cols.TAG_NAMES) or named(above[1], cols.WORD_NAMES)
+    is_named = columns_named([name], cols.TAG_NAMES) or columns_named(above[1], cols.WORD_NAMES)
     return above if layout.row_holds == "spans" or not could_be_tag or (is_named and not name.isupper()) else None
 
 
@@ -237,7 +250,7 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
     if words is None or words >= width or words == tags:
         return None
 
-    document = next((n for n in named(header, cols.DOCUMENT_NAMES) if n not in (words, tags)), None)
+    document = next((n for n in columns_named(header, cols.DOCUMENT_NAMES) if n not in (words, tags)), None)
     sample = [tag for cell in columns[tags] for tag in cols.sampled_tags(cell)]
     layout = TableLayout(header, header_line, width, words, tags, sample, "spans" if spans else "sentence", document)
     layout = replace(layout, other_labels=tuple(number for number in other_labels if number != words), head=columns)
@@ -253,15 +266,19 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
 
 def _word_column(columns: cols.Columns, header: list[Any], tags: int, spans: bool, place: Place) -> int | None:
     """Find the column of words or texts, by name or else by content. Refuse where several fit alike."""
-    by_name = [n for n in named(header, (*TEXT_NAMES, *cols.WORD_NAMES) if spans else cols.WORD_NAMES) if n != tags]
-    ids = [n for n in named(header, cols.DOCUMENT_NAMES) if not any(" " in text_of(cell) for cell in columns[n])]
+    by_name = [
+        n for n in columns_named(header, (*TEXT_NAMES, *cols.WORD_NAMES) if spans else cols.WORD_NAMES) if n != tags
+    ]
+    ids = [
+        n for n in columns_named(header, cols.DOCUMENT_NAMES) if not any(" " in text_of(cell) for cell in columns[n])
+    ]
     if any(isinstance(columns[n][0], list) for n in by_name):  # beside a list of words, "document" may only name one
         by_name = [n for n in by_name if n not in ids]
     if by_name:
         found = [number for number in by_name if key(header[number]) == key(header[by_name[0]])]
     else:
         labelled = [n for n in range(len(header)) if cols.tag_share(columns[n]) > 0.5]
-        taken = (tags, *labelled, *named(header, cols.OTHER_NAMES))
+        taken = (tags, *labelled, *columns_named(header, cols.OTHER_NAMES))
         found = cols.word_columns(
             columns, tags, [n for n in range(len(columns)) if n not in taken], by_place=not header
         )
@@ -276,7 +293,7 @@ def _is_sentence_as_one_word(words: Any, tags: Any) -> bool:
     return (
         isinstance(words, str)
         and bool(_UNSPACED_CLAUSE.search(words))
-        and [*map(is_evident, cols.sampled_tags(tags))] == [True]
+        and [*map(is_explicit_tag, cols.sampled_tags(tags))] == [True]
     )
 
 
@@ -288,7 +305,7 @@ def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row])
     layout = replace(layout, row_holds="word", sample=[text_of(cell).strip() for cell in columns[layout.tags]])
     others = [n for n in range(layout.width) if n not in (layout.words, layout.tags, *layout.other_labels)]
     others.sort(key=lambda number: list(map(text_of, layout.header[number : number + 1])))
-    if by_name := [n for n in named(layout.header, SENTENCE_NAMES) if n in others]:
+    if by_name := [n for n in columns_named(layout.header, SENTENCE_NAMES) if n in others]:
         return replace(layout, sentence=by_name[0])
     if any(not before and after for (_, before), (_, after) in pairwise(head[1:])):
         return layout
@@ -311,7 +328,7 @@ def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row])
 
 def _is_annotation(column: list[Any]) -> bool:
     """Tell whether a column holds tags or parts of speech, which in a short file may come in runs as ids do."""
-    return all(is_evident(text) or (text.isalpha() and text.isupper()) for text in map(text_of, column))
+    return all(is_explicit_tag(text) or (text.isalpha() and text.isupper()) for text in map(text_of, column))
 
 
 def _is_sentence(words: Any, tags: Any) -> bool:
@@ -319,7 +336,7 @@ def _is_sentence(words: Any, tags: Any) -> bool:
     if isinstance(words, list) or isinstance(tags, list) or text_of(tags).lstrip().startswith("["):
         return True
     several = cols.sampled_tags(tags)
-    evident = sum(is_evident(tag) or is_integer(tag) for tag in several)
+    evident = sum(is_explicit_tag(tag) or is_integer(tag) for tag in several)
     spaced = len(text_of(words).split())
     # Two pieces may be one tag, as in "B-spare part", and two words one name.
     return evident > 1 or spaced > 3 or (len(several) > 1 and spaced > 1)
@@ -327,7 +344,7 @@ def _is_sentence(words: Any, tags: Any) -> bool:
 
 def read_comment(comment: str, source: Source) -> None:
     """Set the source's id, raw text or document from a comment above a sentence, as in CoNLL-U."""
-    name, value = stated.groups() if (stated := STATEMENT.match(comment)) else (None, "")
+    name, value = stated.groups() if (stated := METADATA_COMMENT.match(comment)) else (None, "")
     if comment.lstrip("# ").startswith(("newdoc", "begin document")):
         source.start_document(value.strip())
     elif name == "text":
@@ -340,7 +357,7 @@ def read_comment(comment: str, source: Source) -> None:
 
 def id_column(header: list[Any], taken: Container[int | None]) -> int | None:
     """Return the column that is named as ids are, and is not `taken` for something else."""
-    return next((at for at in named(header, ID_NAMES) if at not in taken), None)
+    return next((at for at in columns_named(header, ID_NAMES) if at not in taken), None)
 
 
 class IdColumn:
@@ -378,7 +395,7 @@ class MetadataColumns:
                 self.name_at = header.index("document_name")
             elif all(name in header for name in ("tokens", "file", "line")):
                 self.name_at = None
-        texts = [n for n in named(header, TEXT_NAMES) if n not in (*taken, layout.document, layout.sentence)]
+        texts = [n for n in columns_named(header, TEXT_NAMES) if n not in (*taken, layout.document, layout.sentence)]
         lists_words = layout.row_holds == "sentence" or any(map(_is_list, layout.head[layout.words][:10]))
         self.text_at = next(iter(texts), None) if source.options.keeps_text and lists_words else None
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
-from ner_trainer.data.marks import (
+from ner_trainer.data.char_spans import (
     CharSpan,
     SpanStyle,
     are_tags,
@@ -60,15 +60,15 @@ def read_spans(
         raise BadRow("missing tags", f"no list of spans for {quoted(text)}", "Label it, with [] if it has no entity")
     spans = list(parse_spans(raw_spans, source))
     if any(map(is_outside, spans)):
-        source.repair(line, "texts whose spans of the type O were dropped")
+        source.add_repair(line, "texts whose spans of the type O were dropped")
         spans = [span for span in spans if not is_outside(span)]
     if spans and style.inclusive:
         if not style.customary:
-            source.repair(line, "texts whose spans have inclusive ends")
+            source.add_repair(line, "texts whose spans have inclusive ends")
         spans = [span._replace(end=span.end + 1) for span in spans]
     if style.counts_words:
         if not style.customary:
-            source.repair(line, "texts whose spans count words")
+            source.add_repair(line, "texts whose spans count words")
         return _read_word_spans(words or text.split(), spans, style, source, line, raw_text)
     return _read_character_spans(text, spans, style, source, line, utf16, word_offsets)
 
@@ -141,7 +141,7 @@ def _cut_at_edges(text: str, words: list[Offsets], spans: list[CharSpan], source
     pieces: list[Offsets] = []
     for start, end in words:
         if inside := edges[bisect_right(edges, start) : bisect_left(edges, end)]:
-            source.repair(line, SPLIT_WORDS, text[start:end])
+            source.add_repair(line, SPLIT_WORDS, text[start:end])
         pieces += pairwise([start, *inside, end])
     return pieces
 
@@ -151,7 +151,7 @@ def _clean_spans(text: str, spans: list[CharSpan], style: SpanStyle, source: Sou
     faults: list[BadRow] = []
     spans = _drop_invalid(text, spans, source, line, faults)
     if spans and (are_tags(spans) if style.types_are_tags is None else style.types_are_tags):
-        source.repair(line, "texts whose spans were tags such as B-PER")
+        source.add_repair(line, "texts whose spans were tags such as B-PER")
         spans = list(join_tagged(text, spans))
     elif not style.types_are_final and (tagged := [span.type for span in spans if span.type.startswith(("B-", "I-"))]):
         detail = f"{quoted(tagged[0])} is taken for a type, since others have no prefix or the format has no tags"
@@ -165,7 +165,7 @@ def _clean_spans(text: str, spans: list[CharSpan], style: SpanStyle, source: Sou
         # Where each span has a line of its own, each fault is reported. Elsewhere the record is one fault.
         *others, last = faults if faults[0].line else faults[:1]
         for fault in others:
-            source.fault(line, fault)
+            source.add_fault(line, fault)
         raise last
     return spans
 
@@ -180,9 +180,9 @@ def _drop_invalid(text: str, spans: list[CharSpan], source: Source, line: int, f
             continue
         trimmed = trim_spaces(text, span)
         if trimmed[:2] != span[:2]:
-            source.repair(span.line or line, "spans trimmed of edge spaces", text[span.start : span.end])
+            source.add_repair(span.line or line, "spans trimmed of edge spaces", text[span.start : span.end])
         if trimmed[:3] in unique:
-            source.repair(span.line or line, "repeated spans dropped", text[trimmed.start : trimmed.end])
+            source.add_repair(span.line or line, "repeated spans dropped", text[trimmed.start : trimmed.end])
         unique[trimmed[:3]] = trimmed
     return list(unique.values())
 
@@ -197,7 +197,7 @@ def _drop_overlaps(text: str, spans: list[CharSpan], source: Source, line: int, 
         if longer is None:
             kept.insert(at, span)
         elif source.options.on_overlap == "longest":
-            source.repair(line, OVERLAPS_DROPPED, text[span.start : span.end])
+            source.add_repair(line, OVERLAPS_DROPPED, text[span.start : span.end])
         else:
             both = " and ".join(f"{quoted(text[it.start : it.end])} ({it.type})" for it in (longer, span))
             fix = "Pass --on_overlap keep for both (--head spans learns both) or --on_overlap longest for the longer"
@@ -229,7 +229,7 @@ def _to_code_points(
     if fits[best][:2] == fits[plainest][:2] and _cover_same_text(text, ways[best], ways[plainest]):
         best = plainest
     if best != plainest:
-        source.repair(line, f"texts with offsets counted {best}", text)
+        source.add_repair(line, f"texts with offsets counted {best}", text)
     elif not utf16 and fits.get(_IN_UTF16) == fits[best] and not _cover_same_text(text, ways[_IN_UTF16], ways[best]):
         detail = f"counted as code points in {quoted(text)}"
         source.findings.add("warning", "texts whose offsets fit UTF-16 units as well", source.place(line), detail)

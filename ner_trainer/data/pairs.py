@@ -74,7 +74,7 @@ def _pair_layout(head: list[Row], source: Source, header: list[str] | None = Non
     if (texts := table.find_texts()) is None:
         return None
     if line and names and len(texts) > 1 and not _named_texts(names) and not source.options.text_column_name:
-        source.repair(line, "first rows taken for a header", ", ".join(names))
+        source.add_repair(line, "first rows taken for a header", ", ".join(names))
     if not line and not names and width > 2:  # under two columns, a lone cell is as likely half a pair as a title
         line = next(number for number, cells in head if len(cells) > 1) - 1
     return TextLayout(names, line, width, texts[:2], table.find_score(texts), texts[2:])
@@ -111,7 +111,7 @@ def _pair_header(head: list[Row], source: Source) -> Row:
     if cells:
         return line, cells
     line, cells = next((row for row in head if row[1]), (0, []))
-    if len(cells) == 1 and cols.named(cells, (*_SINGLE_TEXT_NAMES, *map(key, asked))):
+    if len(cells) == 1 and cols.columns_named(cells, (*_SINGLE_TEXT_NAMES, *map(key, asked))):
         return line, cells
     if not rows:
         return 0, []
@@ -129,7 +129,7 @@ def _looks_like_header(cells: list[str], rows: list[list[str]]) -> bool:
     """Tell whether cells are short words of which one is a usual name, or which stand above numbers or long texts."""
     if not all(map(_ANY_NAME.fullmatch, cells)) or any(map(_is_number, cells)):
         return False
-    if cols.named(cells, (*cols.TEXT_NAMES, *cols.TAG_NAMES, "score")):
+    if cols.columns_named(cells, (*cols.TEXT_NAMES, *cols.TAG_NAMES, "score")):
         return True
     below = [[row[n] for row in rows if n < len(row)] for n, name in enumerate(cells) if name]
     return any(_mostly(column, _is_number) for column in below) or (
@@ -435,8 +435,8 @@ def _example_layout(head: list[Row], source: Source, header: list[str] | None = 
                 f"may each be the {side}. Choose one, as in --text_column_name {example}, or join them."
             )
     stated = _stated_source_and_target(source)
-    if line and names and not cols.named(names, SOURCE_NAMES) and all(map(str.isdigit, map(str, stated))):
-        source.repair(line, "first rows taken for a header", ", ".join(names))
+    if line and names and not cols.columns_named(names, SOURCE_NAMES) and all(map(str.isdigit, map(str, stated))):
+        source.add_repair(line, "first rows taken for a header", ", ".join(names))
     layout = TextLayout(names, line, width, (sources[0], targets[0]))
     if not any(stated):
         _warn_of_other_texts([cells for number, cells in head if number > line], layout, source)
@@ -479,7 +479,10 @@ def _source_and_target_columns(header: list[Any], source: Source) -> tuple[list[
     """Return the columns that may be the source, and those that may be the target."""
     asked = _stated_source_and_target(source)
     stated = [cols.find_column(name, header) if name else None for name in asked]
-    by_name = cols.named(header, SOURCE_NAMES), cols.named(header, TARGET_NAMES) or cols.named(header, ("label",))
+    by_name = (
+        cols.columns_named(header, SOURCE_NAMES),
+        cols.columns_named(header, TARGET_NAMES) or cols.columns_named(header, ("label",)),
+    )
     sources, targets = (
         ([] if column is None else [column]) if name else [at for at in found if at not in stated]
         for name, column, found in zip(asked, stated, by_name, strict=True)

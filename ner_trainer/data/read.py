@@ -108,7 +108,7 @@ def read_records(
 ) -> Iterator[Record]:
     """Yield the valid records of one corpus, and add its faults to `findings`.
 
-    Nothing is raised for them: call `Findings.settle` once the records have run out.
+    Nothing is raised for them: call `Findings.raise_or_log` once the records have run out.
     """
     dataset, paths = (None, list(map(str, data))) if isinstance(data, list) else (data, [name])
     root = data.root if isinstance(data, CorpusFiles) else None
@@ -149,7 +149,7 @@ def read_records(
     if was_mapped:
         warn_of_unused_mappings(options, findings, Place(printable(name)))
     has_faults = findings.count("fault") > faults_before_corpus
-    if first is None and not (has_faults and findings.stop_reading(options.on_bad_rows)):
+    if first is None and not (has_faults and findings.must_refuse(options.on_bad_rows)):
         cause = f"has no {options.noun} without a fault" if has_faults else f"holds no {options.noun}s. Check the path"
         findings.add("fault", UNREADABLE, Place(printable(name)), f"{printable(name)} {cause}.")
 

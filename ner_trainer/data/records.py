@@ -57,17 +57,17 @@ class ReadOptions:
 
     @cached_property
     def new_types(self) -> dict[str, str]:
-        """The new name of each entity type that --label_map renames."""
+        """Return the new name of each entity type that --label_map renames."""
         return parse_label_map(self.label_map)
 
     @property
     def noun(self) -> str:
-        """What the task calls one record: "sentence", "pair" or "example"."""
+        """Return what the task calls one record: "sentence", "pair" or "example"."""
         return TASKS[self.task].record
 
     @property
     def held_out(self) -> Self:
-        """The options for validation and test data.
+        """Return the options for validation and test data.
 
         A model that trains on single texts is scored on pairs, so options that ask for single texts are dropped.
         """
@@ -148,13 +148,13 @@ Record = Sentence | Pair | Example
 def as_id(value: object) -> RecordId | None:
     """Convert a cell of any type to a record id, or to None if it cannot be one."""
     if isinstance(value, str):
-        return storable(value) if value.strip() else None
+        return escape_surrogates(value) if value.strip() else None
     if isinstance(value, float) and math.isfinite(value):  # pandas makes floats of a column that has gaps
         return int(value) if value.is_integer() else str(value)
     return value if type(value) is int else None
 
 
-def storable(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """Escape lone surrogates, which JSON and file names may hold but Arrow refuses."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
@@ -210,7 +210,7 @@ class Finding:
 
     @property
     def lists_files(self) -> bool:
-        """Whether this finding is about files that were not read, each of which is named to the user."""
+        """Tell whether this finding is about files that were not read, each of which is named to the user."""
         return self.kind in (SKIPPED_FILES, EXCLUDED_FILES)
 
     def summarise(self, opening: str) -> str:
@@ -256,13 +256,13 @@ class Findings:
         for kind, finding in self._by_kind.items():
             finding.count, finding.examples = counts[kind], finding.examples[: counts[kind]]
 
-    def stop_reading(self, on_bad_rows: str) -> bool:
+    def must_refuse(self, on_bad_rows: str) -> bool:
         """Tell whether the data must be refused: a file is unreadable, or rows are faulty and may not be skipped."""
         return UNREADABLE in self._by_kind or (on_bad_rows == "error" and bool(self.of("fault")))
 
-    def settle(self, on_bad_rows: str) -> None:
+    def raise_or_log(self, on_bad_rows: str) -> None:
         """Raise an InputError that lists the faults if the data must be refused. Otherwise log all findings."""
-        if self.stop_reading(on_bad_rows):
+        if self.must_refuse(on_bad_rows):
             raise InputError(self._refusal())
         for finding in self.of("repair"):
             log.info(finding.summarise("Repaired:"))

@@ -7,6 +7,7 @@ from typing import Any
 
 from ner_trainer.console import counted
 from ner_trainer.data import columns as cols
+from ner_trainer.data.char_spans import BY_WORD, SpanSample, SpanStyle, customary_style, infer_span_style
 from ner_trainer.data.columns import as_list, holds_spans, is_empty, key, sampled_tags, spans_in, tags_in, text_of
 from ner_trainer.data.files import Row
 from ner_trainer.data.label_columns import (
@@ -17,14 +18,13 @@ from ner_trainer.data.label_columns import (
     are_scored,
     is_padded,
     overlaps_across_layers,
-    several_labels,
+    several_labels_error,
 )
 from ner_trainer.data.layout import DOCSTART, MetadataColumns, TableLayout, is_comment, read_comment
-from ner_trainer.data.marks import BY_WORD, Sample, SpanStyle, customary_style, learn_style
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Sentence, quoted
 from ner_trainer.data.source import Source
-from ner_trainer.data.tags import Scheme, is_evident
+from ner_trainer.data.tags import TagScheme, is_explicit_tag
 from ner_trainer.errors import InputError
 
 Tags = dict[int, list[str]]  # of one sentence, by column
@@ -39,7 +39,7 @@ def below_header(rows: Iterable[Row], header: list[Any], header_line: int, sourc
         if line > header_line and cells != header:
             yield line, cells
         elif cells and (line != header_line or cells != header):
-            source.repair(line, "title rows and repeated headers passed over", " ".join(map(text_of, cells)))
+            source.add_repair(line, "title rows and repeated headers passed over", " ".join(map(text_of, cells)))
 
 
 class RowReader:
@@ -58,13 +58,13 @@ class RowReader:
         """
         self.layout, self.source, self.separator = layout, source, separator
         line = layout.header_line + 1
-        self.scheme = Scheme(source, [] if layout.row_holds == "spans" else layout.sample, line)
+        self.scheme = TagScheme(source, [] if layout.row_holds == "spans" else layout.sample, line)
         self.usual_tags = set(layout.sample)
         # Tags go with a list of words and spans with a text, and a row may have both.
         self.word_column, self.text_column = (
             layout.words
             if source.options.text_column_name
-            else next((at for at in cols.named(layout.header, names) if at != layout.document), layout.words)
+            else next((at for at in cols.columns_named(layout.header, names) if at != layout.document), layout.words)
             for names in (cols.WORD_NAMES, cols.TEXT_NAMES)
         )
         texts = layout.head[self.text_column]
@@ -82,8 +82,8 @@ class RowReader:
         if self.layout.header_line:
             rows = below_header(rows, self.layout.header, self.layout.header_line, self.source)
         if self.layout.row_holds == "word":
-            return self.source.each(self._group_by_sentence(rows), self._read_block)
-        return self.source.each(rows, self._read_row)
+            return self.source.read_each(self._group_by_sentence(rows), self._read_block)
+        return self.source.read_each(rows, self._read_row)
 
     def _secondary_column(self, at: int, label_names: list[str], line: int) -> SecondaryLabelColumn:
         """Set up the check of a column of labels that is not read."""
@@ -112,9 +112,9 @@ class RowReader:
             detail = f"every span in {self._column_name(column)} has a score, as a model's predictions do"
             self.source.findings.add("warning", "gold labels that may be predictions", place, detail)
         samples = (sample._replace(spans=spans_in(sample.spans)) for sample in self._head_samples(column))
-        return learn_style(samples, self.source, place, self._default_style(column))
+        return infer_span_style(samples, self.source, place, self._default_style(column))
 
-    def _head_samples(self, labels: int) -> list[Sample]:
+    def _head_samples(self, labels: int) -> list[SpanSample]:
         """Return the text, the words and the cell of the column `labels` for each of the first rows."""
         return [self._sample(cells, labels) for cells in zip(*self.layout.head, strict=True)]
 
@@ -130,7 +130,7 @@ class RowReader:
             names = (quoted(text_of(self.layout.header[at])) for at in (self.layout.words, self.layout.tags))
             raise BadRow("invalid records", f"this record has neither {' nor '.join(names)}", "Name its keys so")
         if text == labels == "":
-            self.source.repair(line, "rows without words or tags passed over")
+            self.source.add_repair(line, "rows without words or tags passed over")
             return []
         if self.layout.row_holds == "spans":
             words = self._sample(cells, self.layout.tags).words if self.style.counts_words else None
@@ -144,14 +144,14 @@ class RowReader:
                 column.check(self._sample(cells, at), found, self._column_name(self.layout.tags), line)
         return found
 
-    def _sample(self, cells: Sequence[Any], labels: int) -> Sample:
+    def _sample(self, cells: Sequence[Any], labels: int) -> SpanSample:
         """Return a row's text, its cell in the column `labels`, and its list of words if it has one."""
         text = cells[self.text_column]
         try:
             words = as_list(cells[self.word_column])
-            return Sample(as_list(text) if self.has_printed_words else text, cells[labels], words)
+            return SpanSample(as_list(text) if self.has_printed_words else text, cells[labels], words)
         except BadRow:  # such as the objects that Prodigy lists its tokens as
-            return Sample(text, cells[labels])
+            return SpanSample(text, cells[labels])
 
     def _column_name(self, column: int) -> str:
         return quoted(text_of(self.layout.header[column])) if self.layout.header else str(column + 1)
@@ -210,7 +210,7 @@ class RowReader:
         if self.separator not in (None, " ") and "\n" in "".join(words):
             self._refuse_swallowed_rows(block)
         if self.has_language_prefixes and all(map(_LANGUAGE_PREFIX.match, words)):
-            self.source.repair(line, "sentences with a language's code dropped from each word", words[0])
+            self.source.add_repair(line, "sentences with a language's code dropped from each word", words[0])
             words = [word.partition(":")[2] for word in words]
         found = self.layers.sentence(words, tags, self.layers.tags_of_block(block), line)
         for at, column in self.secondary.items():
@@ -218,7 +218,7 @@ class RowReader:
             if any(other_tags):  # a column of corrections may be filled only where it differs
                 other_tags = [its or tag for its, tag in zip(other_tags, tags, strict=True)]
                 if column.is_filled(other_tags):
-                    column.check(Sample(None, other_tags, words), found, self._column_name(tag_at), line)
+                    column.check(SpanSample(None, other_tags, words), found, self._column_name(tag_at), line)
         return found
 
     def _refuse_swallowed_rows(self, block: list[Row]) -> None:
@@ -245,7 +245,7 @@ class RowReader:
                     self.scheme.learn(tag)
                 rows.append((line, fitted))
             except BadRow as error:
-                self.source.fault(line, error)
+                self.source.add_fault(line, error)
                 faulty = True
         return [] if faulty else rows
 
@@ -254,22 +254,22 @@ class RowReader:
         at, extra = self.layout.words, len(cells) - self.layout.width
         if extra < 0:
             return cells + [""] * -extra
-        if self.separator in (None, "\t") and not any(map(is_evident, sampled_tags(cells[-1]))):
+        if self.separator in (None, "\t") and not any(map(is_explicit_tag, sampled_tags(cells[-1]))):
             return cells[:-extra]  # a note beside the table
         pieces = cells[at : at + extra + 1]
-        tagged = any(all(map(is_evident, tags)) for piece in pieces if (tags := sampled_tags(piece)))
+        tagged = any(all(map(is_explicit_tag, tags)) for piece in pieces if (tags := sampled_tags(piece)))
         if self.separator is None or tagged:
             cause = f"{counted(len(cells), 'cell')} under {self.layout.width} columns in {quoted(' '.join(cells))}"
             raise BadRow("rows with too many cells", cause)
         words = self.separator.replace("\t", " ").join(pieces)
-        self.source.repair(line, "rows with a separator inside their words", words)
+        self.source.add_repair(line, "rows with a separator inside their words", words)
         return [*cells[:at], words, *cells[at + extra + 1 :]]
 
 
 class Layers:
     """The further columns of labels that are read together with the first, and whose entities may overlap its own."""
 
-    def __init__(self, layout: TableLayout, first: Scheme, label_names: Mapping[int, list[str]], line: int) -> None:
+    def __init__(self, layout: TableLayout, first: TagScheme, label_names: Mapping[int, list[str]], line: int) -> None:
         self.layout, self.first, self.source = layout, first, first.source
         options, all_labels = self.source.options, (layout.tags, *layout.other_labels)
         unnamed = layout.row_holds == "word" and not (layout.header or options.label_column_name)
@@ -280,7 +280,7 @@ class Layers:
         elif self.is_unconfirmed:
             self.columns = layout.other_labels if options.role != "predicted" else ()
         elif are_layers([layout.head[at] for at in all_labels]) if unnamed else _has_layer_names(layout):
-            self.source.repair(line, "tables whose columns of tags are read as layers")
+            self.source.add_repair(line, "tables whose columns of tags are read as layers")
             self.columns = layout.other_labels
         else:
             self.columns = ()
@@ -288,7 +288,9 @@ class Layers:
         unread = [at for at in range(layout.tags, layout.width) if at not in (layout.words, *all_labels)]
         self.padded = [] if options.label_column_name else [at for at in unread if is_padded(layout.head[at])]
         self.schemes = {
-            at: Scheme(self.source.with_names(label_names.get(at, [])), _tags_without_padding(layout.head[at]), line)
+            at: TagScheme(
+                self.source.with_label_names(label_names.get(at, [])), _tags_without_padding(layout.head[at]), line
+            )
             for at in self.columns
             if layout.row_holds != "spans"
         }
@@ -307,7 +309,7 @@ class Layers:
     def tags_of_block(self, block: list[Row]) -> Tags:
         """Return the tags of each further layer that has any, where a row is a word. A blank cell is O."""
         for at, (line, cells) in product(self.padded, block):
-            if cells[at].startswith("B-") and cells[at] != cells[self.layout.tags] and is_evident(cells[at]):
+            if cells[at].startswith("B-") and cells[at] != cells[self.layout.tags] and is_explicit_tag(cells[at]):
                 both = f"{self.source.options.column_flag} {self.layout.tags + 1},{at + 1}"
                 detail = f"{quoted(cells[at])}. If that column is a layer of nested entities, pass {both}"
                 self.source.findings.add(
@@ -329,7 +331,7 @@ class Layers:
         layers += [self.schemes[at].spans(words, its, line) for at, its in others.items()]
         if self.is_unconfirmed and len(overlaps_across_layers(layers)) < sum(map(len, layers[1:])):
             numbers = sorted([self.layout.tags, *self.columns])
-            raise several_labels(
+            raise several_labels_error(
                 [str(at + 1) for at in numbers], self.source, line, layers=True, width=self.layout.width
             )
         spans = [span for layer in layers for span in layer]
@@ -346,7 +348,7 @@ def _tags_without_padding(column: list[Any]) -> list[str]:
     return [tag for cell in column for tag in sampled_tags(cell) if tag not in PADDING]
 
 
-def _learn_tags(tags: list[str], block: list[Row], scheme: Scheme) -> None:
+def _learn_tags(tags: list[str], block: list[Row], scheme: TagScheme) -> None:
     """Add a sentence's new tags to the scheme one by one, so that a fault names its own line."""
     for tag, (line, _) in zip(tags, block, strict=True):
         try:

@@ -19,9 +19,9 @@ from ner_trainer.data.records import (
     RecordId,
     Sentence,
     as_id,
+    escape_surrogates,
     printable,
     quoted,
-    storable,
 )
 from ner_trainer.data.segmentation import locate_words
 from ner_trainer.data.spans import Span, in_text_order, outermost, to_iob2
@@ -47,7 +47,7 @@ class Source:
         self.document: Hashable = None  # any key: sentences made under equal keys share a number
         self.in_document = False
         self.next_document = first_document
-        self.name_in_corpus = storable(Path(name).relative_to(root).as_posix()) if root else None
+        self.name_in_corpus = escape_surrogates(Path(name).relative_to(root).as_posix()) if root else None
         # A reader may set these, and the sentences that it makes next get them.
         self.id: RecordId | None = None
         self.document_name: str | None = None
@@ -56,11 +56,11 @@ class Source:
 
     def silent_copy(self, label_names: list[str]) -> "Source":
         """Return a copy for a trial reading, whose findings and document numbers do not reach this one."""
-        other = self.with_names(label_names)
+        other = self.with_label_names(label_names)
         other.findings, other._document_numbers = Findings(), {}
         return other
 
-    def with_names(self, label_names: list[str]) -> "Source":
+    def with_label_names(self, label_names: list[str]) -> "Source":
         """Return a copy that reads integer tags by another column's `label_names`, unless --label_names is given."""
         other = copy.copy(self)
         other.label_names = self.label_names if self.options.label_names else label_names
@@ -82,11 +82,11 @@ class Source:
         """Return the position of a line of this source, for messages."""
         return Place(self.name, line, self.unit)
 
-    def fault(self, line: int, error: BadRow) -> None:
+    def add_fault(self, line: int, error: BadRow) -> None:
         """Record a faulty row among the findings."""
         self.findings.add("fault", error.kind, self.place(error.line or line), error.cause, error.fix)
 
-    def repair(self, line: int, kind: str, text: str = "") -> None:
+    def add_repair(self, line: int, kind: str, text: str = "") -> None:
         """Record among the findings that something on this line was repaired."""
         self.findings.add("repair", kind, self.place(line), text and quoted(text))
 
@@ -96,21 +96,21 @@ class Source:
 
     def records(self) -> Iterator[JsonValue]:
         """Yield each JSON value in the file with its line, and record invalid JSON as faults."""
-        return read_values(self.file, self.fault)
+        return read_values(self.file, self.add_fault)
 
     @cached_property
     def first_record(self) -> Any:
-        """The file's first JSON value that is not empty, by which formats are recognised. None if it is not JSON."""
+        """Return the file's first JSON value that is not empty, by which formats are recognised. None if it is not JSON."""
         records = read_values(self.file, lambda line, error: None) if is_json(self.file) else ()
         return next((record for _, record in islice(records, 100) if record), None)
 
-    def each(self, rows: Iterable[tuple[int, Row]], read: Callable[[Row, int], list[Result]]) -> Iterator[Result]:
+    def read_each(self, rows: Iterable[tuple[int, Row]], read: Callable[[Row, int], list[Result]]) -> Iterator[Result]:
         """Yield the results of `read` for every row. A row that raises BadRow is recorded as a fault and skipped."""
         for line, row in rows:
             try:
                 yield from read(row, line)
             except BadRow as error:
-                self.fault(line, error)
+                self.add_fault(line, error)
 
     def sentence(self, words: list[str], spans: list[Span], line: int, raw_text: str | None = None) -> list[Sentence]:
         """Return a list of one cleaned Sentence in the current document, or an empty list if no word is left.
@@ -120,7 +120,7 @@ class Source:
         raw_text = (raw_text or self.text) if self.options.keeps_text else None
         raw = RawText(raw_text, locate_words(words, raw_text)) if raw_text else None
         text = " ".join(words)
-        words = self.normalised(words, text, line)
+        words = self.normalise(words, text, line)
         if text.split() != words:
             words, spans = self._drop_blank_words(words, spans, line)
         if not words:
@@ -136,7 +136,7 @@ class Source:
         name = name if self.in_document else name or self.name_in_corpus
         return [Sentence(words, tags, number, self.name, line, all_spans, self.id, None, name, raw, self.in_document)]
 
-    def normalised(self, words: list[str], text: str, line: int) -> list[str]:
+    def normalise(self, words: list[str], text: str, line: int) -> list[str]:
         """Return words or whole texts in NFC and without a byte-order mark. `text` is all of them, joined.
 
         Control codes get a warning, and a lone surrogate raises BadRow.
@@ -150,10 +150,10 @@ class Source:
         except UnicodeEncodeError:
             raise BadRow("broken characters", f"half of an emoji's surrogate pair in {quoted(text)}") from None
         if words[0].startswith("\ufeff") and len(words[0]) > 1:  # as where files were joined
-            self.repair(line, "byte-order marks dropped inside a file")
+            self.add_repair(line, "byte-order marks dropped inside a file")
             words = [words[0][1:], *words[1:]]
         if not unicodedata.is_normalized("NFC", text):
-            self.repair(line, "sentences with accents joined to their letters (NFC)", text)
+            self.add_repair(line, "sentences with accents joined to their letters (NFC)", text)
             words = [unicodedata.normalize("NFC", word) for word in words]
         return words
 
@@ -166,7 +166,7 @@ class Source:
         spans = [Span(kept_before[start], kept_before[end], name) for start, end, name in spans]
         if any(span.start == span.end for span in spans):
             raise BadRow("missing words", f"an entity has no word in {quoted(' '.join(words))}", "Fill the word in")
-        self.repair(line, "sentences with blank words dropped", " ".join(words))
+        self.add_repair(line, "sentences with blank words dropped", " ".join(words))
         return [word for word in words if word], spans
 
     def _open(self, path: Path) -> TextFile:

@@ -67,7 +67,7 @@ def to_spans(tags: Sequence[str]) -> list[Span]:
     return spans
 
 
-def spans_by_letter(words: Sequence[str], spans: Iterable[Span]) -> list[Span]:
+def to_nonspace_offsets(words: Sequence[str], spans: Iterable[Span]) -> list[Span]:
     """Convert spans of words to offsets in the characters other than spaces, which no tokenization changes."""
     edges = [0, *accumulate(len("".join(word.split())) for word in words)]
     return [Span(edges[start], edges[end], name) for start, end, name in spans]

@@ -23,8 +23,8 @@ from ner_trainer.console import counted, log, silenced
 from ner_trainer.data.cache import store_batches
 from ner_trainer.data.check import CorpusCheck
 from ner_trainer.data.corpus import (
-    LOOSE,
     MIN_DOCUMENT_FILES,
+    NO_DOCUMENT,
     ROWS_AT_ONCE,
     InMemory,
     column,
@@ -59,14 +59,14 @@ def load_splits(config: TrainConfig, given: Mapping[str, InMemory]) -> dict[str,
 
 def complete_splits(config: TrainConfig, corpora: dict[str, Dataset]) -> dict[str, Dataset]:
     """Add validation and test splits, held out from the training data, if neither was given."""
-    if holds_out(config, corpora):
+    if needs_hold_out(config, corpora):
         return hold_out(corpora["train"], config)
     if "test" in corpora and "validation" not in corpora:
         log.warning("There is no validation data, so the last model is kept. For the best one, pass --validation_file.")
     return corpora
 
 
-def holds_out(config: TrainConfig, corpora: Mapping[str, Dataset]) -> bool:
+def needs_hold_out(config: TrainConfig, corpora: Mapping[str, Dataset]) -> bool:
     """Tell whether validation and test data are to be held out from the training data."""
     return set(corpora) == {"train"} and config.holdout_fraction > 0
 
@@ -81,7 +81,7 @@ def read_splits(config: TrainConfig, given: Mapping[str, InMemory]) -> dict[str,
         records = read_records(data, name, options if split == "train" else options.held_out, findings)
         stored[split] = store(corpus_check.watch(records, name, split))
     corpus_check.finish()
-    findings.settle(options.on_bad_rows)
+    findings.raise_or_log(options.on_bad_rows)
     return {split: Dataset.from_file(str(path)) for split, path in stored.items()}
 
 
@@ -184,7 +184,7 @@ def shuffled_hold_out(corpus: Dataset, config: TrainConfig) -> dict[str, Dataset
     return _select_splits(corpus, masks) if masks else {"train": corpus}
 
 
-def deal_folds(corpus: Dataset, config: TrainConfig, folds: int) -> Iterator[dict[str, Dataset]]:
+def split_into_folds(corpus: Dataset, config: TrainConfig, folds: int) -> Iterator[dict[str, Dataset]]:
     """Return the splits of each cross-validation fold. Folds that cannot be made are refused before any is used.
 
     The fold is "test". The rest is "train" and, by `holdout_fraction`, "validation".
@@ -243,13 +243,13 @@ def _group_rows(corpus: Dataset, noun: str, seed: int) -> _Groups:
     texts = np.fromiter((_hash(seed, text) for text in _normalised_texts(corpus, noun)), np.uint64, len(corpus))
     if not KINDS[noun].has_documents:
         return _Groups(texts, texts, noun)
-    if (documents := documents_of(corpus)).max() == LOOSE:
+    if (documents := documents_of(corpus)).max() == NO_DOCUMENT:
         if len(set(document_names_in(corpus))) >= MIN_DOCUMENT_FILES / 2:
             log.info(f"From {MIN_DOCUMENT_FILES} files on, each will count as a document, and the split then changes.")
         return _Groups(texts, texts, noun)
-    hashes = np.where(documents == LOOSE, texts, _hash_documents(corpus, documents, seed)[documents])
+    hashes = np.where(documents == NO_DOCUMENT, texts, _hash_documents(corpus, documents, seed)[documents])
     # Sentences in no document do not count, or a small batch of them would change how the documents are assigned.
-    if len(distinct := np.unique(hashes[documents != LOOSE])) < MIN_DOCUMENTS:
+    if len(distinct := np.unique(hashes[documents != NO_DOCUMENT])) < MIN_DOCUMENTS:
         lengths = np.fromiter(map(len, _normalised_texts(corpus, noun)), np.int32, len(corpus))
         too_few = len(distinct) < MIN_SHORT_DOCUMENTS
         divided = [key for key in distinct if too_few or lengths[hashes == key].sum() > MAX_SHORT_DOCUMENT_LENGTH]
@@ -269,7 +269,7 @@ def _hash_documents(corpus: Dataset, documents: NDArray[np.int32], seed: int) ->
     records = zip(documents, document_names_in(corpus), column(corpus, "line"), ids_in(corpus), strict=True)
     sentences = zip(records, _normalised_texts(corpus, "sentence"), strict=True)
     for (document, name, *_), rows in groupby(sentences, itemgetter(0)):
-        if document == LOOSE or is_named[document]:
+        if document == NO_DOCUMENT or is_named[document]:
             continue
         if name is None:
             whole = "".join(text for _, text in rows)  # as one text, since labels decide where a long record is cut
@@ -338,10 +338,10 @@ def _warn_of_boilerplate(masks: Mapping[str, RowMask], groups: _Groups) -> bool:
 
 def _select_splits(corpus: Dataset, masks: Mapping[str, RowMask]) -> dict[str, Dataset]:
     """Return a corpus for each split's mask of rows."""
-    return {split: rows_of(corpus, rows) for split, rows in masks.items()}
+    return {split: select_rows(corpus, rows) for split, rows in masks.items()}
 
 
-def rows_of(corpus: Dataset, wanted: RowMask) -> Dataset:
+def select_rows(corpus: Dataset, wanted: RowMask) -> Dataset:
     """Copy the wanted rows to a corpus of their own, with their row numbers in the column `source_row`.
 
     `Dataset.select` would make a Python object of every index.

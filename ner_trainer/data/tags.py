@@ -20,13 +20,13 @@ _OUTSIDE_WORDS = ("other", "others", "none", "out", "outside", "nil")
 _MAX_TAGS = 10_000
 
 
-class Scheme:
+class TagScheme:
     """A file's way of writing tags, inferred from its first rows, so that a typo is not taken for a new type."""
 
     def __init__(self, source: Source, sample: list[str], line: int) -> None:
         """Infer the scheme from `sample`, the tags of the first rows, which start at `line`."""
         self.source = source
-        self.numbered = sum(map(is_integer, sample)) > 0.9 * len(sample) and not any(map(is_evident, sample))
+        self.numbered = sum(map(is_integer, sample)) > 0.9 * len(sample) and not any(map(is_explicit_tag, sample))
         if self.numbered and not source.label_names:
             raise InputError(
                 f"{source.place(line)}: the tags are integers, and copies of one corpus number them differently. "
@@ -118,7 +118,7 @@ class Scheme:
             kind = "sentences in which I- opens an entity, as in IOB1"
         else:
             kind = "sentences with tags rewritten in IOB2"
-        self.source.repair(line, kind)
+        self.source.add_repair(line, kind)
 
 
 def label_name(number: int, source: Source) -> str:
@@ -134,7 +134,7 @@ def is_integer(tag: str) -> bool:
     return bool(_INTEGER.fullmatch(tag))
 
 
-def is_evident(tag: str) -> bool:
+def is_explicit_tag(tag: str) -> bool:
     """Tell whether a text is clearly one tag, such as O or B-PER: not a bare type, and not several tags."""
     return bool(split_prefix(tag)) and not _SEVERAL_TAGS.search(tag)
 
@@ -154,8 +154,8 @@ def outside_tag(tags: Sequence[str]) -> str | None:
     if not counts or counts.keys() & {"O", "o", "0"}:
         return None
     [(commonest, count)] = counts.most_common(1)
-    evident, rest = sum(map(is_evident, tags)), counts.total() - count
-    among_tags = not is_evident(commonest) and not is_integer(commonest) and count > rest and evident > 0.9 * rest
+    evident, rest = sum(map(is_explicit_tag, tags)), counts.total() - count
+    among_tags = not is_explicit_tag(commonest) and not is_integer(commonest) and count > rest and evident > 0.9 * rest
     return commonest if among_tags or (commonest.casefold() in _OUTSIDE_WORDS and rest) else None
 
 
@@ -163,7 +163,7 @@ def map_type(name: str, source: Source, line: int) -> str:
     """Return a type's name under --label_map, which is O if it is dropped. A change is recorded as a repair."""
     if (new := source.options.new_types.get(name)) is None:
         return name
-    source.repair(line, _mapping_kind(name, new))
+    source.add_repair(line, _mapping_kind(name, new))
     return new
 
 

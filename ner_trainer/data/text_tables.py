@@ -106,13 +106,13 @@ class TableReader(ABC, Generic[T]):
         rows = below_header(rows, layout.header, layout.header_line, source)
         head, taken = list(islice(rows, objects.HEAD_RECORDS)), (*layout.texts, layout.score, *layout.negatives)
         ids = IdColumn(id_column(layout.header, taken), layout.header, layout.header_line, [row for _, row in head])
-        return source.each(chain(head, rows), read_row)
+        return source.read_each(chain(head, rows), read_row)
 
 
 def read_texts(text_cells: Iterable[Any], cells: list[Any], source: Source, line: int) -> list[str]:
     """Return `text_cells` as normalised texts, or raise `BadRow`. `cells` is their whole row, for the message."""
     texts = [_cell_as_text(cell, cells) for cell in text_cells]
-    return source.normalised(texts, " ".join(texts), line)
+    return source.normalise(texts, " ".join(texts), line)
 
 
 def inner_cells(record: dict[str, Any]) -> dict[str, tuple[str, Any]]:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ner_trainer.config import PathLike
 from ner_trainer.console import counted, log, silenced
-from ner_trainer.data.columns import TEXT_NAMES, distinct_names, find_column, key, named
+from ner_trainer.data.columns import TEXT_NAMES, columns_named, distinct_names, find_column, key
 from ner_trainer.data.discovery import find_texts
 from ner_trainer.data.files import (
     ARROW_MAGIC,
@@ -39,7 +39,7 @@ from ner_trainer.data.files import (
 from ner_trainer.data.formats.tables import ROWS_AT_ONCE, count_rows, read_arrow_file
 from ner_trainer.data.layout import MAX_TITLE_ROWS, ColumnFinder, find_header, list_cells, open_table
 from ner_trainer.data.pairs import NO_SCORES, UnlabelledPairReader
-from ner_trainer.data.records import BadRow, Findings, Pair, ReadOptions, printable, quoted, storable
+from ner_trainer.data.records import BadRow, Findings, Pair, ReadOptions, escape_surrogates, printable, quoted
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 from ner_trainer.scratch import scratch_folder
@@ -210,7 +210,7 @@ class _TextReader:
     def _text_column(self, names: list[str]) -> int | None:
         """Return the column of texts among these names, or None."""
         asked = self.options.text_column_name
-        found = [] if asked else named(names, tuple(map(key, self.column.names)))
+        found = [] if asked else columns_named(names, tuple(map(key, self.column.names)))
         if len(found) > 1 and not self.column.ranked:
             raise InputError(
                 f"{self.name}: columns {' and '.join(quoted(names[at]) for at in found)} may each hold the text. "
@@ -273,7 +273,7 @@ def open_texts(data: Unlabelled | None, options: ReadOptions, column: TextColumn
         elif not isinstance(data, str | os.PathLike):
             items = reader(_IN_MEMORY, unit="row").read_records(_rows_in_memory(data), in_memory=True)
             texts = Texts(items, len(data) if isinstance(data, Sized) else None)
-        elif files := several_files(data):
+        elif files := list_text_files(data):
             texts = Texts(_read_files(files, options, reader))
         else:
             texts = _read_file(TextFile(Path(data).expanduser(), options.encoding), reader(str(data)))
@@ -324,12 +324,12 @@ def read_text_pairs(data: Unlabelled | None, options: ReadOptions) -> Iterator[t
     options, findings = replace(options, label_column_name=NO_SCORES, role="predicted"), Findings()
     first: Pair | None = None
     for pair, fields in _read_pairs(data, options, findings):
-        if findings.stop_reading(options.on_bad_rows):
+        if findings.must_refuse(options.on_bad_rows):
             break
         if (pair.sentence2 is None) != ((first := first or pair).sentence2 is None):
             raise InputError(f"Of {first.file} and {pair.file}, one has pairs and one single texts. Name one of them.")
         yield pair, fields
-    findings.settle(options.on_bad_rows)
+    findings.raise_or_log(options.on_bad_rows)
     if first is None and findings.count("fault"):
         raise InputError(_ALL_LEFT_OUT)
 
@@ -346,8 +346,10 @@ def _read_pairs(
     elif not isinstance(data, str | os.PathLike):
         source = Source(_IN_MEMORY, options, findings)
         source.unit = "row"
-        yield from UnlabelledPairReader().read_values(source.each(_rows_in_memory(data), _pair_as_record), {}, source)
-    elif files := several_files(data):
+        yield from UnlabelledPairReader().read_values(
+            source.read_each(_rows_in_memory(data), _pair_as_record), {}, source
+        )
+    elif files := list_text_files(data):
         for path in files:
             rows = UnlabelledPairReader().read_file(Source(str(path), options, findings))
             yield from ((pair, _with_file(path, fields)) for pair, fields in rows)
@@ -389,13 +391,13 @@ def require_file(path: PathLike) -> None:
     raise InputError(f"There is no file {quoted(str(path), 200)}. Check the path, or pass a text with --text.")
 
 
-def several_files(path: PathLike) -> list[Path]:
+def list_text_files(path: PathLike) -> list[Path]:
     """List the files of texts in a folder or a glob. For the path of one file, return an empty list."""
     require_file(path)
     if os.path.isfile(os.path.expanduser(path)):
         return []
     files = find_texts(path, findings := Findings())
-    findings.settle("error")
+    findings.raise_or_log("error")
     return files
 
 
@@ -404,7 +406,9 @@ def _with_file(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
     name = "file"
     while name in fields:
         name = f"input_{name}"
-    return {"file": storable(str(path))} | {name if key == "file" else key: value for key, value in fields.items()}
+    return {"file": escape_surrogates(str(path))} | {
+        name if key == "file" else key: value for key, value in fields.items()
+    }
 
 
 def _rows_in_memory(data: Any) -> Iterator[JsonValue]:

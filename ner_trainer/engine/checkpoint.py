@@ -78,7 +78,7 @@ class RunState:
         self.recent_losses.clear()
         return self.losses[-1][1]
 
-    def note_validation(self, scores: dict[str, Any], monitor: str, greater_is_better: bool) -> None:
+    def record_validation(self, scores: dict[str, Any], monitor: str, greater_is_better: bool) -> None:
         """Record this step's validation scores, and make it the best step if `monitor` is at its best.
 
         A tie goes to the later model, but counts as no gain. A score that is undefined is never the best.
@@ -143,7 +143,7 @@ class Checkpoint:
 
     @property
     def is_ours(self) -> bool:
-        """Whether ner_trainer wrote this folder, completely or in part."""
+        """Tell whether ner_trainer wrote this folder, completely or in part."""
         return isinstance(self._read_marker().get("sha256"), dict) or os.path.isfile(self.folder / FIRST_FILE)  # noqa: PTH113
 
     @property
@@ -247,13 +247,13 @@ def fingerprint_run(config: TrainConfig, task: Task, world_size: int, split_seed
         "derived": [name for name in DERIVED_OPTIONS if getattr(config, name) is None],
         "batch_size": global_batch_size(config, world_size),
         "max_length": task.max_length,
-        **identify_model(str(config.model_name_or_path)),
+        **fingerprint_model(str(config.model_name_or_path)),
         "data": {split: examples.content_hash for split, examples in task.splits.items()} | dict(task.other_inputs),
         **({} if split_seed is None else {"split_seed": split_seed}),
     }
 
 
-def identify_model(name: str) -> RunFingerprint:
+def fingerprint_model(name: str) -> RunFingerprint:
     """Return the starting model's part of a fingerprint: its name on the hub, or the hashes of a folder's files.
 
     A folder is known by its content because a mount's path changes between attempts.
@@ -328,7 +328,7 @@ def job_checkpoint_folder(root: PathLike, fingerprint: RunFingerprint) -> Path:
 def fingerprints_of_job(root: Path, model: str) -> list[RunFingerprint]:
     """List the fingerprints of a job's checkpoints that started from this model, on any data."""
     runs = [run for folder in (root, *root.glob("inputs-*")) for run in saved_fingerprints(folder)]
-    own = identify_model(model) if runs else {}
+    own = fingerprint_model(model) if runs else {}
     return [run for run in runs if all(run.get(name, value) == value for name, value in own.items())]
 
 

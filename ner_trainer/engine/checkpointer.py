@@ -22,7 +22,7 @@ from ner_trainer.engine.checkpoint import (
     RunFingerprint,
     RunState,
     describe_differences,
-    identify_model,
+    fingerprint_model,
     list_checkpoints,
 )
 from ner_trainer.engine.ddp import BUFFER, WEIGHT
@@ -218,7 +218,7 @@ class Checkpointer:
         parameters = trainable_parameters(model)
         if any(not parameter.requires_grad for parameter in model.parameters()):  # those were read from the disk again
             base = str(self.config.model_name_or_path)
-            if not identify_model(base).items() <= self.fingerprint.items():
+            if not fingerprint_model(base).items() <= self.fingerprint.items():
                 raise TrainingError(f"{base} has changed during this run, which needs it. Put it back, and run again.")
         checkpoint = self._open_checkpoint(step)
         for key, tensor in checkpoint.tensors(MODEL_KINDS):

@@ -170,7 +170,7 @@ class Replica:
 
     @property
     def parameter_count(self) -> int:
-        """The number of weights that train, over all shards."""
+        """Return the number of weights that train, over all shards."""
         return _count_over_shards(self.parameters.values())
 
     def load_tensor(self, key: str, value: Tensor) -> None:
@@ -256,7 +256,7 @@ class Replica:
 
     @property
     def _local_optimizer(self) -> Any:
-        """torch's own optimizer, inside whatever shards it."""
+        """Return torch's own optimizer, inside whatever shards it."""
         return self.optimizer
 
     def _local_tensor(self, parameter: Tensor, kind: str) -> Tensor:
@@ -324,7 +324,7 @@ class LossScale:
 
 
 @contextmanager
-def own_accelerator(cluster: Cluster, precision: Precision, compression: Precision) -> Iterator[Accelerator]:
+def isolated_accelerator(cluster: Cluster, precision: Precision, compression: Precision) -> Iterator[Accelerator]:
     """Yield an `Accelerator` for one run, and then restore Accelerate's shared state and the environment."""
     # These are process-wide, and refuse a second precision. The caller may have an Accelerator of its own.
     states = [state._shared_state for state in (PartialState, AcceleratorState, GradientState)]

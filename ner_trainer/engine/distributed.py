@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ner_trainer.config import TrainConfig, is_turned_on
-from ner_trainer.console import counted, log, speaking_as
+from ner_trainer.console import counted, log, logging_as_rank
 from ner_trainer.errors import LOST_CONTACT, InputError, NerTrainerError, TrainingError, first_line
 from ner_trainer.launch import REQUIRE_GPU, Launch, check_world_size, current_launch
 from ner_trainer.runtime.devices import describe_device, nccl_obstacle, require_kernels
@@ -165,7 +165,7 @@ def join_cluster(config: TrainConfig) -> Iterator[Cluster]:
 
     The group stays open afterwards: under torchrun's store, a second one would read the first one's addresses.
     """
-    device = own_device(config.use_cpu)
+    device = bind_device(config.use_cpu)
     if dist.is_initialized():
         check_world_size(dist.get_world_size())
     else:
@@ -179,7 +179,7 @@ def join_cluster(config: TrainConfig) -> Iterator[Cluster]:
         if cluster.local_size > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, threads // cluster.local_size))
         try:
-            with speaking_as(cluster.rank):
+            with logging_as_rank(cluster.rank):
                 _log_devices(cluster)
                 yield cluster
         finally:
@@ -191,7 +191,7 @@ def wants_cpu(use_cpu: bool) -> bool:
     return use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
 
 
-def own_device(use_cpu: bool) -> torch.device:
+def bind_device(use_cpu: bool) -> torch.device:
     """Bind this process to its device. Call it before any other CUDA call, or every rank leaves a context on GPU 0."""
     local_rank = _local_rank()
     if wants_cpu(use_cpu) or not torch.cuda.is_available():
@@ -247,7 +247,7 @@ def _form_group(launch: Launch, device: torch.device, config: TrainConfig) -> No
             f"{timeout.total_seconds():.0f} s. Read that rank's log; if it is only slow to start, raise --ddp_timeout."
         ) from None
     refuse_clashing_devices([device_id for device_id, _ in answers])
-    with speaking_as(launch.rank):
+    with logging_as_rank(launch.rank):
         backend = choose_backend(config.ddp_backend, [obstacle for _, obstacle in answers], on_gpu=on_gpu)
     dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.world_size, timeout=timeout)
     atexit.register(_close_group)

@@ -24,7 +24,7 @@ from ner_trainer.engine.tracking import Callback, CallbackHandler, Progress, Tra
 from ner_trainer.errors import TrainingError
 from ner_trainer.launch import StopRequest, catching_stop_signals
 from ner_trainer.runtime.batching import GlobalBatches
-from ner_trainer.runtime.devices import Readout, send
+from ner_trainer.runtime.devices import HostCopy, to_device
 
 MAX_LOSS_POINTS = 200  # of a whole run, for the trackers and the report
 MAX_BAD_LOSSES = 5
@@ -59,7 +59,7 @@ class StepQueue:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.votes = Votes()  # each is True once any rank has cast it
-        self._unread: deque[tuple[int, int, Readout, Exception | None]] = deque()
+        self._unread: deque[tuple[int, int, HostCopy, Exception | None]] = deque()
         self._clock = 0.0
 
     def start_step(self) -> None:
@@ -71,9 +71,9 @@ class StepQueue:
         self, step: int, tokens: int, loss: Tensor, updated: Tensor, votes: Votes, failure: Exception | None
     ) -> None:
         """Start the all-reduce of this rank's part of a step, without waiting for it."""
-        flags = send(torch.tensor([failure is not None, *votes]), self.cluster.device)
+        flags = to_device(torch.tensor([failure is not None, *votes]), self.cluster.device)
         sums = self.cluster.all_reduce(torch.cat([loss.float().view(1), updated.view(1), flags]))
-        self._unread.append((step, tokens, Readout(sums), failure))
+        self._unread.append((step, tokens, HostCopy(sums), failure))
 
     def read(self, *, wait_for_latest: bool) -> Iterator[StepResult]:
         """Yield the results in order, and count their votes. If a step failed on one rank, raise on all."""
@@ -214,7 +214,7 @@ class Loop:
         state, monitor = self.state, self.task.monitor
         scores = self.evaluate("validation").scores
         self.trackers.log("validation", scores, state.step)
-        state.note_validation(scores, monitor, self.task.greater_is_better)
+        state.record_validation(scores, monitor, self.task.greater_is_better)
         best = format_score(state.best_scores.get(monitor))
         best = f" (best: {best} at step {state.best_step})" if state.best_scores else ""
         log.info(f"Validation {monitor} at step {state.step}: {format_score(scores[monitor])}{best}")

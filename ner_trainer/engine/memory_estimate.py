@@ -82,7 +82,7 @@ class Forecaster:
 
     @cached_property
     def fixed(self) -> Breakdown:
-        """The memory that a rank holds whatever the batch."""
+        """Return the memory that a rank holds whatever the batch."""
         model, ranks, sharding = self.dry_run.model, self.hardware.world_size, self.hardware.sharding
         total = sum(p.numel() for p in model.parameters())
         trained = [p.numel() for p in model.parameters() if p.requires_grad]
@@ -104,7 +104,7 @@ class Forecaster:
 
     @cached_property
     def min_bytes(self) -> int:
-        """The memory that a rank needs before it sees any data. ZeRO-3 loads the whole model, and then splits it."""
+        """Return the memory that a rank needs before it sees any data. ZeRO-3 loads the whole model, and then splits it."""
         if self.hardware.sharding != "zero3":
             return self.fixed.total
         sizes = [parameter.numel() for parameter in self.dry_run.model.parameters()]
@@ -114,7 +114,7 @@ class Forecaster:
 
     @property
     def _deepspeed_weight_bytes(self) -> int:
-        """The bytes of one working weight. DeepSpeed keeps float32 masters with the optimizer."""
+        """Return the bytes of one working weight. DeepSpeed keeps float32 masters with the optimizer."""
         return 4 if self.hardware.precision == "no" else 2
 
     def with_runtime(self, activations: int = 0) -> Breakdown:
@@ -223,7 +223,7 @@ def choose_row_shape(config: TrainConfig, task: Task, device_type: str) -> RowSh
     return RowShape(False, multiple, task.max_length, PASS_IN_SLOTS[device_type])
 
 
-def suited_to_model(hardware: Hardware, task: Task, config: TrainConfig) -> Hardware:
+def with_safe_precision(hardware: Hardware, task: Task, config: TrainConfig) -> Hardware:
     """Replace fp16, which was chosen before the model was known, if this model would overflow in it."""
     if hardware.precision != "fp16":
         return hardware

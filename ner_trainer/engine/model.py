@@ -25,7 +25,7 @@ from ner_trainer.config import (
 )
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.kernels import tune_model, use_lean_layers
+from ner_trainer.runtime.kernels import use_cpu_kernels, use_fused_layers
 from ner_trainer.runtime.pretrained import checkpoint_activations, layers_of, quiet_transformers, without_launch_config
 
 OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
@@ -57,10 +57,10 @@ def build_trainable(task: Task, config: TrainConfig, *, pretrained: bool = True)
 
 def tune_for_training(model: PreTrainedModel, task: Task, device_type: str, sharding: Sharding) -> None:
     """Swap in the faster kernels and leaner layers that this device, task and sharding allow."""
-    tune_model(model, device_type)
+    use_cpu_kernels(model, device_type)
     # Only a task that packs promises not to look inside the layers. FSDP and ZeRO-3 watch their calls and outputs.
     if task.packs and sharding not in ("fsdp", "zero3"):
-        use_lean_layers(model)
+        use_fused_layers(model)
 
 
 def build_skeleton(task: Task) -> PreTrainedModel:

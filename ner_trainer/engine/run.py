@@ -15,10 +15,10 @@ from ner_trainer.console import counted, format_score, gib, log
 from ner_trainer.engine.checkpoint import Evaluation, Outcome, RunFingerprint, fingerprint_run, job_checkpoint_folder
 from ner_trainer.engine.checkpointer import Checkpointer
 from ner_trainer.engine.compile import compile_layers, should_compile
-from ner_trainer.engine.ddp import own_accelerator, replica_class
+from ner_trainer.engine.ddp import isolated_accelerator, replica_class
 from ner_trainer.engine.distributed import Cluster
 from ner_trainer.engine.loop import Loop
-from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, choose_row_shape, suited_to_model
+from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, choose_row_shape, with_safe_precision
 from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing, tune_for_training
 from ner_trainer.engine.run_dir import HeldOut, OutputDir
 from ner_trainer.engine.step import WORKERS, Worker
@@ -81,7 +81,7 @@ def run(
             stack.enter_context(temporary(output.lock.files))
         gpus = [cluster.device] if cluster.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), torch.enable_grad(), without_cudnn_attention():
-            hardware = suited_to_model(hardware, task, config)
+            hardware = with_safe_precision(hardware, task, config)
             outcome = _Run(task, cluster, hardware, job, output, fingerprint, callback, part).train()
             release_memory(cluster.device)  # the task may now load a model of its own
             extra_metrics = cluster.on_main(lambda: task.final_metrics(output.model, outcome.metrics, cluster.device))
@@ -218,7 +218,7 @@ def _build_worker(task: Task, config: TrainConfig, cluster: Cluster, hardware: H
     breakdown = forecast.breakdown
     roomy = breakdown.total + breakdown.activations <= hardware.memory
     budget = TokenBudget(forecast.max_tokens, ROOMY_MARGIN if roomy else 1.0)
-    with own_accelerator(cluster, hardware.precision, config.ddp_comm_hook) as accelerator:
+    with isolated_accelerator(cluster, hardware.precision, config.ddp_comm_hook) as accelerator:
         try:
             replica = replica_class(hardware.sharding)(model, config, cluster, accelerator)
         except Exception as error:

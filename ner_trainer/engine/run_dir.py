@@ -42,19 +42,19 @@ from ner_trainer.storage import (
     UNKNOWN_HASH,
     Files,
     check_format_version,
+    first_bytes,
     json_bytes,
     loadable_model_files,
     read_json,
     refusing_unwritable,
-    start_of,
     write_bytes,
     writing_to,
 )
 
 FORMAT_VERSION = 2
-RECORD = RUN_RECORD
-OPTIONS = "config.yaml"
-METRICS = "metrics.json"
+RECORD_FILE = RUN_RECORD
+OPTIONS_FILE = "config.yaml"
+METRICS_FILE = "metrics.json"
 REPORT_FILE = "report.html"
 CARD_FILE = "model/README.md"
 MODEL_CONFIG = "model/config.json"  # written last and deleted first: without it, half a model does not load
@@ -91,7 +91,7 @@ class OutputDir:
         self, config: TrainConfig, held_out: HeldOut | None = None, *, private: bool = True, restartable: bool = False
     ) -> None:
         self.config, self.restartable = config, restartable
-        self.private_files = [OPTIONS, REPORT_FILE, *SPLIT_FILES.values()] if private else []
+        self.private_files = [OPTIONS_FILE, REPORT_FILE, *SPLIT_FILES.values()] if private else []
         self.splits = {SPLIT_FILES[split]: write for split, write in (held_out or HeldOut()).writers.items()}
         self.root = Path(config.output_dir)
         self.checkpoints = Path(config.checkpoint_dir or self.root / "checkpoints")
@@ -117,14 +117,14 @@ class OutputDir:
 
     def finished_metrics(self) -> dict[str, Any] | None:
         """Return metrics.json if the run has finished and its model is unchanged since, and else None."""
-        record, metrics = RunRecord(self.root), read_json(self.root / METRICS)
-        if self.config.overwrite_output_dir or not (record.identity and metrics and METRICS in record.files):
+        record, metrics = RunRecord(self.root), read_json(self.root / METRICS_FILE)
+        if self.config.overwrite_output_dir or not (record.fingerprint and metrics and METRICS_FILE in record.files):
             return None
         model = [name for name in record.files if name.startswith("model/") and name != CARD_FILE]
         if lost := list(filter(record.is_lost, model)):
             log.warning(f"This run had finished, but {self.root / lost[0]} is gone. It is made again.")
             return None
-        return None if record.untracked({METRICS, *_files_in_model(self.root), *model} - {CARD_FILE}) else metrics
+        return None if record.untracked({METRICS_FILE, *_files_in_model(self.root), *model} - {CARD_FILE}) else metrics
 
     def check_writable(self) -> None:
         """Refuse if a file that is not the run's is in the way, or if either folder cannot be written to."""
@@ -164,7 +164,7 @@ class OutputDir:
             self._refuse_untracked_files(record)
             self.lock.remove_stale_locks()
             record.remove_drafts()
-            record.delete([METRICS])
+            record.delete([METRICS_FILE])
             if self.config.overwrite_output_dir:
                 record.delete([MODEL_CONFIG])
                 record.delete(record.files)
@@ -173,7 +173,7 @@ class OutputDir:
             elif not self._resumes(record):
                 record.delete(SPLIT_FILES.values())  # of a run that failed before it saved
             record.begin(fingerprint)
-            record.write({OPTIONS: self._options_yaml(fingerprint)}, self.private_files)
+            record.write({OPTIONS_FILE: self._options_yaml(fingerprint)}, self.private_files)
             self._write_splits()
 
     def publish(self, folder: Path) -> None:
@@ -183,7 +183,7 @@ class OutputDir:
 
     def finish(self, metrics: dict[str, Any], report: str) -> None:
         """Write the report and then metrics.json, which marks the run as finished."""
-        self._write({REPORT_FILE: report.encode(errors="replace"), METRICS: json_bytes(metrics)})
+        self._write({REPORT_FILE: report.encode(errors="replace"), METRICS_FILE: json_bytes(metrics)})
 
     def _write(self, files: Mapping[str, Path | bytes]) -> None:
         """Write files and record them in run.json, unless another run has taken over the folder."""
@@ -225,22 +225,30 @@ class OutputDir:
         """List the runs that have saved something in either folder, each with that folder."""
         runs = [(self.checkpoints, run) for run in saved_fingerprints(self.checkpoints)]
         # A run that failed before it saved anything has nothing to lose, and does not count.
-        has_saved = bool(set(record.present()) - {OPTIONS, *SPLIT_FILES.values()})
-        if record.identity and (has_saved or self.lock.may_run_elsewhere(self.root)):
-            return [(self.root, record.identity), *runs]
+        has_saved = bool(set(record.present()) - {OPTIONS_FILE, *SPLIT_FILES.values()})
+        if record.fingerprint and (has_saved or self.lock.may_run_elsewhere(self.root)):
+            return [(self.root, record.fingerprint), *runs]
         if has_saved and not runs:
-            raise self._refusal(f"{self.root / RECORD} is damaged, so the run beside it may be any")
+            raise self._refusal(f"{self.root / RECORD_FILE} is damaged, so the run beside it may be any")
         return runs
 
     def _refuse_untracked_files(self, record: RunRecord) -> None:
         """Refuse if the run would replace or load a file that it did not write, or that has been edited."""
-        names = [RECORD, OPTIONS, METRICS, REPORT_FILE, *record.files, *_files_in_model(self.root), *self.splits]
+        names = [
+            RECORD_FILE,
+            OPTIONS_FILE,
+            METRICS_FILE,
+            REPORT_FILE,
+            *record.files,
+            *_files_in_model(self.root),
+            *self.splits,
+        ]
         if self._resumes(record):  # a run that resumes leaves an edited split alone
             names = [name for name in names if name not in SPLIT_FILES.values()]
         folders = [name for name in ("model", *["splits"] * bool(self.splits)) if not (self.root / name).is_dir()]
         if untracked := [self.root / name for name in record.untracked([*names, *folders])]:
             raise InputError(
-                f"By {self.root / RECORD}, these files are not from a run of ner_trainer, or have changed since: "
+                f"By {self.root / RECORD_FILE}, these files are not from a run of ner_trainer, or have changed since: "
                 f"{', '.join(map(str, untracked))}. No option replaces them. Move them, or pass another --output_dir."
             )
         if not (record.exists or self.config.overwrite_output_dir) and (others := list(self.model.glob("[!.]*"))):
@@ -275,9 +283,9 @@ class RunRecord(Manifest):
     """run.json: a run's manifest, which also has its fingerprint."""
 
     def __init__(self, folder: Path) -> None:
-        self.identity: RunFingerprint = {}  # empty where there is no record, or a torn one
+        self.fingerprint: RunFingerprint = {}  # empty where there is no record, or a torn one
         self.model_is_unlisted = False  # whether model/ may hold files of this run that `files` lacks
-        super().__init__(folder / RECORD)
+        super().__init__(folder / RECORD_FILE)
 
     def shared_model(self) -> dict[str, Path | bytes]:
         """Return what may leave the run, by path in model/: the files that it wrote there. Others may be private."""
@@ -286,14 +294,14 @@ class RunRecord(Manifest):
 
     def is_lost(self, name: str) -> bool:
         """Tell whether a file is gone, empty or cut short."""
-        start = start_of(path := self.folder / name)
+        start = first_bytes(path := self.folder / name)
         if start.startswith(b"{") and path.suffix == ".json":
             return read_json(path) is None
         return not start or (path.suffix == ".safetensors" and _is_truncated_safetensors(path))
 
     def begin(self, fingerprint: RunFingerprint) -> None:
         """Take a run's fingerprint, and forget the files that are gone. The next write saves both."""
-        self.identity, self.files = fingerprint, {name: self.files[name] for name in self.present()}
+        self.fingerprint, self.files = fingerprint, {name: self.files[name] for name in self.present()}
         self.model_is_unlisted &= any(name.startswith("model/") for name in self.files)
 
     def write(self, files: Files, private: Collection[str] = ()) -> None:
@@ -309,31 +317,37 @@ class RunRecord(Manifest):
         saved = read_json(self.path) or {}
         torn = not saved and _is_torn_record(self.path)
         if torn:  # as by a kill where files cannot be renamed
-            saved = read_json(self.folder / (RECORD + PARTIAL)) or {}
+            saved = read_json(self.folder / (RECORD_FILE + PARTIAL)) or {}
         if isinstance(saved.get("format_version"), int) and isinstance(saved.get("identity"), dict):
             check_format_version(saved, self.path, FORMAT_VERSION)
-        elif torn and has_run_signature(self.folder, OPTIONS):
+        elif torn and has_run_signature(self.folder, OPTIONS_FILE):
             saved = {}  # the run's files are then recognised, as those of version 1 are
         else:
             self.exists = torn
             return
         saved = upgrade_run_record(saved, self.folder)
-        self.exists, self.identity, self.model_is_unlisted = True, saved["identity"], "model_is_unlisted" in saved
+        self.exists, self.fingerprint, self.model_is_unlisted = True, saved["identity"], "model_is_unlisted" in saved
         self._load_files(saved)
 
     def _content(self, pending: Mapping[str, Any]) -> dict[str, Any]:
         unlisted = {"model_is_unlisted": True} if self.model_is_unlisted else {}
-        return {"format_version": FORMAT_VERSION, "identity": self.identity, "files": self.files, **unlisted, **pending}
+        return {
+            "format_version": FORMAT_VERSION,
+            "identity": self.fingerprint,
+            "files": self.files,
+            **unlisted,
+            **pending,
+        }
 
     def _owns(self, name: str) -> bool:
         """Tell whether a file is the run's. One that was cut short is, and so is one behind a link to another disk."""
         if name not in self.files:
-            return name == RECORD and self.exists
+            return name == RECORD_FILE and self.exists
         if not (self.folder / name).is_file():
             return False
-        if name == OPTIONS and has_run_signature(self.folder, name):  # users edit it for --config
+        if name == OPTIONS_FILE and has_run_signature(self.folder, name):  # users edit it for --config
             return True
-        return self.files[name] == UNKNOWN_HASH or self._holds(name, self.files[name]) or self.is_lost(name)
+        return self.files[name] == UNKNOWN_HASH or self._has_hash(name, self.files[name]) or self.is_lost(name)
 
 
 def _files_in_model(folder: Path) -> list[str]:
@@ -343,7 +357,7 @@ def _files_in_model(folder: Path) -> list[str]:
 
 def _is_torn_record(path: Path) -> bool:
     """Tell whether a file that is not valid JSON begins as run.json does."""
-    start = b"".join(start_of(path).split())
+    start = b"".join(first_bytes(path).split())
     return path.is_file() and any(opening.startswith(start[: len(opening)]) for opening in RECORD_OPENINGS)
 
 
@@ -353,7 +367,7 @@ def _is_truncated_safetensors(weights: Path) -> bool:
         with safe_open(weights, "pt"):
             return False
     except SafetensorError:
-        return start_of(weights)[8:9] == b"{"
+        return first_bytes(weights)[8:9] == b"{"
     except (OSError, UnicodeError, TypeError):  # it takes only paths in UTF-8
         return False
 
@@ -417,7 +431,7 @@ class RunLock:
 
     @property
     def files(self) -> list[Path]:
-        """This run's lock files, for it to remove when it ends."""
+        """Return this run's lock files, for it to remove when it ends."""
         return [folder / self.name for folder in self.folders]
 
     def _write_lock_file(self, folder: Path) -> None:

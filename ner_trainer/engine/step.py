@@ -29,7 +29,7 @@ from ner_trainer.runtime.batching import (
     split_into_shares,
 )
 from ner_trainer.runtime.compiled import CompiledLayers
-from ner_trainer.runtime.devices import has_headroom, is_out_of_memory, release_memory, send
+from ner_trainer.runtime.devices import has_headroom, is_out_of_memory, release_memory, to_device
 from ner_trainer.runtime.packing import Inputs, predict_examples
 from ner_trainer.runtime.pretrained import checkpoints_activations
 
@@ -75,7 +75,7 @@ class Worker:
         divisor = self.task.begin_step(batch)
         while True:
             self.seed_dropout(step)
-            schedule = self.turns(batch, self.examples.sizes, self.row_shape)
+            schedule = self.schedule(batch, self.examples.sizes, self.row_shape)
             try:
                 return self._try_step([item.micro_batch for item in schedule], divisor)
             except RecoverableOOM as error:
@@ -97,13 +97,13 @@ class Worker:
                 with self.catching_oom(micro_batch, communicating=reduces):
                     self.replica.backward(loss * self.cluster.world_size)  # DDP averages over the ranks
             total += loss.detach()
-            self.budget.note_fitted(self.footprint)
+            self.budget.record_fit(self.footprint)
         if not reduces:
             self.replica.flush()
         self.guarded_steps = max(0, self.guarded_steps - 1)
         return total
 
-    def turns(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> Schedule:
+    def schedule(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> Schedule:
         """Cut this rank's share of these examples into micro-batches that fit its token budget."""
         return list(map(ScheduledBatch, row_shape.cut(self._own_share(indices, sizes), sizes, self.budget.max_tokens)))
 
@@ -230,7 +230,7 @@ class Worker:
         )
 
     def to_device(self, inputs: Inputs) -> Inputs:
-        return {name: send(tensor, self.cluster.device) for name, tensor in inputs.items()}
+        return {name: to_device(tensor, self.cluster.device) for name, tensor in inputs.items()}
 
 
 class LockstepWorker(Worker):
@@ -240,7 +240,7 @@ class LockstepWorker(Worker):
         divisor = self.task.begin_step(batch)
         self.seed_dropout(step)
         total = torch.zeros((), device=self.cluster.device)
-        schedule = self.turns(batch, self.examples.sizes, self.row_shape)
+        schedule = self.schedule(batch, self.examples.sizes, self.row_shape)
         for number, (micro_batch, is_dummy) in enumerate(schedule, start=1):
             with self.catching_oom(micro_batch), self.replica.reducing(number == len(schedule)):
                 weight = 0 if is_dummy else 1
@@ -252,14 +252,14 @@ class LockstepWorker(Worker):
     @torch.no_grad()
     def predict(self, examples: Examples) -> dict[int, Any]:
         predictions: dict[int, Any] = {}
-        for micro_batch, is_dummy in self.turns(range(len(examples.sizes)), examples.sizes, GROUPED_BY_LENGTH):
+        for micro_batch, is_dummy in self.schedule(range(len(examples.sizes)), examples.sizes, GROUPED_BY_LENGTH):
             with self.catching_oom(micro_batch):
                 found = self.predict_micro_batch(examples, micro_batch)
             if not is_dummy:
                 predictions.update(zip(micro_batch.examples, found, strict=True))
         return predictions
 
-    def turns(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> Schedule:
+    def schedule(self, indices: Sequence[int], sizes: Sizes, row_shape: RowShape) -> Schedule:
         """Cut this rank's micro-batches, and add dummies up to the most that any rank has. All budgets are equal."""
         shares = split_into_shares(indices, sizes, self.cluster.world_size)
         cuts = [row_shape.cut(share, sizes, self.budget.max_tokens) for share in shares]
@@ -291,7 +291,7 @@ class CoupledWorker(Worker):
 
     def _try_step_on_all_ranks(self, batch: Sequence[int], step: int, divisor: float) -> Tensor | None:
         """Embed, gather and back-propagate. Return the loss, or None on all ranks if one ran out of memory."""
-        schedule = self.turns(batch, self.examples.sizes, self.row_shape)
+        schedule = self.schedule(batch, self.examples.sizes, self.row_shape)
         self.embeds_once = len(schedule) == 1
         outputs = self._try_phase(lambda: self._embed_share(schedule, step))
         if outputs is None:
@@ -358,7 +358,7 @@ class CoupledWorker(Worker):
                     own = gradient.index_select(0, self._positions_of(micro_batch, positions))
                     weight = 0.0 if is_dummy else self.cluster.world_size / divisor
                     self.replica.backward((output * own).sum() * weight)
-                self.budget.note_fitted(self.footprint)
+                self.budget.record_fit(self.footprint)
                 reduced = self.reduces
         except RecoverableOOM:
             self.replica.flush()  # the other ranks are waiting in theirs
@@ -369,7 +369,7 @@ class CoupledWorker(Worker):
 
     def _positions_of(self, micro_batch: MicroBatch, positions: dict[int, int]) -> Tensor:
         """Return where a micro-batch's examples stand in the global batch, on the device."""
-        return send(torch.tensor([positions[example] for example in micro_batch.examples]), self.cluster.device)
+        return to_device(torch.tensor([positions[example] for example in micro_batch.examples]), self.cluster.device)
 
     def _embed(self, micro_batch: MicroBatch, step: int, number: int, *, tracked: bool) -> Tensor:
         """Embed micro-batch `number` of a step, with the same dropout each time, and with a graph if `tracked`."""

@@ -31,7 +31,7 @@ from ner_trainer.engine.checkpoint import Evaluation, Outcome
 from ner_trainer.engine.task import Examples, Scores, Task, examples_of, options_used
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.report.errors import KINDS, Analysis, analyse, truncate
-from ner_trainer.storage import refusing_unwritable, start_of, whole_or_absent
+from ner_trainer.storage import first_bytes, refusing_unwritable, whole_or_absent
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.head import Prediction
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
@@ -138,7 +138,7 @@ def _analyse_predictions(task: Task, evaluation: Evaluation) -> Details:
     """Make the error analysis or the sample of outputs, if the task has one, from a run's last predictions."""
     examples, training = examples_of(task, evaluation.split), examples_of(task, "train")
     if not (isinstance(task, NerTask) and isinstance(examples, NerExamples)):
-        return sample_of(examples, evaluation.predictions)
+        return sample_outputs(examples, evaluation.predictions)
     # A student may have had no labelled sentences.
     known = training.corpus if isinstance(training, NerExamples) and training is not examples else None
     calibrate = task.calibration.probability if task.calibration else float
@@ -147,13 +147,13 @@ def _analyse_predictions(task: Task, evaluation: Evaluation) -> Details:
         """Map each predicted entity to its probability, calibrated as the saved model's will be."""
         return {span: calibrate(prediction.probability(span)) for span in prediction.entities}
 
-    corpus, predictions = examples.corpus, examples.readings(evaluation.predictions)
+    corpus, predictions = examples.corpus, examples.decode(evaluation.predictions)
     analysis = analyse(corpus, predictions, examples.codec.types, known, probabilities, ProbabilityScorer(corpus))
     analysis.is_calibrated = task.calibration is not None
     return analysis
 
 
-def sample_of(examples: Examples, predictions: Sequence[Any]) -> SampleOutputs | None:
+def sample_outputs(examples: Examples, predictions: Sequence[Any]) -> SampleOutputs | None:
     """Pick the outputs of a text-to-text model that the report shows. Return None for any other task."""
     if not isinstance(examples, TextExamples):
         return None
@@ -211,7 +211,7 @@ def check_report_path(path: Path, inputs: Iterable[object]) -> None:
             if path.samefile(os.path.expanduser(given)):  # noqa: PTH111
                 raise InputError(f"--report would overwrite {given}, which is an input. Pass another --report.")
     with refusing_unwritable(path, "Pass another --report"):
-        if (start := start_of(path)) and not EVALUATION_PAGE.match(start):
+        if (start := first_bytes(path)) and not EVALUATION_PAGE.match(start):
             raise InputError(f"--report would overwrite {path}, which `evaluate` did not write. Pass another --report.")
         if path.exists():
             path.open("a").close()

@@ -22,8 +22,8 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log, silenced
 from ner_trainer.data.corpus import column, entities_in
 from ner_trainer.data.spans import Span, outermost, overlapping_pairs
-from ner_trainer.data.splits import hold_out, holds_out, read_splits, shuffled_hold_out
-from ner_trainer.engine.run_dir import OPTIONS, RECORD
+from ner_trainer.data.splits import hold_out, needs_hold_out, read_splits, shuffled_hold_out
+from ner_trainer.engine.run_dir import OPTIONS_FILE, RECORD_FILE
 from ner_trainer.errors import InputError
 from ner_trainer.storage import read_json
 from ner_trainer.tasks.ner.calibration import Reliability
@@ -31,7 +31,7 @@ from ner_trainer.tasks.ner.examples import hash_in_context
 from ner_trainer.tasks.ner.head import Prediction
 from ner_trainer.tasks.ner.metrics import Intervals
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
-from ner_trainer.tasks.ner.tagger import Chooser
+from ner_trainer.tasks.ner.tagger import EntityFilter
 
 KINDS = MISSED, SPURIOUS, WRONG_TYPE, WRONG_BOUNDARY = "missed", "spurious", "wrong type", "wrong boundary"
 MAX_EXAMPLES = 1000
@@ -57,7 +57,7 @@ class Mistake(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """The one of `KINDS` that this mistake is."""
+        """Return the one of `KINDS` that this mistake is."""
         if not (self.gold and self.predicted):
             return MISSED if self.gold else SPURIOUS
         return WRONG_TYPE if self.gold[0][:2] == self.predicted[0][:2] else WRONG_BOUNDARY
@@ -206,7 +206,7 @@ def analyse(
     predictions: Iterable[Prediction],
     types: Collection[str],
     training: Dataset | None,
-    choose: Chooser,
+    choose: EntityFilter,
     scorer: ProbabilityScorer,
 ) -> Analysis:
     """Count and sample a tagger's mistakes, from a prediction for each sentence, and feed `scorer` on the way.
@@ -220,7 +220,7 @@ def analyse(
     predicts_overlaps, next_key = False, random.Random(0).random
     sentences = zip(column(corpus, "tokens"), entities_in(corpus), predictions, strict=True)
     for number, (words, gold, prediction) in enumerate(sentences):
-        scorer.add_probable(gold, predicted := choose(prediction))
+        scorer.add_with_probabilities(gold, predicted := choose(prediction))
         analysis.correct.update(span.type for span in gold if span in predicted)
         if known:
             familiarity.update((span.type, known.contains(words, span), span in predicted) for span in gold)
@@ -290,7 +290,7 @@ def _quote_cases(corpus: Dataset, cases: Iterable[Case]) -> dict[Case, Quotation
     return quoted
 
 
-def training_data(model: str) -> Dataset | None:
+def find_training_data(model: str) -> Dataset | None:
     """Find the training split of the run that holds a model. Return None if it is gone or has changed."""
     folder = Path(model).resolve()
     if folder.name == "model" and (corpus := _read_training_split(folder.parent)) is not None:
@@ -302,7 +302,7 @@ def training_data(model: str) -> Dataset | None:
 def warn_if_trained_on(model: str, corpus: Dataset, advice: str) -> None:
     """Warn if more than a few of a corpus's sentences are in the model's training data."""
     with silenced():
-        training = training_data(model)
+        training = find_training_data(model)
     if training is None:
         return
     own, trained_on = (
@@ -315,14 +315,14 @@ def warn_if_trained_on(model: str, corpus: Dataset, advice: str) -> None:
 def _read_training_split(run: Path) -> Dataset | None:
     """Read and split a run's data again. Return its training split if that still has the recorded hash."""
     try:
-        identity = (read_json(run / RECORD) or {})["identity"]
+        identity = (read_json(run / RECORD_FILE) or {})["identity"]
         trained_on = identity["data"]["train"]
-        config = TrainConfig(**yaml.safe_load((run / OPTIONS).read_bytes()))
+        config = TrainConfig(**yaml.safe_load((run / OPTIONS_FILE).read_bytes()))
         if config.validation_file or config.test_file:  # nothing was held out then, and these may be gone
             config = replace(config, validation_file=None, test_file=None, holdout_fraction=0)
         with silenced():  # the run has already reported on its data
             corpora = read_splits(config, {})
-            if holds_out(config, corpora) and identity["data"].keys() & {"validation", "test"}:
+            if needs_hold_out(config, corpora) and identity["data"].keys() & {"validation", "test"}:
                 corpora = (hold_out if "split_seed" in identity else shuffled_hold_out)(corpora["train"], config)
         corpus = corpora["train"]  # a student may have had none
     except (InputError, OSError, KeyError, TypeError, yaml.YAMLError):  # the data has gone, or this is no run of ours

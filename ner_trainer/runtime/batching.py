@@ -218,7 +218,7 @@ class MicroBatch:
 
     @property
     def cost(self) -> float:
-        """A figure roughly proportional to its time and its memory."""
+        """Return a figure roughly proportional to its time and its memory."""
         return self.slots * (1 + self.length / ATTENTION_PARITY)
 
 
@@ -278,7 +278,7 @@ class TokenBudget:
     recoveries: int = 0
     _fitted: list[Footprint] = field(default_factory=list)  # only the largest are kept
 
-    def note_fitted(self, footprint: Footprint) -> None:
+    def record_fit(self, footprint: Footprint) -> None:
         """Record that a micro-batch with this footprint fitted in memory."""
         if not any(_is_within(footprint, fitted) for fitted in self._fitted):
             self._fitted = [*(fitted for fitted in self._fitted if not _is_within(fitted, footprint)), footprint]

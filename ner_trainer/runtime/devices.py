@@ -225,12 +225,12 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision] if precision != "no" else None, enabled=precision != "no")
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to the device without waiting. A copy from pageable memory would wait for all queued work."""
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-class Readout:
+class HostCopy:
     """A copy of a tensor to the host, which starts now and is read later, so that the host stays ahead of a GPU."""
 
     def __init__(self, values: Tensor) -> None:

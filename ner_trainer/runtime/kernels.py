@@ -20,7 +20,7 @@ BERT_FAMILY = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 READ_SLOTS = "read_slots"  # an argument of the model, which transformers hands on to each layer
 
 
-def tune_model(model: PreTrainedModel, device_type: str) -> None:
+def use_cpu_kernels(model: PreTrainedModel, device_type: str) -> None:
     """Give a model that trains on a CPU our faster attention and dropout. A GPU has fused kernels for both."""
     if device_type != "cpu":
         return
@@ -98,7 +98,7 @@ def add_embedding_gradients_in_place(model: PreTrainedModel) -> None:
             table.sparse = True
 
 
-def use_lean_layers(model: PreTrainedModel) -> None:
+def use_fused_layers(model: PreTrainedModel) -> None:
     """Give the layers of a BERT-family model `_fused_forward`, unless adapters wrap their projections."""
     config, layers = model.config, layers_of(model.base_model)
     if config.model_type not in BERT_FAMILY or config.is_decoder or config._attn_implementation not in ATTENTIONS:

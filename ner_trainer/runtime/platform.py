@@ -21,7 +21,7 @@ FIRST_NCCL_WITHOUT_MAXWELL = (2, 28)
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # parameters of glibc's mallopt
 KERNEL_CACHES = ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
-KERNELS_KEPT = 32  # enough for one micro-batch's shapes; the next one has others
+MAX_CACHED_KERNELS = 32  # enough for one micro-batch's shapes; the next one has others
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         # oneDNN keeps a kernel for each of 1,024 shapes. Strewn among freed tensors, they make the heap grow by GiB.
         for name in KERNEL_CACHES:
-            os.environ.setdefault(name, str(KERNELS_KEPT))
+            os.environ.setdefault(name, str(MAX_CACHED_KERNELS))
 
 
 def return_freed_pages() -> None:

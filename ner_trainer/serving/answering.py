@@ -84,7 +84,7 @@ class Limits(NamedTuple):
 
     @property
     def max_bytes(self) -> int:
-        """The size of the largest JSON body that may be within the limits."""
+        """Return the size of the largest JSON body that may be within the limits."""
         return MAX_BYTES_PER_CHARACTER * self.max_characters + MAX_PADDING_PER_TEXT * (2 * self.max_texts + 1)
 
 

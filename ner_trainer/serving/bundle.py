@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from ner_trainer.storage import Files
-from ner_trainer.versions import name_of
+from ner_trainer.versions import requirement_name
 
 PACKAGE = Path(__file__).parents[1]
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -53,21 +53,21 @@ def declared_requirements() -> dict[str, list[str]]:
     return declared
 
 
-def as_installed(requirement: str) -> str:
+def pin_requirement(requirement: str) -> str:
     """Pin a requirement to the installed version, unless that is a local or development one, which no index has."""
     try:
-        version = metadata.version(name_of(requirement))
+        version = metadata.version(requirement_name(requirement))
     except metadata.PackageNotFoundError:
         return requirement
     is_on_an_index = "+" not in version and "dev" not in version
-    return f"{name_of(requirement)}=={version}" if is_on_an_index else requirement
+    return f"{requirement_name(requirement)}=={version}" if is_on_an_index else requirement
 
 
 def serving_requirements(task: str | None, *, torch: bool, onnx: bool) -> list[str]:
     """List what a model of this task, or of any, needs to run on either runtime or both, pinned as installed."""
     names = sorted([*SERVING_NEEDS, *PYTORCH_NEEDS * torch, *OTHER_TASKS_NEED * (task != "ner")])
     names += [ONNX_RUNTIME] * onnx
-    return [_pin_torch() if name == "torch" else as_installed(name) for name in names]
+    return [_pin_torch() if name == "torch" else pin_requirement(name) for name in names]
 
 
 def _pin_torch() -> str:
@@ -96,6 +96,6 @@ def package_files() -> dict[str, Path]:
     }
 
 
-def under(folder: str, files: Files) -> dict[str, Path | bytes]:
+def prefix_paths(folder: str, files: Files) -> dict[str, Path | bytes]:
     """Put a folder's name before each file's path."""
     return {f"{folder}/{name}": content for name, content in files.items()}

@@ -29,7 +29,7 @@ class TaggerComponent:
 
     @cached_property
     def tagger(self) -> "Tagger":
-        """The model, loaded on first use: `spacy.load` gives its path only after building the component."""
+        """Return the model, loaded on first use: `spacy.load` gives its path only after building the component."""
         from ner_trainer.tasks.ner.tagger import Tagger
 
         return Tagger.from_pretrained(self.model, **self.loading)

@@ -50,7 +50,7 @@ class TaskPackage(Protocol):
     def build(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
         """Build the `Task` that `train` and `plan` give to the engine."""
 
-    def made_up(self, config: TrainConfig, words: list[str]) -> list[Record]:
+    def dummy_records(self, config: TrainConfig, words: list[str]) -> list[Record]:
         """Make a few training records whose texts are these words, for `plan` without data."""
 
     def recognises(self, model: str, config: ModelConfig) -> bool:
@@ -128,6 +128,6 @@ def record_settings(config: ModelConfig, **settings: Any) -> None:
     setattr(config, SETTINGS_KEY, {**settings, "format_version": FORMAT_VERSION})
 
 
-def stated_columns(model: str) -> dict[str, str]:
+def saved_column_options(model: str) -> dict[str, str]:
     """Return the options that named the columns in a model's training. Only text to text records them."""
     return dict(saved_settings(read_config(model)).get("columns", {}))

@@ -13,13 +13,13 @@ from rich import progress
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import SECONDS_BETWEEN_LINES, counted, log, stderr
-from ner_trainer.data.columns import TEXT_NAMES, named
+from ner_trainer.data.columns import TEXT_NAMES, columns_named
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.unlabelled import Text, TextColumn, Texts, Unlabelled, open_texts
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import batches_of
 
-CHARACTERS_AT_ONCE = 2**18
+MAX_BATCH_CHARACTERS = 2**18
 RECORD_OVERHEAD = 32  # in characters, so that a batch of empty texts ends too
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -76,24 +76,24 @@ class Request(NamedTuple):
 def answer_texts(texts: Texts, model: AnsweringModel) -> Iterator[list[Output]]:
     """Yield the model's answers a batch at a time, each followed by its record's other fields. Show the progress."""
     with showing_progress(texts.lines) as advance:
-        for batch in in_batches(texts.items, lambda item: len(item.text) + weight_of(item.fields)):
+        for batch in in_batches(texts.items, lambda item: len(item.text) + size_of_fields(item.fields)):
             answers = model.answer([item.text for item in batch])
-            yield [with_fields(output, item.fields) for output, item in zip(answers, batch, strict=True)]
+            yield [add_input_fields(output, item.fields) for output, item in zip(answers, batch, strict=True)]
             advance(len(batch), batch[-1].line)
     model.warn_of_cut_texts()
 
 
 def in_batches(texts: Iterable[T], characters_of: Callable[[T], int]) -> Iterator[list[T]]:
     """Cut a stream of texts into batches of a bounded number of characters."""
-    return batches_of(texts, lambda text: characters_of(text) + RECORD_OVERHEAD, CHARACTERS_AT_ONCE)
+    return batches_of(texts, lambda text: characters_of(text) + RECORD_OVERHEAD, MAX_BATCH_CHARACTERS)
 
 
-def weight_of(fields: Mapping[str, Any]) -> int:
+def size_of_fields(fields: Mapping[str, Any]) -> int:
     """Estimate the memory of a record's other fields, in characters of text. A text in the model takes far more."""
     return len(str(fields)) // 16
 
 
-def with_fields(output: Output, fields: Mapping[str, Any]) -> Output:
+def add_input_fields(output: Output, fields: Mapping[str, Any]) -> Output:
     """Add an input record's fields to an output in place, with `input_` before any name that is taken."""
     for name, value in fields.items():
         while name in output:
@@ -123,12 +123,12 @@ def showing_progress(total_lines: int | None) -> Iterator[Callable[[int, int], N
         yield advance
 
 
-def strings_in(given: Any, function_name: str, advice_for_lists: str = "") -> list[str]:
+def require_strings(given: Any, function_name: str, advice_for_lists: str = "") -> list[str]:
     """Convert a caller's iterable, or a DataFrame's one column of texts, to a list of strings. Refuse anything else."""
     pandas = sys.modules.get("pandas")  # whoever has a DataFrame has imported it
     if pandas and isinstance(given, pandas.DataFrame):
         names = list(given.columns)
-        if len(columns := [0] if len(names) == 1 else named(names, TEXT_NAMES)) == 1:
+        if len(columns := [0] if len(names) == 1 else columns_named(names, TEXT_NAMES)) == 1:
             given = given.iloc[:, columns[0]]
     if isinstance(given, Mapping) or hasattr(given, "columns"):  # iterating would give the names of its columns
         kind = type(given).__name__
@@ -140,7 +140,7 @@ def strings_in(given: Any, function_name: str, advice_for_lists: str = "") -> li
     return texts
 
 
-def sentences_in(given: Any, function_name: str) -> tuple[list[list[str]], bool]:
+def require_sentences(given: Any, function_name: str) -> tuple[list[list[str]], bool]:
     """Convert a caller's list of words, or several, to a list of sentences. Also return whether it was just one."""
 
     def require_list(value: Any) -> list[Any]:
@@ -161,6 +161,6 @@ def sentences_in(given: Any, function_name: str) -> tuple[list[list[str]], bool]
     return sentences, is_single
 
 
-def as_in_training(text: str) -> str:
+def normalize_text(text: str) -> str:
     """Normalise a text to NFC, as training data is, and replace lone surrogates, which would stop a tokenizer."""
     return text if text.isascii() else unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))

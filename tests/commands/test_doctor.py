@@ -156,8 +156,12 @@ def test_ranks_that_train_alone_fail_weights(tmp_path):
 
 
 def four_unrelated_faults():
-    own_accelerator, activation_bytes, tensors = run.own_accelerator, DryRun.activation_bytes, Checkpoint.tensors
-    run.own_accelerator = lambda cluster, _, compression: own_accelerator(cluster, "no", compression)
+    isolated_accelerator, activation_bytes, tensors = (
+        run.isolated_accelerator,
+        DryRun.activation_bytes,
+        Checkpoint.tensors,
+    )
+    run.isolated_accelerator = lambda cluster, _, compression: isolated_accelerator(cluster, "no", compression)
     DryRun.activation_bytes = lambda *arguments: activation_bytes(*arguments) // 4
     Checkpoint.tensors = lambda self, kind="": ((n, t * ("exp_avg/" not in n)) for n, t in tensors(self, kind))
     recover = Worker.recover

@@ -12,7 +12,7 @@ class Read:
         options, self.findings = ReadOptions(**settings), Findings()
         files = choose_split(path, find_files(path, options, self.findings))
         self.sentences = list(read_records(files, str(path), options, self.findings))
-        self.findings.settle(options.on_bad_rows)
+        self.findings.raise_or_log(options.on_bad_rows)
         self.entities = [(sentence.tokens, sentence.entities) for sentence in self.sentences]
         self.repairs = {finding.kind: finding.count for finding in self.findings.of("repair")}
         self.warnings = {finding.kind: finding.count for finding in self.findings.of("warning")}

@@ -49,7 +49,7 @@ def test_the_class_of_a_sentence_is_not_taken_for_its_tags(read):
 
 
 def test_an_array_is_streamed_across_chunks_with_its_lines(read, monkeypatch):
-    monkeypatch.setattr("ner_trainer.data.files.CHUNK", 64)
+    monkeypatch.setattr("ner_trainer.data.files.CHUNK_SIZE", 64)
     records = [{"tokens": ["é\\" * number, "x"], "ner_tags": ["B-X", "O"]} for number in range(1, 100)]
     found = read(json.dumps(records, indent=0)).sentences
     assert [(row.tokens, row.line) for row in found] == [(r["tokens"], 2 + 10 * n) for n, r in enumerate(records)]

@@ -7,9 +7,9 @@ import datasets
 import pytest
 
 from ner_trainer import InputError, TrainConfig, convert, read_corpus
-from ner_trainer.data.corpus import LOOSE, documents_of, load_corpus
+from ner_trainer.data.corpus import NO_DOCUMENT, documents_of, load_corpus
 from ner_trainer.data.records import ReadOptions
-from ner_trainer.data.splits import deal_folds, hold_out, load_splits, write_split
+from ner_trainer.data.splits import hold_out, load_splits, split_into_folds, write_split
 
 
 def corpus_of(words, documents=None):
@@ -170,10 +170,10 @@ def test_the_same_sentences_belong_together_after_convert_and_read_corpus(tmp_pa
     write_split(load_corpus(folder, ReadOptions()), tmp_path / "split.jsonl")
     forms = folder, tmp_path / "converted.jsonl", tmp_path / "split.jsonl", read_corpus(folder)
     first, *others = (documents_of(load_corpus(form, ReadOptions())).tolist() for form in forms)
-    assert (LOOSE in first) == (layout in ("batches", "raw text"))
+    assert (NO_DOCUMENT in first) == (layout in ("batches", "raw text"))
     for other in others:
-        assert [other.index(n) if n != LOOSE else n for n in other] == [
-            first.index(n) if n != LOOSE else n for n in first
+        assert [other.index(n) if n != NO_DOCUMENT else n for n in other] == [
+            first.index(n) if n != NO_DOCUMENT else n for n in first
         ]
 
 
@@ -224,14 +224,14 @@ def test_too_few_sentences_all_go_to_training(caplog):
 def test_every_record_is_tested_in_one_fold_with_its_document(fraction):
     words = ["stock" if number % 7 == 0 else f"w{number}" for number in range(300)]
     corpus, config = corpus_of(words, [number // 5 for number in range(300)]), TrainConfig(holdout_fraction=fraction)
-    folds = list(deal_folds(corpus, config, 3))
+    folds = list(split_into_folds(corpus, config, 3))
     assert sorted(row for fold in folds for row in fold["test"]["source_row"]) == list(range(300))
     for fold in folds:
         assert list(fold) == ["train", *["validation"] * bool(fraction), "test"]
         assert are_apart(fold)
         assert are_apart(fold, "document")
         assert list(fold["train"]["tokens"]) == [[words[row]] for row in fold["train"]["source_row"]]
-    fewer = deal_folds(corpus.select(range(200)), config, 3)
+    fewer = split_into_folds(corpus.select(range(200)), config, 3)
     assert all(members(less)[-1] < members(more)[-1] for less, more in zip(fewer, folds, strict=True))
 
 
@@ -239,14 +239,14 @@ def test_an_empty_fold_is_refused_before_any_fold_is_used():
     with pytest.raises(
         InputError, match=r"4 distinct sentences leave fold \d of 5 with no \w+ data. Pass fewer --folds"
     ):
-        deal_folds(corpus_of(numbered(4) * 9), TrainConfig(), 5)
+        split_into_folds(corpus_of(numbered(4) * 9), TrainConfig(), 5)
 
 
 @pytest.mark.slow  # tracing every allocation takes seconds
 @pytest.mark.parametrize("row", ["d{0},w{0} left,B-X O\n", "a boat {0},a ship {0}\n"], ids=["ner", "pairs"])
 def test_memory_grows_by_a_few_tens_of_bytes_a_row(tmp_path, monkeypatch, row):
     # Small buffers, or they would hide the growth at sizes that are quick to test.
-    monkeypatch.setattr("ner_trainer.data.files.CHUNK", 1000)
+    monkeypatch.setattr("ner_trainer.data.files.CHUNK_SIZE", 1000)
     monkeypatch.setattr("ner_trainer.data.source.MAX_DOCUMENTS_REMEMBERED", 1000)
     monkeypatch.setattr("ner_trainer.data.check._HASHES_AT_ONCE", 1000)
     monkeypatch.setattr("ner_trainer.data.files.HEAD_ROWS", 50)

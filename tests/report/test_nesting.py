@@ -9,7 +9,7 @@ from ner_trainer.data.spans import Span, in_text_order, overlapping_pairs
 from ner_trainer.report import scores_report
 from ner_trainer.report.errors import analyse, find_mistakes
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
-from ner_trainer.tasks.ner.span_decoding import SpanCodec, SpanReading
+from ner_trainer.tasks.ner.span_decoding import SpanCodec, SpanPrediction
 from ner_trainer.tasks.ner.windows import Window
 from tests.support.scoring import score_spans
 
@@ -37,7 +37,9 @@ def corpus_of(entities):
 
 def page_of(gold, predicted, training=None):
     whole = Window([0] * len(WORDS), 0, places := list(range(len(WORDS))), places)
-    reading = SpanReading(dict.fromkeys(predicted, 0.9), SpanCodec([], ["nested", "crossing", "coincident"]), [whole])
+    reading = SpanPrediction(
+        dict.fromkeys(predicted, 0.9), SpanCodec([], ["nested", "crossing", "coincident"]), [whole]
+    )
     corpus, training = corpus_of(gold), training and corpus_of(training)
     analysis = analyse(corpus, [reading], {"X", "Y"}, training, lambda it: it.entities, ProbabilityScorer(corpus))
     return scores_report("model", "file", score_spans([gold], [predicted]), analysis)

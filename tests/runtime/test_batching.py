@@ -91,7 +91,7 @@ def test_a_footprint_is_safe_only_within_the_margin_of_one_that_has_fitted():
     budget = TokenBudget(4096)
     assert not budget.is_safe(stack(1, 8))
     for rows in (4, 10, 6):
-        budget.note_fitted(stack(rows, 100))
+        budget.record_fit(stack(rows, 100))
     assert budget.is_safe(stack(8, 100))
     assert budget.is_safe(stack(10, 100))
     assert not budget.is_safe(stack(11, 100))
@@ -103,6 +103,6 @@ def test_a_footprint_is_safe_only_within_the_margin_of_one_that_has_fitted():
     assert (budget.max_tokens, budget.margin) == (500, 1)
     assert not budget.is_safe(stack(1, 8))
     assert not budget.shrink(shaped(1, 100))
-    budget.note_fitted(stack(4, 100) + stack(4, 10))
+    budget.record_fit(stack(4, 100) + stack(4, 10))
     assert budget.is_safe(stack(4, 90) + stack(4, 10))
     assert not budget.is_safe(stack(4, 10) + stack(4, 20))  # a decoder's slots weigh more than an encoder's

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoModelForTokenClassification
 
 from ner_trainer.runtime import kernels
-from ner_trainer.runtime.kernels import cpu_dropout, tune_model
+from ner_trainer.runtime.kernels import cpu_dropout, use_cpu_kernels
 from ner_trainer.runtime.packing import lay_out, read_slots, run_model
 from ner_trainer.tasks.text2text.model import Markers, lay_out_texts, summed_loss
 from tests.support.models import FAMILIES, SHAPE
@@ -34,7 +34,7 @@ def test_attention_is_torchs_for_packed_padded_and_unmasked_rows(tiny_model, mon
     expected, attend = run_model(model, inputs), kernels._attend
     # A rate that drops nothing takes the path for dropout, with a result that can be compared.
     monkeypatch.setattr(kernels, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
-    tune_model(model, "cpu")
+    use_cpu_kernels(model, "cpu")
     assert model.config._attn_implementation == kernels.CPU_ATTENTION
     real = inputs.get("segments", inputs.get("attention_mask")) > 0
     torch.testing.assert_close(run_model(model, inputs)[real], expected[real], atol=1e-5, rtol=1e-4)
@@ -54,7 +54,7 @@ def test_attention_is_torchs_with_t5s_position_bias_and_cross_attention(tmp_path
     expected = loss_and_gradients()
     monkeypatch.setattr(kernels, "_attend", lambda *given, **named: attend(*given, **named | {"dropout": 1e-9}))
     monkeypatch.setattr(kernels, "cpu_dropout", lambda values, rate: calls.append(rate) or values)
-    tune_model(model, "cpu")
+    use_cpu_kernels(model, "cpu")
     torch.testing.assert_close(loss_and_gradients(), expected, atol=1e-4, rtol=1e-4)
     assert len(calls) >= 4
 
@@ -71,7 +71,7 @@ def test_the_fused_layer_gives_the_outputs_and_gradients_of_transformers_own(fam
     model, inputs = AutoModelForTokenClassification.from_config(config).eval(), lay_out(rows, 43, config.pad_token_id)
     slots, last_rows = torch.tensor([41, 0, 7]), []
     expected = outputs_and_gradients(model, inputs, slots)
-    kernels.use_lean_layers(model)
+    kernels.use_fused_layers(model)
     model.base_model.encoder.layer[-1].output.register_forward_hook(lambda *call: last_rows.append(len(call[-1])))
     torch.testing.assert_close(outputs_and_gradients(model, inputs, slots), expected)
     assert last_rows == [len(slots)]
@@ -79,6 +79,6 @@ def test_the_fused_layer_gives_the_outputs_and_gradients_of_transformers_own(fam
 
 def test_other_models_are_left_alone(tiny_model):
     tuned, other = (AutoModelForTokenClassification.from_pretrained(tiny_model()) for _ in range(2))
-    tune_model(tuned, "cpu")
+    use_cpu_kernels(tuned, "cpu")
     assert [model.config._attn_implementation for model in (tuned, other)] == [kernels.CPU_ATTENTION, "sdpa"]
     assert [type(model.dropout) is torch.nn.Dropout for model in (tuned, other)] == [False, True]

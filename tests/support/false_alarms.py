@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ner_trainer.tasks.ner.metrics import LEVEL, Bootstrap, Tally, compare_tallies
+from ner_trainer.tasks.ner.metrics import ALPHA, Bootstrap, Tally, compare_tallies
 
 ENTITIES_PER_SENTENCE = {"PER": 0.7, "ORG": 0.5, "LOC": 0.45, "MISC": 0.05}
 SKILL, GAIN = 1.5, 0.4  # as logits of finding an entity: F1 is about 0.80, and the gain about 0.04
@@ -35,4 +35,4 @@ def shares_called_different(trials, sentences, documents, **settings):
     random = np.random.default_rng(0)
     results = (simulate_comparison(random, sentences, documents, **settings) for _ in range(trials))
     p_values = [(found["p_value"], min(row["p_value"] for row in found["per_type"].values())) for found in results]
-    return (np.array(p_values) < LEVEL).mean(0)
+    return (np.array(p_values) < ALPHA).mean(0)

@@ -70,12 +70,12 @@ class Step:
 
     @property
     def world_size(self) -> int:
-        """The number of ranks: what the job says to expect, or else one for each copy of its command."""
+        """Return the number of ranks: what the job says to expect, or else one for each copy of its command."""
         return self.expected_world_size or self.nodes * self.copies_per_node
 
     @property
     def expected_world_size(self) -> int | None:
-        """The number of ranks that the job's variables tell `train` to expect, if they do."""
+        """Return the number of ranks that the job's variables tell `train` to expect, if they do."""
         return int(self.variables[EXPECTED_WORLD_SIZE]) if EXPECTED_WORLD_SIZE in self.variables else None
 
 

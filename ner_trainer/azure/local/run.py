@@ -64,7 +64,7 @@ class Verdict:
 
     @property
     def training(self) -> dict[str, Any]:
-        """The `train` section of the metrics, which is empty if the step did not train."""
+        """Return the `train` section of the metrics, which is empty if the step did not train."""
         return dict(self.metrics.get("train", {}))
 
     def summary_lines(self) -> list[str]:

@@ -10,11 +10,11 @@ from itertools import islice, pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ner_trainer.data.char_spans import MAX_SAMPLED_SPANS, CharSpan, SpanStyle, are_tags, spans_for_inference
 from ner_trainer.data.columns import TEXT_NAMES, holds_spans, text_of
 from ner_trainer.data.files import JsonValue
 from ner_trainer.data.formats.objects import objects_in, only_objects, read_objects, warn_of_uncorrected
-from ner_trainer.data.label_columns import holds_entities, is_named_as_predictions, several_labels
-from ner_trainer.data.marks import MAX_SAMPLED_SPANS, CharSpan, SpanStyle, are_tags, spans_for_inference
+from ner_trainer.data.label_columns import holds_entities, is_named_as_predictions, several_labels_error
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Sentence, as_id, printable, quoted
 from ner_trainer.data.source import Source
@@ -54,7 +54,7 @@ def read_label_studio(source: Source) -> Iterator[Sentence]:
         """Convert a task to sentences, or raise BadRow if its annotations disagree."""
         text = _task_text(task["data"] if isinstance(task.get("data"), dict) else task, source.options.text_column_name)
         if not (annotations := annotations_of(task, line)):
-            source.repair(line, "tasks that nobody has labelled left out", text_of(text))
+            source.add_repair(line, "tasks that nobody has labelled left out", text_of(text))
             return []
         source.id = as_id(task.get("id"))
         readings = [read_spans(text, spans, source, line, style=style) for spans in annotations]
@@ -71,9 +71,9 @@ def read_label_studio(source: Source) -> Iterator[Sentence]:
     elif source.options.role == "predicted" and isinstance(first, dict) and first.get("predictions"):
         detail = "its annotations are scored, and not the predictions beside them. For those, pass the imported tasks"
         source.findings.add("warning", "exports of Label Studio read as predictions", source.place(None), detail)
-    first_spans = islice(trial.each(only_objects(trial.records(), trial), sampled_spans), MAX_SAMPLED_SPANS)
+    first_spans = islice(trial.read_each(only_objects(trial.records(), trial), sampled_spans), MAX_SAMPLED_SPANS)
     style = SpanStyle(types_are_tags=are_tags(first_spans))
-    return source.each(only_objects(source.records(), source), read_task)
+    return source.read_each(only_objects(source.records(), source), read_task)
 
 
 def _is_suggested_task(task: Any) -> bool:
@@ -138,7 +138,7 @@ def _spans_of_min_task(task: dict[str, Any], source: Source, line: int) -> list[
         by_key = {key: value for key, value in by_key.items() if key == control}
     elif foreign := [key for key, value in by_key.items() if holds_entities(value) and "labels" not in value[0]]:
         names = sorted({*by_key, "Label Studio's own"} if by_key.keys() == set(foreign) else by_key)
-        raise several_labels(list(map(quoted, names)), source, line, "hold labels")
+        raise several_labels_error(list(map(quoted, names)), source, line, "hold labels")
     spans = [span for key in sorted(by_key) if control or not is_named_as_predictions(key) for span in by_key[key]]
     return [spans] if spans or task.get("annotation_id") else []
 
@@ -159,7 +159,7 @@ def read_prodigy(source: Source) -> Iterator[Sentence]:
                 record_id = task.get("id", meta.get("id", task.get("_input_hash")))
                 yield line, task | {"spans": task.get("spans") or [], "id": record_id}
             else:
-                source.repair(line, "rejected and ignored tasks left out")
+                source.add_repair(line, "rejected and ignored tasks left out")
 
     return read_objects(accepted_tasks(), {}, source)
 
@@ -178,7 +178,7 @@ def read_dataturks(source: Source) -> Iterator[Sentence]:
     def with_spans(record: dict[str, Any], line: int) -> list[JsonValue]:
         """Rewrite a record's annotations as spans with exclusive ends. Drop it if it is unlabelled."""
         if record.get("annotation") is None and source.options.role != "predicted":
-            source.repair(line, "tasks that nobody has labelled left out", text_of(record.get("content")))
+            source.add_repair(line, "tasks that nobody has labelled left out", text_of(record.get("content")))
             return []
         spans = []
         for annotation in objects_in(record, "annotation"):
@@ -186,14 +186,14 @@ def read_dataturks(source: Source) -> Iterator[Sentence]:
             if not points:
                 raise BadRow("invalid spans", f'{reprlib.repr(annotation)} has no "points"')
             if annotation.get("label") == []:
-                source.repair(line, "spans without a type dropped", text_of(points[0].get("text")))
+                source.add_repair(line, "spans without a type dropped", text_of(points[0].get("text")))
                 continue
             for point in points:
                 end = last + 1 if isinstance(last := point.get("end"), int) else None
                 spans.append(point | {"end": end, "label": annotation.get("label")})
         return [(line, record | {"annotation": spans})]
 
-    return read_objects(source.each(only_objects(source.records(), source), with_spans), {}, source)
+    return read_objects(source.read_each(only_objects(source.records(), source), with_spans), {}, source)
 
 
 def is_sagemaker(source: Source) -> bool:
@@ -211,14 +211,14 @@ def read_sagemaker(source: Source) -> Iterator[Sentence]:
             cause = f"the text is not here, but in {quoted(text_of(record['source-ref']))}"
             raise BadRow("missing texts", cause, 'Put it under "source"')
         if not (jobs := _spans_by_job(record)) and "entities" not in record:
-            source.repair(line, "tasks that nobody has labelled left out", text_of(text))
+            source.add_repair(line, "tasks that nobody has labelled left out", text_of(text))
             return []
         others = {name: record[name] for name in record if name not in ("source", *jobs) and "-metadata" not in name}
         if len(jobs) == 1 and "label" not in record and not source.options.label_column_name:
             jobs = {"label": jobs.popitem()[1]}  # under a usual name, it is found even while it is empty
         return [(line, others | jobs | {"text": text})]
 
-    return read_objects(source.each(only_objects(source.records(), source), with_spans), {}, source)
+    return read_objects(source.read_each(only_objects(source.records(), source), with_spans), {}, source)
 
 
 def _spans_by_job(record: dict[str, Any]) -> dict[str, Any]:
@@ -258,16 +258,16 @@ def read_azure_language(source: Source) -> Iterator[Sentence]:
             source.findings.add("warning", "projects with splits of their own", source.place(None), detail)
         numbered = enumerate(documents, start=1)
         source.unit = "document"  # the file is one JSON value, so its lines would say little
-        return list(source.each(numbered, partial(_read_azure_document, source=source, utf16=utf16)))
+        return list(source.read_each(numbered, partial(_read_azure_document, source=source, utf16=utf16)))
 
-    return source.each(only_objects(source.records(), source), read_project)
+    return source.read_each(only_objects(source.records(), source), read_project)
 
 
 def _read_azure_document(document: dict[str, Any], number: int, source: Source, utf16: bool) -> list[Sentence]:
     """Read one document of an Azure labels file, with its text file, into sentences."""
     location = Path(text_of(document.get("location")))
     if "entities" not in document:
-        source.repair(number, "documents that nobody has labelled left out", str(location))
+        source.add_repair(number, "documents that nobody has labelled left out", str(location))
         return []
     if (path := _azure_text_file(document, source)) is None:
         raise BadRow("missing texts", f"there is no text {quoted(str(location))}", "Put it beside the labels file")
@@ -311,13 +311,13 @@ def read_brat(source: Source) -> Iterator[Sentence]:
         if match := _BRAT_ENTITY.fullmatch(line):
             spans += _brat_spans(match, number, text, source)
         elif not _BRAT_OTHER_LINE.match(line):
-            source.fault(number, BadRow("invalid spans", f'{quoted(line)} is not like "T1 LOC 21 25 Oslo"'))
+            source.add_fault(number, BadRow("invalid spans", f'{quoted(line)} is not like "T1 LOC 21 25 Oslo"'))
             faulty = True
     try:
         sentences = read_spans(text, spans, source, 1)
         yield from () if faulty else sentences
     except BadRow as error:
-        source.fault(1, error)
+        source.add_fault(1, error)
 
 
 def _brat_spans(match: re.Match[str], line: int, text: str, source: Source) -> list[CharSpan]:
@@ -326,7 +326,7 @@ def _brat_spans(match: re.Match[str], line: int, text: str, source: Source) -> l
     # brat cuts an entity at each line break. One with words in its gaps cannot be tagged as one.
     if not any(text[end:start].strip() for (_, end), (start, _) in pairwise(pieces)):
         return [CharSpan(pieces[0][0], pieces[-1][1], match[1], match[3] or None, line)]
-    source.repair(line, "discontinuous entities read as one for each piece", match[3] or "")
+    source.add_repair(line, "discontinuous entities read as one for each piece", match[3] or "")
     return [CharSpan(start, end, match[1], None, line) for start, end in pieces]
 
 

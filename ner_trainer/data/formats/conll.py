@@ -7,14 +7,14 @@ from dataclasses import replace
 from itertools import chain, dropwhile, islice
 
 from ner_trainer.console import counted
-from ner_trainer.data.columns import all_chosen, are_chunks, key, text_of
+from ner_trainer.data.columns import are_chunks, find_columns, key, text_of
 from ner_trainer.data.files import HEAD_ROWS, Line, Row, blocks
-from ner_trainer.data.layout import DOCSTART, STATEMENT, find_layout, no_layout
+from ner_trainer.data.layout import DOCSTART, METADATA_COMMENT, find_layout, no_layout_error
 from ner_trainer.data.records import BadRow, Sentence, printable, quoted
 from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import split_prefix
-from ner_trainer.data.tags import is_evident
+from ner_trainer.data.tags import is_explicit_tag
 
 _WORD_OF_A_TYPE = re.compile(r"\(?[^\W\d][\w&/'),-]*|[&/]")  # no number, and no comment
 _RANGE_ID = re.compile(r"\d+[-.]\d+")  # CoNLL-U's id of a contraction, whose words follow, or of an unspoken word
@@ -55,7 +55,7 @@ def _conll_rows(lines: Iterable[str], aligned: bool) -> Iterator[Row]:
             yield number, [cell for cell in cells if cell] if aligned else cells
         elif (line.startswith("```") and line[3:].isalnum()) or line == "```":  # the fence around pasted text
             yield number, []
-        elif line.startswith(" ") and is_evident(line.lstrip()) and " " not in line.lstrip():
+        elif line.startswith(" ") and is_explicit_tag(line.lstrip()) and " " not in line.lstrip():
             yield number, ["", line.lstrip()]  # the word is a space
         else:
             cells = line.split(" ")  # not at no-break spaces, which belong to words
@@ -69,7 +69,7 @@ def _read_word_rows(
     head = list(islice(rows, HEAD_ROWS))
     layout = find_layout(head, source, header)
     if layout is None:
-        raise no_layout(head, source, header)
+        raise no_layout_error(head, source, header)
     source.in_document |= any(DOCSTART in cells for _, cells in head)  # some files put it only between documents
     sample = [text_of(cells[layout.tags]) for _, cells in head if len(cells) == layout.width]
     if layout.row_holds != "word":
@@ -82,7 +82,9 @@ def _drop_range_rows(rows: Iterator[Row], head: list[list[str]]) -> Iterator[Row
     if sum(cells[0].isdecimal() for cells in head) <= len(head) / 2 or min(map(len, head)) < 3:
         return rows
     return (
-        row for row in rows if not (row[1] and _RANGE_ID.fullmatch(row[1][0]) and not any(map(is_evident, row[1][2:])))
+        row
+        for row in rows
+        if not (row[1] and _RANGE_ID.fullmatch(row[1][0]) and not any(map(is_explicit_tag, row[1][2:])))
     )
 
 
@@ -102,9 +104,9 @@ def _join_spaced_types(rows: Iterator[Row], head: list[list[str]]) -> Iterator[R
         tag, *rest = cells[width - 1 :]
         if (
             tag == "O"
-            or not is_evident(tag)
+            or not is_explicit_tag(tag)
             or tag[2:] in one_word_types
-            or any(map(is_evident, rest))
+            or any(map(is_explicit_tag, rest))
             or not all(map(_WORD_OF_A_TYPE.fullmatch, rest))
         ):
             return cells
@@ -146,7 +148,7 @@ def _label_fields(source: Source) -> list[str]:
     for chunk in source.file.chunks():  # the first nested entity may come late
         values |= {name: [tag] for name, tag in _NAMED_TAG.findall(chunk) if name not in values}
     names = [name for name in values if name not in ("ID", "FORM", "MISC") and not _are_numbered_entities(values[name])]
-    if asked and (chosen := all_chosen(asked, names)):
+    if asked and (chosen := find_columns(asked, names)):
         return [names[at] for at in chosen]
     found = [name for name in names if _holds_tags(name, values[name])]
     if full := [name for name in found if name in columns and len(values[name]) == len(lines)]:
@@ -172,7 +174,7 @@ def _holds_tags(name: str, values: list[str]) -> bool:
     if name in ("LEMMA", "XPOS") or are_chunks(values):
         return False
     is_tagged = key(name) == "name" or any(value[:2] in ("O", "B-", "I-", "S-", "U-") for value in values)
-    return is_tagged and sum(map(is_evident, values)) > 0.9 * len(values)
+    return is_tagged and sum(map(is_explicit_tag, values)) > 0.9 * len(values)
 
 
 def _filled_fields(cells: list[str], columns: list[str]) -> dict[str, str]:
@@ -195,7 +197,7 @@ def _conllu_rows(source: Source, fields: list[str]) -> Iterator[Row]:
         for line, text in lines:
             if text.startswith("#") and (columns[0] == "ID" or text.count("\t") != len(columns) - 1):
                 rows += [(line, [DOCSTART])] * text.lstrip("# ").startswith("newdoc")
-                if stated := STATEMENT.match(text):
+                if stated := METADATA_COMMENT.match(text):
                     rows.append((line, [f"# {stated['key']} = {stated['value']}"]))
                 continue
             if len(cells := text.split("\t")) != len(columns):
@@ -215,7 +217,7 @@ def _conllu_rows(source: Source, fields: list[str]) -> Iterator[Row]:
             contraction = {} if ends else _replace_prefixes(contraction, {"B": "I"})
         return [*rows, (lines[-1][0] + 1, [])]
 
-    return source.each(blocks(source.file), read_block)
+    return source.read_each(blocks(source.file), read_block)
 
 
 def _replace_prefixes(fields: dict[str, str], new: dict[str, str]) -> dict[str, str]:

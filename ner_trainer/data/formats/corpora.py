@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
+from ner_trainer.data.char_spans import DECLARED, GLINER, CharSpan, why_invalid
 from ner_trainer.data.columns import as_list
 from ner_trainer.data.files import JsonValue, Line
 from ner_trainer.data.formats.objects import only_objects, read_objects
-from ner_trainer.data.marks import DECLARED, GLINER, CharSpan, why_invalid
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Sentence, as_id, quoted
 from ner_trainer.data.source import Source
@@ -31,7 +31,7 @@ def is_cluener(source: Source) -> bool:
 
 def read_cluener(source: Source) -> Iterator[Sentence]:
     """Read CLUENER: under "label", each type's mentions, each with the offsets of its first and last character."""
-    return read_objects(source.each(only_objects(source.records(), source), _with_cluener_spans), {}, source)
+    return read_objects(source.read_each(only_objects(source.records(), source), _with_cluener_spans), {}, source)
 
 
 def _has_mentions(types: Any) -> bool:
@@ -89,9 +89,9 @@ def read_dygie(source: Source) -> Iterator[Sentence]:
         source.id = as_id(document.get("doc_key"))
         source.start_document(source.id)
         parts = zip(sentences, spans, accumulate(map(len, sentences), initial=0), strict=False)
-        return list(source.each(((line, part) for part in parts), read_sentence))
+        return list(source.read_each(((line, part) for part in parts), read_sentence))
 
-    return source.each(only_objects(source.records(), source), read_document)
+    return source.read_each(only_objects(source.records(), source), read_document)
 
 
 def _dygie_gold_key(document: dict[str, Any]) -> str:
@@ -146,7 +146,7 @@ def read_pubtator(source: Source) -> Iterator[Sentence]:
         spans = [_restore_quotation_marks(span, whole) for span in spans]
         return read_spans(whole, spans, source, first, style=DECLARED)
 
-    return source.each(_pubtator_articles(source), read_article)
+    return source.read_each(_pubtator_articles(source), read_article)
 
 
 def _pubtator_articles(source: Source) -> Iterator[tuple[int, list[Line]]]:

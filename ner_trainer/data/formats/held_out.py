@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ner_trainer.data.char_spans import BY_WORD
 from ner_trainer.data.columns import as_list, tags_in
 from ner_trainer.data.files import TextFile
 from ner_trainer.data.formats.objects import only_objects
-from ner_trainer.data.marks import BY_WORD
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Example, Findings, Pair, ReadOptions, Record, Sentence, as_id, printable
 from ner_trainer.data.source import Source
-from ner_trainer.data.tags import Scheme
+from ner_trainer.data.tags import TagScheme
 from ner_trainer.errors import InputError
 
 Row = dict[str, Any]
@@ -56,12 +56,12 @@ def read_split_file(source: Source, reader_for: SplitReader) -> Iterator[Record]
                     return [it._replace(file=printable(file), line=original_line, source_row=number) for it in records]
         return records  # someone added this row, so its origin is this file
 
-    return source.each(only_objects(source.records(), source), read_row)
+    return source.read_each(only_objects(source.records(), source), read_row)
 
 
 def sentence_reader(first: Row, source: Source) -> Callable[[Row, int], list[Sentence]]:
     """Return a function that reads one row of a held-out split of sentences."""
-    scheme, style = Scheme(source, ["O", "B-X"], 1), BY_WORD._replace(types_are_final=True)
+    scheme, style = TagScheme(source, ["O", "B-X"], 1), BY_WORD._replace(types_are_final=True)
 
     def read_sentence(row: Row, line: int) -> list[Sentence]:
         """Read a row's words with its spans, or else with its tags."""

@@ -15,13 +15,13 @@ import regex
 
 from ner_trainer.data.columns import as_list, holds_spans, spans_in, text_of
 from ner_trainer.data.files import GAP, OPENING, STRING, JsonValue, Row, is_json, read_literals
-from ner_trainer.data.label_columns import SUGGESTION, holds_entities, is_named_as_predictions, several_labels
-from ner_trainer.data.layout import MAX_COLUMNS, find_layout, no_layout
+from ner_trainer.data.label_columns import SUGGESTION, holds_entities, is_named_as_predictions, several_labels_error
+from ner_trainer.data.layout import MAX_COLUMNS, find_layout, no_layout_error
 from ner_trainer.data.records import BadRow, Sentence, quoted
 from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, outermost, to_iob2
-from ner_trainer.data.tags import is_evident, is_integer
+from ner_trainer.data.tags import is_explicit_tag, is_integer
 
 HEAD_RECORDS = 500
 CORPUS_COLUMNS = {"tokens", "ner_tags", "spans", "file", "line"}  # of `read_corpus`, where overlaps are kept
@@ -84,7 +84,7 @@ def read_objects(records: Iterable[JsonValue], features: dict[str, Any], source:
     def refuse_late_labels(line: int, name: str, cell: Any) -> None:
         """Refuse a key that the first records lack, if it holds entities too."""
         if holds_entities(cell) and not (source.options.label_column_name or is_named_as_predictions(name)):
-            raise several_labels([quoted(read_from), quoted(name)], source, line, "hold labels")
+            raise several_labels_error([quoted(read_from), quoted(name)], source, line, "hold labels")
 
     records = _without_suggestions(records, source)
     first = list(islice(records, HEAD_RECORDS))
@@ -95,7 +95,7 @@ def read_objects(records: Iterable[JsonValue], features: dict[str, Any], source:
     if not head:
         return iter(())
     if (layout := find_layout(head, source, header)) is None:
-        raise no_layout(head, source, header)
+        raise no_layout_error(head, source, header)
     read_from = header[layout.tags]
     if (names := class_names(features, read_from)) and not source.options.label_column_name:
         same_classes = {n for n, name in enumerate(header) if class_names(features, name) == names} - {layout.tags}
@@ -128,7 +128,7 @@ def only_objects(records: Iterable[JsonValue], source: Source) -> Iterator[tuple
         if isinstance(record, dict):
             yield line, record
         else:
-            source.fault(line, BadRow("invalid records", f"{reprlib.repr(record)} is not a JSON object"))
+            source.add_fault(line, BadRow("invalid records", f"{reprlib.repr(record)} is not a JSON object"))
 
 
 def objects_in(record: dict[str, Any], name: str) -> list[dict[str, Any]]:
@@ -139,7 +139,7 @@ def objects_in(record: dict[str, Any], name: str) -> list[dict[str, Any]]:
     return value
 
 
-def as_label(text: str, entities: Iterable[Mapping[str, Any]]) -> list[list[Any]]:
+def doccano_labels(text: str, entities: Iterable[Mapping[str, Any]]) -> list[list[Any]]:
     """Convert entities to doccano's `label`: a list of [start, end, type], with offsets in UTF-16 units."""
     return [
         [_utf16_offset(text, found["start"]), _utf16_offset(text, found["end"]), found["label"]] for found in entities
@@ -188,7 +188,7 @@ def _is_as_suggested(record: Any) -> bool:
     """Tell whether a record is just as `suggest` wrote it. doccano's export never is, since it starts with an id."""
     if isinstance(record, dict) and list(record)[:4] == ["text", "entities", "uncertainty", "label"]:
         with suppress(AttributeError, KeyError, TypeError):  # someone has edited it
-            return bool(record["label"] == as_label(record["text"], record["entities"]))
+            return bool(record["label"] == doccano_labels(record["text"], record["entities"]))
     return False
 
 
@@ -222,14 +222,14 @@ def _merge_responses(records: Iterable[JsonValue], questions: set[Any], source: 
             return [(line, record)]
         submitted = {key: _submitted_responses(record, key) for key in questions}
         if not any(submitted.values()):
-            source.repair(line, "tasks that nobody has labelled left out")
+            source.add_repair(line, "tasks that nobody has labelled left out")
             return []
         for key, responses in submitted.items():
             if len({str(sorted(map(str, _list_or_empty(spans)))) for spans in responses}) > 1:
                 raise BadRow("tasks labelled in several ways", f"the {quoted(key)} disagree", "Submit only one")
         return [(line, record | {key: next(iter(responses), None) for key, responses in submitted.items()})]
 
-    return source.each(records, merge)
+    return source.read_each(records, merge)
 
 
 def _submitted_responses(record: dict[str, Any], question: str) -> list[Any]:
@@ -286,11 +286,11 @@ def is_word_tags(source: Source) -> bool:
     if not (start := _WORD_TAGS.match(source.file.start)) or len(regex.sub(GAP, "", start["brackets"])) < 2:
         return False
     last = start["cell"].strip().strip("'\"")
-    return is_evident(last) or is_integer(last) or (last.isupper() and " " not in last)
+    return is_explicit_tag(last) or is_integer(last) or (last.isupper() and " " not in last)
 
 
 def read_word_tags(source: Source) -> Iterator[Sentence]:
-    return read_objects(source.each(read_literals(source.file, 2, source.fault), _as_columns), {}, source)
+    return read_objects(source.read_each(read_literals(source.file, 2, source.add_fault), _as_columns), {}, source)
 
 
 def _as_columns(items: Any, line: int) -> list[JsonValue]:

@@ -8,15 +8,15 @@ from typing import Any
 
 import regex
 
+from ner_trainer.data.char_spans import DECLARED, CharSpan, SpanSample, infer_span_style
 from ner_trainer.data.columns import text_of
 from ner_trainer.data.files import GAP, OPENING, STRING, JsonValue, read_literals
 from ner_trainer.data.formats.objects import HEAD_RECORDS, objects_in
-from ner_trainer.data.label_columns import several_labels
-from ner_trainer.data.marks import DECLARED, CharSpan, Sample, learn_style
+from ner_trainer.data.label_columns import several_labels_error
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Sentence, as_id, quoted
 from ner_trainer.data.source import Source
-from ner_trainer.data.tags import Scheme
+from ner_trainer.data.tags import TagScheme
 from ner_trainer.errors import InputError, first_line
 
 ENTITIES = "entities"  # the key of an example's entities
@@ -42,7 +42,7 @@ def _read_examples(records_of: Callable[[Source], Iterator[JsonValue]], source: 
     asked = [name.strip() for name in (source.options.label_column_name or "").split(",")]
     chosen = asked if set(asked) <= {ENTITIES}.union(*map(_span_groups, head)) else []
     samples = filter(None, (_text_and_spans(record, chosen) for record in head))
-    scheme, style = Scheme(source, [], 1), learn_style(samples, source, source.place(1))
+    scheme, style = TagScheme(source, [], 1), infer_span_style(samples, source, source.place(1))
 
     def read_tokens(sentence: dict[str, Any], line: int) -> list[Sentence]:
         """Read one sentence of version 2's tagged tokens."""
@@ -56,21 +56,21 @@ def _read_examples(records_of: Callable[[Source], Iterator[JsonValue]], source: 
             source.id = as_id(record[1].get("id")) if isinstance(record[1], dict) else None
             groups = {} if chosen else _span_groups(record)
             if others := [name for name in groups if name != ENTITIES and groups[name] not in ([], sample.spans)]:
-                raise several_labels(list(map(quoted, [ENTITIES, *others])), source, line, layers=True)
+                raise several_labels_error(list(map(quoted, [ENTITIES, *others])), source, line, layers=True)
             return read_spans(sample.text, sample.spans, source, line, style=style)
         match record:
             case None:  # as the NER Annotator writes
-                source.repair(line, "tasks that nobody has labelled left out")
+                source.add_repair(line, "tasks that nobody has labelled left out")
                 return []
             case {"paragraphs": _}:
                 source.start_document()
                 source.id = as_id(record.get("id"))
                 parts = objects_in(record, "paragraphs")
                 sentences = [(line, sentence) for part in parts for sentence in objects_in(part, "sentences")]
-                return list(source.each(sentences, read_tokens))
+                return list(source.read_each(sentences, read_tokens))
         raise BadRow("invalid records", f'{reprlib.repr(record)} is not [text, {{"entities": [...]}}]')
 
-    return source.each(records_of(source), read_record)
+    return source.read_each(records_of(source), read_record)
 
 
 def _span_groups(record: Any) -> dict[str, Any]:
@@ -85,13 +85,13 @@ def _span_groups(record: Any) -> dict[str, Any]:
     return {}
 
 
-def _text_and_spans(record: Any, chosen: list[str]) -> Sample | None:
+def _text_and_spans(record: Any, chosen: list[str]) -> SpanSample | None:
     """Return a spaCy example's text with the spans of the chosen groups, or None if it has no such group."""
     groups = _span_groups(record)
     if not (found := [groups[name] for name in chosen or [ENTITIES] if name in groups]):
         return None
     are_lists = all(isinstance(spans, list) for spans in found)
-    return Sample(record[0], list(chain.from_iterable(found)) if are_lists else None)
+    return SpanSample(record[0], list(chain.from_iterable(found)) if are_lists else None)
 
 
 def is_spacy_tuples(source: Source) -> bool:
@@ -104,7 +104,7 @@ def is_spacy_tuples(source: Source) -> bool:
 
 def read_spacy_tuples(source: Source) -> Iterator[Sentence]:
     """Read spaCy's training tuples as Python writes them: [("text", {"entities": [(0, 4, "LOC")]}), ...]."""
-    return _read_examples(lambda reader: read_literals(reader.file, 1, reader.fault), source)
+    return _read_examples(lambda reader: read_literals(reader.file, 1, reader.add_fault), source)
 
 
 def is_docbin(source: Source) -> bool:
@@ -120,7 +120,7 @@ def read_docbin(source: Source) -> Iterator[Sentence]:
     def read_document(document: Any, number: int) -> list[Sentence]:
         """Read one spaCy document into sentences, with spaCy's own words."""
         if not any(document.has_annotation("ENT_IOB") if it == ENTS else it in document.spans for it in groups):
-            source.repair(number, "documents that nobody has labelled left out", document.text)
+            source.add_repair(number, "documents that nobody has labelled left out", document.text)
             return []
         if groups == [ENTS] and not document.has_annotation("ENT_IOB", require_complete=True):
             cause = f"some words of {quoted(document.text)} are marked as unlabelled"
@@ -129,7 +129,7 @@ def read_docbin(source: Source) -> Iterator[Sentence]:
         words = [(word.idx, word.idx + len(word)) for word in document if not word.text.isspace()]
         return read_spans(document.text, spans, source, number, style=DECLARED, word_offsets=words)
 
-    return source.each(documents(), read_document)
+    return source.read_each(documents(), read_document)
 
 
 def _open_docbin(source: Source) -> Callable[[], Iterator[tuple[int, Any]]]:
@@ -170,5 +170,7 @@ def _choose_docbin_groups(documents: Callable[[], Iterator[tuple[int, Any]]], so
         return groups
     largest = max(found, key=lambda group: len(found[group]))
     if others := set().union(*found.values()) - found[largest]:
-        raise several_labels([quoted(group) for group in found if found[group]], source, min(others)[0], layers=True)
+        raise several_labels_error(
+            [quoted(group) for group in found if found[group]], source, min(others)[0], layers=True
+        )
     return [largest]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ner_trainer.data.columns import TAG_NAMES, WORD_NAMES, named
+from ner_trainer.data.columns import TAG_NAMES, WORD_NAMES, columns_named
 from ner_trainer.data.files import ARROW_MAGIC, JsonValue, Row, TextFile, is_workbook
 from ner_trainer.data.formats.objects import CORPUS_COLUMNS, parse_row, read_objects
 from ner_trainer.data.layout import (
@@ -17,7 +17,7 @@ from ner_trainer.data.layout import (
     csv_tables,
     find_header,
     find_layout,
-    no_layout,
+    no_layout_error,
     open_table,
     sentence_header,
 )
@@ -63,7 +63,9 @@ def _csv_layout(head: list[Row], source: Source) -> TableLayout | None:
 
 def _has_usual_names(head: list[Row]) -> bool:
     """Tell whether a row near the top has a usual name for words and one for tags."""
-    return bool(find_header(head, lambda row: bool(named(row[1], WORD_NAMES) and named(row[1], TAG_NAMES)))[1])
+    return bool(
+        find_header(head, lambda row: bool(columns_named(row[1], WORD_NAMES) and columns_named(row[1], TAG_NAMES)))[1]
+    )
 
 
 def _fills_two_cells(head: list[Row]) -> bool:
@@ -74,7 +76,7 @@ def _fills_two_cells(head: list[Row]) -> bool:
     return filled > len(rows) / 2 or _has_usual_names(head)
 
 
-_SENTENCE_COLUMNS = ColumnFinder(sentence_header, _csv_layout, no_layout, has_words=True)
+_SENTENCE_COLUMNS = ColumnFinder(sentence_header, _csv_layout, no_layout_error, has_words=True)
 
 
 def is_xlsx(source: Source) -> bool:
@@ -82,7 +84,7 @@ def is_xlsx(source: Source) -> bool:
 
 
 def read_xlsx(source: Source) -> Iterator[Sentence]:
-    sheet, layout = open_table(source, ColumnFinder(sentence_header, find_layout, no_layout))
+    sheet, layout = open_table(source, ColumnFinder(sentence_header, find_layout, no_layout_error))
     return RowReader(layout, source).read(sheet.rows())
 
 

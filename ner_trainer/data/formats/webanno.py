@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from ner_trainer.data.char_spans import DECLARED, CharSpan
 from ner_trainer.data.files import Line, blocks
-from ner_trainer.data.label_columns import several_labels
-from ner_trainer.data.marks import DECLARED, CharSpan
+from ner_trainer.data.label_columns import several_labels_error
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Sentence, as_id, quoted
 from ner_trainer.data.segmentation import Offsets
@@ -40,7 +40,7 @@ def is_webanno(source: Source) -> bool:
 def read_webanno(source: Source) -> Iterator[Sentence]:
     if not is_webanno(source):
         raise InputError(f"{source.name} does not start with {FORMAT}. Export it as WebAnno TSV 3, or drop --format.")
-    return source.each(_sentence_rows(source), lambda sentence, line: _read_sentence(*sentence, source, line))
+    return source.read_each(_sentence_rows(source), lambda sentence, line: _read_sentence(*sentence, source, line))
 
 
 def _sentence_rows(source: Source) -> Iterator[tuple[int, tuple[list[Line], list[Feature]]]]:
@@ -105,7 +105,9 @@ def _choose_features(features: list[Feature], source: Source, line: int) -> list
     likely = [feature for feature in features if feature.is_likely]
     if not (asked := source.options.label_column_name):
         if len(likely) > 1:
-            raise several_labels([quoted(str(it)) for it in likely], source, line, "may hold entities", layers=True)
+            raise several_labels_error(
+                [quoted(str(it)) for it in likely], source, line, "may hold entities", layers=True
+            )
         if not likely:  # a layer that a document does not use may be left out of its file
             source.findings.add("warning", "files without a layer of entities", source.place(line))
         return likely
@@ -114,7 +116,9 @@ def _choose_features(features: list[Feature], source: Source, line: int) -> list
         found = [it for it in features if name in (str(it), it.layer, it.name, str(it.column + 1))]
         found = [it for it in found if it.is_likely] or found
         if len(found) > 1:
-            raise several_labels([quoted(str(it)) for it in found], source, line, "may hold entities", layers=True)
+            raise several_labels_error(
+                [quoted(str(it)) for it in found], source, line, "may hold entities", layers=True
+            )
         if not found:
             detail = f"{quoted(name)} is not among {', '.join(map(quoted, map(str, features))) or 'its layers'}"
             source.findings.add("warning", "files without a layer that was asked for", source.place(line), detail)

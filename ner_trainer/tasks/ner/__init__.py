@@ -45,7 +45,7 @@ def load(model: str, config: TrainConfig) -> Predictor:
     return Predictor(model, **inference_options(config))
 
 
-def made_up(config: TrainConfig, words: list[str]) -> list[Sentence]:
+def dummy_records(config: TrainConfig, words: list[str]) -> list[Sentence]:
     """Make a sentence of these words for each of four entity types, for `plan` without data."""
     return [Sentence(words, [f"B-{name}"] * len(words), 0, "", 0) for name in ("PER", "ORG", "LOC", "MISC")]
 

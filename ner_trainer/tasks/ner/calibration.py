@@ -38,7 +38,7 @@ class OperatingPoint(NamedTuple):
 
     @property
     def precision_lower_bound(self) -> float:
-        """Wilson's lower bound on the precision. The plain share is too high, since the threshold is chosen by it."""
+        """Return Wilson's lower bound on the precision. The plain share is too high, since the threshold is chosen by it."""
         margin = Z_SCORE * math.sqrt(self.right * (self.kept - self.right) / self.kept + Z_SCORE**2 / 4)
         return (self.right + Z_SCORE**2 / 2 - margin) / (self.kept + Z_SCORE**2)
 
@@ -162,7 +162,7 @@ def choose_operating_point(points: Sequence[OperatingPoint], min_precision: floa
     )
 
 
-def check_choice(threshold: float, min_precision: float | None) -> None:
+def check_filter(threshold: float, min_precision: float | None) -> None:
     """Refuse a --threshold or --min_precision that is out of range, or both together."""
     if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
         raise InputError(f"--threshold is {_format_value(threshold)}, but scores run from 0 to 1. Try 0.9.")
@@ -212,7 +212,7 @@ class Reliability:
 
     @property
     def error(self) -> float | None:
-        """The expected calibration error, over ten bins of equal width. None without any entity."""
+        """Return the expected calibration error, over ten bins of equal width. None without any entity."""
         if not (bins := self.bins()):
             return None
         gaps = sum(one.entities * abs(one.probability - one.precision) for one in bins)

@@ -31,10 +31,10 @@ from ner_trainer.config import REHEARSAL_VARIABLES, PathLike, TrainConfig, parse
 from ner_trainer.console import counted, format_score, log
 from ner_trainer.data.cache import SCORES_SUFFIX, cache_folder, lengths_of
 from ner_trainer.data.corpus import column, store
-from ner_trainer.data.records import ReadOptions, Sentence, quoted, storable
+from ner_trainer.data.records import ReadOptions, Sentence, escape_surrogates, quoted
 from ner_trainer.data.segmentation import SplittingRule, split_sentences
 from ner_trainer.data.spans import Overlap, Span
-from ner_trainer.data.splits import rows_of
+from ner_trainer.data.splits import select_rows
 from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.data.unlabelled import open_texts, require_file
 from ner_trainer.engine.task import Scores, as_code
@@ -55,7 +55,7 @@ from ner_trainer.tasks.ner.metrics import rates, score_corpus
 from ner_trainer.tasks.ner.onnx import GRAPH_FILE
 from ner_trainer.tasks.ner.tagger import Predictor, load_codec
 from ner_trainer.tasks.ner.task import NerTask
-from ner_trainer.tasks.streams import as_in_training, showing_progress
+from ner_trainer.tasks.streams import normalize_text, showing_progress
 
 if TYPE_CHECKING:
     from ner_trainer.engine.distributed import Cluster
@@ -104,7 +104,7 @@ class Teacher:
 
     @property
     def short_name(self) -> str:
-        """The name for the model card: of a local folder only the last part, since its path is private."""
+        """Return the name for the model card: of a local folder only the last part, since its path is private."""
         return Path(self.name).resolve().name if Path(self.name).is_dir() else self.name
 
     def load(self, device: str) -> Predictor:
@@ -154,7 +154,7 @@ class DistillationTask(NerTask):
         self.config, self.teacher = config, Teacher(config)
         self.text = read_unlabelled(config, self.teacher.splitting)
         held_out = {split: corpora[split] for split in ("test", "validation") if split in corpora}
-        self.is_trained_on = ~stands_in(self.text, held_out.values())
+        self.is_trained_on = ~find_leaks(self.text, held_out.values())
         self.left_out = int((~self.is_trained_on).sum())
         if not self.is_trained_on.any():
             raise InputError(
@@ -210,7 +210,7 @@ class DistillationTask(NerTask):
 
     def _sources(self) -> list[MixtureSource]:
         """Return the labelled data, repeated until it has its share of an epoch, and the unlabelled text."""
-        examples = NerExamples("unlabelled", rows_of(self.text, self.is_trained_on), self.windower, self.codec)
+        examples = NerExamples("unlabelled", select_rows(self.text, self.is_trained_on), self.windower, self.codec)
         unscored = LikelySpans.certain([], [])  # until `prepare_on_ranks`; a plan needs no more
         self.unlabelled = MixtureSource(examples, unscored, np.flatnonzero(self.is_trained_on))
         log.info(
@@ -230,7 +230,7 @@ class DistillationTask(NerTask):
         count = min(MAX_HELD_OUT, int(self.config.holdout_fraction * len(self.text)))
         is_held = np.zeros(len(self.text), dtype=bool)
         is_held[np.linspace(0, len(self.text) - 1, count, dtype=np.int64)] = True
-        if not count or (is_copy := stands_in(self.text, [held := rows_of(self.text, is_held)])).all():
+        if not count or (is_copy := find_leaks(self.text, [held := select_rows(self.text, is_held)])).all():
             return self.text
         self.is_trained_on = ~is_copy
         return held
@@ -247,8 +247,8 @@ def read_unlabelled(config: TrainConfig, rule: SplittingRule) -> Dataset:
         with open_texts(file, replace(ReadOptions.of(config), **stated)) as texts:
             for document, (text, _, line) in enumerate(texts.items):
                 for offsets in rule.split(text):
-                    words, count = [as_in_training(text[start:end]) for start, end in offsets], count + 1
-                    yield Sentence(words, ["O"] * len(words), document, storable(file), line)
+                    words, count = [normalize_text(text[start:end]) for start, end in offsets], count + 1
+                    yield Sentence(words, ["O"] * len(words), document, escape_surrogates(file), line)
         if not count:
             raise InputError(f"{file} holds no text. Pass another --unlabelled_file.")
 
@@ -273,7 +273,7 @@ def _require_unlabelled_file(file: str) -> None:
         raise InputError(f"There is no file {quoted(file, 200)}. Check the path of --unlabelled_file.") from None
 
 
-def stands_in(text: Dataset, corpora: Iterable[Dataset]) -> NDArray[np.bool_]:
+def find_leaks(text: Dataset, corpora: Iterable[Dataset]) -> NDArray[np.bool_]:
     """Tell for each sentence whether it is or contains a sentence of those corpora, by its letters in any case."""
     whole = {letters for corpus in corpora for words in column(corpus, "tokens") for letters in _sentence_keys(words)}
     by_start = defaultdict(list)

@@ -19,7 +19,7 @@ from datasets import Dataset
 from numpy.typing import NDArray
 
 from ner_trainer.console import log
-from ner_trainer.data.cache import NUMBERS, encode_cached, lengths_of
+from ner_trainer.data.cache import INT32_LIST, encode_cached, lengths_of
 from ner_trainer.data.corpus import ROWS_AT_ONCE, content_hash, count_entities, entities_in
 from ner_trainer.data.spans import Span
 from ner_trainer.data.splits import SOURCE_ROW
@@ -37,7 +37,7 @@ Likely = Mapping[Span, float]  # spans with their probabilities
 
 ENCODING_VERSION = 2  # part of the cache key: raise it when the same inputs would give other windows
 FEATURES = {
-    **dict.fromkeys(("input_ids", "word_starts", "first_ends", "targets"), NUMBERS),
+    **dict.fromkeys(("input_ids", "word_starts", "first_ends", "targets"), INT32_LIST),
     **dict.fromkeys(("first_word", "out_of_reach"), datasets.Value("int32")),
 }
 # One likely span, `found` if decoding kept it. If this layout changes, raise distillation.CACHE_VERSION.
@@ -81,7 +81,7 @@ class NerExamples:
         arrays = collate_windows(windows, micro_batch, self.pad_id)
         return arrays | self.codec.collate(windows, columns["targets"], arrays)
 
-    def readings(self, scores: Sequence[WindowScores]) -> Iterator[Prediction]:
+    def decode(self, scores: Sequence[WindowScores]) -> Iterator[Prediction]:
         """Decode the scores of all windows into a prediction for each sentence."""
         windows = (window for batch in self.windows.iter(ROWS_AT_ONCE) for window in _as_windows(batch.to_pydict()))
         for start, end in pairwise(self.sentence_bounds().tolist()):
@@ -89,7 +89,7 @@ class NerExamples:
 
     def score(self, predictions: Sequence[WindowScores]) -> Scores:
         """Score against the corpus itself, so that no gold entity can be lost on the way to subwords."""
-        return score_corpus(self.corpus, (sentence.entities for sentence in self.readings(predictions)))
+        return score_corpus(self.corpus, (sentence.entities for sentence in self.decode(predictions)))
 
     def warn_of_unreachable_entities(self) -> None:
         """Warn of this split's gold entities that the head cannot predict."""

@@ -19,8 +19,8 @@ from scipy.special import stdtr, stdtrit  # Student's t, and its inverse
 from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fscore_support
 
 from ner_trainer.console import counted
-from ner_trainer.data.corpus import LOOSE, column, documents_of, entities_in
-from ner_trainer.data.spans import Span, overlapping_pairs, spans_by_letter
+from ner_trainer.data.corpus import NO_DOCUMENT, column, documents_of, entities_in
+from ner_trainer.data.spans import Span, overlapping_pairs, to_nonspace_offsets
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
 from ner_trainer.scratch import scratch_folder
@@ -33,7 +33,7 @@ ENTITIES_AT_ONCE = 5000
 RESAMPLES = 10_000
 MAX_GROUPS = 1000
 MIN_DOCUMENTS = 10  # with fewer, sentences are resampled
-LEVEL = 0.05  # an interval leaves out this share
+ALPHA = 0.05  # an interval leaves out this share
 
 
 class Scorer:
@@ -183,8 +183,8 @@ class Bootstrap:
     def of(cls, corpus: Dataset) -> Bootstrap:
         """Make the bootstrap of a corpus. If it has documents, each sentence that is in none counts as one."""
         documents = documents_of(corpus).astype(np.int64)
-        if documents.max() != LOOSE:
-            loose = np.flatnonzero(documents == LOOSE)
+        if documents.max() != NO_DOCUMENT:
+            loose = np.flatnonzero(documents == NO_DOCUMENT)
             documents[loose] = -1 - loose
         return cls(documents)
 
@@ -194,7 +194,7 @@ class Bootstrap:
 
     @cached_property
     def _kept(self) -> NDArray[np.float32]:
-        """A matrix of groups by resamples, with 1 where the resample keeps the group."""
+        """Return a matrix of groups by resamples, with 1 where the resample keeps the group."""
         return np.random.default_rng(1).integers(2, size=(self.groups, RESAMPLES), dtype=bool).astype(np.float32)
 
 
@@ -225,7 +225,7 @@ class Tally:
         for score, whole in {"precision": predicted, "recall": gold, "f1": (gold + predicted) / 2}.items():
             if (defined := whole > 0).any():  # a resample without the type says nothing about it
                 values = correct[defined] / whole[defined]
-                found[score] = _percentile_interval(float(values[0]), values[1:], LEVEL)
+                found[score] = _percentile_interval(float(values[0]), values[1:], ALPHA)
         return found
 
 
@@ -256,12 +256,12 @@ def _compare_counts(bootstrap: Bootstrap, a: Counts, b: Counts, tests: int) -> d
     f1_a, f1_b = (rates(*counts.sum(-1))["f1"] for counts in (a, b))
     observed = float(_f1(b.sum(-1)) - _f1(a.sum(-1)))
     resampled = _f1(bootstrap.resample(b)) - _f1(bootstrap.resample(a))
-    low, high = _percentile_interval(observed, resampled, LEVEL / tests)
+    low, high = _percentile_interval(observed, resampled, ALPHA / tests)
     p_value = 2 * (1 + int(np.count_nonzero(resampled * observed <= 0))) / (1 + len(resampled))
     if not bootstrap.by_document and bootstrap.documents > 1:
         # Sentences alone would take what one document shares for many pieces of evidence, so both must agree.
         error, degrees = _jackknife_error(bootstrap, a, b), bootstrap.documents - 1
-        reach = error * float(stdtrit(degrees, 1 - LEVEL / tests / 2))
+        reach = error * float(stdtrit(degrees, 1 - ALPHA / tests / 2))
         low, high = max(-1.0, min(low, observed - reach)), min(1.0, max(high, observed + reach))
         p_value = max(p_value, 2 * float(stdtr(degrees, -abs(observed) / error)) if error else 0)
     return {
@@ -330,7 +330,7 @@ def _as_letters(corpus: Dataset) -> Iterator[tuple[str, list[Span]]]:
     start = 0
     for words, spans in zip(column(corpus, "tokens"), entities_in(corpus), strict=True):
         letters = "".join("".join(words).split())
-        yield letters, [span.shifted(start) for span in spans_by_letter(words, spans)] if spans else []
+        yield letters, [span.shifted(start) for span in to_nonspace_offsets(words, spans)] if spans else []
         start += len(letters)
 
 

@@ -21,7 +21,7 @@ class ProbabilityScorer(Scorer):
         super().__init__(Bootstrap.of(corpus))
         self.reliability = Reliability()
 
-    def add_probable(self, gold: Collection[Span], predicted: Mapping[Span, float]) -> None:
+    def add_with_probabilities(self, gold: Collection[Span], predicted: Mapping[Span, float]) -> None:
         """Count the next sentence, whose predicted entities come with their probabilities."""
         self.add(gold, predicted)
         right = set(gold)
@@ -32,7 +32,7 @@ class ProbabilityScorer(Scorer):
         return {**super().scores(), "calibration_error": self.reliability.error}
 
 
-def readings_of(predictor: Predictor, corpus: Dataset) -> Iterator[Prediction]:
+def predict_corpus(predictor: Predictor, corpus: Dataset) -> Iterator[Prediction]:
     """Warn of the gold entities that the model cannot find, and return a stream of its predictions by sentence."""
     warn_of_unreachable_entities("evaluation", corpus, predictor.codec, _count_out_of_reach(predictor, corpus))
     return predictor.read(column(corpus, "tokens"), find_neighbours(corpus))

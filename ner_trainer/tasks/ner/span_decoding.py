@@ -120,8 +120,8 @@ class SpanCodec:
         rows = np.concatenate(groups, dtype=np.float32)
         return rows[np.argsort(-rows[:, -1], kind="stable")[: MAX_CANDIDATES_PER_WORD * len(words)]]
 
-    def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> SpanReading:
-        return SpanReading(dict(self._candidates(windows, scores)), self, windows)
+    def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> SpanPrediction:
+        return SpanPrediction(dict(self._candidates(windows, scores)), self, windows)
 
     def _candidates(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Iterator[tuple[Span, float]]:
         """Yield each likely span with its probability, as scored by the window that owns it."""
@@ -132,7 +132,7 @@ class SpanCodec:
                     yield span, probability
 
 
-class SpanReading:
+class SpanPrediction:
     """The `Prediction` of a span head. An entity's score is its span's probability."""
 
     def __init__(self, candidates: dict[Span, float], codec: SpanCodec, windows: Sequence[Window]) -> None:

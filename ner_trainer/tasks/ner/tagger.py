@@ -28,13 +28,13 @@ from ner_trainer.runtime.batching import (
     choose_max_length,
 )
 from ner_trainer.tasks import EXPORTED_AS, SavedModel, read_config, saved_settings, task_of
-from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, check_choice, choose_operating_point
+from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, check_filter, choose_operating_point
 from ner_trainer.tasks.ner.head import Codec, Prediction, WindowScores, head_of, labels_of
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
 from ner_trainer.tasks.ner.tag_decoding import PROBES, SCHEMES, TAG_SCHEME, TagCodec, is_iob2
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
-from ner_trainer.tasks.streams import as_in_training, sentences_in, strings_in
+from ner_trainer.tasks.streams import normalize_text, require_sentences, require_strings
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -47,7 +47,7 @@ SUBWORDS_AT_ONCE = 2**16
 _NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
 _NO_CALIBRATION = "was saved without a calibration, which `train` fits on the validation data when a run ends"
 
-Chooser = Callable[[Prediction], dict[Span, float]]
+EntityFilter = Callable[[Prediction], dict[Span, float]]
 
 
 class Entity(TypedDict):
@@ -66,7 +66,7 @@ class Tagger:
     """
 
     def __init__(self, predictor: Predictor, *, threshold: float = 0, min_precision: float | None = None) -> None:
-        self._predictor, self._filter = predictor, predictor.chooser(threshold, min_precision)
+        self._predictor, self._filter = predictor, predictor.make_filter(threshold, min_precision)
 
     @classmethod
     def from_pretrained(
@@ -84,7 +84,7 @@ class Tagger:
         Entities whose `score` is below `threshold` are left out. `min_precision` leaves them out by `probability`,
         below the lowest threshold at which the model's validation data bears that precision out.
         """
-        check_choice_for(os.fspath(model), threshold, min_precision)
+        check_filter_for(os.fspath(model), threshold, min_precision)
         predictor = Predictor(os.fspath(model), device, max_length, mixed_precision)
         with showing_messages():
             return cls(predictor, threshold=threshold, min_precision=min_precision)
@@ -97,9 +97,9 @@ class Tagger:
         """Return the entities of one text, or a list of them for each of several texts, which is faster."""
         if isinstance(text, str):
             return self([text])[0]
-        texts = strings_in(text, "A Tagger", "For lists of words, call its tag_words.")
+        texts = require_strings(text, "A Tagger", "For lists of words, call its tag_words.")
         entities: list[list[Entity]] = [[] for _ in texts]
-        for number, found, _ in self._answers(texts):
+        for number, found, _ in self._tag_sentences(texts):
             entities[number] += found
         return entities
 
@@ -112,12 +112,12 @@ class Tagger:
 
         `start` and `end` count words, so `words[start:end]` is the entity, and `text` joins those with spaces.
         """
-        sentences, is_single = sentences_in(words, "tag_words")
-        predictions = self._predictor.read(list(map(as_in_training, sentence)) for sentence in sentences if sentence)
+        sentences, is_single = require_sentences(words, "tag_words")
+        predictions = self._predictor.read(list(map(normalize_text, sentence)) for sentence in sentences if sentence)
         entities = [self._word_entities(sentence, next(predictions)) if sentence else [] for sentence in sentences]
         return entities[0] if is_single else entities
 
-    def _answers(self, texts: list[str]) -> Iterator[tuple[int, list[Entity], Prediction]]:
+    def _tag_sentences(self, texts: list[str]) -> Iterator[tuple[int, list[Entity], Prediction]]:
         """Yield each sentence's text number, kept entities and prediction. A blank text has no sentences."""
         # Streamed, so that a long text is never in memory as words or subwords all at once.
         split = self._predictor.splitting.split
@@ -152,7 +152,7 @@ def _make_entity(place: Span, text: str, score: float, probability: float) -> En
 
 def _words_at(text: str, offsets: list[Offsets]) -> list[str]:
     """Return the words at these offsets of the text, normalised as in training."""
-    return [as_in_training(text[start:end]) for start, end in offsets]
+    return [normalize_text(text[start:end]) for start, end in offsets]
 
 
 class Runtime(Protocol):
@@ -214,12 +214,12 @@ class Predictor(SavedModel):
             log.warning(f"{self.name} {_NO_CALIBRATION}. Its probabilities are the model's own, and may be too sure.")
         return {span: prediction.probability(span) for span in prediction.entities}
 
-    def chooser(self, threshold: float = 0, min_precision: float | None = None) -> Chooser:
+    def make_filter(self, threshold: float = 0, min_precision: float | None = None) -> EntityFilter:
         """Return a function that gives a prediction's kept entities, with their probabilities.
 
         `threshold` acts on the score, and `min_precision` on the probability.
         """
-        check_choice(threshold, min_precision)
+        check_filter(threshold, min_precision)
         cutoff = 0.0
         if min_precision is not None:
             cutoff, kept, right = _operating_point_for(self.name, self.calibration, min_precision)
@@ -280,9 +280,9 @@ def _read_tags(name: str, config: ModelConfig) -> list[str]:
         raise InputError(f"The labels of {name} cannot be read: {error}. Fix id2label in its config.json.") from None
 
 
-def check_choice_for(name: str, threshold: float, min_precision: float | None) -> None:
-    """Refuse a threshold or a precision that `Predictor.chooser` would refuse, without loading the weights."""
-    check_choice(threshold, min_precision)
+def check_filter_for(name: str, threshold: float, min_precision: float | None) -> None:
+    """Refuse a threshold or a precision that `Predictor.make_filter` would refuse, without loading the weights."""
+    check_filter(threshold, min_precision)
     if min_precision is not None:
         _operating_point_for(name, Calibration.from_settings(saved_settings(read_config(name)), name), min_precision)
 

@@ -96,7 +96,7 @@ class NerTask(Task):
     def calibrate(self, predictions: Sequence[WindowScores]) -> None:
         """Fit the calibration to the validation data's predictions, and record it in the model's config."""
         examples = self.labelled["validation"]
-        sentences = zip(examples.readings(predictions), map(set, entities_in(examples.corpus)), strict=True)
+        sentences = zip(examples.decode(predictions), map(set, entities_in(examples.corpus)), strict=True)
         outcomes = ((found.probability(span), span in gold) for found, gold in sentences for span in found.entities)
         self.calibration = Calibration.fit(outcomes, count_entities(examples.corpus).total())
         if self.calibration:
@@ -108,7 +108,7 @@ class NerTask(Task):
     def warn_of_final_model(self, split: str, predictions: Sequence[WindowScores], scores: Scores) -> None:
         """Warn if the kept model finds nothing. That is usual for the first validations of a healthy run."""
         nothing_is_right = scores["support"] and not scores["f1"]
-        if nothing_is_right and not any(found.entities for found in self.labelled[split].readings(predictions)):
+        if nothing_is_right and not any(found.entities for found in self.labelled[split].decode(predictions)):
             log.warning(
                 f"THE MODEL PREDICTS NO ENTITIES in the {split} data, which has {scores['support']:,}. It has learnt "
                 "too little: try more --num_train_epochs, a smaller --batch_size, or another --learning_rate (1e-4 to "

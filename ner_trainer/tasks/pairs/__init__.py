@@ -24,7 +24,7 @@ from ner_trainer.runtime.pretrained import load_config
 from ner_trainer.tasks import SavedModel, streams
 from ner_trainer.tasks.pairs.model import Embeddings, TextEncoder, build_encoder, embed_texts, has_pipeline
 from ner_trainer.tasks.pairs.task import PairExamples, PairsTask, parse_range, texts_by_pair
-from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, as_in_training
+from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, normalize_text
 
 
 class PairPredictor(AnsweringModel, SavedModel):
@@ -58,7 +58,7 @@ class PairPredictor(AnsweringModel, SavedModel):
         """Return a row for each text, of length 1 if the model normalises. Count the texts that are truncated."""
         if not texts:
             return np.zeros((0, self.width), np.float32)
-        ids, cut = self.encoder(list(map(as_in_training, texts)))
+        ids, cut = self.encoder(list(map(normalize_text, texts)))
         self.texts_cut += sum(cut)
 
         def embed_micro_batch(micro_batch: MicroBatch) -> list[Embeddings]:
@@ -129,7 +129,7 @@ class Embedder:
 
 
 def _as_list_of_texts(given: str | Iterable[str]) -> list[str]:
-    return streams.strings_in([given] if isinstance(given, str) else given, "An Embedder")
+    return streams.require_strings([given] if isinstance(given, str) else given, "An Embedder")
 
 
 def load(model: str, config: TrainConfig) -> PairPredictor:
@@ -141,7 +141,7 @@ build = PairsTask
 load_answering_model = load
 
 
-def made_up(config: TrainConfig, words: list[str]) -> list[Pair]:
+def dummy_records(config: TrainConfig, words: list[str]) -> list[Pair]:
     """Make two scored pairs of these words, for `plan`. The contrastive loss holds no more activations than theirs."""
     return [Pair(" ".join(words), " ".join(words), score, "", 0) for score in parse_range(config.score_range or "0,1")]
 
@@ -167,7 +167,7 @@ def predict(request: Request) -> Iterator[list[Output]]:
                 pairs, fields = zip(*batch, strict=True)
                 answers = model.answer([pair.sentence1 for pair in pairs], [pair.sentence2 for pair in pairs])
                 numbered = (answer | {"line": pair.line} for answer, pair in zip(answers, pairs, strict=True))
-                yield list(map(streams.with_fields, numbered, fields))
+                yield list(map(streams.add_input_fields, numbered, fields))
                 advance(len(batch) * (2 if pairs[0].sentence2 else 1), pairs[-1].line)
     model.warn_of_cut_texts()
 
@@ -175,4 +175,4 @@ def predict(request: Request) -> Iterator[list[Output]]:
 def _count_characters(row: tuple[Pair, dict[str, Any]]) -> int:
     """Count the characters of a pair's texts, with an allowance for its other fields."""
     pair, fields = row
-    return len(pair.sentence1) + len(pair.sentence2 or "") + streams.weight_of(fields)
+    return len(pair.sentence1) + len(pair.sentence2 or "") + streams.size_of_fields(fields)

@@ -23,14 +23,14 @@ from transformers import PreTrainedModel
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log
-from ner_trainer.data.cache import NUMBERS, encode_cached, lengths_of
+from ner_trainer.data.cache import INT32_LIST, encode_cached, lengths_of
 from ner_trainer.data.columns import as_score
 from ner_trainer.data.corpus import column, content_hash
 from ner_trainer.data.records import Place, quoted
 from ner_trainer.engine.task import Card, Scores, Task
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.devices import send
+from ner_trainer.runtime.devices import to_device
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import has_dropout, load_config, set_dropout
 from ner_trainer.tasks import record_settings, saved_settings
@@ -38,7 +38,7 @@ from ner_trainer.tasks.pairs.model import Embeddings, TextEncoder, build_encoder
 
 ENCODING_VERSION = 2  # part of the cache key: raise it when the same inputs would give other subwords
 ENCODED_COLUMNS = {
-    "subwords": datasets.List(NUMBERS),
+    "subwords": datasets.List(INT32_LIST),
     "text_ids": datasets.List(datasets.Value("int64")),
     "size": datasets.Value("int64"),
     "cut": datasets.Value("int32"),
@@ -237,7 +237,7 @@ class InBatchNegatives:
         ids = np.unique(hashes, return_inverse=True)[1].reshape(hashes.shape)
         pair_codes = np.unique(ids[:, 0] * ids.size + ids[:, 1])  # one number for each pair of ids
         first, candidates, candidate_slots, positives = (
-            send(torch.from_numpy(np.ascontiguousarray(array)), embeddings.device)
+            to_device(torch.from_numpy(np.ascontiguousarray(array)), embeddings.device)
             for array in (ids[:, 0], ids[pairs, sides + 1], pairs * hashes.shape[1] + sides + 1, pair_codes)
         )
         for anchors in torch.arange(len(batch), device=embeddings.device).split(MAX_ANCHORS_AT_ONCE):

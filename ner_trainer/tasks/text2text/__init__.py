@@ -17,8 +17,8 @@ from ner_trainer.data.unlabelled import TextColumn
 from ner_trainer.runtime.batching import MAX_TOKEN_BUDGET, MicroBatch, ModelConfig, Sizes, TokenBudget
 from ner_trainer.runtime.packing import Inputs, TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
-from ner_trainer.tasks import SavedModel, stated_columns
-from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, answer_texts, as_in_training
+from ner_trainer.tasks import SavedModel, saved_column_options
+from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, answer_texts, normalize_text
 from ner_trainer.tasks.text2text.model import Generation, TextCodec, is_seq2seq, lay_out_texts, loss_and_generation
 from ner_trainer.tasks.text2text.task import TextExamples, TextToTextTask, build_seq2seq, generation_sizes
 
@@ -42,7 +42,7 @@ class TextPredictor(AnsweringModel, SavedModel):
 
     def answer(self, texts: Sequence[str], partners: Partners = None) -> list[Output]:
         """Return each text with the one that is generated from it, or with a blank if it is blank."""
-        non_blank = [as_in_training(text).strip() for text in texts if text.strip()]
+        non_blank = [normalize_text(text).strip() for text in texts if text.strip()]
         generated = iter(self._generate(non_blank) if non_blank else ())
         return [{"source": text, "prediction": next(generated) if text.strip() else ""} for text in texts]
 
@@ -82,7 +82,7 @@ build = TextToTextTask
 load = load_answering_model = TextPredictor
 
 
-def made_up(config: TrainConfig, words: list[str]) -> list[Example]:
+def dummy_records(config: TrainConfig, words: list[str]) -> list[Example]:
     """Make one example with a source and a target of the greatest lengths, for `plan` without data."""
     lengths = config.max_source_length or len(words), config.max_target_length or DEFAULT_TARGET_LENGTH
     source, target = (" ".join(words[:1] * length) for length in lengths)
@@ -99,7 +99,7 @@ def predict(request: Request) -> Iterator[list[Output]]:
     request.refuse_entity_options("writes texts")
     if asked := request.config.text_column_name:  # it may name the target too, as in training
         request = request._replace(config=replace(request.config, text_column_name=asked.partition(",")[0]))
-    with request.open_texts(_choose_source_column(stated_columns(request.model))) as texts:
+    with request.open_texts(_choose_source_column(saved_column_options(request.model))) as texts:
         yield from answer_texts(texts, TextPredictor(request.model, request.config))
 
 

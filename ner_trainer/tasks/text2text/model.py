@@ -90,7 +90,7 @@ class TextCodec:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The generation options in force, by name."""
+        """Return the generation options in force, by name."""
         return {option: getattr(self, option) for option in GENERATION_OPTIONS}
 
     def encode_sources(self, texts: Sequence[str]) -> Encoded:

@@ -17,7 +17,7 @@ from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedMode
 
 from ner_trainer.config import COLUMN_OPTIONS, TrainConfig
 from ner_trainer.console import counted, log
-from ner_trainer.data.cache import NUMBERS, encode_cached, lengths_of
+from ner_trainer.data.cache import INT32_LIST, encode_cached, lengths_of
 from ner_trainer.data.corpus import column, content_hash
 from ner_trainer.data.records import quoted
 from ner_trainer.engine.task import Card, Scores, Task
@@ -114,7 +114,7 @@ def _tokenize_corpus(corpus: Dataset, corpus_hash: str, codec: TextCodec) -> Dat
     tokenizer = codec.tokenizer.backend_tokenizer
     tokenizer.no_truncation()  # it remembers the last call's, which would change the key
     key = ["text2text", ENCODING_VERSION, corpus_hash, tokenizer.to_str(), codec.settings, codec.markers]
-    columns = dict.fromkeys(SIDES, NUMBERS) | dict.fromkeys(FLAGS, datasets.Value("bool"))
+    columns = dict.fromkeys(SIDES, INT32_LIST) | dict.fromkeys(FLAGS, datasets.Value("bool"))
     return encode_cached(corpus, tokenize_rows, columns, key)
 
 

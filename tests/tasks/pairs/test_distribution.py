@@ -101,7 +101,7 @@ def gradients_with_dropout(options, prepare=None):
         plain.get_input_embeddings().sparse = False
         worker.replica.model.train()
         worker.forward_backward(batch, 1)
-        turns = worker.turns(batch, worker.examples.sizes, worker.row_shape)
+        turns = worker.schedule(batch, worker.examples.sizes, worker.row_shape)
         embedded, cuts = {}, worker.cluster.gather([turn.micro_batch for turn in turns])
         for rank, micro_batches in enumerate(cuts):
             peer = copy.copy(worker)

@@ -77,7 +77,7 @@ def test_many_pairs_are_ranked_in_groups(monkeypatch):
 def test_an_undefined_score_is_never_the_best(greater_is_better, best_step):
     state = RunState()
     for state.step, score in enumerate([None, -0.5, float("nan"), 0.25, None], start=1):
-        state.note_validation({"score": score}, "score", greater_is_better)
+        state.record_validation({"score": score}, "score", greater_is_better)
     assert state.best_step == best_step
 
 

@@ -4,7 +4,7 @@ from datasets import Dataset
 from ner_trainer import InputError, TrainConfig, plan
 from ner_trainer.data.segmentation import SplittingRule
 from ner_trainer.data.splits import load_splits
-from ner_trainer.tasks.ner.distillation import DistillationTask, read_unlabelled, stands_in
+from ner_trainer.tasks.ner.distillation import DistillationTask, find_leaks, read_unlabelled
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 
 
@@ -53,7 +53,7 @@ def test_held_out_text_is_known_however_it_is_cut(raw, is_known):
         ". .",
         "One . The second sentence of a passage stands alone .",
     )
-    assert stands_in(corpus_of(raw), [held_out]).tolist() == [is_known]
+    assert find_leaks(corpus_of(raw), [held_out]).tolist() == [is_known]
 
 
 def test_held_out_text_is_left_out_and_counted(distil_options):

@@ -17,7 +17,7 @@ from ner_trainer.tasks.ner.span_decoding import (
     ROPE_INV_FREQ,
     WIDTH,
     SpanCodec,
-    SpanReading,
+    SpanPrediction,
     span_logits,
     split_outputs,
 )
@@ -81,18 +81,21 @@ CANDIDATES = {INNER: 0.8, OUTER: 0.9, CROSSING: 0.7, TWIN: 0.75, APART: 0.6, Spa
     ],
 )
 def test_entities_overlap_only_as_they_did_in_training(overlaps, found):
-    assert list(SpanReading(CANDIDATES, SpanCodec("AB", overlaps), []).entities.items()) == [
+    assert list(SpanPrediction(CANDIDATES, SpanCodec("AB", overlaps), []).entities.items()) == [
         (span, CANDIDATES[span]) for span in found
     ]
 
 
 def test_an_overlap_is_seen_however_long_the_spans():
     candidates = {Span(10, 300, "A"): 0.9, Span(150, 151, "A"): 0.8, Span(299, 400, "A"): 0.7, Span(300, 301, "A"): 0.6}
-    assert list(SpanReading(candidates, SpanCodec("AB", []), []).entities) == [Span(10, 300, "A"), Span(300, 301, "A")]
+    assert list(SpanPrediction(candidates, SpanCodec("AB", []), []).entities) == [
+        Span(10, 300, "A"),
+        Span(300, 301, "A"),
+    ]
 
 
 def test_confidence_is_the_probability_of_the_least_sure_choice():
-    prediction = SpanReading(CANDIDATES, SpanCodec("AB", []), [Window([0] * 9, 0, list(range(9)), list(range(9)))])
+    prediction = SpanPrediction(CANDIDATES, SpanCodec("AB", []), [Window([0] * 9, 0, list(range(9)), list(range(9)))])
     disputes = [OUTER], [Span(5, 6, "A")], [Span(7, 8, "A")], [OUTER, INNER], [Span(7, 12, "A")]
     assert list(map(prediction.confidence, disputes)) == pytest.approx([0.9, 0.9, 1, 0.2, 0])
 
@@ -107,7 +110,7 @@ def test_a_model_that_finds_everything_gives_few_candidates_and_the_likeliest():
 
 def test_doubt_is_that_of_the_least_likely_label_or_the_likeliest_span_without_one():
     found, other, window = Span(0, 2, "A"), Span(0, 1, "B"), Window([0] * 3, 0, [0, 1, 2], [0, 1, 2])
-    prediction = SpanReading({found: 0.9, other: 0.3}, SpanCodec("AB", []), [window])
+    prediction = SpanPrediction({found: 0.9, other: 0.3}, SpanCodec("AB", []), [window])
     assert prediction.log_probability() == pytest.approx(np.log(0.9 * 0.7))
     assert [prediction.doubt(gold) for gold in ([found], [found, other], [])] == pytest.approx(
         [0.3, 1 / (1 + (3 / 7) ** 0.4), 0.9]

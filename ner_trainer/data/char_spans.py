@@ -55,7 +55,7 @@ BY_WORD = SpanStyle(counts_words=True, types_are_tags=False, customary=True)  # 
 GLINER = BY_WORD._replace(inclusive=True)
 
 
-class Sample(NamedTuple):
+class SpanSample(NamedTuple):
     """A record's text and spans as the file has them, from which to infer its style."""
 
     text: Any
@@ -66,7 +66,7 @@ class Sample(NamedTuple):
 def parse_spans(raw_spans: Iterable[Any], source: Source) -> Iterator[CharSpan]:
     """Yield a CharSpan for each span as a file has it, or raise BadRow. A list of types gives one for each type."""
     for raw in raw_spans:
-        start, end, types, mention, hint = (*raw[:4], None) if isinstance(raw, CharSpan) else parts_of(raw)
+        start, end, types, mention, hint = (*raw[:4], None) if isinstance(raw, CharSpan) else span_fields(raw)
         mention, hint = (text if isinstance(text, str) else None for text in (mention, hint))
         line = raw.line if isinstance(raw, CharSpan) else None
         for given in types if types and isinstance(types, list) else [types]:
@@ -78,7 +78,7 @@ def parse_spans(raw_spans: Iterable[Any], source: Source) -> Iterator[CharSpan]:
             yield CharSpan(start, end, name, mention, line, hint)
 
 
-def parts_of(raw: Any) -> tuple[int | None, int | None, Any, Any, Any]:
+def span_fields(raw: Any) -> tuple[int | None, int | None, Any, Any, Any]:
     """Return the start, end, type, text and text hint of a span that is a list or an object. Each may be None."""
     if isinstance(raw, list | tuple) and len(raw) >= 3:
         return _parse_offset(raw[0]), _parse_offset(raw[1]), raw[2], None, None
@@ -180,8 +180,8 @@ def spans_for_inference(raw_spans: Any, source: Source) -> list[CharSpan]:
     return []
 
 
-def learn_style(
-    samples: Iterable[Sample], source: Source, place: Place, customary: SpanStyle | None = None
+def infer_span_style(
+    samples: Iterable[SpanSample], source: Source, place: Place, customary: SpanStyle | None = None
 ) -> SpanStyle:
     """Infer a file's span style from its first records, or raise an InputError if they leave it open.
 
