@@ -17,6 +17,7 @@ from ner_trainer.azure.endpoint import (
     write_endpoint,
 )
 from ner_trainer.azure.job import HardwareOptions, Job, Sweep, option_names, parse_search_space, require_counts
+from ner_trainer.commands import given_datasets
 from ner_trainer.config import PathLike, TrainConfig, config_from_keywords, model_name
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.errors import InputError, TrainingError, require_extra
@@ -43,10 +44,10 @@ def plan(
     """
     from ner_trainer.azure.preflight import plan_on
 
-    datasets = {"train": train_dataset, "validation": validation_dataset, "test": test_dataset}
-    _check_keywords("plan", options, [*option_names(HardwareOptions), *(f"{split}_dataset" for split in datasets)])
+    datasets = given_datasets(train=train_dataset, validation=validation_dataset, test=test_dataset)
+    _check_keywords("plan", options, option_names(HardwareOptions))
     hardware = HardwareOptions(**_without_none(options))
-    return plan_on(config, hardware.size, hardware.instance_count, _without_none(datasets)).as_json()
+    return plan_on(config, hardware.size, hardware.instance_count, datasets).as_json()
 
 
 @showing_messages()

@@ -282,13 +282,13 @@ def _checked_value(name: str, value: Any, config: TrainConfig) -> Any:
 
 @dataclass(kw_only=True)
 class HardwareOptions:
-    """The machines that `plan` and `azure job` are for. `add_hardware_arguments` gives both commands these flags."""
+    """The machines that `plan` and `azure job` are for."""
 
-    vm_size: str | None = None
-    instance_count: int = 1
-    gpus: int | None = None
-    gpu_memory: float | None = None
-    gpu_capability: float | None = None
+    vm_size: str | None = option(None, "An Azure VM size, such as Standard_NC64as_T4_v3.", "SIZE")
+    instance_count: int = option(1, "Nodes.")
+    gpus: int | None = option(None, "GPUs a node. Default: the VM size's, or 1.")
+    gpu_memory: float | None = option(None, "Of one GPU. Default: the VM size's.", "GIB")
+    gpu_capability: float | None = option(None, "Decides the precision. Default: the VM size's, or 7.5.", "X")
 
     def __post_init__(self) -> None:
         self.size = find_vm_size(self.vm_size, self.gpus, self.gpu_memory, self.gpu_capability)

@@ -2,7 +2,6 @@
 
 import logging
 from argparse import ArgumentTypeError, Namespace
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +15,8 @@ from ner_trainer.azure.commands import (
 )
 from ner_trainer.azure.endpoint import Endpoint
 from ner_trainer.azure.job import SWEEP_EXAMPLES, SWEEP_RANGE, Job, Sweep, option_names, sweepable_option
-from ner_trainer.cli.commands import add_hardware_arguments
 from ner_trainer.cli.parsing import Parser, config_from, keywords_for
 from ner_trainer.cli.printing import stdout_to_stderr
-from ner_trainer.config import types_allowed_by
 from ner_trainer.errors import InputError
 
 if TYPE_CHECKING:
@@ -78,14 +75,13 @@ def _add_job_arguments(parser: Parser) -> None:
     """Add the flags of `azure job`: its own, those of a sweep, and all of `train`'s."""
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to write.")
     parser.add_flag("overwrite", "Replace the job that the folder holds.")
-    add_hardware_arguments(parser)
-    _add_declared_options(parser, Job)
+    parser.add_declared_options(Job)
     parser.add_argument("script_arguments", nargs="*", metavar="-- ARGUMENT", help="More arguments for the script.")
     group = parser.add_argument_group("Sweep")
     parser.add_argument(
         "--sweep", action="append", metavar="NAME=A,B", group=group, help=f"As in {SWEEP_EXAMPLES}. May be repeated."
     )
-    _add_declared_options(parser, Sweep, group)
+    parser.add_declared_options(Sweep, group)
     parser.add_train_options()
 
 
@@ -96,7 +92,7 @@ def _add_endpoint_arguments(parser: Parser) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder to write.")
     parser.add_flag("overwrite", "Replace the endpoint that the folder holds, and keep its names.")
-    _add_declared_options(parser, Endpoint)
+    parser.add_declared_options(Endpoint)
 
 
 def _add_rehearse_arguments(parser: Parser) -> None:
@@ -123,23 +119,6 @@ def _add_rehearse_arguments(parser: Parser) -> None:
         metavar="NAME=PATH",
         help="A local file or folder in place of an input, or of STEP.INPUT, such as one on Azure. May be repeated.",
     )
-
-
-def _add_declared_options(parser: Parser, cls: type, group: Any = None) -> None:
-    """Add a flag for each field that a dataclass declares with `option`. A flag that is not given is None or False."""
-    for declared in (declared for declared in fields(cls) if declared.metadata):
-        allowed, help = types_allowed_by(declared.type), declared.metadata["help"]
-        if bool in allowed:
-            parser.add_flag(declared.name, help)
-            continue
-        parser.add_argument(
-            f"--{declared.name}",
-            group=group,
-            type=int if int in allowed else str,
-            choices=[choice for choice in allowed if isinstance(choice, str)] or None,
-            metavar="N" if int in allowed else declared.metadata["metavar"],
-            help=help if declared.default is None else f"{help} Default: {declared.default}.",
-        )
 
 
 def _folder_keywords(arguments: Namespace, *classes: type) -> dict[str, Any]:

@@ -306,38 +306,30 @@ def run_convert(arguments: Namespace) -> None:
 
 
 def add_plan_arguments(parser: Parser) -> None:
-    add_hardware_arguments(parser)
+    from ner_trainer.azure.job import HardwareOptions
+
+    parser.add_declared_options(HardwareOptions)
     parser.add_flag("json", "Print the forecast as JSON.")
     parser.add_train_options()
 
 
 def run_plan(arguments: Namespace) -> None:
     """Forecast a run's memory and speed on the hardware that the flags describe, and print the plan."""
-    from ner_trainer.azure.job import find_vm_size
+    from ner_trainer.azure.job import HardwareOptions, option_names
 
     config = config_from(arguments)
-    size = find_vm_size(arguments.vm_size, arguments.gpus, arguments.gpu_memory, arguments.gpu_capability)
+    given = {name: getattr(arguments, name) for name in option_names(HardwareOptions)}
+    hardware = HardwareOptions(**{name: value for name, value in given.items() if value is not None})
     with stdout_to_stderr():
         from ner_trainer.azure.preflight import plan_on
 
-        plan = plan_on(config, size, arguments.instance_count)
+        plan = plan_on(config, hardware.size, hardware.instance_count)
     if arguments.json:
         print_json(plan.as_json())
     else:
-        print_plan(plan.as_json(), f"{config.model_name_or_path} on {size.name}")
+        print_plan(plan.as_json(), f"{config.model_name_or_path} on {hardware.size.name}")
         if plan.scaling:
             print(f"Estimated speed: {plan.scaling}.")
-
-
-def add_hardware_arguments(parser: Parser) -> None:
-    """Add the flags that describe the nodes and GPUs of a run, for `plan` and `azure job`."""
-    parser.add_argument("--vm_size", metavar="SIZE", help="An Azure VM size, such as Standard_NC64as_T4_v3.")
-    parser.add_argument("--instance_count", type=int, default=1, metavar="N", help="Nodes. Default: 1.")
-    parser.add_argument("--gpus", type=int, metavar="N", help="GPUs a node. Default: the VM size's, or 1.")
-    parser.add_argument("--gpu_memory", type=float, metavar="GIB", help="Of one GPU. Default: the VM size's.")
-    parser.add_argument(
-        "--gpu_capability", type=float, metavar="X", help="Decides the precision. Default: the VM size's, or 7.5."
-    )
 
 
 def add_doctor_arguments(parser: Parser) -> None:

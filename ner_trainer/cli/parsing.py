@@ -86,6 +86,22 @@ class Parser(ArgumentParser):
                 **bare,
             )
 
+    def add_declared_options(self, cls: type, group: Any = None) -> None:
+        """Add a flag for each field that a dataclass declares with `option`. One not given is None or False."""
+        for declared in (declared for declared in fields(cls) if declared.metadata):
+            allowed, help = types_allowed_by(declared.type), declared.metadata["help"]
+            if bool in allowed:
+                self.add_flag(declared.name, help)
+                continue
+            self.add_argument(
+                f"--{declared.name}",
+                group=group,
+                type=next((kind for kind in (int, float) if kind in allowed), str),
+                choices=[choice for choice in allowed if isinstance(choice, str)] or None,
+                metavar="N" if int in allowed else declared.metadata["metavar"],
+                help=help if declared.default is None else f"{help} Default: {declared.default}.",
+            )
+
     def add_train_options(self) -> None:
         """Add --config and every option of TrainConfig."""
         self.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags override it.")

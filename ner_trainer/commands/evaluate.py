@@ -307,7 +307,7 @@ def assess_labels(predictor: Predictor, corpus: Dataset) -> Iterator[LabelQualit
     for gold, prediction in zip(entities_in(corpus), predict_corpus(predictor, corpus), strict=True):
         probabilities = predictor.probabilities(prediction)
         predicted = {span: (score, probabilities[span]) for span, score in prediction.entities.items()}
-        yield LabelQuality(prediction.doubt(gold), predicted)
+        yield LabelQuality(prediction.doubt(gold).worst, predicted)
 
 
 def rank_by_doubt(corpus: Dataset, qualities: Sequence[LabelQuality]) -> Iterator[Output]:

@@ -288,7 +288,7 @@ def is_json(file: TextFile) -> bool:
 
 
 def read_values(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[JsonValue]:
-    """Stream the records of a JSON file, whether it has one a line or an array. `add_fault` is told of a broken line."""
+    """Stream the records of a JSON file, one a line or in an array. Pass a broken line to `fault`."""
     for line, value in _read_json_lines(file, fault) if _is_json_lines(file.start) else _read_json_stream(file):
         for record in _unwrap_records(value):
             yield line, record

@@ -100,7 +100,7 @@ class Source:
 
     @cached_property
     def first_record(self) -> Any:
-        """Return the file's first JSON value that is not empty, by which formats are recognised. None if it is not JSON."""
+        """Return the file's first JSON value that is not empty, to recognise formats by, or None if it is no JSON."""
         records = read_values(self.file, lambda line, error: None) if is_json(self.file) else ()
         return next((record for _, record in islice(records, 100) if record), None)
 

@@ -207,7 +207,7 @@ def split_into_folds(corpus: Dataset, config: TrainConfig, folds: int) -> Iterat
                 f"{counted(len(groups), f'distinct {groups.unit}')} leave fold {fold + 1} of {folds} with no "
                 f"{empty[-1]} data. Pass fewer --folds or another --split_seed, or label more."
             )
-    log.info(f"The {folds} folds are dealt by {groups.unit}, with --split_seed {config.split_seed}.")
+    log.info(f"The {folds} folds are split by {groups.unit}, with --split_seed {config.split_seed}.")
     any(_warn_of_boilerplate(masks_of(fold), groups) for fold in range(folds))  # stops at the first warning
     return (_select_splits(corpus, masks_of(fold)) for fold in range(folds))
 

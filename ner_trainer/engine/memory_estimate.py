@@ -104,7 +104,7 @@ class Forecaster:
 
     @cached_property
     def min_bytes(self) -> int:
-        """Return the memory that a rank needs before it sees any data. ZeRO-3 loads the whole model, and then splits it."""
+        """Return the memory that a rank needs before it sees any data. ZeRO-3 first loads the whole model."""
         if self.hardware.sharding != "zero3":
             return self.fixed.total
         sizes = [parameter.numel() for parameter in self.dry_run.model.parameters()]

@@ -140,12 +140,12 @@ def optimizer_arguments(model: PreTrainedModel, config: TrainConfig) -> dict[str
     """Group the parameters by weight decay and rate, and return the optimizer's keyword arguments.
 
     The rate is set before each step, to the schedule's times the group's `lr_multiplier`.
-    A model whose head needs a higher rate than an encoder bears has that as `least_head_learning_rate`.
+    A model whose head needs a higher rate than an encoder bears has that as `min_head_learning_rate`.
     """
     head = set(head_parameters(model)) if config.optim == "adamw" else set()
     multiplier = config.head_lr_multiplier
     if config.learning_rate:
-        multiplier *= max(1, getattr(model, "least_head_learning_rate", 0) / config.learning_rate)
+        multiplier *= max(1, getattr(model, "min_head_learning_rate", 0) / config.learning_rate)
     groups, depths = defaultdict(list), _layer_depths(model) if config.layer_lr_decay else {}
     for parameter in trainable_parameters(model).values():
         decay = config.weight_decay if parameter.ndim > 1 else 0.0

@@ -135,7 +135,7 @@ class Case(NamedTuple):
 
     sentence: int
     mistake: Mistake
-    confidence: float  # the model's probability for the least sure of its choices there
+    doubt: float  # of the gold labels there, as `audit` measures it
     disputed: bool  # the model knows the gold types, and it is the model that differs, not a threshold
     covered: bool  # it is a missed entity, whose words the model gave to another
     sampling_key: float  # random; the cases with the lowest are shown
@@ -145,7 +145,7 @@ class Quotation(NamedTuple):
     """A row in the report's tables of mistakes."""
 
     kind: str
-    confidence: float
+    doubt: float
     place: str
     text: Excerpt
 
@@ -228,13 +228,15 @@ def analyse(
         nesting.update((span.type, span not in outer, span in predicted) for span in gold)
         claimed, left_out = _word_indices(predicted), _word_indices(prediction.entities.keys() - predicted.keys())
         predicts_overlaps |= len(claimed) < sum(span.end - span.start for span in predicted)
-        for mistake in find_mistakes(gold, list(predicted)):
+        mistakes = list(find_mistakes(gold, list(predicted)))
+        doubts = prediction.doubt(gold).by_span if mistakes else {}
+        for mistake in mistakes:
             analysis.count(mistake)
             span_words = range(mistake.start, mistake.end)
             disputed = all(span.type in types for span in mistake.gold) and left_out.isdisjoint(span_words)
             covered = mistake.kind == MISSED and not claimed.isdisjoint(span_words)
-            confidence = prediction.confidence(mistake.gold + mistake.predicted)
-            cases.append(Case(number, mistake, confidence, disputed, covered, next_key()))
+            doubt = max(doubts.get(span, 0.0) for span in mistake.gold + mistake.predicted)
+            cases.append(Case(number, mistake, doubt, disputed, covered, next_key()))
             if len(cases) == MAX_CASES:
                 disputes = _surest_disputes(cases, covered=True) + _surest_disputes(cases, covered=False)
                 cases = sorted({*_sample_cases(cases), *disputes})
@@ -272,8 +274,8 @@ def _surest_disputes(cases: list[Case], *, covered: bool) -> list[Case]:
     for case in cases:
         if case.disputed and (covered or not case.covered):
             by_kind[case.mistake.kind].append(case)
-    surest = (heapq.nlargest(MAX_DISPUTES_PER_KIND, by_kind[kind], key=lambda case: case.confidence) for kind in KINDS)
-    return sorted(chain.from_iterable(surest), key=lambda case: -case.confidence)
+    surest = (heapq.nlargest(MAX_DISPUTES_PER_KIND, by_kind[kind], key=lambda case: case.doubt) for kind in KINDS)
+    return sorted(chain.from_iterable(surest), key=lambda case: -case.doubt)
 
 
 def _quote_cases(corpus: Dataset, cases: Iterable[Case]) -> dict[Case, Quotation]:
@@ -286,7 +288,7 @@ def _quote_cases(corpus: Dataset, cases: Iterable[Case]) -> dict[Case, Quotation
         place = f"{row['file'][folder:]}:{row['line']}"
         for case in sentence_cases:
             excerpt = _make_excerpt(row["tokens"], case.mistake)
-            quoted[case] = Quotation(case.mistake.kind, case.confidence, place, excerpt)
+            quoted[case] = Quotation(case.mistake.kind, case.doubt, place, excerpt)
     return quoted
 
 

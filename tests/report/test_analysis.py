@@ -84,10 +84,13 @@ def test_disputes_are_the_surest_errors_of_each_kind_in_any_scheme(analysis_of, 
     gold, predicted = split("B-X", "B-X", "B-X", "O", "B-NEW", "B-X"), split("O", "O", "O", "S-X", "O", "S-X")
     sure, labels = [0.7, 0.9, 0.8, 0.6, 0.99, 0.99], ["O", "B-X", "I-X", "E-X", "S-X"]
     disputes = analysis_of(gold, predicted, sure=sure, labels=labels).disputes
-    assert [(found.kind, found.place, round(found.confidence, 4)) for found in disputes] == [
-        ("missed", "gold.csv:2", 0.9),
-        ("missed", "gold.csv:3", 0.8),
-        ("spurious", "gold.csv:4", 0.6),
+    # The odds are against a gold tag of probability 1e-3, and count less where the model sees no entity.
+    odds = [0.6 / 1e-3, (0.9 / 1e-3) ** 0.4, (0.8 / 1e-3) ** 0.4]
+    assert [found.doubt for found in disputes] == pytest.approx([its / (1 + its) for its in odds], abs=0.02)
+    assert [(found.kind, found.place) for found in disputes] == [
+        ("spurious", "gold.csv:4"),
+        ("missed", "gold.csv:2"),
+        ("missed", "gold.csv:3"),
     ]
 
 

@@ -38,7 +38,7 @@ class OperatingPoint(NamedTuple):
 
     @property
     def precision_lower_bound(self) -> float:
-        """Return Wilson's lower bound on the precision. The plain share is too high, since the threshold is chosen by it."""
+        """Return Wilson's lower bound on the precision. The plain share overstates it, having chosen the threshold."""
         margin = Z_SCORE * math.sqrt(self.right * (self.kept - self.right) / self.kept + Z_SCORE**2 / 4)
         return (self.right + Z_SCORE**2 / 2 - margin) / (self.kept + Z_SCORE**2)
 

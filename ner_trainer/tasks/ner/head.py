@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,13 +25,17 @@ HEAD_FILE = "span_head.safetensors"
 UNPREDICTED_WEIGHT = 0.4
 
 
+class Doubt(NamedTuple):
+    """How much a model doubts a sentence's labels, from 0 to 1. Above a half, it disputes them."""
+
+    worst: float  # anywhere in the sentence, which `audit` ranks by
+    by_span: dict[Span, float]  # at gold and predicted entities, which the report ranks its errors by
+
+
 class Prediction(Protocol):
     """A model's decoded output for one sentence."""
 
     entities: dict[Span, float]  # in text order, with their scores
-
-    def confidence(self, disputed: Sequence[Span]) -> float:
-        """Return the probability of the model's least sure choice about these spans, whether found or not."""
 
     def probability(self, span: Span) -> float:
         """Return the uncalibrated probability that exactly this span is an entity, whether found or not."""
@@ -42,8 +46,8 @@ class Prediction(Protocol):
     def log_probability(self) -> float:
         """Return the log-probability that all of it is right: every entity, and that there is no other."""
 
-    def doubt(self, gold: Sequence[Span]) -> float:
-        """Rate from 0 to 1 how much the model prefers its own labels to `gold`. Above a half, it disputes them."""
+    def doubt(self, gold: Sequence[Span]) -> Doubt:
+        """Rate how much the model prefers its own labels to `gold`, for the sentence and for each span."""
 
 
 class Codec(Protocol):

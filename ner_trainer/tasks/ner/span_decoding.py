@@ -17,7 +17,7 @@ import numpy as np
 
 from ner_trainer.data.spans import Overlap, Span, in_text_order, overlap_of
 from ner_trainer.runtime.batching import Arrays
-from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, WindowScores, WordOutputs
+from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, Doubt, WindowScores, WordOutputs
 from ner_trainer.tasks.ner.windows import Window
 
 WIDTH = 64  # of a query or a key
@@ -148,11 +148,6 @@ class SpanPrediction:
                     block.add(span)
         self.entities = {span: candidates[span] for span in in_text_order(set().union(*kept.values()))}
 
-    def confidence(self, disputed: Sequence[Span]) -> float:
-        if not all(map(self._is_scored, disputed)):
-            return 0
-        return min(self.entities.get(span, 1 - self.candidates.get(span, 0)) for span in disputed)
-
     def probability(self, span: Span) -> float:
         return self.candidates.get(span, 0.0)
 
@@ -163,13 +158,15 @@ class SpanPrediction:
         chosen = [likely if span in self.entities else 1 - likely for span, likely in self.candidates.items()]
         return float(np.log(np.maximum(chosen, np.finfo(np.float32).eps)).sum())
 
-    def doubt(self, gold: Sequence[Span]) -> float:
-        """Rate the least likely gold span, or the likeliest span that is not gold, whichever is worse."""
-        judged = (span for span in gold if span.type in self.types and self._is_scored(span))
-        lowest = min(map(self.probability, judged), default=1.0)
-        odds = (1 - lowest) / max(lowest, math.exp(MIN_LOGIT))
-        odds = min(odds, odds**UNPREDICTED_WEIGHT)
-        return max([odds / (1 + odds), *map(self.probability, self.candidates.keys() - set(gold))])
+    def doubt(self, gold: Sequence[Span]) -> Doubt:
+        """Rate a gold span by how unlikely the model finds it, and any other span by how likely."""
+        by_span = {span: self.candidates[span] for span in self.candidates.keys() - set(gold)}
+        for span in gold:
+            if span.type in self.types and self._is_scored(span):
+                odds = (1 - self.probability(span)) / max(self.probability(span), math.exp(MIN_LOGIT))
+                odds = min(odds, odds**UNPREDICTED_WEIGHT)
+                by_span[span] = odds / (1 + odds)
+        return Doubt(max(by_span.values(), default=0.0), by_span)
 
     def _is_scored(self, span: Span) -> bool:
         """Tell whether some window owns the span, so that the model has scored it."""

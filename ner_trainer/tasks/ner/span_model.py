@@ -117,7 +117,7 @@ def _attach_span_head(model: PreTrainedModel) -> PreTrainedModel:
     """Replace the model's classifier with a new `SpanHead`, and return the model."""
     name, classifier = classifier_of(model)
     model.set_submodule(name, SpanHead(classifier.in_features, classifier.out_features).train(model.training))
-    model.least_head_learning_rate = MIN_LEARNING_RATE  # type: ignore[assignment]
+    model.min_head_learning_rate = MIN_LEARNING_RATE  # type: ignore[assignment]
     return model
 
 

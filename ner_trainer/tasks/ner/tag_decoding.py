@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ner_trainer.data.spans import Span, outermost, outermost_first, parse_tag, to_iob2, to_spans
 from ner_trainer.runtime.batching import Arrays
-from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, WindowScores, WordOutputs
+from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, Doubt, WindowScores, WordOutputs
 from ner_trainer.tasks.ner.windows import Window
 
 WordScores = NDArray[np.float32]  # log-probabilities, words x labels
@@ -94,9 +94,6 @@ class TagPrediction:
         spans = to_spans([decoder.labels[label] for label in path])
         self.entities = {span: float(np.exp(self._chosen[span.start : span.end]).mean()) for span in spans}
 
-    def confidence(self, disputed: Sequence[Span]) -> float:
-        return float(np.exp(min(self._chosen[span.start : span.end].min() for span in disputed)))
-
     def probability(self, span: Span) -> float:
         return self._lattice.span_probability(span)
 
@@ -106,8 +103,8 @@ class TagPrediction:
     def log_probability(self) -> float:
         return float(self._chosen.sum())
 
-    def doubt(self, gold: Sequence[Span]) -> float:
-        """Rate the worst run of disputed words by the log-odds of the model's tags over the gold ones.
+    def doubt(self, gold: Sequence[Span]) -> Doubt:
+        """Rate each run of disputed words by the log-odds of the model's tags over the gold ones.
 
         They are taken per word, since a model errs often on long names, and each word would add to them.
         """
@@ -121,15 +118,13 @@ class TagPrediction:
         for span in flat:
             if span.type not in self._decoder.types:
                 disputed[span.start : span.end], gold_scores[span.start : span.end] = False, 0
-        if not disputed.any():
-            return min(0.5, max(0.0, -math.expm1(gold_scores.min())))
-        edges = np.flatnonzero(np.diff(disputed, prepend=False, append=False)).reshape(-1, 2)
-        margins = (
-            (own[start:end] - gold_scores[start:end]).mean()
-            * (UNPREDICTED_WEIGHT if unpredicted[start:end].all() else 1)
-            for start, end in edges
-        )
-        return 1 / (1 + math.exp(-max(0, *margins)))
+        by_word = np.clip(-np.expm1(gold_scores, dtype=np.float64), 0, 0.5)  # where the model agrees
+        for start, end in np.flatnonzero(np.diff(disputed, prepend=False, append=False)).reshape(-1, 2):
+            weight = UNPREDICTED_WEIGHT if unpredicted[start:end].all() else 1
+            log_odds = weight * (own[start:end] - gold_scores[start:end]).mean()
+            by_word[start:end] = 1 / (1 + math.exp(-max(0, log_odds)))
+        by_span = {span: float(by_word[span.start : span.end].max()) for span in (*flat, *self.entities)}
+        return Doubt(float(by_word.max()), by_span)
 
     def _word_log_probabilities(self, spans: Iterable[Span]) -> WordScores:
         """Return each word's log-probability of the tags that would spell these entities, in any scheme."""

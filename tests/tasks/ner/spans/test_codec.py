@@ -94,10 +94,12 @@ def test_an_overlap_is_seen_however_long_the_spans():
     ]
 
 
-def test_confidence_is_the_probability_of_the_least_sure_choice():
+def test_each_span_has_its_own_doubt_though_spans_overlap():
     prediction = SpanPrediction(CANDIDATES, SpanCodec("AB", []), [Window([0] * 9, 0, list(range(9)), list(range(9)))])
-    disputes = [OUTER], [Span(5, 6, "A")], [Span(7, 8, "A")], [OUTER, INNER], [Span(7, 12, "A")]
-    assert list(map(prediction.confidence, disputes)) == pytest.approx([0.9, 0.9, 1, 0.2, 0])
+    doubt = prediction.doubt([OUTER, Span(5, 6, "A")])
+    assert [doubt.by_span[span] for span in (OUTER, INNER)] == pytest.approx([0.1, 0.8])
+    assert doubt.by_span[Span(5, 6, "A")] == pytest.approx(9**0.4 / (1 + 9**0.4))
+    assert doubt.worst == pytest.approx(0.8)
 
 
 def test_a_model_that_finds_everything_gives_few_candidates_and_the_likeliest():
@@ -112,8 +114,8 @@ def test_doubt_is_that_of_the_least_likely_label_or_the_likeliest_span_without_o
     found, other, window = Span(0, 2, "A"), Span(0, 1, "B"), Window([0] * 3, 0, [0, 1, 2], [0, 1, 2])
     prediction = SpanPrediction({found: 0.9, other: 0.3}, SpanCodec("AB", []), [window])
     assert prediction.log_probability() == pytest.approx(np.log(0.9 * 0.7))
-    assert [prediction.doubt(gold) for gold in ([found], [found, other], [])] == pytest.approx(
+    assert [prediction.doubt(gold).worst for gold in ([found], [found, other], [])] == pytest.approx(
         [0.3, 1 / (1 + (3 / 7) ** 0.4), 0.9]
     )
-    assert prediction.doubt([found, Span(2, 3, "A")]) == pytest.approx(1 / (1 + np.exp(-5 * 0.4)))
-    assert prediction.doubt([found, Span(2, 3, "unknown"), Span(1, 9, "A")]) == pytest.approx(0.3)
+    assert prediction.doubt([found, Span(2, 3, "A")]).worst == pytest.approx(1 / (1 + np.exp(-5 * 0.4)))
+    assert prediction.doubt([found, Span(2, 3, "unknown"), Span(1, 9, "A")]).worst == pytest.approx(0.3)

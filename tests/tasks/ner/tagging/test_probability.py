@@ -49,10 +49,10 @@ def test_doubt_is_the_odds_per_word_of_the_worst_dispute_and_lower_where_nothing
     likely = np.array([[0.1, 0.8, 0.1], [0.25, 0.05, 0.7], [0.9, 0.05, 0.05], [0.99, 0.01, 1e-9]], dtype=np.float32)
     prediction, found = TagPrediction(np.log(likely), TagCodec(["O", "B-X", "I-X"]).decoder), Span(0, 2, "X")
     assert prediction.log_probability() == pytest.approx(np.log(0.8 * 0.7 * 0.9 * 0.99))
-    assert prediction.doubt([found]) == prediction.doubt([found, Span(1, 2, "X")]) == pytest.approx(0.3)
-    assert prediction.doubt([Span(0, 2, "unknown")]) == pytest.approx(0.1)
+    assert prediction.doubt([found]).worst == prediction.doubt([found, Span(1, 2, "X")]).worst == pytest.approx(0.3)
+    assert prediction.doubt([Span(0, 2, "unknown")]).worst == pytest.approx(0.1)
     odds = {(): (8 * 2.8) ** 0.5, (Span(0, 1, "X"),): 2.8**0.5, (found, Span(3, 4, "X")): 99**0.4}
-    assert {gold: prediction.doubt(gold) for gold in odds} == pytest.approx(
+    assert {gold: prediction.doubt(gold).worst for gold in odds} == pytest.approx(
         {g: it / (1 + it) for g, it in odds.items()}
     )
 
@@ -62,6 +62,6 @@ def test_a_model_of_another_scheme_does_not_doubt_what_it_finds(tags):
     labels = sorted({*tags, "I-X", "B-X"})
     scores = np.log([[0.96 if label == tag else 0.01 for label in labels] for tag in tags])
     assert (
-        TagPrediction(scores, TagCodec(labels, maybe_iob1=True).decoder).doubt([Span(0, 2, "X"), Span(3, 4, "X")])
+        TagPrediction(scores, TagCodec(labels, maybe_iob1=True).decoder).doubt([Span(0, 2, "X"), Span(3, 4, "X")]).worst
         < 0.05
     )
