@@ -326,7 +326,7 @@ def _is_json_lines(start: str) -> bool:
 
 
 def _read_json_lines(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[JsonValue]:
-    """Yield the value on each line, and pass each line that is not JSON to `add_fault`."""
+    """Yield the value on each line, and pass each line that is not JSON to `fault`."""
     for number, line in enumerate(file.lines(), start=1):
         try:
             yield number, json.loads(line.strip(" \t,\ufeff"))
