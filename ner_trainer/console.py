@@ -23,6 +23,7 @@ class _StandardError:
 
     @property
     def stream(self) -> Any:
+        """Return the real standard error, behind any proxy that a progress bar has put there."""
         return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # a progress bar puts a proxy there
 
     @property

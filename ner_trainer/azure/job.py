@@ -191,6 +191,7 @@ class Sweep:
 
     @property
     def num_trials(self) -> int:
+        """Return how many trials the sweep runs: the whole grid, up to --max_trials."""
         return int(min(self.grid_size, self.max_trials or (RANDOM_TRIALS if self.grid_size == math.inf else math.inf)))
 
     def covering_configs(self, config: TrainConfig) -> list[TrainConfig]:

@@ -445,7 +445,9 @@ class _Dumper(yaml.SafeDumper):
     """A YAML dumper that writes no anchors, and writes text of several lines as a block."""
 
     def ignore_aliases(self, data: Any) -> bool:
+        """Write repeated values out in full, and never as YAML anchors."""
         return True
 
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        """Write text of several lines as a literal block."""
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)

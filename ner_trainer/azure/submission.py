@@ -84,6 +84,7 @@ def _create_job(client: MLClient, job_file: Path, stated_name: str | None) -> An
     name, attempts = stated_name or f"ner_trainer_{secrets.token_hex(6)}", count()
 
     def create_unless_created() -> Any:
+        """Create the job, unless this is a retry and the first request did reach Azure."""
         if next(attempts) and not stated_name:
             with suppress(ResourceNotFoundError):
                 return client.jobs.get(name)
@@ -118,7 +119,7 @@ def _load_job(job_file: Path) -> Job:
 def _check_workspace(client: MLClient) -> None:
     """Check that the workspace exists, since a wrong name would later read as a missing cluster or endpoint.
 
-    No outage is waited out yet: a first request that fails is more likely a wrong proxy or login.
+    Only throttling is retried: a first request that fails in another way is more likely a wrong proxy or login.
     """
     retrying(lambda: client.workspaces.get(client.workspace_name), is_throttling)
 

@@ -45,6 +45,7 @@ class CheckResult(NamedTuple):
 
     @property
     def detail(self) -> str:
+        """Return what was measured, followed by the fix if the check failed."""
         return f"{self.measured} {self.fix}" if self.fix and not self.ok else self.measured
 
 

@@ -194,10 +194,12 @@ class ProbeTask(NerTask):
         self.dtypes: set[torch.dtype] = set()
 
     def begin_step(self, batch: Sequence[int]) -> float:
+        """Note that training has begun, and return the batch's count of words."""
         self.training = True  # earlier forward passes belong to the forecast
         return super().begin_step(batch)
 
     def loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
+        """Return NER's loss, while a hook inspects the classifier's logits."""
         head = model.get_submodule("classifier")
         with head.register_forward_hook(self._probe_logits):
             return super().loss(model, inputs)

@@ -246,14 +246,17 @@ class StandardInput(TextFile):
 
     @cached_property
     def start(self) -> str:
+        """Read the first chunk of standard input, by which its format is told."""
         with self._open_text() as text:
             return text.read(CHUNK_SIZE).removeprefix("\ufeff")
 
     def _read_chunks(self, text: TextIO) -> Iterator[str]:
+        """Yield the chunk that `start` has consumed, and then the rest."""
         return chain(filter(None, [self.start]), super()._read_chunks(text))
 
     @contextmanager
     def _open_text(self, *, keep_cr: bool = False) -> Iterator[TextIO]:
+        """Yield `sys.stdin`. Bytes that do not decode become an `InputError`."""
         try:
             yield sys.stdin
         except UnicodeError:
@@ -345,6 +348,7 @@ def _read_json_stream(file: TextFile) -> Iterator[JsonValue]:
             raise InputError(f"{file.path}, line {line}: a record of over {MAX_LINE_LENGTH:,} characters. Split it.")
 
     def read_more() -> bool:
+        """Drop the text that is parsed and append more of the file. Tell whether there was more."""
         nonlocal text, at
         refuse_above_limit(held := len(text) - at)
         more = "".join(islice(chunks, 1 + min(held, MAX_LINE_LENGTH - held) // CHUNK_SIZE))
@@ -570,6 +574,7 @@ def _open_workbook(file: TextFile) -> Iterator[Any]:
 
 
 def _sheet_rows(file: TextFile, name: str) -> Iterator[Row]:
+    """Yield a worksheet's rows as text, each with its number."""
     with _open_workbook(file) as book:
         book[name].reset_dimensions()  # some programs record a wrong size
         for number, values in enumerate(book[name].iter_rows(values_only=True), start=1):

@@ -89,6 +89,7 @@ def csv_tables(source: Source, finder: ColumnFinder[Any]) -> list[Table]:
     preferred = SEPARATORS if finder.has_words else "\t|;,"  # in a tie. Beside texts, a comma may be a decimal one
 
     def rank(table: Table) -> tuple[int, float, int]:
+        """Return a sort key for cutting the file at one separator: a header counts first, then even rows."""
         _, header = finder.header(table.head, source)
         rows = [cells for _, cells in table.head if cells]
         width = 1 if len(header) == 1 else cols.usual_width(rows)
@@ -187,6 +188,7 @@ def sentence_header(head: list[Row], source: Source) -> Row:
         return any(is_explicit_tag(text_of(cell).strip()) for cell in cells[1:])
 
     def is_header(row: Row) -> bool:
+        """Tell whether a row names the columns of words and labels."""
         line, cells = row
         if asked:
             return all(cols.find_columns(name, cells) for name in asked)

@@ -102,6 +102,7 @@ def _pair_header(head: list[Row], source: Source) -> Row:
     asked = [name for name in _stated_text_columns(source) if not name.isdigit()]
 
     def is_header(row: Row) -> bool:
+        """Tell whether a row names the columns of texts, and holds no number."""
         _, cells = row
         is_named = _named_texts(cells) or (asked and all(cols.find_column(name, cells) is not None for name in asked))
         return bool(is_named) and not any(map(_is_number, cells))  # in a list of words, "question,answer,8.5" is data
@@ -341,6 +342,7 @@ class _PairTable(TableReader[T]):
     columns = ColumnFinder(_pair_header, _pair_layout, _pair_layout_error)
 
     def read_file(self, source: Source) -> Iterator[T]:
+        """Read a table of pairs or, under --format lines or document, single texts."""
         if source.options.format not in ("lines", "document"):
             return super().read_file(source)
         texts = source.file.lines() if source.options.format == "lines" else [source.file.whole()]
@@ -352,12 +354,15 @@ class PairReader(_PairTable[Pair]):
     """Reads each row as a pair with its score or negatives, or as a single text."""
 
     def record(self, cells: list[Any], layout: TextLayout, source: Source, line: int) -> Pair:
+        """Make a `Pair` of a row's cells."""
         return _make_pair(cells, layout, source, line)
 
     def flatten(self, records: Iterable[JsonValue], features: dict[str, Any]) -> Iterable[JsonValue]:
+        """Give each label that is nested inside a record a key of its own."""
         return map(_with_inner_labels, records)
 
     def split_layout(self, first: dict[str, Any], source: Source) -> TextLayout:
+        """Return the columns of a run's held-out split of pairs, from its first record."""
         has_scores = "score" in first and (source.options.label_column_name or "").lower() != NO_SCORES
         texts, negatives = (0, 1) if "sentence2" in first else (0,), (3,) if "negatives" in first else ()
         header = ["sentence1", "sentence2", "score", "negatives"]
@@ -376,6 +381,7 @@ class UnlabelledPairReader(_PairTable[tuple[Pair, dict[str, Any]]]):
     """Reads each row as a pair to predict on, with its other fields as they are."""
 
     def record(self, cells: list[Any], layout: TextLayout, source: Source, line: int) -> tuple[Pair, dict[str, Any]]:
+        """Make a `Pair` of a row's texts, and return it with the row's other fields."""
         names = distinct_names(layout.header or [""] * layout.width)
         fields = {name: as_json(cells[at]) for at, name in enumerate(names) if at not in layout.texts}
         return _make_pair(cells, replace(layout, negatives=()), source, line), fields
@@ -496,6 +502,7 @@ class ExampleReader(TableReader[Example]):
     columns = ColumnFinder(_example_header, _example_layout, _example_layout_error)
 
     def record(self, cells: list[Any], layout: TextLayout, source: Source, line: int) -> Example:
+        """Make an `Example` of a row's source and target, and warn of a spreadsheet's error in either."""
         text, target = read_texts((cells[at] for at in layout.texts), cells, source, line)
         for error in filter(_SPREADSHEET_ERROR.fullmatch, (text, target)):
             source.findings.add("warning", "texts that are a spreadsheet's error", source.place(line), quoted(error))

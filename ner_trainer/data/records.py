@@ -114,6 +114,7 @@ class Sentence(NamedTuple):
 
     @property
     def entities(self) -> list[Span]:
+        """Return the sentence's entities as spans of words, with any that overlap."""
         return to_spans(self.ner_tags) if self.spans is None else self.spans
 
 

@@ -198,6 +198,7 @@ def split_into_folds(corpus: Dataset, config: TrainConfig, folds: int) -> Iterat
     fold_of = (groups.positions("test") * folds).astype(np.int64)
 
     def masks_of(fold: int) -> dict[str, RowMask]:
+        """Return the masks of one fold's training, validation and test rows."""
         with silenced():  # that a fold borrows a group is not worth a message
             return _split_around_test(fold_of == fold, groups, config.holdout_fraction)
 
@@ -349,6 +350,7 @@ def select_rows(corpus: Dataset, wanted: RowMask) -> Dataset:
     corpus = corpus.select_columns([name for name in corpus.column_names if name != SOURCE_ROW])  # of an earlier split
 
     def wanted_batches() -> Iterator[pa.Table]:
+        """Yield the chosen rows in batches, each row with its number in the whole corpus."""
         for number, batch in enumerate(corpus.with_format("arrow").iter(ROWS_AT_ONCE)):
             rows = number * ROWS_AT_ONCE + np.arange(len(batch))
             yield batch.append_column(SOURCE_ROW, pa.array(rows)).filter(wanted[rows])

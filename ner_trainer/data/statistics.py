@@ -97,6 +97,7 @@ class SentenceStatistics(Statistics):
     documents = 0
 
     def add(self, record: Sentence) -> tuple[Hashable, Hashable]:
+        """Count a sentence's words, tags and entities. Return its text and labels, for finding duplicates."""
         self.documents = max(self.documents, record.document + 1)
         self.lengths.append(length := len(record.tokens))
         self.tags.update(record.ner_tags)
@@ -109,10 +110,12 @@ class SentenceStatistics(Statistics):
         return tuple(record.tokens), tuple(entities)
 
     def counts(self) -> dict[str, Any]:
+        """Return the numbers of documents, sentences, words and entities, and the entities by type."""
         sizes = {"documents": self.documents, "sentences": len(self.lengths), "words": sum(self.lengths)}
         return {**sizes, "entities": self.types.total(), "types": dict(sorted(self.types.items()))}
 
     def describe(self) -> list[str]:
+        """Return the counts as phrases, such as "12 sentences"."""
         return list(map(counted, self.counts().values(), ("document", "sentence", "word", "entity")))
 
     def warn_across_corpora(self, corpora: Sequence[Self]) -> None:
@@ -151,6 +154,7 @@ class PairStatistics(Statistics):
     negatives, noun = 0, "pair"
 
     def add(self, record: Pair) -> tuple[Hashable, Hashable]:
+        """Count a pair's length, score and negatives. Return its texts and score, for finding duplicates."""
         self.lengths.append(max(len(text.split()) for text in record[:2] if text))
         self.negatives += len(record.negatives or ())
         self.noun = "pair" if record.sentence2 else "single text"
@@ -160,11 +164,13 @@ class PairStatistics(Statistics):
         return frozenset(record[:2]), str(record.score)
 
     def counts(self) -> dict[str, Any]:
+        """Return the number of pairs, the range of their scores, and the number of any negatives."""
         return {"pairs": len(self.lengths), "scores": self.scores and list(self.scores)} | (
             {"negatives": self.negatives} if self.negatives else {}
         )
 
     def describe(self) -> list[str]:
+        """Return the counts as phrases, such as "12 pairs" and "scores from 0 to 5"."""
         scores = "scores from {:g} to {:g}".format(*self.scores) if self.scores else "no scores"
         return [
             counted(len(self.lengths), self.noun),
@@ -177,14 +183,17 @@ class ExampleStatistics(Statistics):
     longest_target = 0
 
     def add(self, record: Example) -> tuple[Hashable, Hashable]:
+        """Count the words of a source and its target. Return both, for finding duplicates."""
         self.lengths.append(len(record.source.split()))
         self.longest_target = max(self.longest_target, len(record.target.split()))
         return record.source, record.target
 
     def counts(self) -> dict[str, Any]:
+        """Return the number of examples, and the words in the longest target."""
         return {"examples": len(self.lengths), "longest_target": self.longest_target}
 
     def describe(self) -> list[str]:
+        """Return the counts as phrases, such as "12 examples"."""
         return [counted(len(self.lengths), "example"), f"targets of up to {counted(self.longest_target, 'word')}"]
 
 

@@ -138,4 +138,5 @@ def _cell_as_text(cell: Any, cells: list[Any]) -> str:
 
 
 def quote_row(cells: list[Any]) -> str:
+    """Quote a row's cells for an error message."""
     return quoted(" | ".join(map(text_of, cells)).strip(" |"))

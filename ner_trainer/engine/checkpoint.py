@@ -94,6 +94,7 @@ class RunState:
             self.best_step, self.best_scores = self.step, scores
 
     def forget_best(self) -> None:
+        """Forget the best step and its scores, so that the next validation chooses afresh."""
         self.validated_step, self.validations_without_gain, self.best_step, self.best_scores = 0, 0, None, {}
 
     @property
@@ -157,6 +158,7 @@ class Checkpoint:
         hashes = {}
 
         def add(name: str, data: bytes) -> None:
+            """Write one of the checkpoint's files, and record its hash."""
             write_bytes(self.folder / name, data)
             hashes[name] = hashlib.sha256(data).hexdigest()
 

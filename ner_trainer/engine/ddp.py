@@ -56,6 +56,7 @@ class TaskModule(nn.Module):
         self.model = model
 
     def forward(self, work: Work, inputs: Inputs) -> Any:
+        """Run a task's function, such as its loss, on the model and the inputs."""
         return work(self.model, inputs)
 
 
@@ -67,6 +68,7 @@ class AnchoredModule(TaskModule):
         self.anchor = nn.Parameter(torch.zeros(()))
 
     def forward(self, work: Work, inputs: Inputs) -> Any:
+        """Run a task's function, and add a zero that gives the anchor a gradient."""
         if not torch.is_grad_enabled():
             return super().forward(work, inputs)
         # Made first, it gets its gradient last. And were it left unused, DDP would wait for the device in every step.
@@ -162,6 +164,7 @@ class Replica:
 
     @property
     def checkpoint_bytes(self) -> int:
+        """Return the size of a checkpoint: the trained weights and their moments."""
         return 4 * self.parameter_count * (1 + len(MOMENTS[self.config.optim]))
 
     @property
@@ -190,6 +193,7 @@ class Replica:
 
     @property
     def scaler_state(self) -> dict[str, Any] | None:
+        """Return fp16's loss scale for a checkpoint, or None under any other precision."""
         return self.loss_scale.state() if self.loss_scale else None
 
     def load_scaler_state(self, state: dict[str, Any]) -> None:

@@ -32,13 +32,16 @@ class DeepSpeedReplica(Replica):
         self.wrapped.backward(loss)
 
     def reducing(self, active: bool) -> Any:
+        """Tell DeepSpeed whether the next backward is the step's last, and return an empty context."""
         self.wrapped.set_gradient_accumulation_boundary(active)  # it reduces each time, and sums until the boundary
         return nullcontext()
 
     def infer(self, work: Work, inputs: Inputs) -> Any:
+        """Run `work` through DeepSpeed's engine. Every rank must take part."""
         return self.wrapped(work, inputs)
 
     def update(self, learning_rate: float) -> Tensor:
+        """Have DeepSpeed clip and step at this rate. Return whether it stepped."""
         self._set_learning_rate(learning_rate)
         self.wrapped.step()
         return torch.full((), bool(self.wrapped.was_step_applied()), device=self.cluster.device)
@@ -59,6 +62,7 @@ class DeepSpeedReplica(Replica):
         self.wrapped.destroy()
 
     def _wrap(self) -> nn.Module:
+        """Return the model as a DeepSpeed engine, configured from the options."""
         if (found := deepspeed.get_accelerator().device_name()) != self.cluster.device.type:
             raise InputError(f"DeepSpeed chose {found} as its device. Set DS_ACCELERATOR={self.cluster.device.type}.")
         precision = self.accelerator.mixed_precision
@@ -92,9 +96,12 @@ class DeepSpeedReplica(Replica):
         return engine
 
     def _build_optimizer(self) -> Any:
+        """Return the optimizer that DeepSpeed's engine has built."""
         return self.wrapped.optimizer
 
     def _allocate(self) -> None:
+        """Run one step that changes no weight, so that DeepSpeed allocates the optimizer's state."""
+
         # Partitioned parameters exist only during a real forward pass.
         def zero_loss(model: PreTrainedModel, _: Inputs) -> Tensor:
             accepted = inspect.signature(model.forward).parameters
@@ -112,6 +119,7 @@ class DeepSpeedReplica(Replica):
         return self.optimizer.optimizer
 
     def _read_tensor(self, parameter: Tensor, kind: str) -> Tensor:
+        """Gather a weight or one of its moments from all ranks, whole and in float32."""
         if kind == WEIGHT:
             return torch.as_tensor(utils.safe_get_full_fp32_param(parameter))
         return torch.as_tensor(utils.safe_get_full_optimizer_state(parameter, kind))
@@ -121,11 +129,13 @@ class Zero2Replica(DeepSpeedReplica):
     stage = 2
 
     def _allocate(self) -> None:
+        """Allocate the optimizer's state, and link it to the parameters so that it can be read and set."""
         super()._allocate()
         # DeepSpeed links moments to parameters once the first group has stepped, and so misses the second group's.
         self.optimizer._relink_hp_params_optimizer_state()
 
     def _write_tensor(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        """Set a weight or one of its moments from its whole value."""
         if kind == WEIGHT:
             utils.safe_set_full_fp32_param(parameter, value)
             parameter.copy_(value)  # the working copy would follow its master only at the next step
@@ -137,6 +147,7 @@ class Zero3Replica(DeepSpeedReplica):
     stage = 3
 
     def _write_tensor(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        """Set this rank's shard of a weight or of one of its moments, from its whole value."""
         # DeepSpeed's setters for whole tensors fail where the ranks do not divide the size.
         ranks = self.cluster.world_size
         part = nn.functional.pad(value.flatten(), (0, -value.numel() % ranks)).chunk(ranks)[self.cluster.rank]

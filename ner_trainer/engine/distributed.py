@@ -126,6 +126,7 @@ class Cluster:
         outcome: Future[T] = Future()
 
         def work() -> None:
+            """Run the action, and hand its result or its error to the thread that waits."""
             try:
                 outcome.set_result(action())
             except BaseException as error:

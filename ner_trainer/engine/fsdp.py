@@ -24,6 +24,7 @@ class Zero1Replica(Replica):
     """Each rank keeps the optimizer's state for some of the parameters. The step is the ordinary one."""
 
     def _weights_and_moments(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each weight, and then each moment as it is sent by the rank that holds it."""
         for name, parameter in self.parameters.items():
             yield f"{WEIGHT}/{name}", parameter.detach()
         state = self._local_optimizer.state
@@ -43,6 +44,7 @@ class Zero1Replica(Replica):
         return self.optimizer.optim
 
     def _write_tensor(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        """Set a weight, or a moment if this rank holds it."""
         if kind == WEIGHT or parameter in self._local_optimizer.state:
             super()._write_tensor(parameter, kind, value)
 
@@ -53,21 +55,26 @@ class FsdpReplica(Replica):
     lockstep = True
 
     def forward(self, work: Work, inputs: Inputs) -> Tensor:
+        """Run `work` on the sharded model under autocast."""
         with self.accelerator.autocast():
             return super().forward(work, inputs)
 
     def backward(self, loss: Tensor) -> None:
+        """Back-propagate a loss, scaled so that the ranks' gradients are averaged even where FSDP sums them."""
         super().backward(loss / self.cluster.world_size if self.reduces_by_sum else loss)
 
     def infer(self, work: Work, inputs: Inputs) -> Any:
+        """Run `work` on the model with every rank taking part, and then shard its weights again."""
         found = self.forward(work, inputs)
         self.wrapped.reshard()  # the root waits, whole, for a backward that is not coming
         return found
 
     def reducing(self, active: bool) -> Any:
+        """Return an empty context: FSDP reduces in every backward."""
         return nullcontext()  # always: putting it off would keep whole gradients
 
     def _wrap(self) -> nn.Module:
+        """Shard each layer and then the whole module over the ranks, and return the module."""
         self.reduces_by_sum = reduce_scatter_sums(self.cluster.device)
         # From our own group: for GPUs under gloo, `init_device_mesh` would form another with NCCL.
         mesh = DeviceMesh.from_group(cast(Any, dist.group.WORLD), self.cluster.device.type)
@@ -90,6 +97,7 @@ class FsdpReplica(Replica):
         return OPTIMIZERS[self.config.optim](**arguments)
 
     def _step(self, divisor: Tensor | None, overflowed: Tensor) -> None:
+        """Divide the gradients by `divisor` and take an optimizer step, unless they overflowed."""
         if not overflowed:
             if divisor is not None:
                 torch._foreach_div_([cast(DTensor, p.grad).to_local() for p in self.parameters.values()], divisor)

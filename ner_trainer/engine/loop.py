@@ -183,6 +183,7 @@ class Loop:
             raise self.shared_error(f"Stopped and saved at step {self.state.step}. Run the same command to go on.")
 
     def save_is_due(self) -> bool:
+        """Tell whether --checkpointing_steps have passed, or a rank has voted to save."""
         steps = self.config.checkpointing_steps
         return self.queue.votes.save or bool(steps and self.state.step % steps == 0)
 
@@ -193,6 +194,7 @@ class Loop:
             self.queue.clear_save_vote()
 
     def validation_is_due(self) -> bool:
+        """Tell whether this step ends the run, an epoch, or --eval_steps."""
         step = self.state.step
         is_last = step == self.total_steps or self.state.ended_by_callback
         return is_last or step % (self.config.eval_steps or self.batches.steps_per_epoch) == 0

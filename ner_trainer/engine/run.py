@@ -168,6 +168,7 @@ def inspect_hardware(config: TrainConfig, cluster: Cluster) -> Hardware:
     device = cluster.device
 
     def inspect_this_rank() -> Hardware:
+        """Check the hardware options on this rank, and return its precision, sharding and free memory."""
         sharding = choose_sharding(config.sharding, cluster.world_size)
         if sharding in BY_DEEPSPEED:
             require_extra("deepspeed", "deepspeed", f"--sharding {sharding}")

@@ -330,6 +330,7 @@ class RunRecord(Manifest):
         self._load_files(saved)
 
     def _content(self, pending: Mapping[str, Any]) -> dict[str, Any]:
+        """Return run.json's content: the version, the fingerprint, the files, and any that are being written."""
         unlisted = {"model_is_unlisted": True} if self.model_is_unlisted else {}
         return {
             "format_version": FORMAT_VERSION,

@@ -74,6 +74,7 @@ def estimate_scaling(forecaster: Forecaster, capability: float, links: Links, ha
     gpu = GPUS[max(least for least in GPUS if least <= capability)]
 
     def speedup(batch_size: int) -> float:
+        """Return how many times as fast all GPUs take a step of this size as one does."""
         alone, together = (_step_seconds(forecaster, gpu, links, batch_size, count) for count in (1, ranks))
         return alone / together
 

@@ -237,6 +237,7 @@ class LockstepWorker(Worker):
     """For forward passes that communicate: every rank runs as many micro-batches, and none can retry alone."""
 
     def forward_backward(self, batch: Sequence[int], step: int) -> Tensor:
+        """Run as many micro-batches as every other rank, and return this rank's part of the batch's loss."""
         divisor = self.task.begin_step(batch)
         self.seed_dropout(step)
         total = torch.zeros((), device=self.cluster.device)
@@ -251,6 +252,7 @@ class LockstepWorker(Worker):
 
     @torch.no_grad()
     def predict(self, examples: Examples) -> dict[int, Any]:
+        """Predict this rank's share of the examples, in step with the others. Return the predictions by index."""
         predictions: dict[int, Any] = {}
         for micro_batch, is_dummy in self.schedule(range(len(examples.sizes)), examples.sizes, GROUPED_BY_LENGTH):
             with self.catching_oom(micro_batch):
@@ -281,6 +283,7 @@ class CoupledWorker(Worker):
         return cast(Coupling, self.task.coupling)
 
     def forward_backward(self, batch: Sequence[int], step: int) -> Tensor:
+        """Compute the gradient of a loss over the whole batch, retrying on all ranks if one runs out of memory."""
         divisor = self.task.begin_step(batch)
         # Smaller micro-batches draw other dropout masks, which voids the embeddings that the other ranks have used.
         # So when one rank runs out of memory, all start again.

@@ -373,6 +373,7 @@ class NotebookBar:
         self.handle = sys.modules["IPython.display"].display({"text/plain": "starting"}, raw=True, display_id=True)
 
     def update(self, step: int, status: str) -> None:
+        """Set the bar to a step, and redraw it unless it was drawn a moment ago."""
         bar = f'<progress value="{step}" max="{self.total_steps}"></progress> {html.escape(status)}'
         self.content = {"text/html": bar, "text/plain": status}
         if time.monotonic() - self.drawn_at > SECONDS_BETWEEN_REDRAWS:

@@ -214,6 +214,7 @@ class MicroBatch:
 
     @property
     def slots(self) -> int:
+        """Return the number of positions in all rows, padding included."""
         return len(self.rows) * self.length
 
     @property

@@ -257,6 +257,7 @@ class Stopwatch:
         self._start = _record_event(self._device) if self._device.type == "cuda" else time.perf_counter()
 
     def stop(self) -> None:
+        """End the interval that is being timed, if any, without waiting for the device."""
         start, self._start = self._start, None
         if isinstance(start, float):
             self._seconds += time.perf_counter() - start

@@ -31,6 +31,7 @@ class TorchBuild:
 
     @property
     def pip_arguments(self) -> list[str]:
+        """Return the lines that make pip install this build of torch."""
         return [f"--extra-index-url {TORCH_INDEX}/{self.cuda}", f"torch=={self.version}+{self.cuda}"]
 
 

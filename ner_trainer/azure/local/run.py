@@ -183,6 +183,7 @@ class Attempt:
 
     @property
     def folder(self) -> Path:
+        """Return the folder that holds this attempt's nodes and logs."""
         return self.rehearsal / self.step.name / f"attempt-{self.number}"
 
     def working_folder(self, node: int) -> Path:

@@ -144,6 +144,7 @@ def _spans_of_min_task(task: dict[str, Any], source: Source, line: int) -> list[
 
 
 def is_prodigy(source: Source) -> bool:
+    """Tell whether a file is Prodigy's export: its first record has a text and an answer."""
     first = source.first_record
     return isinstance(first, dict) and "text" in first and first.get("answer") in ("accept", "reject", "ignore")
 
@@ -165,6 +166,7 @@ def read_prodigy(source: Source) -> Iterator[Sentence]:
 
 
 def is_dataturks(source: Source) -> bool:
+    """Tell whether a file is a Dataturks export: its annotations have "points"."""
     match source.first_record:
         case {"annotation": [{"points": _}, *_] | [] | None} as record:
             has_text = "content" in record or {"text", "entities"} <= record.keys()  # the second as `predict` writes
@@ -197,6 +199,7 @@ def read_dataturks(source: Source) -> Iterator[Sentence]:
 
 
 def is_sagemaker(source: Source) -> bool:
+    """Tell whether a file is a SageMaker Ground Truth manifest of text spans."""
     record = source.first_record
     return isinstance(record, dict) and (bool(_spans_by_job(record)) or '"groundtruth/text-span"' in source.file.start)
 
@@ -232,6 +235,7 @@ def _spans_by_job(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_azure_language(source: Source) -> bool:
+    """Tell whether a file is the labels file of Azure AI Language."""
     match source.first_record:
         case {"assets": {"documents": _}}:
             return True

@@ -23,6 +23,7 @@ _PUBTATOR_RELATION = re.compile(r"\S+\t[^\W\d][^\t]*\t[^\t]+\t.+")
 
 
 def is_cluener(source: Source) -> bool:
+    """Tell whether a file has CLUENER's records: a text, and each type's mentions under "label"."""
     match source.first_record:
         case {"text": str(), "label": dict(types)}:
             return _has_mentions(types)
@@ -61,6 +62,7 @@ def _cluener_span(place: Any, name: str, mention: str) -> dict[str, Any]:
 
 
 def is_dygie(source: Source) -> bool:
+    """Tell whether a file has DyGIE's documents: "sentences", and a list of spans for each."""
     match source.first_record:
         case {"sentences": [list(), *_]} as document:
             match document.get(_dygie_gold_key(document)):
@@ -79,6 +81,7 @@ def read_dygie(source: Source) -> Iterator[Sentence]:
         return read_spans(words, spans, source, line, style=GLINER, words=words)
 
     def read_document(document: dict[str, Any], line: int) -> list[Sentence]:
+        """Convert one document to its sentences, whose spans it counts from the document's first word."""
         is_predicted = source.options.role == "predicted" and _DYGIE_PREDICTIONS in document
         name = source.options.label_column_name or (_DYGIE_PREDICTIONS if is_predicted else _dygie_gold_key(document))
         sentences = [as_list(words) or [] for words in _lists_by_sentence(document, "sentences")]
@@ -119,6 +122,7 @@ def _shift_to_sentence(span: Any, first: int, words: list[str]) -> list[Any]:
 
 
 def is_pubtator(source: Source) -> bool:
+    """Tell whether a file begins with a PubTator title line."""
     return bool(_PUBTATOR_START.match(source.file.start))
 
 

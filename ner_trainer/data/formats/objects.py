@@ -43,10 +43,12 @@ _WORD_TAGS = regex.compile(rf"{OPENING}{STRING}(?:,{GAP}(?P<cell>{STRING}|\d++{G
 
 
 def is_json_objects(source: Source) -> bool:
+    """Tell whether a file is JSON or JSON Lines of any kind."""
     return is_json(source.file)
 
 
 def read_json_objects(source: Source) -> Iterator[Sentence]:
+    """Read sentences from a file of JSON records."""
     return read_objects(source.records(), {}, source)
 
 
@@ -218,6 +220,7 @@ def _merge_responses(records: Iterable[JsonValue], questions: set[Any], source: 
     """Keep one submitted response to each question. Skip a record that has none, and report one where they disagree."""
 
     def merge(record: Any, line: int) -> list[JsonValue]:
+        """Return an Argilla record with its submitted responses as its labels, or nothing if it has none."""
         if not isinstance(record, dict):
             return [(line, record)]
         submitted = {key: _submitted_responses(record, key) for key in questions}
@@ -290,6 +293,7 @@ def is_word_tags(source: Source) -> bool:
 
 
 def read_word_tags(source: Source) -> Iterator[Sentence]:
+    """Read sentences that are lists of (word, tag) or (word, part of speech, tag)."""
     return read_objects(source.read_each(read_literals(source.file, 2, source.add_fault), _as_columns), {}, source)
 
 

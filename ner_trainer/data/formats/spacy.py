@@ -25,6 +25,7 @@ _TUPLES_START = regex.compile(rf"{OPENING}{STRING},{GAP}(?:\{{{GAP}u?['\"](?:ent
 
 
 def is_spacy_json(source: Source) -> bool:
+    """Tell whether a file has spaCy's JSON: [text, annotations] pairs, or documents with "paragraphs"."""
     match source.first_record:
         case [str(), dict()] | {"paragraphs": list()}:
             return True
@@ -95,6 +96,7 @@ def _text_and_spans(record: Any, chosen: list[str]) -> SpanSample | None:
 
 
 def is_spacy_tuples(source: Source) -> bool:
+    """Tell whether a file has spaCy's training tuples as Python source, and not as JSON."""
     if not _TUPLES_START.match(source.file.start):
         return False
     with suppress(InputError):
@@ -108,6 +110,7 @@ def read_spacy_tuples(source: Source) -> Iterator[Sentence]:
 
 
 def is_docbin(source: Source) -> bool:
+    """Tell whether a file is spaCy's binary DocBin, by its suffix."""
     return source.file.path.suffix.lower() == ".spacy"
 
 

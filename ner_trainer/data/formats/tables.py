@@ -49,6 +49,7 @@ def is_csv(source: Source) -> bool:
 
 
 def read_csv(source: Source) -> Iterator[Sentence]:
+    """Read sentences from CSV or TSV, with a sentence or a word in each row."""
     table, layout = open_table(source, _SENTENCE_COLUMNS)
     if set(layout.header) >= CORPUS_COLUMNS:
         rows = below_header(table.rows(), layout.header, layout.header_line, source)
@@ -84,15 +85,18 @@ def is_xlsx(source: Source) -> bool:
 
 
 def read_xlsx(source: Source) -> Iterator[Sentence]:
+    """Read sentences from the labelled sheet of an Excel workbook."""
     sheet, layout = open_table(source, ColumnFinder(sentence_header, find_layout, no_layout_error))
     return RowReader(layout, source).read(sheet.rows())
 
 
 def is_arrow(source: Source) -> bool:
+    """Tell whether a file is Parquet or an Arrow stream."""
     return source.file.magic.startswith(ARROW_MAGIC)
 
 
 def read_arrow(source: Source) -> Iterator[Sentence]:
+    """Read sentences from a Parquet or Arrow file."""
     return read_arrow_file(source, read_objects)
 
 

@@ -38,6 +38,7 @@ def is_webanno(source: Source) -> bool:
 
 
 def read_webanno(source: Source) -> Iterator[Sentence]:
+    """Read sentences from WebAnno TSV 3, and refuse a file without its header."""
     if not is_webanno(source):
         raise InputError(f"{source.name} does not start with {FORMAT}. Export it as WebAnno TSV 3, or drop --format.")
     return source.read_each(_sentence_rows(source), lambda sentence, line: _read_sentence(*sentence, source, line))

@@ -25,6 +25,7 @@ class AnsweringTagger(AnsweringModel):
         self.tagger = Tagger.from_pretrained(model, threshold=threshold, min_precision=min_precision, **options)
 
     def answer(self, texts: Sequence[str], partners: Partners = None) -> list[Output]:
+        """Tag the texts, and return for each the object that `predict` prints."""
         return [{"text": text, "entities": entities} for text, entities in zip(texts, self.tagger(texts), strict=True)]
 
 

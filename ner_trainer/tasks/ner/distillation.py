@@ -206,6 +206,7 @@ class DistillationTask(NerTask):
         return set(self.teacher.types) - {"O"}, overlaps | set(self.teacher.overlaps)
 
     def _splitting_rule(self, gold: Dataset | None) -> SplittingRule:
+        """Return the rule that cuts raw text into words: the labelled data's, or else the teacher's."""
         return super()._splitting_rule(gold) if gold else self.teacher.splitting
 
     def _sources(self) -> list[MixtureSource]:
@@ -243,6 +244,7 @@ def read_unlabelled(config: TrainConfig, rule: SplittingRule) -> Dataset:
     limit = MAX_REHEARSAL_SENTENCES if os.environ.get(REHEARSAL_VARIABLES["max_train_steps"]) else None
 
     def sentences() -> Iterator[Sentence]:
+        """Yield the file's texts as sentences without entities, cut by the splitting rule."""
         count = 0
         with open_texts(file, replace(ReadOptions.of(config), **stated)) as texts:
             for document, (text, _, line) in enumerate(texts.items):
@@ -325,6 +327,7 @@ class _TeacherScorer:
         with tempfile.TemporaryFile(dir=self.cache) as spool:
 
             def append(scores: bytes) -> None:
+                """Append a part's scores to the temporary file that gathers them all."""
                 with writing_to(self.cache):
                     spool.write(scores)
                     spool.flush()

@@ -72,6 +72,7 @@ class NerExamples:
         return _as_windows(self.windows[numbers].to_pydict())
 
     def collate(self, micro_batch: MicroBatch) -> Inputs:
+        """Lay a micro-batch's windows and their targets out as tensors."""
         return as_tensors(self.arrays(micro_batch))
 
     def arrays(self, micro_batch: MicroBatch) -> Arrays:
@@ -266,6 +267,7 @@ class Mixture:
         return as_tensors(arrays | self.codec.collate_soft_targets(windows, targets, arrays))
 
     def score(self, predictions: Sequence[Any]) -> Scores:
+        """Refuse to score: these examples change with the epoch."""
         raise NotImplementedError("Examples that change with the epoch are never scored.")
 
     def _draw(self, epoch: int) -> None:

@@ -123,6 +123,7 @@ class EntityMetric(evaluate.Metric):  # type: ignore[misc]
     """seqeval as an `evaluate.Metric`. `evaluate.load` would fetch and run a script, and clusters are often offline."""
 
     def _info(self) -> Any:
+        """Describe the metric and its inputs to the `evaluate` library."""
         tags = datasets.List(datasets.Value("string"))
         return evaluate.MetricInfo(
             description="An entity counts when its type and both its ends are right.",

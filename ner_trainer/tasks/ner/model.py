@@ -31,11 +31,14 @@ class Head(Protocol):
     def load_model(self, name: str, config: PreTrainedConfig, earlier_labels: Sequence[str]) -> PreTrainedModel:
         """Load a model for the labels of `config`. `earlier_labels` are the saved head's, if it is of this kind."""
 
-    def summed_loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor: ...
+    def summed_loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
+        """Return a micro-batch's loss, summed over its words."""
 
-    def save_model(self, model: PreTrainedModel, folder: Path) -> None: ...
+    def save_model(self, model: PreTrainedModel, folder: Path) -> None:
+        """Write the model's config and weights to a folder."""
 
-    def card(self, labels: Sequence[str]) -> Card: ...
+    def card(self, labels: Sequence[str]) -> Card:
+        """Return what the model card says of a model with this head."""
 
 
 def import_head(name: str) -> Head:
@@ -98,10 +101,13 @@ class TorchNerRuntime(TorchRuntime):
         return load_tokenizer(name)
 
     def size(self) -> ModelSize:
+        """Return the model's number of parameters, and their bytes."""
         parameters = self.model.num_parameters()
         return ModelSize(parameters, 4 * parameters)
 
     def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes, codec: Codec) -> list[WindowScores]:
+        """Run the model on all windows, in micro-batches that fit. Return each window's scores for decoding."""
+
         def score(micro_batch: MicroBatch) -> list[WindowScores]:
             return list(map(codec.summarise, self(as_tensors(collate(micro_batch)))))
 

@@ -67,6 +67,7 @@ class OnnxRuntime:
         self._bytes = sum(file.stat().st_size for file in Path(name).glob(f"{GRAPH_FILE}*"))
 
     def size(self) -> ModelSize:
+        """Return the size of the graph's files. Its number of parameters is not known."""
         return ModelSize(None, self._bytes)
 
     @staticmethod
@@ -85,6 +86,7 @@ class OnnxRuntime:
             )
 
     def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes, codec: Codec) -> list[WindowScores]:
+        """Run the graph on all windows, grouped by length. Return each window's scores for decoding."""
         scores: dict[int, WindowScores] = {}
         for micro_batch in GROUPED_BY_LENGTH.cut(range(len(sizes)), sizes, CPU_TOKENS):
             scores.update(zip(micro_batch.examples, map(codec.summarise, self(collate(micro_batch))), strict=True))

@@ -29,6 +29,7 @@ class ProbabilityScorer(Scorer):
             self.reliability.add(probability, span in right)
 
     def scores(self) -> Scores:
+        """Return the entity scores, with the calibration error."""
         return {**super().scores(), "calibration_error": self.reliability.error}
 
 

@@ -71,6 +71,7 @@ class SpanCodec:
         self._numbers = {name: number for number, name in enumerate(types)}
 
     def targets(self, windows: Sequence[Window], spans: Sequence[Span]) -> tuple[list[list[int]], int]:
+        """Return the spans that each window is to learn, and the number of entities that fit in none."""
         starts, owned = [span.start for span in spans], []
         for window in windows:
             near = spans[bisect_left(starts, window.words.start) : bisect_left(starts, window.words.stop)]
@@ -121,6 +122,7 @@ class SpanCodec:
         return rows[np.argsort(-rows[:, -1], kind="stable")[: MAX_CANDIDATES_PER_WORD * len(words)]]
 
     def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> SpanPrediction:
+        """Decode the scores of a sentence's windows into its `Prediction`."""
         return SpanPrediction(dict(self._candidates(windows, scores)), self, windows)
 
     def _candidates(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Iterator[tuple[Span, float]]:

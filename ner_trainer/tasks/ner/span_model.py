@@ -49,6 +49,7 @@ class SpanHead(nn.Module):
             self.insides.bias.fill_(INSIDE_BIAS)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Project each subword's hidden state to the vectors from which the logits of spans are computed."""
         first, last = self.as_first(hidden), self.as_last(hidden)
         queries = self.queries(first).unflatten(-1, (-1, WIDTH + 1))
         insides = nn.functional.logsigmoid(self.insides(hidden))
@@ -57,10 +58,12 @@ class SpanHead(nn.Module):
 
 
 def build_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """Build a model with a span head and random weights."""
     return _attach_span_head(AutoModelForTokenClassification.from_config(config, dtype=torch.float32))
 
 
 def load_model(name: str, config: PreTrainedConfig, earlier_labels: Sequence[str]) -> PreTrainedModel:
+    """Load a pretrained encoder with a span head, which keeps its saved weights for `earlier_labels`."""
     model = _attach_span_head(load_weights(AutoModelForTokenClassification, name, config))
     if earlier_labels:
         _load_head(model, name, earlier_labels)
@@ -96,6 +99,7 @@ def save_model(model: PreTrainedModel, folder: Path) -> None:
 
 
 def card(labels: Sequence[str]) -> Card:
+    """Return what the model card says of a model with a span head."""
     purpose = f"find named entities, which may overlap, of the types {', '.join(map(as_code, labels))}"
     return Card(purpose, USAGE, {"library_name": "ner_trainer", "pipeline_tag": "token-classification"})
 

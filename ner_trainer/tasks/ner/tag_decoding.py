@@ -46,17 +46,20 @@ class TagCodec:
         self._numbers = {label: number for number, label in enumerate(labels)}
 
     def targets(self, windows: Sequence[Window], spans: Sequence[Span]) -> tuple[list[list[int]], int]:
+        """Return each window's tag ids, and the number of inner entities, which tags cannot hold."""
         tags = to_iob2(flat := outermost(spans), windows[-1].words.stop)
         # Only evaluation data has unknown tags, and it is scored against the corpus, not against these.
         targets = [[self._numbers.get(tags[word], -1) for word in window.words] for window in windows]
         return targets, len(spans) - len(flat)
 
     def collate(self, windows: Sequence[Window], targets: Sequence[list[int]], arrays: Arrays) -> Arrays:
+        """Return the tag ids of all the windows' words, as one array."""
         return {"labels": np.array([label for window in targets for label in window], dtype=np.int64)}
 
     def collate_soft_targets(
         self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
     ) -> Arrays:
+        """Return each word's tag probabilities from the teacher's spans, softened by a temperature."""
         softened = np.concatenate(list(map(self._tag_probabilities, windows, likely))) ** (1 / TEMPERATURE)
         return {"labels": (softened / softened.sum(-1, keepdims=True)).astype(np.float32)}
 
@@ -77,11 +80,13 @@ class TagCodec:
         return tags[window.words]
 
     def summarise(self, outputs: WordOutputs) -> WindowScores:
+        """Convert the words' logits to log-probabilities."""
         shifted = outputs - outputs.max(-1, keepdims=True)
         log_probabilities: WordScores = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
         return log_probabilities
 
     def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> TagPrediction:
+        """Decode the scores of a sentence's windows into its `Prediction`."""
         return TagPrediction(np.concatenate(scores), self.decoder)
 
 
@@ -141,6 +146,7 @@ class TagPrediction:
 
     @cached_property
     def _lattice(self) -> Lattice:
+        """Return the lattice of valid tag sequences, from which spans' probabilities are computed."""
         return Lattice(self.scores, self._decoder)
 
 

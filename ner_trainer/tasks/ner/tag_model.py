@@ -38,6 +38,7 @@ pipeline("token-classification", "path/to/this/folder", aggregation_strategy="fi
 
 
 def build_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """Build a token-classification model with random weights."""
     model: PreTrainedModel = AutoModelForTokenClassification.from_config(config, dtype=torch.float32)
     return model
 
@@ -54,6 +55,7 @@ def load_model(name: str, config: PreTrainedConfig, earlier_labels: Sequence[str
 
 
 def summed_loss(model: PreTrainedModel, inputs: Inputs) -> Tensor:
+    """Return the cross-entropy of a micro-batch's tags, summed over its words."""
     return torch.nn.functional.cross_entropy(read_words(model, inputs), inputs["labels"], reduction="sum")
 
 
@@ -62,6 +64,7 @@ def save_model(model: PreTrainedModel, folder: Path) -> None:
 
 
 def card(labels: Sequence[str]) -> Card:
+    """Return what the model card says of a model that tags words."""
     return Card(f"tag named entities with the labels {', '.join(map(as_code, labels))}", USAGE, METADATA)
 
 

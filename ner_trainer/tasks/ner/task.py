@@ -87,10 +87,11 @@ class NerTask(Task):
         return self.head.summed_loss(model, inputs)
 
     def predict(self, model: PreTrainedModel, inputs: Inputs) -> list[WindowScores]:
+        """Return each window's scores for decoding."""
         return list(map(self.codec.summarise, word_outputs(model, inputs)))
 
     def begin_step(self, batch: Sequence[int]) -> float:
-        """Count the batch's words, by which its summed loss is divided."""
+        """Return the number of words in the batch, by which its summed loss is divided."""
         return float(self.splits["train"].word_counts[list(batch)].sum())
 
     def calibrate(self, predictions: Sequence[WindowScores]) -> None:

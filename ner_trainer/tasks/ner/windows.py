@@ -29,6 +29,7 @@ class Window(NamedTuple):
 
     @property
     def words(self) -> range:
+        """Return the positions in the sentence of the words that this window labels."""
         return range(self.first_word, self.first_word + len(self.word_starts))
 
     def owns(self, span: Span) -> bool:

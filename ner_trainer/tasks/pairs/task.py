@@ -92,6 +92,7 @@ class PairExamples:
         return inputs
 
     def score(self, predictions: Sequence[Embeddings]) -> Scores:
+        """Score the embeddings: by correlation with the gold scores, or by retrieval where there are none."""
         if self.gold is None:
             return retrieval_scores(self.name, np.stack(predictions), self.text_ids)
         return correlation_scores(self.name, np.stack(predictions), self.gold)
@@ -123,6 +124,7 @@ def _tokenize_corpus(corpus: Dataset, corpus_hash: str, encoder: TextEncoder) ->
     """Tokenize every text of a corpus of pairs, through the cache."""
 
     def tokenize_rows(rows: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        """Tokenize the texts of a batch of pairs, and return the columns to cache."""
         texts = texts_by_pair(rows)
         ids, cut = encoder(list(chain.from_iterable(texts)))
         all_subwords, all_cut = iter(ids), iter(cut)
@@ -182,6 +184,7 @@ class PairsTask(Task):
         return build_encoder(self.base_model, self.model_config, pretrained=pretrained)
 
     def begin_step(self, batch: Sequence[int]) -> float:
+        """Return the number of pairs in the batch, by which its summed loss is divided."""
         return len(batch)
 
     def loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
@@ -190,6 +193,7 @@ class PairsTask(Task):
         return ((first * second).sum(-1) - inputs["targets"]).square().sum()
 
     def predict(self, model: PreTrainedModel, inputs: Inputs) -> list[Embeddings]:
+        """Return the embeddings of each pair's texts."""
         return list(embed_pairs(model, inputs).cpu().numpy())
 
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:

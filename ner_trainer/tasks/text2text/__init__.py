@@ -36,6 +36,7 @@ class TextPredictor(AnsweringModel, SavedModel):
         self.sources_cut = self.outputs_cut = 0
 
     def predict(self, corpus: Dataset) -> tuple[TextExamples, list[Generation]]:
+        """Encode a corpus. Return its examples, and what the model generates for each."""
         examples = TextExamples("evaluation", corpus, self.codec)
         examples.warn_of_lost_text()
         return examples, self._generate_in_batches(examples.collate, examples.sizes)

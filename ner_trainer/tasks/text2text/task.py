@@ -69,6 +69,7 @@ class TextExamples:
             self.sizes = np.maximum(self.sizes, generation_sizes(codec, self.source_sizes))
 
     def collate(self, micro_batch: MicroBatch) -> Inputs:
+        """Lay a micro-batch's sources and targets out as tensors."""
         chosen, codec = self.encoded[micro_batch.examples], self.codec
         sources, targets = (
             [list(islice(texts, len(row))) for row in micro_batch.rows]
@@ -77,6 +78,7 @@ class TextExamples:
         return lay_out_texts(sources, targets, codec.markers, micro_batch.layout.multiple, codec.max_target_length)
 
     def score(self, predictions: Sequence[Generation]) -> Scores:
+        """Return the mean loss of the targets, and the scores of the generated texts against them."""
         loss = sum(prediction.loss for prediction in predictions) / int(self.target_sizes.sum())
         generated = self.codec.decode([prediction.subwords for prediction in predictions])
         return {
@@ -163,6 +165,7 @@ class TextToTextTask(Task):
         return build_seq2seq(self.base_model, self.model_config, self.codec, pretrained=pretrained)
 
     def begin_step(self, batch: Sequence[int]) -> float:
+        """Return the number of target subwords in the batch, by which its summed loss is divided."""
         return float(self.splits["train"].target_sizes[list(batch)].sum())
 
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
