@@ -166,11 +166,9 @@ class TextFile:
         """Return the bytes to detect the encoding by. They start where ASCII ends, since ASCII fits every encoding."""
         with self._open_bytes() as file:
             blocks = iter(partial(file.read, 256), b"")
-            # UTF-16 may have no byte above 127 either, but is full of NULs.
-            first = next(
-                (block for block in blocks if not block.isascii() or block.count(0) > 1 + len(block) / 20), b""
-            )
-            sample = first + file.read(SAMPLE_BYTES)
+            sample = next((block for block in blocks if not block.isascii()), b"") + file.read(SAMPLE_BYTES)
+        if not sample and len(_CONTROL.findall(self.magic)) > len(self.magic) / 4:  # UTF-16 may have no byte above 127
+            return self.magic
         # chardet would take a first word such as BMW for the signature of a binary format.
         return b"  " + sample if sample[:2].isalnum() else sample
 
@@ -548,7 +546,8 @@ def _strip_around_quotes(line: str, separator: str, *, in_cell: bool) -> str:
 
 def _split_with_stray_quotes(line: str, separator: str) -> list[str]:
     """Split a line that is not valid CSV. Quotes that enclose a whole cell are removed, and any other stays text."""
-    cells = regex.findall(rf'(?: *"({_INSIDE_QUOTES})" *|([^{separator}]*))[{separator}]', line + separator)
+    padding = " *" if separator in SEPARATORS else "[ ,;]*"  # a table of one column may still end its rows in commas
+    cells = regex.findall(rf'(?: *"({_INSIDE_QUOTES})"{padding}|([^{separator}]*))[{separator}]', line + separator)
     return [inner.replace('""', '"') or plain for inner, plain in cells]
 
 

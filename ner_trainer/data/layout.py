@@ -60,6 +60,7 @@ def open_table(source: Source, finder: ColumnFinder[Layout]) -> tuple[Table, Lay
         source.unit = "row"
         tables = list_sheets(source.file)
         found = [(sheet, layout) for sheet in tables if (layout := finder.layout(sheet.head, source))]
+        found = [(sheet, layout) for sheet, layout in found if len(sheet.head) > 1] or found[:1]  # not a bare header
         if len(found) > 1:  # they may be splits, which must not be joined
             names = " and ".join(quoted(sheet.sheet) for sheet, _ in found)
             raise InputError(
@@ -88,14 +89,14 @@ def csv_tables(source: Source, finder: ColumnFinder[Any]) -> list[Table]:
     """
     preferred = SEPARATORS if finder.has_words else "\t|;,"  # in a tie. Beside texts, a comma may be a decimal one
 
-    def rank(table: Table) -> tuple[int, float, int]:
-        """Return a sort key for cutting the file at one separator: a header counts first, then even rows."""
-        _, header = finder.header(table.head, source)
+    def rank(table: Table) -> tuple[int, int, float, int]:
+        """Return a sort key for cutting the file at one separator: the earliest header wins, then even rows."""
+        header_line, header = finder.header(table.head, source)
         rows = [cells for _, cells in table.head if cells]
         width = 1 if len(header) == 1 else cols.usual_width(rows)
         may_be_longer = table.separator == "\t" and width > 1
         regular = sum(len(cells) >= width if may_be_longer else len(cells) == width for cells in rows)
-        return min(len(header), 2), regular / max(len(rows), 1), -preferred.find(table.separator or "")
+        return min(len(header), 2), -header_line, regular / max(len(rows), 1), -preferred.find(table.separator or "")
 
     lines = source.file.start.split("\n", HEAD_ROWS)[:HEAD_ROWS]
     allowed = "\t" if source.options.format == "tsv" else SEPARATORS

@@ -92,7 +92,7 @@ class TableReader(ABC, Generic[T]):
 
         def read_row(cells: list[Any], line: int) -> list[T]:
             """Fit a row to the layout's width, and make its record."""
-            if not cells:
+            if not cells or (separator and not any(text_of(cell).strip() for cell in cells)):
                 return []
             if separator and layout.width == 1 < len(cells):  # nothing is divided, so a separator is part of the text
                 cells = [separator.join(map(text_of, cells))]

@@ -176,3 +176,15 @@ def test_a_gzip_bomb_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="unpacks to over 200 times"):
         read.extend(map(len, file.chunks()))
     assert not read
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        pytest.param("a\0" * 200 + "plain words\n" * 3000 + "José Müller", "utf-8", id="NULs long before an accent"),
+        pytest.param("สมชายอาศัยอยู่ที่กรุงเทพมหานคร และทำงานที่เชียงใหม่\n" * 20 + "จบ", "utf-16-le", id="Thai without a BOM"),
+    ],
+)
+def test_control_bytes_do_not_hide_the_encoding(tmp_path, text, encoding):
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert TextFile(tmp_path / "a", None).whole() == text

@@ -310,3 +310,8 @@ def test_a_stated_scale_is_checked():
     ]:
         with pytest.raises(InputError, match=message):
             score_range(scored(*scores), stated)
+
+
+def test_a_blank_row_in_a_column_of_single_texts_is_skipped(tmp_path):
+    (tmp_path / "a.csv").write_text('text\n"Ada, of London"\n""\n  \nBob left.\n')
+    assert rows_of(read_corpus(tmp_path / "a.csv", task="pairs")) == [("Ada, of London",), ("Bob left.",)]

@@ -306,3 +306,16 @@ def test_other_json_among_texts_is_passed_over_or_gets_a_glob_that_works(tmp_pat
         only_texts(tmp_path)
     assert "--format" not in str(refusal.value)
     assert only_texts(str(refusal.value).split("'")[-2]) == ["Ada left"]
+
+
+def test_a_numbered_column_is_counted_at_the_separator_of_the_header(read):
+    found = read("a.csv", "id,body,note\n1,Ada left; Bob came,\n2,Al ran; Jo sat,ok", text_column_name="2")
+    assert [text for text, _ in found] == ["Ada left; Bob came", "Al ran; Jo sat"]
+
+
+def test_a_comma_after_a_quoted_cell_is_not_part_of_a_single_column(read):
+    assert read("a.csv", 'text\n"Ada, of London",\nBob') == [("Ada, of London", {}), ("Bob", {})]
+
+
+def test_a_sheet_with_only_a_header_is_not_a_second_sheet_of_texts(read):
+    assert read("a.xlsx", workbook(data=[["text"], ["Ada"]], template=[["text"]])) == [("Ada", {})]
