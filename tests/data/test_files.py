@@ -188,3 +188,9 @@ def test_a_gzip_bomb_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
 def test_control_bytes_do_not_hide_the_encoding(tmp_path, text, encoding):
     (tmp_path / "a").write_bytes(text.encode(encoding))
     assert TextFile(tmp_path / "a", None).whole() == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_bom_is_no_part_of_the_text_under_a_stated_encoding(tmp_path, encoding):
+    (tmp_path / "a").write_bytes("\ufeffAda".encode(encoding))
+    assert TextFile(tmp_path / "a", encoding).whole() == "Ada"

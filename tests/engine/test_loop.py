@@ -31,6 +31,14 @@ def test_metrics_describe_the_run(options, change, steps):
     assert found == {"steps": steps, "waiting_share": 0, **expected}
 
 
+def test_validating_changes_nothing_that_is_learnt_with_dropout(options, tmp_path):
+    options |= {"dropout": 0.3, "checkpointing_steps": 6}
+    train_on(1, options)
+    train_on(1, options | {"validation_file": options["train_file"], "eval_steps": 2, "output_dir": tmp_path / "other"})
+    plain, validated = (dict(list_checkpoints(tmp_path / run / "checkpoints")[0].tensors()) for run in ("out", "other"))
+    assert [name for name in plain if not plain[name].equal(validated[name])] == []
+
+
 def test_early_stopping_keeps_the_best_model_and_tests_it(options, monkeypatch):
     scripted, score = iter([0.1, 0.5, 0.4, 0.3]), NerExamples.score
     monkeypatch.setattr(
@@ -39,11 +47,12 @@ def test_early_stopping_keeps_the_best_model_and_tests_it(options, monkeypatch):
         lambda self, found: score(self, found) | ({"f1": next(scripted)} if self.name == "validation" else {}),
     )
     options |= PLAIN_SGD | {"validation_file": SAMPLE / "validation.csv", "test_file": SAMPLE / "test.csv"}
-    result = train_on(1, options | {"num_train_epochs": 20, "early_stopping_patience": 2})
+    keeping_one = {"checkpointing_steps": 1, "save_total_limit": 1}  # the best is kept beside that one
+    result = train_on(1, options | {"num_train_epochs": 20, "early_stopping_patience": 2} | keeping_one)
+    assert [checkpoint.step for checkpoint in list_checkpoints(options["output_dir"] / "checkpoints")] == [12, 6]
     assert result.metrics["train"]["steps"] == 12
     assert result.metrics["validation"]["f1"] == 0.5
     assert_same_training(result.model_dir, reference_weights(options), options["model_name_or_path"])
-    assert [checkpoint.step for checkpoint in list_checkpoints(options["output_dir"] / "checkpoints")] == [6, 3]
 
 
 def test_the_test_scores_are_those_of_the_saved_model(options, trained_model, monkeypatch):
