@@ -310,3 +310,10 @@ def test_the_card_has_the_data_the_labels_the_settings_and_the_scores(options):
     assert all(part in card for part in ("`B-PER`", "| learning_rate | `0.01` |", "Tagger.from_pretrained"))
     assert f"{result.metrics['test']['f1']:.4f} | {result.metrics['test']['support']} |" in card
     assert str(options["train_file"].parent) not in card
+
+
+def test_a_users_folder_named_model_is_written_to_only_under_overwrite(options):
+    plant(options["output_dir"] / "model" / "notes.txt")
+    with pytest.raises(InputError, match=r"notes\.txt is not from a run of ner_trainer"):
+        output_dir(options).check_writable()
+    output_dir(options, overwrite_output_dir=True).check_writable()
