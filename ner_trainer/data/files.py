@@ -44,9 +44,9 @@ SEPARATORS = "\t,;|"
 ARROW_MAGIC = (b"PAR1\x15", b"\xff\xff\xff\xff")  # of Parquet, and of a stream
 
 SAMPLE_BYTES = 16 * 2**10  # as many as chardet scores
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 # Left to itself, chardet would also weigh DOS and mainframe code pages.
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+_CODE_PAGES = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "koi8-r", "mac-roman"),
     *("gb18030", "big5", "cp932", "euc-jp", "cp949"),
 )
@@ -158,9 +158,14 @@ class TextFile:
     @cached_property
     def _detected_encoding(self) -> str | None:
         """Return chardet's answer, which is None for a binary file."""
-        return chardet.detect(
-            self._read_sample(), include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
-        )["encoding"]
+        sample = self._read_sample()
+        # One damaged byte would make chardet choose a code page, which garbles every other accent. Offered only
+        # Unicode, it answers UTF-8, and the file is refused at the damaged line.
+        non_ascii = re.findall(r"[^\x00-\x7f]", sample.decode(errors="replace"))
+        is_mostly_utf8 = 2 * non_ascii.count("\ufffd") <= len(non_ascii)
+        candidates = _UNICODE if is_mostly_utf8 else _UNICODE + _CODE_PAGES
+        found = chardet.detect(sample, include_encodings=candidates, no_match_encoding="utf-8", compat_names=False)
+        return found["encoding"]
 
     def _read_sample(self) -> bytes:
         """Return the bytes to detect the encoding by. They start where ASCII ends, since ASCII fits every encoding."""

@@ -95,11 +95,11 @@ def test_damaged_bytes_are_refused_at_their_line(tmp_path, encoding, damage, end
         list(read_lines(tmp_path / "a"))
 
 
-def test_utf8_that_is_damaged_near_its_start_gets_a_warning_and_its_line_once_it_is_stated(read):
+@pytest.mark.parametrize("encoding", [None, "utf-8"])
+def test_utf8_that_is_damaged_near_its_start_is_refused_at_its_line(read, encoding):
     content = "Málaga B-LOC\nZoë B-PER\n".encode() + b"caf\xe9 O\n"
-    assert read(content).warnings == {"files whose encoding was guessed": 1}
     with pytest.raises(InputError, match="line 3: these bytes are not utf-8"):
-        read(content, encoding="utf-8")
+        read(content, encoding=encoding)
 
 
 @pytest.mark.parametrize("encoding", ["cp850", "iso-8859-2", "utf-8", "UTF-16"])
