@@ -413,16 +413,21 @@ def foreign_options(config: TrainConfig) -> dict[str, str]:
     return {option: name for name, task in TASKS.items() if name != config.task for option in task.options}
 
 
-def config_from_keywords(function: str, given: Mapping[str, Any], allowed: Collection[str]) -> TrainConfig:
-    """Make a TrainConfig of a public function's keywords, and refuse those that it does not take.
-
-    None means the default. `label_map` may be a mapping, and `label_names` a list.
-    """
+def refuse_unknown_keywords(function: str, given: Collection[str], allowed: Collection[str]) -> None:
+    """Refuse a keyword that a public function does not take, and suggest the closest one that it does."""
     for name in given:
         if name not in allowed:
             close = difflib.get_close_matches(name, allowed, n=1)
             advice = f"Did you mean {close[0]}?" if close else f"Its options are {', '.join(allowed)}."
             raise InputError(f"{function}() has no option {name}. {advice}")
+
+
+def config_from_keywords(function: str, given: Mapping[str, Any], allowed: Collection[str]) -> TrainConfig:
+    """Make a TrainConfig of a public function's keywords, and refuse those that it does not take.
+
+    None means the default. `label_map` may be a mapping, and `label_names` a list.
+    """
+    refuse_unknown_keywords(function, given, allowed)
     options = {name: value for name, value in given.items() if value is not None}
     if isinstance(label_map := options.get("label_map"), Mapping):
         options["label_map"] = ",".join(f"{old}={new}" for old, new in label_map.items()) or None

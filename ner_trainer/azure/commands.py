@@ -18,7 +18,7 @@ from ner_trainer.azure.endpoint import (
 )
 from ner_trainer.azure.job import HardwareOptions, Job, Sweep, option_names, parse_search_space, require_counts
 from ner_trainer.commands import given_datasets
-from ner_trainer.config import PathLike, TrainConfig, config_from_keywords, model_name
+from ner_trainer.config import PathLike, TrainConfig, model_name, refuse_unknown_keywords
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.errors import InputError, TrainingError, require_extra
 from ner_trainer.manifest import refuse_unfinished
@@ -45,7 +45,7 @@ def plan(
     from ner_trainer.azure.preflight import plan_on
 
     datasets = given_datasets(train=train_dataset, validation=validation_dataset, test=test_dataset)
-    _check_keywords("plan", options, option_names(HardwareOptions))
+    refuse_unknown_keywords("plan", options, option_names(HardwareOptions))
     hardware = HardwareOptions(**_without_none(options))
     return plan_on(config, hardware.size, hardware.instance_count, datasets).as_json()
 
@@ -67,7 +67,7 @@ def azure_job(
     from ner_trainer.azure.job_folder import check_folder_is_free, write_job
     from ner_trainer.azure.preflight import check_job, warn_of_pitfalls
 
-    _check_keywords("azure_job", options, [*option_names(Job, Sweep), "overwrite", "sweep"])
+    refuse_unknown_keywords("azure_job", options, [*option_names(Job, Sweep), "overwrite", "sweep"])
     sweep_options = _without_none({name: options.pop(name, None) for name in option_names(Sweep)})
     job = Job(config, _make_sweep(config, sweep, sweep_options), **_without_none(options))
     check_folder_is_free(Path(out), overwrite=overwrite)
@@ -88,7 +88,7 @@ def azure_job(
 @showing_messages()
 def azure_endpoint(model: PathLike, out: PathLike, *, overwrite: bool = False, **options: Any) -> Path:
     """Write an endpoint's folder, and return the path of its deployment.yml. `options` are the command's flags."""
-    _check_keywords("azure_endpoint", options, [*option_names(Endpoint), "overwrite"])
+    refuse_unknown_keywords("azure_endpoint", options, [*option_names(Endpoint), "overwrite"])
     endpoint = Endpoint(model_name(model), **default_names(Path(out)) | _without_none(options))
     deployment_file = write_endpoint(endpoint, Path(out), overwrite=overwrite)
     quoted, stand_in = shlex.quote(str(deployment_file)), " --input model=PATH" * endpoint.is_registered
@@ -185,11 +185,6 @@ def _make_sweep(config: TrainConfig, sweep: object, options: dict[str, Any]) -> 
     parsed = Sweep(parse_search_space(sweep, config), **options)
     objective = parsed.objective or default_objective(config)
     return replace(parsed, objective=objective.removeprefix("best_").removeprefix("validation_"))
-
-
-def _check_keywords(function: str, given: Iterable[str], known: list[str]) -> None:
-    """Refuse an unknown keyword, with the closest known one, in the words of every other public function."""
-    config_from_keywords(function, dict.fromkeys(given), known)
 
 
 def _without_none(options: Mapping[str, Any]) -> dict[str, Any]:
