@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, get_args
@@ -18,6 +17,7 @@ from ner_trainer.data.inputs import is_private
 from ner_trainer.data.layout import DOCSTART
 from ner_trainer.data.read import KINDS, read_records
 from ner_trainer.data.records import (
+    AS_WRITTEN,
     PROVENANCE,
     READ_OPTIONS,
     Finding,
@@ -29,6 +29,7 @@ from ner_trainer.data.records import (
     Sentence,
     quoted,
 )
+from ner_trainer.data.segmentation import locate_words
 from ner_trainer.data.spans import overlapping_pairs
 from ner_trainer.errors import InputError
 from ner_trainer.manifest import folder_that_wrote
@@ -98,7 +99,7 @@ def write_converted(source: "PathLike | InMemory", target: Path, options: ReadOp
             raise InputError(f"{target} is also an input, which would be lost. Write to another file.")
         if owner := folder_that_wrote(target):
             raise InputError(f"{target} is part of what ner_trainer wrote in {owner}. Write to another file.")
-        records = read_records(data, name, replace(options, keeps_text=suffix == ".jsonl"), findings)
+        records = read_records(data, name, options, findings)
         count = _write_json_lines(records, draft) if suffix == ".jsonl" else _write_conll(records, draft)
         findings.raise_or_log(options.on_bad_rows)
     return count
@@ -133,7 +134,7 @@ def _write_json_lines(records: Iterable[Record], path: Path) -> int:
 def _content_fields(record: Record) -> dict[str, Any]:
     """Return a record's text and labels as JSON fields, without where it came from."""
     fields = zip(record._fields, record, strict=True)
-    content = {name: value for name, value in fields if name not in PROVENANCE and value is not None}
+    content = {name: value for name, value in fields if name not in (*PROVENANCE, *AS_WRITTEN) and value is not None}
     if "spans" in content:  # the tags hold only some of them
         del content["ner_tags"]
     return content
@@ -143,7 +144,9 @@ def _optional_fields(record: Record) -> dict[str, Any]:
     """Return the JSON fields that only some records have: an id, the raw text, and the document."""
     fields: dict[str, Any] = {} if record.id is None else {"id": record.id}
     if isinstance(record, Sentence):
-        fields |= record.raw._asdict() if record.raw else {}
+        if record.text:
+            fields |= {"text": record.text, "word_offsets": locate_words(record.tokens, record.text)}
+        fields |= {} if record.text_start is None else {"text_start": record.text_start}
         # A record of nothing but words and tags gets no document fields, unless its document has a name.
         if record.document_name or (fields and (record.document or record.in_document)):
             fields |= _document_fields(record)

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, repeat
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +20,9 @@ from ner_trainer.console import showing_messages
 from ner_trainer.data.cache import store_batches
 from ner_trainer.data.discovery import locate
 from ner_trainer.data.read import read_records
-from ner_trainer.data.records import ID_IS_INTEGER, READ_OPTIONS, Findings, ReadOptions, Record, RecordId
-from ner_trainer.data.spans import Span, to_spans
+from ner_trainer.data.records import AS_WRITTEN, ID_IS_INTEGER, READ_OPTIONS, Findings, ReadOptions, Record, RecordId
+from ner_trainer.data.segmentation import Offsets, locate_words
+from ner_trainer.data.spans import Span, to_char_spans, to_spans
 
 _TEXT, _TEXTS = pa.string(), pa.list_(pa.string())
 _CONTENT = {  # in the order in which they are hashed
@@ -29,12 +31,18 @@ _CONTENT = {  # in the order in which they are hashed
     "score": pa.float64(),
     "negatives": _TEXTS,
 }
-_NULLABLE = {"id": _TEXT, ID_IS_INTEGER: pa.bool_(), "document_name": _TEXT}  # any row may lack these
+_SPANS = pa.list_(pa.struct({"start": pa.int32(), "end": pa.int32(), "type": _TEXT}))
+_NULLABLE = {  # any row may lack these
+    **dict.fromkeys(("id", "document_name", "text"), _TEXT),
+    ID_IS_INTEGER: pa.bool_(),
+    "text_start": pa.int64(),
+    "char_spans": _SPANS,
+}
 _COLUMN_TYPES = {
     **_CONTENT,
     **_NULLABLE,
     **dict.fromkeys(("document", "line", "source_row"), pa.int64()),
-    "spans": pa.list_(pa.struct({"start": pa.int32(), "end": pa.int32(), "type": _TEXT})),
+    "spans": _SPANS,
     "file": _TEXT,
     "in_document": pa.bool_(),
 }
@@ -59,12 +67,14 @@ def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
     text has `source` and `target`. All have `file` and `line`. Where records have ids, `id` has them as text, and
     `id_is_integer` says which were integers. Where documents have names, `document_name` has those.
     Where some `document` numbers only stand for a file or a run of short records, `in_document` is false for them.
+    Raw text also has `text` and `text_start`, with which `train` and `evaluate` read it as they would read its file.
     """
     read_options = ReadOptions.of(config_from_keywords("read_corpus", options, READ_OPTIONS))
     with showing_messages():
         corpus = load_corpus(source, read_options)
     names = [name for name in _NULLABLE if name in corpus.column_names]
-    unused = [name for name in names if corpus.data.column(name).null_count == len(corpus)]
+    hidden = ["char_spans"] if has_raw_text(corpus) else AS_WRITTEN
+    unused = [name for name in names if name in hidden or corpus.data.column(name).null_count == len(corpus)]
     if "document" in corpus.column_names and (
         all(column(corpus, "in_document")) or not any(column(corpus, "document"))
     ):
@@ -126,6 +136,54 @@ def entities_in(corpus: Dataset) -> Iterator[list[Span]]:
     return ([Span(**span) for span in spans] for spans in column(corpus, "spans"))
 
 
+def has_raw_text(corpus: Dataset) -> bool:
+    """Tell whether any of a corpus came as raw text, and not as words."""
+    return "text_start" in corpus.column_names and corpus.data.column("text_start").null_count < len(corpus)
+
+
+class LabelledText(NamedTuple):
+    """One of the user's texts with its entities, by character: what a model reads, and what it is scored against."""
+
+    text: str
+    entities: list[Span]
+    first_row: int  # in the corpus
+    row_starts: list[int]  # where each of its rows starts in `text`
+    text_start: int = 0  # where `text` starts in the user's record, of which a split may hold only a part
+    words: list[str] | None = None  # only where the data came as words
+    word_offsets: list[Offsets] | None = None
+
+    def by_row(self, spans: Iterable[Span]) -> list[list[Span]]:
+        """Divide spans among the text's rows, each to the row in which it starts."""
+        divided: list[list[Span]] = [[] for _ in self.row_starts]
+        for span in spans:
+            divided[bisect_right(self.row_starts, span.start) - 1].append(span)
+        return divided
+
+
+def texts_in(corpus: Dataset) -> Iterator[LabelledText]:
+    """Yield a corpus's texts. The sentences of a long text are joined again, since its labels decided their bounds."""
+    cells = (_column_or_nones(corpus, name) for name in ("document", *AS_WRITTEN))
+    rows = zip(column(corpus, "tokens"), entities_in(corpus), *cells, strict=True)
+    joined, pieces, continues_at = None, list[str](), None
+    for row, (words, spans, document, text, start, char_spans) in enumerate(rows):
+        if joined and (document, start) != continues_at:
+            yield joined._replace(text="".join(pieces))
+            joined = None
+        if start is None:
+            if not (offsets := text and locate_words(words, text)):
+                offsets = locate_words(words, text := " ".join(words))
+            yield LabelledText(text, to_char_spans(spans, offsets or []), row, [0], 0, words, offsets)
+            continue
+        if not joined:
+            joined, pieces = LabelledText("", [], row, [], start), []
+        joined.row_starts.append(start - joined.text_start)
+        joined.entities.extend(Span(**span).shifted(start - joined.text_start) for span in char_spans)
+        pieces.append(text)
+        continues_at = document, start + len(text)
+    if joined:
+        yield joined._replace(text="".join(pieces))
+
+
 def count_entities(corpus: Dataset) -> Counter[str]:
     """Count the entities of each type."""
     return Counter(span.type for spans in entities_in(corpus) for span in spans)
@@ -140,6 +198,9 @@ def content_hash(corpus: Dataset) -> str:
         for number, (spans, tags) in enumerate(zip(entities_in(corpus), column(corpus, "ner_tags"), strict=True)):
             if spans != to_spans(tags):
                 digest.update(json.dumps([number, spans]).encode())
+    if has_raw_text(corpus):
+        for text in texts_in(corpus):
+            digest.update(json.dumps([text.text, text.entities] if text.words is None else None).encode())
     return digest.hexdigest()
 
 

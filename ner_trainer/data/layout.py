@@ -400,7 +400,8 @@ class MetadataColumns:
                 self.name_at = None
         texts = [n for n in columns_named(header, TEXT_NAMES) if n not in (*taken, layout.document, layout.sentence)]
         lists_words = layout.row_holds == "sentence" or any(map(_is_list, layout.head[layout.words][:10]))
-        self.text_at = next(iter(texts), None) if source.options.keeps_text and lists_words else None
+        self.text_at = next(iter(texts), None) if lists_words else None
+        self.start_at = header.index("text_start") if "text_start" in header and self.text_at is not None else None
 
     def read(self, cells: Sequence[Any]) -> None:
         """Set the source's id, document and raw text from a row, for the sentences that it makes next."""
@@ -413,6 +414,9 @@ class MetadataColumns:
             source.name_document(None if self.name_at is None else cells[self.name_at])
         if self.text_at is not None:
             source.text = text if isinstance(text := cells[self.text_at], str) else None
+        if self.start_at is not None:  # `read_corpus` and `convert` mark raw text so
+            start = text_of(cells[self.start_at]).removesuffix(".0")
+            source.text_start = int(start) if start.isdecimal() and len(start) < 10 else None
 
 
 def _is_list(cell: Any) -> bool:

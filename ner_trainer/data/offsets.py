@@ -1,4 +1,4 @@
-"""Convert raw text with spans to sentences, cut into words as `predict` cuts text.
+"""Convert raw text with spans to sentences, each of which keeps its text and its spans by character.
 
 On the way, offsets are converted to code points, the spans are checked, and --label_map and --on_overlap are applied.
 """
@@ -29,7 +29,7 @@ from ner_trainer.data.tags import map_type
 _IN_UTF16 = "in UTF-16 units"
 _ASTRAL = re.compile(r"[\U00010000-\U0010ffff]")
 
-# A record of up to this many words stays one example. A longer one is a document, and is cut as `predict` cuts it.
+# A record of up to this many words is one sentence. A longer one is a document, whose sentences may be held out singly.
 MAX_WORDS_KEPT_WHOLE = 128
 MAX_WORDS_KEPT_WHOLE_ON_ONE_LINE = 512
 
@@ -44,12 +44,14 @@ def read_spans(
     words: list[str] | None = None,
     utf16: bool = False,
     word_offsets: list[Offsets] | None = None,
+    is_raw: bool = True,
 ) -> list[Sentence]:
     """Convert one record's text and spans to sentences, or raise BadRow.
 
     `raw_spans` holds CharSpans, [start, end, type] lists, or objects with such keys. `utf16` says that the format
     declares offsets in UTF-16 units. `words` are those that the record lists, which its spans may count. `word_offsets`
-    are where the format itself cuts the text, and its offsets then count code points.
+    are where the format itself cuts the text, and its offsets then count code points. `is_raw` is false where
+    a reader has made the text by joining those words.
     """
     raw_text = text if isinstance(text, str) else None
     if style.counts_words and (words or text == []):
@@ -70,7 +72,7 @@ def read_spans(
         if not style.customary:
             source.add_repair(line, "texts whose spans count words")
         return _read_word_spans(words or text.split(), spans, style, source, line, raw_text)
-    return _read_character_spans(text, spans, style, source, line, utf16, word_offsets)
+    return _read_character_spans(text, spans, style, source, line, utf16, word_offsets, is_raw)
 
 
 def _read_word_spans(
@@ -95,11 +97,12 @@ def _read_character_spans(
     line: int,
     utf16: bool,
     word_offsets: list[Offsets] | None,
+    is_raw: bool,
 ) -> list[Sentence]:
     """Make a sentence from a text and spans that count its characters, or several from a long text."""
     sentences = list(split_sentences(text))
     words = word_offsets or list(chain.from_iterable(sentences))
-    if spans and not word_offsets:
+    if spans and not (word_offsets or style.types_are_final):
         spans = _to_code_points(text, words, spans, source, line, utf16)
     spans = _clean_spans(text, spans, style, source, line)
     words = _cut_at_edges(text, words, spans, source, line)
@@ -107,9 +110,11 @@ def _read_character_spans(
     starts = [start for start, _ in words]
     entities = [Span(bisect_left(starts, span.start), bisect_left(starts, span.end), span.type) for span in spans]
     tokens = [text[start:end] for start, end in words]
-    raw_text = source.text or text  # they differ where a reader has joined listed words
+    offset = source.text_start or 0
+    if not is_raw:
+        return source.sentence(tokens, entities, line)
     if len(words) <= (MAX_WORDS_KEPT_WHOLE if "\n" in text.strip() else MAX_WORDS_KEPT_WHOLE_ON_ONE_LINE):
-        return source.sentence(tokens, entities, line, raw_text)
+        return source.sentence(tokens, entities, line, text, offset)
 
     # The record is a document. Cut it at the start of each sentence that does not start inside an entity.
     inside = {word for entity in entities for word in range(entity.start + 1, entity.end)}
@@ -126,7 +131,7 @@ def _read_character_spans(
     found = [
         sentence
         for (start, end), part_entities, edge in zip(pairwise(cuts), parts, pairwise(edges), strict=False)
-        for sentence in source.sentence(tokens[start:end], part_entities, line, text[slice(*edge)])
+        for sentence in source.sentence(tokens[start:end], part_entities, line, text[slice(*edge)], offset + edge[0])
     ]
     source.start_document(source.document_name)
     source.in_document = was_in_document

@@ -19,8 +19,13 @@ from ner_trainer.errors import InputError
 RecordId = int | str
 # The column `id` is always text, so that any two corpora can be concatenated. This one marks the integers.
 ID_IS_INTEGER = "id_is_integer"
-# The fields that say where a record came from. Its other fields are its content.
-PROVENANCE = ("document", "file", "line", "id", "source_row", "document_name", "raw", "in_document")
+# The fields that say where a record came from, and how it was written. Its other fields are its content.
+PROVENANCE = ("document", "file", "line", "id", "source_row", "document_name", "in_document")
+AS_WRITTEN = ("text", "text_start", "char_spans")
+
+# Splits, `predict`, `audit` and `suggest` state the version of their records under this key.
+VERSION_KEY, RECORD_VERSION = "record_version", 1
+RESERVED_KEYS = ("unlabelled", "unlabelled_types")  # for the ranges of a text, and the types, that nobody labelled
 
 Level = Literal["fault", "repair", "warning"]
 MAX_EXAMPLES_KEPT = 1000  # of each kind of finding
@@ -53,7 +58,6 @@ class ReadOptions:
     # These are set by the command, not by the user.
     role: Literal["training", "gold", "predicted"] = "training"
     column_flag: str = "--label_column_name"  # the flag that sets label_column_name for this file, for messages
-    keeps_text: bool = False  # whether sentences get their `raw` text
 
     @cached_property
     def new_types(self) -> dict[str, str]:
@@ -90,15 +94,12 @@ READ_OPTIONS = [item.name for item in fields(ReadOptions) if hasattr(TrainConfig
 ENTITY_READ_OPTIONS = [name for name in READ_OPTIONS if name != "task"]  # for the commands that only NER has
 
 
-class RawText(NamedTuple):
-    """A sentence as it was written, with the character offsets of its words."""
-
-    text: str
-    word_offsets: list[tuple[int, int]] | None  # None where the words do not spell the text, as with contractions
-
-
 class Sentence(NamedTuple):
-    """The record of NER: words and their entities."""
+    """The record of NER: a short text or one sentence of a long one, with its entities.
+
+    Raw text is `text` and `char_spans`. Its words are then cut at the edges of its entities so that tags can hold
+    them, which gives the answer away: they are for counting and converting, and no model reads them.
+    """
 
     tokens: list[str]
     ner_tags: list[str]  # IOB2. Where entities overlap, these hold only the outermost
@@ -109,8 +110,11 @@ class Sentence(NamedTuple):
     id: RecordId | None = None  # as the data gives it, if it does
     source_row: int | None = None  # in a held-out split: its number in the whole corpus
     document_name: str | None = None  # outside any document: the name of its file in a folder
-    raw: RawText | None = None
     in_document: bool = False  # true in a document that the data marks, or a long text cut into sentences
+    text: str | None = None  # as the user wrote it. Data that comes as words may have none
+    # These two are None for data that comes as words. The sentences of a long text add up to all of it.
+    text_start: int | None = None  # where `text` starts in the user's record
+    char_spans: list[Span] | None = None  # every entity, by the characters of `text`
 
     @property
     def entities(self) -> list[Span]:
@@ -166,6 +170,14 @@ class BadRow(Exception):
     def __init__(self, kind: str, cause: str, fix: str = "Fix the row", line: int | None = None) -> None:
         """Describe the fault. Give `line` only if it is not the line on which the record starts."""
         self.kind, self.cause, self.fix, self.line = kind, cause, fix, line
+
+
+def require_known_record(record: dict[str, object]) -> None:
+    """Raise BadRow for a record that a later release wrote, or that says that a part of it is not labelled."""
+    if VERSION_KEY in record and (
+        record[VERSION_KEY] not in (None, RECORD_VERSION) or any(map(record.get, RESERVED_KEYS))
+    ):
+        raise BadRow("records of a later release", "this ner_trainer cannot read this record", "Upgrade ner_trainer")
 
 
 class Place(NamedTuple):

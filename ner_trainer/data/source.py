@@ -1,6 +1,7 @@
 """`Source`: the file or data set that is being read. Readers report to it, and make their sentences through it."""
 
 import copy
+import re
 import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
@@ -14,7 +15,6 @@ from ner_trainer.data.records import (
     BadRow,
     Findings,
     Place,
-    RawText,
     ReadOptions,
     RecordId,
     Sentence,
@@ -24,10 +24,11 @@ from ner_trainer.data.records import (
     quoted,
 )
 from ner_trainer.data.segmentation import locate_words
-from ner_trainer.data.spans import Span, in_text_order, outermost, to_iob2
+from ner_trainer.data.spans import Span, in_text_order, outermost, to_char_spans, to_iob2
 from ner_trainer.errors import InputError
 
 MAX_DOCUMENTS_REMEMBERED = 50_000  # so that memory stays bounded where each row names a document of its own
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Row = TypeVar("Row")
 Result = TypeVar("Result")
@@ -52,6 +53,7 @@ class Source:
         self.id: RecordId | None = None
         self.document_name: str | None = None
         self.text: str | None = None  # their words as they were written
+        self.text_start: int | None = None  # where the words were cut from raw text: the start of `text` in that
         self._document_numbers: dict[Hashable, int] = {}
 
     def silent_copy(self, label_names: list[str]) -> "Source":
@@ -112,13 +114,16 @@ class Source:
             except BadRow as error:
                 self.add_fault(line, error)
 
-    def sentence(self, words: list[str], spans: list[Span], line: int, raw_text: str | None = None) -> list[Sentence]:
+    def sentence(
+        self, words: list[str], spans: list[Span], line: int, raw_text: str | None = None, start: int | None = None
+    ) -> list[Sentence]:
         """Return a list of one cleaned Sentence in the current document, or an empty list if no word is left.
 
-        `spans` overlap only under --on_overlap keep. `raw_text` is the text that the words were cut from.
+        `spans` overlap only under --on_overlap keep. `raw_text` is the words as they were written. If the data gave
+        that text and not the words, `start` is where it starts in its record.
         """
-        raw_text = (raw_text or self.text) if self.options.keeps_text else None
-        raw = RawText(raw_text, locate_words(words, raw_text)) if raw_text else None
+        raw_text, start = raw_text or self.text, self.text_start if start is None else start
+        offsets = locate_words(words, raw_text) if raw_text and start is not None else None
         text = " ".join(words)
         words = self.normalise(words, text, line)
         if text.split() != words:
@@ -134,7 +139,13 @@ class Source:
         tags = to_iob2(outermost(all_spans) if all_spans else spans, len(words))
         number, name = self._document_numbers[self.document], self.document_name
         name = name if self.in_document else name or self.name_in_corpus
-        return [Sentence(words, tags, number, self.name, line, all_spans, self.id, None, name, raw, self.in_document)]
+        raw_text = raw_text and _SURROGATE.sub("\ufffd", raw_text)  # Arrow refuses them
+        found = Sentence(
+            words, tags, number, self.name, line, all_spans, self.id, None, name, self.in_document, raw_text
+        )
+        if offsets:
+            found = found._replace(text_start=start, char_spans=to_char_spans(found.entities, offsets))
+        return [found]
 
     def normalise(self, words: list[str], text: str, line: int) -> list[str]:
         """Return words or whole texts in NFC and without a byte-order mark. `text` is all of them, joined.

@@ -1,10 +1,10 @@
-"""Entities as spans of words: converting them from tags in any scheme and to IOB2, and how they overlap."""
+"""Entities as spans of words or characters: converting them from and to tags, and how they overlap."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 UNTYPED = "ENTITY"  # the type in a corpus that is tagged with B, I and O alone
 
@@ -18,15 +18,15 @@ Overlap = Literal["nested", "crossing", "coincident"]  # coincident: the same wo
 
 
 class Span(NamedTuple):
-    """An entity, as the words `start` up to but not including `end`."""
+    """An entity, as the words or characters from `start` up to but not including `end`."""
 
     start: int
     end: int
     type: str
 
-    def shifted(self, words: int) -> "Span":
-        """Return this span moved to the right by a number of words."""
-        return Span(self.start + words, self.end + words, self.type)
+    def shifted(self, by: int) -> "Span":
+        """Return this span moved to the right."""
+        return Span(self.start + by, self.end + by, self.type)
 
 
 @lru_cache(maxsize=2**14)
@@ -65,6 +65,17 @@ def to_spans(tags: Sequence[str]) -> list[Span]:
             spans.append(Span(position, position + 1, entity_type))
         open_type = entity_type if prefix in "BI" else None
     return spans
+
+
+def to_char_spans(spans: Iterable[Span], word_offsets: Sequence[tuple[int, int]]) -> list[Span]:
+    """Convert spans of words to spans of characters."""
+    return [Span(word_offsets[start][0], word_offsets[end - 1][1], name) for start, end, name in spans]
+
+
+def span_as_json(span: Span, text: str, text_start: int = 0) -> dict[str, Any]:
+    """Return a span of a text's characters as records hold it. `text_start` is added to its offsets."""
+    start, end, name = span.shifted(text_start)
+    return {"start": start, "end": end, "text": text[span.start : span.end], "label": name}
 
 
 def to_nonspace_offsets(words: Sequence[str], spans: Iterable[Span]) -> list[Span]:

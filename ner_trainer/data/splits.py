@@ -5,10 +5,11 @@ relabelling one record moves no other.
 """
 
 import hashlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice, repeat
 from operator import itemgetter
 from pathlib import Path
 
@@ -32,10 +33,12 @@ from ner_trainer.data.corpus import (
     documents_of,
     ids_in,
     store,
+    texts_in,
 )
 from ner_trainer.data.discovery import SPLIT_NAMES, find_files, locate
 from ner_trainer.data.read import KINDS, read_records
-from ner_trainer.data.records import ID_IS_INTEGER, Findings, ReadOptions
+from ner_trainer.data.records import AS_WRITTEN, ID_IS_INTEGER, RECORD_VERSION, VERSION_KEY, Findings, ReadOptions
+from ner_trainer.data.spans import span_as_json
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.migrations import split_by_shuffle
 from ner_trainer.scratch import scratch_until_exit
@@ -365,12 +368,21 @@ def write_split(corpus: Dataset, path: Path, label_map: str | None = None) -> No
     """
     applied = {"label_map": parse_label_map(label_map)} if label_map else {}
     rows = (row for batch in corpus.with_format("arrow").iter(ROWS_AT_ONCE) for row in batch.to_pylist())
+    texts = texts_in(corpus) if "tokens" in corpus.column_names else repeat(None)
+    numbered = enumerate(zip(rows, ids_in(corpus), strict=True))
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        for number, (row, record_id) in enumerate(zip(rows, ids_in(corpus), strict=True)):
-            row.pop(ID_IS_INTEGER, None)
-            if "spans" in row:
-                row["spans"] = [[span["start"], span["end"], span["type"]] for span in row["spans"]]
-                del row["ner_tags"]  # they hold only some of the spans
+        for (number, (row, record_id)), text in zip(numbered, texts, strict=False):
+            if text and text.words is None:
+                deque(islice(numbered, len(text.row_starts) - 1), maxlen=0)  # its other sentences
+                row |= {"text": text.text, "entities": [span_as_json(span, text.text) for span in text.entities]}
+                row |= {"overlaps": True} if "spans" in row else {}
+                left_out = ["tokens", "ner_tags", "spans"]
+            else:
+                left_out = [name for name in AS_WRITTEN if row.get(name) is None]
+                if "spans" in row:
+                    row["spans"] = [[span["start"], span["end"], span["type"]] for span in row["spans"]]
+                    left_out.append("ner_tags")  # they hold only some of the spans
+            row = {name: cell for name, cell in row.items() if name not in (*left_out, "char_spans", ID_IS_INTEGER)}
             # A split file is recognised by its first bytes, so these keys come first.
             origin = {"source_row": number, "file": None, "line": None}
-            file.write(json_line(origin | row | {"id": record_id} | applied) + "\n")
+            file.write(json_line(origin | row | {"id": record_id, VERSION_KEY: RECORD_VERSION} | applied) + "\n")

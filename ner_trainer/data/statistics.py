@@ -14,7 +14,7 @@ from typing_extensions import Self
 from ner_trainer.console import counted
 from ner_trainer.data.records import SPLIT_WORDS, Example, Findings, Pair, Place, Record, RecordId, Sentence, quoted
 from ner_trainer.data.source import Source
-from ner_trainer.data.spans import Span, depths, max_disjoint, outermost, overlapping_pairs
+from ner_trainer.data.spans import Span, depths, max_disjoint, outermost, overlapping_pairs, to_nonspace_offsets
 
 MIN_UNLABELLED_TAIL = 10  # records in a row
 MIN_ENTITIES_OF_A_TYPE = 10  # fewer get a warning
@@ -107,7 +107,10 @@ class SentenceStatistics(Statistics):
             self.nesting.add(record.spans)
         if length > MAX_USUAL_WORDS:
             self._warn("very long sentences", Place(record.file, record.line), f"{length:,} words. Are breaks missing?")
-        return tuple(record.tokens), tuple(entities)
+        # Labels decide where raw text is cut into words, so spaces do not count. Line breaks do: a model sees them.
+        lines = record.text.strip().splitlines() if record.text and record.char_spans is not None else []
+        letters = "".join(record.tokens), tuple(len("".join(line.split())) for line in lines[:-1])
+        return letters, tuple(to_nonspace_offsets(record.tokens, entities) if entities else ())
 
     def counts(self) -> dict[str, Any]:
         """Return the numbers of documents, sentences, words and entities, and the entities by type."""

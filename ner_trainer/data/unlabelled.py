@@ -135,9 +135,11 @@ class _TextReader:
                 record[f"{outer}.{inner}"] = within[inner]
             text_key = self._text_key(record, line) if text_key is None else text_key
             text = record.pop(text_key, False)
-            if text_key == "tokens" and _are_words(text):
-                if "source_row" in record:  # a run's split, whose labels would be confused with the predictions
-                    record = {name: record[name] for name in _SPLIT_FIELDS if name in record}
+            if is_split := text_key in ("text", "tokens") and list(record)[:3] == ["source_row", "file", "line"]:
+                # Its labels would be confused with the predictions. Only some of its records may have a text.
+                text = text or record.get("text") or record.get("tokens")
+                record = {name: record[name] for name in _SPLIT_FIELDS if name in record}
+            if (is_split or text_key == "tokens") and _are_words(text):
                 yield Text(" ".join(text), record, line)
             elif isinstance(text, str | None):
                 yield Text(text or "", record, line)

@@ -76,9 +76,9 @@ def test_overlaps_are_written_as_spans_and_refused_by_conll(capsys):
     assert sorted(path.name for path in Path().iterdir()) == ["in.jsonl", "in.txt"]
     assert main(["convert", "in.jsonl", "out.jsonl", "--on_overlap", "keep"]) == 0
     assert Path("out.jsonl").read_text().splitlines() == [
-        '{"tokens": ["Tarn"], "spans": [[0, 1, "LOC"]], "text": "Tarn", "word_offsets": [[0, 4]]}',
+        '{"tokens": ["Tarn"], "spans": [[0, 1, "LOC"]], "text": "Tarn", "word_offsets": [[0, 4]], "text_start": 0}',
         '{"tokens": ["Bank", "of", "Tarn"], "spans": [[0, 3, "ORG"], [2, 3, "LOC"]], "text": "Bank of Tarn", '
-        '"word_offsets": [[0, 4], [5, 7], [8, 12]]}',
+        '"word_offsets": [[0, 4], [5, 7], [8, 12]], "text_start": 0}',
     ]
 
 

@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 from ner_trainer import InputError, read_corpus
-from ner_trainer.data.corpus import content_hash, ids_in
+from ner_trainer.data.corpus import content_hash, ids_in, load_corpus
+from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import write_split
 from ner_trainer.tasks.ner.examples import find_neighbours
 
@@ -21,7 +22,7 @@ def split_of(tmp_path):
     def held_out(records, label_map=None, **options):
         """Return a corpus of every record but the third, and the split file that it is written to."""
         (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, records)))
-        corpus = read_corpus(tmp_path / "own.jsonl", label_map=label_map, **options)
+        corpus = load_corpus(tmp_path / "own.jsonl", ReadOptions(label_map=label_map, **options))
         corpus = corpus.add_column("source_row", list(range(len(corpus))))
         corpus = corpus.select([row for row in range(len(corpus)) if row != 2]).flatten_indices()
         write_split(corpus, tmp_path / "test.jsonl", label_map)
@@ -51,7 +52,7 @@ def test_a_split_reads_back_whole_with_its_origin_and_logs_nothing(split_of, cap
     corpus, path = split_of(records, **options)
     caplog.clear()
     with caplog.at_level("INFO", "ner_trainer"):
-        back = read_corpus(path, task=options.get("task", "ner"))
+        back = load_corpus(path, ReadOptions(task=options.get("task", "ner")))
     assert not caplog.records
     assert back.to_list() == corpus.to_list()
     assert content_hash(back) == content_hash(corpus)
@@ -65,7 +66,7 @@ def test_the_reading_options_of_the_runs_own_data_do_not_change_a_split(split_of
     options = {"text_column_name": "w", "label_column_name": "t", "label_names": "O,B-A,B-B", "label_map": "A=B,B=A"}
     corpus, path = split_of([{"w": ["Zoë", "Oslo"], "t": [1, 2]}] * 4, **options)
     caplog.clear()
-    assert read_corpus(path, **options, format="csv", encoding="cp1252").to_list() == corpus.to_list()
+    assert load_corpus(path, ReadOptions(**options, format="csv", encoding="cp1252")).to_list() == corpus.to_list()
     assert not caplog.records
     assert read_corpus(path, label_map="A=C")[0]["ner_tags"] == ["B-B", "B-C"]
 
@@ -73,7 +74,7 @@ def test_the_reading_options_of_the_runs_own_data_do_not_change_a_split(split_of
 def test_a_fault_is_reported_at_the_splits_own_line(split_of):
     _, path = split_of(sentences(FLAT))
     rows = list(map(json.loads, path.read_text().splitlines()))
-    rows[2]["ner_tags"].pop()
+    rows[2]["entities"][0]["end"] += 99
     path.write_text("\n".join(map(json.dumps, [*rows, {"tokens": ["Oslo"], "ner_tags": ["B-LOC"]}])))
     with pytest.raises(InputError, match=r"test\.jsonl, line 3: 3 words but 2 tags"):
         read_corpus(path)

@@ -12,7 +12,20 @@ from ner_trainer.data.columns import as_list, tags_in
 from ner_trainer.data.files import TextFile
 from ner_trainer.data.formats.objects import only_objects
 from ner_trainer.data.offsets import read_spans
-from ner_trainer.data.records import BadRow, Example, Findings, Pair, ReadOptions, Record, Sentence, as_id, printable
+from ner_trainer.data.records import (
+    RESERVED_KEYS,
+    VERSION_KEY,
+    BadRow,
+    Example,
+    Findings,
+    Pair,
+    ReadOptions,
+    Record,
+    Sentence,
+    as_id,
+    printable,
+    require_known_record,
+)
 from ner_trainer.data.source import Source
 from ner_trainer.data.tags import TagScheme
 from ner_trainer.errors import InputError
@@ -21,7 +34,16 @@ Row = dict[str, Any]
 SplitReader = Callable[[Row, Source], Callable[[Row, int], list[Any]]]  # given the first row, makes a row reader
 
 _START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"source_row":\s*\d+,\s*"file":')
-_KEYS = {*Sentence._fields, *Pair._fields, *Example._fields, "label_map"}
+_KEYS = {
+    *Sentence._fields,
+    *Pair._fields,
+    *Example._fields,
+    "entities",
+    "overlaps",
+    "label_map",
+    VERSION_KEY,
+    *RESERVED_KEYS,
+}
 _IOB2 = re.compile(r"[BI]-\S.*")
 
 
@@ -30,7 +52,8 @@ def is_split_file(path: Path, text_column: str = "line") -> bool:
     with suppress(InputError):
         if _START.match(TextFile(path, None).magic):
             first = Source(str(path), ReadOptions(encoding="utf-8"), Findings()).first_record
-            return isinstance(first, dict) and {"line", text_column} <= first.keys() <= _KEYS
+            if isinstance(first, dict) and {"line"} <= first.keys() <= _KEYS:
+                return text_column in first or (text_column == "tokens" and {"entities", VERSION_KEY} <= first.keys())
     return False
 
 
@@ -40,12 +63,13 @@ def read_split_file(source: Source, reader_for: SplitReader) -> Iterator[Record]
     first = source.first_record
     if source.options.new_types == first.get("label_map"):  # applied twice, it could swap types back
         source.options = replace(source.options, label_map=None)
-    if "spans" in first and source.options.on_overlap == "error":
+    if ("spans" in first or first.get("overlaps")) and source.options.on_overlap == "error":
         source.options = replace(source.options, on_overlap="keep")
     read_content = reader_for(first, source)
 
     def read_row(row: Row, line: int) -> list[Record]:
         """Read one row, and give its records the file, line and row number that they first came from."""
+        require_known_record(row)
         source.id, source.document = as_id(row.get("id")), str(row.get("document"))
         source.in_document = row.get("in_document") is not False
         source.name_document(row.get("document_name"))
@@ -53,7 +77,8 @@ def read_split_file(source: Source, reader_for: SplitReader) -> Iterator[Record]
         match row:
             case {"file": str(file), "line": int(original_line), "source_row": int(number)}:
                 if 0 <= original_line < 2**32 and 0 <= number < 2**32:
-                    return [it._replace(file=printable(file), line=original_line, source_row=number) for it in records]
+                    origin: Row = {"file": printable(file), "line": original_line}
+                    return [it._replace(**origin, source_row=at) for at, it in enumerate(records, number)]
         return records  # someone added this row, so its origin is this file
 
     return source.read_each(only_objects(source.records(), source), read_row)
@@ -64,7 +89,12 @@ def sentence_reader(first: Row, source: Source) -> Callable[[Row, int], list[Sen
     scheme, style = TagScheme(source, ["O", "B-X"], 1), BY_WORD._replace(types_are_final=True)
 
     def read_sentence(row: Row, line: int) -> list[Sentence]:
-        """Read a row's words with its spans, or else with its tags."""
+        """Read a row's raw text with its entities, or its words with their spans or else their tags."""
+        text, start = row.get("text"), row.get("text_start")
+        source.text = text if isinstance(text, str) else None
+        source.text_start = start if type(start) is int and 0 <= start < 2**32 else None
+        if "entities" in row:
+            return read_spans(text, row["entities"], source, line, style=style._replace(counts_words=False))
         if (words := as_list(row.get("tokens"))) is None:
             raise BadRow("missing words", 'this record has no list under "tokens"')
         if "spans" in row:

@@ -5,6 +5,7 @@ of labels. A sentence may also be a list of [word, tag] or (word, part of speech
 """
 
 import reprlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from ner_trainer.data.columns import as_list, holds_spans, spans_in, text_of
 from ner_trainer.data.files import GAP, OPENING, STRING, JsonValue, Row, is_json, read_literals
 from ner_trainer.data.label_columns import SUGGESTION, holds_entities, is_named_as_predictions, several_labels_error
 from ner_trainer.data.layout import MAX_COLUMNS, find_layout, no_layout_error
-from ner_trainer.data.records import BadRow, Sentence, quoted
+from ner_trainer.data.records import BadRow, Sentence, quoted, require_known_record
 from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, outermost, to_iob2
@@ -32,7 +33,12 @@ _CONVERTED_KEYS = {
     "spans",
     "id",
     "text",
+    "text_start",
     "word_offsets",
+    "file",
+    "line",
+    "id_is_integer",
+    "source_row",
     "document",
     "document_name",
     "in_document",
@@ -88,7 +94,7 @@ def read_objects(records: Iterable[JsonValue], features: dict[str, Any], source:
         if holds_entities(cell) and not (source.options.label_column_name or is_named_as_predictions(name)):
             raise several_labels_error([quoted(read_from), quoted(name)], source, line, "hold labels")
 
-    records = _without_suggestions(records, source)
+    records = _without_suggestions(source.read_each(records, _if_known), source)
     first = list(islice(records, HEAD_RECORDS))
     if not source.options.text_column_name and _are_converted(first):
         source.options = replace(source.options, text_column_name="tokens")
@@ -109,10 +115,19 @@ def read_objects(records: Iterable[JsonValue], features: dict[str, Any], source:
     return RowReader(layout, source, label_names=label_names).read(rows)
 
 
+def _if_known(record: Any, line: int) -> list[JsonValue]:
+    """Pass a record on, unless a later release wrote it."""
+    if isinstance(record, dict):
+        require_known_record(record)
+    return [(line, record)]
+
+
 def _are_converted(head: list[JsonValue]) -> bool:
-    """Tell whether `convert` wrote these records with their raw text, so that any spans count words."""
+    """Tell whether `convert` or `read_corpus` gave these records with their text, so that any spans count words."""
     return all(
-        isinstance(record, dict) and {"tokens", "text", "word_offsets"} <= record.keys() <= _CONVERTED_KEYS
+        isinstance(record, dict)
+        and {"tokens", "text"} <= record.keys() <= _CONVERTED_KEYS
+        and not record.keys().isdisjoint(("word_offsets", "text_start"))
         for _, record in head
     )
 
@@ -142,15 +157,12 @@ def objects_in(record: dict[str, Any], name: str) -> list[dict[str, Any]]:
 
 
 def doccano_labels(text: str, entities: Iterable[Mapping[str, Any]]) -> list[list[Any]]:
-    """Convert entities to doccano's `label`: a list of [start, end, type], with offsets in UTF-16 units."""
+    """Convert entities to doccano's `label`: [start, end, type] in JavaScript's count, in which an emoji is two."""
+    wide = [] if text.isascii() else [at for at, character in enumerate(text) if character > "\uffff"]
     return [
-        [_utf16_offset(text, found["start"]), _utf16_offset(text, found["end"]), found["label"]] for found in entities
+        [*(found[edge] + bisect_left(wide, found[edge]) for edge in ("start", "end")), found["label"]]
+        for found in entities
     ]
-
-
-def _utf16_offset(text: str, offset: int) -> int:
-    """Convert an offset to JavaScript's count, which doccano's page uses, and in which an emoji is two."""
-    return offset if text.isascii() else len(text[:offset].encode("utf-16-le", "surrogatepass")) // 2
 
 
 def _without_suggestions(records: Iterable[JsonValue], source: Source) -> Iterator[JsonValue]:
@@ -266,7 +278,9 @@ def parse_row(header: list[str], cells: list[str]) -> dict[str, Any]:
 def _has_derived_tags(record: Any) -> bool:
     """Tell whether a record's `ner_tags` are exactly the outermost of its `spans`."""
     match record:
-        case {"tokens": list(words), "ner_tags": list(tags), "spans": list(listed)} if "text" not in record:
+        case {"tokens": list(words), "ner_tags": list(tags), "spans": list(listed)} if (
+            "text" not in record or "text_start" in record
+        ):
             spans = [span for item in listed if (span := _as_span(item, len(words)))]
             return len(spans) == len(listed) and tags == to_iob2(outermost(spans), len(words))
     return False

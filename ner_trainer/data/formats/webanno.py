@@ -176,7 +176,9 @@ def _read_sentence(rows: list[Line], features: list[Feature], source: Source, fi
             key = (feature, name, number) if number else len(spans)
             span = spans.get(key, CharSpan(start, end, name, line=line))
             spans[key] = span._replace(start=min(span.start, start), end=max(span.end, end))
-    return read_spans(" ".join(words), list(spans.values()), source, first, style=DECLARED, word_offsets=offsets)
+    return read_spans(
+        " ".join(words), list(spans.values()), source, first, style=DECLARED, word_offsets=offsets, is_raw=False
+    )
 
 
 def _count_code_points(word: str, units: int) -> int:
