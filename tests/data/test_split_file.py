@@ -76,7 +76,7 @@ def test_a_fault_is_reported_at_the_splits_own_line(split_of):
     rows = list(map(json.loads, path.read_text().splitlines()))
     rows[2]["entities"][0]["end"] += 99
     path.write_text("\n".join(map(json.dumps, [*rows, {"tokens": ["Oslo"], "ner_tags": ["B-LOC"]}])))
-    with pytest.raises(InputError, match=r"test\.jsonl, line 3: 3 words but 2 tags"):
+    with pytest.raises(InputError, match=r"test\.jsonl, line 3: the span 0 to 103 ends beyond"):
         read_corpus(path)
     added = read_corpus(path, on_bad_rows="skip")[-1]
     assert (added["file"], added["line"]) == (str(path), len(rows) + 1)
