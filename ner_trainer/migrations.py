@@ -1,15 +1,15 @@
 """Read what earlier releases stored. Each function is called where its kind of file is read, and gives today's form.
 
-A model's settings need no function: version 2 only added keys, which a model without them does not need. tests/formats
-has an example of everything here. What these functions return for an old file must never change.
+A model's settings need no function: versions 2 and 3 only added keys, which a model without them does not need.
+tests/formats has an example of everything here. What these functions return for an old file must never change.
 """
 
 import hashlib
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,8 @@ JOB_ENTRIES = ("code", "inputs", "environment.yml", "job.yml")  # all that a job
 # The table in a model card whose second column has the names of the data files.
 TABLE_WITH_FILE_NAMES = re.compile(rb"(?m)^\| Split \| From \| Examples \| SHA-256 of the content \|\r?\n(?:\|.*\n?)*")
 SECOND_OF_FOUR_CELLS = re.compile(rb"(?m)^(\| [^|]+ \|) .* \|( [^|]+ \| [^|]+ \|)(?=\r?$)")
+
+T = TypeVar("T")
 
 
 def upgrade_run_record(saved: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -123,6 +125,18 @@ def split_by_shuffle(
             room[side] -= sizes[group]
     masks = {split: side_of[groups] == side for side, split in enumerate(("train", "validation", "test"))}
     return masks if all(mask.any() for mask in masks.values()) else None
+
+
+def pack_sentences(sentences: Iterable[list[T]], passage_words: int) -> Iterator[list[T]]:
+    """Join sentences into examples as releases up to 8d6dfc4 did for a teacher's text: over line breaks too."""
+    passage: list[T] = []
+    for words in sentences:
+        if passage and len(passage) + len(words) > passage_words:
+            yield passage
+            passage = []
+        passage += words
+    if passage:
+        yield passage
 
 
 def upgrade_manifest(saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -24,10 +23,18 @@ from ner_trainer.config import (
     model_name,
 )
 from ner_trainer.console import counted, format_score, log, showing_messages
-from ner_trainer.data.corpus import InMemory, column, count_entities, entities_in, ids_in, load_corpus
+from ner_trainer.data.corpus import (
+    InMemory,
+    LabelledText,
+    column,
+    count_entities,
+    ids_in,
+    load_corpus,
+    rows_in,
+)
 from ner_trainer.data.inputs import is_private
-from ner_trainer.data.records import ENTITY_READ_OPTIONS, READ_OPTIONS, ReadOptions
-from ner_trainer.data.spans import Span
+from ner_trainer.data.records import ENTITY_READ_OPTIONS, READ_OPTIONS, RECORD_VERSION, VERSION_KEY, ReadOptions
+from ner_trainer.data.spans import Span, span_as_json
 from ner_trainer.data.splits import load_splits
 from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.engine.task import Scores
@@ -36,7 +43,7 @@ from ner_trainer.report import Details, check_report_path, sample_outputs, score
 from ner_trainer.report.errors import analyse, find_training_data, warn_if_trained_on
 from ner_trainer.tasks import package_of, read_config, saved_column_options, task_of
 from ner_trainer.tasks.ner.head import head_of, resolve_head
-from ner_trainer.tasks.ner.metrics import ALPHA, Bootstrap, Scorer, Tally, align, compare_tallies
+from ner_trainer.tasks.ner.metrics import ALPHA, Bootstrap, Scorer, Tally, align, by_sentence, compare_tallies
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer, predict_corpus
 from ner_trainer.tasks.ner.tagger import EntityFilter, Predictor, check_filter_for
 from ner_trainer.tasks.streams import Output
@@ -127,8 +134,8 @@ def _score_tagger(
         analysis = analyse(corpus, predictions, predictor.codec.types, train_data, choose, scorer)
         analysis.is_calibrated = predictor.calibration is not None
     else:
-        for gold, prediction in zip(entities_in(corpus), predictions, strict=True):
-            scorer.add_with_probabilities(gold, choose(prediction))
+        for text, prediction in predictions:
+            scorer.add_text(text, choose(prediction))
     scores = scorer.scores()
     if scores["support"] and not scorer.reliability.bins():
         log.warning(
@@ -244,9 +251,9 @@ def _require_tagger(model: str) -> None:
 
 def _tally_model(model: str, config: TrainConfig, corpus: Dataset, tally: Tally) -> None:
     """Load a model, run it on the corpus, and add its predictions to `tally`."""
-    predictions = predict_corpus(Predictor(model, **inference_options(config)), corpus)
-    for gold, prediction in zip(entities_in(corpus), predictions, strict=True):
-        tally.add(gold, prediction.entities)
+    for text, prediction in predict_corpus(Predictor(model, **inference_options(config)), corpus):
+        for gold, predicted, _ in by_sentence(text, prediction.entities):
+            tally.add(gold, predicted)
 
 
 def _describe_comparison(comparison: dict[str, Any], bootstrap: Bootstrap) -> str:
@@ -280,7 +287,7 @@ class LabelQuality(NamedTuple):
     """How much a model doubts one sentence's labels, and what it predicts there."""
 
     doubt: float
-    predicted: dict[Span, tuple[float, float]]  # with each one's score and probability
+    predicted: dict[Span, tuple[str, float, float]]  # in the user's record, with each one's text, score and probability
 
 
 def audit(model: PathLike, data: PathLike | InMemory, **options: Any) -> list[Output]:
@@ -303,11 +310,15 @@ def stream_audit(model: str, data: PathLike | InMemory, config: TrainConfig) -> 
 
 
 def assess_labels(predictor: Predictor, corpus: Dataset) -> Iterator[LabelQuality]:
-    """Run the model on each sentence of a corpus, and yield how much it doubts the gold labels."""
-    for gold, prediction in zip(entities_in(corpus), predict_corpus(predictor, corpus), strict=True):
-        probabilities = predictor.probabilities(prediction)
-        predicted = {span: (score, probabilities[span]) for span, score in prediction.entities.items()}
-        yield LabelQuality(prediction.doubt(gold).worst, predicted)
+    """Run the model on a corpus, and yield for each sentence how much it doubts the gold labels."""
+    for text, prediction in predict_corpus(predictor, corpus):
+        scores, probabilities = prediction.entities, predictor.probabilities(prediction)
+        doubts = prediction.doubt(text.entities).worst_by_row(text.row_starts)
+        for doubt, spans in zip(doubts, text.by_row(scores), strict=True):
+            figures = ((text.text[span.start : span.end], scores[span], probabilities[span]) for span in spans)
+            yield LabelQuality(
+                doubt, dict(zip((span.shifted(text.text_start) for span in spans), figures, strict=True))
+            )
 
 
 def rank_by_doubt(corpus: Dataset, qualities: Sequence[LabelQuality]) -> Iterator[Output]:
@@ -315,23 +326,30 @@ def rank_by_doubt(corpus: Dataset, qualities: Sequence[LabelQuality]) -> Iterato
     order = np.argsort([-quality.doubt for quality in qualities], kind="stable").tolist()
     rows = corpus.select(order, keep_in_memory=True)
     places = zip(column(rows, "file"), column(rows, "line"), ids_in(rows), strict=True)
-    labelled = zip(column(rows, "tokens"), entities_in(rows), strict=True)
-    for number, (file, line, record_id), (words, gold) in zip(order, places, labelled, strict=True):
+    for number, (file, line, record_id), row in zip(order, places, rows_in(rows), strict=True):
         own_id = {} if record_id is None else {"id": record_id}
-        yield {"file": file, "line": line, **own_id, **_audit_entry(words, gold, qualities[number])}
+        yield {
+            "file": file,
+            "line": line,
+            **own_id,
+            **_audit_entry(row, qualities[number]),
+            VERSION_KEY: RECORD_VERSION,
+        }
 
 
-def _audit_entry(words: list[str], gold: list[Span], quality: LabelQuality) -> Output:
-    """Return a sentence's text, doubt, and gold and predicted entities, with offsets in characters."""
-    text = " ".join(words)
-    starts = list(accumulate((len(word) + 1 for word in words), initial=0))
-
-    def as_json(span: Span) -> Output:
-        start, end = starts[span.start], starts[span.end] - 1
-        return {"start": start, "end": end, "text": text[start:end], "label": span.type}
-
+def _audit_entry(row: LabelledText, quality: LabelQuality) -> Output:
+    """Return a sentence's text, doubt, and gold and predicted entities. Offsets count the user's whole record."""
+    gold = [span_as_json(span, row.text, row.text_start) for span in row.entities]
     predicted = [
-        {**as_json(span), "score": round(score, 4), "probability": round(probability, 4)}
-        for span, (score, probability) in quality.predicted.items()
+        {
+            "start": start,
+            "end": end,
+            "text": text,
+            "label": name,
+            "score": round(score, 4),
+            "probability": round(likely, 4),
+        }
+        for (start, end, name), (text, score, likely) in quality.predicted.items()
     ]
-    return {"text": text, "doubt": round(quality.doubt, 6), "gold": list(map(as_json, gold)), "predicted": predicted}
+    place = {"text": row.text, "text_start": row.text_start}
+    return place | {"doubt": round(quality.doubt, 6), "gold": gold, "predicted": predicted}

@@ -38,7 +38,7 @@ from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.discovery import find_files, require_table
 from ner_trainer.data.formats.objects import doccano_labels
 from ner_trainer.data.read import read_records, reads_as
-from ner_trainer.data.records import Findings, ReadOptions, Sentence, printable, quoted
+from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY, Findings, ReadOptions, Sentence, printable, quoted
 from ner_trainer.data.segmentation import UNSPACED, split_sentences
 from ner_trainer.data.unlabelled import Text, Texts, open_texts
 from ner_trainer.errors import InputError
@@ -139,7 +139,7 @@ def _score_texts(texts: Texts, tagger: Tagger) -> Iterator[Candidate]:
     """Tag the texts in batches, and yield each that has a letter or a digit with its entities and uncertainty."""
     with showing_progress(texts.lines) as advance:
         for batch in in_batches(texts.items, lambda item: len(item.text) + size_of_fields(item.fields)):
-            for number, answers in groupby(tagger._tag_sentences([item.text for item in batch]), key=itemgetter(0)):
+            for number, answers in groupby(tagger._tag_passages([item.text for item in batch]), key=itemgetter(0)):
                 entities, log_probability = [], 0.0
                 for _, found, prediction in answers:
                     entities += found
@@ -161,7 +161,9 @@ def _as_json_line(candidate: Candidate) -> Output:
     """Format a candidate as `predict` does, with its uncertainty, and its entities again under `label` for doccano."""
     text, entities = candidate.source.text, candidate.entities
     line = {"text": text, "entities": entities, "uncertainty": round(candidate.uncertainty, DIGITS)}
-    return add_input_fields({**line, "label": doccano_labels(text, entities)}, candidate.source.fields)
+    return add_input_fields(
+        {**line, "label": doccano_labels(text, entities), VERSION_KEY: RECORD_VERSION}, candidate.source.fields
+    )
 
 
 def _as_label_studio_task(line: Output, from_name: str, to_name: str) -> Output:
@@ -178,7 +180,7 @@ def _as_label_studio_task(line: Output, from_name: str, to_name: str) -> Output:
         for number, found in enumerate(line["entities"], 1)
     ]
     prediction = {"model_version": "ner_trainer", "score": round(1 - line["uncertainty"], DIGITS), "result": regions}
-    data = {name: value for name, value in line.items() if name not in ("entities", "label")}
+    data = {name: value for name, value in line.items() if name not in ("entities", "label", VERSION_KEY)}
     return {"data": data, "predictions": [prediction]}
 
 

@@ -14,7 +14,7 @@ from ner_trainer.commands import given_datasets
 from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_doubt
 from ner_trainer.config import REHEARSAL_VARIABLES, TrainConfig, inference_options
 from ner_trainer.console import log, showing_messages
-from ner_trainer.data.corpus import InMemory, column
+from ner_trainer.data.corpus import InMemory, column, rows_in
 from ner_trainer.data.inputs import has_private_data
 from ner_trainer.data.splits import (
     SOURCE_ROW,
@@ -38,9 +38,10 @@ from ner_trainer.launch import JobContext
 from ner_trainer.report import training_report
 from ner_trainer.storage import json_bytes, json_line, refusing_unwritable, writing_to
 from ner_trainer.tasks import package_of
-from ner_trainer.tasks.ner.examples import hash_in_context
+from ner_trainer.tasks.ner import build_as_begun
+from ner_trainer.tasks.ner.examples import as_words, hash_in_context
 from ner_trainer.tasks.ner.head import resolve_head
-from ner_trainer.tasks.ner.metrics import score_corpus
+from ner_trainer.tasks.ner.metrics import Bootstrap, Scorer
 from ner_trainer.tasks.ner.tagger import Predictor
 
 AUDIT = "audit.jsonl"
@@ -92,10 +93,9 @@ def run_training(
         held_out, private = HeldOut(), True  # nothing is known about the data of a user's own task
         if not task:
             config = cluster.local_main_first(lambda: resolve_head(config, str(config.model_name_or_path)))
-            output = OutputDir(config, restartable=JobContext.from_environment().is_restartable)
-            earlier = cluster.on_main(output.runs_to_resume)
+            earlier = _runs_to_resume(config, cluster)
             corpora, held_out = cluster.local_main_first(lambda: _load_run_splits(config, given, earlier))
-            task = _build_task(config, corpora, cluster)
+            task = _build_task(config, corpora, earlier, cluster)
             private = cluster.on_main(lambda: has_private_data(config, given.values()))
         repo_id = cluster.on_main(lambda: prepare_repo(config))  # only now, so that bad data leaves no empty one
         result = _run_engine(task, config, cluster, hardware, held_out, callback=callback, private=private)
@@ -113,6 +113,11 @@ def _apply_rehearsal_limits(config: TrainConfig) -> TrainConfig:
     return config
 
 
+def _runs_to_resume(config: TrainConfig, cluster: Cluster) -> list[RunFingerprint]:
+    """List, on every rank, the fingerprints of the earlier runs that this one may turn out to resume."""
+    return cluster.on_main(OutputDir(config, restartable=JobContext.from_environment().is_restartable).runs_to_resume)
+
+
 def _load_run_splits(
     config: TrainConfig, given: Mapping[str, InMemory], earlier: list[RunFingerprint]
 ) -> tuple[dict[str, Dataset], HeldOut]:
@@ -126,7 +131,7 @@ def _load_run_splits(
     unseeded = [run.get("data") for run in earlier if "split_seed" not in run]
     if unseeded and config.split_seed == TrainConfig.split_seed:
         parts = shuffled_hold_out(corpora["train"], config)
-        hashes = {split: hash_in_context(part, config.context) for split, part in parts.items()}
+        hashes = {split: hash_in_context(as_words(part), config.context) for split, part in parts.items()}
         if hashes in unseeded:
             if len(parts) > 1:
                 log.info(f"This run began before --split_seed, and keeps its split by --seed {config.seed}.")
@@ -143,9 +148,13 @@ def _describe_held_out(config: TrainConfig, parts: Mapping[str, Dataset], split_
     return HeldOut(writers, split_seed)
 
 
-def _build_task(config: TrainConfig, corpora: Mapping[str, Dataset], cluster: Cluster) -> Task:
+def _build_task(
+    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: list[RunFingerprint], cluster: Cluster
+) -> Task:
     """Build the task, first on each node's main rank. Reading a teacher's text may outlast --ddp_timeout."""
     build = partial(package_of(config.task).build, config, corpora)
+    if config.task == "ner":
+        build = partial(build_as_begun, config, corpora, earlier)
     return cluster.local_main_first(build, heartbeat=bool(config.teacher))
 
 
@@ -247,7 +256,7 @@ def _train_fold(
     """Train and test a model on one fold's splits, in the subfolder named `fold`."""
     config = _fold_config(config, fold)
     hardware = inspect_hardware(config, cluster)
-    task = _build_task(config, corpora, cluster)
+    task = _build_task(config, corpora, _runs_to_resume(config, cluster), cluster)
     return _run_engine(task, config, cluster, hardware, HeldOut(), fold=fold, private=private)
 
 
@@ -303,7 +312,10 @@ def _write_crossval_results(
             metrics |= {f"{name}_mean": statistics.fmean(values), f"{name}_std": statistics.stdev(values)}
     files = {}
     if qualities := [by_row[row] for row in sorted(by_row)]:
-        metrics["pooled"] = score_corpus(corpus, (quality.predicted for quality in qualities))
+        scorer = Scorer(Bootstrap.of(corpus))
+        for row, quality in zip(rows_in(corpus), qualities, strict=True):
+            scorer.add((span.shifted(row.text_start) for span in row.entities), quality.predicted)
+        metrics["pooled"] = scorer.scores()
         lines = (json_line(finding) + "\n" for finding in rank_by_doubt(corpus, qualities))
         files[AUDIT] = "".join(lines).encode(errors="backslashreplace")
     record = _open_crossval_record(config, len(scores))

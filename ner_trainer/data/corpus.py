@@ -5,7 +5,7 @@ import json
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, repeat
+from itertools import accumulate, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -160,28 +160,41 @@ class LabelledText(NamedTuple):
         return divided
 
 
+def rows_in(corpus: Dataset) -> Iterator[LabelledText]:
+    """Yield each row of a corpus as a text. Words that came without one are joined by spaces."""
+    cells = (_column_or_nones(corpus, name) for name in AS_WRITTEN)
+    rows = zip(column(corpus, "tokens"), entities_in(corpus), *cells, strict=True)
+    for row, (words, spans, text, start, char_spans) in enumerate(rows):
+        if start is not None:
+            yield LabelledText(text, [Span(**span) for span in char_spans], row, [0], start)
+            continue
+        if not (offsets := text and locate_words(words, text)):
+            ends = list(accumulate(len(word) + 1 for word in words))
+            text, offsets = " ".join(words), [(start, end - 1) for start, end in pairwise([0, *ends])]
+        yield LabelledText(text, to_char_spans(spans, offsets), row, [0], 0, words, offsets)
+
+
 def texts_in(corpus: Dataset) -> Iterator[LabelledText]:
     """Yield a corpus's texts. The sentences of a long text are joined again, since its labels decided their bounds."""
-    cells = (_column_or_nones(corpus, name) for name in ("document", *AS_WRITTEN))
-    rows = zip(column(corpus, "tokens"), entities_in(corpus), *cells, strict=True)
-    joined, pieces, continues_at = None, list[str](), None
-    for row, (words, spans, document, text, start, char_spans) in enumerate(rows):
-        if joined and (document, start) != continues_at:
-            yield joined._replace(text="".join(pieces))
-            joined = None
-        if start is None:
-            if not (offsets := text and locate_words(words, text)):
-                offsets = locate_words(words, text := " ".join(words))
-            yield LabelledText(text, to_char_spans(spans, offsets or []), row, [0], 0, words, offsets)
-            continue
-        if not joined:
-            joined, pieces = LabelledText("", [], row, [], start), []
-        joined.row_starts.append(start - joined.text_start)
-        joined.entities.extend(Span(**span).shifted(start - joined.text_start) for span in char_spans)
-        pieces.append(text)
-        continues_at = document, start + len(text)
-    if joined:
-        yield joined._replace(text="".join(pieces))
+    run: list[LabelledText] = []
+    continues_at = None
+    for row, document in zip(rows_in(corpus), column(corpus, "document"), strict=True):
+        if run and (document, row.text_start) != continues_at:
+            yield _join_rows(run)
+            run = []
+        run.append(row)
+        continues_at = document, row.text_start + len(row.text)
+    if run:
+        yield _join_rows(run)
+
+
+def _join_rows(rows: list[LabelledText]) -> LabelledText:
+    """Join rows that follow one another in one text."""
+    if len(rows) == 1:
+        return rows[0]
+    starts = [row.text_start - rows[0].text_start for row in rows]
+    entities = [span.shifted(start) for row, start in zip(rows, starts, strict=True) for span in row.entities]
+    return rows[0]._replace(text="".join(row.text for row in rows), entities=entities, row_starts=starts)
 
 
 def count_entities(corpus: Dataset) -> Counter[str]:

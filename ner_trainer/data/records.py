@@ -4,6 +4,7 @@ The command line imports this before it parses its arguments, so it must stay qu
 """
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -162,6 +163,11 @@ def as_id(value: object) -> RecordId | None:
 def escape_surrogates(text: str) -> str:
     """Escape lone surrogates, which JSON and file names may hold but Arrow refuses."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def without_surrogates(text: str) -> str:
+    """Replace each lone surrogate, which would stop Arrow or a tokenizer, by one character, so that offsets hold."""
+    return text if text.isascii() else re.sub(r"[\ud800-\udfff]", "\ufffd", text)
 
 
 class BadRow(Exception):

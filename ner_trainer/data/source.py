@@ -1,7 +1,6 @@
 """`Source`: the file or data set that is being read. Readers report to it, and make their sentences through it."""
 
 import copy
-import re
 import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
@@ -22,13 +21,13 @@ from ner_trainer.data.records import (
     escape_surrogates,
     printable,
     quoted,
+    without_surrogates,
 )
 from ner_trainer.data.segmentation import locate_words
 from ner_trainer.data.spans import Span, in_text_order, outermost, to_char_spans, to_iob2
 from ner_trainer.errors import InputError
 
 MAX_DOCUMENTS_REMEMBERED = 50_000  # so that memory stays bounded where each row names a document of its own
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Row = TypeVar("Row")
 Result = TypeVar("Result")
@@ -139,7 +138,7 @@ class Source:
         tags = to_iob2(outermost(all_spans) if all_spans else spans, len(words))
         number, name = self._document_numbers[self.document], self.document_name
         name = name if self.in_document else name or self.name_in_corpus
-        raw_text = raw_text and _SURROGATE.sub("\ufffd", raw_text)  # Arrow refuses them
+        raw_text = raw_text and without_surrogates(raw_text)
         found = Sentence(
             words, tags, number, self.name, line, all_spans, self.id, None, name, self.in_document, raw_text
         )

@@ -33,7 +33,7 @@ from ner_trainer.errors import InputError, first_line
 from ner_trainer.report.errors import KINDS, Analysis, analyse, truncate
 from ner_trainer.storage import first_bytes, refusing_unwritable, whole_or_absent
 from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.head import Prediction
+from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.text2text.task import TextExamples, is_exact_match
@@ -143,7 +143,7 @@ def _analyse_predictions(task: Task, evaluation: Evaluation) -> Details:
     known = training.corpus if isinstance(training, NerExamples) and training is not examples else None
     calibrate = task.calibration.probability if task.calibration else float
 
-    def probabilities(prediction: Prediction) -> dict[Span, float]:
+    def probabilities(prediction: TextPrediction) -> dict[Span, float]:
         """Map each predicted entity to its probability, calibrated as the saved model's will be."""
         return {span: calibrate(prediction.probability(span)) for span in prediction.entities}
 

@@ -9,7 +9,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, groupby, islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,24 +20,24 @@ from datasets import Dataset
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, log, silenced
-from ner_trainer.data.corpus import column, entities_in
+from ner_trainer.data.corpus import LabelledText, column, rows_in
 from ner_trainer.data.spans import Span, outermost, overlapping_pairs
 from ner_trainer.data.splits import hold_out, needs_hold_out, read_splits, shuffled_hold_out
 from ner_trainer.engine.run_dir import OPTIONS_FILE, RECORD_FILE
 from ner_trainer.errors import InputError
 from ner_trainer.storage import read_json
 from ner_trainer.tasks.ner.calibration import Reliability
-from ner_trainer.tasks.ner.examples import hash_in_context
-from ner_trainer.tasks.ner.head import Prediction
+from ner_trainer.tasks.ner.examples import as_words, hash_in_context
 from ner_trainer.tasks.ner.metrics import Intervals
+from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
 from ner_trainer.tasks.ner.tagger import EntityFilter
+from ner_trainer.tasks.streams import normalize_text
 
 KINDS = MISSED, SPURIOUS, WRONG_TYPE, WRONG_BOUNDARY = "missed", "spurious", "wrong type", "wrong boundary"
 MAX_EXAMPLES = 1000
 MAX_DISPUTES_PER_KIND = 10
 MAX_CASES = 5 * MAX_EXAMPLES  # at so many, those that can no longer be shown are dropped
-MAX_CONTEXT_WORDS = 10  # before and after a mistake
 MAX_EXCERPT_CHARACTERS = 100  # of each part of an excerpt
 MAX_EXCERPT_ENTITIES = 6  # gold ones, and predicted ones
 MAX_SEEN_SHARE = 0.1  # of held-out sentences, which may be stock phrases that the training data has by chance
@@ -64,7 +64,7 @@ class Mistake(NamedTuple):
 
 
 def find_mistakes(gold: Sequence[Span], predicted: Sequence[Span]) -> list[Mistake]:
-    """List a sentence's mistakes in text order. Each entity that is on one side only is in exactly one."""
+    """List a text's mistakes in text order. Each entity that is on one side only is in exactly one."""
     in_gold = set(gold)
     return sorted(
         Mistake(
@@ -84,7 +84,7 @@ def _group_overlapping(wrong: set[Span], gold: set[Span]) -> list[list[Span]]:
     """
     root = {span: span for span in wrong}
     members = {span: [span] for span in wrong}  # this and `taken` are keyed by a group's root
-    taken = {span: {(word, span in gold) for word in range(span.start, span.end)} for span in wrong}
+    taken = {span: {(place, span in gold) for place in range(span.start, span.end)} for span in wrong}
     pairs = ((one, other) for one, other, _ in overlapping_pairs(wrong) if (one in gold) != (other in gold))
     for pair in sorted(pairs, key=lambda pair: _similarity(*pair), reverse=True):
         smaller, larger = sorted((root[span] for span in pair), key=lambda span: len(taken[span]))
@@ -102,26 +102,24 @@ def _similarity(one: Span, other: Span) -> tuple[float, bool]:
 
 
 class Excerpt(NamedTuple):
-    """The few words of a sentence that show a mistake, of bounded size whatever the data holds."""
+    """The little of a text that show a mistake, of bounded size whatever the data holds."""
 
     before: str
     marked: str
     after: str
-    gold: list[tuple[str, str]]  # each entity's text and type
-    predicted: list[tuple[str, str]]
+    gold: tuple[tuple[str, str], ...]  # each entity's text and type
+    predicted: tuple[tuple[str, str], ...]
 
 
-def _make_excerpt(words: Sequence[str], mistake: Mistake) -> Excerpt:
-    """Cut out a mistake's words and their context."""
+def _make_excerpt(text: str, mistake: Mistake) -> Excerpt:
+    """Cut out a mistake and its context, as the user wrote them."""
 
-    def texts_and_types(spans: Sequence[Span]) -> list[tuple[str, str]]:
-        return [(truncate(" ".join(words[start:end])), name) for start, end, name in spans[:MAX_EXCERPT_ENTITIES]]
+    def texts_and_types(spans: Sequence[Span]) -> tuple[tuple[str, str], ...]:
+        return tuple((truncate(text[start:end]), name) for start, end, name in spans[:MAX_EXCERPT_ENTITIES])
 
-    first, last = max(0, mistake.start - MAX_CONTEXT_WORDS), mistake.end + MAX_CONTEXT_WORDS
-    before = "… " * (first > 0) + " ".join(words[first : mistake.start])
-    before = truncate(before[::-1])[::-1]  # what is nearest to the mistake stays
-    marked = truncate(" ".join(words[mistake.start : mistake.end]))
-    after = truncate(" ".join(words[mistake.end : last]) + " …" * (last < len(words)))
+    start, end, reach = mistake.start, mistake.end, MAX_EXCERPT_CHARACTERS + 1
+    before = truncate(text[max(0, start - reach) : start][::-1])[::-1]  # what is nearest to the mistake stays
+    marked, after = truncate(text[start:end]), truncate(text[end : end + reach])
     return Excerpt(before, marked, after, texts_and_types(mistake.gold), texts_and_types(mistake.predicted))
 
 
@@ -133,11 +131,12 @@ def truncate(text: str, limit: int = MAX_EXCERPT_CHARACTERS) -> str:
 class Case(NamedTuple):
     """A mistake that the report may show."""
 
-    sentence: int
+    row: int  # the first of its text
     mistake: Mistake
+    excerpt: Excerpt
     doubt: float  # of the gold labels there, as `audit` measures it
     disputed: bool  # the model knows the gold types, and it is the model that differs, not a threshold
-    covered: bool  # it is a missed entity, whose words the model gave to another
+    covered: bool  # it is a missed entity, whose text the model gave to another
     sampling_key: float  # random; the cases with the lowest are shown
 
 
@@ -186,30 +185,29 @@ class _KnownNames:
     """The set of a corpus's entity names, whatever their case, as hashes of eight bytes."""
 
     def __init__(self, corpus: Dataset) -> None:
-        sentences = zip(column(corpus, "tokens"), entities_in(corpus), strict=True)
-        self._hashes = np.fromiter((self._hash(words, span) for words, spans in sentences for span in spans), np.int64)
-        self._hashes.sort()
+        names = (self._hash(row.text, span) for row in rows_in(corpus) for span in row.entities)
+        self._hashes = np.sort(np.fromiter(names, np.int64))
 
-    def contains(self, words: Sequence[str], span: Span) -> bool:
-        """Tell whether the corpus has an entity with the words of this span."""
-        place = self._hashes.searchsorted(name := self._hash(words, span))
+    def contains(self, text: str, span: Span) -> bool:
+        """Tell whether the corpus has an entity with the letters of this span."""
+        place = self._hashes.searchsorted(name := self._hash(text, span))
         return name in self._hashes[place : place + 1].tolist()
 
     @staticmethod
-    def _hash(words: Sequence[str], span: Span) -> int:
-        """Hash the case-folded words of a span."""
-        return hash(" ".join(words[span.start : span.end]).casefold())
+    def _hash(text: str, span: Span) -> int:
+        """Hash a span's text, whatever its case and spacing."""
+        return hash("".join(normalize_text(text[span.start : span.end]).casefold().split()))
 
 
 def analyse(
     corpus: Dataset,
-    predictions: Iterable[Prediction],
+    predictions: Iterable[tuple[LabelledText, TextPrediction]],
     types: Collection[str],
     training: Dataset | None,
     choose: EntityFilter,
     scorer: ProbabilityScorer,
 ) -> Analysis:
-    """Count and sample a tagger's mistakes, from a prediction for each sentence, and feed `scorer` on the way.
+    """Count and sample a tagger's mistakes, from each text with its prediction, and feed `scorer` on the way.
 
     `types` are those that the model knows, and `choose` picks the entities of a prediction that count.
     """
@@ -218,25 +216,26 @@ def analyse(
     cases: list[Case] = []
     familiarity, nesting = Counter[tuple[str, bool, bool]](), Counter[tuple[str, bool, bool]]()
     predicts_overlaps, next_key = False, random.Random(0).random
-    sentences = zip(column(corpus, "tokens"), entities_in(corpus), predictions, strict=True)
-    for number, (words, gold, prediction) in enumerate(sentences):
-        scorer.add_with_probabilities(gold, predicted := choose(prediction))
+    for text, prediction in predictions:
+        gold, predicted = text.entities, choose(prediction)
+        scorer.add_text(text, predicted)
         analysis.correct.update(span.type for span in gold if span in predicted)
         if known:
-            familiarity.update((span.type, known.contains(words, span), span in predicted) for span in gold)
+            familiarity.update((span.type, known.contains(text.text, span), span in predicted) for span in gold)
         outer = set(outermost(gold))
         nesting.update((span.type, span not in outer, span in predicted) for span in gold)
-        claimed, left_out = _word_indices(predicted), _word_indices(prediction.entities.keys() - predicted.keys())
+        claimed, left_out = _characters_of(predicted), _characters_of(prediction.entities.keys() - predicted.keys())
         predicts_overlaps |= len(claimed) < sum(span.end - span.start for span in predicted)
         mistakes = list(find_mistakes(gold, list(predicted)))
         doubts = prediction.doubt(gold).by_span if mistakes else {}
         for mistake in mistakes:
             analysis.count(mistake)
-            span_words = range(mistake.start, mistake.end)
-            disputed = all(span.type in types for span in mistake.gold) and left_out.isdisjoint(span_words)
-            covered = mistake.kind == MISSED and not claimed.isdisjoint(span_words)
+            characters = range(mistake.start, mistake.end)
+            disputed = all(span.type in types for span in mistake.gold) and left_out.isdisjoint(characters)
+            covered = mistake.kind == MISSED and not claimed.isdisjoint(characters)
             doubt = max(doubts.get(span, 0.0) for span in mistake.gold + mistake.predicted)
-            cases.append(Case(number, mistake, doubt, disputed, covered, next_key()))
+            excerpt = _make_excerpt(text.text, mistake)
+            cases.append(Case(text.first_row, mistake, excerpt, doubt, disputed, covered, next_key()))
             if len(cases) == MAX_CASES:
                 disputes = _surest_disputes(cases, covered=True) + _surest_disputes(cases, covered=False)
                 cases = sorted({*_sample_cases(cases), *disputes})
@@ -251,9 +250,9 @@ def analyse(
     return analysis
 
 
-def _word_indices(spans: Iterable[Span]) -> set[int]:
-    """Return the positions of all the words in these spans."""
-    return {word for span in spans for word in range(span.start, span.end)}
+def _characters_of(spans: Iterable[Span]) -> set[int]:
+    """Return the positions of all the characters in these spans."""
+    return {place for span in spans for place in range(span.start, span.end)}
 
 
 def _sample_cases(cases: list[Case]) -> Iterable[Case]:
@@ -279,16 +278,13 @@ def _surest_disputes(cases: list[Case], *, covered: bool) -> list[Case]:
 
 
 def _quote_cases(corpus: Dataset, cases: Iterable[Case]) -> dict[Case, Quotation]:
-    """Look up each case's excerpt, and its file and line, in the corpus."""
+    """Look up each case's file and line in the corpus."""
     files = pc.unique(corpus.data.column("file")).to_pylist()
     folder = os.path.commonprefix(files).rfind(os.sep) + 1  # noqa: RUF071 (it is cut back to a whole folder)
     quoted = {}
-    for number, sentence_cases in groupby(sorted(cases), lambda case: case.sentence):
-        row = corpus[number]  # it may be a whole document with many mistakes, so it is read once
-        place = f"{row['file'][folder:]}:{row['line']}"
-        for case in sentence_cases:
-            excerpt = _make_excerpt(row["tokens"], case.mistake)
-            quoted[case] = Quotation(case.mistake.kind, case.doubt, place, excerpt)
+    for case in cases:
+        file, line = (corpus.data.column(name)[case.row].as_py() for name in ("file", "line"))
+        quoted[case] = Quotation(case.mistake.kind, case.doubt, f"{file[folder:]}:{line}", case.excerpt)
     return quoted
 
 
@@ -329,4 +325,5 @@ def _read_training_split(run: Path) -> Dataset | None:
         corpus = corpora["train"]  # a student may have had none
     except (InputError, OSError, KeyError, TypeError, yaml.YAMLError):  # the data has gone, or this is no run of ours
         return None
-    return corpus if hash_in_context(corpus, config.context) == trained_on else None
+    hashes = (hash_in_context(form, config.context) for form in (corpus, as_words(corpus)))
+    return corpus if trained_on in hashes else None

@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # an exported model runs without it
     from datasets import Dataset
 
 SETTINGS_KEY = "ner_trainer"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 EXPORTED_AS = "onnx"  # the key in an exported model's settings; its value is "fp32" or "int8"
 
 

@@ -1,6 +1,5 @@
 """Raw texts on their way through a saved model of any task: checked, cut into batches, and answered in order."""
 
-import re
 import sys
 import time
 import unicodedata
@@ -14,14 +13,13 @@ from rich import progress
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import SECONDS_BETWEEN_LINES, counted, log, stderr
 from ner_trainer.data.columns import TEXT_NAMES, columns_named
-from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.records import VERSION_KEY, ReadOptions, without_surrogates
 from ner_trainer.data.unlabelled import Text, TextColumn, Texts, Unlabelled, open_texts
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import batches_of
 
 MAX_BATCH_CHARACTERS = 2**18
 RECORD_OVERHEAD = 32  # in characters, so that a batch of empty texts ends too
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 T = TypeVar("T")
 Output = dict[str, Any]  # one line of JSON
@@ -96,6 +94,8 @@ def size_of_fields(fields: Mapping[str, Any]) -> int:
 def add_input_fields(output: Output, fields: Mapping[str, Any]) -> Output:
     """Add an input record's fields to an output in place, with `input_` before any name that is taken."""
     for name, value in fields.items():
+        if name == VERSION_KEY:  # it describes the record that it stood in
+            continue
         while name in output:
             name = f"input_{name}"
         output[name] = value
@@ -163,4 +163,4 @@ def require_sentences(given: Any, function_name: str) -> tuple[list[list[str]], 
 
 def normalize_text(text: str) -> str:
     """Normalise a text to NFC, as training data is, and replace lone surrogates, which would stop a tokenizer."""
-    return text if text.isascii() else unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))
+    return text if text.isascii() else unicodedata.normalize("NFC", without_surrogates(text))

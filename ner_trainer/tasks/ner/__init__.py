@@ -1,12 +1,13 @@
-"""Named-entity recognition: words to windows of subwords, and logits back to entities."""
+"""Named-entity recognition: text to windows of subwords, and logits back to entities."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ner_trainer.config import TrainConfig, inference_options
-from ner_trainer.data.records import Sentence
+from ner_trainer.console import log
+from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY, Sentence
 from ner_trainer.engine.task import Task
 from ner_trainer.runtime.batching import ModelConfig
 from ner_trainer.tasks.ner.head import head_of
@@ -26,7 +27,8 @@ class AnsweringTagger(AnsweringModel):
 
     def answer(self, texts: Sequence[str], partners: Partners = None) -> list[Output]:
         """Tag the texts, and return for each the object that `predict` prints."""
-        return [{"text": text, "entities": entities} for text, entities in zip(texts, self.tagger(texts), strict=True)]
+        tagged = zip(texts, self.tagger(texts), strict=True)
+        return [{"text": text, "entities": entities, VERSION_KEY: RECORD_VERSION} for text, entities in tagged]
 
 
 load_answering_model = AnsweringTagger
@@ -39,6 +41,29 @@ def build(config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
     from ner_trainer.tasks.ner.task import NerTask
 
     return (DistillationTask if config.teacher else NerTask)(config, corpora)
+
+
+def build_as_begun(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Sequence[Mapping[str, Any]]) -> Task:
+    """Build the task, unless one of the `earlier` fingerprints is of this run under a release that read words alone.
+
+    Such a run goes on with its words, which for raw text were cut at the edges of its entities.
+    """
+    from ner_trainer.data.corpus import has_raw_text
+    from ner_trainer.tasks.ner.distillation import RAW_HASH, DistillationTask
+    from ner_trainer.tasks.ner.examples import as_words, hash_in_context
+
+    recorded = [run["data"] for run in earlier if "data" in run]
+    recorded = [data for data in recorded if not data.get("unlabelled", "").startswith(RAW_HASH)]
+    if recorded and (config.teacher or any(map(has_raw_text, corpora.values()))):
+        words = {split: as_words(corpus) for split, corpus in corpora.items()}
+        hashes = {split: hash_in_context(corpus, config.context) for split, corpus in words.items()}
+        if any(hashes.items() <= data.items() for data in recorded):
+            log.warning(
+                "This run began under a release that read raw text as words, and stays so. Its own scores may be too "
+                "high: run `ner-trainer evaluate` on its model, or train anew in another --output_dir."
+            )
+            return DistillationTask(config, words, as_words=True) if config.teacher else build(config, words)
+    return build(config, corpora)
 
 
 def load(model: str, config: TrainConfig) -> Predictor:

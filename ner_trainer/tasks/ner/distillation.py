@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -30,29 +30,25 @@ from numpy.typing import NDArray
 from ner_trainer.config import REHEARSAL_VARIABLES, PathLike, TrainConfig, parse_label_map
 from ner_trainer.console import counted, format_score, log
 from ner_trainer.data.cache import SCORES_SUFFIX, cache_folder, lengths_of
-from ner_trainer.data.corpus import column, store
-from ner_trainer.data.records import ReadOptions, Sentence, escape_surrogates, quoted
-from ner_trainer.data.segmentation import SplittingRule, split_sentences
+from ner_trainer.data.corpus import column, store, texts_in
+from ner_trainer.data.records import ReadOptions, Sentence, escape_surrogates, quoted, without_surrogates
+from ner_trainer.data.segmentation import split_sentences
 from ner_trainer.data.spans import Overlap, Span
 from ner_trainer.data.splits import select_rows
 from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.data.unlabelled import open_texts, require_file
 from ner_trainer.engine.task import Scores, as_code
 from ner_trainer.errors import InputError
+from ner_trainer.migrations import pack_sentences
 from ner_trainer.runtime.devices import release_memory
 from ner_trainer.storage import MODEL_FILE, file_sha256, write_bytes, writing_to
 from ner_trainer.tasks import is_exported, read_config, saved_settings
-from ner_trainer.tasks.ner.examples import (
-    ROW,
-    LikelySpans,
-    MixtureSource,
-    NerExamples,
-    as_rows,
-    find_neighbours,
-    hash_in_context,
-)
-from ner_trainer.tasks.ner.metrics import rates, score_corpus
+from ner_trainer.tasks.ner.examples import NerExamples, hash_in_context, hash_of_spacing
+from ner_trainer.tasks.ner.metrics import rates, score_texts
+from ner_trainer.tasks.ner.mixture import ROW, LikelySpans, MixtureSource, as_rows, row_positions
 from ner_trainer.tasks.ner.onnx import GRAPH_FILE
+from ner_trainer.tasks.ner.scoring import predict_texts
+from ner_trainer.tasks.ner.splitting import SplittingRule
 from ner_trainer.tasks.ner.tagger import Predictor, load_codec
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.streams import normalize_text, showing_progress
@@ -73,8 +69,10 @@ MAX_REHEARSAL_SENTENCES = 500  # where a rehearsal is cut short, so is the teach
 MIN_LETTERS = 24  # a shorter sentence may occur inside another by chance
 _NO_LETTERS = re.compile(r"[\W_]+")
 
-CACHE_VERSION = 1  # part of the saved shards' names: raise it when the same inputs would give other scores
+RAW_HASH = "raw-"  # starts the text's hash in a fingerprint, which tells it from the hash of an earlier release
+CACHE_VERSION = 2  # part of the saved shards' names: raise it when the same inputs would give other scores
 WORDS_PER_SHARD = 2**14  # the most work that a rank loses when it is killed
+MIN_MARGIN_WORDS = 256  # around a shard, so that its bounds end no entity
 DIGEST_BYTES = 32
 
 MAX_TIMED_WORDS = 2**13  # few, since the other ranks wait meanwhile
@@ -97,7 +95,9 @@ class Teacher:
         new_types = dict(parse_label_map(config.label_map).items() - settings.get("label_map", {}).items())
         self.types = [new_types.get(name, name) for name in self.own_types]  # O for one that is dropped
         self.overlaps: list[Overlap] = settings.get("overlaps", [])
-        self.splitting = SplittingRule(**settings.get("splitting", {}))
+        rule = SplittingRule.from_settings(settings)
+        multiline_types = {new_types.get(name, name) for name in rule.multiline_types} - {"O"}
+        self.splitting = replace(rule, multiline_types=sorted(multiline_types))
         self.context: int = settings.get("context", 0)
         self.model_hash = _hash_model(self.name, getattr(model_config, "_commit_hash", None))
         self.content_hash = hashlib.sha256(json.dumps([self.model_hash, self.types]).encode()).hexdigest()
@@ -149,10 +149,13 @@ def _hash_model(name: str, revision: str | None) -> str:
 class DistillationTask(NerTask):
     """Trains on a teacher's scores for unlabelled text, mixed with any labelled data."""
 
-    def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
-        """Read the unlabelled text, and leave out what is also held out. The teacher's weights are not loaded yet."""
+    def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset], *, as_words: bool = False) -> None:
+        """Read the unlabelled text, and leave out what is also held out. The teacher's weights are not loaded yet.
+
+        `as_words` resumes a run of a release that kept the text's words alone.
+        """
         self.config, self.teacher = config, Teacher(config)
-        self.text = read_unlabelled(config, self.teacher.splitting)
+        self.text = read_unlabelled(config, self.teacher.splitting, as_words=as_words)
         held_out = {split: corpora[split] for split in ("test", "validation") if split in corpora}
         self.is_trained_on = ~find_leaks(self.text, held_out.values())
         self.left_out = int((~self.is_trained_on).sum())
@@ -165,16 +168,22 @@ class DistillationTask(NerTask):
         self.teacher_f1: float | None = None
         super().__init__(config, corpora)
         text_hash = hash_in_context(self.unlabelled.examples.corpus, config.context or self.teacher.context)
-        self.other_inputs = {"unlabelled": text_hash, "teacher": self.teacher.content_hash}
-        taught_by = f"{as_code(self.teacher.short_name)} on {counted(len(self.unlabelled.rows), 'unlabelled sentence')}"
+        self.other_inputs = {
+            "unlabelled": text_hash if as_words else RAW_HASH + text_hash,
+            "teacher": self.teacher.content_hash,
+        }
+        taught_by = (
+            f"{as_code(self.teacher.short_name)} on {counted(len(self.unlabelled.positions), 'unlabelled sentence')}"
+        )
         self.card = self.card._replace(purpose=f"{self.card.purpose}, taught by {taught_by}")
 
     def prepare_on_ranks(self, cluster: Cluster, checkpoint_dir: PathLike | None) -> None:
         """Have the teacher score the held-out data and the unlabelled text."""
         with closing(_TeacherScorer(self.teacher, cluster, checkpoint_dir)) as scorer:
             if (split := self.compared_on) in self.splits:  # first, since a poor teacher is worth knowing of early
-                found = map(scorer.score(self.compared, split).found_in, range(len(self.compared)))
-                self.teacher_f1 = cluster.on_main(lambda: score_corpus(self.compared, found)["f1"])
+                likely, positions = scorer.score(self.compared, split), row_positions(self.compared).tolist()
+                found = ((text, likely.found_in(text, positions[text.first_row])) for text in texts_in(self.compared))
+                self.teacher_f1 = cluster.on_main(lambda: score_texts(self.compared, found)["f1"])
                 log.info(f"The teacher's {split} f1 is {format_score(self.teacher_f1)}.")
             # Score all the text, so that the saved scores also serve a run with other held-out data.
             self.unlabelled.targets = scorer.score(self.text, "unlabelled")
@@ -192,10 +201,10 @@ class DistillationTask(NerTask):
             "teacher": {"f1": self.teacher_f1, **teacher.figures},
             "student": {"f1": scores.get(self.compared_on, {}).get("f1"), **student.figures},
             "agreement": _agreement_f1(teacher, student, new_types),
-            "unlabelled_sentences": len(self.unlabelled.rows),
+            "unlabelled_sentences": len(self.unlabelled.positions),
             "left_out": self.left_out,
         }
-        return {"distillation": figures}
+        return super().final_metrics(model, scores, device) | {"distillation": figures}
 
     def _entities_to_learn(self, gold: Dataset | None) -> tuple[set[str], set[Overlap]]:
         """Return the teacher's types, and the overlaps of both the teacher and the training data."""
@@ -206,14 +215,15 @@ class DistillationTask(NerTask):
         return set(self.teacher.types) - {"O"}, overlaps | set(self.teacher.overlaps)
 
     def _splitting_rule(self, gold: Dataset | None) -> SplittingRule:
-        """Return the rule that cuts raw text into words: the labelled data's, or else the teacher's."""
+        """Return the rule that cuts raw text: the labelled data's, or else the teacher's."""
         return super()._splitting_rule(gold) if gold else self.teacher.splitting
 
     def _sources(self) -> list[MixtureSource]:
         """Return the labelled data, repeated until it has its share of an epoch, and the unlabelled text."""
-        examples = NerExamples("unlabelled", select_rows(self.text, self.is_trained_on), self.windower, self.codec)
-        unscored = LikelySpans.certain([], [])  # until `prepare_on_ranks`; a plan needs no more
-        self.unlabelled = MixtureSource(examples, unscored, np.flatnonzero(self.is_trained_on))
+        corpus = select_rows(self.text, self.is_trained_on)
+        examples = NerExamples("unlabelled", corpus, self.rule, self.windower, self.codec)
+        unscored = LikelySpans(np.empty(0, ROW), [])  # until `prepare_on_ranks`; a plan needs no more
+        self.unlabelled = MixtureSource(examples, unscored, row_positions(self.text)[:-1][self.is_trained_on])
         log.info(
             f"Unlabelled data: {counted(len(examples.corpus), 'sentence')}, "
             f"{counted(int(examples.sizes.sum()), 'subword')}. "
@@ -237,8 +247,8 @@ class DistillationTask(NerTask):
         return held
 
 
-def read_unlabelled(config: TrainConfig, rule: SplittingRule) -> Dataset:
-    """Read --unlabelled_file as a corpus. Each text is a document, split as `predict` would split it."""
+def read_unlabelled(config: TrainConfig, rule: SplittingRule, *, as_words: bool = False) -> Dataset:
+    """Read --unlabelled_file as a corpus. Each text is a document, with a row for each example under the rule."""
     file = str(config.unlabelled_file)
     stated = {name: getattr(config, own) for name, own in UNLABELLED_OPTIONS.items()}
     limit = MAX_REHEARSAL_SENTENCES if os.environ.get(REHEARSAL_VARIABLES["max_train_steps"]) else None
@@ -248,9 +258,9 @@ def read_unlabelled(config: TrainConfig, rule: SplittingRule) -> Dataset:
         count = 0
         with open_texts(file, replace(ReadOptions.of(config), **stated)) as texts:
             for document, (text, _, line) in enumerate(texts.items):
-                for offsets in rule.split(text):
-                    words, count = [normalize_text(text[start:end]) for start, end in offsets], count + 1
-                    yield Sentence(words, ["O"] * len(words), document, escape_surrogates(file), line)
+                for words, raw in _cut_into_words(text, rule) if as_words else _cut_into_rows(text, rule):
+                    count += 1
+                    yield Sentence(words, ["O"] * len(words), document, escape_surrogates(file), line, **raw)
         if not count:
             raise InputError(f"{file} holds no text. Pass another --unlabelled_file.")
 
@@ -263,6 +273,25 @@ def read_unlabelled(config: TrainConfig, rule: SplittingRule) -> Dataset:
         for name, own in UNLABELLED_OPTIONS.items():
             message = message.replace(f"--{name}", f"--{own}")
         raise InputError(message) from None
+
+
+def _cut_into_rows(text: str, rule: SplittingRule) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    """Yield each example's words, and the fields of its raw text. Together those are the whole text."""
+    examples = replace(rule, margins=False, edges=()).split(text)
+    start = 0
+    for example, following in pairwise(chain(examples, [None])):
+        end = following.offsets[0][0] if following else len(text)
+        assert example
+        raw = {"text": without_surrogates(text[start:end]), "text_start": start, "char_spans": [], "in_document": True}
+        yield list(example.words), raw
+        start = end
+
+
+def _cut_into_words(text: str, rule: SplittingRule) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    """Yield each example's words as releases up to 8d6dfc4 cut them, without the raw text."""
+    sentences = (rule.recut(text, words) for words in split_sentences(text, cased=rule.cased))
+    for offsets in pack_sentences(sentences, rule.passage_words):
+        yield [normalize_text(text[start:end]) for start, end in offsets], {}
 
 
 def _require_unlabelled_file(file: str) -> None:
@@ -345,7 +374,8 @@ class _TeacherScorer:
         """Yield the corpus's scores in order, a shard for each rank at a time, computing those that are not saved."""
         cluster, teacher = self.cluster, self.teacher
         sharded, reused = _ShardedCorpus(corpus, teacher), 0
-        key = [CACHE_VERSION, teacher.model_hash, teacher.precision, hash_in_context(corpus, teacher.context)]
+        hashes = [hash_in_context(corpus, teacher.context), hash_of_spacing(corpus)]
+        key = [CACHE_VERSION, teacher.model_hash, teacher.precision, *hashes]
         stem = f"teacher-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"
         shards = [_Shard(rows, stem, self.folders) for rows in sharded.shards()]
         log.info(f"The teacher scores the {name} data: {counted(len(corpus), 'sentence')}.")
@@ -411,42 +441,44 @@ class _ShardedCorpus:
     """A corpus that is cut into shards, each of which the teacher can score on its own."""
 
     def __init__(self, corpus: Dataset, teacher: Teacher) -> None:
-        self.words, self.teacher, self.follows = corpus.select_columns("tokens"), teacher, find_neighbours(corpus)
+        self.corpus, self.teacher, self.positions = corpus, teacher, row_positions(corpus)
         self.words_before = np.append(0, lengths_of(corpus, "tokens").cumsum())
 
     def shards(self) -> list[range]:
         """Return the ranges of sentences that make shards of about `WORDS_PER_SHARD` words."""
         starts = np.searchsorted(self.words_before, np.arange(0, self.words_before[-1], WORDS_PER_SHARD))
-        return [range(*bounds) for bounds in pairwise(sorted({*starts.tolist(), len(self.words)}))]
+        return [range(*bounds) for bounds in pairwise(sorted({*starts.tolist(), len(self.corpus)}))]
 
     def score(self, predictor: Predictor, rows: range) -> bytes:
         """Predict the sentences at `rows` in their context, and return their likely spans as bytes."""
         # A word has at least one subword, so this many more of them hold all the context.
-        before, context = self.words_before, self.teacher.context
+        before, context = self.words_before, max(self.teacher.context, MIN_MARGIN_WORDS)
         first = max(0, int(np.searchsorted(before, before[rows.start] - context, side="right")) - 1)
-        margin = slice(first, int(np.searchsorted(before, before[rows.stop] + context)))
-        predictions = predictor.read(self.words[margin]["tokens"], self.follows[margin])
-        wanted = islice(predictions, rows.start - first, rows.stop - first)
-        sentences = ((prediction.likely_spans(), prediction.entities) for prediction in wanted)
-        return as_rows(sentences, self.teacher.own_types, rows.start).tobytes()
+        last = min(len(self.corpus), int(np.searchsorted(before, before[rows.stop] + context)))
+        texts = (
+            (self.positions[first + text.first_row], prediction.likely_spans(), prediction.entities)
+            for text, prediction in predict_texts(predictor, self.corpus.select(range(first, last)))
+        )
+        spans, (start, end) = as_rows(texts, self.teacher.own_types), self.positions[[rows.start, rows.stop]]
+        return bytes(spans[(start <= spans["start"]) & (spans["start"] < end)].tobytes())
 
 
 class _Measurement(NamedTuple):
     """One model's size and speed, and the entities that it found while it was timed."""
 
     figures: dict[str, Any]
-    entities: set[tuple[int, Span]]  # with the numbers of their sentences
+    entities: set[tuple[int, Span]]  # with the first rows of their texts
 
 
 def _measure_model(load: Callable[[], Predictor], corpus: Dataset, device: torch.device) -> _Measurement:
     """Load a model, measure it on the start of the corpus, and free its memory again."""
     count = int(np.searchsorted(lengths_of(corpus, "tokens").cumsum(), MAX_TIMED_WORDS)) + 1
-    sentences, follows, predictor = corpus[:count]["tokens"], find_neighbours(corpus), load()
-    list(predictor.read(sentences[:WARM_UP_SENTENCES]))
+    sample, predictor = corpus.select(range(min(count, len(corpus)))), load()
+    list(predict_texts(predictor, corpus.select(range(min(WARM_UP_SENTENCES, len(corpus))))))
     started = time.perf_counter()
-    predictions = enumerate(predictor.read(sentences, follows))
-    entities = {(number, span) for number, prediction in predictions for span in prediction.entities}
-    speed = len(sentences) / (time.perf_counter() - started)
+    predictions = predict_texts(predictor, sample)
+    entities = {(text.first_row, span) for text, prediction in predictions for span in prediction.entities}
+    speed = len(sample) / (time.perf_counter() - started)
     figures = {**predictor.runtime.size()._asdict(), "sentences_per_second": speed}
     del predictor, predictions
     release_memory(device)

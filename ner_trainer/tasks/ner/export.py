@@ -23,6 +23,7 @@ from ner_trainer.tasks import EXPORTED_AS, record_settings
 from ner_trainer.tasks.ner.head import WordOutputs
 from ner_trainer.tasks.ner.onnx import GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
 from ner_trainer.tasks.ner.span_decoding import ROPE_INV_FREQ, span_logits, split_outputs
+from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.tag_decoding import TAG_SCHEME, TagCodec
 from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
@@ -89,7 +90,7 @@ def _make_probes(windower: Windower) -> list[Arrays]:
     probes = []
     for lengths in ([12, 5], [1], [len(words)], [full], [full, 40, 3], list(range(2, 19))):
         sentences = [(words * full)[start : start + length] for start, length in enumerate(lengths)]
-        windows = [first for first, *_ in windower(sentences)]
+        windows = [first for first, *_ in windower(map(Passage.of_words, sentences))]
         shape = MicroBatch([[row] for row in range(len(lengths))], max(len(window.input_ids) for window in windows))
         probes.append(collate_windows(windows, shape, windower.pad_id))
     return probes

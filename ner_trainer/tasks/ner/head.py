@@ -1,6 +1,6 @@
 """The half of a head that needs no torch, and which head a saved model has. model.py has the other half."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,14 +26,14 @@ UNPREDICTED_WEIGHT = 0.4
 
 
 class Doubt(NamedTuple):
-    """How much a model doubts a sentence's labels, from 0 to 1. Above a half, it disputes them."""
+    """How much a model doubts a passage's labels, from 0 to 1. Above a half, it disputes them."""
 
-    worst: float  # anywhere in the sentence, which `audit` ranks by
-    by_span: dict[Span, float]  # at gold and predicted entities, which the report ranks its errors by
+    by_span: dict[Span, float]  # at gold and predicted entities
+    by_word: Sequence[float] = ()  # only a tagging head rates words
 
 
 class Prediction(Protocol):
-    """A model's decoded output for one sentence."""
+    """A model's decoded output for one passage. Its spans count words."""
 
     entities: dict[Span, float]  # in text order, with their scores
 
@@ -47,7 +47,7 @@ class Prediction(Protocol):
         """Return the log-probability that all of it is right: every entity, and that there is no other."""
 
     def doubt(self, gold: Sequence[Span]) -> Doubt:
-        """Rate how much the model prefers its own labels to `gold`, for the sentence and for each span."""
+        """Rate how much the model prefers its own labels to `gold`."""
 
 
 class Codec(Protocol):
@@ -55,10 +55,11 @@ class Codec(Protocol):
 
     labels: list[str]  # as in the model's config
     types: set[str]
+    multiline_types: Collection[str]  # the entities of other types end at a line break
     out_of_reach: str  # completes "N entities", for those that this head cannot predict
 
     def targets(self, windows: Sequence[Window], spans: Sequence[Span]) -> tuple[list[list[int]], int]:
-        """Encode a sentence's entities, in text order. Return each window's targets, and how many are out of reach."""
+        """Encode a passage's entities, in text order. Return each window's targets, and how many are out of reach."""
 
     def collate(self, windows: Sequence[Window], targets: Sequence[list[int]], arrays: Arrays) -> Arrays:
         """Return the arrays that the loss needs beside `arrays`, which `collate_windows` made of the same windows."""
@@ -66,13 +67,13 @@ class Codec(Protocol):
     def collate_soft_targets(
         self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
     ) -> Arrays:
-        """Collate soft targets. `likely` has, for each window, the probabilities of its whole sentence's spans."""
+        """Collate soft targets. `likely` has, for each window, the probabilities of its passage's spans."""
 
     def summarise(self, outputs: WordOutputs) -> WindowScores:
         """Reduce the model's outputs for one window to the scores that `read` needs."""
 
     def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Prediction:
-        """Decode the scores of all the windows of one sentence."""
+        """Decode the scores of all the windows of one passage."""
 
 
 def head_of(config: ModelConfig) -> str | None:

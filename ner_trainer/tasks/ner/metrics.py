@@ -19,7 +19,7 @@ from scipy.special import stdtr, stdtrit  # Student's t, and its inverse
 from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fscore_support
 
 from ner_trainer.console import counted
-from ner_trainer.data.corpus import NO_DOCUMENT, column, documents_of, entities_in
+from ner_trainer.data.corpus import NO_DOCUMENT, LabelledText, column, documents_of, entities_in
 from ner_trainer.data.spans import Span, overlapping_pairs, to_nonspace_offsets
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
@@ -103,12 +103,22 @@ class Scorer:
         self._references, self._predictions = [], []
 
 
-def score_corpus(corpus: Dataset, predicted: Iterable[Iterable[Span]]) -> Scores:
-    """Score the predicted entities of each sentence, which are read once, against the corpus's own."""
+def score_texts(corpus: Dataset, predicted: Iterable[tuple[LabelledText, Iterable[Span]]]) -> Scores:
+    """Score by character the predicted entities of each of a corpus's texts, which are read once."""
     scorer = Scorer(Bootstrap.of(corpus))
-    for gold, found in zip(entities_in(corpus), predicted, strict=True):
-        scorer.add(gold, found)
+    for text, found in predicted:
+        for sentence in by_sentence(text, found):
+            scorer.add(*sentence)
     return scorer.scores()
+
+
+def by_sentence(text: LabelledText, predicted: Iterable[Span]) -> Iterator[AlignedSentence]:
+    """Divide a text's gold and predicted entities among its sentences, which are what the intervals resample."""
+    reach = 0
+    next_starts = [*text.row_starts[1:], math.inf]
+    for gold, found, next_start in zip(text.by_row(text.entities), text.by_row(predicted), next_starts, strict=True):
+        reach = max([reach, *(span.end for span in found)])
+        yield AlignedSentence(gold, found, reach > next_start)
 
 
 def rates(correct: float, gold: float, predicted: float) -> dict[str, float]:
@@ -287,7 +297,7 @@ def _f1(counts: Counts) -> NDArray[np.float64]:
 
 
 class AlignedSentence(NamedTuple):
-    """One gold sentence and its predicted entities. Spans count letters from the start of the corpus."""
+    """One gold sentence and its predicted entities. All their spans count from one point."""
 
     gold: list[Span]
     predicted: list[Span]  # those that start in it
@@ -297,8 +307,8 @@ class AlignedSentence(NamedTuple):
 def align(gold: Dataset, predicted: Dataset) -> Iterator[AlignedSentence]:
     """Yield each gold sentence with the predicted entities that start in it. Refuse corpora whose texts differ.
 
-    Spans decide where raw text is cut, so the two corpora may agree in their letters alone, and not in words or
-    sentences.
+    The spans count letters from the start of the corpus. Spans decide where raw text is cut, so the two corpora may
+    agree in their letters alone, and not in words or sentences.
     """
     others, waiting = enumerate(_as_letters(predicted)), deque[Span]()
     other_row, other, matched, end, reach = 0, "", 0, 0, 0

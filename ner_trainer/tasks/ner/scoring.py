@@ -1,16 +1,18 @@
-"""Scoring a saved model on a labelled corpus, as a stream: nothing of a sentence is kept once it is counted."""
+"""Scoring a saved model on a labelled corpus, as a stream: nothing of a text is kept once it is counted."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice, tee
+from operator import add
 
 from datasets import Dataset
 
-from ner_trainer.data.corpus import column, entities_in
+from ner_trainer.data.corpus import LabelledText
 from ner_trainer.data.spans import Span
 from ner_trainer.engine.task import Scores
 from ner_trainer.tasks.ner.calibration import Reliability
-from ner_trainer.tasks.ner.examples import find_neighbours, warn_of_unreachable_entities
-from ner_trainer.tasks.ner.head import Prediction
-from ner_trainer.tasks.ner.metrics import Bootstrap, Scorer
+from ner_trainer.tasks.ner.examples import encode_texts, warn_of_ceiling
+from ner_trainer.tasks.ner.metrics import Bootstrap, Scorer, by_sentence
+from ner_trainer.tasks.ner.predictions import OutOfReach, TextPrediction
 from ner_trainer.tasks.ner.tagger import Predictor
 
 
@@ -21,10 +23,11 @@ class ProbabilityScorer(Scorer):
         super().__init__(Bootstrap.of(corpus))
         self.reliability = Reliability()
 
-    def add_with_probabilities(self, gold: Collection[Span], predicted: Mapping[Span, float]) -> None:
-        """Count the next sentence, whose predicted entities come with their probabilities."""
-        self.add(gold, predicted)
-        right = set(gold)
+    def add_text(self, text: LabelledText, predicted: Mapping[Span, float]) -> None:
+        """Count the next text, whose predicted entities come with their probabilities."""
+        for sentence in by_sentence(text, predicted):
+            self.add(*sentence)
+        right = set(text.entities)
         for span, probability in predicted.items():
             self.reliability.add(probability, span in right)
 
@@ -33,15 +36,17 @@ class ProbabilityScorer(Scorer):
         return {**super().scores(), "calibration_error": self.reliability.error}
 
 
-def predict_corpus(predictor: Predictor, corpus: Dataset) -> Iterator[Prediction]:
-    """Warn of the gold entities that the model cannot find, and return a stream of its predictions by sentence."""
-    warn_of_unreachable_entities("evaluation", corpus, predictor.codec, _count_out_of_reach(predictor, corpus))
-    return predictor.read(column(corpus, "tokens"), find_neighbours(corpus))
+def predict_texts(predictor: Predictor, corpus: Dataset) -> Iterator[tuple[LabelledText, TextPrediction]]:
+    """Yield each text of a corpus with the model's prediction, which is the one that `Tagger` makes of that text."""
+    texts, ahead = tee(encode_texts(corpus, predictor.splitting, predictor.windower))
+    decoded = predictor.decode(windows for _, passages in ahead for windows in passages)
+    return ((text, TextPrediction(list(islice(decoded, len(passages))))) for text, passages in texts)
 
 
-def _count_out_of_reach(predictor: Predictor, corpus: Dataset) -> int:
-    """Count the gold entities that the model's head cannot predict."""
-    if not (predictor.windower.for_spans or "spans" in corpus.column_names):  # tags can hold all that tags gave
-        return 0
-    sentences = zip(predictor.windower(column(corpus, "tokens")), entities_in(corpus), strict=True)
-    return sum(predictor.codec.targets(windows, spans)[1] for windows, spans in sentences)
+def predict_corpus(predictor: Predictor, corpus: Dataset) -> Iterator[tuple[LabelledText, TextPrediction]]:
+    """Yield what `predict_texts` does, and then warn of the gold entities that the model could not have found."""
+    lost = OutOfReach()
+    for text, prediction in predict_texts(predictor, corpus):
+        lost = OutOfReach(*map(add, lost, prediction.index.count_out_of_reach(text.entities, predictor.codec)))
+        yield text, prediction
+    warn_of_ceiling("evaluation", corpus, predictor.codec, lost)

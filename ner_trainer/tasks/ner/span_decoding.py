@@ -18,11 +18,11 @@ import numpy as np
 from ner_trainer.data.spans import Overlap, Span, in_text_order, overlap_of
 from ner_trainer.runtime.batching import Arrays
 from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, Doubt, WindowScores, WordOutputs
-from ner_trainer.tasks.ner.windows import Window
+from ner_trainer.tasks.ner.windows import Window, crosses_line
 
 WIDTH = 64  # of a query or a key
 PER_TYPE = WIDTH + 3  # a query, and a score each for starting, ending and lying inside an entity
-TYPES_AT_ONCE = 8  # so that the square of a sentence is never in memory for all types together
+TYPES_AT_ONCE = 8  # so that the square of a window is never in memory for all types together
 ROPE_INV_FREQ = 10_000 ** -np.linspace(0, 1, WIDTH // 2, endpoint=False, dtype=np.float32)  # radians per word
 
 THRESHOLD = 0.5
@@ -66,7 +66,10 @@ class SpanCodec:
 
     out_of_reach = "fit in no window. For them, raise --max_length"
 
-    def __init__(self, types: Sequence[str], overlaps: Collection[Overlap]) -> None:
+    def __init__(
+        self, types: Sequence[str], overlaps: Collection[Overlap], multiline_types: Collection[str] = ()
+    ) -> None:
+        self.multiline_types = multiline_types
         self.labels, self.types, self.overlaps = list(types), set(types), overlaps
         self._numbers = {name: number for number, name in enumerate(types)}
 
@@ -122,7 +125,7 @@ class SpanCodec:
         return rows[np.argsort(-rows[:, -1], kind="stable")[: MAX_CANDIDATES_PER_WORD * len(words)]]
 
     def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> SpanPrediction:
-        """Decode the scores of a sentence's windows into its `Prediction`."""
+        """Decode the scores of a passage's windows into its `Prediction`."""
         return SpanPrediction(dict(self._candidates(windows, scores)), self, windows)
 
     def _candidates(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Iterator[tuple[Span, float]]:
@@ -130,7 +133,8 @@ class SpanCodec:
         for window, rows in zip(windows, scores, strict=True):
             for first, label, last, probability in rows.tolist():
                 span = Span(int(first), int(last) + 1, self.labels[int(label)]).shifted(window.first_word)
-                if window.owns(span):
+                is_allowed = span.type in self.multiline_types or not crosses_line(span, window.line_starts)
+                if is_allowed and window.owns(span):
                     yield span, probability
 
 
@@ -140,7 +144,7 @@ class SpanPrediction:
     def __init__(self, candidates: dict[Span, float], codec: SpanCodec, windows: Sequence[Window]) -> None:
         """Keep the likeliest spans first, each unless it overlaps a kept one in a way that the codec rules out."""
         self.candidates, self.windows, self.types, allowed = candidates, windows, codec.types, {None, *codec.overlaps}
-        kept: defaultdict[int, set[Span]] = defaultdict(set)  # by block of words, since a sentence may be a document
+        kept: defaultdict[int, set[Span]] = defaultdict(set)  # by block of words, since a passage may be a document
         for span in sorted(candidates, key=candidates.__getitem__, reverse=True):
             if candidates[span] < THRESHOLD:
                 break
@@ -168,7 +172,7 @@ class SpanPrediction:
                 odds = (1 - self.probability(span)) / max(self.probability(span), math.exp(MIN_LOGIT))
                 odds = min(odds, odds**UNPREDICTED_WEIGHT)
                 by_span[span] = odds / (1 + odds)
-        return Doubt(max(by_span.values(), default=0.0), by_span)
+        return Doubt(by_span)
 
     def _is_scored(self, span: Span) -> bool:
         """Tell whether some window owns the span, so that the model has scored it."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 
@@ -40,8 +40,10 @@ class TagCodec:
 
     out_of_reach = "overlap a longer one, which tags cannot hold. For them, train with --head spans"
 
-    def __init__(self, labels: Sequence[str], *, maybe_iob1: bool = False) -> None:
-        self.decoder = Decoder(labels, maybe_iob1=maybe_iob1)
+    def __init__(
+        self, labels: Sequence[str], multiline_types: Collection[str] = (), *, maybe_iob1: bool = False
+    ) -> None:
+        self.decoder, self.multiline_types = Decoder(labels, maybe_iob1=maybe_iob1), multiline_types
         self.labels, self.types = self.decoder.labels, self.decoder.types
         self._numbers = {label: number for number, label in enumerate(labels)}
 
@@ -68,16 +70,18 @@ class TagCodec:
 
         Each span takes its probability from O. Where overlapping spans need more than O has, the outermost come first.
         """
-        length, outside = max([window.words.stop, *(span.end for span in likely)]), self._numbers["O"]
-        tags = np.zeros((length, len(self.labels)))
+        # The first and the last row stand for all the words before the window and after it.
+        tags, outside = np.zeros((len(window.words) + 2, len(self.labels))), self._numbers["O"]
         tags[:, outside] = 1
         for span in sorted(likely, key=outermost_first):
-            words = tags[span.start : span.end]
+            if span.end <= window.words.start or span.start >= window.words.stop:
+                continue
+            words = tags[max(0, span.start + 1 - window.first_word) : span.end + 1 - window.first_word]
             share = min(likely[span], words[:, outside].min())
             words[:, outside] -= share
             words[0, self._numbers[f"B-{span.type}"]] += share
             words[1:, self._numbers[f"I-{span.type}"]] += share
-        return tags[window.words]
+        return tags[1:-1]
 
     def summarise(self, outputs: WordOutputs) -> WindowScores:
         """Convert the words' logits to log-probabilities."""
@@ -86,8 +90,15 @@ class TagCodec:
         return log_probabilities
 
     def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> TagPrediction:
-        """Decode the scores of a sentence's windows into its `Prediction`."""
-        return TagPrediction(np.concatenate(scores), self.decoder)
+        """Decode the scores of a passage's windows into its `Prediction`."""
+        joined = np.concatenate(scores)
+        # After a line break, what would continue an entity opens one. Only our own models, in IOB2, see line breaks.
+        if line_starts := [word for window in windows for word in window.line_starts]:
+            for name in self.types.difference(self.multiline_types):
+                opens, continues = self._numbers[f"B-{name}"], self._numbers[f"I-{name}"]
+                joined[line_starts, opens] = np.logaddexp(joined[line_starts, opens], joined[line_starts, continues])
+                joined[line_starts, continues] = -np.inf
+        return TagPrediction(joined, self.decoder)
 
 
 class TagPrediction:
@@ -129,7 +140,7 @@ class TagPrediction:
             log_odds = weight * (own[start:end] - gold_scores[start:end]).mean()
             by_word[start:end] = 1 / (1 + math.exp(-max(0, log_odds)))
         by_span = {span: float(by_word[span.start : span.end].max()) for span in (*flat, *self.entities)}
-        return Doubt(float(by_word.max()), by_span)
+        return Doubt(by_span, by_word.tolist())
 
     def _word_log_probabilities(self, spans: Iterable[Span]) -> WordScores:
         """Return each word's log-probability of the tags that would spell these entities, in any scheme."""
@@ -218,7 +229,7 @@ class Decoder:
 
 
 class Lattice:
-    """The probabilities of spans among a sentence's valid tag sequences, by the forward-backward algorithm."""
+    """The probabilities of spans among a passage's valid tag sequences, by the forward-backward algorithm."""
 
     def __init__(self, scores: WordScores, decoder: Decoder) -> None:
         self._decoder, (apart, joined) = decoder, decoder.transitions

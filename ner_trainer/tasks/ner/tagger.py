@@ -1,4 +1,4 @@
-"""A trained model on one device. `Tagger` takes raw text, and the `Predictor` below it takes sentences of words."""
+"""A trained model on one device. `Tagger` takes raw text, and the `Predictor` below it takes its passages."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from typing_extensions import Self
 
 from ner_trainer.config import TASKS, PathLike
 from ner_trainer.console import log, showing_messages
-from ner_trainer.data.segmentation import Offsets, SplittingRule
-from ner_trainer.data.spans import Span, parse_tag
+from ner_trainer.data.spans import Span, parse_tag, split_prefix
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import (
     Arrays,
@@ -31,7 +30,9 @@ from ner_trainer.tasks import EXPORTED_AS, SavedModel, read_config, saved_settin
 from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, check_filter, choose_operating_point
 from ner_trainer.tasks.ner.head import Codec, Prediction, WindowScores, head_of, labels_of
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
+from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
+from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
 from ner_trainer.tasks.ner.tag_decoding import PROBES, SCHEMES, TAG_SCHEME, TagCodec, is_iob2
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
 from ner_trainer.tasks.streams import normalize_text, require_sentences, require_strings
@@ -45,9 +46,10 @@ if TYPE_CHECKING:
 SUBWORDS_AT_ONCE = 2**16
 # Some models have labels for padding and special tokens, or write a zero for O.
 _NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
+OUTSIDE_WORDS = ("other", "others", "none", "out", "outside", "nil")
 _NO_CALIBRATION = "was saved without a calibration, which `train` fits on the validation data when a run ends"
 
-EntityFilter = Callable[[Prediction], dict[Span, float]]
+EntityFilter = Callable[[TextPrediction], dict[Span, float]]
 
 
 class Entity(TypedDict):
@@ -99,7 +101,7 @@ class Tagger:
             return self([text])[0]
         texts = require_strings(text, "A Tagger", "For lists of words, call its tag_words.")
         entities: list[list[Entity]] = [[] for _ in texts]
-        for number, found, _ in self._tag_sentences(texts):
+        for number, found, _ in self._tag_passages(texts):
             entities[number] += found
         return entities
 
@@ -113,46 +115,33 @@ class Tagger:
         `start` and `end` count words, so `words[start:end]` is the entity, and `text` joins those with spaces.
         """
         sentences, is_single = require_sentences(words, "tag_words")
-        predictions = self._predictor.read(list(map(normalize_text, sentence)) for sentence in sentences if sentence)
-        entities = [self._word_entities(sentence, next(predictions)) if sentence else [] for sentence in sentences]
+        passages = (Passage.of_words(list(map(normalize_text, sentence))) for sentence in sentences if sentence)
+        predictions = self._predictor.read(passages)
+        entities = [self._entities(sentence, next(predictions), " ") if sentence else [] for sentence in sentences]
         return entities[0] if is_single else entities
 
-    def _tag_sentences(self, texts: list[str]) -> Iterator[tuple[int, list[Entity], Prediction]]:
-        """Yield each sentence's text number, kept entities and prediction. A blank text has no sentences."""
+    def _tag_passages(self, texts: list[str]) -> Iterator[tuple[int, list[Entity], TextPrediction]]:
+        """Yield each passage's text number, kept entities and prediction. A blank text has no passages."""
         # Streamed, so that a long text is never in memory as words or subwords all at once.
         split = self._predictor.splitting.split
-        sentences, for_words, for_context = tee(
-            ((number, place, words) for number, item in enumerate(texts) for place, words in enumerate(split(item))), 3
-        )
-        predictions = self._predictor.read(
-            (_words_at(texts[number], words) for number, _, words in for_words),
-            (place > 0 for _, place, _ in for_context),
-        )
-        for (number, _, words), prediction in zip(sentences, predictions, strict=True):
-            found = []
-            for span, probability in self._filter(prediction).items():
-                start, end = words[span.start][0], words[span.end - 1][1]
-                place = Span(start, end, span.type)
-                found.append(_make_entity(place, texts[number][start:end], prediction.entities[span], probability))
-            yield number, found, prediction
+        numbers, passages = tee((number, passage) for number, text in enumerate(texts) for passage in split(text))
+        predictions = self._predictor.read(passage for _, passage in passages)
+        for (number, _), prediction in zip(numbers, predictions, strict=True):
+            yield number, self._entities(texts[number], prediction, ""), prediction
 
-    def _word_entities(self, words: list[str], prediction: Prediction) -> list[Entity]:
-        """Return a prediction's kept entities, with positions that count words."""
+    def _entities(self, text: Sequence[str], prediction: TextPrediction, separator: str) -> list[Entity]:
+        """Return a prediction's kept entities in a text, which is a string or a list of words."""
         return [
-            _make_entity(span, " ".join(words[span.start : span.end]), prediction.entities[span], probability)
+            Entity(
+                start=span.start,
+                end=span.end,
+                text=separator.join(text[span.start : span.end]),
+                label=span.type,
+                score=round(prediction.entities[span], DIGITS),
+                probability=round(probability, DIGITS),
+            )
             for span, probability in self._filter(prediction).items()
         ]
-
-
-def _make_entity(place: Span, text: str, score: float, probability: float) -> Entity:
-    """Make an `Entity`, with its score and probability rounded."""
-    score, probability = round(score, DIGITS), round(probability, DIGITS)
-    return Entity(start=place.start, end=place.end, text=text, label=place.type, score=score, probability=probability)
-
-
-def _words_at(text: str, offsets: list[Offsets]) -> list[str]:
-    """Return the words at these offsets of the text, normalised as in training."""
-    return [normalize_text(text[start:end]) for start, end in offsets]
 
 
 class Runtime(Protocol):
@@ -170,7 +159,7 @@ class Runtime(Protocol):
 
 
 class Predictor(SavedModel):
-    """A saved or exported model that decodes sentences of words into entities."""
+    """A saved or exported model that decodes passages into entities."""
 
     def __init__(
         self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
@@ -181,7 +170,7 @@ class Predictor(SavedModel):
         self.codec, head = load_codec(name, config), head_of(config)
         self.name, self.calibration = name, Calibration.from_settings(self.settings, name)
         self._warned_uncalibrated = False
-        self.splitting = SplittingRule(**self.settings.get("splitting", {}))
+        self.splitting = SplittingRule.from_settings(self.settings)
         runtime = OnnxRuntime if EXPORTED_AS in self.settings else _torch_runtime()
         tokenizer = runtime.load_tokenizer(name)
         max_length = choose_max_length(max_length or self.settings.get("max_length"), config, tokenizer)
@@ -190,22 +179,25 @@ class Predictor(SavedModel):
         if head == "tags" and not self._is_iob2(name):
             self.codec = TagCodec(self.codec.labels, maybe_iob1=True)
 
-    def read(self, sentences: Iterable[Sequence[str]], follows: Iterable[bool] | None = None) -> Iterator[Prediction]:
-        """Predict each sentence, as a stream. None may be empty. `follows` says which continue the one before."""
-        by_sentence = self.windower(sentences, follows)
-        for batch in batches_of(by_sentence, lambda windows: sum(len(w.input_ids) for w in windows), SUBWORDS_AT_ONCE):
+    def read(self, passages: Iterable[Passage]) -> Iterator[TextPrediction]:
+        """Predict each passage, as a stream."""
+        return (TextPrediction([decoded]) for decoded in self.decode(self.windower(passages)))
+
+    def decode(self, passages: Iterable[list[Window]]) -> Iterator[tuple[list[Window], Prediction]]:
+        """Run the model on the windows of each passage, as a stream. Yield them with what they decode to."""
+        for batch in batches_of(passages, lambda windows: sum(len(w.input_ids) for w in windows), SUBWORDS_AT_ONCE):
             found = iter(self._predict_windows([window for windows in batch for window in windows]))
-            yield from (self.codec.read(windows, list(islice(found, len(windows)))) for windows in batch)
+            yield from ((windows, self.codec.read(windows, list(islice(found, len(windows))))) for windows in batch)
 
     def predict(self, corpus: Dataset) -> tuple[NerExamples, list[WindowScores]]:
         """Encode the corpus as windows. Return those, and the model's scores for each."""
         from ner_trainer.tasks.ner.examples import NerExamples  # loads datasets and torch, which tagging can do without
 
-        examples = NerExamples("evaluation", corpus, self.windower, self.codec)
-        examples.warn_of_unreachable_entities()
+        examples = NerExamples("evaluation", corpus, self.splitting, self.windower, self.codec)
+        examples.warn_of_ceiling()
         return examples, self.runtime.score_windows(examples.arrays, examples.sizes, self.codec)
 
-    def probabilities(self, prediction: Prediction) -> dict[Span, float]:
+    def probabilities(self, prediction: TextPrediction) -> dict[Span, float]:
         """Return the probability that each predicted entity is right: calibrated, or else the model's own."""
         if self.calibration:
             return {span: self.calibration.probability(prediction.probability(span)) for span in prediction.entities}
@@ -231,7 +223,7 @@ class Predictor(SavedModel):
             )
         return partial(self._filter, threshold, cutoff)
 
-    def _filter(self, min_score: float, min_probability: float, prediction: Prediction) -> dict[Span, float]:
+    def _filter(self, min_score: float, min_probability: float, prediction: TextPrediction) -> dict[Span, float]:
         """Return the entities that reach both minimums, with their probabilities."""
         return {
             span: probability
@@ -242,7 +234,8 @@ class Predictor(SavedModel):
     def _is_iob2(self, name: str) -> bool:
         """Tell whether the model's tags are IOB2: by its settings, or else by how it tags PROBES."""
         if (stated := self.settings.get(TAG_SCHEME)) is None:  # our own models have a splitting rule
-            scores = (np.concatenate(self._predict_windows(probe)) for probe in self.windower(map(str.split, PROBES)))
+            probes = self.windower(Passage.of_words(probe.split()) for probe in PROBES)
+            scores = (np.concatenate(self._predict_windows(probe)) for probe in probes)
             return "splitting" in self.settings or is_iob2(self.codec.labels, scores)
         if str(stated).lower() not in SCHEMES:
             raise InputError(f"The {TAG_SCHEME} of {name} cannot be {stated!r}. Write iob1 or iob2 in its config.json.")
@@ -269,15 +262,31 @@ def load_codec(name: str, config: ModelConfig) -> Codec:
         )
     if not (head := head_of(config)):
         raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
-    return SpanCodec(labels_of(config), settings["overlaps"]) if head == "spans" else TagCodec(_read_tags(name, config))
+    multiline_types = SplittingRule.from_settings(settings).multiline_types
+    if head == "spans":
+        return SpanCodec(labels_of(config), settings["overlaps"], multiline_types)
+    return TagCodec(_read_tags(name, config), multiline_types)
 
 
 def _read_tags(name: str, config: ModelConfig) -> list[str]:
     """Return the model's labels, with O for each that names no entity. Refuse labels that are not tags."""
     try:
-        return ["O" if _NO_TAG.fullmatch(label) or parse_tag(label)[0] == "O" else label for label in labels_of(config)]
+        tags = ["O" if _NO_TAG.fullmatch(label) or parse_tag(label)[0] == "O" else label for label in labels_of(config)]
     except ValueError as error:
         raise InputError(f"The labels of {name} cannot be read: {error}. Fix id2label in its config.json.") from None
+    bare = [tag for tag in tags if not split_prefix(tag) and len(tag) > 1]
+    if {"O", "o", "0"} & set(labels_of(config)) or not bare:
+        return tags
+    # The outside tag has another name: a usual one, or the only one without a prefix.
+    outside = [tag for tag in bare if tag.casefold() in OUTSIDE_WORDS]
+    if not outside and any(split_prefix(tag) for tag in tags if tag != "O"):
+        outside = bare
+    if len(outside) > 1:
+        raise InputError(
+            f"{name} has no label O, and any of {', '.join(outside[:10])} may mean no entity. "
+            "Rename that one to O, in id2label in its config.json."
+        )
+    return ["O" if tag in outside else tag for tag in tags]
 
 
 def check_filter_for(name: str, threshold: float, min_precision: float | None) -> None:

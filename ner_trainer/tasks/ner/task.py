@@ -6,15 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from datasets import Dataset
-from torch import Tensor
+from torch import Tensor, device
 from transformers import PreTrainedModel
 
 from ner_trainer.config import TrainConfig, parse_label_map
 from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities, entities_in
-from ner_trainer.data.segmentation import SplittingRule
+from ner_trainer.data.records import quoted
 from ner_trainer.data.spans import Overlap, labels_for, overlapping_pairs
 from ner_trainer.engine.task import Scores, Task
 from ner_trainer.errors import InputError
@@ -23,19 +22,21 @@ from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_tokenizer, set_dropout
 from ner_trainer.tasks import record_settings, saved_settings
 from ner_trainer.tasks.ner.calibration import CALIBRATION, Calibration
-from ner_trainer.tasks.ner.examples import CASINGS, LikelySpans, Mixture, MixtureSource, NerExamples
+from ner_trainer.tasks.ner.examples import NerExamples, ceiling_of, find_neighbours
 from ner_trainer.tasks.ner.head import Codec, WindowScores, labels_to_keep
+from ner_trainer.tasks.ner.mixture import CASINGS, LikelySpans, Mixture, MixtureSource, row_positions
 from ner_trainer.tasks.ner.model import import_head, load_ner_config, set_labels, word_outputs
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
+from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
+from ner_trainer.tasks.ner.splitting_inference import infer_rule
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.windows import Windower
 
-MAX_SAMPLED_SENTENCES = 2000  # for the splitting rule
 SMALL_MODEL_LR_DECAY = 0.8  # measured with tags alone
 
 
 class NerTask(Task):
-    """Trains a tagging head or a span head on labelled sentences."""
+    """Trains a tagging head or a span head on labelled texts."""
 
     monitor = "f1"
     packs = saves_in_background = True
@@ -46,26 +47,32 @@ class NerTask(Task):
         """Choose the head and its labels, and encode the corpora. No weights are loaded yet."""
         kind, gold = config.head or "tags", corpora.get("train")
         types, overlaps = self._entities_to_learn(gold)
-        self.codec, settings = _choose_codec(kind, sorted(types), sorted(overlaps))
+        if not types:
+            raise InputError("The training data has no entities: every tag is O. Check the file and its tag column.")
         self.head = import_head(kind)
         self.small_model_lr_decay = SMALL_MODEL_LR_DECAY if kind == "tags" else None
-        self.card = self.head.card(self.codec.labels)
         self.base_model = str(config.model_name_or_path)
         self.model_config = load_ner_config(self.base_model)
         self.tokenizer = load_tokenizer(self.base_model)
         self.max_length = choose_max_length(config.max_length, self.model_config, self.tokenizer)
+        self.windower = windower = Windower(self.tokenizer, self.max_length, config.context, for_spans=kind == "spans")
+        self.rule = rule = self._splitting_rule(gold)
+        _log_rule(rule)
+        self.codec, settings = _choose_codec(kind, sorted(types), sorted(overlaps), rule.multiline_types)
+        self.card = self.head.card(self.codec.labels)
 
         self.earlier_labels = labels_to_keep(self.base_model, self.model_config, kind)
         set_labels(self.model_config, self.codec.labels)
         settings |= {"max_length": self.max_length, "context": config.context}
         if config.label_map:
             settings["label_map"] = parse_label_map(config.label_map)
-        record_settings(self.model_config, **settings, splitting=asdict(self._splitting_rule(gold)))
+        record_settings(self.model_config, **settings, splitting=asdict(rule))
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
 
-        self.windower = windower = Windower(self.tokenizer, self.max_length, config.context, for_spans=kind == "spans")
-        self.labelled = {split: NerExamples(split, corpus, windower, self.codec) for split, corpus in corpora.items()}
+        self.labelled = {
+            split: NerExamples(split, corpus, rule, windower, self.codec) for split, corpus in corpora.items()
+        }
         for examples in self.labelled.values():
             _log_split(examples)
         if config.context and gold:
@@ -97,8 +104,8 @@ class NerTask(Task):
     def calibrate(self, predictions: Sequence[WindowScores]) -> None:
         """Fit the calibration to the validation data's predictions, and record it in the model's config."""
         examples = self.labelled["validation"]
-        sentences = zip(examples.decode(predictions), map(set, entities_in(examples.corpus)), strict=True)
-        outcomes = ((found.probability(span), span in gold) for found, gold in sentences for span in found.entities)
+        texts = ((found, set(text.entities)) for text, found in examples.decode(predictions))
+        outcomes = ((found.probability(span), span in gold) for found, gold in texts for span in found.entities)
         self.calibration = Calibration.fit(outcomes, count_entities(examples.corpus).total())
         if self.calibration:
             settings = saved_settings(self.model_config) | {CALIBRATION: self.calibration.to_settings()}
@@ -109,12 +116,18 @@ class NerTask(Task):
     def warn_of_final_model(self, split: str, predictions: Sequence[WindowScores], scores: Scores) -> None:
         """Warn if the kept model finds nothing. That is usual for the first validations of a healthy run."""
         nothing_is_right = scores["support"] and not scores["f1"]
-        if nothing_is_right and not any(found.entities for found in self.labelled[split].decode(predictions)):
+        if nothing_is_right and not any(found.entities for _, found in self.labelled[split].decode(predictions)):
             log.warning(
                 f"THE MODEL PREDICTS NO ENTITIES in the {split} data, which has {scores['support']:,}. It has learnt "
                 "too little: try more --num_train_epochs, a smaller --batch_size, or another --learning_rate (1e-4 to "
                 "3e-4 for small models, 2e-5 for large ones)."
             )
+
+    def final_metrics(self, model: Path, scores: Mapping[str, Scores], device: device) -> dict[str, Any]:
+        """Return the ceiling of each labelled split."""
+        return {
+            "ceiling": {name: ceiling_of(split.corpus, split.out_of_reach) for name, split in self.labelled.items()}
+        }
 
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         self.head.save_model(model, folder)
@@ -129,30 +142,40 @@ class NerTask(Task):
         return types, overlaps
 
     def _splitting_rule(self, gold: Dataset | None) -> SplittingRule:
-        """Infer from a sample of the training data how raw text is to be split into words."""
+        """Infer from the training data how raw text is to be cut."""
         assert gold
-        return SplittingRule.of(gold[:: 1 + len(gold) // MAX_SAMPLED_SENTENCES]["tokens"])
+        return infer_rule(gold, self.windower)
 
     def _sources(self) -> list[MixtureSource]:
         """Return the corpora that a `Mixture` draws from: here, the labelled training data alone."""
         examples = self.labelled["train"]
-        targets = LikelySpans.certain(entities_in(examples.corpus), sorted(self.codec.types))
-        return [MixtureSource(examples, targets, np.arange(len(examples.corpus)))]
+        targets = LikelySpans.certain(examples.corpus, sorted(self.codec.types))
+        return [MixtureSource(examples, targets, row_positions(examples.corpus))]
 
 
-def _choose_codec(head: str, types: list[str], overlaps: list[Overlap]) -> tuple[Codec, dict[str, Any]]:
+def _choose_codec(
+    head: str, types: list[str], overlaps: list[Overlap], multiline_types: Sequence[str]
+) -> tuple[Codec, dict[str, Any]]:
     """Make the head's codec. Return it, and the settings from which a saved model makes it again."""
-    if not types:
-        raise InputError("The training data has no entities: every tag is O. Check the file and its tag column.")
     if head == "tags":
-        return TagCodec(labels_for(types)), {}
+        return TagCodec(labels_for(types), multiline_types), {}
     log.info(f"As in the training data, entities may be {' or '.join(overlaps) or 'apart only'}.")
-    return SpanCodec(types, overlaps), {"head": head, "overlaps": overlaps}
+    return SpanCodec(types, overlaps, multiline_types), {"head": head, "overlaps": overlaps}
+
+
+def _log_rule(rule: SplittingRule) -> None:
+    """Log what the training data's raw text has allowed beyond whole words on one line."""
+    if rule.edges:
+        edges = ", ".join(quoted(name) if len(name) == 1 else name for name in rule.edges)
+        log.info(f"As in the training data, entities may start or end inside a word, at: {edges}.")
+    if rule.line_breaks:
+        crossing = f"only {', '.join(rule.multiline_types)}" if rule.multiline_types else "no entity"
+        log.info(f"The model sees line breaks. As in the training data, {crossing} may cross one.")
 
 
 def _is_cased(windower: Windower, model: str) -> bool:
     """Tell whether the tokenizer distinguishes upper from lower case, and warn if it does not."""
-    lower, upper = windower([["london", "москва"], ["LONDON", "МОСКВА"]])
+    lower, upper = windower(map(Passage.of_words, [["london", "москва"], ["LONDON", "МОСКВА"]]))
     if lower == upper:
         log.warning(f"--augment casing has no effect, since {model} reads all text in lower case.")
     return lower != upper
@@ -164,18 +187,26 @@ def _log_split(examples: NerExamples) -> None:
     sentences, windows = len(examples.corpus), len(examples.sizes)
     log.info(
         f"{examples.name.capitalize()} data: {counted(sentences, 'sentence')}"
-        + (f" in {windows:,} windows" if windows > sentences else "")
+        + (f" in {windows:,} windows" if windows != sentences else "")
         + f", {counted(int(examples.sizes.sum()), 'subword')}; "
         + (", ".join(f"{name} {count:,}" for name, count in sorted(counts.items())) or "no entities")
     )
-    examples.warn_of_unreachable_entities()
+    examples.warn_of_ceiling()
 
 
 def _check_documents_for_context(examples: NerExamples) -> None:
     """Warn if --context finds no neighbouring sentences, or no bounds between documents."""
-    if not examples.follows.any():
-        log.warning("--context has no effect: no document of the training data has two sentences in a row.")
-    elif examples.corpus[0]["document"] == examples.corpus[-1]["document"]:
+    has_neighbours = find_neighbours(examples.corpus).any()
+    if not has_neighbours and len(examples.sizes) <= len(examples.corpus):
+        log.warning(
+            "--context has no effect: no document of the training data has two sentences in a row. "
+            "If its records are parts of documents, name those in a document_id column."
+        )
+    elif (
+        has_neighbours
+        and examples.corpus[0]["document"] == examples.corpus[-1]["document"]
+        and not examples.corpus[0].get("in_document")
+    ):
         log.warning(
             "The training data marks no documents, so --context takes it for one running text. If it is not, "
             "mark them with -DOCSTART- lines or a document_id column, or drop --context."

@@ -1,35 +1,45 @@
-"""Words to windows of subwords, with context from the neighbouring sentences.
+"""Passages to windows of subwords, with context from the neighbouring passages.
 
-The windows of a long sentence overlap, and each word, or each span, is owned by just one of them.
+The windows of a long passage overlap, and each word, or each span, is owned by just one of them.
 """
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, islice, pairwise, repeat
+from itertools import accumulate, chain, islice, pairwise
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
+from tokenizers import Encoding
 
+from ner_trainer.data.segmentation import Offsets
 from ner_trainer.data.spans import Span
 from ner_trainer.runtime.batching import Arrays, FastTokenizer, MicroBatch, fill_rows
+from ner_trainer.tasks.ner.splitting import Passage
 
 OVERLAP = 0.25  # so a word has an eighth of a window of context on either side, wherever the sentence has it
-SENTENCES_AT_ONCE = 256
+MARGIN = 24  # the subwords that an example shares with each of its neighbours in a passage
+PASSAGES_AT_ONCE = 256
+# Put before the rest of a word, so that it is not tokenized as the start of one. No vocabulary has this character.
+_MID_WORD = "\ue000"
 
 
 class Window(NamedTuple):
-    """One input of the model, and the words of its sentence that are read from it."""
+    """One input of the model, and the words of its passage that are read from it."""
 
     input_ids: list[int]
-    first_word: int  # it reads this word of the sentence and the following ones, one for each of `word_starts`
+    first_word: int  # it reads this word of the passage and the following ones, one for each of `word_starts`
     word_starts: list[int]  # where in input_ids each of those begins
     first_ends: list[int]  # for a span head: of the spans from each of those, it owns the ones that end here or later
+    char_starts: Sequence[int] = ()  # where each of those starts and ends in the text
+    char_ends: Sequence[int] = ()
+    line_starts: Sequence[int] = ()  # the positions in the passage of those that follow a line break
 
     @property
     def words(self) -> range:
-        """Return the positions in the sentence of the words that this window labels."""
+        """Return the positions in the passage of the words that this window labels."""
         return range(self.first_word, self.first_word + len(self.word_starts))
 
     def owns(self, span: Span) -> bool:
@@ -38,16 +48,24 @@ class Window(NamedTuple):
         return first >= 0 and last < len(self.word_starts) and last >= self.first_ends[first]
 
 
+def crosses_line(span: Span, line_starts: Sequence[int]) -> bool:
+    """Tell whether a span of words has a line break in it, given in order the words that follow one."""
+    return bisect_right(line_starts, span.start) < bisect_left(line_starts, span.end)
+
+
 class Subwords(NamedTuple):
-    """One tokenized sentence."""
+    """One tokenized passage. Words that share a subword have become one."""
 
     ids: list[int]
     word_starts: list[int]
-    follows: bool  # whether it continues the sentence before it
+    follows: bool  # whether it continues the passage before it
+    offsets: Sequence[Offsets] = ()  # of the words, in the text
+    line_starts: Sequence[int] = ()  # the words that follow a line break
+    cuts: Sequence[int] = ()  # the subwords at which another example starts
 
 
 class Windower:
-    """Tokenizes sentences, and cuts each into windows of at most `max_length` subwords."""
+    """Tokenizes passages, and cuts each into windows of at most `max_length` subwords."""
 
     def __init__(self, tokenizer: FastTokenizer, max_length: int, context: int = 0, *, for_spans: bool = False) -> None:
         """Set the tokenizer up. A window reads the words that it owns or, with `for_spans`, all that it holds."""
@@ -62,67 +80,135 @@ class Windower:
         self.prefix, self.suffix = probe.ids[: inside[0]], probe.ids[inside[-1] + 1 :]
         # Byte-level tokenizers need the spaces between words, or they read each as the tail of the one before.
         self.space = "" if probe.ids == backend.encode("a b").ids else " "
+        # A tokenizer that drops line breaks gets its separator in their place, so the model needs no new embedding.
+        self.unknown = [tokenizer.unk_token_id or 0]
+        drops_line_breaks = backend.encode("a\nb").ids == backend.encode("a b").ids
+        self.line_mark = (self.suffix[-1:] or self.unknown) if drops_line_breaks else []
         backend.encode_special_tokens = True  # a word such as "[SEP]" or "<pad>" is text like any other
 
-    def __call__(
-        self, sentences: Iterable[Sequence[str]], follows: Iterable[bool] | None = None
-    ) -> Iterator[list[Window]]:
-        """Yield each sentence's windows. `follows` says of each whether it continues the one before it."""
+    def __call__(self, passages: Iterable[Passage]) -> Iterator[list[Window]]:
+        """Yield each passage's windows."""
         capacity = self.max_length - len(self.prefix) - len(self.suffix)
-        continues = repeat(False) if follows is None else (flag and self.context > 0 for flag in follows)
-        for before, (ids, starts, _), after in add_context(
-            self._tokenize(zip(sentences, continues, strict=False)), self.context
-        ):
-            # Context takes only the room that the sentence leaves, so it never adds a window.
-            room = max(0, capacity - len(ids))
-            before = _tail(before, max(room // 2, room - len(after)))
-            prefix, suffix = self.prefix + before, after[: room - len(before)] + self.suffix
-            windows: list[Window] = []
-            for begin, own_from, own_until in place_windows(len(ids), capacity):
+        for before, passage, after in add_context(self._tokenize(iter(passages)), self.context):
+            ids, starts, windows = passage.ids, passage.word_starts, list[Window]()
+            for begin, end, own_from, own_until in _place_examples(len(ids), passage.cuts, capacity):
                 if not (owned := _words_between(starts, own_from, own_until)):
                     continue  # it is the inside of one very long word
+                # Context takes only the room that the example leaves, so it never adds a window.
+                room, context = capacity - (end - begin), self.context
+                left = _tail(before + ids[max(0, begin - context) : begin], context)
+                right = (ids[end : end + context] + after)[:context]
+                left = _tail(left, max(room // 2, room - len(right)))
+                input_ids = self.prefix + left + ids[begin:end] + right[: room - len(left)] + self.suffix
+
                 read, first_ends = owned, []
                 if self.for_spans:
-                    read = _words_between(starts, begin, begin + capacity)
+                    read = _words_between(starts, begin, end)
                     first_ends = _first_ends(read, owned, windows[-1].words.stop if windows else 0)
-                word_starts = [starts[word] - begin + len(prefix) for word in read]
-                windows.append(
-                    Window(prefix + ids[begin : begin + capacity] + suffix, read.start, word_starts, first_ends)
-                )
+                word_starts = [starts[word] - begin + len(self.prefix) + len(left) for word in read]
+                char_starts, char_ends = zip(*passage.offsets[read.start : read.stop], strict=True)
+                lines = [passage.line_starts[at] for at in _words_between(passage.line_starts, read.start, read.stop)]
+                windows.append(Window(input_ids, read.start, word_starts, first_ends, char_starts, char_ends, lines))
             yield windows
 
-    def _tokenize(self, sentences: Iterator[tuple[Sequence[str], bool]]) -> Iterator[Subwords]:
-        """Tokenize sentences in batches. Each comes as its words, and whether it continues the one before it."""
-        # A word that yields no subwords, such as a zero-width space, keeps its place as the unknown token.
-        unknown, backend = [self.tokenizer.unk_token_id or 0], self.tokenizer.backend_tokenizer
+    def _tokenize(self, passages: Iterator[Passage]) -> Iterator[Subwords]:
+        """Tokenize passages in batches."""
+        backend = self.tokenizer.backend_tokenizer
         if not backend.encode_special_tokens:  # pickling loses the setting
             backend.encode_special_tokens = True
-        while batch := list(islice(sentences, SENTENCES_AT_ONCE)):
-            spaced = [
-                [self.space + word if place or follows else word for place, word in enumerate(words)]
-                for words, follows in batch
-            ]
-            encodings = backend.encode_batch(spaced, is_pretokenized=True, add_special_tokens=False)
-            for (words, follows), encoding in zip(batch, encodings, strict=True):
-                pieces: list[list[int]] = [[] for _ in words]
-                for piece, word in zip(encoding.ids, encoding.word_ids, strict=True):
-                    if word is not None:
-                        pieces[word].append(piece)
-                pieces = [word or unknown for word in pieces]
-                yield Subwords(list(chain.from_iterable(pieces)), [0, *accumulate(map(len, pieces[:-1]))], follows)
+        while batch := list(islice(passages, PASSAGES_AT_ONCE)):
+            batch = [passage._replace(follows=passage.follows and self.context > 0) for passage in batch]
+            inputs = list(map(self._tokenizer_input, batch))
+            encodings = backend.encode_batch(inputs, is_pretokenized=True, add_special_tokens=False)
+            for passage, [first, *_], encoding in zip(batch, inputs, encodings, strict=True):
+                if passage.gaps is None:
+                    yield self._read_words(passage, encoding)
+                else:
+                    yield self._read_text(passage, passage.gaps, first, encoding)
+
+    def _tokenizer_input(self, passage: Passage) -> list[str]:
+        """Return the strings to tokenize: each word of a passage, or else its whole text."""
+        first = self.space + passage.words[0] if passage.follows else passage.words[0]
+        if passage.gaps is None:
+            return [first, *(self.space + word for word in passage.words[1:])]
+        return [first + "".join(map(add, passage.gaps[1:], passage.words[1:]))]
+
+    def _read_words(self, passage: Passage, encoding: Encoding) -> Subwords:
+        """Find where each word starts, in a passage that was tokenized word by word."""
+        pieces: list[list[int]] = [[] for _ in passage.words]
+        for piece, word in zip(encoding.ids, encoding.word_ids, strict=True):
+            if word is not None:
+                pieces[word].append(piece)
+        # A word that yields no subwords, such as a control character, keeps its place as the unknown token.
+        pieces = [word or self.unknown for word in pieces]
+        starts = [0, *accumulate(map(len, pieces[:-1]))]
+        cuts = [starts[word] for word in passage.cuts]
+        return Subwords(list(chain.from_iterable(pieces)), starts, passage.follows, passage.offsets, (), cuts)
+
+    def _read_text(self, passage: Passage, gaps: Sequence[str], text: str, encoding: Encoding) -> Subwords:
+        """Find where each word starts, in a passage that was tokenized as one text.
+
+        A word whose first subword starts in the word before is joined to that, unless it is one of the passage's edges.
+        """
+        sizes = np.fromiter(map(len, passage.words), np.int64)
+        ends = np.cumsum(sizes + np.fromiter(map(len, gaps), np.int64))
+        ends += len(text) - ends[-1]  # the first word's gap may be left out
+        starts, edges = ends - sizes, np.array(passage.edges, dtype=np.int64)
+        ids, offsets, forced = encoding.ids, encoding.offsets, list[int]()
+        while True:
+            subword_starts, subword_ends = np.array([*offsets, (len(text), len(text) + 1)]).T
+            firsts = np.searchsorted(np.maximum.accumulate(subword_ends), starts, side="right")
+            is_joined = subword_starts[firsts] < np.append(0, ends[:-1])
+            if not is_joined[edges].any():
+                break
+            forced = sorted(forced + starts[edges[is_joined[edges]]].tolist())
+            ids, offsets = self._encode_in_pieces(text, forced)
+
+        has_subwords = subword_starts[firsts] < ends
+        if not len(kept := np.flatnonzero(has_subwords & ~is_joined)):
+            return Subwords(self.unknown, [0], passage.follows, [(passage.offsets[0][0], passage.offsets[-1][1])])
+        spelt = np.flatnonzero(has_subwords)
+        lasts = spelt[np.searchsorted(spelt, np.append(kept[1:], len(sizes))) - 1]
+        places = [
+            (passage.offsets[a][0], passage.offsets[b][1]) for a, b in zip(kept.tolist(), lasts.tolist(), strict=True)
+        ]
+
+        breaks = np.zeros(len(kept) + 1, dtype=np.int64)  # before each word
+        if "\n" in text:
+            np.maximum.at(breaks, np.searchsorted(kept, np.arange(len(gaps))), [gap.count("\n") for gap in gaps])
+        breaks, word_starts = breaks[:-1], firsts[kept]
+        if self.line_mark and breaks.any():
+            ids = np.insert(ids, np.repeat(word_starts, breaks), self.line_mark).tolist()
+            word_starts = word_starts + breaks.cumsum()
+        cuts = sorted({int(word_starts[at]) for at in np.searchsorted(kept, passage.cuts) if 0 < at < len(kept)})
+        return Subwords(ids, word_starts.tolist(), passage.follows, places, np.flatnonzero(breaks).tolist(), cuts)
+
+    def _encode_in_pieces(self, text: str, cuts: list[int]) -> tuple[list[int], list[Offsets]]:
+        """Tokenize a text so that a subword starts at each of `cuts`. Return the subwords and their offsets."""
+        bounds = list(pairwise([0, *cuts, len(text)]))
+        pieces = [_MID_WORD * bool(start) + text[start:end] for start, end in bounds]
+        encodings = self.tokenizer.backend_tokenizer.encode_batch(pieces, add_special_tokens=False)
+        ids, offsets = [], []
+        for (start, _), encoding in zip(bounds, encodings, strict=True):
+            shift = start - bool(start)
+            for subword, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
+                if end + shift > start:
+                    ids.append(subword)
+                    offsets.append((max(start, begin + shift), end + shift))
+        return ids, offsets
 
 
-def add_context(sentences: Iterable[Subwords], context: int) -> Iterator[tuple[list[int], Subwords, list[int]]]:
-    """Yield each sentence between up to `context` subwords from either side, reading no further ahead than that."""
+def add_context(passages: Iterable[Subwords], context: int) -> Iterator[tuple[list[int], Subwords, list[int]]]:
+    """Yield each passage between up to `context` subwords from either side, reading no further ahead than that."""
     before: list[int] = []
     waiting: deque[Subwords] = deque()
-    for arriving in chain(sentences, [None]):
-        after = list(chain.from_iterable(sentence.ids for sentence in islice(waiting, 1, None)))
+    for arriving in chain(passages, [None]):
+        after = list(chain.from_iterable(passage.ids for passage in islice(waiting, 1, None)))
         ended = arriving is None or not arriving.follows
         while waiting and (ended or len(after) >= context):
-            sentence = waiting.popleft()
-            yield before, sentence, after[:context]
-            before = _tail(before + sentence.ids, context)
+            passage = waiting.popleft()
+            yield before, passage, after[:context]
+            before = _tail(before + passage.ids, context)
             after = after[len(waiting[0].ids) :] if waiting else []
         if ended:
             before = []
@@ -135,6 +221,18 @@ def _tail(ids: list[int], count: int) -> list[int]:
     return ids[-count:] if count else []
 
 
+def _place_examples(length: int, cuts: Sequence[int], capacity: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yield the bounds of each window of a passage, and those of the subwords that it owns.
+
+    Each example between two cuts gets a margin of its neighbours, and as many windows as it then needs.
+    """
+    margin = min(MARGIN, capacity // 4)
+    for start, stop in pairwise([0, *cuts, length]):
+        low, high = max(0, start - margin), min(length, stop + margin)
+        for begin, own_from, own_until in place_windows(high - low, capacity):
+            yield low + begin, min(high, low + begin + capacity), max(start, low + own_from), min(stop, low + own_until)
+
+
 def place_windows(length: int, capacity: int) -> Iterator[tuple[int, int, int]]:
     """Yield each window's start, and the bounds of the subwords that it owns. Neighbours halve their overlap."""
     stride = max(1, int(capacity * (1 - OVERLAP)))
@@ -144,7 +242,7 @@ def place_windows(length: int, capacity: int) -> Iterator[tuple[int, int, int]]:
     return zip(begins, borders[:-1], borders[1:], strict=True)
 
 
-def _words_between(starts: list[int], begin: int, end: int) -> range:
+def _words_between(starts: Sequence[int], begin: int, end: int) -> range:
     """Return the words whose first subword lies from `begin` up to `end`."""
     return range(bisect_left(starts, begin), bisect_left(starts, end))
 

@@ -1,0 +1,197 @@
+"""Training examples that are drawn anew each epoch, from several corpora and in several casings, with soft targets."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from datasets import Dataset
+from numpy.typing import NDArray
+
+from ner_trainer.data.corpus import (
+    LabelledText,
+    rows_in,
+)
+from ner_trainer.data.spans import Span
+from ner_trainer.engine.task import Scores
+from ner_trainer.runtime.batching import MicroBatch
+from ner_trainer.runtime.packing import Inputs, as_tensors
+from ner_trainer.tasks.ner.examples import NerExamples
+from ner_trainer.tasks.ner.windows import Window, collate_windows
+
+Numbers = NDArray[np.int64]
+Rows = NDArray[np.void]  # of the type ROW
+Likely = Mapping[Span, float]  # spans with their probabilities
+
+# One likely span, `found` if decoding kept it. If this layout changes, raise distillation.CACHE_VERSION.
+ROW = np.dtype([("start", "<i8"), ("end", "<i8"), ("type", "<i4"), ("probability", "<f4"), ("found", "?")])
+CASINGS = {"lower": 0.2, "upper": 0.1}  # methods of str, each with its share of the examples
+
+
+def row_positions(corpus: Dataset) -> Numbers:
+    """Return where each row would start if all the corpus's texts were joined, and then the length of that."""
+    return np.append(0, np.fromiter((len(row.text) for row in rows_in(corpus)), np.int64).cumsum())
+
+
+@dataclass(frozen=True)
+class LikelySpans:
+    """The likely entities of a whole corpus, in one array: the soft targets that any head can give and learn from.
+
+    They count characters as `row_positions` does, so they hold for any tokenizer and in any casing.
+    """
+
+    rows: Rows  # sorted by their start
+    types: Sequence[str]  # a name that stands twice merges two types, and O drops one
+
+    @classmethod
+    def certain(cls, corpus: Dataset, types: Sequence[str]) -> LikelySpans:
+        """Make targets in which a corpus's entities have probability 1."""
+        rows = zip(rows_in(corpus), row_positions(corpus).tolist(), strict=False)
+        return cls(as_rows(((at, dict.fromkeys(row.entities, 1.0), row.entities) for row, at in rows), types), types)
+
+    def likely_in(self, window: Window, position: int) -> Likely:
+        """Return the likely spans of words that touch a window, whose text starts at `position`."""
+        starts, ends, likely = window.char_starts, window.char_ends, defaultdict[Span, float](float)
+        for span, probability in self._to_spans(self._touching(position + starts[0], position + ends[-1]), position):
+            # One word beyond the window stands for all that the span has there.
+            start = window.first_word + bisect_right(ends, span.start) - (span.start < starts[0])
+            end = window.first_word + bisect_left(starts, span.end) + (span.end > ends[-1])
+            if start < end:
+                words = Span(max(0, start), end, span.type)
+                likely[words] = min(1.0, likely[words] + probability)
+        return likely
+
+    def found_in(self, text: LabelledText, position: int) -> set[Span]:
+        """Return the spans that decoding kept as entities, in a text that starts at `position`."""
+        rows = self._touching(position, position + len(text.text))
+        return {span for span, _ in self._to_spans(rows[rows["found"]], position)}
+
+    @cached_property
+    def _longest(self) -> int:
+        """Return the length of the longest span."""
+        return int((self.rows["end"] - self.rows["start"]).max(initial=0))
+
+    def _touching(self, start: int, end: int) -> Rows:
+        """Return the rows of the spans that have a character from `start` up to `end`."""
+        starts = self.rows["start"]  # np.searchsorted would copy the column
+        near = self.rows[bisect_left(starts, start - self._longest) : bisect_left(starts, end)]
+        touching: Rows = near[near["end"] > start]
+        return touching
+
+    def _to_spans(self, rows: Rows, position: int) -> list[tuple[Span, float]]:
+        """Turn rows into spans of the text at `position`, with their probabilities. Leave out the dropped types."""
+        spans = ((Span(start, end, self.types[kind]), likely) for start, end, kind, likely, _ in rows.tolist())
+        return [(span.shifted(-position), likely) for span, likely in spans if span.type != "O"]
+
+
+def as_rows(texts: Iterable[tuple[int, Likely, Collection[Span]]], types: Sequence[str]) -> Rows:
+    """Make the rows of `LikelySpans` from each text's position, likely spans and entities."""
+    numbers = {name: number for number, name in enumerate(types)}
+    rows = (
+        (position + span.start, position + span.end, numbers[span.type], likely.get(span, 0), span in found)
+        for position, likely, found in texts
+        for span in sorted({*likely, *found})
+    )
+    return np.fromiter(rows, ROW)
+
+
+@dataclass
+class MixtureSource:
+    """A corpus of a mixture, and its targets."""
+
+    examples: NerExamples
+    targets: LikelySpans
+    positions: Numbers  # of each row, in `targets`
+    repeats: int = 1  # in an epoch
+
+
+class _Variant(NamedTuple):
+    """A source in one casing."""
+
+    source: MixtureSource
+    examples: NerExamples
+    bounds: Numbers  # each passage's first window, and then their count
+
+
+class Mixture:
+    """Training examples that are drawn anew each epoch. Each depends on the seed, the epoch and its number alone."""
+
+    def __init__(self, sources: Sequence[MixtureSource], casings: Mapping[str, float], seed: int) -> None:
+        self.sources, self.seed, self.thresholds = sources, seed, np.cumsum(list(casings.values()))
+        first = sources[0].examples
+        self.content_hash, self.codec, self.pad_id = first.content_hash, first.codec, first.pad_id
+        self.variants = [
+            _Variant(source, examples, examples.passage_bounds())
+            for source in sources
+            for examples in (*map(source.examples.recased, casings), source.examples)
+        ]
+        self.epoch: int | None = None
+        self._draw(0)
+        # Until training starts, the forecast of memory looks at these, and must see the longest window of all.
+        longest = max(range(len(self.variants)), key=lambda number: self.variants[number].examples.sizes.max())
+        self._assign(np.array([0]), longest, np.array([self.variants[longest].examples.sizes.argmax()]))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Draw this epoch's examples, unless they are drawn already."""
+        if epoch != self.epoch:
+            self.epoch = epoch
+            self._draw(epoch)
+
+    def collate(self, micro_batch: MicroBatch) -> Inputs:
+        """Collate the windows that were drawn for these examples, with their soft targets."""
+        chosen = np.array(micro_batch.examples)
+        drawn: dict[int, tuple[Window, Likely]] = {}
+        for number in np.unique(self._variant[chosen]):
+            source, examples, _ = self.variants[number]
+            members = chosen[self._variant[chosen] == number]
+            for example, (window, row) in zip(
+                members, examples.windows_at(self._window[members].tolist()), strict=True
+            ):
+                drawn[example] = window, source.targets.likely_in(window, int(source.positions[row]))
+        windows, targets = zip(*map(drawn.__getitem__, chosen), strict=True)
+        arrays = collate_windows(windows, micro_batch, self.pad_id)
+        return as_tensors(arrays | self.codec.collate_soft_targets(windows, targets, arrays))
+
+    def score(self, predictions: Sequence[Any]) -> Scores:
+        """Refuse to score: these examples change with the epoch."""
+        raise NotImplementedError("Examples that change with the epoch are never scored.")
+
+    def _draw(self, epoch: int) -> None:
+        """Choose a casing for every example, and a window in that casing."""
+        counts = [len(source.examples.sizes) * source.repeats for source in self.sources]
+        self._variant, self._window, self.sizes, self.word_counts = np.empty((4, sum(counts)), dtype=np.int64)
+        # RandomState's stream is frozen, so a checkpoint resumes under any NumPy. GlobalBatches has [seed, epoch].
+        for_casing, for_window = np.random.RandomState([self.seed, epoch, 1]).random_sample((sum(counts), 2)).T
+        casings = len(self.thresholds) + 1
+        drawn = np.repeat(np.arange(len(counts)) * casings, counts) + np.searchsorted(self.thresholds, for_casing)
+        for number, variant in enumerate(self.variants):
+            place = number // casings
+            written = self.variants[(place + 1) * casings - 1].bounds  # a source's last variant is as written
+            members = np.flatnonzero(drawn == number)
+            windows = (members - sum(counts[:place])) % written[-1]
+            self._assign(members, number, _corresponding_windows(windows, written, variant.bounds, for_window[members]))
+
+    def _assign(self, examples: Numbers, variant: int, windows: Numbers) -> None:
+        """Make these examples stand for these windows of one variant."""
+        assigned = self.variants[variant].examples
+        self._variant[examples], self._window[examples] = variant, windows
+        self.sizes[examples], self.word_counts[examples] = assigned.sizes[windows], assigned.word_counts[windows]
+
+
+def _corresponding_windows(
+    windows: Numbers, bounds: Numbers, other_bounds: Numbers, fractions: NDArray[np.float64]
+) -> Numbers:
+    """Map windows to those at about the same place of their passages in another casing.
+
+    A long passage has more windows or fewer there. `fractions`, from 0 to 1, chooses among several that fit.
+    """
+    passages = np.searchsorted(bounds, windows, side="right") - 1
+    count, other_count = np.diff(bounds)[passages], np.diff(other_bounds)[passages]
+    places = (windows - bounds[passages]) * other_count + (fractions * other_count).astype(np.int64)
+    corresponding: Numbers = other_bounds[passages] + places // count
+    return corresponding

@@ -1,0 +1,138 @@
+"""Convert between a text's characters and the words of its windows: gold entities one way, predictions the other."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ner_trainer.data.spans import Span, in_text_order
+from ner_trainer.tasks.ner.head import Codec, Prediction
+from ner_trainer.tasks.ner.windows import Window, crosses_line
+
+
+class OutOfReach(NamedTuple):
+    """The numbers of gold entities that a model cannot predict, by the cause."""
+
+    unknown_type: int = 0
+    off_words: int = 0  # they start or end inside a word, or cross a cut or a line break
+    beyond_head: int = 0  # see `Codec.out_of_reach`
+
+
+class WordIndex:
+    """Where the words that a model reads lie in one text."""
+
+    def __init__(self, passages: Sequence[Sequence[Window]]) -> None:
+        """Index the words of a text's passages, each given as its windows."""
+        self.passages = passages
+        self.starts: list[int] = []
+        self.ends: list[int] = []
+        self.bounds = [0]  # the number of each passage's first word, and then the count of words
+        for windows in passages:
+            for window in windows:
+                repeated = len(self.starts) - self.bounds[-1] - window.first_word  # a span head's windows share words
+                self.starts += window.char_starts[repeated:]
+                self.ends += window.char_ends[repeated:]
+            self.bounds.append(len(self.starts))
+
+    def to_characters(self, passage: int, span: Span) -> Span:
+        """Convert a span of a passage's words to one of the text's characters."""
+        first = self.bounds[passage]
+        return Span(self.starts[first + span.start], self.ends[first + span.end - 1], span.type)
+
+    def cover(self, span: Span) -> Iterator[tuple[int, Span]]:
+        """Yield each passage that a span of characters touches, with the words that it touches there."""
+        start, stop = bisect_right(self.ends, span.start), bisect_left(self.starts, span.end)
+        while start < stop:
+            passage = bisect_right(self.bounds, start) - 1
+            end = min(stop, self.bounds[passage + 1])
+            yield passage, Span(start, end, span.type).shifted(-self.bounds[passage])
+            start = end
+
+    def locate(self, span: Span) -> tuple[int, Span] | None:
+        """Return the passage and the words that are exactly this span of characters, if there are such."""
+        found = next(self.cover(span), None)
+        return found if found and self.to_characters(*found) == span else None
+
+    def cover_all(self, spans: Iterable[Span]) -> list[list[Span]]:
+        """Return for each passage the spans of words that cover these spans of characters, in text order."""
+        covering: list[set[Span]] = [set() for _ in self.passages]
+        for span in spans:
+            for passage, words in self.cover(span):
+                covering[passage].add(words)
+        return list(map(in_text_order, covering))
+
+    def targets(self, gold: Sequence[Span], codec: Codec) -> Iterator[list[int]]:
+        """Yield each window's targets. An entity that is out of reach teaches the words that it touches."""
+        for windows, spans in zip(self.passages, self.cover_all(gold), strict=True):
+            yield from codec.targets(windows, spans)[0]
+
+    def count_out_of_reach(self, gold: Sequence[Span], codec: Codec) -> OutOfReach:
+        """Count the gold entities that no output of the model could give."""
+        known = [span for span in gold if span.type in codec.types]
+        on_words = beyond_head = 0
+        for windows, spans in zip(self.passages, self.cover_all(filter(self.locate, known)), strict=True):
+            if spans:
+                line_starts = sorted({word for window in windows for word in window.line_starts})
+                spans = [it for it in spans if it.type in codec.multiline_types or not crosses_line(it, line_starts)]
+                on_words, beyond_head = on_words + len(spans), beyond_head + codec.targets(windows, spans)[1]
+        return OutOfReach(len(gold) - len(known), len(known) - on_words, beyond_head)
+
+
+class TextDoubt(NamedTuple):
+    """How much a model doubts a text's labels, from 0 to 1. Above a half, it disputes them."""
+
+    by_span: dict[Span, float]  # at gold and predicted entities
+    by_start: list[tuple[int, float]]  # at all that it doubts, words included, each by its first character
+
+    def worst_by_row(self, row_starts: Sequence[int]) -> list[float]:
+        """Return the greatest doubt in each part of the text, given where the parts start."""
+        worst = [0.0] * len(row_starts)
+        for start, doubt in self.by_start:
+            row = bisect_right(row_starts, start) - 1
+            worst[row] = max(worst[row], doubt)
+        return worst
+
+
+class TextPrediction:
+    """A model's decoded output for some passages of one text. Its spans count the text's characters."""
+
+    def __init__(self, passages: Sequence[tuple[Sequence[Window], Prediction]]) -> None:
+        """Join the passages' predictions, each of which comes with its windows."""
+        self.index = WordIndex([windows for windows, _ in passages])
+        self._predictions = [prediction for _, prediction in passages]
+        self.entities = {  # in text order, with their scores
+            self.index.to_characters(passage, span): score
+            for passage, prediction in enumerate(self._predictions)
+            for span, score in prediction.entities.items()
+        }
+
+    def probability(self, span: Span) -> float:
+        """Return the uncalibrated probability that exactly this span is an entity, whether found or not."""
+        found = self.index.locate(span)
+        return self._predictions[found[0]].probability(found[1]) if found else 0.0
+
+    def likely_spans(self) -> dict[Span, float]:
+        """Return every span whose `probability` is not negligible, with that probability."""
+        return {
+            self.index.to_characters(passage, span): probability
+            for passage, prediction in enumerate(self._predictions)
+            for span, probability in prediction.likely_spans().items()
+        }
+
+    def log_probability(self) -> float:
+        """Return the log-probability that all of it is right: every entity, and that there is no other."""
+        return sum(prediction.log_probability() for prediction in self._predictions)
+
+    def doubt(self, gold: Sequence[Span]) -> TextDoubt:
+        """Rate how much the model prefers its own labels to `gold`."""
+        index, by_span, by_start = self.index, dict[Span, float](), list[tuple[int, float]]()
+        for passage, spans in enumerate(index.cover_all(gold)):
+            doubt = self._predictions[passage].doubt(spans)
+            by_span |= {index.to_characters(passage, span): value for span, value in doubt.by_span.items()}
+            by_start += zip(
+                index.starts[index.bounds[passage] : index.bounds[passage + 1]], doubt.by_word, strict=False
+            )
+        for span in gold:
+            if not index.locate(span):  # the model disputes its edges as much as it believes in the whole words
+                covering = [index.to_characters(*found) for found in index.cover(span)]
+                by_span[span] = max((max(by_span.get(it, 0), self.probability(it)) for it in covering), default=0.0)
+        return TextDoubt(by_span, by_start + [(span.start, value) for span, value in by_span.items()])
