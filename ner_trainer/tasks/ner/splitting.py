@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from statistics import median
 from typing import Any, NamedTuple
 
 import regex
@@ -23,6 +24,7 @@ MAX_ABBREVIATION_LETTERS = 5
 
 # A line of hard-wrapped prose has about so many characters, and fills this share of its neighbours' width.
 MIN_WRAP_WIDTH, MAX_WRAP_WIDTH, MIN_WRAP_FILL = 25, 132, 0.75
+MIN_WRAPS_FOR_WIDTH = 3
 MIN_PROSE_WORDS = 3  # in lower case, on the two lines. A list of names has fewer
 
 # Soft hyphens, zero-width spaces, marks of direction, and the CR of a CRLF. The joiners stay, since they spell words.
@@ -197,38 +199,53 @@ class VisibleText:
 def split_lines(text: str) -> list[Offsets]:
     """Return the offsets of a text's lines, less the blank ones. A paragraph of hard-wrapped prose is one line."""
     lines = [match.span() for match in _LINE.finditer(text)]
-    if sum(end - start if end - start > MAX_WRAP_WIDTH else start - end for start, end in lines) > 0:
-        return lines  # most of the text is in lines that nothing has wrapped
-    joined, runs_on = lines[-1:], False
-    # From the end, since lines are prose only if they run on to the end of a sentence.
-    for (start, end), (next_start, next_end) in reversed(list(pairwise(lines))):
-        is_adjacent = text.count("\n", end, next_start) == 1
-        if runs_on := is_adjacent and _is_wrapped(text[start:end], text[next_start:next_end], runs_on):
-            end = joined.pop()[1]
-        joined.append((start, end))
-    return joined[::-1]
+    if len(lines) < 2 or sum(end - start if end - start > MAX_WRAP_WIDTH else start - end for start, end in lines) > 0:
+        return lines  # or most of the text is in lines too long to have been wrapped
+    texts = [text[start:end] for start, end in lines]
+    open_ends = [  # the lines that could have been wrapped
+        number
+        for number, ((_, end), (next_start, _)) in enumerate(pairwise(lines))
+        if text.count("\n", end, next_start) == 1 and _ends_open(texts[number], texts[number + 1])
+    ]
+    wrapped: set[int] = set()
+    for number in reversed(open_ends):  # lines are prose only if they run on to the end of a sentence
+        if number + 1 in wrapped or _is_prose(texts[number], texts[number + 1]):
+            wrapped.add(number)
+    if len(wrapped) >= MIN_WRAPS_FOR_WIDTH:  # the text's width is known, so any line that fills it was wrapped
+        width = median(len(texts[number]) for number in wrapped)
+        wrapped.update(number for number in open_ends if _length_with_next_word(*texts[number : number + 2]) > width)
+    starts = (start for number, (start, _) in enumerate(lines) if number - 1 not in wrapped)
+    return list(zip(starts, (end for number, (_, end) in enumerate(lines) if number not in wrapped), strict=True))
 
 
-def _is_wrapped(line: str, following: str, following_is_wrapped: bool) -> bool:
-    """Tell whether a line ends in the middle of a sentence, and only because the next word did not fit."""
+def _length_with_next_word(line: str, following: str) -> int:
+    return len(line) + 1 + len(following.split(maxsplit=1)[0])
+
+
+def _ends_open(line: str, following: str) -> bool:
+    """Tell whether a line may end in the middle of a sentence, and only because the next word did not fit."""
     width = max(len(line), len(following))
     if len(line) < MIN_WRAP_WIDTH or width > MAX_WRAP_WIDTH or _LIST_MARKER.match(following):
         return False
-    if len(line) + 1 + len(following.split(maxsplit=1)[0]) < MIN_WRAP_FILL * width:
-        return False
-    if following[0].islower() and not line.islower() and line[-1] not in ":;":
-        return True
-    if (last := _LAST_WORD.search(line)) and not _may_be_abbreviation(*last.groups()):
-        return False
-    if following_is_wrapped:
-        return True
+    stop = _LAST_WORD.search(line)
+    is_open = not stop or _may_be_abbreviation(*stop.groups()) or (stop[2] not in ":;" and _continues(line, following))
+    return is_open and _length_with_next_word(line, following) >= MIN_WRAP_FILL * width
+
+
+def _continues(line: str, following: str) -> bool:
+    """Tell whether the second of two lines starts in lower case, in a text that has capitals."""
+    return following[0].islower() and not line.islower()
+
+
+def _is_prose(line: str, following: str) -> bool:
+    """Tell whether two lines are parts of one sentence, and not the items of a list."""
     words, next_words = _RUN_OF_LETTERS.findall(line), _RUN_OF_LETTERS.findall(following)
     if line.isupper():  # as a contract's disclaimers are
-        is_prose = len(words + next_words) >= 4 * MIN_PROSE_WORDS
+        has_plain_words = len(words + next_words) >= 4 * MIN_PROSE_WORDS
     else:
         plain, next_plain = (sum(not word[0].isupper() for word in side) for side in (words, next_words))
-        is_prose = plain > 0 and plain + next_plain >= MIN_PROSE_WORDS
-    return is_prose and bool(_SENTENCE_END.search(following))
+        has_plain_words = plain > 0 and plain + next_plain >= MIN_PROSE_WORDS
+    return has_plain_words and (_continues(line, following) or bool(_SENTENCE_END.search(following)))
 
 
 def split_line(text: str, line: Offsets, *, cased: bool = True) -> Iterator[list[Offsets]]:
