@@ -176,11 +176,11 @@ def test_a_student_with_another_tokenizer_learns_its_teachers_characters(tiny_mo
 @pytest.mark.parametrize("more", [{"context": 8}, {"head": "spans", "augment": "casing"}], ids=["tags", "spans"])
 def test_raw_text_trains_to_the_same_weights_on_any_number_of_ranks(options, tmp_path, more):
     options |= PLAIN_SGD | {"train_file": write(tmp_path / "a.jsonl", make_records(0, 16)), "max_length": 48} | more
-    options |= {"learning_rate": 0.02} if "head" in more else {}
     one, two = (
         train_on(size, options | {"output_dir": tmp_path / str(size), "max_tokens": 96 * size}) for size in (1, 2)
     )
-    assert_same_training(two.model_dir, one.model_dir, options["model_name_or_path"])
+    begun = train_on(1, options | {"output_dir": tmp_path / "begun", "num_train_epochs": None, "max_train_steps": 1})
+    assert_same_training(two.model_dir, one.model_dir, begun.model_dir)
 
 
 @pytest.mark.parametrize("case", sorted(file.parent for file in CASES.glob("*/input.*")), ids=lambda path: path.name)

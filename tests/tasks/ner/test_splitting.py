@@ -15,7 +15,7 @@ from ner_trainer.tasks.ner.windows import Windower
 RAW = "@ann didn't see Bob's well-known 3.5 tons (Oslo), sadly."
 PROSE = (
     "The committee met on the fourth of May with Karin Lindqvist, Olof Brandt and the Royal Institute of Marine "
-    "Studies of Tarn Harbour, and heard that Tarn Mills Pvt. Ltd. had sold its cloth to the Northern Weavers Association"
+    "Studies of Tarn Harbour, and heard that Tarn Mills Pvt. Ltd. had sold cloth to the Northern Weavers Association"
 )
 
 
