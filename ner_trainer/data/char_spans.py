@@ -1,16 +1,18 @@
-"""Spans as annotation tools write them: parsing one, and inferring from a file's first records how all are counted."""
+"""Spans as annotation tools write them: parsing one, and reading from a file's first records how all are counted."""
 
 import re
 import reprlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain, product
+from itertools import islice
 from typing import Any, NamedTuple
 
+import regex
+
 from ner_trainer.data.records import BadRow, Place, quoted
-from ner_trainer.data.segmentation import Offsets, split_sentences
+from ner_trainer.data.segmentation import UNSPACED
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import parse_tag
 from ner_trainer.data.tags import label_name
@@ -20,13 +22,20 @@ from ner_trainer.errors import InputError
 _OFFSET_SUFFIXES = ("", "offset", "char", "position", "pos", "index", "idx")
 _STARTS = (*(f"start{suffix}" for suffix in _OFFSET_SUFFIXES), "begin", "offset", "beginoffset", "charstart")
 _ENDS = (*(f"end{suffix}" for suffix in _OFFSET_SUFFIXES), "charend", "stop")
-_TYPES = ("label", "labels", "entitytype", "type", "category", "entitygroup", "entity", "tag", "tagname", "labelname")
-_TEXT_HINTS = ("value", "entityvalue", "word", "mention", "surface", "entitytext")
+_TYPES = (
+    *("label", "labels", "entitytype", "entitylabel", "type", "category", "entitygroup", "entity", "tag", "tagname"),
+    *("labelname", "displayname"),
+)
+_TEXT_HINTS = ("value", "entityvalue", "word", "mention", "surface", "entitytext", "entity")
+_NORMAL_FORM = re.compile(r"value|word|norm|canon|lemma|concept|wiki|link|id$", re.IGNORECASE)  # in a key
 _TAG = re.compile(r"[BIESLU]-\S.*")
 
-MIN_VOTES = 3  # for an unusual style, unless every span says what it covers
 MAX_SAMPLED_SPANS = 300
-_HANGUL = re.compile(r"[\uac00-\ud7af]")  # a Korean name rightly stops one syllable before the end of its word
+MAX_SHORT_ENDS = 10  # in a row. Fewer may be slips, or names before a suffix of one letter
+# A character that continues a word. A name rightly stops before a genitive's s, a Korean particle, or the 1 of BRCA1.
+_SMALL = r"[\p{Ll}\p{Lo}\p{M}]"
+_SAME_WORD = regex.compile(rf"(?![s\p{{Hangul}}{UNSPACED}])(?:(?<={_SMALL}){_SMALL}|(?<=\p{{Lu}})\p{{Lu}}|(?<=\d)\d)")
+_LAST_OF_WORD = regex.compile(r"\S(?!\w)")
 
 
 class CharSpan(NamedTuple):
@@ -39,15 +48,24 @@ class CharSpan(NamedTuple):
     line: int | None = None  # in formats that give each span a line of its own
     text_hint: str | None = None  # what it may cover: some tools give a normal form here
 
+    @property
+    def quote(self) -> str | None:
+        return self.text_hint if self.text is None else self.text
+
 
 class SpanStyle(NamedTuple):
     """How a file writes its spans: what the offsets count, where a span ends, and whether types are tags."""
 
     counts_words: bool = False
-    inclusive: bool = False  # the end is the last one in the span, not the first after it
+    inclusive: bool = False  # the end is the span's last word, not the first after it
     types_are_tags: bool | None = None  # such as B-PER. None: decide for each text
     customary: bool = False  # the format prescribes this style, so reading it is no repair
     types_are_final: bool = False  # an earlier reading gave these types, and has warned of any that look like tags
+    utf16: bool = False  # the format declares that characters are counted in UTF-16 units
+    mention_key: str | None = None  # where spans quote their text under a key other than "text"
+    # These two grow while a file is read, where no format says how it counts.
+    last_ends: deque[bool] | None = None  # whether each of the latest spans stopped short
+    ruled_out: set[tuple[str, str]] | None = None  # other ways of counting, which some record did not fit
 
 
 DECLARED = SpanStyle(types_are_tags=False)  # for a format with a field for the type, in which B-cell is a type
@@ -63,10 +81,10 @@ class SpanSample(NamedTuple):
     words: list[str] | None = None  # where the record lists them
 
 
-def parse_spans(raw_spans: Iterable[Any], source: Source) -> Iterator[CharSpan]:
+def parse_spans(raw_spans: Iterable[Any], source: Source, mention_key: str | None = None) -> Iterator[CharSpan]:
     """Yield a CharSpan for each span as a file has it, or raise BadRow. A list of types gives one for each type."""
     for raw in raw_spans:
-        start, end, types, mention, hint = (*raw[:4], None) if isinstance(raw, CharSpan) else span_fields(raw)
+        start, end, types, mention, hint = (*raw[:4], None) if type(raw) is CharSpan else span_fields(raw, mention_key)
         mention, hint = (text if isinstance(text, str) else None for text in (mention, hint))
         line = raw.line if isinstance(raw, CharSpan) else None
         for given in types if types and isinstance(types, list) else [types]:
@@ -78,17 +96,21 @@ def parse_spans(raw_spans: Iterable[Any], source: Source) -> Iterator[CharSpan]:
             yield CharSpan(start, end, name, mention, line, hint)
 
 
-def span_fields(raw: Any) -> tuple[int | None, int | None, Any, Any, Any]:
+def as_object(raw: Any) -> dict[Any, Any]:
+    """Return a span's fields by name. In a list the type follows the offsets, perhaps after the span's text."""
+    if isinstance(raw, list | tuple):
+        return dict(zip(("start", "end", "label", "type"), raw, strict=False))
+    return raw if isinstance(raw, dict) else {}
+
+
+def span_fields(raw: Any, mention_key: str | None = None) -> tuple[int | None, int | None, Any, Any, Any]:
     """Return the start, end, type, text and text hint of a span that is a list or an object. Each may be None."""
-    if isinstance(raw, list | tuple) and len(raw) >= 3:
-        return _parse_offset(raw[0]), _parse_offset(raw[1]), raw[2], None, None
-    if not isinstance(raw, dict):
-        return None, None, None, None, None
-    filled = tuple(key for key, value in raw.items() if value is not None)
-    start, end, name, hint, mention, length = map(raw.get, _find_field_keys(filled))
+    fields = as_object(raw)
+    filled = tuple(key for key, value in fields.items() if value is not None and key != mention_key)
+    start, end, name, hint, mention, length = map(fields.get, _find_field_keys(filled))
     if end is None and isinstance(start, int) and isinstance(length, int):
         end = start + length
-    return _parse_offset(start), _parse_offset(end), name, mention, hint
+    return _parse_offset(start), _parse_offset(end), name, fields.get(mention_key, mention), hint
 
 
 @lru_cache(maxsize=256)  # a file's spans nearly all have the same keys
@@ -99,7 +121,7 @@ def _find_field_keys(keys: tuple[Any, ...]) -> tuple[Any, ...]:
     """
     spelt = {str(key).lower().replace("_", ""): key for key in sorted(keys, key=str)}
     parts = (_STARTS, _ENDS, _TYPES, _TEXT_HINTS, ("text",), ("length",))
-    return tuple(next((spelt[name] for name in names if name in spelt), None) for names in parts)
+    return tuple(next((spelt.pop(name) for name in names if name in spelt), None) for names in parts)
 
 
 def _parse_offset(value: Any) -> int | None:
@@ -115,15 +137,15 @@ def why_invalid(text: str, span: CharSpan) -> str | None:
         return f"ends beyond the {len(text):,} characters of {quoted(text)}"
     if not covered.strip():
         return f"covers no word of {quoted(text)}"
-    # Tools differ in how they quote line breaks.
-    if span.text is not None and _without_whitespace(span.text) != _without_whitespace(covered):
+    if span.text is not None and not is_quoted_as(covered, span):
         return f"covers {quoted(covered)} but claims {quoted(span.text)}"
     return None
 
 
-def _without_whitespace(text: str) -> str:
-    """Remove all whitespace from a text, and line breaks that are written as a backslash and an n."""
-    return "".join(text.replace("\\n", "").split())
+def is_quoted_as(covered: str, span: CharSpan) -> bool:
+    """Tell whether a span quotes this text. Tools differ in case, in spaces, and in how they write line breaks."""
+    quote, found = ("".join(it.replace("\\n", "").casefold().split()) for it in (span.quote or "", covered))
+    return quote == found != ""
 
 
 def trim_spaces(text: str, span: CharSpan) -> CharSpan:
@@ -172,137 +194,99 @@ def customary_style(words_key: str, spans_key: str, cells: list[Any]) -> SpanSty
     return {("tokens", "spans"): BY_WORD, ("tokenizedtext", "ner"): GLINER}.get((words_key, spans_key))
 
 
-def spans_for_inference(raw_spans: Any, source: Source) -> list[CharSpan]:
+def spans_for_inference(raw_spans: Any, source: Source, mention_key: str | None = None) -> list[CharSpan]:
     """Parse a record's spans of entities in order to infer a style. A faulty record gives none."""
     if isinstance(raw_spans, list):
         with suppress(BadRow):  # it is reported when the record is read
-            return [span for span in parse_spans(raw_spans, source) if not is_outside(span)]
+            return [span for span in parse_spans(raw_spans, source, mention_key) if not is_outside(span)]
     return []
 
 
 def infer_span_style(
     samples: Iterable[SpanSample], source: Source, place: Place, customary: SpanStyle | None = None
 ) -> SpanStyle:
-    """Infer a file's span style from its first records, or raise an InputError if they leave it open.
+    """Read a file's span style from its format and its first records, or raise an InputError if they leave it open.
 
-    Spans that count words are taken to follow the format's `customary` style, unless they contradict it.
+    `customary` is the style of the format whose keys the records have.
     """
-    as_characters: Counter[str] = Counter()
-    as_words: Counter[str] = Counter()
-    fitting_ends: Counter[bool] = Counter()  # spans that fit as characters, by whether the end is inclusive
-    seen: list[CharSpan] = []
-    has_words = has_text = False
-    for text, raw_spans, words in samples:
-        has_words, has_text = has_words or bool(words), has_text or isinstance(text, str)
-        if not (spans := spans_for_inference(raw_spans, source)):
-            continue
-        if isinstance(text, str):
-            as_characters.update(_votes_as_characters(text, spans))
-            fitting_ends.update(_fitting_ends(text, spans, words or []))
-        if words or isinstance(text, str):
-            as_words.update(vote for span in spans for vote in _votes_as_words(words or text.split(), span))
-        if len(seen := seen + spans) >= MAX_SAMPLED_SPANS:
-            break
-    tagged = are_tags(seen) if seen else None
-    if stated := {"gliner": GLINER, "spert": BY_WORD}.get((source.options.format or "").lower()):
-        return stated._replace(types_are_tags=bool(tagged))
-    max_beyond = len(seen) / (2 if customary and not has_text else 20)
-    may_count_words = (has_words or any(span.text for span in seen)) and as_words["beyond"] <= max_beyond
-    if (may_count_words and (seen or customary)) and (
-        not has_text
-        or as_characters["misaligned"] > len(seen) / 2
-        or (has_words and _spans_count_words(fitting_ends, len(seen), customary, place))
-    ):
-        inclusive = _word_ends_are_inclusive(as_words, len(seen), customary, place)
-        is_customary = customary is not None and inclusive == customary.inclusive
-        return SpanStyle(counts_words=True, inclusive=inclusive, types_are_tags=bool(tagged), customary=is_customary)
-    votes = as_characters["inclusive"] + as_characters["inclusive by mention"]
-    is_enough = votes >= MIN_VOTES or as_characters["inclusive by mention"] == len(seen) > 0
-    return SpanStyle(inclusive=is_enough and votes >= 9 * as_characters["exclusive"], types_are_tags=tagged)
+    records = [record for record in samples if isinstance(record.spans, list)]
+    mention_key, stated = _find_mention_key(records), (source.options.format or "").lower()
+    parsed = ((record, span) for record in records for span in spans_for_inference(record.spans, source, mention_key))
+    seen = list(islice(parsed, MAX_SAMPLED_SPANS))
+    tagged = are_tags(span for _, span in seen) if seen else None
+    if style := {"gliner": GLINER, "spert": BY_WORD}.get(stated) or _word_style(records, seen, customary, place):
+        return style._replace(types_are_tags=bool(tagged), mention_key=mention_key)
+    ends = {stops_short(record.text, span) for record, span in seen if isinstance(record.text, str)}
+    if ends - {None} == {True}:
+        raise inclusive_ends_error(place, "every span")
+    style = SpanStyle(types_are_tags=tagged, utf16=stated == "doccano", mention_key=mention_key)
+    return style._replace(last_ends=deque(maxlen=MAX_SHORT_ENDS), ruled_out=set())
 
 
-def _word_boundaries(text: str, spans: list[CharSpan], words: list[str]) -> tuple[set[int], set[int]]:
-    """Return the offsets at which the listed words start, and those at which they end.
-
-    With no words, or if one is not in the text, the text is cut into words as `predict` cuts it.
-    """
-    found: list[Offsets] = []
-    for word in words:
-        if (start := text.find(word, found[-1][1] if found else 0)) >= 0:
-            found.append((start, start + len(word)))
-    if not words or len(found) < len(words):
-        found = list(chain.from_iterable(split_sentences(text[: max(span.end for span in spans) + 100])))
-    return {start for start, _ in found}, {end for _, end in found}
-
-
-def _votes_as_characters(text: str, spans: list[CharSpan]) -> Iterable[str]:
-    """Yield what each span shows if offsets count characters: an exclusive end, an inclusive one, or no fit."""
-    starts, ends = _word_boundaries(text, spans[:MAX_SAMPLED_SPANS], [])
-    for start, end, _, mention, _, hint in spans[:MAX_SAMPLED_SPANS]:
-        if (claimed := mention or hint) and claimed in (text[start:end], text[start : end + 1]):
-            yield "exclusive" if claimed == text[start:end] else "inclusive by mention"
-        elif mention or start not in starts:
-            yield "misaligned"
-        elif start == end or (end not in ends and end + 1 in ends and not _HANGUL.match(text, end)):
-            yield "inclusive"
-        elif end + 1 not in ends:
-            yield "exclusive"
+def _find_mention_key(records: list[SpanSample]) -> str | None:
+    """Return the key under which most of the first spans have a piece of their text that is as long as they are."""
+    spans = list(islice(((record, raw) for record in records for raw in record.spans), MAX_SAMPLED_SPANS))
+    keys: Counter[str] = Counter()
+    for (text, _, words), raw in spans:
+        start, end, _, mention, _ = span_fields(raw)
+        for key, value in as_object(raw).items():
+            if mention is None and start is not None and end and isinstance(value, str) and not value.isdecimal():
+                is_piece = isinstance(text, str) and len(value) - (end - start) in (0, 1) and value in text
+                keys[key] += is_piece or value == " ".join((words or [])[start:end])
+    likely = (key for key, count in keys.most_common() if count > len(spans) / 2)
+    return next((key for key in likely if not _NORMAL_FORM.search(str(key))), None)
 
 
-def _fitting_ends(text: str, spans: list[CharSpan], words: list[str]) -> Iterable[bool]:
-    """Yield False for each span that fits with an exclusive end, and True for each that fits with an inclusive one.
-
-    A span fits if, counted in characters, it covers the text that it claims, or else whole words.
-    """
-    starts, ends = _word_boundaries(text, spans, words)
-    for (start, end, _, mention, _, hint), inclusive in product(spans, (False, True)):
-        end += inclusive
-        is_whole = start < end and start in starts and (end in ends or bool(_HANGUL.match(text, end)))
-        if text[start:end] in (mention, hint) or (is_whole and not mention):
-            yield inclusive
-
-
-def _spans_count_words(fitting_ends: Counter[bool], total: int, customary: SpanStyle | None, place: Place) -> bool:
-    """Tell whether spans that lie within both a record's text and its words count the words. Refuse if unclear."""
-    fitting = max(fitting_ends.values(), default=0)
-    if customary != GLINER and fitting >= 0.9 * total:  # no other format uses GLiNER's keys
-        return False
-    if customary and fitting <= total / 2:
-        return True
+def _word_style(
+    records: list[SpanSample], seen: list[tuple[SpanSample, CharSpan]], customary: SpanStyle | None, place: Place
+) -> SpanStyle | None:
+    """Return the style of spans that count words, or None if they count characters. Refuse if it could be either."""
+    as_words: set[bool] = set()  # whether the ends are inclusive, for each quote that is right if they count words
+    listed: list[tuple[CharSpan, int]] = []  # with the number of their record's words
+    for (text, _, words), span in seen:
+        text = text if isinstance(text, str) else ""
+        if words and len(words) != len(text):  # else each word is a character, and both counts are the same
+            listed.append((span, len(words)))
+        words = words or text.split(maxsplit=span.end + 1)
+        possible = (it for it in (False, True) if span.end + it <= len(words))
+        ends = {it for it in possible if is_quoted_as("".join(words[span.start : span.end + it]), span)}
+        if not ends and any(is_quoted_as(text[span.start : span.end + it], span) for it in (False, True)):
+            return None
+        if not is_quoted_as(text[span.start : span.end], span):  # a quote that is right both ways shows nothing
+            as_words |= ends
+    if not as_words and sum(span.end > length for span, length in listed) > len(listed) / 2:
+        return None
+    if not as_words and customary != GLINER and any(isinstance(record.text, str) for record in records):
+        if not listed:
+            return None
+        raise InputError(
+            f"{place}: the spans may count the characters of the text, or the listed words. "
+            "Name the column that they count with --text_column_name."
+        )
+    if len(as_words) == 1 and (customary is None or as_words != {customary.inclusive}):
+        return SpanStyle(counts_words=True, inclusive=as_words.pop())
+    if not listed and not as_words:
+        return customary
+    # A span that the custom cannot explain may be faulty, or may show that the file does not follow it.
+    if customary and not any(it.end == (length if customary.inclusive else it.start) for it, length in listed):
+        return customary
     raise InputError(
-        f"{place}: the spans may count the characters of the text, or the listed words. "
-        "Name the column that they count with --text_column_name."
+        f"{place}: the spans count words, as in GLiNER and SpERT, and too little shows whether an end is a span's "
+        "last word or the one after. For JSON, pass --format gliner if it is the last, or else --format spert. "
+        'Or give each span its "text", or write a tag for each word.'
     )
 
 
-def _votes_as_words(words: list[str], span: CharSpan) -> list[str]:
-    """Return what a span shows if offsets count words: an exclusive end, an inclusive one, or an end too far."""
-    claimed = "".join((span.text or span.text_hint or "").split())
-    if span.end > len(words):
-        return ["beyond"]
-    if claimed == "".join(words[span.start : span.end]) != "":
-        return ["exclusive", "by mention"]
-    if span.end == len(words):
-        return ["exclusive"]
-    if claimed == "".join(words[span.start : span.end + 1]):
-        return ["inclusive", "by mention"]
-    return ["inclusive"] if span.start == span.end else []
+def stops_short(text: str, span: CharSpan) -> bool | None:
+    """Tell whether a span lacks just the last letter of a word. Return None if either kind of end would suit it."""
+    if span.text or (span.text_hint and text.startswith(span.text_hint, span.start)):
+        return None
+    return bool(_LAST_OF_WORD.match(text, span.end)) and (True if _SAME_WORD.match(text, span.end) else None)
 
 
-def _word_ends_are_inclusive(votes: Counter[str], total: int, customary: SpanStyle | None, place: Place) -> bool:
-    """Decide from the votes whether a span's end is its last word, or raise an InputError if they are unclear."""
-    inclusive, exclusive = votes["inclusive"], votes["exclusive"]
-    is_clear = bool(inclusive) != bool(exclusive)
-    if customary:
-        own, other = (inclusive, exclusive) if customary.inclusive else (exclusive, inclusive)
-        if other <= own:
-            return customary.inclusive
-        # A few spans against the customary style may be faulty, and must not move every end.
-        is_clear &= bool(votes["by mention"]) or (other >= min(MIN_VOTES, total) and other > total / 10)
-    if not is_clear:
-        raise InputError(
-            f"{place}: the spans count words, as in GLiNER and SpERT, and too little shows whether an end is a span's "
-            "last word or the one after. For JSON, pass --format gliner if it is the last, or else --format spert. "
-            'Or give each span its "text", or write a tag for each word.'
-        )
-    return bool(inclusive)
+def inclusive_ends_error(place: Place, which: str) -> InputError:
+    """Build the error for spans that stop one letter short, and quote no text that would show whether they mean to."""
+    return InputError(
+        f"{place}: {which} stops one letter before the end of a word. If the ends are inclusive, add 1 to each. "
+        'If they are meant so, give each span its "text", as in {"start": 0, "end": 3, "label": "PER", "text": "Ada"}.'
+    )

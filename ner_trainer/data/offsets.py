@@ -6,17 +6,21 @@ On the way, offsets are converted to code points, the spans are checked, and --l
 import re
 import reprlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
-from itertools import accumulate, chain, pairwise
+from collections.abc import Callable
+from itertools import accumulate, chain, pairwise, product
 from typing import Any
 
 from ner_trainer.data.char_spans import (
+    MAX_SHORT_ENDS,
     CharSpan,
     SpanStyle,
     are_tags,
+    inclusive_ends_error,
     is_outside,
+    is_quoted_as,
     join_tagged,
     parse_spans,
+    stops_short,
     trim_spaces,
     why_invalid,
 )
@@ -26,8 +30,16 @@ from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span
 from ner_trainer.data.tags import map_type
 
-_IN_UTF16 = "in UTF-16 units"
-_ASTRAL = re.compile(r"[\U00010000-\U0010ffff]")
+# A way of counting is a unit and a kind of line end. Each says how much a character counts.
+_UNITS: dict[str, Callable[[str], int]] = {
+    "code points": len,
+    "UTF-16 units": lambda character: 1 + (character > "\uffff"),
+    "bytes": lambda character: len(character.encode(errors="surrogatepass")),
+}
+_LINE_ENDS = {"": {}, " without CRs": {"\r": 0}, " with CRs that the text has lost": {"\n": 2}}
+_CODE_POINTS, _UTF16 = ("code points", ""), ("UTF-16 units", "")
+_HANGUL = re.compile(r"[\uac00-\ud7af]")  # a Korean name rightly stops before the particle in its word
+MAX_MISCOUNT = 100  # characters. A span's value that stands this near is its mention, and no normal form
 
 # A record of up to this many words is one sentence. A longer one is a document, whose sentences may be held out singly.
 MAX_WORDS_KEPT_WHOLE = 128
@@ -42,16 +54,14 @@ def read_spans(
     *,
     style: SpanStyle = SpanStyle(),  # noqa: B008
     words: list[str] | None = None,
-    utf16: bool = False,
     word_offsets: list[Offsets] | None = None,
     is_raw: bool = True,
 ) -> list[Sentence]:
     """Convert one record's text and spans to sentences, or raise BadRow.
 
-    `raw_spans` holds CharSpans, [start, end, type] lists, or objects with such keys. `utf16` says that the format
-    declares offsets in UTF-16 units. `words` are those that the record lists, which its spans may count. `word_offsets`
-    are where the format itself cuts the text, and its offsets then count code points. `is_raw` is false where
-    a reader has made the text by joining those words.
+    `raw_spans` holds CharSpans, [start, end, type] lists, or objects with such keys. `words` are those that the record
+    lists, which its spans may count. `word_offsets` are where the format itself cuts the text, and its offsets then
+    count code points. `is_raw` is false where a reader has made the text by joining those words.
     """
     raw_text = text if isinstance(text, str) else None
     if style.counts_words and (words or text == []):
@@ -60,19 +70,16 @@ def read_spans(
         raise BadRow("missing words", f"character spans need a text, not {reprlib.repr(text)}")
     if not isinstance(raw_spans, list):
         raise BadRow("missing tags", f"no list of spans for {quoted(text)}", "Label it, with [] if it has no entity")
-    spans = list(parse_spans(raw_spans, source))
+    spans = list(parse_spans(raw_spans, source, style.mention_key))
     if any(map(is_outside, spans)):
         source.add_repair(line, "texts whose spans of the type O were dropped")
         spans = [span for span in spans if not is_outside(span)]
-    if spans and style.inclusive:
-        if not style.customary:
-            source.add_repair(line, "texts whose spans have inclusive ends")
-        spans = [span._replace(end=span.end + 1) for span in spans]
     if style.counts_words:
         if not style.customary:
-            source.add_repair(line, "texts whose spans count words")
+            source.add_repair(line, "texts whose spans count words" + ", with inclusive ends" * style.inclusive)
+        spans = [span._replace(end=span.end + style.inclusive) for span in spans]
         return _read_word_spans(words or text.split(), spans, style, source, line, raw_text)
-    return _read_character_spans(text, spans, style, source, line, utf16, word_offsets, is_raw)
+    return _read_character_spans(text, spans, style, source, line, word_offsets, is_raw)
 
 
 def _read_word_spans(
@@ -95,7 +102,6 @@ def _read_character_spans(
     style: SpanStyle,
     source: Source,
     line: int,
-    utf16: bool,
     word_offsets: list[Offsets] | None,
     is_raw: bool,
 ) -> list[Sentence]:
@@ -103,7 +109,7 @@ def _read_character_spans(
     sentences = list(split_sentences(text))
     words = word_offsets or list(chain.from_iterable(sentences))
     if spans and not (word_offsets or style.types_are_final):
-        spans = _to_code_points(text, words, spans, source, line, utf16)
+        spans = _to_code_points(text, words, spans, style, source, line)
     spans = _clean_spans(text, spans, style, source, line)
     words = _cut_at_edges(text, words, spans, source, line)
 
@@ -211,62 +217,84 @@ def _drop_overlaps(text: str, spans: list[CharSpan], source: Source, line: int, 
 
 
 def _to_code_points(
-    text: str, words: list[Offsets], spans: list[CharSpan], source: Source, line: int, utf16: bool
+    text: str, words: list[Offsets], spans: list[CharSpan], style: SpanStyle, source: Source, line: int
 ) -> list[CharSpan]:
-    """Convert the spans' offsets to code points, from whichever way of counting fits the text best.
+    """Convert offsets to exclusive code points: as all the spans' quotes prove, or else as the format declares."""
+    if all(span.quote for span in spans):
+        for (line_end, unit), inclusive in product(product(_LINE_ENDS, _UNITS), (False, True)):
+            found = [span._replace(end=span.end + inclusive) for span in _recount(text, spans, unit, line_end)]
+            if inclusive and not all(text[span.end - 1 : span.end].strip() for span in found):
+                continue  # quotes are compared without spaces, so those of exclusive ends would seem right too
+            if all(span.end <= len(text) and is_quoted_as(text[span.start : span.end], span) for span in found):
+                if found != spans:
+                    way = unit + line_end + ", with inclusive ends" * inclusive
+                    source.add_repair(line, f"texts with offsets counted in {way}", text)
+                return found
+    declared = _UTF16 if style.utf16 else _CODE_POINTS
+    if unquoted := [span for span in spans if span.text is None]:
+        _refuse_other_counting(text, words, unquoted, declared, style, source, line)
+    spans = [_with_missed_mention(text, span) for span in _recount(text, spans, *declared)]
+    if style.last_ends is not None:
+        ends = [short for span in spans if (short := stops_short(text, span)) is not None]
+        for short in ends:
+            style.last_ends.append(short)
+            if sum(style.last_ends) == MAX_SHORT_ENDS:
+                raise inclusive_ends_error(source.place(line), f"each of the last {MAX_SHORT_ENDS} spans")
+        if ends and all(ends):
+            detail = f"each span of {quoted(text)} stops one letter before the end of a word"
+            source.findings.add("warning", "texts whose ends may be inclusive", source.place(line), detail)
+    return spans
 
-    A way fits better if more spans are valid under it, and then if more of their edges are edges of words.
-    """
-    ways = dict(_interpretations(text, spans, utf16))
-    if len(ways) == 1:
-        return next(iter(ways.values()))
+
+def _refuse_other_counting(
+    text: str,
+    words: list[Offsets],
+    spans: list[CharSpan],
+    declared: tuple[str, str],
+    style: SpanStyle,
+    source: Source,
+    line: int,
+) -> None:
+    """Raise BadRow if the spans cut words, and most of those would not if they were counted in another way."""
+    if text.isascii() and "\n" not in text:
+        return
     starts, ends = {start for start, _ in words}, {end for _, end in words}
 
-    def fit(name: str) -> tuple[int, int, int]:
-        """Score a way of counting: its valid spans, then their edges at edges of words, trimmed and as they are."""
-        possible = [span for span in ways[name] if not why_invalid(text, span)]
-        trimmed = [trim_spaces(text, span) for span in possible]
-        on_edges = [sum((span.start in starts) + (span.end in ends) for span in side) for side in (trimmed, possible)]
-        return len(possible), on_edges[0], on_edges[1]
+    def covered(way: tuple[str, str]) -> list[Offsets | None]:
+        """Return the offsets of the whole words that each span covers, or None for a span that covers none."""
+        found = (None if why_invalid(text, it) else trim_spaces(text, it) for it in _recount(text, spans, *way))
+        return [
+            it[:2] if it and it.start in starts and (it.end in ends or _HANGUL.match(text, it.end)) else None
+            for it in found
+        ]
 
-    fits = {name: fit(name) for name in ways}
-    plainest, best = next(iter(ways)), max(ways, key=fits.__getitem__)
-    if fits[best][:2] == fits[plainest][:2] and _cover_same_text(text, ways[best], ways[plainest]):
-        best = plainest
-    if best != plainest:
-        source.add_repair(line, f"texts with offsets counted {best}", text)
-    elif not utf16 and fits.get(_IN_UTF16) == fits[best] and not _cover_same_text(text, ways[_IN_UTF16], ways[best]):
-        detail = f"counted as code points in {quoted(text)}"
-        source.findings.add("warning", "texts whose offsets fit UTF-16 units as well", source.place(line), detail)
-    return ways[best]
-
-
-def _cover_same_text(text: str, these: list[CharSpan], those: list[CharSpan]) -> bool:
-    """Tell whether two lists of spans are equal but for spaces at their edges."""
-    return [trim_spaces(text, span) for span in these] == [trim_spaces(text, span) for span in those]
-
-
-def _interpretations(text: str, spans: list[CharSpan], utf16: bool) -> Iterator[tuple[str, list[CharSpan]]]:
-    """Yield each way in which a tool may have counted this text, plainest first, with the spans in code points."""
-    units: dict[str, dict[int, int]] = {"": {}}  # for each way, how much more than 1 each character counts
-    line_ends: dict[str, dict[int, int]] = {"": {}}
-    if astral := {match.start(): 1 for match in _ASTRAL.finditer(text)}:
-        units = {_IN_UTF16: astral} if utf16 else {"": {}, _IN_UTF16: astral}
-    if "\r\n" in text:
-        line_ends["without CRs"] = {match.start(): -1 for match in re.finditer("\r\n", text)}
-    elif "\n" in text:
-        line_ends["with CRs that the text has lost"] = {match.start(): 1 for match in re.finditer("\n", text)}
-    for line_name, line_excess in line_ends.items():
-        for unit_name, unit_excess in units.items():
-            convert = _offset_converter(unit_excess | line_excess)
-            converted = [CharSpan(convert(span.start), convert(span.end), *span[2:]) for span in spans]
-            yield f"{unit_name} {line_name}".strip(), converted
+    expected, ruled_out = covered(declared), set() if style.ruled_out is None else style.ruled_out
+    for way in ((unit, line_end) for line_end, unit in product(_LINE_ENDS, _UNITS)):
+        if way == declared or way in ruled_out or (other := covered(way)) == expected:
+            continue
+        if other.count(None) < expected.count(None) / 2:
+            cause = f"the spans of {quoted(text)} cut its words, unless they count {''.join(way)}"
+            fix = f'Count the {declared[0]} of this text, give each span its "text"'
+            fix += ", for doccano's export pass --format doccano" * (way == _UTF16)
+            raise BadRow("miscounted offsets", cause, fix)
+        if other.count(None) > expected.count(None) and way not in (_CODE_POINTS, _UTF16):
+            ruled_out.add(way)  # or it would by chance fit some later entity that lies inside a word
+        elif way == _UTF16 and None not in other:
+            detail = f"counted as code points in {quoted(text)}"
+            source.findings.add("warning", "texts whose offsets fit UTF-16 units as well", source.place(line), detail)
 
 
-def _offset_converter(excess: dict[int, int]) -> Callable[[int], int]:
-    """Return a function from a tool's offsets to code points. `excess` has the extra count at each position."""
-    counted_at, totals = [], [0]
-    for position in sorted(excess):
-        counted_at.append(position + totals[-1])
-        totals.append(totals[-1] + excess[position])
-    return lambda offset: offset - totals[bisect_left(counted_at, offset)]
+def _with_missed_mention(text: str, span: CharSpan) -> CharSpan:
+    """Take a span's hint for its text if it stands nearby, unless it is just some of the span's own words."""
+    hint, near = span.text_hint, text[max(span.start - MAX_MISCOUNT, 0) : span.end + MAX_MISCOUNT]
+    is_missed = hint and hint.strip() and hint in near and f" {hint} " not in f" {text[span.start : span.end]} "
+    return span._replace(text=span.quote) if is_missed else span
+
+
+def _recount(text: str, spans: list[CharSpan], unit: str, line_end: str) -> list[CharSpan]:
+    """Convert offsets to code points from the given way of counting."""
+    widths = {character: _LINE_ENDS[line_end].get(character, _UNITS[unit](character)) for character in set(text)}
+    if set(widths.values()) == {1}:
+        return spans
+    counted = list(accumulate(map(widths.__getitem__, text), initial=0))
+    return [CharSpan(bisect_left(counted, span.start), bisect_left(counted, span.end), *span[2:]) for span in spans]

@@ -9,16 +9,19 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import regex
 from typing_extensions import Self
 
 from ner_trainer.console import counted
-from ner_trainer.data.records import SPLIT_WORDS, Example, Findings, Pair, Place, Record, RecordId, Sentence, quoted
+from ner_trainer.data.records import Example, Findings, Pair, Place, Record, RecordId, Sentence, quoted
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, depths, max_disjoint, outermost, overlapping_pairs, to_nonspace_offsets
 
 MIN_UNLABELLED_TAIL = 10  # records in a row
 MIN_ENTITIES_OF_A_TYPE = 10  # fewer get a warning
 MAX_USUAL_WORDS = 2000  # a longer sentence gets a warning
+# An entity may rightly end at a hyphen, a capital, a genitive's s or a Korean particle, but seldom at a small letter.
+_INSIDE_WORD = regex.compile(r"(?<=\p{L})(?!s\b|(?<=\p{Lu})\p{Ll}\b)\p{Ll}")
 
 
 @dataclass
@@ -95,6 +98,7 @@ class Statistics(ABC):
 class SentenceStatistics(Statistics):
     measured, duplicate_key_name = "a sentence", "words"
     documents = 0
+    inside_words = 0  # the entities of raw text that start or end before a small letter of a word
 
     def add(self, record: Sentence) -> tuple[Hashable, Hashable]:
         """Count a sentence's words, tags and entities. Return its text and labels, for finding duplicates."""
@@ -103,6 +107,8 @@ class SentenceStatistics(Statistics):
         self.tags.update(record.ner_tags)
         for span in (entities := record.entities):
             self.types[span.type] += 1
+        for span in record.char_spans or ():
+            self.inside_words += any(_INSIDE_WORD.match(record.text or "", edge) for edge in span[:2])
         if record.spans:
             self.nesting.add(record.spans)
         if length > MAX_USUAL_WORDS:
@@ -140,11 +146,9 @@ class SentenceStatistics(Statistics):
                     self._warn("types absent from training", place, f"{quoted(name)} has {count:,}")
                 if (usual := spellings.setdefault(re.sub(r"[\W_]", "", name.casefold()), name)) != name:
                     self._warn("types spelt in two ways", place, f"{quoted(name)} and {quoted(usual)}")
-        entities = sum(corpus.types.total() for corpus in corpora)
-        split_words = self.findings.get(SPLIT_WORDS)
-        if split_words and split_words.count > max(entities / 2, MIN_ENTITIES_OF_A_TYPE):
-            detail = "most spans cut a word. Offsets count characters from 0, and an end is the one after the last"
-            self._warn("offsets that seem to be wrong", split_words.examples[0].place, detail)
+            if corpus.inside_words > max(corpus.types.total() / 2, MIN_ENTITIES_OF_A_TYPE):
+                detail = "most spans cut a word. Offsets count characters from 0, and an end is the one after the last"
+                self._warn("offsets that seem to be wrong", place, detail)
 
     def _warn(self, kind: str, place: Place, detail: str) -> None:
         self.findings.add("warning", kind, place, detail)

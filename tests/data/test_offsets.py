@@ -61,15 +61,7 @@ def test_an_array_is_streamed_across_chunks_with_its_lines(read, monkeypatch):
         ("to Oslo now", [[2, 8, "L"]], "to [Oslo](L) now", "spans trimmed of edge spaces"),
         ("to Oslo now", [[3, 7, "L"], [3, 7, "L"]], "to [Oslo](L) now", "repeated spans dropped"),
         ("Oslo-bound", [[0, 4, "L"]], "[Oslo](L) -bound", "words split at the edge of a span"),
-        ("😀😀 to Oslo now", [[8, 12, "L"]], "😀 😀 to [Oslo](L) now", "texts with offsets counted in UTF-16 units"),
         ("😀😀 to Oslo now", [[6, 10, "L"]], "😀 😀 to [Oslo](L) now", None),
-        ("a\r\nb\r\nOslo now", [[4, 8, "L"]], "a b [Oslo](L) now", "texts with offsets counted without CRs"),
-        (
-            "a\nb\nOslo now",
-            [[6, 10, "L"]],
-            "a b [Oslo](L) now",
-            "texts with offsets counted with CRs that the text has lost",
-        ),
         ("我在北京。東京へ", [[2, 4, "L"], [5, 7, "L"]], "我 在 [北 京](L) 。 [東 京](L) へ", None),
     ],
 )
@@ -143,10 +135,6 @@ def test_a_brat_file_reports_all_its_faults_at_once(read, tmp_path):
         ([("Ada or Bo", [0, 3, "B-PER"], [7, 9, "I-PER"])], "[Ada](PER) or [Bo](PER)"),
         ([("a@b.c", [0, 5, "E-MAIL"])], "[a@b.c](E-MAIL)"),
         ([("Romreise war teuer", [0, 3, "LOC"])] * 3, " / ".join(["[Rom](LOC) reise war teuer"] * 3)),
-        (
-            [("cats", {"start": 0, "end": 3, "entity": "PET", "value": "cats"}), ("Oslo,", [0, 4, "LOC"])],
-            "[cat](PET) s / [Oslo](LOC) ,",
-        ),
         ([("CD19", [0, 4, "B-cell"]), ("CD4", [0, 3, "T-cell"])], "[CD19](B-cell) / [CD4](T-cell)"),
         ([("서울에 갔다", [0, 2, "LOC"])] * 3, " / ".join(["[서울](LOC) 에 갔다"] * 3)),
         (
@@ -157,10 +145,6 @@ def test_a_brat_file_reports_all_its_faults_at_once(read, tmp_path):
 )
 def test_an_unusual_span_style_is_inferred_only_on_evidence(read, records, expected):
     assert str(read("\n".join(doccano(*record) for record in records))) == expected
-
-
-def test_spacys_pairs_may_have_inclusive_ends(read):
-    assert str(read(json.dumps([["Ada left", {"entities": [[0, 2, "PER"]]}]] * 3))).endswith("[Ada](PER) left")
 
 
 @pytest.mark.parametrize(("every", "tail", "warned"), [(1, 12, True), (1, 5, False), (10, 12, False), (10, 150, True)])

@@ -45,11 +45,12 @@ def test_the_keys_or_the_format_say_where_a_span_ends(read, record, settings):
     assert str(read(json.dumps(record), **settings)) == "the [University of Tarn](ORG) shut"
 
 
-def test_spans_that_contradict_their_keys_overrule_them_but_one_faulty_span_does_not(read):
+def test_a_span_that_contradicts_its_keys_never_moves_the_others(read):
     content = json_lines([{"tokens": WORDS, "spans": [[3, 3, "LOC"]]}])
-    assert str(read(content)) == "the University of [Tarn](LOC) shut"
-    with pytest.raises(InputError, match="--format spert"):
-        read(json_lines([NESTED] * 20) + content, on_overlap="keep")
+    assert str(read(content, format="gliner")) == "the University of [Tarn](LOC) shut"
+    for others in (0, 20):
+        with pytest.raises(InputError, match="--format spert"):
+            read(json_lines([NESTED] * others) + content, on_overlap="keep")
     with pytest.raises(InputError, match=r"line 21: .* has no words 3 to 3"):
         read(json_lines([NESTED] * 20) + content, on_overlap="keep", format="spert")
 
@@ -84,24 +85,26 @@ CHINESE = ["我", "在", "北京", "大学", "认识", "了", "王小明", "。"
 @pytest.mark.parametrize(
     ("words", "joint", "spans"), [(WORDS, " ", [(0, 1, "X")]), (CHINESE, "", [(2, 4, "ORG"), (6, 7, "PER")])]
 )
-def test_spans_count_words_beside_a_text_too(read, words, joint, spans):
+def test_spans_that_may_count_a_text_or_its_words_are_refused_until_one_is_named(read, words, joint, spans):
+    text = {"text": joint.join(words)}
     for record in (
         {"tokens": words, "spans": spans},
         {"tokens": words, "entities": [{"start": start, "end": end, "type": name} for start, end, name in spans]},
-        {"tokenized_text": words, "ner": [(start, end - 1, name) for start, end, name in spans], "ner_labels": ["X"]},
     ):
-        assert read(json.dumps(record | {"text": joint.join(words)})).entities == [(words, spans)]
+        with pytest.raises(InputError, match="--text_column_name"):
+            read(json.dumps(record | text))
+        assert read(json.dumps(record | text), text_column_name="tokens").entities == [(words, spans)]
+    gliner = {"tokenized_text": words, "ner": [(start, end - 1, name) for start, end, name in spans]}
+    assert read(json.dumps(gliner | text | {"ner_labels": ["X"]})).entities == [(words, spans)]
 
 
 def test_spans_beside_words_may_count_characters(read):
     record = {"text": " ".join(WORDS), "tokens": WORDS}
-    assert str(read(json.dumps(record | {"spans": [[0, 3, "X"]]}))) == "[the](X) University of Tarn shut"
+    first = "[the](X) University of Tarn shut"
+    assert str(read(json.dumps(record | {"spans": [[0, 3, "X"]]}), text_column_name="text")) == first
+    assert str(read(json.dumps(record | {"spans": [{"start": 0, "end": 3, "label": "X", "text": "the"}]}))) == first
     assert str(read(json.dumps(record | {"spans": [[18, 22, "X"]]}))) == "the University of [Tarn](X) shut"
-    unclear = json_lines(record | {"spans": [span]} for span in ([0, 3, "X"], [0, 3, "X"], [1, 2, "X"]))
-    with pytest.raises(InputError, match="--text_column_name"):
-        read(unclear)
-    assert str(read(unclear, text_column_name="text")).startswith("[the](X)")
-    assert str(read(unclear, text_column_name="tokens")).startswith("[the University of](X)")
+    assert str(read(json.dumps({"text": "在北京", "tokens": [*"在北京"], "spans": [[1, 3, "X"]]}))) == "在 [北 京](X)"
     with pytest.raises(InputError):  # Prodigy's start and end count characters, and here there is no text
         read(json.dumps({"tokens": WORDS, "spans": [{"start": 0, "end": 3, "token_start": 0, "label": "X"}]}))
 

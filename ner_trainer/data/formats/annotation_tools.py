@@ -4,15 +4,22 @@ import os
 import re
 import reprlib
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
-from itertools import islice, pairwise
+from itertools import groupby, islice, pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ner_trainer.data.char_spans import MAX_SAMPLED_SPANS, CharSpan, SpanStyle, are_tags, spans_for_inference
-from ner_trainer.data.columns import TEXT_NAMES, holds_spans, text_of
-from ner_trainer.data.files import JsonValue
+from ner_trainer.data.char_spans import (
+    MAX_SAMPLED_SPANS,
+    CharSpan,
+    SpanStyle,
+    are_tags,
+    as_object,
+    span_fields,
+    spans_for_inference,
+)
+from ner_trainer.data.columns import TEXT_NAMES, holds_spans, spans_in, text_of
+from ner_trainer.data.files import JsonValue, csv_table
 from ner_trainer.data.formats.objects import objects_in, only_objects, read_objects, warn_of_uncorrected
 from ner_trainer.data.label_columns import holds_entities, is_named_as_predictions, several_labels_error
 from ner_trainer.data.offsets import read_spans
@@ -20,6 +27,8 @@ from ner_trainer.data.records import BadRow, Sentence, as_id, printable, quoted
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 
+_LABEL_STUDIO_CSV = re.compile(r'[^\n]*\bannotation_id"?([,\t])"?annotator\b.*?""labels""', re.DOTALL)
+_LINK = re.compile(r"(?:[\w-]+://|/data/)\S+")
 _BRAT_ENTITY = re.compile(r"T\S*\s+(\S.*?) (\d{1,12} \d{1,12}(?:;\d{1,12} \d{1,12})*)(?:\s(.*))?")
 _BRAT_OTHER_LINE = re.compile(r"[REAMN]\d|[#*]|\s*$")  # relations, events, attributes, norms and notes
 
@@ -31,49 +40,76 @@ def is_label_studio(source: Source) -> bool:
             return True
         case {"data": {"uncertainty": _}, "predictions": _}:  # as `suggest` writes
             return True
-    return False
+    return bool(_LABEL_STUDIO_CSV.match(source.file.start))
 
 
 def read_label_studio(source: Source) -> Iterator[Sentence]:
-    """Read the annotations of Label Studio's JSON or JSON-MIN export.
+    """Read the annotations of Label Studio's JSON, JSON-MIN or CSV export.
 
     The tasks that `suggest` writes have no annotations, and there the predictions are read.
     """
 
-    def annotations_of(task: dict[str, Any], line: int) -> list[list[Any]]:
-        """Return the spans of each of a task's annotations."""
-        if isinstance(task.get("data"), dict):
-            return _spans_of_full_task(task, asked)
-        return _spans_of_min_task(task, source, line)
-
-    def sampled_spans(task: dict[str, Any], line: int) -> list[CharSpan]:
+    def sampled_spans(records: list[dict[str, Any]], line: int) -> list[CharSpan]:
         """Return the spans of all of a task's annotations, to infer whether their types are tags."""
-        return [span for spans in annotations_of(task, line) for span in spans_for_inference(spans, source)]
+        return [span for spans in _annotations(records, trial, line) for span in spans_for_inference(spans, source)]
 
-    def read_task(task: dict[str, Any], line: int) -> list[Sentence]:
+    def read_task(records: list[dict[str, Any]], line: int) -> list[Sentence]:
         """Convert a task to sentences, or raise BadRow if its annotations disagree."""
-        text = _task_text(task["data"] if isinstance(task.get("data"), dict) else task, source.options.text_column_name)
-        if not (annotations := annotations_of(task, line)):
+        text = _task_text(records[0], source.options.text_column_name)
+        if not (annotations := _annotations(records, source, line)):
             source.add_repair(line, "tasks that nobody has labelled left out", text_of(text))
             return []
-        source.id = as_id(task.get("id"))
+        quotes = (text_of(span_fields(span)[3]) for spans in annotations for span in spans)
+        if _LINK.fullmatch(text_of(text)) and not all(quote and quote in text for quote in quotes):
+            raise InputError(
+                f"{source.place(line)}: {quoted(text)} is the URL of a text, and the offsets count that text. "
+                "Put each text itself in place of its URL."
+            )
+        source.id = as_id(records[0].get("id"))
         readings = [read_spans(text, spans, source, line, style=style) for spans in annotations]
         if len({str([(sentence.tokens, sentence.entities) for sentence in reading]) for reading in readings}) > 1:
             cause = f"{len(readings)} annotations disagree on {quoted(text)}"
-            raise BadRow("tasks labelled in several ways", cause, "Mark one as the ground truth")
+            raise BadRow("tasks labelled in several ways", cause, "Mark one as the ground truth, and export as JSON")
         return readings[0]
 
     asked, trial = source.options.label_column_name, source.silent_copy([])
-    if asked and not any(asked in _control_names(task) for _, task in only_objects(trial.records(), trial)):
+    if asked and asked not in trial.read_each(_tasks(trial), _control_names):
         raise InputError(f"{source.name} has no annotations under {quoted(asked)}. Fix {source.options.column_flag}.")
     if _is_suggested_task(first := source.first_record):
         warn_of_uncorrected(source, 1)
     elif source.options.role == "predicted" and isinstance(first, dict) and first.get("predictions"):
         detail = "its annotations are scored, and not the predictions beside them. For those, pass the imported tasks"
         source.findings.add("warning", "exports of Label Studio read as predictions", source.place(None), detail)
-    first_spans = islice(trial.read_each(only_objects(trial.records(), trial), sampled_spans), MAX_SAMPLED_SPANS)
+    first_spans = islice(trial.read_each(_tasks(trial), sampled_spans), MAX_SAMPLED_SPANS)
     style = SpanStyle(types_are_tags=are_tags(first_spans))
-    return source.read_each(only_objects(source.records(), source), read_task)
+    return source.read_each(_tasks(source), read_task)
+
+
+def _tasks(source: Source) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+    """Yield each Label Studio task's line and records. JSON-MIN and CSV have a record for each annotation."""
+
+    def task_of(row: tuple[int, dict[str, Any]]) -> object:
+        """Return what the records of one task have in common. In joined exports, an id alone is not enough."""
+        shared = [row[1].get(name) for name in ("id", source.options.text_column_name or "", *TEXT_NAMES)]
+        return shared if "annotation_id" in row[1] and shared[0] else object()
+
+    for _, group in groupby(only_objects(_label_studio_records(source), source), task_of):
+        lines, task = zip(*group, strict=True)
+        yield lines[0], list(task)
+
+
+def _label_studio_records(source: Source) -> Iterator[JsonValue]:
+    """Yield the records of Label Studio's JSON, or the rows of its CSV as those of JSON-MIN."""
+    if source.first_record is not None or not (found := _LABEL_STUDIO_CSV.match(source.file.start)):
+        yield from source.records()
+        return
+    rows = (row for row in csv_table(source.file, found[1]).rows() if row[1])
+    _, header = next(rows)
+    for line, cells in rows:
+        # A cell that does not parse becomes a faulty span, and so does not pass for one without entities.
+        parsed = ((spans_in(cell) or [{"cell": cell}]) if holds_spans(cell) else cell for cell in cells)
+        record = dict(zip(header, parsed, strict=False))
+        yield line, record | {"id": int(name) if (name := text_of(record.get("id"))).isdecimal() else name}
 
 
 def _is_suggested_task(task: Any) -> bool:
@@ -91,21 +127,16 @@ def _task_annotations(task: dict[str, Any]) -> list[dict[str, Any]]:
     return objects_in(task, "annotations") or objects_in(task, "completions")
 
 
-def _control_names(task: dict[str, Any]) -> list[Any]:
+def _control_names(records: list[dict[str, Any]], line: int) -> list[Any]:
     """List the names of the Label Studio controls under which a task may have labels."""
-    if not isinstance(task.get("data"), dict):
-        return list(task)
-    with suppress(BadRow):  # it is reported when the task is read
-        return [
-            result.get("from_name")
-            for annotation in _task_annotations(task)
-            for result in objects_in(annotation, "result")
-        ]
-    return []
+    if not isinstance(records[0].get("data"), dict):
+        return [name for record in records for name in record]
+    return [result.get("from_name") for it in _task_annotations(records[0]) for result in objects_in(it, "result")]
 
 
-def _task_text(data: dict[str, Any], asked: str | None) -> Any:
+def _task_text(task: dict[str, Any], asked: str | None) -> Any:
     """Return the text in a Label Studio task's data: under the key asked for, a usual key, or the only one."""
+    data = task["data"] if isinstance(task.get("data"), dict) else task
     texts = [name for name, value in data.items() if isinstance(value, str)]
     usual = [name for name in (*TEXT_NAMES, "ner") if name in texts]
     if not asked and not usual and len(texts) != 1:
@@ -114,17 +145,26 @@ def _task_text(data: dict[str, Any], asked: str | None) -> Any:
     return data.get(asked or (usual or texts)[0])
 
 
-def _spans_of_full_task(task: dict[str, Any], control: str | None) -> list[list[Any]]:
-    """Return the spans of each annotation in Label Studio's JSON: of the ground truth alone, if there is one."""
-    kept = [annotation for annotation in _task_annotations(task) if not annotation.get("was_cancelled")]
-    return [
-        [
-            result.get("value")
-            for result in objects_in(annotation, "result")
-            if result.get("type", "labels") == "labels" and control in (None, result.get("from_name"))
-        ]
-        for annotation in [annotation for annotation in kept if annotation.get("ground_truth")] or kept
-    ]
+def _annotations(records: list[dict[str, Any]], source: Source, line: int) -> list[list[Any]]:
+    """Return the spans of each annotation of a Label Studio task: of the ground truth alone, if there is one."""
+    if not isinstance(records[0].get("data"), dict):
+        return [spans for record in records for spans in _spans_of_min_task(record, source, line)]
+    kept = [annotation for annotation in _task_annotations(records[0]) if not annotation.get("was_cancelled")]
+    kept = [annotation for annotation in kept if annotation.get("ground_truth")] or kept
+    return [_spans_of_results(objects_in(annotation, "result"), source) for annotation in kept]
+
+
+def _spans_of_results(results: list[dict[str, Any]], source: Source) -> list[Any]:
+    """Return the spans of one Label Studio annotation. Raise BadRow if a control other than Labels marks some."""
+    results = [result for result in results if source.options.label_column_name in (None, result.get("from_name"))]
+    spans = [result.get("value") for result in results if result.get("type", "labels") == "labels"]
+    labelled = {span_fields(span)[:2] for span in spans}  # a choice or a note may describe such a span further
+    for result in results:
+        if None not in (offsets := span_fields(result.get("value"))[:2]) and offsets not in labelled:
+            cause = f"a {quoted(text_of(result.get('type')))} control marks spans, and only those of Labels are read"
+            fix = f"Mark them with Labels, leave them out by naming that control with {source.options.column_flag}"
+            raise BadRow("spans of other controls", cause, fix)
+    return spans
 
 
 def _spans_of_min_task(task: dict[str, Any], source: Source, line: int) -> list[list[Any]]:
@@ -158,7 +198,9 @@ def read_prodigy(source: Source) -> Iterator[Sentence]:
             if task.get("answer", "accept") == "accept":
                 meta = task["meta"] if isinstance(task.get("meta"), dict) else {}
                 record_id = task.get("id", meta.get("id", task.get("_input_hash")))
-                yield line, task | {"spans": task.get("spans") or [], "id": record_id}
+                if isinstance(spans := task.get("spans") or [], list):
+                    spans = [span for span in spans if as_object(span).get("answer", "accept") == "accept"]
+                yield line, task | {"spans": spans, "id": record_id}
             else:
                 source.add_repair(line, "rejected and ignored tasks left out")
 
@@ -278,7 +320,7 @@ def _read_azure_document(document: dict[str, Any], number: int, source: Source, 
     spans = [label for region in objects_in(document, "entities") for label in objects_in(region, "labels")]
     source.start_document(location.as_posix())
     source.id = source.document_name
-    return read_spans(source.read_text(path), spans, source, number, utf16=utf16)
+    return read_spans(source.read_text(path), spans, source, number, style=SpanStyle(utf16=utf16))
 
 
 def _azure_text_file(document: dict[str, Any], source: Source) -> Path | None:

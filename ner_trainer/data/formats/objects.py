@@ -9,16 +9,18 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import regex
 
+from ner_trainer.data.char_spans import as_object, span_fields
 from ner_trainer.data.columns import as_list, holds_spans, spans_in, text_of
 from ner_trainer.data.files import GAP, OPENING, STRING, JsonValue, Row, is_json, read_literals
 from ner_trainer.data.label_columns import SUGGESTION, holds_entities, is_named_as_predictions, several_labels_error
 from ner_trainer.data.layout import MAX_COLUMNS, find_layout, no_layout_error
-from ner_trainer.data.records import BadRow, Sentence, quoted, require_known_record
+from ner_trainer.data.records import VERSION_KEY, BadRow, Sentence, quoted, require_known_record
 from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, outermost, to_iob2
@@ -94,7 +96,7 @@ def read_objects(records: Iterable[JsonValue], features: dict[str, Any], source:
         if holds_entities(cell) and not (source.options.label_column_name or is_named_as_predictions(name)):
             raise several_labels_error([quoted(read_from), quoted(name)], source, line, "hold labels")
 
-    records = _without_suggestions(source.read_each(records, _if_known), source)
+    records = _without_suggestions(source.read_each(records, partial(_as_declared, source)), source)
     first = list(islice(records, HEAD_RECORDS))
     if not source.options.text_column_name and _are_converted(first):
         source.options = replace(source.options, text_column_name="tokens")
@@ -115,10 +117,18 @@ def read_objects(records: Iterable[JsonValue], features: dict[str, Any], source:
     return RowReader(layout, source, label_names=label_names).read(rows)
 
 
-def _if_known(record: Any, line: int) -> list[JsonValue]:
-    """Pass a record on, unless a later release wrote it."""
+def _as_declared(source: Source, record: Any, line: int) -> list[JsonValue]:
+    """Pass a record on with what it says of its offsets, unless a later release wrote it."""
     if isinstance(record, dict):
         require_known_record(record)
+        is_export = "Comments" in record and source.options.format in (None, "auto")
+        if is_export or (record.keys() >= {"uncertainty", "label", "entities"} and source.options.format != "doccano"):
+            source.options = replace(source.options, format="doccano")
+    match record:
+        case {"text": str(text), "entities": list(spans)} if record.get(VERSION_KEY):
+            # Our offsets are exclusive code points, and a span that quotes its text is not doubted.
+            quotes = [{"text": text[slice(*span_fields(it)[:2])]} if "start" in as_object(it) else {} for it in spans]
+            record = record | {"entities": [quote | as_object(it) for quote, it in zip(quotes, spans, strict=True)]}
     return [(line, record)]
 
 
@@ -175,15 +185,13 @@ def _without_suggestions(records: Iterable[JsonValue], source: Source) -> Iterat
     for line, record in records:
         is_untouched, first_line = is_untouched and _is_as_suggested(record), first_line or line
         match record:
-            case {"text": str(text), "uncertainty": _, "label": list(label), "entities": list(suggested)} if (
-                asked not in _STALE_KEYS
-            ):
+            case {"text": str(), "uncertainty": _, "label": list(), "entities": list()} if asked not in _STALE_KEYS:
+                wanted = "entities" if role == "predicted" and not asked else "label"
                 kept = {name: value for name, value in record.items() if name not in (*_STALE_KEYS, "label")}
-                if role == "predicted" and not asked:
-                    yield line, kept | {"entities": suggested}
-                else:
-                    names = [entity.get("text") for entity in suggested if isinstance(entity, dict)]
-                    yield line, kept | {"label": [_with_span_text(span, text, names) for span in label]}
+                yield line, kept | {wanted: record[wanted]}
+            case {"entities": [{"score": _}, *_], "label": []} if role != "predicted" and not asked:
+                # Someone may have deleted the model's entities, or nobody may have looked at them.
+                raise several_labels_error(['"entities"', '"label"'], source, line)
             case _:
                 yield line, record
     # Gold labels that have scores get a warning of their own.
@@ -200,20 +208,11 @@ def warn_of_uncorrected(source: Source, line: int) -> None:
 
 def _is_as_suggested(record: Any) -> bool:
     """Tell whether a record is just as `suggest` wrote it. doccano's export never is, since it starts with an id."""
-    if isinstance(record, dict) and list(record)[:4] == ["text", "entities", "uncertainty", "label"]:
+    keys = [name for name in record if name != VERSION_KEY] if isinstance(record, dict) else []
+    if keys[:4] == ["text", "entities", "uncertainty", "label"]:
         with suppress(AttributeError, KeyError, TypeError):  # someone has edited it
             return bool(record["label"] == doccano_labels(record["text"], record["entities"]))
     return False
-
-
-def _with_span_text(span: Any, text: str, names: list[Any]) -> Any:
-    """Add its text to a span that keeps a suggestion. That shows how offsets count, which unspaced words cannot."""
-    match span:
-        case [int(start), int(end), name] if max(text, default="") > "\uffff":
-            units = text.encode("utf-16-le", "surrogatepass")[2 * start : 2 * end]
-            if (quote := units.decode("utf-16-le", "surrogatepass")) in names:
-                return {"start": start, "end": end, "label": name, "text": quote}
-    return span
 
 
 def _with_agreed_responses(records: Iterable[JsonValue], head: list[JsonValue], source: Source) -> Iterable[JsonValue]:
