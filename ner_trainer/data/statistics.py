@@ -20,7 +20,7 @@ from ner_trainer.data.spans import Span, depths, max_disjoint, outermost, overla
 MIN_UNLABELLED_TAIL = 10  # records in a row
 MIN_ENTITIES_OF_A_TYPE = 10  # fewer get a warning
 MAX_USUAL_WORDS = 2000  # a longer sentence gets a warning
-# An entity may rightly end at a hyphen, a capital, a genitive's s or a Korean particle, but seldom at a small letter.
+# An entity may rightly end at a hyphen, a genitive's s or a Korean particle, or in TNFα, but seldom at a small letter.
 _INSIDE_WORD = regex.compile(r"(?<=\p{L})(?!s\b|(?<=\p{Lu})\p{Ll}\b)\p{Ll}")
 
 

@@ -41,6 +41,8 @@ def test_doccano_declares_utf16(read):
     assert mentions(read(json.dumps(record | {"Comments": []}))) == ["北 京"]
     suggested = record | {"entities": [], "uncertainty": 0.5, "record_version": 1}
     assert mentions(read(json.dumps(suggested), format="jsonl")) == ["北 京"]
+    passed_on = suggested | {"label": [], "labels": [[4, 6, "LOC"]]}
+    assert mentions(read(json.dumps(passed_on), label_column_name="labels")) == ["北 京"]
     imported = json.dumps({"text": "😀😀 to Oslo now", "label": [[6, 10, "LOC"]], "Comments": []})
     with pytest.raises(InputError, match="unless they count code points"):
         read(imported)

@@ -162,7 +162,7 @@ def _spans_of_results(results: list[dict[str, Any]], source: Source) -> list[Any
     for result in results:
         if None not in (offsets := span_fields(result.get("value"))[:2]) and offsets not in labelled:
             cause = f"a {quoted(text_of(result.get('type')))} control marks spans, and only those of Labels are read"
-            fix = f"Mark them with Labels, leave them out by naming that control with {source.options.column_flag}"
+            fix = f"Mark them with Labels, name the one control to read with {source.options.column_flag}"
             raise BadRow("spans of other controls", cause, fix)
     return spans
 
@@ -198,8 +198,11 @@ def read_prodigy(source: Source) -> Iterator[Sentence]:
             if task.get("answer", "accept") == "accept":
                 meta = task["meta"] if isinstance(task.get("meta"), dict) else {}
                 record_id = task.get("id", meta.get("id", task.get("_input_hash")))
-                if isinstance(spans := task.get("spans") or [], list):
-                    spans = [span for span in spans if as_object(span).get("answer", "accept") == "accept"]
+                spans = given = task.get("spans") or []
+                if isinstance(given, list):
+                    spans = [span for span in given if as_object(span).get("answer", "accept") == "accept"]
+                if spans != given:
+                    source.add_repair(line, "texts whose rejected and ignored spans were dropped")
                 yield line, task | {"spans": spans, "id": record_id}
             else:
                 source.add_repair(line, "rejected and ignored tasks left out")

@@ -121,8 +121,11 @@ def _as_declared(source: Source, record: Any, line: int) -> list[JsonValue]:
     """Pass a record on with what it says of its offsets, unless a later release wrote it."""
     if isinstance(record, dict):
         require_known_record(record)
-        is_export = "Comments" in record and source.options.format in (None, "auto")
-        if is_export or (record.keys() >= {"uncertainty", "label", "entities"} and source.options.format != "doccano"):
+        if record.keys() >= {"uncertainty", "label", "entities"}:  # `suggest` passes other labels on as they were
+            is_doccano = source.options.label_column_name in (None, "label")
+        else:
+            is_doccano = "Comments" in record and source.options.format in (None, "auto")
+        if is_doccano and source.options.format != "doccano":
             source.options = replace(source.options, format="doccano")
     match record:
         case {"text": str(text), "entities": list(spans)} if record.get(VERSION_KEY):
