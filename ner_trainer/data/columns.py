@@ -182,9 +182,14 @@ def sampled_tags(cell: Any) -> list[str]:
     return []
 
 
+def sampled_tags_in(column: list[Any]) -> list[str]:
+    """Return the first tags of each of a column's cells."""
+    return [tag for cell in column for tag in sampled_tags(cell)]
+
+
 def tag_share(column: list[Any]) -> float:
     """Return the share of a column that is evidently tags or spans."""
-    if all(is_integer(tag) for cell in column for tag in sampled_tags(cell)) and not any(map(holds_spans, column)):
+    if all(map(is_integer, sampled_tags_in(column))) and not any(map(holds_spans, column)):
         return 0.0
     outside = _outside_tag_in(column)
     return sum(_tag_share_of_cell(cell, outside) for cell in column) / len(column)
@@ -208,16 +213,20 @@ def tag_columns(columns: Columns) -> list[int]:
     shares = {number: share for number, column in enumerate(columns) if (share := tag_share(column)) >= MIN_TAG_SHARE}
     if not shares:
         return _integer_column(columns)
-    types = {number: types_in(columns[number]) for number in shares}
     not_chunks = [number for number in shares if not are_chunks(columns[number])] or [*shares]
     # Universal NER has remarks beside its tags, with a dash for none.
     not_chunks = [number for number in not_chunks if not _outside_tag_in(columns[number])] or not_chunks
+    # A 0 may stand for O, but a column with no other tag is likelier to hold ids.
+    not_chunks = [number for number in not_chunks if has_tags_or_spans(columns[number])] or not_chunks
     best = max(shares[number] for number in not_chunks)
     likely = [number for number in not_chunks if shares[number] >= 0.8 * best]
     if len(likely) == len(columns):  # one of them has to be the words
         likely = likely[1:]
-    with_entities = [number for number in likely if types[number]] or likely[-1:]
-    return [number for number in with_entities if columns[number] != columns[with_entities[0]]] + with_entities[:1]
+    return [number for number in likely if types_in(columns[number])] or likely[-1:]
+
+
+def has_tags_or_spans(column: list[Any]) -> bool:
+    return any(map(holds_spans, column)) or any(map(is_explicit_tag, sampled_tags_in(column)))
 
 
 def are_chunks(column: list[Any]) -> bool:
@@ -227,13 +236,12 @@ def are_chunks(column: list[Any]) -> bool:
 
 def types_in(column: list[Any]) -> set[str]:
     """Return the entity types that a column's tags name."""
-    tags = {tag for cell in column for tag in sampled_tags(cell)}
-    return {(split_prefix(tag) or ("", tag))[1] for tag in tags} - {"", "0"}
+    return {(split_prefix(tag) or ("", tag))[1] for tag in set(sampled_tags_in(column))} - {"", "0"}
 
 
 def _integer_column(columns: Columns) -> list[int]:
     """Return the last column, in a list, if it holds integers that may be tags."""
-    tags = [tag for cell in columns[-1] for tag in sampled_tags(cell)]
+    tags = sampled_tags_in(columns[-1])
     return [len(columns) - 1] if len(columns) > 1 and "0" in tags and all(map(is_integer, tags)) else []
 
 

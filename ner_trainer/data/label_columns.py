@@ -1,28 +1,22 @@
-"""Choose the column of labels, and decide what any others are.
+"""Choose the column of labels.
 
-They may be layers of nested entities, as in GermEval and LitBank, which are read together. Otherwise they are
-secondary columns, which must say the same as the chosen one on every row.
+Names decide among several: those of predictions are left out, and those of layers are read together. Any other choice
+is the user's.
 """
 
 import re
 import shlex
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
 from ner_trainer.data import columns as cols
-from ner_trainer.data.char_spans import SpanSample, SpanStyle, infer_span_style, span_fields
-from ner_trainer.data.columns import holds_spans, is_empty, spans_in, tags_in, text_of, words_in
-from ner_trainer.data.files import HEAD_ROWS
-from ner_trainer.data.offsets import read_spans
-from ner_trainer.data.records import BadRow, Sentence, printable
+from ner_trainer.data.char_spans import span_fields
+from ner_trainer.data.columns import holds_spans, is_empty, spans_in, text_of
+from ner_trainer.data.records import printable
 from ner_trainer.data.source import Source
-from ner_trainer.data.spans import Span, overlap_of, split_prefix, to_nonspace_offsets, to_spans
-from ner_trainer.data.tags import TagScheme, is_explicit_tag, is_integer
+from ner_trainer.data.tags import is_integer
 from ner_trainer.errors import InputError
 
-MIN_NESTED = 3  # entities, to show that two columns with the same types are layers
-PADDING = ("_", "-")  # for O, in a layer after the first
 SUGGESTION = ".suggestion"  # ends the name of a column of predictions in Argilla
 
 _LAYER_NAME = re.compile(r"(?<![a-z])(?:nested|inner|layer)(?![a-z])", re.IGNORECASE)
@@ -33,8 +27,8 @@ _CORRECTIONS_NAME = re.compile(r"correct|fixed|gold|label|entit|span")
 _OTHER_ANNOTATION_NAME = re.compile(r".*(?:chunk|relation|box).*|rels?|(?:prev|next).*")
 
 
-def label_columns(columns: cols.Columns, header: list[Any], source: Source, line: int) -> list[int]:
-    """Return the column of labels to read, followed by its secondary columns or layers.
+def label_columns(columns: cols.Columns, header: list[Any], source: Source) -> list[int]:
+    """Return the column of labels to read, followed by the others that hold labels or may do so further down.
 
     The options decide, then names and content, and never the order of named columns.
     """
@@ -42,26 +36,17 @@ def label_columns(columns: cols.Columns, header: list[Any], source: Source, line
         if onwards := re.fullmatch(r"([1-9][0-9]*)-", asked):  # a folder's files may differ in width
             return list(range(int(onwards[1]) - 1, len(columns)))
         return cols.find_columns(asked, header)
-    found = _likeliest_label_columns(columns, header) if header else cols.tag_columns(columns)
-    if found and not header:
-        tagged = sorted(
-            {*found, *(number for number in _possible_label_columns(columns, header) if number > min(found))}
-        )
-        padded = [n for n in range(min(found), len(columns)) if n not in tagged and _is_padded_layer(columns[n])]
-        if padded and are_layers([columns[number] for number in sorted(tagged + padded)]):
-            return sorted(tagged + padded)
-        if len(found) > 1:
-            if not are_layers([columns[number] for number in tagged]):
-                names = [str(number + 1) for number in tagged]
-                raise several_labels_error(names, source, line, "hold tags", layers=True, width=len(columns))
-            return tagged
-    if not found:
-        return []
-    candidates = [
-        found[0],
-        *sorted(set(_possible_label_columns(columns, header)) - {found[0]}, key=lambda n: _name_rank(header, n)),
+    if masks := cols.columns_named(header, ("privacymask",)):  # ai4privacy derives its other labels from these
+        return masks
+    possible = [
+        n for n, column in enumerate(columns) if _may_hold_labels(column, cols.key(header[n]) if header else None)
     ]
-    predictions = [n for n in candidates if header and is_named_as_predictions(header[n])]
+    if not (found := _likeliest_label_columns(columns, header, possible) if header else cols.tag_columns(columns)):
+        return []
+    if not header:
+        return sorted({*found, *(number for number in possible if number > found[0])})
+    candidates = [found[0], *sorted(set(possible) - {found[0]}, key=lambda number: text_of(header[number]))]
+    predictions = [number for number in candidates if is_named_as_predictions(header[number])]
     if source.options.role == "predicted":
         given = [number for number in predictions if any(cell not in (None, "") for cell in columns[number])]
         return [number for number in candidates if number in given or are_scored(columns[number])] or candidates
@@ -120,15 +105,9 @@ def several_labels_error(
     return InputError(f"{source.place(line)}: columns {columns} {cause}. Choose one with {flag}{together}.")
 
 
-def _name_rank(header: list[Any], number: int) -> tuple[int, str]:
-    """Return a sort key that puts the usual names of labels first, and does not depend on a column's place."""
-    by_name = [cols.TAG_NAMES.index(key) for key in map(cols.key, header[number : number + 1]) if key in cols.TAG_NAMES]
-    return min(by_name, default=len(cols.TAG_NAMES)), "".join(map(text_of, header[number : number + 1]))
-
-
-def _likeliest_label_columns(columns: cols.Columns, header: list[Any]) -> list[int]:
+def _likeliest_label_columns(columns: cols.Columns, header: list[Any], possible: list[int]) -> list[int]:
     """Return the columns of labels under a header, best first: by their names, or else by their content."""
-    by_name = sorted(cols.columns_named(header, cols.TAG_NAMES), key=lambda number: _name_rank(header, number))
+    by_name = cols.columns_named(header, cols.TAG_NAMES)
     if cols.columns_named(header, ("tokenizedtext",)) and cols.columns_named(header, ("ner",)):
         by_name = [n for n in by_name if cols.key(header[n]) != "nerlabels"]  # GLiNER lists the types there
     filled = [number for number in by_name if not all(map(is_empty, columns[number]))]
@@ -139,19 +118,12 @@ def _likeliest_label_columns(columns: cols.Columns, header: list[Any]) -> list[i
         return evident
     if several := [n for n in filled if any(len(cols.sampled_tags(cell)) > 1 for cell in columns[n])]:
         return several
-    # Under other names spans come first, since tags beside them may be those of one model's subwords.
-    unnamed = sorted(
-        (n for n in _possible_label_columns(columns, header) if any(map(holds_entities, columns[n]))),
-        key=lambda n: (not any(map(holds_spans, columns[n])), -cols.tag_share(columns[n]), text_of(header[n])),
-    )
+    unnamed = [number for number in possible if any(map(holds_entities, columns[number]))]
+    unnamed.sort(key=lambda number: (-cols.tag_share(columns[number]), text_of(header[number])))
     if by_name:  # predictions are no stand-in for labels that are empty
         unnamed = [number for number in unnamed if not is_named_as_predictions(header[number])]
     empty_lists = [number for number in by_name if number not in filled and columns[number][0] in ([], "[]")]
     return unnamed or empty_lists or filled or by_name or cols.tag_columns(columns)
-
-
-def _possible_label_columns(columns: cols.Columns, header: list[Any]) -> list[int]:
-    return [n for n, column in enumerate(columns) if _may_hold_labels(column, cols.key(header[n]) if header else None)]
 
 
 def _is_named_as_labels(key: str | None) -> bool:
@@ -166,7 +138,7 @@ def _may_hold_labels(column: list[Any], key: str | None) -> bool:
         return key is not None  # it may be filled further down
     if any(map(holds_spans, filled)):
         return any(map(holds_entities, filled))
-    tags = [tag for cell in filled for tag in cols.sampled_tags(cell)]
+    tags = cols.sampled_tags_in(filled)
     if _is_named_as_labels(key) and all(map(is_integer, tags)):
         return True
     # An id such as s_1 looks like a tag too, but has no O beside it.
@@ -175,134 +147,18 @@ def _may_hold_labels(column: list[Any], key: str | None) -> bool:
     return is_tagged and cols.tag_share(filled) >= cols.MIN_TAG_SHARE and not cols.are_chunks(filled)
 
 
-def _is_unused(column: list[Any], key: str | None, role: str) -> bool:
-    """Tell whether a column is a field that a tool left empty. Among predictions, nothing may be all that was found."""
-    if all(map(is_empty, column)):
-        is_sparse = any(cell != column[0] for cell in column)
-        if is_sparse and (_is_named_as_labels(key) or _CORRECTIONS_NAME.search(key or "")):
-            return False  # an empty list on some rows deletes their entities
-        return role != "predicted" or not _is_named_as_labels(key)
-    return key is None and role != "predicted" and not cols.types_in(column)
+def states_labels(column: list[Any], key: str | None, *, empty_counts: bool) -> bool:
+    """Tell whether a further column that may hold labels has any in the first rows, and is not just an unused field.
+
+    `empty_counts` is for a file with a model's output, where "no entities" may be the prediction or its correction.
+    """
+    if not all(map(is_empty, column)):
+        return key is not None or empty_counts or bool(cols.types_in(column))
+    is_named = _is_named_as_labels(key) or bool(_CORRECTIONS_NAME.search(key or ""))
+    has_lists = [cell in ([], "[]") for cell in column]
+    return is_named and any(has_lists) and (empty_counts or not all(has_lists))  # on only some rows, [] deletes
 
 
 def are_named_as_layers(names: Sequence[Any]) -> bool:
     """Tell whether all these names but one have a word such as `nested` or `layer`."""
-    return sum(not _LAYER_NAME.search(text_of(name)) for name in names) <= 1
-
-
-def is_padded(column: list[Any]) -> bool:
-    """Tell whether a column has `_` or `-` in some cells, and is not one of chunks."""
-    return any(cell in PADDING for cell in column) and not cols.are_chunks(_without_padding(column))
-
-
-def _is_padded_layer(column: list[Any]) -> bool:
-    """Tell whether a column has tags, with `_` or `-` between them."""
-    return is_padded(column) and bool(tags := _without_padding(column)) and all(map(is_explicit_tag, tags))
-
-
-def _without_padding(column: list[Any]) -> list[str]:
-    return list({text_of(cell).strip() for cell in column}.difference(PADDING, ["", "O"]))
-
-
-def are_layers(columns: cols.Columns) -> bool:
-    """Tell whether each column's entities lie in or around those to its left. A second annotation would repeat many."""
-    layers = [to_spans([tag if split_prefix(tag) else "O" for tag in map(text_of, column)]) for column in columns]
-    if (rows := len(columns[0])) > HEAD_ROWS / 2:  # the first rows of a file may end inside an entity
-        layers = [[span for span in layer if span.end < rows] for layer in layers]
-    later = sum(map(len, islice(filter(None, layers), 1, None)))
-    pairs = overlaps_across_layers(layers)
-    nested = [(span, other) for span, other in pairs if overlap_of(span, other) == "nested"]
-    if not nested or len(pairs) < 0.9 * later:
-        return False
-    # One or two of the same type may be where a second annotation disagrees about an edge.
-    return len(nested) >= MIN_NESTED or len(layers) > 2 or any(span.type != other.type for span, other in nested)
-
-
-def overlaps_across_layers(layers: Sequence[Sequence[Span]]) -> list[tuple[Span, Span]]:
-    """Pair each entity with one of an earlier layer that it overlaps, unless it repeats one."""
-    pairs: list[tuple[Span, Span]] = []
-    earlier: dict[int, list[Span]] = {}  # by word
-    for layer in layers:
-        for span in layer:
-            others = [other for word in range(span.start, span.end) for other in earlier.get(word, [])]
-            if others and span not in others:
-                pairs.append((span, others[0]))
-            for word in range(span.start, span.end):
-                earlier.setdefault(word, []).append(span)
-    return pairs
-
-
-class SecondaryLabelColumn:
-    """A column of labels that is not read, and so must agree with the one that is."""
-
-    def __init__(
-        self,
-        name: str,
-        key: str | None,
-        head: list[SpanSample],
-        source: Source,
-        label_names: list[str],
-        line: int,
-        default_style: SpanStyle | None,
-    ) -> None:
-        """Learn how the column is written from `head`, whose `spans` are its cells. Without a header, `key` is None."""
-        self.name, self.source, self.silent_copy = name, source, source.silent_copy(label_names)
-        cells = [sample.spans for sample in head]
-        self.is_unused = _is_unused(cells, key, source.options.role)
-        self.is_readable = any(holds_entities(cell) or _has_integer_tags(cell) for cell in cells)
-        self.scheme: TagScheme | None = None
-        self.style = SpanStyle()
-        tags = [tag for sample in head if not holds_spans(sample.spans) for tag in cols.sampled_tags(sample.spans)]
-        try:
-            spans = (sample._replace(spans=spans_in(sample.spans)) for sample in head if holds_spans(sample.spans))
-            self.style = infer_span_style(spans, self.silent_copy, source.place(line), default_style)
-            self.scheme = TagScheme(self.silent_copy, tags, line)
-        except InputError:  # integers without names, or spans that could mean two things
-            self.is_readable = False
-        if self.scheme and self.scheme.numbered and "O" not in self.silent_copy.label_names:  # such as parts of speech
-            self.scheme, self.is_readable = None, False
-
-    def is_filled(self, cell: Any) -> bool:
-        """Tell whether a cell of this column states labels, and so has to be compared."""
-        return cell not in (None, "") and (not self.is_unused or holds_entities(cell))
-
-    def check(self, cell: SpanSample, expected: list[Sentence], main_name: str, line: int) -> None:
-        """Refuse the file if a cell's entities differ from `expected`, which the column `main_name` gave."""
-        if not expected:
-            return
-        try:
-            found = self._read(cell, line)
-        except (BadRow, InputError):
-            if self.is_readable:
-                detail = (
-                    f"{self.name} is passed over for {main_name}. To choose, pass {self.source.options.column_flag}"
-                )
-                self.source.findings.add("warning", "other labels that cannot be read", self.source.place(line), detail)
-            return
-        if _entities_by_letter(found) != _entities_by_letter(expected):
-            raise several_labels_error(sorted([main_name, self.name]), self.source, line, layers=cell.text is None)
-
-    def _read(self, cell: SpanSample, line: int) -> list[Sentence]:
-        """Read a cell's spans or tags into sentences, reporting nothing."""
-        if holds_spans(cell.spans) or is_empty(cell.spans):
-            text = cell.text if isinstance(cell.text, str) else " ".join(cell.words or [])
-            return read_spans(text, spans_in(cell.spans), self.silent_copy, line, style=self.style, words=cell.words)
-        if self.scheme is None:
-            raise BadRow("invalid tags", "")
-        tags = tags_in(cell.spans)
-        return self.scheme.sentence(cell.words or words_in(cell.text, len(tags)), tags, line)
-
-
-def _has_integer_tags(cell: Any) -> bool:
-    tags = cols.sampled_tags(cell)
-    return len(tags) > 1 and all(map(is_integer, tags))
-
-
-def _entities_by_letter(sentences: Sequence[Sentence]) -> list[Span]:
-    """Return the entities with offsets in letters, so that they compare equal however the words were split."""
-    words: list[str] = []
-    spans: list[Span] = []
-    for sentence in sentences:
-        spans += (span.shifted(len(words)) for span in sentence.entities)
-        words += sentence.tokens
-    return to_nonspace_offsets(words, spans)
+    return len(names) > 1 and sum(not _LAYER_NAME.search(text_of(name)) for name in names) <= 1

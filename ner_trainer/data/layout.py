@@ -136,8 +136,12 @@ class TableLayout:
     document: int | None = None
     sentence: int | None = None  # a column that names each word's sentence
     position: int | None = None  # a column that counts the words of each sentence
-    other_labels: tuple[int, ...] = ()  # further columns of labels: layers, or secondary columns
+    other_labels: tuple[int, ...] = ()  # further columns that hold labels, or may do so below the first rows
     head: list[list[Any]] = field(default_factory=list)  # the first rows, by column
+
+    def column_name(self, column: int) -> str:
+        """Return a column's quoted name, or else its number, for a message."""
+        return quoted(text_of(self.header[column])) if self.header else str(column + 1)
 
 
 def find_layout(head: list[Row], source: Source, header: list[str] | None = None) -> TableLayout | None:
@@ -242,7 +246,7 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
     regular = [cells for cells in rows if (len(cells) <= width if header else len(cells) == width)] or rows
     columns = [[cells[number] if number < len(cells) else "" for cells in regular] for number in range(width)]
 
-    tags, *other_labels = label_columns(columns, header, source, head[0][0]) or [width]
+    tags, *other_labels = label_columns(columns, header, source) or [width]
     if max([tags, *other_labels]) >= width:
         return None
     spans = any(map(holds_spans, columns[tags])) or all(cell in ([], "[]") for cell in columns[tags])
@@ -254,7 +258,7 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
         return None
 
     document = next((n for n in columns_named(header, cols.DOCUMENT_NAMES) if n not in (words, tags)), None)
-    sample = [tag for cell in columns[tags] for tag in cols.sampled_tags(cell)]
+    sample = cols.sampled_tags_in(columns[tags])
     layout = TableLayout(header, header_line, width, words, tags, sample, "spans" if spans else "sentence", document)
     layout = replace(layout, other_labels=tuple(number for number in other_labels if number != words), head=columns)
     if spans:

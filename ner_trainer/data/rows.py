@@ -11,25 +11,24 @@ from ner_trainer.data.char_spans import BY_WORD, SpanSample, SpanStyle, customar
 from ner_trainer.data.columns import as_list, holds_spans, is_empty, key, sampled_tags, spans_in, tags_in, text_of
 from ner_trainer.data.files import Row
 from ner_trainer.data.label_columns import (
-    PADDING,
-    SecondaryLabelColumn,
-    are_layers,
     are_named_as_layers,
     are_scored,
-    is_padded,
-    overlaps_across_layers,
+    holds_entities,
     several_labels_error,
+    states_labels,
 )
 from ner_trainer.data.layout import DOCSTART, MetadataColumns, TableLayout, is_comment, read_comment
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Sentence, quoted
 from ner_trainer.data.source import Source
-from ner_trainer.data.tags import TagScheme, is_explicit_tag
+from ner_trainer.data.tags import TagScheme, is_explicit_tag, is_integer
 from ner_trainer.errors import InputError
 
 Tags = dict[int, list[str]]  # of one sentence, by column
 
 MAX_SENTENCE_WORDS = 1_000_000
+_PADDING = ("_", "-")  # for O, in a layer after the first
+_UNER_REMARK = "B-OTH"  # Universal NER's mark, beside its tags, on names of no type that it has
 _LANGUAGE_PREFIX = re.compile(r"[a-z]{2,3}(?:-[a-z-]+)?:(?=[^/]|/$)")  # as WikiANN puts before each word
 
 
@@ -69,9 +68,7 @@ class RowReader:
         )
         texts = layout.head[self.text_column]
         self.has_printed_words = sum(isinstance(it, str) and as_list(it) is not None for it in texts) > len(texts) / 2
-        self.layers = Layers(layout, self.scheme, label_names, line)
-        secondary = () if self.layers.columns else layout.other_labels
-        self.secondary = {at: self._secondary_column(at, label_names.get(at, []), line) for at in secondary}
+        self.others = OtherLabels(layout, self.scheme, label_names, line)
         self.style = self._learn_span_style(line) if layout.row_holds == "spans" else SpanStyle()
         words = layout.head[layout.words]
         self.metadata = MetadataColumns(layout, source)
@@ -85,38 +82,18 @@ class RowReader:
             return self.source.read_each(self._group_by_sentence(rows), self._read_block)
         return self.source.read_each(rows, self._read_row)
 
-    def _secondary_column(self, at: int, label_names: list[str], line: int) -> SecondaryLabelColumn:
-        """Set up the check of a column of labels that is not read."""
-        its_key = key(self.layout.header[at]) if self.layout.header else None
-        return SecondaryLabelColumn(
-            self._column_name(at),
-            its_key,
-            self._head_samples(at),
-            self.source,
-            label_names,
-            line,
-            self._default_style(at),
-        )
-
-    def _default_style(self, column: int) -> SpanStyle | None:
-        """Return how a column's spans count by convention, where the columns' names show a known format."""
-        if not (header := self.layout.header):
-            return None
-        cells = [spans_in(cell) for cell in self.layout.head[column] if holds_spans(cell)]
-        return customary_style(key(header[self.word_column]), key(header[column]), cells)
-
     def _learn_span_style(self, line: int) -> SpanStyle:
         """Work out from the first rows what the spans' offsets count, and warn if they look like predictions."""
-        column, place = self.layout.tags, self.source.place(line)
-        if self.source.options.role == "gold" and are_scored(self.layout.head[column]):
-            detail = f"every span in {self._column_name(column)} has a score, as a model's predictions do"
+        layout, place = self.layout, self.source.place(line)
+        if self.source.options.role == "gold" and are_scored(layout.head[layout.tags]):
+            detail = f"every span in {layout.column_name(layout.tags)} has a score, as a model's predictions do"
             self.source.findings.add("warning", "gold labels that may be predictions", place, detail)
-        samples = (sample._replace(spans=spans_in(sample.spans)) for sample in self._head_samples(column))
-        return infer_span_style(samples, self.source, place, self._default_style(column))
-
-    def _head_samples(self, labels: int) -> list[SpanSample]:
-        """Return the text, the words and the cell of the column `labels` for each of the first rows."""
-        return [self._sample(cells, labels) for cells in zip(*self.layout.head, strict=True)]
+        samples = [self._sample(cells) for cells in zip(*layout.head, strict=True)]
+        customary = None
+        if layout.header:  # the columns' names may show a known format
+            spans = [spans_in(cell) for cell in layout.head[layout.tags] if holds_spans(cell)]
+            customary = customary_style(key(layout.header[self.word_column]), key(layout.header[layout.tags]), spans)
+        return infer_span_style(samples, self.source, place, customary)
 
     def _read_row(self, cells: list[Any], line: int) -> list[Sentence]:
         """Read a row that holds a sentence with its tags, or a text with its spans."""
@@ -132,29 +109,22 @@ class RowReader:
         if text == labels == "":
             self.source.add_repair(line, "rows without words or tags passed over")
             return []
+        self.others.check_row(cells, line)
         if self.layout.row_holds == "spans":
-            words = self._sample(cells, self.layout.tags).words if self.style.counts_words else None
+            words = self._sample(cells).words if self.style.counts_words else None
             text = as_list(text) if self.has_printed_words else text
-            found = read_spans(text, self.layers.spans_of_row(cells), self.source, line, style=self.style, words=words)
-        else:
-            tags = tags_in(labels)
-            found = self.layers.sentence(cols.words_in(text, len(tags)), tags, self.layers.tags_of_row(cells), line)
-        for at, column in self.secondary.items():
-            if cells[at] != labels and column.is_filled(cells[at]):
-                column.check(self._sample(cells, at), found, self._column_name(self.layout.tags), line)
-        return found
+            return read_spans(text, self.others.spans_of_row(cells), self.source, line, style=self.style, words=words)
+        tags = tags_in(labels)
+        return self.others.sentence(cols.words_in(text, len(tags)), tags, self.others.tags_of_row(cells), line)
 
-    def _sample(self, cells: Sequence[Any], labels: int) -> SpanSample:
-        """Return a row's text, its cell in the column `labels`, and its list of words if it has one."""
-        text = cells[self.text_column]
+    def _sample(self, cells: Sequence[Any]) -> SpanSample:
+        """Return a row's text, its spans, and its list of words if it has one."""
+        text, spans = cells[self.text_column], spans_in(cells[self.layout.tags])
         try:
             words = as_list(cells[self.word_column])
-            return SpanSample(as_list(text) if self.has_printed_words else text, cells[labels], words)
+            return SpanSample(as_list(text) if self.has_printed_words else text, spans, words)
         except BadRow:  # such as the objects that Prodigy lists its tokens as
-            return SpanSample(text, cells[labels])
-
-    def _column_name(self, column: int) -> str:
-        return quoted(text_of(self.layout.header[column])) if self.layout.header else str(column + 1)
+            return SpanSample(text, spans)
 
     def _group_by_sentence(self, rows: Iterable[Row]) -> Iterator[tuple[int, list[Row]]]:
         """Yield the rows of each sentence. Documents begin here, so read one block before asking for the next."""
@@ -212,14 +182,8 @@ class RowReader:
         if self.has_language_prefixes and all(map(_LANGUAGE_PREFIX.match, words)):
             self.source.add_repair(line, "sentences with a language's code dropped from each word", words[0])
             words = [word.partition(":")[2] for word in words]
-        found = self.layers.sentence(words, tags, self.layers.tags_of_block(block), line)
-        for at, column in self.secondary.items():
-            other_tags = [cells[at] for _, cells in block]
-            if any(other_tags):  # a column of corrections may be filled only where it differs
-                other_tags = [its or tag for its, tag in zip(other_tags, tags, strict=True)]
-                if column.is_filled(other_tags):
-                    column.check(SpanSample(None, other_tags, words), found, self._column_name(tag_at), line)
-        return found
+        self.others.check_block(block)
+        return self.others.sentence(words, tags, self.others.tags_of_block(block), line)
 
     def _refuse_swallowed_rows(self, block: list[Row]) -> None:
         """Raise if a pair of stray quotes has joined several rows into one word."""
@@ -266,58 +230,81 @@ class RowReader:
         return [*cells[:at], words, *cells[at + extra + 1 :]]
 
 
-class Layers:
-    """The further columns of labels that are read together with the first, and whose entities may overlap its own."""
+class OtherLabels:
+    """The further columns of labels.
+
+    They are layers, which are read together with the first and may overlap its entities, or else must stay unused.
+    """
 
     def __init__(self, layout: TableLayout, first: TagScheme, label_names: Mapping[int, list[str]], line: int) -> None:
+        """Find the layers, and refuse the table if another column has labels in its first rows."""
         self.layout, self.first, self.source = layout, first, first.source
-        options, all_labels = self.source.options, (layout.tags, *layout.other_labels)
-        unnamed = layout.row_holds == "word" and not (layout.header or options.label_column_name)
-        # Columns that are all O at first show only further down what they are.
-        self.is_unconfirmed = unnamed and not any(cols.types_in(layout.head[at]) for at in layout.other_labels)
-        if options.label_column_name or not layout.other_labels:
-            self.columns = layout.other_labels
-        elif self.is_unconfirmed:
-            self.columns = layout.other_labels if options.role != "predicted" else ()
-        elif are_layers([layout.head[at] for at in all_labels]) if unnamed else _has_layer_names(layout):
+        asked, others = self.source.options.label_column_name, layout.other_labels
+        sources = {at: self.source.with_label_names(label_names.get(at, [])) for at in others}
+        names = [layout.header[at] for at in (layout.tags, *others) if layout.header and layout.row_holds != "spans"]
+        self.layers, self.unused = (others, ()) if asked or are_named_as_layers(names) else ((), others)
+        if self.layers and not asked:
             self.source.add_repair(line, "tables whose columns of tags are read as layers")
-            self.columns = layout.other_labels
-        else:
-            self.columns = ()
-        # These hold remarks, as in Universal NER, or a layer that the first rows do not show to be one.
-        unread = [at for at in range(layout.tags, layout.width) if at not in (layout.words, *all_labels)]
-        self.padded = [] if options.label_column_name else [at for at in unread if is_padded(layout.head[at])]
+        if stated := [at for at in self.unused if self._states_labels(at, sources[at].label_names)]:
+            raise self._choice_error(stated, line)
+        # These hold remarks, as in Universal NER, or a layer whose first entity may come late.
+        unread = [at for at in range(layout.tags + 1, layout.width) if at not in (layout.words, *others) and not asked]
+        self.padded = [at for at in unread if _is_padded(layout.head[at])]
         self.schemes = {
-            at: TagScheme(
-                self.source.with_label_names(label_names.get(at, [])), _tags_without_padding(layout.head[at]), line
-            )
-            for at in self.columns
+            at: TagScheme(sources[at], _tags_without_padding(layout.head[at]), line)
+            for at in self.layers
             if layout.row_holds != "spans"
         }
+
+    def _states_labels(self, at: int, label_names: list[str]) -> bool:
+        """Tell whether a column's first rows have labels, and not classes of sentences or numbered parts of speech."""
+        layout, column = self.layout, self.layout.head[at]
+        if not any(map(holds_spans, column)) and (cells := list(filter(None, map(sampled_tags, column)))):
+            is_class = layout.row_holds != "word" and max(map(len, cells)) == 1 and not isinstance(column[0], list)
+            if is_class or (all(is_integer(tags[0]) for tags in cells) and "O" not in label_names):
+                return False
+        from_model = self.source.options.role == "predicted" or are_scored(layout.head[layout.tags])
+        return states_labels(column, key(layout.header[at]) if layout.header else None, empty_counts=from_model)
+
+    def _choice_error(self, others: list[int], line: int) -> InputError:
+        """Build the error that asks for a choice between the first column of labels and these."""
+        layout = self.layout
+        numbers = sorted({layout.tags, *others, *(() if layout.header else self.unused)})
+        are_alike = len({any(map(holds_spans, layout.head[at])) for at in numbers}) == 1
+        names = list(map(layout.column_name, numbers))
+        return several_labels_error(names, self.source, line, "hold labels", layers=are_alike, width=layout.width)
+
+    def check_row(self, cells: list[Any], line: int) -> None:
+        """Refuse the table if an unused column has entities after all, where a row is a sentence."""
+        if filled := [at for at in self.unused if holds_entities(cells[at])]:
+            raise self._choice_error(filled, line)
+
+    def check_block(self, block: list[Row]) -> None:
+        """Refuse the table if an unused or padded column has entities after all, where a row is a word."""
+        for at in self.unused:
+            tags = [cells[at] for _, cells in block if cells[at]]
+            if tags.count("O") < len(tags) and holds_entities(tags):
+                raise self._choice_error([at], block[0][0])
+        for at, (line, cells) in product(self.padded, block):
+            if cells[at].startswith("B-") and cells[at] not in (cells[self.layout.tags], _UNER_REMARK):
+                raise self._choice_error([at], line)
 
     def spans_of_row(self, cells: list[Any]) -> Any:
         """Return the spans of every layer, the first included, or None if a cell holds something else."""
         spans = spans_in(cells[self.layout.tags])
-        for more in (spans_in(cells[at]) for at in self.columns if not is_empty(cells[at])):
+        for more in (spans_in(cells[at]) for at in self.layers if not is_empty(cells[at])):
             spans = spans + more if isinstance(spans, list) and isinstance(more, list) else None
         return spans
 
     def tags_of_row(self, cells: list[Any]) -> Tags:
         """Return the tags of each further layer that has any, where a row is a sentence."""
-        return {at: tags for at in self.columns if (tags := tags_in(cells[at]))}
+        return {at: tags for at in self.layers if (tags := tags_in(cells[at]))}
 
     def tags_of_block(self, block: list[Row]) -> Tags:
         """Return the tags of each further layer that has any, where a row is a word. A blank cell is O."""
-        for at, (line, cells) in product(self.padded, block):
-            if cells[at].startswith("B-") and cells[at] != cells[self.layout.tags] and is_explicit_tag(cells[at]):
-                both = f"{self.source.options.column_flag} {self.layout.tags + 1},{at + 1}"
-                detail = f"{quoted(cells[at])}. If that column is a layer of nested entities, pass {both}"
-                self.source.findings.add(
-                    "warning", "tags in a column that is not read", self.source.place(line), detail
-                )
         found: Tags = {}
         for at, scheme in self.schemes.items():
-            tags = ["O" if cells[at].strip() in ("", *PADDING) else cells[at] for _, cells in block]
+            tags = ["O" if cells[at].strip() in ("", *_PADDING) else cells[at] for _, cells in block]
             if tags.count("O") < len(tags):
                 found[at] = tags
                 _learn_tags(tags, block, scheme)
@@ -329,23 +316,17 @@ class Layers:
             return self.first.sentence(words, tags, line)
         layers = [self.first.spans(words, tags, line)]
         layers += [self.schemes[at].spans(words, its, line) for at, its in others.items()]
-        if self.is_unconfirmed and len(overlaps_across_layers(layers)) < sum(map(len, layers[1:])):
-            numbers = sorted([self.layout.tags, *self.columns])
-            raise several_labels_error(
-                [str(at + 1) for at in numbers], self.source, line, layers=True, width=self.layout.width
-            )
         spans = [span for layer in layers for span in layer]
         return read_spans(None, spans, self.source, line, style=BY_WORD, words=words)
 
 
-def _has_layer_names(layout: TableLayout) -> bool:
-    """Tell whether the header names the columns of tags as layers."""
-    names = [layout.header[at] for at in (layout.tags, *layout.other_labels) if layout.header]
-    return bool(names) and layout.row_holds != "spans" and are_named_as_layers(names)
+def _is_padded(column: list[Any]) -> bool:
+    """Tell whether a column has `_` or `-` in some cells, and is not one of chunks."""
+    return any(cell in _PADDING for cell in column) and not cols.are_chunks(_tags_without_padding(column))
 
 
 def _tags_without_padding(column: list[Any]) -> list[str]:
-    return [tag for cell in column for tag in sampled_tags(cell) if tag not in PADDING]
+    return [tag for tag in cols.sampled_tags_in(column) if tag not in _PADDING]
 
 
 def _learn_tags(tags: list[str], block: list[Row], scheme: TagScheme) -> None:

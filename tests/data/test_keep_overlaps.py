@@ -48,11 +48,6 @@ def test_labels_that_differ_only_inside_an_entity_differ(read):
     task["annotations"] += label_studio(WORDS, [ORG])["annotations"]
     with pytest.raises(InputError, match="2 annotations disagree"):
         read(json.dumps([task]), on_overlap="keep")
-    record = {"text": " ".join(WORDS), "label": marked(WORDS, [ORG, LOC])}
-    with pytest.raises(InputError, match="hold different labels"):
-        read(json.dumps(record | {"entities": marked(WORDS, [ORG])}), on_overlap="keep")
-    found = read(json.dumps(record | {"entities": marked(WORDS, [LOC, ORG])}), on_overlap="keep")
-    assert found.entities == [(WORDS, [ORG, LOC])]
 
 
 @pytest.mark.parametrize(

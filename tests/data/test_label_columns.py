@@ -21,7 +21,7 @@ READ = "[Ada](PER) left [Oslo](LOC)"
 @pytest.mark.parametrize(
     "others",
     [
-        {"entities": RIGHT[::-1], "tags": "B-PER O B-LOC"},
+        {"labels": "other", "tags": [3, 0, 3]},
         {"entities": [], "Comments": []},
         {"id2": "s_1", "channel": "e-mail", "relations": [[0, 1, "at"]], "bboxes": [[1, 2, 3, 4]]},
         {"prediction": WRONG, "pred_tags": "O O O"},
@@ -29,18 +29,18 @@ READ = "[Ada](PER) left [Oslo](LOC)"
         {"relations": [{"from_id": 1, "to_id": 2, "type": "left"}], "tokens": [{"start": 0, "end": 3, "tag": "NNP"}]},
     ],
 )
-def test_columns_that_agree_or_hold_no_labels_are_ignored(read, others):
+def test_columns_that_hold_no_labels_are_ignored(read, others):
     found = read(json.dumps({"text": TEXT, **others, "label": RIGHT}))
     assert (str(found), found.warnings) == (READ, {})
 
 
-@pytest.mark.parametrize("agreeing", [0, 600], ids=["at once", "beyond the first rows"])
+@pytest.mark.parametrize("before", [0, 600], ids=["at once", "beyond the first rows"])
 @pytest.mark.parametrize("at_first", ["the same", "empty", "absent"])
 @pytest.mark.parametrize(("name", "cell"), [("entities", GUESS), ("fixed", WRONG), ("ner_tags", "B-PER O O")])
-def test_labels_that_differ_on_any_row_are_refused_and_can_be_chosen(read, name, cell, at_first, agreeing):
+def test_a_second_column_with_labels_on_any_row_is_refused_and_can_be_chosen(read, name, cell, at_first, before):
     same = "B-PER O B-LOC" if name == "ner_tags" else RIGHT
     first = {"text": TEXT, "label": RIGHT} | {"the same": {name: same}, "empty": {name: []}, "absent": {}}[at_first]
-    content = json_lines([*[first] * agreeing, {"text": TEXT, name: cell, "label": RIGHT}])
+    content = json_lines([*[first] * before, {"text": TEXT, name: cell, "label": RIGHT}])
     with pytest.raises(InputError, match="Choose one with --label_column_name") as refusal:
         read(content, on_bad_rows="skip")
     assert {name, "label"} == set(re.findall(r'"(\w+)"', str(refusal.value)))
@@ -48,9 +48,11 @@ def test_labels_that_differ_on_any_row_are_refused_and_can_be_chosen(read, name,
 
 
 @pytest.mark.parametrize("header", ["word,tag,label", "word,label,corrected", "word,tag,tag"])
-def test_labels_that_differ_are_refused_with_a_word_a_row(read, header):
-    with pytest.raises(InputError, match=r"line 5: columns .* hold different labels"):
+def test_a_second_column_of_labels_is_refused_with_a_word_a_row(read, header):
+    with pytest.raises(InputError, match=r"columns .* hold labels"):
         read(f"{header}\nAda,B-PER,B-PER\nleft,O,O\n\nOslo,B-ORG,B-LOC\ngrew,O,O\n")
+    with pytest.raises(InputError, match=r"line 3002: columns .* hold labels"):
+        read(f"{header}\n" + "Ada,B-PER,\nleft,O,\n\n" * 1000 + "Oslo,B-ORG,B-LOC\ngrew,O,\n")
 
 
 @pytest.mark.parametrize(
@@ -59,10 +61,11 @@ def test_labels_that_differ_are_refused_with_a_word_a_row(read, header):
         f"text,tags,corrected\n{TEXT},B-PER O O,O O O\n",
         json_lines([{"text": TEXT, "entities": GUESS}, {"text": TEXT, "entities": GUESS, "label": []}]),
         json_lines([{"text": TEXT, "entities": GUESS}, {"text": TEXT, "entities": GUESS, "corrected": []}]),
+        json_lines([{"text": TEXT, "entities": GUESS, "label": []}] * 2),
     ],
 )
-def test_a_correction_that_only_deletes_entities_is_a_difference(read, content):
-    with pytest.raises(InputError, match="hold different labels"):
+def test_a_correction_that_only_deletes_entities_is_not_ignored(read, content):
+    with pytest.raises(InputError, match="Choose one with --label_column_name"):
         read(content)
 
 
@@ -72,10 +75,10 @@ def test_a_tools_field_that_is_empty_or_absent_is_ignored(read):
 
 
 @pytest.mark.floors
-def test_numbered_tags_with_the_same_classes_must_agree():
+def test_numbered_tags_with_the_same_classes_must_be_chosen():
     tags = List(ClassLabel(names=["O", "B-PER"]))
     features = Features({"tokens": List(Value("string")), "ner_tags": tags, "mended": tags})
-    with pytest.raises(InputError, match='"mended" and "ner_tags" hold different labels'):
+    with pytest.raises(InputError, match='"ner_tags" and "mended" hold labels'):
         read_corpus(Dataset.from_dict({"tokens": [["a", "b"]], "ner_tags": [[1, 0]], "mended": [[0, 1]]}, features))
 
 
@@ -165,7 +168,7 @@ def test_corrected_predictions_read_as_labels_and_evaluate_never_takes_uncorrect
 
     main(["predict", str(trained_model), str(SAMPLE / "test.csv")])
     (tagged_file := tmp_path / "tagged.jsonl").write_text(capfd.readouterr().out)
-    assert 'columns "entities" and "labels" hold different labels' in f1("evaluate", trained_model, tagged_file)
+    assert 'columns "entities" and "labels" hold labels' in f1("evaluate", trained_model, tagged_file)
     expected = f1("evaluate", trained_model, SAMPLE / "test.csv")
     assert f1("evaluate", trained_model, tagged_file, "--label_column_name", "labels") == expected < 1
     main(["evaluate", str(trained_model), str(tagged_file), "--label_column_name", "entities"])
@@ -234,6 +237,6 @@ def test_the_order_of_keys_and_columns_and_a_files_name_change_nothing(read_path
                 results.append("refused")
         assert all(result == results[0] for result in results), (seed, rows)
         assert results[0] == "refused" or mentions(results[0]) in map(mentions, readings), (seed, rows)
-        seen[results[0] == "refused", all(reading == readings[0] for reading in readings)] += 1
-    assert seen[False, True] > 5 * seen[True, True], "labels that agree are read"
+        seen[results[0] == "refused", len(readings) == 1] += 1
+    assert seen[False, True] > 5 * seen[True, True], "one column of labels is read"
     assert seen[True, False] > 20

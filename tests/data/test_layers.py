@@ -1,7 +1,8 @@
-"""Several columns of tags: layers of nested entities, or annotations that must agree."""
+"""Several columns of tags: layers of nested entities, or annotations to choose from."""
 
 import json
 import re
+from functools import partial
 
 import pytest
 from datasets import ClassLabel, Dataset, Features, List, Value
@@ -23,51 +24,48 @@ GERMEVAL = "#\thttp://example.org/Tarn\t[2009-10-17]\t\n" + block(NUMBERS, WORDS
 LITBANK = block(WORDS, "O O O B-LOC O B-PER", "O B-ORG I-ORG I-ORG O O", NOTHING, NOTHING, end="\t")
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        GERMEVAL,
+UNNAMED = {
+    "germeval": (GERMEVAL, "3-"),
+    "germeval from windows": (
         GERMEVAL.replace("\t[2009-10-17]\t", " [2009-10-17]").replace("\n", "\r\n").encode("utf-16"),
-        block(WORDS, OUTER, "_ _ _ B-LOC _ _"),
-        block(NUMBERS, WORDS, OUTER, "- - - B-LOC - -"),
-        "# global.columns = ID FORM NE:OUTER NE:INNER\n" + block(NUMBERS, WORDS, OUTER, "* * * B-LOC * *"),
-        LITBANK,
-        LITBANK.replace("\t", " "),
-        "word\touter\tinner\n" + block(WORDS, OUTER, INNER.replace("O ", "_ ")),
-        json.dumps({"tokens": WORDS, "nested_ner_tags": INNER.split(), "ner_tags": OUTER.split()}),
-    ],
-    ids=[
-        "germeval",
-        "germeval from windows",
-        "underscores",
-        "dashes",
-        "conllu plus",
-        "litbank",
-        "litbank with spaces",
-        "named",
-        "json",
-    ],
-)
-def test_layers_follow_the_policy_on_overlaps(read, content):
-    assert read(content, "a.tsv", on_overlap="keep").entities == [(WORDS, BOTH)]
-    assert str(read(content, "a.tsv", on_overlap="longest")) == "The [Bank of Tarn](ORG) hired [Ada](PER)"
-    assert str(read(content, "a.tsv", label_map="ORG=O")) == "The Bank of [Tarn](LOC) hired [Ada](PER)"
+        "3-",
+    ),
+    "underscores": (block(WORDS, OUTER, "_ _ _ B-LOC _ _"), "2-"),
+    "dashes": (block(NUMBERS, WORDS, OUTER, "- - - B-LOC - -"), "3-"),
+    "litbank": (LITBANK, "2-"),
+    "litbank with spaces": (LITBANK.replace("\t", " "), "2-"),
+}
+NAMED = {
+    "conllu plus": "# global.columns = ID FORM NE:OUTER NE:INNER\n" + block(NUMBERS, WORDS, OUTER, "* * * B-LOC * *"),
+    "a header": "word\touter\tinner\n" + block(WORDS, OUTER, INNER.replace("O ", "_ ")),
+    "json": json.dumps({"tokens": WORDS, "nested_ner_tags": INNER.split(), "ner_tags": OUTER.split()}),
+}
+
+
+@pytest.mark.parametrize("name", [*UNNAMED, *NAMED])
+def test_layers_follow_the_policy_on_overlaps(read, name):
+    content, columns = UNNAMED.get(name) or (NAMED[name], None)
+    layers = partial(read, content, "a.tsv", label_column_name=columns)
+    assert layers(on_overlap="keep").entities == [(WORDS, BOTH)]
+    assert str(layers(on_overlap="longest")) == "The [Bank of Tarn](ORG) hired [Ada](PER)"
+    assert str(layers(label_map="ORG=O")) == "The Bank of [Tarn](LOC) hired [Ada](PER)"
     with pytest.raises(InputError, match=r'"Bank of Tarn" \(ORG\) and "Tarn" \(LOC\) overlap'):
-        read(content, "a.tsv")
+        layers()
 
 
-def test_a_layer_may_be_empty_throughout_the_first_rows(read):
-    flat, deep = block(WORDS, OUTER, NOTHING, NOTHING), block(WORDS, OUTER, INNER, "O B-FAC O O O O")
-    for first in (flat, block(WORDS, OUTER, INNER, NOTHING)):
-        assert read(first * 400 + deep, on_overlap="keep").entities[-1][1] == [BOTH[0], (1, 2, "FAC"), *BOTH[1:]]
-    with pytest.raises(InputError, match="line 2801: columns 2 and 3 and 4 hold different labels"):
-        read(flat * 400 + block(WORDS, OUTER, OUTER, NOTHING), on_overlap="keep")
+@pytest.mark.parametrize("name", UNNAMED)
+def test_columns_without_names_are_refused_with_the_option_that_reads_them_as_layers(read, name):
+    content, columns = UNNAMED[name]
+    with pytest.raises(InputError, match=rf"layers of nested entities, pass --label_column_name {columns}\.$"):
+        read(content, "a.tsv", on_overlap="keep")
 
 
-def test_a_padded_column_that_shows_its_tags_late_gets_a_warning(read):
-    content = block(WORDS, OUTER, "_ _ _ _ _ _") * 400 + block(WORDS, OUTER, "_ _ _ B-LOC _ _")
-    assert read(content).warnings == {"tags in a column that is not read": 1}
-    assert read(content, label_column_name="2,3", on_overlap="keep").entities[-1][1] == BOTH
+@pytest.mark.parametrize("unused", [NOTHING, "_ _ _ _ _ _"])
+def test_a_column_that_shows_its_first_entity_late_is_refused_there(read, unused):
+    content = block(WORDS, OUTER, unused) * 400 + block(WORDS, OUTER, "B-LOC" + unused[1:])
+    with pytest.raises(InputError, match="line 2801: columns 2 and 3 hold labels"):
+        read(content, on_overlap="keep")
+    assert read(content, label_column_name="2-").entities[-1][1] == [(0, 1, "LOC"), BOTH[0], BOTH[2]]
 
 
 def test_one_option_reads_files_of_different_widths(read_path, tmp_path):
@@ -77,11 +75,6 @@ def test_one_option_reads_files_of_different_widths(read_path, tmp_path):
         read_path(tmp_path, on_overlap="keep")
     found = read_path(tmp_path, on_overlap="keep", label_column_name="2-").entities
     assert [len(spans) for _, spans in found] == [2, 3, 3]
-
-
-def test_the_first_rows_may_end_inside_an_entity(read):
-    content = LITBANK + "Rain\tO\tO\tO\tO\n\n" * 995 + LITBANK
-    assert read(content, on_overlap="keep").entities[-1] == (WORDS, BOTH)
 
 
 @pytest.mark.parametrize(
@@ -102,11 +95,11 @@ def test_columns_that_may_be_a_second_annotation_are_layers_only_when_listed(rea
     [
         block(WORDS, "B-NP I-NP B-PP B-NP B-VP B-NP", OUTER),
         "word\tgold\tpred\n" + block(WORDS, OUTER, INNER),
-        block(WORDS, OUTER, OUTER),
+        block(WORDS, OUTER, NOTHING),
     ],
-    ids=["chunks", "predictions", "a copy"],
+    ids=["chunks", "predictions", "all O"],
 )
-def test_chunks_predictions_and_copies_are_not_layers(read, content):
+def test_chunks_predictions_and_unused_columns_are_not_layers(read, content):
     assert read(content, on_overlap="keep").entities == [(WORDS, [BOTH[0], BOTH[2]])]
 
 
@@ -132,4 +125,4 @@ def test_numbered_layers_have_their_own_names():
 
 def test_a_fault_in_a_layer_names_its_line(read):
     with pytest.raises(InputError, match=re.escape('line 13: "B-" is not a tag')):
-        read(GERMEVAL + GERMEVAL.replace("B-LOC", "B-"), on_overlap="keep")
+        read(GERMEVAL + GERMEVAL.replace("B-LOC", "B-"), on_overlap="keep", label_column_name="3-")

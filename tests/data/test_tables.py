@@ -46,8 +46,6 @@ SAME = {
     "words that are counted": "id,word,tag\n" + word_rows("{i},{word},{tag}"),
     "words with ids that look like tags": "sentence_id,word,tag\n" + word_rows("s_{s},{word},{tag}"),
     "words with their ids last": "word,tag,tweet\n" + word_rows("{word},{tag},t{s}"),
-    "two columns that agree": "Satz,labels,tags\nAda Quill left Oslo,B-PER I-PER O B-LOC,B-PER I-PER O B-LOC\n"
-    "NA grew,B-ORG O,B-ORG O",
     "CoNLL with remarks": word_rows("{word}\t{tag}\t-", "\n").replace("grew\tO\t-", "grew\tO\tB-OTH"),
     "CoNLL with a header": "word tag\n" + WORDS,
     "CoNLL with a title": "Exported sentences of the year\n\nword\ttag\n" + WORDS.replace(" ", "\t"),
@@ -105,7 +103,7 @@ def test_awkward_words_stay_words(read, content, expected):
         (WORDS.replace("Oslo B-LOC", "Oslo \x1b[2J"), r'"\x1b[2J" is not a tag'),
         ("word,tag\nAda,B-PER\n,B-LOC\nleft,O\nnow,O\n", "an entity has no word"),
         ("Acme grew,\n" + ROWS + ROWS, "line 1: 2 words but 0 tags"),
-        ("Ada B-PER B-ORG\nleft O O\n", "columns 2 and 3 hold tags. Choose one with --label_column_name"),
+        ("Ada B-PER B-ORG\nleft O O\n", "columns 2 and 3 hold labels. Choose one with --label_column_name"),
         ("Ada NNP\nleft VBD\n", "line 1: found no columns of words and tags"),
         ("It was a dark night.\nThe rain fell.\n", "line 1: found no columns of words and tags"),
         ("pos,tag\nNNP,B-PER\nVBD,O\n", "line 1: found no columns of words and tags"),

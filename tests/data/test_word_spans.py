@@ -146,6 +146,6 @@ def test_a_corpus_with_its_overlaps_reads_back_whole(corpus, tmp_path, way):
 
 def test_tags_that_were_changed_beside_the_spans_are_refused(corpus):
     changed = corpus.map(lambda row: {"ner_tags": ["O"] * len(row["tokens"])}, keep_in_memory=True)
-    with pytest.raises(InputError, match='"ner_tags" and "spans" hold different labels'):
+    with pytest.raises(InputError, match='"ner_tags" and "spans" hold labels'):
         read_corpus(changed, on_overlap="keep")
     assert read_corpus(changed, on_overlap="keep", label_column_name="spans")[0]["spans"] == corpus[0]["spans"]
