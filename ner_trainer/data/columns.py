@@ -217,7 +217,7 @@ def tag_columns(columns: Columns) -> list[int]:
     # Universal NER has remarks beside its tags, with a dash for none.
     not_chunks = [number for number in not_chunks if not _outside_tag_in(columns[number])] or not_chunks
     # A 0 may stand for O, but a column with no other tag is likelier to hold ids.
-    not_chunks = [number for number in not_chunks if has_tags_or_spans(columns[number])] or not_chunks
+    not_chunks = [number for number in not_chunks if _has_tags_or_spans(columns[number])] or not_chunks
     best = max(shares[number] for number in not_chunks)
     likely = [number for number in not_chunks if shares[number] >= 0.8 * best]
     if len(likely) == len(columns):  # one of them has to be the words
@@ -225,7 +225,7 @@ def tag_columns(columns: Columns) -> list[int]:
     return [number for number in likely if types_in(columns[number])] or likely[-1:]
 
 
-def has_tags_or_spans(column: list[Any]) -> bool:
+def _has_tags_or_spans(column: list[Any]) -> bool:
     return any(map(holds_spans, column)) or any(map(is_explicit_tag, sampled_tags_in(column)))
 
 
@@ -282,3 +282,20 @@ def usual_width(rows: list[list[Any]]) -> int:
     """Return the commonest number of cells in the rows that have more than one."""
     widths = Counter(len(cells) for cells in rows if len(cells) > 1)
     return max(widths, key=lambda width: (widths[width], -width), default=0)
+
+
+def are_all_tags(rows: list[list[Any]]) -> bool:
+    """Tell whether rows hold tags and nothing else."""
+    return any(rows) and all(is_explicit_tag(piece) for cells in rows for piece in _pieces(cells))
+
+
+def is_raw_text(rows: list[list[Any]]) -> bool:
+    """Tell whether rows are running text: of several words each, of uneven lengths, and with no O or spans."""
+    lengths = [len(_pieces(cells)) for cells in rows]
+    is_even = len(rows) > 1 and len(set(lengths)) == 1  # as the columns of CoNLL are
+    has_labels = any("O" in _pieces(cells) or any(map(holds_spans, cells)) for cells in rows)
+    return sum(lengths) > 3 * len(rows) and not is_even and not has_labels
+
+
+def _pieces(cells: list[Any]) -> list[str]:
+    return " ".join(map(text_of, cells)).split()

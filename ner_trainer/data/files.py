@@ -51,6 +51,9 @@ _CODE_PAGES = (
     *("gb18030", "big5", "cp932", "euc-jp", "cp949"),
 )
 
+# Python's csv.writer on Windows ends each row in CR CR LF, unless its file was opened with newline="".
+_LINE = re.compile(r"[^\r\n]+(?:\r{0,2}\n|\r)?|\r{0,2}\n|\r")
+LINE_BREAK = re.compile(r"[\r\n]")
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _NOT_DATA = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs install` and `git lfs pull`",
@@ -88,6 +91,9 @@ _TOKEN = regex.compile(
 # CSV
 _QUOTED_TEXT = re.compile(r'"[^"]*"?')
 _INSIDE_QUOTES = r'(?:[^"]++|"")*+'
+
+# Workbooks
+_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # openpyxl leaves these, since XML cannot hold them
 
 
 class TextFile:
@@ -139,7 +145,20 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         """Yield the lines without their ends. Only CR and LF end one: other Unicode breaks occur inside words."""
-        return map(str.removesuffix, chain.from_iterable(self._read_batches_of_lines()), repeat("\n"))
+        return map(str.rstrip, self.lines_with_ends(), repeat("\r\n"))
+
+    def lines_with_ends(self) -> Iterator[str]:
+        """Yield the lines as they are written, and refuse one that is longer than `MAX_LINE_LENGTH`."""
+        count = 0
+        with self._open_text(keep_cr=True) as text:
+            for chunk in self._read_chunks(text):
+                rest = "" if chunk.endswith("\n") else text.readline(MAX_LINE_LENGTH + 1)
+                rest += text.readline(MAX_LINE_LENGTH + 1) if rest.endswith("\r") else ""  # the first of CR CR LF
+                for line in _LINE.findall(chunk + rest):
+                    count += 1
+                    if len(line) > MAX_LINE_LENGTH and len(line.rstrip("\r\n")) > MAX_LINE_LENGTH:
+                        raise InputError(f"{self.path}, line {count}: over {MAX_LINE_LENGTH:,} characters. Split it.")
+                    yield line
 
     def whole(self) -> str:
         """Return all the text with its CRs, which character offsets may count."""
@@ -225,18 +244,6 @@ class TextFile:
 
     def _read_chunks(self, text: TextIO) -> Iterator[str]:
         return iter(partial(text.read, CHUNK_SIZE), "")
-
-    def _read_batches_of_lines(self) -> Iterator[list[str]]:
-        """Yield the lines a chunk at a time, with their ends, and refuse one that is longer than `MAX_LINE_LENGTH`."""
-        count = 0
-        with self._open_text() as text:
-            for chunk in self._read_chunks(text):
-                rest_of_line = "" if chunk.endswith("\n") else text.readline(MAX_LINE_LENGTH + 1)
-                lines = io.StringIO(chunk + rest_of_line).readlines()
-                count += len(lines)
-                if len(lines[-1].removesuffix("\n")) > MAX_LINE_LENGTH:  # the others are shorter than a chunk
-                    raise InputError(f"{self.path}, line {count}: over {MAX_LINE_LENGTH:,} characters. Split the line.")
-                yield lines
 
 
 class StandardInput(TextFile):
@@ -502,7 +509,7 @@ def _is_quoted_tsv(file: TextFile) -> bool:
 def _csv_rows(file: TextFile, separator: str, is_quoted: bool, has_words: bool) -> Iterator[Row]:
     """Parse the file with one `csv.reader`. A line with a stray quote is split alone, and swallows no other row."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))  # a cell may hold a whole document
-    lines = enumerate(file.lines(), start=1)
+    lines = enumerate(file.lines_with_ends(), start=1)  # a cell keeps its CRs, which offsets count
     row_lines: list[Line] = []  # those that the reader has taken for the current row
     put_back: list[Line] = []  # those that a stray quote took, last first
 
@@ -515,8 +522,9 @@ def _csv_rows(file: TextFile, separator: str, is_quoted: bool, has_words: bool) 
         if len(row_lines) > MAX_LINES_IN_A_CELL + 1:
             raise csv.Error("the quote is never closed")
         if is_quoted and '"' in line[1]:
-            return _strip_around_quotes(line[1], separator, in_cell=len(row_lines) > 1) + "\n"
-        return line[1] + "\n"
+            text = line[1].rstrip("\r\n")
+            return _strip_around_quotes(text, separator, in_cell=len(row_lines) > 1) + line[1][len(text) :]
+        return line[1]
 
     quoting: Final = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     reader = csv.reader(iter(next_line, None), delimiter=separator, quoting=quoting, strict=True)
@@ -529,7 +537,7 @@ def _csv_rows(file: TextFile, separator: str, is_quoted: bool, has_words: bool) 
             cells = None
         if not row_lines:
             return
-        number, line = row_lines[0]
+        number, line = row_lines[0][0], row_lines[0][1].rstrip("\r\n")
         if cells is None or (has_words and len(row_lines) > 1 and _quote_is_a_word(line, cells, separator)):
             cells = _split_with_stray_quotes(line, separator)
             put_back += reversed(row_lines[1:])
@@ -559,7 +567,9 @@ def _split_with_stray_quotes(line: str, separator: str) -> list[str]:
 def _quote_is_a_word(line: str, parsed: list[str], separator: str) -> bool:
     """Tell whether a quote that is alone in its cell is a word, rather than the start of a cell of several lines."""
     *others, last = line.split(separator)
-    return '"' in others or (last == '"' and any(cell.endswith(separator) for cell in parsed if "\n" in cell))
+    return '"' in others or (
+        last == '"' and any(cell.endswith(separator) for cell in parsed if LINE_BREAK.search(cell))
+    )
 
 
 @contextmanager
@@ -581,12 +591,20 @@ def _sheet_rows(file: TextFile, name: str) -> Iterator[Row]:
     """Yield a worksheet's rows as text, each with its number."""
     with _open_workbook(file) as book:
         book[name].reset_dimensions()  # some programs record a wrong size
-        for number, values in enumerate(book[name].iter_rows(values_only=True), start=1):
-            yield number, _without_blank_end([_cell_text(value) for value in values])
+        for number, cells in enumerate(book[name].iter_rows(), start=1):
+            yield number, _without_blank_end([_cell_text(cell.value, cell.number_format) for cell in cells])
 
 
-def _cell_text(value: Any) -> str:
-    """Return a workbook's cell as it was typed: 1999 and not 1999.0, TRUE and not True."""
+class FormattedValue(str):
+    """The value of a workbook's cell that Excel shows otherwise, such as a date or a percentage."""
+
+
+def _cell_text(value: Any, number_format: str | None) -> str:
+    """Return a workbook's cell as it was typed: 1999 and not 1999.0, TRUE and not True, a CR and not _x000D_."""
+    if isinstance(value, str | None):
+        return _ESCAPED_CONTROL.sub(lambda code: chr(int(code[1], 16)), value or "")
     if isinstance(value, bool):
         return str(value).upper()
-    return "" if value is None else str(value).removesuffix(".0" if isinstance(value, float) else "")
+    text = str(value).removesuffix(".0")
+    is_plain = number_format in ("General", "@") or (number_format == "0" and text.isdecimal())
+    return text if is_plain else FormattedValue(text)

@@ -160,10 +160,21 @@ def no_layout_error(head: list[Row], source: Source, header: list[str] | None = 
         return InputError(f"{source.name} holds no sentences. Check that it is the right file.")
     line, cells = next((row for row in head if row[1] and row[1][0] != "#"), (line, cells))
     asked = [quoted(name) for name in (source.options.text_column_name, source.options.label_column_name) if name]
+    rows, flag = [cells for _, cells in head if cells and text_of(cells[0])[:1] != "#"], source.options.column_flag
+    if cols.are_all_tags(rows):
+        return InputError(
+            f"{source.name} has only tags. If another file has their words, join the two: a word and its tag a line, "
+            "or a table with a sentence under `text` and its tags under `labels`."
+        )
+    if not asked and cols.is_raw_text(rows):
+        return InputError(
+            f"{source.name} looks like raw text, with no tags or spans. Label it in an annotation tool and pass the "
+            f"export, or have a model tag it with `ner-trainer predict`. If a column has labels, name it with {flag}."
+        )
     return InputError(
         f"{source.place(line)}: found no columns of words and tags{' for ' * bool(asked)}{' and '.join(asked)} among "
         f"{list_cells(header or cells)}. Name or number them with "
-        f"--text_column_name and {source.options.column_flag}, or name the format with --format."
+        f"--text_column_name and {flag}, or name the format with --format."
     )
 
 
@@ -241,7 +252,7 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
     rows = [cells for cells in filled if not is_comment(cells, width)] or filled
     if not 2 <= width <= MAX_COLUMNS or not rows:
         return None
-    if not header and sum(len(cells) > 1 for cells in rows) <= len(rows) / 4:
+    if not header and (sum(len(cells) > 1 for cells in rows) <= len(rows) / 4 or cols.are_all_tags(rows)):
         return None
     regular = [cells for cells in rows if (len(cells) <= width if header else len(cells) == width)] or rows
     columns = [[cells[number] if number < len(cells) else "" for cells in regular] for number in range(width)]
@@ -268,7 +279,7 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
             f"{source.place(head[0][0])}: whole sentences stand as one word with one tag, as when text without spaces "
             "is exported as CoNLL. Export it with character spans, as Label Studio's JSON has them."
         )
-    return _with_row_shape(layout, columns, head)
+    return _with_row_shape(layout, columns, head, source.place(head[0][0]))
 
 
 def _word_column(columns: cols.Columns, header: list[Any], tags: int, spans: bool, place: Place) -> int | None:
@@ -304,7 +315,7 @@ def _is_sentence_as_one_word(words: Any, tags: Any) -> bool:
     )
 
 
-def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row]) -> TableLayout:
+def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row], place: Place) -> TableLayout:
     """Complete a layout with whether a row is a sentence or a word, and which column then divides sentences."""
     pairs = list(zip(columns[layout.words], columns[layout.tags], strict=True))
     if sum(_is_sentence(words, tags) for words, tags in pairs) > len(pairs) / 4:
@@ -326,10 +337,14 @@ def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row])
             return replace(layout, position=number)
     if runs := [number for number, values in leading.items() if values[0] and cols.has_runs(values)]:
         return replace(layout, sentence=max(runs, key=lambda number: len(set(leading[number]))))
-    # Nothing divides sentences here, so under such a name each row is one, of a single word.
     names_sentences = layout.header and key(layout.header[layout.words]) in ("text", "sentence")
-    if names_sentences and len(pairs) < 100 and not any(tag.startswith("I-") for tag in layout.sample):
-        return replace(layout, row_holds="sentence")
+    if names_sentences and any(sum(map(is_explicit_tag, tags.split())) > 1 for tags in layout.sample):
+        return replace(layout, row_holds="sentence", sample=cols.sampled_tags_in(columns[layout.tags]))
+    if names_sentences and len(pairs) > 1 and not any(tag.startswith("I-") for tag in layout.sample):
+        raise InputError(
+            f"{place}: each row has one tag, and nothing divides sentences. The rows may be names, short sentences or "
+            "the words of one text. Training needs sentences: put a blank row after each, or add a column sentence_id."
+        )
     return layout
 
 
@@ -394,6 +409,7 @@ class MetadataColumns:
         taken = (layout.words, layout.tags, *layout.other_labels)
         at = _sentence_id_column(layout) if layout.row_holds == "word" else id_column(header, taken[:2])
         self.ids = IdColumn(at, header, layout.header_line, zip(*layout.head, strict=True))
+        self.repeats_sentence = at is None and layout.sentence in columns_named(header, TEXT_NAMES)  # beside each word
         self.name_at = layout.document
         self.flag_at = header.index("in_document") if "in_document" in header else None
         # As `read_corpus` and `convert` write it, "document" is a running number.

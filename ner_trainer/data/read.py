@@ -36,6 +36,7 @@ _UNSUPPORTED_FORMATS = {
         r"(?i)\A(?!.*\b(?:word|token))(?=.*\b(?:start|begin)(?:_?offset|_?char)?\b)"
         r"(?=.*\bend(?:_?offset|_?char)?\b)[\w ,;\t\"]+\n"
     ),
+    "a table with a name or a mention a row": r'(?i)\A"?(?:name|term|mention)"?[,;\t]"?(?:type|label)"?$',
     "XML, or text with inline markup": (
         r"\A<\?xml|\A(?![^\n]*,\w)(?:[^\t\n{]*\n){0,5}[^\t\n{]*?<([A-Z]\w*)\b[^<>\n]*>[^<>\n]+</\1>"
     ),

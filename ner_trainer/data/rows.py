@@ -9,7 +9,7 @@ from ner_trainer.console import counted
 from ner_trainer.data import columns as cols
 from ner_trainer.data.char_spans import BY_WORD, SpanSample, SpanStyle, customary_style, infer_span_style
 from ner_trainer.data.columns import as_list, holds_spans, is_empty, key, sampled_tags, spans_in, tags_in, text_of
-from ner_trainer.data.files import Row
+from ner_trainer.data.files import LINE_BREAK, FormattedValue, Row
 from ner_trainer.data.label_columns import (
     are_named_as_layers,
     are_scored,
@@ -72,6 +72,8 @@ class RowReader:
         self.style = self._learn_span_style(line) if layout.row_holds == "spans" else SpanStyle()
         words = layout.head[layout.words]
         self.metadata = MetadataColumns(layout, source)
+        is_conll = not (layout.header or self.scheme.bare)  # whose prefixes show that its rows are words
+        self.has_only_names = layout.row_holds == "word" and not is_conll and self.scheme.has_only_names(layout.sample)
         self.has_language_prefixes = len(words) > 2 and all(_LANGUAGE_PREFIX.match(text_of(word)) for word in words)
 
     def read(self, rows: Iterable[Row]) -> Iterator[Sentence]:
@@ -109,6 +111,7 @@ class RowReader:
         if text == labels == "":
             self.source.add_repair(line, "rows without words or tags passed over")
             return []
+        _require_text(text, line)
         self.others.check_row(cells, line)
         if self.layout.row_holds == "spans":
             words = self._sample(cells).words if self.style.counts_words else None
@@ -177,8 +180,17 @@ class RowReader:
             tags = [cells[tag_at] for _, cells in block]
         self.metadata.read(block[0][1])
         words, line = [cells[word_at] for _, cells in block], block[0][0]
-        if self.separator not in (None, " ") and "\n" in "".join(words):
+        if self.separator is None:
+            for word_line, cells in block:
+                _require_text(cells[word_at], word_line)
+        elif self.separator != " " and LINE_BREAK.search("".join(words)):
             self._refuse_swallowed_rows(block)
+        if self.has_only_names and (len(block) > 1 or self.metadata.repeats_sentence):
+            raise InputError(
+                f"{self.source.place(line)}: no word is tagged O, so this looks like a table with a name or a mention "
+                "a row. Training needs whole sentences: give every word a tag, or each text its character spans. "
+                "If one of these tags stands for O, pass --label_map TAG=O."
+            )
         if self.has_language_prefixes and all(map(_LANGUAGE_PREFIX.match, words)):
             self.source.add_repair(line, "sentences with a language's code dropped from each word", words[0])
             words = [word.partition(":")[2] for word in words]
@@ -188,7 +200,7 @@ class RowReader:
     def _refuse_swallowed_rows(self, block: list[Row]) -> None:
         """Raise if a pair of stray quotes has joined several rows into one word."""
         for line, cells in block:
-            if "\n" in (word := cells[self.layout.words].strip()) and self.separator in word:
+            if LINE_BREAK.search(word := cells[self.layout.words].strip()) and self.separator in word:
                 cause = f"a quotation mark joins several rows into the word {quoted(word)}"
                 raise BadRow("stray quotes", cause, 'Put such a word in quotes and double its own, as in """Hi"', line)
 
@@ -218,16 +230,24 @@ class RowReader:
         at, extra = self.layout.words, len(cells) - self.layout.width
         if extra < 0:
             return cells + [""] * -extra
-        if self.separator in (None, "\t") and not any(map(is_explicit_tag, sampled_tags(cells[-1]))):
-            return cells[:-extra]  # a note beside the table
+        ends_in_tag = any(map(is_explicit_tag, sampled_tags(cells[-1])))
+        if self.separator is None and not ends_in_tag:
+            return cells[:-extra]  # a note beside a sheet's table, which cannot have moved its cells
         pieces = cells[at : at + extra + 1]
         tagged = any(all(map(is_explicit_tag, tags)) for piece in pieces if (tags := sampled_tags(piece)))
-        if self.separator is None or tagged:
+        if self.separator is None or tagged or (self.separator == "\t" and not ends_in_tag):
             cause = f"{counted(len(cells), 'cell')} under {self.layout.width} columns in {quoted(' '.join(cells))}"
-            raise BadRow("rows with too many cells", cause)
+            raise BadRow("rows with too many cells", cause, "Remove the extra cell, or name its column in a header")
         words = self.separator.replace("\t", " ").join(pieces)
         self.source.add_repair(line, "rows with a separator inside their words", words)
         return [*cells[:at], words, *cells[at + extra + 1 :]]
+
+
+def _require_text(cell: Any, line: int) -> None:
+    """Raise BadRow if Excel has made a date, a time or a formatted number of a word, which loses its spelling."""
+    if isinstance(cell, FormattedValue):
+        fix = "Save the sheet as CSV, which holds what Excel shows"
+        raise BadRow("words that are not text", f"Excel has stored a word as the value {cell}", fix, line)
 
 
 class OtherLabels:
@@ -242,7 +262,8 @@ class OtherLabels:
         asked, others = self.source.options.label_column_name, layout.other_labels
         sources = {at: self.source.with_label_names(label_names.get(at, [])) for at in others}
         names = [layout.header[at] for at in (layout.tags, *others) if layout.header and layout.row_holds != "spans"]
-        self.layers, self.unused = (others, ()) if asked or are_named_as_layers(names) else ((), others)
+        self.layers = others if asked or are_named_as_layers(names) else ()
+        self.unused = () if self.layers else others
         if self.layers and not asked:
             self.source.add_repair(line, "tables whose columns of tags are read as layers")
         if stated := [at for at in self.unused if self._states_labels(at, sources[at].label_names)]:

@@ -65,6 +65,12 @@ class TagScheme:
                 map_type(tag, self.source, line)
         return spans
 
+    def has_only_names(self, sample: list[str]) -> bool:
+        """Tell whether each of these tags could be that of a whole name: none is O, and none continues an entity."""
+        if self.numbered or not {"0", self.outside, *self.dropped}.isdisjoint(sample):
+            return False
+        return all((split_prefix(tag) or (tag,))[0] not in ("O", "I", "E") for tag in sample)
+
     def learn(self, tag: str) -> str:
         """Normalise a tag that has not been seen yet, and remember it in `known`. Raise BadRow if it is invalid."""
         normalised_tag = self._normalise(self._resolve_name(" ".join(tag.split())))

@@ -6,6 +6,7 @@ They come from standard input, a file, a folder, a glob or memory, as plain text
 # os.path answers "no" for a text in place of a name, which is too long for pathlib.
 # ruff: noqa: PTH110, PTH111, PTH112, PTH113, PTH207
 
+import csv
 import glob
 import os
 import re
@@ -27,6 +28,7 @@ from ner_trainer.data.columns import TEXT_NAMES, columns_named, distinct_names, 
 from ner_trainer.data.discovery import find_texts
 from ner_trainer.data.files import (
     ARROW_MAGIC,
+    SEPARATORS,
     JsonValue,
     Row,
     StandardInput,
@@ -40,6 +42,7 @@ from ner_trainer.data.formats.tables import ROWS_AT_ONCE, count_rows, read_arrow
 from ner_trainer.data.layout import MAX_TITLE_ROWS, ColumnFinder, find_header, list_cells, open_table
 from ner_trainer.data.pairs import NO_SCORES, UnlabelledPairReader
 from ner_trainer.data.records import BadRow, Findings, Pair, ReadOptions, escape_surrogates, printable, quoted
+from ner_trainer.data.rows import below_header
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 from ner_trainer.scratch import scratch_folder
@@ -51,6 +54,7 @@ _TABLES = ("csv", "tsv", "xlsx")
 _READ_TWICE = (*_TABLES, "parquet")  # a separator and quoting are found in a first pass, and Parquet starts at its end
 FORMATS = ("lines", "document", "jsonl", *_READ_TWICE)
 
+_SNIFFED_CHARACTERS = 100_000  # of a file that may be a table. `csv` allows that many in a cell
 _IN_MEMORY = "the data"  # its name in messages
 _ALL_LEFT_OUT = "Every record is faulty, so no text is left. Fix the faults above, or check --text_column_name."
 _SPLIT_FIELDS = ("file", "line", "id")  # those that are kept of a record in a run's split
@@ -99,6 +103,32 @@ class _TextReader:
         # Elsewhere than in SageMaker's manifests, "source" may say where a text came from.
         self.column = column or (TextColumn((*TEXT_NAMES, "source")) if name.endswith(".manifest") else TextColumn())
         self.wanted = options.text_column_name or next(iter(self.column.names), "")
+
+    def detect_format(self, file: TextFile, plain: str = "lines") -> str:
+        """Return the stated format, or else the one that the file's suffix or start shows, or else `plain`."""
+        if self.options.format:
+            return self.options.format
+        is_piped = isinstance(file, StandardInput)
+        if not is_piped and file.magic.startswith(ARROW_MAGIC):
+            return "parquet"
+        suffixes = [suffix[1:].lower() for suffix in file.path.suffixes if suffix != ".gz"]
+        if suffixes and suffixes[-1] in _READ_TWICE:
+            return suffixes[-1]
+        if not is_piped and is_workbook(file):
+            return "xlsx"
+        if is_json(file):
+            return "jsonl"
+        is_table = any(self._starts_table(file.start[:_SNIFFED_CHARACTERS], separator) for separator in SEPARATORS)
+        if is_table and is_piped:
+            raise InputError("Standard input starts as a table does. Pass --format csv, or else --format lines.")
+        return "csv" if is_table else plain
+
+    def _starts_table(self, start: str, separator: str) -> bool:
+        """Tell whether a text starts with a header that names the column of texts, and rows as wide as that."""
+        header, *rows = [*filter(None, csv.reader(start.replace("\0", "").split("\n"), delimiter=separator))] or [[]]
+        is_prose = any(name.startswith(" ") for name in header)  # which has a space after its commas
+        is_even = 2 * sum(len(cells) == len(header) > 1 for cells in rows) > len(rows)
+        return is_even and not is_prose and self._text_column(header) is not None
 
     def read(self, file: TextFile, file_format: str) -> Iterator[Text]:
         """Stream the texts of a file in this format."""
@@ -178,10 +208,10 @@ class _TextReader:
             return self._no_column_error(*next(iter(head), (1, [])))
 
         finder = ColumnFinder(self._find_header, self._find_layout, no_column_error, content="texts")
-        table, (header_line, header, column) = open_table(self._as_source(file), finder)
+        table, (header_line, header, column) = open_table(source := self._as_source(file), finder)
         names = distinct_names(header)
-        for line, cells in table.rows():
-            if line <= header_line or not cells:
+        for line, cells in below_header(table.rows(), header, header_line, source):
+            if not cells:
                 continue
             if len(names) == 1:  # nothing is divided, so a separator is part of the text
                 cells = [(table.separator or ",").join(cells)]
@@ -271,7 +301,8 @@ def open_texts(data: Unlabelled | None, options: ReadOptions, column: TextColumn
             texts = _read_file(TextFile(saved, options.encoding), reader("standard input"))
         elif data is None:
             piped = StandardInput(options.encoding, keep_cr=options.format == "document")
-            texts = Texts(reader("standard input").read(piped, _detect_format(piped, options)))
+            piped_reader = reader("standard input")
+            texts = Texts(piped_reader.read(piped, piped_reader.detect_format(piped)))
         elif not isinstance(data, str | os.PathLike):
             items = reader(_IN_MEMORY, unit="row").read_records(_rows_in_memory(data), in_memory=True)
             texts = Texts(items, len(data) if isinstance(data, Sized) else None)
@@ -284,19 +315,9 @@ def open_texts(data: Unlabelled | None, options: ReadOptions, column: TextColumn
         yield texts._replace(items=chain(first, texts.items))
 
 
-def _detect_format(file: TextFile, options: ReadOptions, plain: str = "lines") -> str:
-    """Return the stated format, or else the one that the file's start or suffix shows, or else `plain`."""
-    if options.format:
-        return options.format
-    if not isinstance(file, StandardInput) and file.magic.startswith(ARROW_MAGIC):
-        return "parquet"
-    suffixes = [suffix[1:].lower() for suffix in file.path.suffixes if suffix != ".gz"]
-    return suffixes[-1] if suffixes and suffixes[-1] in _READ_TWICE else "jsonl" if is_json(file) else plain
-
-
 def _read_file(file: TextFile, reader: _TextReader) -> Texts:
     """Stream one file's texts, and count its lines or rows where that can be done."""
-    items = reader.read(file, file_format := _detect_format(file, reader.options))
+    items = reader.read(file, file_format := reader.detect_format(file))
     if file_format == "parquet":
         first = list(islice(items, 1))  # which refuses what cannot be counted
         return Texts(chain(first, items), count_rows(file))
@@ -307,8 +328,8 @@ def _read_files(paths: list[Path], options: ReadOptions, reader: Callable[..., _
     """Yield the texts of several files, each with the field `file`."""
 
     def texts_of(path: Path) -> Iterator[Text]:
-        file = TextFile(path, options.encoding)
-        return reader(printable(str(path)), siblings=paths).read(file, _detect_format(file, options, "document"))
+        file, its_reader = TextFile(path, options.encoding), reader(printable(str(path)), siblings=paths)
+        return its_reader.read(file, its_reader.detect_format(file, "document"))
 
     with silenced():  # a wrong file is refused before any work is done
         for path in paths:

@@ -78,7 +78,7 @@ def evaluate(model, data):
 
 @pytest.mark.parametrize("full_at", ["the corpus", "its subwords"])
 def test_a_full_cache_is_refused_with_the_variable_that_moves_it(trained_model, tmp_path, full_at):
-    data = write_csv(tmp_path / "data.csv", [(["qzx" * 30], ["B-PER"])] * 500)  # each letter is a subword
+    data = write_csv(tmp_path / "data.csv", [(["qzx" * 30, "a"], ["B-PER", "O"])] * 500)  # each letter is a subword
     [error] = outcomes_on(
         1, with_small_files, 30_000 if full_at == "the corpus" else 150_000, evaluate, trained_model, data
     )

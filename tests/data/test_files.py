@@ -27,7 +27,7 @@ def read_lines(path, encoding=None):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n"])
 def test_unicode_is_read_without_a_warning(tmp_path, caplog, encoding, end):
     lines = ["Málaga is\u2028one\x85line", "", "😀 too"]
     (tmp_path / "a").write_bytes(gzip.compress(end.join(lines).encode(encoding)))
@@ -41,6 +41,14 @@ def test_a_code_page_is_detected_with_a_warning(tmp_path, caplog, encoding, copi
     (tmp_path / "a").write_bytes(text.encode(encoding))
     assert list(read_lines(tmp_path / "a"))[-2:] == TEXTS[encoding].split("\n")
     assert f"read as {encoding}" in caplog.text
+
+
+@pytest.mark.parametrize("size", range(1, 9))
+@pytest.mark.parametrize("end", ["\r\n", "\r", "\r\r\n"])
+def test_a_line_end_may_lie_across_two_chunks(tmp_path, monkeypatch, size, end):
+    monkeypatch.setattr("ner_trainer.data.files.CHUNK_SIZE", size)
+    (tmp_path / "a").write_bytes(end.join(lines := ["ab", "", "c", "def", "", "", "g"]).encode())
+    assert list(read_lines(tmp_path / "a")) == lines
 
 
 def test_the_warning_shows_a_whole_word(tmp_path, caplog):

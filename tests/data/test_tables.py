@@ -1,5 +1,6 @@
 """CoNLL, CSV, TSV and workbooks, as people save them."""
 
+import datetime
 import io
 import re
 
@@ -56,6 +57,7 @@ SAME = {
     "CoNLL aligned by tabs": WORDS.replace(" ", "\t").replace("NA\t", "NA\t\t"),
     "CoNLL with tabs and spaces": WORDS.replace(" ", "\t", 2),
     "CoNLL with comments": "# Tags: O B-PER\n# one\n#id=1\n" + WORDS.replace("\nleft", "\n# a = b\nleft"),
+    "CoNLL from csv.writer on Windows": WORDS.replace(" ", "\t").replace("\n", "\r\r\n"),
     "CoNLL joined to a file with a BOM": WORDS.replace("NA", "\ufeffNA"),
 }
 
@@ -79,7 +81,8 @@ def test_every_way_of_saving_gives_the_same_sentences(read, name):
         ('text,labels\n"Go home,O B-LOC\nIt rained,O O\n', '"Go [home](LOC) / It rained'),
         ("text,labels\n我在北京,O O B-LOC I-LOC\n", "我 在 [北 京](LOC)"),
         ("北 B-LOC\n\u3000 I-LOC\n京 I-LOC\n O\n好 O\n", "[北 京](LOC) 好"),
-        ("text,labels\nOslo,B-LOC\nAcme,B-ORG\n", "[Oslo](LOC) / [Acme](ORG)"),
+        ("text,labels\nOslo,B-LOC\n\nAcme,B-ORG\n", "[Oslo](LOC) / [Acme](ORG)"),
+        ("sentence_id,text,labels\n1,Oslo,LOC\n2,Acme,ORG\n", "[Oslo](LOC) / [Acme](ORG)"),
         ("Ada B-PER\nist AUTRE\nhier AUTRE\n", "[Ada](PER) ist hier"),
         ("p53 B\ngene I\nis O\nlost O\n", "[p53 gene](ENTITY) is lost"),
         ("Mail O\na@b.c E-MAIL\nAda NAME\nQuill NAME\nnow O\n", "Mail [a@b.c](E-MAIL) [Ada Quill](NAME) now"),
@@ -105,7 +108,17 @@ def test_awkward_words_stay_words(read, content, expected):
         ("Acme grew,\n" + ROWS + ROWS, "line 1: 2 words but 0 tags"),
         ("Ada B-PER B-ORG\nleft O O\n", "columns 2 and 3 hold labels. Choose one with --label_column_name"),
         ("Ada NNP\nleft VBD\n", "line 1: found no columns of words and tags"),
-        ("It was a dark night.\nThe rain fell.\n", "line 1: found no columns of words and tags"),
+        ("It was a dark night.\nThe rain fell.\n", "looks like raw text"),
+        ('{"id": 1, "text": "It was a dark night."}\n{"id": 2, "text": "The rain fell."}', "looks like raw text"),
+        ("1 Ada ada NNP\n2 left leave VBD\n", "line 1: found no columns of words and tags"),
+        ("B-PER O O\nO B-LOC\n", "has only tags"),
+        ("name,label\nAda Quill,PER\nJon Vale,PER\nOslo,LOC\n", "a table with a name or a mention a row"),
+        ("word,label\nAda Quill,PER\nJon Vale,PER\n", "a table with a name or a mention a row"),
+        ("name,label\nAda Quill,B-PER\nOslo,B-LOC\n", "a table with a name or a mention a row"),
+        ("sentence,word,label\nAda has left,Ada,PER\nOslo grew,Oslo,LOC\n", "a table with a name or a mention a row"),
+        (WORDS.replace(" ", "\t").replace("left\tO", "left\tO\tcheck"), "line 3: 3 cells under 2 columns"),
+        ("text\tlabels\nAda left\tB-PER O\nOslo\tB-LOC\tgrew\n", "line 3: 3 cells under 2 columns"),
+        ("1 To x O\n2-3 del x B-LOC\n2 de x O\n3 el x O\n", "line 2: the range 2-3 has a tag that its words lack"),
         ("pos,tag\nNNP,B-PER\nVBD,O\n", "line 1: found no columns of words and tags"),
         ("Ada 1\nleft 0\n", "the tags are integers"),
         ("text,labels\n", "holds no sentences"),
@@ -114,6 +127,35 @@ def test_awkward_words_stay_words(read, content, expected):
 def test_faults_name_their_line_and_cause(read, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read(content)
+
+
+@pytest.mark.parametrize("copies", [1, 33, 34, 1000])
+def test_single_words_under_text_are_refused_until_something_divides_sentences(read, copies):
+    rows = "Oslo,B-LOC\nand,O\nAcme,B-ORG\n"
+    with pytest.raises(InputError, match="line 2: each row has one tag, and nothing divides sentences"):
+        read("text,label\n" + rows * copies)
+    assert len(read("text,label\n" + f"{rows}\n" * (copies + 1)).sentences) == copies + 1
+
+
+def test_a_bare_tag_for_o_is_named_by_the_option_that_the_refusal_gives(read):
+    content = "word,tag\nAda,PER\nest,AUTRE\n"
+    with pytest.raises(InputError, match="pass --label_map TAG=O"):
+        read(content)
+    assert str(read(content, label_map="AUTRE=O")) == "[Ada](PER) est"
+
+
+@pytest.mark.parametrize("separator", " \t")
+@pytest.mark.parametrize("tag", ["_", "O", "B-LOC"])
+def test_a_range_row_is_no_word_whatever_its_tag(read, separator, tag):
+    content = f"1 Vamos x O\n2-3 del _ {tag}\n2 de x B-LOC\n3 el x I-LOC\n3.1 va x O\n4 hoy x O\n"
+    assert str(read(content.replace(" ", separator))) == "Vamos [de el](LOC) hoy"
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n"])
+def test_offsets_count_a_cell_as_csv_reads_it(read, end):
+    text = f"a{end}b{end}c d e"
+    [sentence] = read(f'text,label{end}"{text}","[[{text.index("d")}, {text.index("d") + 1}, ""X""]]"{end}').sentences
+    assert (sentence.text, sentence.ner_tags) == (text, ["O", "O", "O", "B-X", "O"])
 
 
 def test_options_overrule_what_is_found(read):
@@ -179,3 +221,19 @@ def test_a_workbook_is_read_from_its_one_labelled_sheet(read):
         read(workbook(data=[*rows, ["Acme"]]))
     with pytest.raises(InputError, match='sheets "train" and "test"'):
         read(workbook(train=rows, test=rows))
+
+
+@pytest.mark.floors
+@pytest.mark.parametrize(("value", "shown_as"), [(0.5, "0%"), (7, "000"), (datetime.date(2031, 3, 5), "d-mmm")])
+def test_a_word_that_excel_shows_otherwise_is_refused_but_no_other_cell(read, value, shown_as):
+    def saved(header):
+        book, file = openpyxl.Workbook(), io.BytesIO()
+        for row in ([*header, "tag"], ["Oslo", "Oslo", "B-LOC"], [value, "then", "O"]):
+            book.active.append(row)
+        book.active["A3"].number_format = shown_as
+        book.save(file)
+        return file.getvalue()
+
+    with pytest.raises(InputError, match=r"row 3: Excel has stored a word as the value .* Save the sheet as CSV"):
+        read(saved(["word", "note"]))
+    assert str(read(saved(["note", "word"]))) == "[Oslo](LOC) then"

@@ -44,6 +44,9 @@ def read(tmp_path, monkeypatch):
         ("a.CSV", "Exported in May\nid;Sentence\n1;Ada, é\n2;\n".encode("utf-16"), {}),
         ("a.tsv.gz", gzip.compress("review\tid\nAda, é\t1\n\t2".encode()), {"text_column_name": "review"}),
         (None, "\ufefftext\tid\nAda, é\t1\n\t2", {"format": "tsv"}),
+        ("a.txt", "id\ttext\n1\tAda, é\n2\t\n", {}),
+        ("a.dat", 'id,body\n1,"Ada, é"\n2,\n', {"text_column_name": "body"}),
+        ("a.csv", 'id,text\n1,"Ada, é"\nid,text\n2,\n', {}),
         ("a.txt", JSONL, {}),
         (None, JSONL.encode("cp850"), {"encoding": "cp850"}),
         ("a.txt", JSONL.encode("cp850"), {"encoding": "cp850"}),
@@ -59,6 +62,7 @@ def test_tables_and_json_keep_their_other_fields(read, name, content, options):
 def test_a_workbook_is_read_from_its_one_sheet_of_texts(read):
     rows, notes = [["id", "text"], [1, "Ada, é"], [2]], [["Ask Ada"]]
     assert read("a.xlsx", workbook(notes=notes, data=rows)) == TWO
+    assert read("download", workbook(data=rows)) == TWO
     with pytest.raises(InputError, match='texts on the sheets "May" and "June"'):
         read("a.xlsx", workbook(May=rows, June=rows))
     with pytest.raises(InputError, match='found no column "text" among "Ask Ada"'):
@@ -84,7 +88,9 @@ def test_all_that_csv_writes_reads_back(read, separator, quoting):
     chance = random.Random(separator)
 
     def cell():
-        pieces = chance.choices(["a", "b c", " ", '"', "\n", separator, "``` x", "#"], k=chance.randint(0, 5))
+        pieces = chance.choices(
+            ["a", "b c", " ", '"', "\n", "\r\n", "\r", separator, "``` x", "#"], k=chance.randint(0, 5)
+        )
         return "".join([*pieces, "z", *pieces[: chance.randint(0, 2)]])
 
     for header in (["text"], ["id", "text"], ["text", "id"], ["a", "text", "b"]):
@@ -110,6 +116,22 @@ def test_stray_quotes_and_spaces_around_quotes_are_read(read, rows, texts):
 
 def test_a_stray_quote_in_one_column_stays_text(read):
     assert read("a.csv", 'text\n"Go home\nIt rained\n') == [('"Go home', {}), ("It rained", {})]
+
+
+@pytest.mark.parametrize("header", ["text", "text,", "text,,"])
+def test_no_comma_is_added_after_a_stray_quote(read, header):
+    texts = ['"Hi" she said', '"Go" home, Ada', '"Stay']
+    assert read("a.csv", "\n".join([header, *texts])) == [(text, {}) for text in texts]
+
+
+def test_a_cell_keeps_the_crs_that_offsets_count(read):
+    [(text, _)] = read("a.csv", 'id,text\r\n1,"Hello\r\n\r\nKarin Lindqvist is in Oslo."\r\n')
+    assert (text[9:24], text[31:35]) == ("Karin Lindqvist", "Oslo")
+
+
+def test_prose_with_commas_is_no_table_and_a_format_overrules(read):
+    assert read("a.txt", "Data, data everywhere\nYes, it is") == [("Data, data everywhere", {}), ("Yes, it is", {})]
+    assert read("a.txt", "id,text\n1,Ada", format="lines") == [("id,text", {}), ("1,Ada", {})]
 
 
 def test_a_quote_that_is_not_closed_within_the_limit_stays_text(read, monkeypatch):
@@ -150,6 +172,7 @@ def test_plain_text_is_a_text_a_line_or_one_document(read, name):
         (None, '{"text": "a"}\n{"text": ', {}, "standard input, line 2: invalid JSON"),
         (None, b"caf\xe9", {}, "not UTF-8"),
         (None, "a,b", {"text_column_name": "a"}, "--format csv"),
+        (None, "id,text\n1,Ada", {}, "starts as a table does. Pass --format csv, or else --format lines"),
     ],
 )
 def test_faults_name_their_line_and_fix(read, name, content, options, message):

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile, islice, pairwise
 
 from ner_trainer.console import counted
-from ner_trainer.data.columns import are_chunks, find_columns, key, text_of
+from ner_trainer.data.columns import are_chunks, find_columns, key, text_of, types_in
 from ner_trainer.data.files import HEAD_ROWS, Line, Row, blocks
 from ner_trainer.data.layout import DOCSTART, METADATA_COMMENT, find_layout, no_layout_error
 from ner_trainer.data.records import BadRow, Sentence, printable, quoted
@@ -15,6 +15,7 @@ from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import split_prefix
 from ner_trainer.data.tags import is_explicit_tag
+from ner_trainer.errors import InputError
 
 _WORD_OF_A_TYPE = re.compile(r"\(?[^\W\d][\w&/'),-]*|[&/]")  # no number, and no comment
 _RANGE_ID = re.compile(r"\d+[-.]\d+")  # CoNLL-U's id of a contraction, whose words follow, or of an unspoken word
@@ -42,7 +43,9 @@ def read_conll(source: Source) -> Iterator[Sentence]:
     rows: Iterator[Row] = dropwhile(lambda row: not row[1], _conll_rows(source.file.lines(), aligned))
     first = list(islice(rows, HEAD_ROWS))
     words = [cells for _, cells in first if len(cells) > 1 and DOCSTART not in cells and cells[0][:1] != "#"]
-    rows = (_drop_range_rows if tabbed else _join_spaced_types)(chain(first, rows), words)
+    rows = chain(first, rows) if tabbed else _join_spaced_types(chain(first, rows), words)
+    if sum(cells[0].isdecimal() for cells in words) > len(words) / 2 and min(map(len, words)) > 2:  # they are numbered
+        rows = _drop_range_rows(rows, source)
     return _read_word_rows(rows, source, "\t" if tabbed else " ")
 
 
@@ -77,15 +80,13 @@ def _read_word_rows(
     return RowReader(layout, source, separator).read(chain(head, rows))
 
 
-def _drop_range_rows(rows: Iterator[Row], head: list[list[str]]) -> Iterator[Row]:
-    """Drop untagged rows with ids such as 1-2 or 1.1, if the first column of `head` numbers the words."""
-    if sum(cells[0].isdecimal() for cells in head) <= len(head) / 2 or min(map(len, head)) < 3:
-        return rows
-    return (
-        row
-        for row in rows
-        if not (row[1] and _RANGE_ID.fullmatch(row[1][0]) and not any(map(is_explicit_tag, row[1][2:])))
-    )
+def _drop_range_rows(rows: Iterator[Row], source: Source) -> Iterator[Row]:
+    """Drop the rows with ids such as 1-2 or 1.1. Refuse a contraction that opens an entity which its words lack."""
+    for (line, cells), (_, below) in pairwise(chain(rows, [(0, list[str]())])):
+        if not (cells and _RANGE_ID.fullmatch(cells[0])):
+            yield line, cells
+        elif "-" in cells[0] and types_in([*filter(is_explicit_tag, cells[2:])]) - types_in(below[2:]):
+            raise InputError(f"{source.place(line)}: the range {cells[0]} has a tag that its words lack. Tag those.")
 
 
 def _join_spaced_types(rows: Iterator[Row], head: list[list[str]]) -> Iterator[Row]:
