@@ -20,10 +20,11 @@ from ner_trainer.data.columns import (
     key,
     text_of,
 )
-from ner_trainer.data.files import HEAD_ROWS, SEPARATORS, Row, Table, csv_table, is_workbook, list_sheets
+from ner_trainer.data.files import HEAD_ROWS, Row
 from ner_trainer.data.label_columns import is_named_as_predictions, label_columns
 from ner_trainer.data.records import ID_IS_INTEGER, Place, RecordId, as_id, quoted
 from ner_trainer.data.segmentation import UNSPACED
+from ner_trainer.data.sheets import SEPARATORS, Table, csv_table, is_workbook, list_sheets
 from ner_trainer.data.source import Source
 from ner_trainer.data.tags import has_bare_types, is_explicit_tag, is_integer
 from ner_trainer.errors import InputError

@@ -9,7 +9,7 @@ from ner_trainer.console import counted
 from ner_trainer.data import columns as cols
 from ner_trainer.data.char_spans import BY_WORD, SpanSample, SpanStyle, customary_style, infer_span_style
 from ner_trainer.data.columns import as_list, holds_spans, is_empty, key, sampled_tags, spans_in, tags_in, text_of
-from ner_trainer.data.files import LINE_BREAK, FormattedValue, Row
+from ner_trainer.data.files import Row
 from ner_trainer.data.label_columns import (
     are_named_as_layers,
     are_scored,
@@ -20,6 +20,7 @@ from ner_trainer.data.label_columns import (
 from ner_trainer.data.layout import DOCSTART, MetadataColumns, TableLayout, is_comment, read_comment
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Sentence, quoted
+from ner_trainer.data.sheets import LINE_BREAK, FormattedValue
 from ner_trainer.data.source import Source
 from ner_trainer.data.tags import TagScheme, is_explicit_tag, is_integer
 from ner_trainer.errors import InputError

@@ -26,23 +26,13 @@ from ner_trainer.config import PathLike
 from ner_trainer.console import counted, log, silenced
 from ner_trainer.data.columns import TEXT_NAMES, columns_named, distinct_names, find_column, key
 from ner_trainer.data.discovery import find_texts
-from ner_trainer.data.files import (
-    ARROW_MAGIC,
-    SEPARATORS,
-    JsonValue,
-    Row,
-    StandardInput,
-    TextFile,
-    as_json,
-    is_json,
-    is_workbook,
-    read_values,
-)
+from ner_trainer.data.files import ARROW_MAGIC, JsonValue, Row, StandardInput, TextFile, as_json, is_json, read_values
 from ner_trainer.data.formats.tables import ROWS_AT_ONCE, count_rows, read_arrow_file
 from ner_trainer.data.layout import MAX_TITLE_ROWS, ColumnFinder, find_header, list_cells, open_table
 from ner_trainer.data.pairs import NO_SCORES, UnlabelledPairReader
 from ner_trainer.data.records import BadRow, Findings, Pair, ReadOptions, escape_surrogates, printable, quoted
 from ner_trainer.data.rows import below_header
+from ner_trainer.data.sheets import SEPARATORS, is_workbook
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 from ner_trainer.scratch import scratch_folder

@@ -135,7 +135,7 @@ def test_prose_with_commas_is_no_table_and_a_format_overrules(read):
 
 
 def test_a_quote_that_is_not_closed_within_the_limit_stays_text(read, monkeypatch):
-    monkeypatch.setattr("ner_trainer.data.files.MAX_LINES_IN_A_CELL", 1)
+    monkeypatch.setattr("ner_trainer.data.sheets.MAX_LINES_IN_A_CELL", 1)
     assert [text for text, _ in read("a.csv", 'text\n"a\nb\nc"\n')] == ['"a', "b", 'c"']
 
 

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ner_trainer.data.columns import TAG_NAMES, WORD_NAMES, columns_named
-from ner_trainer.data.files import ARROW_MAGIC, JsonValue, Row, TextFile, is_workbook
+from ner_trainer.data.files import ARROW_MAGIC, JsonValue, Row, TextFile
 from ner_trainer.data.formats.objects import CORPUS_COLUMNS, parse_row, read_objects
 from ner_trainer.data.layout import (
     ColumnFinder,
@@ -23,6 +23,7 @@ from ner_trainer.data.layout import (
 )
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.rows import RowReader, below_header
+from ner_trainer.data.sheets import is_workbook
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError, first_line
 
