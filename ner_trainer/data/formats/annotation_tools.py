@@ -19,11 +19,12 @@ from ner_trainer.data.char_spans import (
     spans_for_inference,
 )
 from ner_trainer.data.columns import TEXT_NAMES, holds_spans, spans_in, text_of
-from ner_trainer.data.files import JsonValue, csv_table
+from ner_trainer.data.files import JsonValue
 from ner_trainer.data.formats.objects import objects_in, only_objects, read_objects, warn_of_uncorrected
 from ner_trainer.data.label_columns import holds_entities, is_named_as_predictions, several_labels_error
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Sentence, as_id, printable, quoted
+from ner_trainer.data.sheets import csv_table
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 
