@@ -1,11 +1,11 @@
 """Read pairs of texts, and sources with their targets, from tables.
 
-A pair may have a score or hard negatives, or be a single text. Its columns are found as the options say, else by name,
-else by content. A source and its target are found by name or stated, and never by their order or their content.
+A pair may have a score or hard negatives, or be a single text. Columns are found as the options say, or else by their
+names. Only pairs may come without either, and are then two texts and perhaps a score, in that order.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from ner_trainer.data.layout import MAX_COLUMNS, ColumnFinder, find_header, list
 from ner_trainer.data.records import BadRow, Example, Pair, printable, quoted
 from ner_trainer.data.source import Source
 from ner_trainer.data.tags import is_integer
-from ner_trainer.data.text_tables import TableReader, TextLayout, inner_cells, is_gap, quote_row, read_texts
+from ner_trainer.data.text_tables import STS, TableReader, TextLayout, is_gap, quote_row, read_texts, with_inner_cells
 from ner_trainer.errors import InputError
 
 T = TypeVar("T")
@@ -29,6 +29,7 @@ NO_SCORES = "none"  # as --label_column_name
 _STEMS = ("sentence", "sent", "text", "question", "query", "word", "s", "q")
 _PAIR_NAMES = (
     *((stem + first, stem + second) for stem in _STEMS for first, second in ("12", "ab")),
+    ("sent0", "sent1"),
     ("1string", "2string"),
     ("a", "b"),
 )
@@ -36,17 +37,11 @@ _FIRST_NAMES = ("anchor", "query", "question", "premise", "left", "source", "src
 _SECOND_NAMES = ("positive", "pos", "answer", "passage", "hypothesis", "right", "target", "tgt", "document")
 _SINGLE_TEXT_NAMES = ("text", "texts", "sentence", "sentences", "sentence1")
 _SCORE_NAME = re.compile(r"(?!.*dis[st]).*(?:score|similarity|relatedness)s?|sim")
-_LABEL_NAME = re.compile(r".*labels?|is(?:duplicate|paraphrase|similar|match)|duplicate|quality|rating|relevance|gold")
-_PAIR_CLASS = re.compile(r"(?:no[nt]?.?)?(?:entail|contradict|paraphrase|duplicate|similar|match)\w*", re.IGNORECASE)
-_CATEGORY_NAME = re.compile(  # the name of a column of a few words that says nothing of likeness
-    r"""(?!same|is[_ ])(?:.*[\W_])?
-    (?:genre|topic|domain|category|subject|section|lang|language|locale|country|source|origin|split|subset|(?:data)?set
-    |file|corpus|type|level|title|product|intent|author|annotator|user|name|date|id)s?\d?""",
-    re.IGNORECASE | re.VERBOSE,
+_LABEL_NAME = re.compile(
+    rf"{_SCORE_NAME.pattern}|.*labels?|is(?:duplicate|paraphrase|similar|match)|duplicate|quality|rating|relevance|gold"
 )
 _NEGATIVES_NAME = re.compile(r"(?:hard)?neg(?:ative)?s?\d*")
-_ID_NAME = re.compile(r"|unnamed\d+|.*(?:id|idx|index)\d?|indexlevel\d|no|nr|row")
-_ID_VALUE = re.compile(r"(?=.*\d)[!-~]+")
+_ID_NAME = re.compile(r"|unnamed\d+|.*(?:(?<!val)id|idx|index)\d?|indexlevel\d|no|nr|row")
 _ANY_NAME = re.compile(r"\s*(?:[^\W\d]\w*(?:[ -]\w+)?)?\s*")
 _UNLIKE_CLASS = re.compile(r"no.*|un.*|dis.*|neg.*|irrelevant|different|false")  # the name of class 0, of two
 
@@ -71,9 +66,9 @@ def _pair_layout(head: list[Row], source: Source, header: list[str] | None = Non
     if not rows or not 1 <= width <= MAX_COLUMNS:
         return None
     table = _PairColumns(rows, names, width, source, next(number for number, cells in head if cells))
-    if (texts := table.find_texts()) is None:
+    if not (texts := table.find_texts()):
         return None
-    if line and names and len(texts) > 1 and not _named_texts(names) and not source.options.text_column_name:
+    if line and names and not _named_texts(names) and (source.options.text_column_name or "")[:1].isdigit():
         source.add_repair(line, "first rows taken for a header", ", ".join(names))
     if not line and not names and width > 2:  # under two columns, a lone cell is as likely half a pair as a title
         line = next(number for number, cells in head if len(cells) > 1) - 1
@@ -86,15 +81,13 @@ def _pair_layout_error(head: list[Row], source: Source, header: list[str] | None
     if line is None or (header is None and _pair_header(head, source)[0] == max(n for n, row in head if row)):
         return InputError(f"{source.name} holds no pairs. Check that it is the right file.")
     asked = f" for {quoted(name)}" if (name := source.options.text_column_name) else ""
+    has_breaks = any("\n" in text_of(cell) for _, row in head for cell in row)
+    divide = " Where a line break divides two texts in one cell, give each a column." if has_breaks else ""
     return InputError(
-        f"{source.place(line)}: found no two columns of text{asked} among "
-        f"{list_cells(header or cells)}. Name or number them, as in "
-        "--text_column_name 1,2. For one text a line, pass --format lines, and for words and their tags, --task ner."
+        f"{source.place(line)}: found no two columns of text{asked} among {list_cells(header or cells)}. Name or "
+        f"number them, as in --text_column_name 1,2. Any more that you name are negatives.{divide} "
+        "For one text a line, pass --format lines, and for words and their tags, --task ner."
     )
-
-
-def _is_label_name(name: str) -> bool:
-    return bool(_SCORE_NAME.fullmatch(key(name)) or _LABEL_NAME.fullmatch(key(name)))
 
 
 def _pair_header(head: list[Row], source: Source) -> Row:
@@ -161,7 +154,12 @@ def _mostly(column: list[Any], test: Callable[[Any], object]) -> bool:
 
 
 def _is_number(cell: Any) -> bool:
-    return as_score(cell) is not None
+    return _as_number(cell) is not None
+
+
+def _as_number(cell: Any) -> float | None:
+    """Parse a score, which may have the percent sign that a spreadsheet saves with it."""
+    return as_score(cell.strip().removesuffix("%") if isinstance(cell, str) else cell)
 
 
 def _is_prose(column: list[Any], words: int = 2) -> bool:
@@ -169,119 +167,99 @@ def _is_prose(column: list[Any], words: int = 2) -> bool:
     return _mostly(column, lambda cell: len(re.findall(r"[\u0e00-\u0eff\u3040-\u9fff]|\S+", text_of(cell))) >= words)
 
 
+def _may_be_texts(column: list[Any]) -> bool:
+    """Tell whether a column without a name may hold texts, and not numbers or tags."""
+    is_numbers = _mostly(column, lambda cell: _is_number(cell) or all(map(is_integer, cols.sampled_tags(cell))))
+    return bool(column) and not is_numbers and cols.tag_share(column[:200]) <= 0.5
+
+
 class _PairColumns:
-    """The first rows of a table by column, from which a pair's texts and its score are found."""
+    """A table's first rows by column. Options, names or order choose among them, and the content can only refuse."""
 
     def __init__(self, rows: list[list[Any]], header: list[Any], width: int, source: Source, line: int) -> None:
         self.header, self.source, self.place = header, source, source.place(line)
         self.keys = list(map(key, header)) or [""] * width
+        self.names = [printable(text_of(name).strip()) or str(n + 1) for n, name in enumerate(header or self.keys)]
         filled = ([cells[n] for cells in rows if n < len(cells) and text_of(cells[n]).strip()] for n in range(width))
         self.columns = list(filled)
-        self.numbers = [n for n, column in enumerate(self.columns) if _mostly(column, _is_number)]
-        self.labels = [
-            n
-            for n, name in enumerate(header)
-            if _is_label_name(text_of(name)) or _is_label_name(text_of(name).rpartition(".")[2])
-        ]
-        self.strings = [
-            number
-            for number, column in enumerate(self.columns)
-            if _mostly(column, lambda cell: isinstance(cell, str))
-            and number not in (*self.numbers, *self.labels)
-            and not (header and re.fullmatch(r"|id|index|idx", self.keys[number]))
-        ]
+        self.negatives = [n for n, name in enumerate(self.keys) if _NEGATIVES_NAME.fullmatch(name)]
+        self.is_sts = not header and width == STS.width and _mostly(self.columns[STS.texts[0] - 1], _is_number)
+        self.is_unscored = (source.options.label_column_name or "").lower() == NO_SCORES
 
     def find_texts(self) -> tuple[int, ...] | None:
         """Return the column of single texts, or a pair's two and then any of negatives, or None."""
         if asked := _stated_text_columns(self.source):
             chosen = [n for n in map(self._find_column, asked) if n is not None]
             return tuple(chosen) if len(set(chosen)) == len(asked) else None
-        negatives = [n for n, name in enumerate(self.keys) if _NEGATIVES_NAME.fullmatch(name) and n not in self.numbers]
-        by_name = _named_texts(self.header)
-        if not by_name and any(map(self._holds_tags, self.strings)):
+        if named := _named_texts(self.header):
+            return (*named, *(n for n in self.negatives if not _mostly(self.columns[n], _is_number)))
+        if single := cols.columns_named(self.header, _SINGLE_TEXT_NAMES)[:1]:
+            others = [self.columns[n] for n in self._unexplained(single)]
+            # Beside another text it may be half of a pair, and beside labels it is data of another kind.
+            return None if (any(map(_is_prose, others)) if self.is_unscored else others) else tuple(single)
+        texts, rest = (STS.texts, []) if self.is_sts else ((0, 1), self.columns[2:])
+        if self.header or len(self.columns) < 2 or len(rest) > 1 or any(map(_is_prose, rest)):
             return None
-        varied = [n for n in self.strings if n not in negatives and not self._holds_few_values(n)]
-        prose = [n for n in varied if _is_prose(self.columns[n])]
-        texts = list(by_name or (prose if len(prose) > 1 else [n for n in varied if not self._holds_ids(n)]))
-        if not self.labels and self.source.options.role != "predicted":  # else a third text is a remark
-            texts += [n for n in prose if n not in texts]
-        if len(texts) > 2:
-            names = [self._column_name(n) for n in texts]
-            raise InputError(
-                f"{self.place}: columns {', '.join(map(quoted, names[:6]))} all hold texts, and a pair has two. "
-                f"Choose them, as in --text_column_name {names[0]},{names[1]}. Any more that you name are negatives."
-            )
-        if len(texts) == 1 and self.keys[texts[0]] in _SINGLE_TEXT_NAMES:  # beside labels it is data of another kind
-            others = set(range(len(self.keys))) - {*texts}
-            is_alone = self.source.options.label_column_name == NO_SCORES or all(
-                _ID_NAME.fullmatch(self.keys[n]) for n in others
-            )
-            return tuple(texts) if is_alone else None
-        return (*texts, *negatives) if len(texts) == 2 else None
+        return texts if all(_may_be_texts(self.columns[n]) for n in texts) else None
 
     def find_score(self, texts: tuple[int, ...]) -> int | None:
         """Return the column of scores, or None. Refuse one that holds classes, or may."""
         asked = self.source.options.label_column_name
-        if (asked or "").lower() == NO_SCORES or (len(texts) == 1 and not asked):
+        if self.is_unscored or (len(texts) == 1 and not asked):
             return None
         if asked and self._find_column(asked) in (None, *texts):
             raise InputError(f"{self.place}: no column {quoted(asked)} beside the texts. Fix --label_column_name.")
-        found = self._find_column(asked) if asked else self._likely_score(texts)
-        if found is None:
+        if (found := self._find_column(asked) if asked else self._usual_score(texts)) is None:
             return None
         if len(texts) != 2:
             raise InputError(
-                f"{self.place}: a score, as in column {quoted(self._column_name(found))}, goes with exactly two texts. "
+                f"{self.place}: a score, as in column {quoted(self.names[found])}, goes with exactly two texts. "
                 f"Name two with --text_column_name, or pass --label_column_name {NO_SCORES} to train without scores."
             )
         values = list(dict.fromkeys(map(text_of, self.columns[found])))
         is_score = asked or _SCORE_NAME.fullmatch(self.keys[found])
-        if values and found not in self.numbers and not (is_score and any(map(_is_number, values))):
-            raise _classes_error(self.source, self._column_name(found), values)
+        if values and not (any(map(_is_number, values)) if is_score else _mostly(self.columns[found], _is_number)):
+            raise _classes_error(self.source, self.names[found], values)
         if not is_score and (set(values) - {"-1"} == {"0", "1", "2"} or "hypothesis" in self.keys):
             raise self._doubtful_scores_error(found, "may number classes, such as entailment and contradiction")
+        if not (asked or self.header) and len(values) == len(self.columns[found]) > 30 and "".join(values).isdecimal():
+            raise self._doubtful_scores_error(found, "may number the rows")
         return found
 
-    def _likely_score(self, texts: tuple[int, ...]) -> int | None:
-        """Guess the column of scores by name, or else by content, where no option states it."""
-        inner = [
-            n
-            for n in self.labels
-            if "." in self._column_name(n) and _is_label_name(self._column_name(n).rpartition(".")[2])
-        ]
-        doubtful = [n for n in self.labels if n in inner or is_named_as_predictions(self.header[n])]
-        if doubtful and set(self.labels) <= {*doubtful, *texts}:
-            raise self._doubtful_scores_error(doubtful[0], "may or may not be the scores")
-        if labels := [n for n in self.labels if n not in (*texts, *doubtful)]:
-            scores = [n for n in labels if _SCORE_NAME.fullmatch(self.keys[n])]
-            exact = [n for n in scores if self.keys[n] == "score"]
-            return self._only_score_column(exact or scores or [n for n in labels if n in self.numbers] or labels[:1])
-        numbers = [n for n in self.numbers if n not in texts and not self._is_index(n, n < min(texts))]
-        if numbers and self.header:
-            raise self._doubtful_scores_error(
-                numbers[-1], "holds numbers, and its name does not say that they are scores"
-            )
-        if numbers:  # a year may stand beside them
-            return self._only_score_column(
-                [n for n in numbers if re.search(r"[.,]", "".join(map(text_of, self.columns[n])))] or numbers
-            )
-        # Words beside the texts may be labels, and then not every pair belongs together.
-        others = [n for n in self.strings if n not in texts and not _is_prose(self.columns[n], 3)]
-        if self.header:
-            return next(filter(self._may_hold_pair_classes, others), None)
-        return next((n for n in others if not self._holds_ids(n)), None)
-
-    def _only_score_column(self, candidates: list[int]) -> int:
-        """Return the one candidate for the scores, or refuse the table if there are several."""
-        if len(candidates) > 1:
-            names = " and ".join(quoted(self._column_name(n)) for n in candidates[:5])
+    def _usual_score(self, texts: tuple[int, ...]) -> int | None:
+        """Return the column whose name or place is that of scores. If there is none, refuse any that may hold them."""
+        others = self._unexplained(texts)
+        if self.is_sts and texts == STS.texts:
+            return STS.score
+        if not self.header and others == [2] and not _is_prose(self.columns[2]):
+            return 2
+        # A score inside an object, such as annotation.score, may be anyone's.
+        own = [n for n in others if "." not in self.names[n] and not is_named_as_predictions(self.names[n])]
+        labels = [n for n in own if _LABEL_NAME.fullmatch(self.keys[n])]
+        scores = [n for n in labels if _SCORE_NAME.fullmatch(self.keys[n])]
+        numbers = [n for n in labels if _mostly(self.columns[n], _is_number)]
+        found = [n for n in scores if self.keys[n] == "score"] or scores or numbers or labels[:1]
+        if len(found) > 1:
+            names = " and ".join(quoted(self.names[n]) for n in found[:5])
             raise InputError(f"{self.place}: columns {names} may be the scores. Choose one with --label_column_name.")
-        return candidates[0]
+        if self.source.options.text_column_name:  # the user has chosen among the texts
+            others = [n for n in others if not _is_prose(self.columns[n], 3)]
+        if others and not found:  # read without it, every pair would train as a match
+            likeliest = max(others, key=lambda n: (_mostly(self.columns[n], _is_number), n))
+            raise self._doubtful_scores_error(likeliest, "may say which pairs belong together")
+        return found[0] if found else None
+
+    def _unexplained(self, texts: Container[int]) -> list[int]:
+        """List the columns that hold something, and are neither these texts nor named as ids or negatives."""
+        ids = [n for n, name in enumerate(self.header) if _ID_NAME.fullmatch(key(name))]
+        ids = [n for n in ids if self.keys[n] or n == 0]  # pandas writes its index first, without a name
+        filled = [n for n, cells in enumerate(self.columns) if cells or _LABEL_NAME.fullmatch(self.keys[n])]
+        return [n for n in filled if n not in texts and n not in ids + self.negatives]
 
     def _doubtful_scores_error(self, number: int, cause: str) -> InputError:
-        name = self._column_name(number)
+        name = self.names[number]
         return InputError(
-            f"{self.place}: column {quoted(name)} {cause}. If higher means more alike, pass "
+            f"{self.place}: column {quoted(name)} {cause}. If it holds numbers, and higher means more alike, pass "
             f"--label_column_name {name}. Otherwise keep only the pairs that belong together, and pass "
             f"--label_column_name {NO_SCORES}."
         )
@@ -289,42 +267,6 @@ class _PairColumns:
     def _find_column(self, option: str) -> int | None:
         number = cols.find_column(option, self.header)
         return number if number is not None and number < len(self.columns) else None
-
-    def _column_name(self, number: int) -> str:
-        return printable(text_of(self.header[number]).strip() if self.header else "") or str(number + 1)
-
-    def _holds_tags(self, number: int) -> bool:
-        column = self.columns[number][:200]
-        integers = _mostly(column, lambda cell: all(map(is_integer, cols.sampled_tags(cell))))
-        return integers or cols.tag_share(column) > 0.5
-
-    def _holds_few_values(self, number: int) -> bool:
-        column = self.columns[number]
-        return len(set(map(text_of, column))) <= len(column) / 10 and not _is_prose(column)
-
-    def _may_hold_pair_classes(self, number: int) -> bool:
-        """Tell whether a column may say how the texts relate, in words such as "entailment"."""
-        values = set(map(text_of, self.columns[number]))
-        is_few = 2 <= len(values) <= min(3, max(2, len(self.columns[number]) / 2))
-        return any(map(_PAIR_CLASS.fullmatch, values)) or (
-            is_few and not _CATEGORY_NAME.fullmatch(self._column_name(number))
-        )
-
-    def _holds_ids(self, number: int) -> bool:
-        return _mostly(self.columns[number], lambda cell: _ID_VALUE.fullmatch(text_of(cell)))
-
-    def _is_index(self, number: int, leading: bool) -> bool:
-        """Tell whether a column of numbers only counts or identifies the rows. `leading`: it is left of the texts."""
-        cells = [text_of(cell).strip() for cell in self.columns[number]]
-        if self.header:  # "valid" ends as "qid" does
-            return bool(_ID_NAME.fullmatch(self.keys[number])) and (len(cells) < 10 or len(set(cells)) > 2)
-        if not all(map(str.isdecimal, cells)):
-            return False
-        values = [as_score(cell) or 0 for cell in cells]
-        distinct = len(set(values)) == len(values)
-        return (distinct and len(values) > 30) or (
-            leading and (max(values) > 100 or (distinct and values == sorted(values)))
-        )
 
 
 def _classes_error(source: Source, name: str, classes: list[str]) -> InputError:
@@ -354,12 +296,16 @@ class PairReader(_PairTable[Pair]):
     """Reads each row as a pair with its score or negatives, or as a single text."""
 
     def record(self, cells: list[Any], layout: TextLayout, source: Source, line: int) -> Pair:
-        """Make a `Pair` of a row's cells."""
-        return _make_pair(cells, layout, source, line)
+        """Make a `Pair` of a row's texts, score and negatives."""
+        negatives = [text for at in layout.negatives for text in _texts_in(cells[at]) if not is_gap(text)]
+        first, *others = read_texts([*(cells[at] for at in layout.texts), *negatives], cells, source, line)
+        score = None if layout.score is None else _parse_score(cells[layout.score], cells)
+        second, hard = others[0] if others else None, others[1:] if layout.negatives else None
+        return Pair(first, second, score, source.name, line, hard, source.id)
 
     def flatten(self, records: Iterable[JsonValue], features: dict[str, Any]) -> Iterable[JsonValue]:
-        """Give each label that is nested inside a record a key of its own."""
-        return map(_with_inner_labels, records)
+        """Give each value inside an object a key such as annotation.similarity."""
+        return with_inner_cells(records)
 
     def split_layout(self, first: dict[str, Any], source: Source) -> TextLayout:
         """Return the columns of a run's held-out split of pairs, from its first record."""
@@ -384,16 +330,7 @@ class UnlabelledPairReader(_PairTable[tuple[Pair, dict[str, Any]]]):
         """Make a `Pair` of a row's texts, and return it with the row's other fields."""
         names = distinct_names(layout.header or [""] * layout.width)
         fields = {name: as_json(cells[at]) for at, name in enumerate(names) if at not in layout.texts}
-        return _make_pair(cells, replace(layout, negatives=()), source, line), fields
-
-
-def _make_pair(cells: list[Any], layout: TextLayout, source: Source, line: int) -> Pair:
-    """Make a `Pair` of a row's texts, score and negatives, or raise `BadRow`."""
-    negatives = [text for at in layout.negatives for text in _texts_in(cells[at]) if not is_gap(text)]
-    first, *others = read_texts([*(cells[at] for at in layout.texts), *negatives], cells, source, line)
-    score = None if layout.score is None else _parse_score(cells[layout.score], cells)
-    second, hard = others[0] if others else None, others[1:] if layout.negatives else None
-    return Pair(first, second, score, source.name, line, hard, source.id)
+        return PairReader().record(cells, replace(layout, negatives=()), source, line), fields
 
 
 def _texts_in(cell: Any) -> list[Any]:
@@ -402,16 +339,8 @@ def _texts_in(cell: Any) -> list[Any]:
     return [cell] if listed is None else listed
 
 
-def _with_inner_labels(value: JsonValue) -> JsonValue:
-    """Give each score inside an object a key of its own, named as in annotation.similarity."""
-    line, record = value
-    if not isinstance(record, dict):
-        return value
-    return line, record | {name: cell for name, (inner, cell) in inner_cells(record).items() if _is_label_name(inner)}
-
-
 def _parse_score(cell: Any, cells: list[Any]) -> float:
-    if (score := as_score(cell)) is not None:
+    if (score := _as_number(cell)) is not None:
         return score
     if not text_of(cell).strip():
         raise BadRow("missing scores", f"{quote_row(cells)} has no score", "Give it one")
@@ -511,8 +440,7 @@ class ExampleReader(TableReader[Example]):
     def flatten(self, records: Iterable[JsonValue], features: dict[str, Any]) -> Iterator[JsonValue]:
         """Give each text inside an object a key such as translation.en, and replace each class by its name."""
         classes = {column: dict(enumerate(names)) for column in features if (names := class_names(features, column))}
-        for line, record in records:
+        for line, record in with_inner_cells(records):
             if isinstance(record, dict):
-                record = record | {name: cell for name, (_, cell) in inner_cells(record).items()}
                 record |= {name: its.get(record[name]) for name, its in classes.items() if type(record[name]) is int}
             yield line, record

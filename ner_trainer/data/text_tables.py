@@ -31,7 +31,7 @@ class TextLayout:
     negatives: tuple[int, ...] = ()
 
 
-_STS = TextLayout([], 0, 7, (5, 6), 4)  # the original benchmark, where some rows go on to name their sources
+STS = TextLayout([], 0, 7, (5, 6), 4)  # the original benchmark, where some rows go on to name their sources
 
 
 class TableReader(ABC, Generic[T]):
@@ -88,7 +88,7 @@ class TableReader(ABC, Generic[T]):
 
     def read_rows(self, rows: Iterable[Row], layout: TextLayout, source: Source, separator: str | None) -> Iterator[T]:
         """Yield a record for each row. Where there is a `separator`, a cell too many may be the rest of a text."""
-        may_be_longer = not separator or (replace(layout, header_line=0), separator) == (_STS, "\t")
+        may_be_longer = not separator or (replace(layout, header_line=0), separator) == (STS, "\t")
 
         def read_row(cells: list[Any], line: int) -> list[T]:
             """Fit a row to the layout's width, and make its record."""
@@ -115,10 +115,13 @@ def read_texts(text_cells: Iterable[Any], cells: list[Any], source: Source, line
     return source.normalise(texts, " ".join(texts), line)
 
 
-def inner_cells(record: dict[str, Any]) -> dict[str, tuple[str, Any]]:
-    """Return each key and value inside a record's objects, under its name as a column, such as translation.en."""
-    nested = ((name, cell) for name, cell in record.items() if isinstance(cell, dict))
-    return {f"{name}.{key}": (key, value) for name, cell in nested for key, value in cell.items()}
+def with_inner_cells(records: Iterable[JsonValue]) -> Iterator[JsonValue]:
+    """Yield copies of the records in which each value inside an object has a key too, such as translation.en."""
+    for line, record in records:
+        if isinstance(record, dict):
+            nested = ((name, cell) for name, cell in record.items() if isinstance(cell, dict))
+            record = record | {f"{name}.{key}": value for name, cell in nested for key, value in cell.items()}
+        yield line, record
 
 
 def is_gap(cell: Any) -> bool:

@@ -49,21 +49,17 @@ def pairs(tmp_path):
         ("Sentence 1,Sentence 2,Label\n$A,$B,4.5\n\n$C,$D,0\n", SCORED),
         ("My pairs, May\n\nid,score,text_b,text_a,remark\n7,4.5,$B,$A,not so sure\n9,0,$D,$C,quite so\n", SCORED),
         (",sentA,sentB,score\n0,$A,$B,4.5\n1,$C,$D,0\n", SCORED),
-        (",0,1,2\n0,$A,$B,4.5\n1,$C,$D,0\n", SCORED),
-        ("satz,vergleich,score\n$A,$B,4.5\n$C,$D,0\n", SCORED),
         ("sep=,\nMy pairs\n$A,$B,4.5\n$C,$D,0\n", SCORED),
-        ("4.5|$A|$B\n0|$C|$D\n", SCORED),
         ("$A;$B;4,5\n$C;$D;0,0\n", SCORED),
-        ("p-1,$A,$B,4.5\np-2,$C,$D,0\n", SCORED),
         ("news\tMSR\t2012\t0001\t4.500\t$A\t$B\nforum\tdeft\t2014\t0004\t0.000\t$C\t$D\tits source\tsame\n", SCORED),
         ("pair_ID\tsentence_A\tsentence_B\trelatedness_score\tlabel\n1\t$A\t$B\t4.5\tYES\n2\t$C\t$D\t0\tNO\n", SCORED),
         ("id,qid1,qid2,question1,question2,is_duplicate\n0,1,2,$A,$B,TRUE\n1,3,4,$C,$D,false\n", BINARY),
         ("Quality\t#1 ID\t#2 ID\t#1 String\t#2 String\n1\t70\t71\t$A\t$B\n0\t72\t73\t$C\t$D\n", BINARY),
         ('{"text1": "$A", "text2": "$B", "label": true}\n{"text1": "$C", "text2": "$D", "label": 0}', BINARY),
         ("anchor,positive\n$A,$B\n$C,$D\n", UNSCORED),
-        ("id,answer,question,topic\n1,$B,$A,sea\n2,$D,$C,home\n", UNSCORED),
-        ("english,german\n$A,$B\n$C,$D\n", UNSCORED),
-        ("1\t$A\t$B\n2\t$C\t$D\n", UNSCORED),
+        ("id,answer,question,\n1,$B,$A,\n2,$D,$C,\n", UNSCORED),
+        ("0,1,2\n$A,$B,4.5\n$C,$D,0\n", SCORED),
+        ("$A;$B;4,5 %\n$C;$D;0%\n", SCORED),
         ('[{"query": "$A", "passage": "$B"}, {"query": "$C", "passage": "$D"}]', UNSCORED),
         ("tiger,cat,7.35\nquestion,answer,8.5\n", [("tiger", "cat", 7.35), ("question", "answer", 8.5)]),
         ('text1,text2\nNA,null\n"Yes, ""we""\ncan", 007\n', [("NA", "null"), ('Yes, "we"\ncan', "007")]),
@@ -72,6 +68,33 @@ def pairs(tmp_path):
 )  # fmt: skip
 def test_columns_are_found(pairs, content, expected):
     assert pairs(content) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "texts", "score", "expected"),
+    [
+        (",0,1,2\n0,$A,$B,4.5\n1,$C,$D,0\n", "2,3", "4", SCORED),
+        ("satz,vergleich,score\n$A,$B,4.5\n$C,$D,0\n", "satz,vergleich", None, SCORED),
+        ("4.5|$A|$B\n0|$C|$D\n", "2,3", "1", SCORED),
+        ("p-1,$A,$B,4.5\np-2,$C,$D,0\n", "2,3", "4", SCORED),
+        ("id,answer,question,topic\n1,$B,$A,sea\n2,$D,$C,home\n", None, "none", UNSCORED),
+        ("english,german\n$A,$B\n$C,$D\n", "1,2", None, UNSCORED),
+        ("1\t$A\t$B\n2\t$C\t$D\n", "2,3", "none", UNSCORED),
+        ("anchor,positive,other\n$A,$B,$C\n$C,$D,$A\n", None, "none", UNSCORED),
+        ("$A,$B,$C\n$C,$D,$A\n", "1,2", None, UNSCORED),
+        ('{"a": "$A", "b": "$B", "by": {"score": 4.5}}', None, "by.score", SCORED[:1]),
+    ],
+)
+def test_columns_that_no_name_or_order_explains_need_an_option(pairs, content, texts, score, expected):
+    with pytest.raises(InputError, match="--text_column_name" if texts else "--label_column_name"):
+        pairs(content)
+    assert pairs(content, text_column_name=texts, label_column_name=score) == expected
+
+
+def test_a_column_named_text_is_not_read_alone_beside_another_text(pairs):
+    assert pairs("text,topic\n$A,sea\n", label_column_name="none") == [(A,)]
+    with pytest.raises(InputError, match="--text_column_name"):
+        pairs("text,paraphrase\n$A,$B\n", label_column_name="none")
 
 
 @pytest.mark.floors
@@ -153,11 +176,16 @@ def test_options_overrule_the_columns_that_are_found(pairs):
         ("premise,hypothesis,label\n$A,$B,0\n$C,$D,2\n$A,$D,1\n", "may number classes"),
         ("premise,hypothesis,label\n$A,$B,0\n$C,$D,1\n", "may number classes"),
         ("$A,$B,0\n$C,$D,2\n$A,$D,1\n", "may number classes"),
-        ("a,b,relation\n$A,$B,entailment\n$C,$D,neutral\n", '"relation" holds classes'),
+        ("a,b,relation\n$A,$B,entailment\n$C,$D,neutral\n", '"relation" may say which pairs belong'),
+        ("$A,$B,4,5\n$C,$D,0,2\n", "--text_column_name 1,2"),
+        ("a,b,label,rating\n$A,$B,1,5\n", '"label" and "rating" may be the scores'),
+        ("a,,b\n$A,1,$B\n$C,0,$D\n", "--label_column_name 2"),
+        ("a,b,score\n$A,$B,\n", "has no score"),
+        ("".join(f"$A,$B,{n}\n" for n in range(40)), "may number the rows"),
+        ('id,text,score\n1,"$A\n$B",1\n', "line break divides two texts in one cell, give each a column"),
         ("a,b,dissimilarity\n$A,$B,0.1\n", "--label_column_name dissimilarity"),
         ("a,b,valid\n" + "$A,$B,1\n$C,$D,0\n" * 5, "--label_column_name valid"),
         ("question,answer,year\n$A,$B,1999\n", "--label_column_name none"),
-        ("$A,$B,4,5\n$C,$D,0,2\n", '"3" and "4" may be the scores'),
         ("a,b,score\n$A,$B,4.5\n$C,$D,nan\n$C,$D,1\n", 'line 3: the score "nan" is not a number'),
         ("a,b\n$A,$B\nWell, yes,$D\n", "line 3: 3 cells under 2 columns"),
         ("a,b\n$A,$B\n,$D\n", "line 3: a text is missing"),
