@@ -10,19 +10,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import takewhile
+from itertools import chain, islice, product, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ner_trainer.config import PathLike
 from ner_trainer.data.files import TextFile
-from ner_trainer.data.formats import annotation_tools, format_of, webanno
+from ner_trainer.data.formats import annotation_tools, format_of
 from ner_trainer.data.formats.held_out import is_split_file
-from ner_trainer.data.read import CorpusFiles, reads_as
+from ner_trainer.data.read import KINDS, CorpusFiles, read_records, reads_as
 from ner_trainer.data.records import EXCLUDED_FILES, SKIPPED_FILES, BadRow, Findings, Place, ReadOptions, printable
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
-from ner_trainer.manifest import entries_written_in
+from ner_trainer.manifest import RUN_RECORD, entries_written_in
 from ner_trainer.storage import MODEL_FILE, PARTIAL
 
 if TYPE_CHECKING:
@@ -30,37 +30,34 @@ if TYPE_CHECKING:
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev", "devel", "development", "eval", "testa"),
+    "validation": ("validation", "valid", "val", "dev", "devel", "develop", "development", "eval", "testa"),
     "test": ("test", "testing", "testb"),
 }
-# As in NCBItrainset, but not latestset.
-_SPLIT_SET = re.compile(r"(?<![a-z])(?i:(train|dev|devel|valid|val|test)(?:op)?set)")
-_NOT_DATA = re.compile(
-    r"""(?:readme|licen[cs]e|copying|notice|citation|changelog)(?:\.txt)?
-    | (?:dataset_infos?|dataset_dict|state|label|label2id|id2label)\.json
-    | thumbs\.db | ~\$.* | mltable | makefile | nohup\.out
-    | .*\.(?:md|rst|pdf|html?|docx?|png|jpe?g|py|pyc|ipynb|sh|ya?ml|toml|ini|conf|cfg|cff|bib|log|lock|bak|zip)""",
+_SPLIT_OF_WORD = {word: split for split, words in SPLIT_NAMES.items() for word in words}
+_ANY_SPLIT = "|".join(_SPLIT_OF_WORD)
+_RUN_TOGETHER = re.compile(rf"(?<![a-z])(?i:({_ANY_SPLIT})(?=set|data))")  # as in NCBItrainset, but not latestset
+# The words of a name that can mean nothing but a split, as train_01 and "My test set" can.
+_ONLY_A_SPLIT = re.compile(rf"(?:{_ANY_SPLIT})(?: of)?|(?:.* )?(?:{_ANY_SPLIT}) (?:set|data|dataset|split)")
+# Digits or spaces after a dot are no suffix, as in corpus.001 and "Novak v. Acme".
+_DATA_SUFFIX = re.compile(
+    rf"""(?:txt|text|[ct]sv3?|tab|xlsx|(?:nd)?jsonl?|parquet|arrow|spacy|ann|manifest|pubtator
+    | conll[a-z\d]*|iob[a-z\d]*|bio[a-z]*|bmes|bilou|ner|{_ANY_SPLIT}|[\d_-]*|.*[ ].*)""",
     re.IGNORECASE | re.VERBOSE,
 )
-# Usually notes or lists, but license_plates.txt is data if it reads as such.
-_LIKE_NOTES = re.compile(
-    r"""(?:readme|licen[cs]e|copying|notice|citation|changelog|authors)(?:[-_.].*)?
-    | (?:source|sources|labels|classes|tags|vocab|requirements)(?:\.txt)?""",
+# These names have a data suffix or none. The first are never data, and the second seldom.
+_NOTES = re.compile(
+    r"""(?:readme(?:[-_.]\w\w)?|licen[cs]e|copying|notice|citation|changelog)(?:\.txt|\.md)? | makefile | mltable
+    | (?:dataset_infos?|dataset_dict|state|label|label2id|id2label)\.json""",
     re.IGNORECASE | re.VERBOSE,
 )
-_SURELY_DATA = re.compile(
-    r"(?:.*\.(?:conll\w*|iob\w*|bio\w*|ann|jsonl|parquet|arrow|spacy|manifest)|\w+[-_].*\.(?:[ct]sv|json|xlsx))(?:\.gz)?",
-    re.I,
+_LISTS = re.compile(
+    r"(?:(?:readme|licen[cs]e)[-_][^.]*|authors|sources?|labels|classes|tags|vocab|requirements)(?:\.txt)?",
+    re.IGNORECASE,
 )
-_RUN_FILE = re.compile(
-    rf"(?:run|metrics|complete)\.json|mlflow\.db|events\.out\..*|"
-    rf".*(?:\.safetensors|\.onnx|\.onnx\.data|\.pt|\d\.scores|{re.escape(PARTIAL)})"
-)
-_RUN_FOLDER = re.compile(r"step-\d{8,}|wandb|mlruns|__pycache__")
-_SPARK_FILE = re.compile(r"_(?:SUCCESS|(?:committed|started)_\w+|(?:common_)?metadata)")
-_FOLD_FOLDER = re.compile(r"fold-\d+")
-_README = re.compile(r"readme(?:[-_.].*)?|(?:licen[cs]e|copying|notice|changelog)(?:\.txt|\.md)?", re.IGNORECASE)
+_OUTPUT_SUFFIXES = (".safetensors", ".onnx", ".onnx.data", ".pt", ".scores", "mlflow.db", PARTIAL)
 _CACHED = re.compile(r"(?:cache-\w+|[0-9a-f]{32})\.(?:arrow|sha256)")
+_PROGRAM_FOLDER = re.compile(r"step-\d{8,}|wandb|mlruns|__pycache__")
+_OTHER_SUFFIX = "its suffix is not one of data"
 
 
 class NoDataFiles(InputError):
@@ -104,29 +101,23 @@ def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> di
     if os.path.isfile(path):
         return {None: [path]}
     skipped: dict[Path, str] = {}
-    files = []
-    for file in _list_files(path, skipped):
-        if reason := _why_an_output(file, path) or _why_not_data(file, options):
-            skipped[file] = reason
-        else:
-            files.append(file)
-    if not files:  # spaCy's training tuples are often kept in a .py file
-        files = [
-            file for file in skipped if file.suffix == ".py" and file.name[0] != "." and reads_as(str(file), options)
-        ]
-        skipped = {file: reason for file, reason in skipped.items() if file not in files}
-    if not files:
-        others = f", only {', '.join(printable(file.name) for file in list(skipped)[:5])}" if skipped else ""
-        raise NoDataFiles(f"{path} holds no data files{others}. Check the path, or name the file itself.")
-    files = _drop_annotated_texts(files, options, skipped)
-    _refuse_inception_copies(files, options)
+    listed = _list_files(path, skipped)
+    skipped |= {file: reason for file in listed if (reason := _why_not_data(file, path, options))}
+    others, is_alone = [file for file in listed if skipped.get(file) == _OTHER_SUFFIX], set(listed) <= set(skipped)
+    for file in others:  # such as WNUT's emerging.test.annotated, or spaCy's tuples in a .py file
+        is_backup = file.name.endswith((".bak", "~")) or file.with_suffix("").exists()
+        if (is_alone or split_of_name(Path(file.name))) and not is_backup and reads_as(str(file), options):
+            del skipped[file]
+    files = _drop_annotated_texts(_require_files(path, "data files", listed, skipped), options, skipped)
     _report_skipped(skipped, findings)
     root = path if os.path.isdir(path) else Path(os.path.commonpath([file.parent for file in files]))
     by_split: dict[str | None, list[Path]] = {split: [] for split in (*SPLIT_NAMES, None)}
     # One .ann file is one document, and "blood test.ann" is no split.
     names = [(file.parent if file.suffix.lower() == ".ann" else file).relative_to(root) for file in files]
-    for file, split in zip(files, _splits_of_names(names), strict=True):
+    for file, split in zip(files, _splits_of_names(names, path), strict=True):
         by_split[split].append(file)
+    for found in by_split.values():
+        _refuse_copies(found, root, options)
     if by_split["train"]:
         for file in by_split.pop(None):
             detail = "its name says neither train, dev nor test, as those beside it do"
@@ -139,11 +130,8 @@ def find_texts(source: PathLike, findings: Findings) -> list[Path]:
     path = Path(os.path.expanduser(source))
     skipped: dict[Path, str] = {}
     listed = _list_files(path, skipped)
-    glob_suffix = "" if os.path.isdir(path) else path.suffix  # as in *.md
-    skipped |= {file: reason for file in listed if (reason := _why_not_text(file, path, glob_suffix))}
-    if not (files := [file for file in listed if file not in skipped]):
-        others = f", only {', '.join(printable(file.name) for file in sorted(skipped)[:5])}" if skipped else ""
-        raise NoDataFiles(f"{path} holds no texts{others}. Check the path, or name the files, as in 'notes/*.md'.")
+    skipped |= {file: reason for file in listed if (reason := _why_not_text(file, path))}
+    files = _require_files(path, "texts", listed, skipped)
     _report_skipped(skipped, findings)
     return files
 
@@ -156,20 +144,56 @@ def files_under(folder: Path) -> list[Path]:
 def split_of_name(path: Path) -> str | None:
     """Return the split that a file's name declares, or else that of its nearest folder that declares one."""
     for part in reversed(path.parts):
-        words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).lower()))
-        if found := [split for split, names in SPLIT_NAMES.items() if words.intersection(names)]:
-            return found[0] if len(found) == 1 else None
+        if found := {_SPLIT_OF_WORD[word] for word in _words_of(part) if word in _SPLIT_OF_WORD}:
+            return found.pop() if len(found) == 1 else None
     return None
 
 
-def _splits_of_names(names: list[Path]) -> list[str | None]:
+def _words_of(name: str) -> list[str]:
+    return re.findall(r"[a-z]+", _RUN_TOGETHER.sub(r" \1 ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)).lower())
+
+
+def _splits_of_names(names: list[Path], given: Path) -> list[str | None]:
     """Return the split that each of a folder's files is named as.
 
-    Names such as "trainset" count only if no file has a split as a whole word, and they give held-out data too.
+    A document's title may have a split's word in it, as "Deutsche Train Co" has. So where some file is named as no
+    split, a name with spaces counts only if it is sure, and no file is left out for a training file that is not sure.
     """
-    by_word = list(map(split_of_name, names))
-    by_set = [split_of_name(Path(_SPLIT_SET.sub(r" \1 ", str(name)))) for name in names]
-    return by_set if not any(by_word) and set(by_set) - {None} > {"train"} else by_word
+    parts = {part for name in names for part in name.parts}
+    paired = _paired_names(parts)
+    sure = {*paired, *(part for part in parts if _ONLY_A_SPLIT.fullmatch(" ".join(_words_of(Path(part).stem))))}
+    splits = [
+        next((paired[part] for part in reversed(name.parts) if part in paired), None)
+        or split_of_name(Path(*(part for part in name.parts if part in sure or " " not in part)))
+        for name in names
+    ]
+    if all(with_titles := [split or split_of_name(name) for split, name in zip(splits, names, strict=True)]):
+        return with_titles
+    training = [name for name, split in zip(names, splits, strict=True) if split == "train"]
+    if training and not any(sure.intersection(name.parts) for name in training):
+        raise InputError(
+            f"In {given}, {printable(str(training[0]))} may be the training split, or one document like "
+            f"{printable(str(names[splits.index(None)]))}. Pass each split on its own, as in --train_file and "
+            "--test_file, or take words such as train and test out of the documents' names."
+        )
+    return splits
+
+
+def _paired_names(names: set[str]) -> dict[str, str]:
+    """Return the split of each name that differs from another in its split alone, as mytrain and mytest do."""
+    by_pattern: dict[str, dict[str, str]] = {}
+    for name, (word, split) in product(sorted(names), _SPLIT_OF_WORD.items()):
+        if word in name.lower():
+            by_pattern.setdefault(name.lower().replace(word, "/"), {})[name] = split
+    return {name: split for like in by_pattern.values() if len(set(like.values())) > 1 for name, split in like.items()}
+
+
+def _require_files(path: Path, what: str, listed: list[Path], skipped: dict[Path, str]) -> list[Path]:
+    """Return the listed files that are not skipped, and refuse if there are none."""
+    if files := [file for file in listed if file not in skipped]:
+        return files
+    others = f", only {', '.join(printable(file.name) for file in sorted(skipped)[:5])}" if skipped else ""
+    raise NoDataFiles(f"{path} holds no {what}{others}. Check the path, or name the files, as in 'notes/*.md'.")
 
 
 def _root(path: Path) -> Path:
@@ -233,8 +257,8 @@ def _why_not_entered(path: Path, written_beside: set[str]) -> str | None:
         return "it links to a folder that it lies in"
     if is_environment(path):
         return "it is a Python environment"
-    is_logs = path.name == "logs" and _is_run(path.parent)
-    return "a program wrote this folder" if is_logs or _is_fold(path) or _RUN_FOLDER.fullmatch(path.name) else None
+    is_of_a_run = re.fullmatch(r"logs|fold-\d+", path.name) and (_is_run(path.parent) or _is_run(path))
+    return "a program wrote this folder" if is_of_a_run or _PROGRAM_FOLDER.fullmatch(path.name) else None
 
 
 def is_environment(folder: Path) -> bool:
@@ -243,13 +267,8 @@ def is_environment(folder: Path) -> bool:
 
 
 def _is_run(folder: Path) -> bool:
-    """Tell whether a folder is the output of a training run."""
-    return os.path.isfile(folder / "run.json")
-
-
-def _is_fold(folder: Path) -> bool:
-    """Tell whether a folder is the output of one fold of a cross-validation."""
-    return bool(_FOLD_FOLDER.fullmatch(folder.name)) and _is_run(folder)
+    """Tell whether a folder is the output of a training run or of a cross-validation."""
+    return os.path.isfile(folder / RUN_RECORD)
 
 
 def _why_an_output(file: Path, given: Path) -> str | None:
@@ -257,23 +276,38 @@ def _why_an_output(file: Path, given: Path) -> str | None:
 
     A run's held-out splits are not skipped where the `given` path is their own folder.
     """
-    if _RUN_FILE.fullmatch(file.name) or MODEL_FILE.fullmatch(file.name):
+    is_result = file.name in (RUN_RECORD, "metrics.json") or (
+        file.name == "audit.jsonl" and _is_run(file.parent / "fold-1")
+    )
+    if is_result or MODEL_FILE.fullmatch(file.name) or file.name.endswith(_OUTPUT_SUFFIXES):
         return "it belongs to a model or a run"
-    if _SPARK_FILE.fullmatch(file.name):
-        return "Spark wrote it beside the data"
+    if file.name.startswith("events.out.") or (file.name.startswith("_") and not file.suffix):
+        return "Spark or TensorBoard wrote it"
     is_split = file.parent.name == "splits" and _is_run(file.parent.parent) and is_split_file(file)
     if is_split and given.name != "splits" != given.parent.name:
         return "a run held it out from its data"
-    if file.name == "audit.jsonl" and any(map(_is_fold, file.parent.glob("fold-*"))):
-        return "it belongs to a cross-validation"
     if _CACHED.fullmatch(file.name) or (file.name.startswith("tmp") and os.path.isfile(file.with_name("state.json"))):
         return "it is a cache of `datasets`"
     return None
 
 
-def _why_not_text(file: Path, given: Path, glob_suffix: str) -> str | None:
-    """Return the reason why a file holds no unlabelled text, or None if it may."""
+def _why_not_input(file: Path, given: Path) -> str | None:
+    """Return the reason to skip a file, whether labels or texts are wanted, or None. A glob may ask for any suffix."""
     if reason := _why_an_output(file, given):
+        return reason
+    if _NOTES.fullmatch(file.name) or file.name.startswith("~$"):  # Excel's lock file
+        return "its name is not that of data"
+    is_asked_for = file.suffix == given.suffix and not os.path.isdir(given)
+    return None if is_asked_for or _DATA_SUFFIX.fullmatch(_unzipped(file).suffix[1:]) else _OTHER_SUFFIX
+
+
+def _unzipped(file: Path) -> Path:
+    return file.with_suffix("") if file.suffix.lower() == ".gz" else file
+
+
+def _why_not_text(file: Path, given: Path) -> str | None:
+    """Return the reason why a file holds no unlabelled text, or None if it may."""
+    if reason := _why_not_input(file, given):
         return reason
     if file.suffix.lower() == ".ann":
         return "it holds brat's labels"
@@ -282,41 +316,43 @@ def _why_not_text(file: Path, given: Path, glob_suffix: str) -> str | None:
             Source(str(file), ReadOptions(), Findings())
         ):
             return "it holds Azure's labels"
-    if _README.fullmatch(file.name) or (_NOT_DATA.fullmatch(file.name) and file.suffix != (glob_suffix or None)):
-        return "its name is not that of data"
     with suppress(OSError, ValueError):  # standard output may be no file
         if os.path.samestat(file.stat(), os.fstat(sys.stdout.fileno())):  # reading it would never end
             return "the output goes to it"
     return "it is not text" if TextFile(file, None).is_binary else None
 
 
-def _why_not_data(file: Path, options: ReadOptions) -> str | None:
+def _why_not_data(file: Path, given: Path, options: ReadOptions) -> str | None:
     """Return the reason why a file holds no labelled data, or None if it may."""
     if file.name == "INITIAL_CAS.tsv":
         return "it is INCEpTION's copy from before any labelling"
-    if _NOT_DATA.fullmatch(file.name):
-        return "its name is not that of data"
-    if _LIKE_NOTES.fullmatch(file.name) and not _SURELY_DATA.fullmatch(file.name) and not reads_as(str(file), options):
+    if _LISTS.fullmatch(file.name) and not reads_as(str(file), options):
         return "it is named as notes are, and does not read as data"
-    return None
+    return _why_not_input(file, given)
 
 
-def _refuse_inception_copies(files: list[Path], options: ReadOptions) -> None:
-    """Raise an InputError if two files of an INCEpTION project label the same document.
+def _refuse_copies(files: list[Path], root: Path, options: ReadOptions) -> None:
+    """Raise an InputError if one document is there in two formats, or twice in an INCEpTION project.
 
     INCEpTION exports a project as annotation/DOCUMENT.txt/USER.tsv, and the agreed copy under curation/.
     """
-    first: dict[tuple[Path, str], Path] = {}
+
+    def opening(file: Path) -> str:
+        """Return the start of a file's text without its spaces, since formats cut it into other words."""
+        records = islice(read_records([file], str(file), options, Findings()), 100)
+        texts = (getattr(record, KINDS[options.noun].text_columns[0]) for record in records)
+        return "".join("".join(chain.from_iterable(texts)).split())[:1000]
+
+    first: dict[object, Path] = {}
     for file in files:
         folder = file.absolute().parent
-        if folder.suffix and folder.parent.name in ("annotation", "curation") and file.suffix == ".tsv":
-            other = first.setdefault((folder.parent.parent, folder.name), file)
-            if other != file and webanno.is_webanno(Source(str(file), options, Findings())):
-                project = printable(str(folder.parent.parent))
-                raise InputError(
-                    f"{printable(str(other))} and {printable(str(file))} label the same document. Pass the curated "
-                    f"copies, {project}/curation, or one annotator's, '{project}/annotation/*/{printable(other.name)}'."
-                )
+        project = folder.parent.parent if folder.suffix and folder.parent.name in ("annotation", "curation") else None
+        other = first.setdefault((project, folder.name) if project else _unzipped(file).stem, file)
+        if (other != file if project else other.suffix != file.suffix) and opening(other) == opening(file) != "":
+            advice = f"one format, as in '{glob.escape(str(root))}/**/*{other.suffix}'"
+            if project:
+                advice = f"{project}/curation, or one annotator's copies, '{project}/annotation/*/{other.name}'"
+            raise InputError(printable(f"{other} and {file} label the same document. Pass {advice}."))
 
 
 def _drop_annotated_texts(files: list[Path], options: ReadOptions, skipped: dict[Path, str]) -> list[Path]:

@@ -1,5 +1,6 @@
 """Folders and globs."""
 
+import json
 import logging
 import shutil
 from functools import partial
@@ -7,6 +8,9 @@ from functools import partial
 import pytest
 
 from ner_trainer import InputError, TrainConfig, read_corpus
+from ner_trainer.cli import main
+from ner_trainer.data.discovery import find_texts
+from ner_trainer.data.records import Findings
 from ner_trainer.data.splits import load_splits
 from tests.support.faults import signal_at_step
 from tests.support.ranks import outcomes_on, train_on, train_with
@@ -16,7 +20,7 @@ def fill(folder, *names):
     """Each file holds one sentence, whose first word is the file's name."""
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(f"{name}\tB-FILE\nexists\tO\n")
+        (folder / name).write_text(json.dumps({"tokens": [name, "exists"], "tags": ["B-FILE", "O"]}))
     return folder
 
 
@@ -46,6 +50,10 @@ def test_a_folder_or_glob_is_its_data_files_in_order(tmp_path):
         ("eng.train", "eng.testa", "eng.testb"),
         ("da-ud-train.iob2", "nerValid.txt", "TEST_1.tsv"),
         ("train/a.txt", "val/a.txt", "test/a.txt"),
+        ("trainingdata.txt", "NCBIdevelopset_corpus.txt", "testset.txt"),
+        ("mytrain.txt", "mydev.txt", "mytest.txt"),
+        ("wnut17train.conll", "emerging.dev.conll", "emerging.test.annotated"),
+        ("train/Berg_test.txt", "dev/Deutsche Train Co.txt", "test/Val d'Or.txt"),
     ],
 )
 def test_files_named_as_splits_become_them(tmp_path, names):
@@ -60,6 +68,53 @@ def test_a_split_given_on_its_own_wins_and_files_of_no_split_are_reported(tmp_pa
     assert splits(tmp_path / "d", test_file=tmp_path / "other.txt") == {"train": ["d/train.txt"], "test": ["other.txt"]}
     assert "all.txt" in caplog.text
     assert splits(tmp_path / "other.txt", test_file=tmp_path / "d")["test"] == ["d/test.txt"]
+
+
+@pytest.mark.parametrize("folder", ["", "train/"])
+def test_a_documents_title_makes_no_split(tmp_path, folder):
+    names = [f"{folder}{title}.txt" for title in ("Acme", "Berg - test results", "Deutsche Train Co", "latestset")]
+    fill(tmp_path, *names)
+    assert splits(tmp_path) == {"train": names}
+    assert first_words(read_corpus(tmp_path)) == names
+
+
+def test_no_document_is_left_out_for_a_name_that_may_be_a_title(tmp_path):
+    fill(tmp_path, "Acme.txt", "Berg_test_results.txt", "Deutsche_Train_Co.txt")
+    with pytest.raises(InputError, match=r"Deutsche_Train_Co.txt may be the training split, or one document like Acme"):
+        splits(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("NER train.txt", "NER test.txt"), ("My train set.txt", "Final test data.txt")])
+def test_names_that_are_surely_splits_stay_so_beside_another_file(tmp_path, names):
+    assert splits(fill(tmp_path, *names, "all.txt")) == {"train": [names[0]], "test": [names[1]]}
+
+
+def test_suffixes_decide_unless_a_glob_asks_or_there_is_no_other_data(tmp_path):
+    data = ["Novak v. Acme", "a.CONLL", "b.iob2", "corpus.001", "part-00000"]
+    fill(tmp_path, *data, "c.old", "only/d.old", "train.bak", "train.conll~", "~$a.txt", "events.out.1")
+    assert first_words(read_corpus(tmp_path)) == data
+    assert first_words(read_corpus(tmp_path / "*.old")) == ["c.old"]
+    assert first_words(read_corpus(tmp_path / "only")) == ["only/d.old"]
+
+
+def test_the_marks_that_windows_leaves_are_skipped(tmp_path):
+    fill(tmp_path, "train.conll")
+    for name in ("train.conll:Zone.Identifier", "desktop.ini", "Thumbs.db"):
+        (tmp_path / name).write_bytes(b"[ZoneTransfer]\r\nZoneId=3\r\n")
+    assert main(["check", str(tmp_path)]) == 0
+    assert first_words(read_corpus(tmp_path)) == ["train.conll"]
+    assert find_texts(tmp_path, Findings()) == [tmp_path / "train.conll"]
+
+
+@pytest.mark.parametrize("copy", ["a.jsonl", "json/a.jsonl"])
+def test_a_corpus_in_two_formats_is_refused_with_a_glob_that_works(tmp_path, copy):
+    (file := fill(tmp_path, "a.conll") / copy).parent.mkdir(exist_ok=True)
+    file.write_text('{"text": "a.conll exists", "label": [[0, 7, "FILE"]]}')
+    with pytest.raises(InputError, match="label the same document") as refusal:
+        read_corpus(tmp_path)
+    assert first_words(read_corpus(str(refusal.value).split("'")[1])) == ["a.conll"]
+    file.write_text('{"text": "Ada left", "label": [[0, 3, "PER"]]}')
+    assert first_words(read_corpus(tmp_path)) == ["a.conll", "Ada"]
 
 
 def test_every_skipped_file_is_listed(tmp_path, caplog):

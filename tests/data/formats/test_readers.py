@@ -7,8 +7,6 @@ import sys
 import pytest
 
 from ner_trainer import InputError
-from ner_trainer.data.discovery import find_files
-from ner_trainer.data.records import Findings, ReadOptions
 from tests.data.test_properties import json_lines
 
 TEXT = "Bank of Tarn shut"
@@ -271,20 +269,6 @@ def test_the_splits_of_ncbis_corpus_are_not_joined(read_path, tmp_path):
         (tmp_path / f"NCBI{split}set_corpus.txt").write_text(PUBTATOR)
     with pytest.raises(InputError, match="different splits"):
         read_path(tmp_path, on_overlap="keep")
-
-
-@pytest.mark.parametrize(
-    ("names", "splits"),
-    [
-        (["trainset", "devset", "testset"], {"train": 1, "validation": 1, "test": 1}),
-        (["train", "train_latestset", "testset"], {"train": 2}),
-        (["trainset", "latestset"], {None: 2}),
-    ],
-)
-def test_names_such_as_trainset_yield_to_whole_words(tmp_path, names, splits):
-    for name in names:
-        (tmp_path / f"{name}.conll").touch()
-    assert {split: len(files) for split, files in find_files(tmp_path, ReadOptions(), Findings()).items()} == splits
 
 
 def test_without_spacy_its_files_are_refused_with_the_fix(read, monkeypatch):
