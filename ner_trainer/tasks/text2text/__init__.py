@@ -1,8 +1,9 @@
 """Text to text: an encoder-decoder model, such as T5, learns to write each source's target."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
@@ -11,6 +12,7 @@ from transformers import PreTrainedConfig
 from ner_trainer.config import DEFAULT_TARGET_LENGTH, TrainConfig, inference_options
 from ner_trainer.console import log
 from ner_trainer.data.columns import key
+from ner_trainer.data.corpus import content_hash
 from ner_trainer.data.pairs import SOURCE_NAMES
 from ner_trainer.data.records import Example
 from ner_trainer.data.unlabelled import TextColumn
@@ -81,6 +83,14 @@ class TextPredictor(AnsweringModel, SavedModel):
 
 build = TextToTextTask
 load = load_answering_model = TextPredictor
+
+
+def build_as_begun(
+    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Sequence[Mapping[str, Any]]
+) -> TextToTextTask:
+    """Build the task. Add no token for line breaks if one of the `earlier` fingerprints is of this run without one."""
+    hashes = {split: content_hash(corpus) for split, corpus in corpora.items()} if earlier else {}
+    return TextToTextTask(config, corpora, line_breaks=all(run.get("data") != hashes for run in earlier))
 
 
 def dummy_records(config: TrainConfig, words: list[str]) -> list[Example]:

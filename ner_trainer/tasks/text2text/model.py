@@ -4,11 +4,13 @@ A packed row holds the same examples on the encoder's side and on the decoder's.
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from tokenizers import AddedToken
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
@@ -25,6 +27,7 @@ from ner_trainer.tasks import saved_settings
 IGNORE_INDEX = -100  # the label that cross_entropy leaves out
 # The generation settings that a model keeps. Its others, such as a minimum length, suit its earlier training.
 KEPT_GENERATION_SETTINGS = ("bos_token_id", "forced_bos_token_id", "forced_eos_token_id", "bad_words_ids")
+LINE_BREAK = "\n"
 
 Rows = Sequence[Sequence[Sequence[int]]]  # the subwords of each text in each row
 Encoded = tuple[list[list[int]], list[bool]]  # each text's subwords, and whether it was cut
@@ -89,6 +92,16 @@ class TextCodec:
             )
 
     @property
+    def keeps_line_breaks(self) -> bool:
+        """Tell whether a line break comes back from its subwords. SentencePiece makes a space of it."""
+        return LINE_BREAK in self.tokenizer.decode(self.tokenizer(f"a{LINE_BREAK}b")["input_ids"])
+
+    def add_line_break(self) -> int:
+        """Give the line break a token of its own, which is saved with the tokenizer, and return its id."""
+        self.tokenizer.add_tokens([AddedToken(LINE_BREAK, normalized=False)])
+        return int(self.tokenizer.get_added_vocab()[LINE_BREAK])
+
+    @property
     def settings(self) -> dict[str, Any]:
         """Return the generation options in force, by name."""
         return {option: getattr(self, option) for option in GENERATION_OPTIONS}
@@ -111,6 +124,8 @@ class TextCodec:
         texts = self.tokenizer.batch_decode(
             list(generated), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
+        if LINE_BREAK in self.tokenizer.get_added_vocab():  # it is decoded as a word, with a space beside it
+            texts = [re.sub(f" ?{LINE_BREAK} ?", LINE_BREAK, text) for text in texts]
         return [text.strip() for text in texts]
 
     def generation_config(self, own: GenerationConfig) -> GenerationConfig:
@@ -128,6 +143,25 @@ class TextCodec:
 def _truncation_flags(encoded: Any) -> list[bool]:
     """Tell of each text in a tokenizer's output whether it was truncated."""
     return [bool(encoding.overflowing) for encoding in encoded.encodings]
+
+
+@torch.no_grad()
+def add_embedding(model: Any, token: int, like: list[int]) -> None:
+    """Give a new token its rows in the embeddings and the output layer, near those of the tokens `like` it.
+
+    Under LoRA the rows never change, and a token whose row is only a mean of others can never score highest. So each
+    gets a direction of its own, drawn alike on every rank. T5's spare rows would not do, since they are nearly equal.
+    """
+    embeddings, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    if (missing := token + 1 - len(embeddings)) > 0:
+        grown = torch.cat([output, output[:missing]])
+        model.resize_token_embeddings(token + 1, mean_resizing=False)
+        if output is not embeddings:  # transformers 5 calls every T5 tied, and resizing makes it so
+            model.get_output_embeddings().weight = torch.nn.Parameter(grown)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if not (rows := layer.weight).is_meta:
+            noise = torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(0))
+            rows[token] = rows[like].mean(0) + noise * rows[:token].std(0)
 
 
 def lay_out_texts(sources: Rows, targets: Rows, markers: Markers, multiple: int = 1, longest_target: int = 0) -> Inputs:

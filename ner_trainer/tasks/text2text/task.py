@@ -26,19 +26,22 @@ from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_config, load_weights, set_dropout
 from ner_trainer.tasks import record_settings
 from ner_trainer.tasks.text2text.model import (
+    LINE_BREAK,
     Generation,
     TextCodec,
+    add_embedding,
     lay_out_texts,
     loss_and_generation,
     packing_fault,
     summed_loss,
 )
 
-ENCODING_VERSION = 1  # part of the cache key: raise it when the same inputs would give other subwords
+ENCODING_VERSION = 2  # part of the cache key: raise it when the same inputs would give other subwords
 SIDES = ("source", "target")
 FLAGS = ("source_cut", "target_cut", "target_unknown")
 KV_CACHE_RATIO = 8  # in training, a subword takes at least the memory of so many in the KV cache
 T5_RATE_FACTOR = 3  # on the learning rate: T5 is usually fine-tuned to generate at 1e-4 to 3e-4
+SEPARATORS = ",;."  # a new token for the line break starts near these marks
 CARD_METADATA = {"library_name": "transformers", "pipeline_tag": "text-generation"}
 CARD_USAGE = """
 ```python
@@ -47,7 +50,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
 model = AutoModelForSeq2SeqLM.from_pretrained("path/to/this/folder")
 inputs = tokenizer({source!r}, truncation=True, max_length={length}, return_tensors="pt")
-tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)
+tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True){tidy}
 ```
 """
 # rouge_score's own tokenizer drops all but ASCII. On ASCII this finds the same words.
@@ -110,7 +113,11 @@ def _tokenize_corpus(corpus: Dataset, corpus_hash: str, codec: TextCodec) -> Dat
     def tokenize_rows(rows: dict[str, list[str]]) -> dict[str, list[Any]]:
         sources, sources_cut = codec.encode_sources(rows["source"])
         targets, targets_cut = codec.encode_targets(rows["target"])
-        unknown = [codec.tokenizer.unk_token_id in ids[:-1] for ids in targets]
+        loses_breaks = not codec.keeps_line_breaks
+        unknown = [
+            codec.tokenizer.unk_token_id in ids[:-1] or (loses_breaks and LINE_BREAK in text)
+            for ids, text in zip(targets, rows["target"], strict=True)
+        ]
         return dict(zip((*SIDES, *FLAGS), (sources, targets, sources_cut, targets_cut, unknown), strict=True))
 
     tokenizer = codec.tokenizer.backend_tokenizer
@@ -134,10 +141,15 @@ class TextToTextTask(Task):
     loss = staticmethod(summed_loss)
     predict = staticmethod(loss_and_generation)
 
-    def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
+    def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset], *, line_breaks: bool = True) -> None:
         self.base_model = str(config.model_name_or_path)
         self.model_config = load_config(self.base_model)
         self.codec = codec = TextCodec(self.base_model, self.model_config, config)
+        self.new_token: int | None = None
+        if line_breaks and lacks_line_break(codec, corpora["train"]):
+            log.info("The training data has line breaks and the tokenizer has none, so it gets a token for them.")
+            self.new_token = codec.add_line_break()
+            self.other_inputs = {"line break": str(self.new_token)}  # this tells the run from one of an earlier release
         self.max_length = codec.max_source_length
         self.learning_rate_factor = T5_RATE_FACTOR if "t5" in self.model_config.model_type else 1
         self.model_config.decoder_start_token_id = codec.markers.start
@@ -146,7 +158,8 @@ class TextToTextTask(Task):
         record_settings(self.model_config, task="text2text", columns=columns, **codec.settings)
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
-        usage = CARD_USAGE.format(source=codec.source_prefix + "Your text.", length=self.max_length)
+        tidy = r'.replace("\n ", "\n")' if LINE_BREAK in codec.tokenizer.get_added_vocab() else ""
+        usage = CARD_USAGE.format(source=codec.source_prefix + "Your text.", length=self.max_length, tidy=tidy)
         self.card = Card("write one text from another", usage, CARD_METADATA)
 
         self.splits = {split: TextExamples(split, corpus, codec) for split, corpus in corpora.items()}
@@ -162,7 +175,11 @@ class TextToTextTask(Task):
         self.packing_fault = partial(packing_fault, markers=codec.markers, longest=longest)
 
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
-        return build_seq2seq(self.base_model, self.model_config, self.codec, pretrained=pretrained)
+        model = build_seq2seq(self.base_model, self.model_config, self.codec, pretrained=pretrained)
+        if self.new_token is not None:
+            separators = self.codec.tokenizer(SEPARATORS, add_special_tokens=False)["input_ids"]
+            add_embedding(model, self.new_token, like=separators)
+        return model
 
     def begin_step(self, batch: Sequence[int]) -> float:
         """Return the number of target subwords in the batch, by which its summed loss is divided."""
@@ -178,6 +195,11 @@ class TextToTextTask(Task):
             model.config.save_pretrained(folder)
         self.codec.tokenizer.backend_tokenizer.no_truncation()
         self.codec.tokenizer.save_pretrained(folder)
+
+
+def lacks_line_break(codec: TextCodec, corpus: Dataset) -> bool:
+    """Tell whether a source or a target has a line break, and the tokenizer would lose it."""
+    return not codec.keeps_line_breaks and any(LINE_BREAK in text for side in SIDES for text in column(corpus, side))
 
 
 def build_seq2seq(name: str, config: PreTrainedConfig, codec: TextCodec, *, pretrained: bool = True) -> PreTrainedModel:
@@ -206,8 +228,8 @@ def text_scores(generated: Sequence[str], targets: Sequence[str]) -> dict[str, f
 
 
 def is_exact_match(generated: str, target: str) -> bool:
-    """Tell whether two texts are equal but for spacing, which tokenizers do not keep."""
-    return generated.split() == target.split()
+    """Tell whether two texts are equal but for the spacing within lines, which tokenizers do not keep."""
+    return list(map(str.split, generated.split(LINE_BREAK))) == list(map(str.split, target.split(LINE_BREAK)))
 
 
 class _UnicodeTokenizer:
