@@ -1,9 +1,11 @@
 from datasets import Dataset
 
-from ner_trainer.tasks.ner.metrics import score_corpus
+from ner_trainer.data.corpus import LabelledText
+from ner_trainer.tasks.ner.metrics import score_texts
 
 
 def score_spans(gold, predicted, documents=None):
     """Score predicted entities against gold ones. Both have a list of spans for each sentence."""
-    spans = [[span._asdict() for span in entities] for entities in gold]
-    return score_corpus(Dataset.from_dict({"spans": spans, "document": documents or [0] * len(spans)}), predicted)
+    texts = [LabelledText("", list(entities), row, [0]) for row, entities in enumerate(gold)]
+    corpus = Dataset.from_dict({"document": documents or [0] * len(texts)})
+    return score_texts(corpus, zip(texts, predicted, strict=True))
