@@ -17,6 +17,7 @@ from harness import ratios, spread
 import ner_trainer
 from ner_trainer.data.spans import to_iob2
 from ner_trainer.tasks.ner.distillation import Teacher, find_leaks, read_unlabelled
+from ner_trainer.tasks.ner.splitting import Passage
 
 SPLITS = ("validation", "test")
 
@@ -39,7 +40,7 @@ def hard_tags(work, seed):
         text = read_unlabelled(config, teacher.splitting)
         is_held_out = find_leaks(text, [ner_trainer.read_corpus(work / f"{split}.jsonl") for split in SPLITS])
         sentences = [words for words, left_out in zip(text["tokens"], is_held_out, strict=True) if not left_out]
-        readings = zip(sentences, teacher.load("cpu").read(sentences), strict=True)
+        readings = zip(sentences, teacher.load("cpu").read(map(Passage.of_words, sentences)), strict=True)
         rows = [{"tokens": words, "ner_tags": to_iob2(reading.entities, len(words))} for words, reading in readings]
         write_rows(tagged, read_rows(work / "labelled.jsonl") + rows)
     steps = json.loads((student(work, seed) / "metrics.json").read_text())["train"]["steps"]

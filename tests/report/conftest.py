@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 from datasets import Dataset
 
+from ner_trainer.data.corpus import texts_in
 from ner_trainer.data.spans import labels_for, to_spans
 from ner_trainer.report.errors import analyse
+from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
-from tests.support.scoring import score_spans
+from tests.support.scoring import score_spans, whole_window
 
 
 def corpus_of(words, tags):
@@ -37,8 +39,11 @@ def analysis_of():
             for tags, probability in zip(predicted, sure or [0.9] * len(gold), strict=True)
         ]
         codec = TagCodec(labels)
-        readings = (codec.read([], [sentence]) for sentence in scores)
         corpus, training = corpus_of(words, gold), training and corpus_of(*training)
+        readings = (
+            (text, TextPrediction([([whole_window(text)], codec.read([], [sentence]))]))
+            for text, sentence in zip(texts_in(corpus), scores, strict=True)
+        )
 
         def choose(reading):
             return {span: score for span, score in reading.entities.items() if score >= threshold}

@@ -5,13 +5,14 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ner_trainer.data.corpus import texts_in
 from ner_trainer.data.spans import Span, in_text_order, overlapping_pairs
 from ner_trainer.report import scores_report
 from ner_trainer.report.errors import analyse, find_mistakes
+from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
 from ner_trainer.tasks.ner.span_decoding import SpanCodec, SpanPrediction
-from ner_trainer.tasks.ner.windows import Window
-from tests.support.scoring import score_spans
+from tests.support.scoring import score_spans, whole_window
 
 WORDS = ["the", "<b>Bank</b>", "of", "Tarn", "and", "Oslo"]
 SPAN = st.builds(
@@ -36,11 +37,10 @@ def corpus_of(entities):
 
 
 def page_of(gold, predicted, training=None):
-    whole = Window([0] * len(WORDS), 0, places := list(range(len(WORDS))), places)
-    reading = SpanPrediction(
-        dict.fromkeys(predicted, 0.9), SpanCodec([], ["nested", "crossing", "coincident"]), [whole]
-    )
     corpus, training = corpus_of(gold), training and corpus_of(training)
+    [text] = texts_in(corpus)
+    windows, codec = [whole_window(text)], SpanCodec([], ["nested", "crossing", "coincident"])
+    reading = text, TextPrediction([(windows, SpanPrediction(dict.fromkeys(predicted, 0.9), codec, windows))])
     analysis = analyse(corpus, [reading], {"X", "Y"}, training, lambda it: it.entities, ProbabilityScorer(corpus))
     return scores_report("model", "file", score_spans([gold], [predicted]), analysis)
 

@@ -2,6 +2,7 @@ from datasets import Dataset
 
 from ner_trainer.data.corpus import LabelledText
 from ner_trainer.tasks.ner.metrics import score_texts
+from ner_trainer.tasks.ner.windows import Window
 
 
 def score_spans(gold, predicted, documents=None):
@@ -9,3 +10,9 @@ def score_spans(gold, predicted, documents=None):
     texts = [LabelledText("", list(entities), row, [0]) for row, entities in enumerate(gold)]
     corpus = Dataset.from_dict({"document": documents or [0] * len(texts)})
     return score_texts(corpus, zip(texts, predicted, strict=True))
+
+
+def whole_window(text):
+    """Make one window that owns every word and every span of a `LabelledText` of words."""
+    places = list(range(len(text.words)))
+    return Window([0] * len(places), 0, places, places, *zip(*text.word_offsets, strict=True))

@@ -12,6 +12,7 @@ from ner_trainer.data.corpus import entities_in
 from ner_trainer.engine.loop import Loop
 from ner_trainer.serving.answering import Answerer
 from ner_trainer.tasks.ner.calibration import Calibration
+from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.ranks import train_on
 from tests.support.sample import sample_rows, write_csv
@@ -71,14 +72,14 @@ def assert_same_fit(one, other):
 def test_the_saved_fit_is_that_of_the_saved_weights_and_gives_the_probability(request, settings, name):
     model = request.getfixturevalue(name)
     predictor, gold = Predictor(str(model), mixed_precision="no"), entities_in(read_corpus(settings["validation_file"]))
-    sentences = list(zip(predictor.read(WORDS), gold, strict=True))
+    sentences = list(zip(predictor.read(map(Passage.of_words, WORDS)), gold, strict=True))
     found = [
         (prediction.probability(span), span in its) for prediction, its in sentences for span in prediction.entities
     ]
     expected = Calibration.fit(found, sum(len(its) for _, its in sentences))
     assert 0 < expected.operating_points[-1].right < len(found)
     assert_same_fit(saved(model)["calibration"], expected.to_settings())
-    assert saved(model)["format_version"] == 2
+    assert saved(model)["format_version"] == 3
 
     entities = list(chain(*load(model).tag_words(WORDS)))
     probabilities = [entity["probability"] for entity in entities]
@@ -115,7 +116,7 @@ def test_without_a_fit_the_probability_is_the_models_own_which_is_said_once(trai
     tagger = load(trained_model)
     found = [entity["probability"] for words in WORDS[:3] for entity in tagger.tag_words(words)]
     assert caplog.text.count("without a calibration") == 1
-    predictions = Predictor(str(trained_model), mixed_precision="no").read(WORDS[:3])
+    predictions = Predictor(str(trained_model), mixed_precision="no").read(map(Passage.of_words, WORDS[:3]))
     assert found == pytest.approx([it.probability(span) for it in predictions for span in it.entities], abs=1e-3)
 
 

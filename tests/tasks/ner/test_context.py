@@ -11,6 +11,7 @@ from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
 from ner_trainer.data.splits import hold_out
 from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks.ner.examples import NerExamples
+from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.windows import Subwords, Windower, add_context
@@ -20,6 +21,10 @@ from tests.support.sample import LABELS, sample_rows
 def corpus_of(sentences, documents):
     tags = [["O"] * len(words) for words in sentences]
     return read_corpus(Dataset.from_dict({"tokens": sentences, "ner_tags": tags, "document_id": documents}))
+
+
+def in_one_document(sentences):
+    return [Passage.of_words(words, follows=number > 0) for number, words in enumerate(sentences)]
 
 
 @settings(derandomize=True, database=None)
@@ -39,7 +44,7 @@ def test_a_sentence_is_surrounded_by_its_own_document(documents, context):
 @pytest.mark.parametrize("family", ["bert", "roberta", "t5"])
 def test_a_window_is_the_running_text_and_owns_only_its_sentence(tiny_model, family):
     tokenizer = load_tokenizer(tiny_model(family))
-    windows = Windower(tokenizer, 64, 30)([["Mara", "left"], ["the", "mill"], ["then"]], [False, True, True])
+    windows = Windower(tokenizer, 64, 30)(in_one_document([["Mara", "left"], ["the", "mill"], ["then"]]))
     running = tokenizer("Mara left the mill then")
     starts = [running.char_to_token(start) for start in (0, 5, 10, 14, 19)]
     assert [(window.input_ids, window.word_starts) for [window] in windows] == [
@@ -50,7 +55,7 @@ def test_a_window_is_the_running_text_and_owns_only_its_sentence(tiny_model, fam
 def test_context_takes_only_the_room_that_is_left(tiny_model):
     tokenizer = load_tokenizer(tiny_model())
     sentences = [list("abcdef"), list("XY"), list("ghijklmnop"), list("Z")]
-    windows = Windower(tokenizer, 10, 64)(sentences, [False, True, True, True])
+    windows = Windower(tokenizer, 10, 64)(in_one_document(sentences))
     shown = [["".join(tokenizer.convert_ids_to_tokens(w.input_ids[1:-1])) for w in its] for its in windows]
     assert shown == [["abcdefXY"], ["defXYghi"], ["ghijklmn", "ijklmnop"], ["jklmnopZ"]]
 
@@ -63,9 +68,8 @@ def test_context_crosses_the_encoders_batches_but_no_document_and_no_gap(tiny_mo
         numbers = [int(words[0]) for words in part[:]["tokens"]]
         runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda it: (it[1] - it[0], it[1] // 700))]
         expected = [[n for n in run if abs(n - own) <= 2] for run in runs for own in run]
-        windows = (
-            NerExamples("a", part, Windower(tokenizer, 64, 8), TagCodec(LABELS)).windows[:]["input_ids"].to_pylist()
-        )
+        examples = NerExamples("a", part, SplittingRule(), Windower(tokenizer, 64, 8), TagCodec(LABELS))
+        windows = examples.windows[:]["input_ids"].to_pylist()
         assert [list(map(int, tokenizer.decode(ids[1:-1]).split())) for ids in windows] == expected
 
 
@@ -83,7 +87,8 @@ def test_context_is_saved_used_again_and_guards_a_resume(options, tmp_path, capl
     predictor = Predictor(str(model), mixed_precision="no")
     _, predictions = predictor.predict(read_corpus(options["train_file"]))
     evaluated = np.concatenate(predictions)
-    alone = np.concatenate([found.scores for found in predictor.read(words for words, _ in rows)])
+    apart = predictor.windower(Passage.of_words(words) for words, _ in rows)
+    alone = np.concatenate([found.scores for _, found in predictor.decode(apart)])
     assert not np.allclose(evaluated, alone, atol=1e-4)
 
     seen, read = [], predictor.codec.read

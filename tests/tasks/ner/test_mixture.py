@@ -10,7 +10,7 @@ from ner_trainer import TrainConfig, evaluate
 from ner_trainer.data.spans import Span
 from ner_trainer.data.splits import load_splits
 from ner_trainer.runtime.batching import RowShape
-from ner_trainer.tasks.ner.examples import Mixture
+from ner_trainer.tasks.ner.mixture import Mixture
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.ner.windows import Window

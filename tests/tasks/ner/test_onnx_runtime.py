@@ -17,6 +17,7 @@ from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.pretrained import load_config, load_tokenizer
 from ner_trainer.tasks import read_config
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
+from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
 from tests.support.commands import ROOT
 from tests.support.models import FAMILIES
@@ -25,7 +26,10 @@ from tests.support.models import FAMILIES
 RELEASED = Path(__file__).with_name("released_export")
 EXPECTED = json.loads((ROOT / "tests/formats/1/expected.json").read_text())
 HEAVY = ["accelerate", "datasets", "huggingface_hub", "pandas", "pyarrow", "scipy", "torch", "transformers"]
-SENTENCES = [["Mara", "left", "\u200b", "[SEP]", "</s>", "<|endoftext|>", "王", "Quenby" * 9, "."], ["So", "did", "I"]]
+PASSAGES = [
+    Passage.of_words(["Mara", "left", "\u200b", "[SEP]", "</s>", "<|endoftext|>", "王", "Quenby" * 9, "."]),
+    Passage.of_words(["So", "did", "I"], follows=True),
+]
 
 
 def run_python(code, *arguments):
@@ -85,14 +89,14 @@ def test_windows_are_those_of_transformers_whatever_tokenizer_json_asks(tiny_mod
     exported = OnnxRuntime.load_tokenizer(str(tmp_path))
     for name in ("pad_token_id", "unk_token_id", "model_max_length"):
         assert getattr(exported, name) == getattr(source, name)
-    found, expected = (Windower(tokenizer, 24, context=6)(SENTENCES, [False, True]) for tokenizer in (exported, source))
+    found, expected = (Windower(tokenizer, 24, context=6)(PASSAGES) for tokenizer in (exported, source))
     assert list(found) == list(expected)
 
 
 @pytest.mark.floors
 def test_special_tokens_stay_text_in_a_pickled_copy(tiny_model):
     windower = Windower(load_tokenizer(tiny_model()), 64)
-    assert list(pickle.loads(pickle.dumps(windower))(SENTENCES)) == list(windower(SENTENCES))
+    assert list(pickle.loads(pickle.dumps(windower))(PASSAGES)) == list(windower(PASSAGES))
 
 
 @pytest.mark.floors

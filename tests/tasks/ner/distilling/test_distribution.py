@@ -20,6 +20,7 @@ from ner_trainer.engine.loop import Loop
 from ner_trainer.runtime.batching import GlobalBatches
 from ner_trainer.tasks.ner import distillation
 from ner_trainer.tasks.ner.distillation import Teacher
+from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.faults import before_each_step, signal_at_step
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
@@ -47,7 +48,7 @@ def textbook_student(options, repeats):
         (words, np.eye(len(LABELS))[list(map(LABELS.index, tags))]) for words, tags in read_csv(options["train_file"])
     ]
     raw = list(map(str.split, options["unlabelled_file"].read_text().splitlines()))
-    predictions = Predictor(str(options["teacher"]), mixed_precision="no").read(raw)
+    predictions = Predictor(str(options["teacher"]), mixed_precision="no").read(map(Passage.of_words, raw))
     rows = gold * repeats + [(words, soft_tags(its, len(words))) for words, its in zip(raw, predictions, strict=True)]
     tokenizer = AutoTokenizer.from_pretrained(options["model_name_or_path"])
     model = AutoModelForTokenClassification.from_pretrained(options["model_name_or_path"]).eval()
@@ -131,9 +132,9 @@ def test_a_run_killed_while_the_teacher_scores_reuses_the_saved_shards_on_more_r
 def read_the_text_slowly():
     read = distillation.read_unlabelled
 
-    def slowly(*arguments):
+    def slowly(*arguments, **options):
         time.sleep(3 * (own_rank() == 0))
-        return read(*arguments)
+        return read(*arguments, **options)
 
     join = train.inspect_hardware
 

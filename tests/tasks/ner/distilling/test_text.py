@@ -2,9 +2,9 @@ import pytest
 from datasets import Dataset
 
 from ner_trainer import InputError, TrainConfig, plan
-from ner_trainer.data.segmentation import SplittingRule
 from ner_trainer.data.splits import load_splits
 from ner_trainer.tasks.ner.distillation import DistillationTask, find_leaks, read_unlabelled
+from ner_trainer.tasks.ner.splitting import SplittingRule
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 
 

@@ -21,6 +21,7 @@ from ner_trainer.tasks.ner.span_decoding import (
     span_logits,
     split_outputs,
 )
+from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.ner.windows import Window, Windower
 
@@ -33,7 +34,7 @@ def tokenizer(tiny_model):
 @settings(derandomize=True, database=None, max_examples=60, deadline=None)
 @given(st.lists(st.sampled_from([1, 1, 1, 2, 3, 20]), min_size=1, max_size=40), st.integers(8, 24))
 def test_a_span_that_any_window_holds_has_exactly_one_owner(tokenizer, subwords, max_length):
-    [windows] = Windower(tokenizer, max_length, for_spans=True)([["z" * count for count in subwords]])
+    [windows] = Windower(tokenizer, max_length, for_spans=True)([Passage.of_words(["z" * n for n in subwords])])
     assert [window.first_word == 0 for window in windows] == [True] + [False] * (len(windows) - 1)
     for start, end in combinations(range(len(subwords) + 1), 2):
         held = any(start in window.words and end - 1 in window.words for window in windows)
@@ -99,7 +100,7 @@ def test_each_span_has_its_own_doubt_though_spans_overlap():
     doubt = prediction.doubt([OUTER, Span(5, 6, "A")])
     assert [doubt.by_span[span] for span in (OUTER, INNER)] == pytest.approx([0.1, 0.8])
     assert doubt.by_span[Span(5, 6, "A")] == pytest.approx(9**0.4 / (1 + 9**0.4))
-    assert doubt.worst == pytest.approx(0.8)
+    assert max(doubt.by_span.values()) == pytest.approx(0.8)
 
 
 def test_a_model_that_finds_everything_gives_few_candidates_and_the_likeliest():
@@ -114,8 +115,8 @@ def test_doubt_is_that_of_the_least_likely_label_or_the_likeliest_span_without_o
     found, other, window = Span(0, 2, "A"), Span(0, 1, "B"), Window([0] * 3, 0, [0, 1, 2], [0, 1, 2])
     prediction = SpanPrediction({found: 0.9, other: 0.3}, SpanCodec("AB", []), [window])
     assert prediction.log_probability() == pytest.approx(np.log(0.9 * 0.7))
-    assert [prediction.doubt(gold).worst for gold in ([found], [found, other], [])] == pytest.approx(
+    assert [max(prediction.doubt(gold).by_span.values()) for gold in ([found], [found, other], [])] == pytest.approx(
         [0.3, 1 / (1 + (3 / 7) ** 0.4), 0.9]
     )
-    assert prediction.doubt([found, Span(2, 3, "A")]).worst == pytest.approx(1 / (1 + np.exp(-5 * 0.4)))
-    assert prediction.doubt([found, Span(2, 3, "unknown"), Span(1, 9, "A")]).worst == pytest.approx(0.3)
+    assert max(prediction.doubt([found, Span(2, 3, "A")]).by_span.values()) == pytest.approx(1 / (1 + np.exp(-5 * 0.4)))
+    assert max(prediction.doubt([found, Span(2, 3, "unknown"), Span(1, 9, "A")]).by_span.values()) == pytest.approx(0.3)

@@ -45,14 +45,18 @@ def test_a_long_sentence_whose_likeliest_tags_are_never_valid_does_not_underflow
     assert [prediction.probability(span) for span in prediction.entities] == pytest.approx([1] * 2000, abs=1e-3)
 
 
+def worst_doubt(prediction, gold):
+    return max(prediction.doubt(gold).by_word)
+
+
 def test_doubt_is_the_odds_per_word_of_the_worst_dispute_and_lower_where_nothing_is_predicted():
     likely = np.array([[0.1, 0.8, 0.1], [0.25, 0.05, 0.7], [0.9, 0.05, 0.05], [0.99, 0.01, 1e-9]], dtype=np.float32)
     prediction, found = TagPrediction(np.log(likely), TagCodec(["O", "B-X", "I-X"]).decoder), Span(0, 2, "X")
     assert prediction.log_probability() == pytest.approx(np.log(0.8 * 0.7 * 0.9 * 0.99))
-    assert prediction.doubt([found]).worst == prediction.doubt([found, Span(1, 2, "X")]).worst == pytest.approx(0.3)
-    assert prediction.doubt([Span(0, 2, "unknown")]).worst == pytest.approx(0.1)
+    assert worst_doubt(prediction, [found]) == worst_doubt(prediction, [found, Span(1, 2, "X")]) == pytest.approx(0.3)
+    assert worst_doubt(prediction, [Span(0, 2, "unknown")]) == pytest.approx(0.1)
     odds = {(): (8 * 2.8) ** 0.5, (Span(0, 1, "X"),): 2.8**0.5, (found, Span(3, 4, "X")): 99**0.4}
-    assert {gold: prediction.doubt(gold).worst for gold in odds} == pytest.approx(
+    assert {gold: worst_doubt(prediction, gold) for gold in odds} == pytest.approx(
         {g: it / (1 + it) for g, it in odds.items()}
     )
 
@@ -61,7 +65,5 @@ def test_doubt_is_the_odds_per_word_of_the_worst_dispute_and_lower_where_nothing
 def test_a_model_of_another_scheme_does_not_doubt_what_it_finds(tags):
     labels = sorted({*tags, "I-X", "B-X"})
     scores = np.log([[0.96 if label == tag else 0.01 for label in labels] for tag in tags])
-    assert (
-        TagPrediction(scores, TagCodec(labels, maybe_iob1=True).decoder).doubt([Span(0, 2, "X"), Span(3, 4, "X")]).worst
-        < 0.05
-    )
+    prediction = TagPrediction(scores, TagCodec(labels, maybe_iob1=True).decoder)
+    assert worst_doubt(prediction, [Span(0, 2, "X"), Span(3, 4, "X")]) < 0.05
