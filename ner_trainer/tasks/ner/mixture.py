@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,11 +13,8 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from ner_trainer.data.corpus import (
-    LabelledText,
-    rows_in,
-)
-from ner_trainer.data.spans import Span
+from ner_trainer.data.corpus import LabelledText, entities_in, rows_in
+from ner_trainer.data.spans import Span, outermost
 from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.packing import Inputs, as_tensors
@@ -49,20 +46,32 @@ class LikelySpans:
     types: Sequence[str]  # a name that stands twice merges two types, and O drops one
 
     @classmethod
-    def certain(cls, corpus: Dataset, types: Sequence[str]) -> LikelySpans:
-        """Make targets in which a corpus's entities have probability 1."""
-        rows = zip(rows_in(corpus), row_positions(corpus).tolist(), strict=False)
-        return cls(as_rows(((at, dict.fromkeys(row.entities, 1.0), row.entities) for row, at in rows), types), types)
+    def certain(cls, corpus: Dataset, types: Sequence[str], *, flat: bool = False) -> LikelySpans:
+        """Make targets in which a corpus's entities have probability 1, or with `flat` those that tags can hold.
+
+        They are chosen here, since a window cannot tell which of two spans that leave it has more words.
+        """
+
+        def rows() -> Iterator[tuple[int, Likely, Collection[Span]]]:
+            """Yield each row's position and its entities."""
+            position = 0
+            for row, in_words in zip(rows_in(corpus), entities_in(corpus), strict=True):
+                in_characters = dict(zip(in_words, row.entities, strict=True))
+                kept = {in_characters[span]: 1.0 for span in (outermost(in_words) if flat else in_words)}
+                yield position, kept, kept
+                position += len(row.text)
+
+        return cls(as_rows(rows(), types), types)
 
     def likely_in(self, window: Window, position: int) -> Likely:
         """Return the likely spans of words that touch a window, whose text starts at `position`."""
         starts, ends, likely = window.char_starts, window.char_ends, defaultdict[Span, float](float)
         for span, probability in self._to_spans(self._touching(position + starts[0], position + ends[-1]), position):
-            # One word beyond the window stands for all that the span has there.
-            start = window.first_word + bisect_right(ends, span.start) - (span.start < starts[0])
-            end = window.first_word + bisect_left(starts, span.end) + (span.end > ends[-1])
+            # Each character beyond the window counts as a word, so that of two nested spans the outer stays longer.
+            start = window.first_word + bisect_right(ends, span.start) - max(0, starts[0] - span.start)
+            end = window.first_word + bisect_left(starts, span.end) + max(0, span.end - ends[-1])
             if start < end:
-                words = Span(max(0, start), end, span.type)
+                words = Span(start if window.first_word else max(0, start), end, span.type)
                 likely[words] = min(1.0, likely[words] + probability)
         return likely
 
@@ -149,9 +158,8 @@ class Mixture:
         for number in np.unique(self._variant[chosen]):
             source, examples, _ = self.variants[number]
             members = chosen[self._variant[chosen] == number]
-            for example, (window, row) in zip(
-                members, examples.windows_at(self._window[members].tolist()), strict=True
-            ):
+            found = examples.windows_at(self._window[members].tolist())
+            for example, (window, row) in zip(members, found, strict=True):
                 drawn[example] = window, source.targets.likely_in(window, int(source.positions[row]))
         windows, targets = zip(*map(drawn.__getitem__, chosen), strict=True)
         arrays = collate_windows(windows, micro_batch, self.pad_id)

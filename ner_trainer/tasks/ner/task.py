@@ -149,7 +149,7 @@ class NerTask(Task):
     def _sources(self) -> list[MixtureSource]:
         """Return the corpora that a `Mixture` draws from: here, the labelled training data alone."""
         examples = self.labelled["train"]
-        targets = LikelySpans.certain(examples.corpus, sorted(self.codec.types))
+        targets = LikelySpans.certain(examples.corpus, sorted(self.codec.types), flat=not self.windower.for_spans)
         return [MixtureSource(examples, targets, row_positions(examples.corpus))]
 
 

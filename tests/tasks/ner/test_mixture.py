@@ -10,7 +10,7 @@ from ner_trainer import TrainConfig, evaluate
 from ner_trainer.data.spans import Span
 from ner_trainer.data.splits import load_splits
 from ner_trainer.runtime.batching import RowShape
-from ner_trainer.tasks.ner.mixture import Mixture
+from ner_trainer.tasks.ner.mixture import LikelySpans, Mixture, as_rows
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.ner.windows import Window
@@ -42,6 +42,15 @@ def test_a_word_has_the_softened_probabilities_of_the_spans_over_it():
     likely = {Span(0, 2, "X"): 0.64, Span(1, 2, "X"): 0.9, Span(2, 3, "X"): 0.1}  # the inner one gets what is left
     labels = TagCodec(["O", "B-X", "I-X"]).collate_soft_targets([Window([], 1, [0, 1], [])], [likely], {})["labels"]
     assert labels == pytest.approx(np.array([[0, 0.6 / 1.4, 0.8 / 1.4], [0.75, 0.25, 0]]), abs=1e-6)
+
+
+@pytest.mark.parametrize("inner", [Span(0, 11, "A"), Span(2, 15, "A")])
+def test_the_outer_of_two_spans_is_learnt_where_both_leave_the_window(inner):
+    certain = dict.fromkeys([Span(0, 15, "B"), inner], 1.0)
+    window = Window([], 3, [0, 1], [], char_starts=[6, 8], char_ends=[7, 9])
+    likely = LikelySpans(as_rows([(0, certain, certain)], "AB"), "AB").likely_in(window, 0)
+    codec = TagCodec(["O", "B-A", "I-A", "B-B", "I-B"])
+    assert codec.collate_soft_targets([window], [likely], {})["labels"].tolist() == [[0, 0, 0, 0, 1]] * 2
 
 
 def test_over_the_epochs_every_window_of_every_casing_is_shown(options):
