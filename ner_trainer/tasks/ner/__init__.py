@@ -52,7 +52,7 @@ def build_as_begun(config: TrainConfig, corpora: Mapping[str, Dataset], earlier:
     from ner_trainer.tasks.ner.distillation import RAW_HASH, DistillationTask
     from ner_trainer.tasks.ner.examples import as_words, hash_in_context
 
-    recorded = [run["data"] for run in earlier if "data" in run]
+    recorded = [run["data"] for run in earlier if "data" in run and ("teacher" in run["data"]) == bool(config.teacher)]
     recorded = [data for data in recorded if not data.get("unlabelled", "").startswith(RAW_HASH)]
     if recorded and (config.teacher or any(map(has_raw_text, corpora.values()))):
         words = {split: as_words(corpus) for split, corpus in corpora.items()}
