@@ -102,7 +102,7 @@ def _similarity(one: Span, other: Span) -> tuple[float, bool]:
 
 
 class Excerpt(NamedTuple):
-    """The little of a text that show a mistake, of bounded size whatever the data holds."""
+    """The short stretch of a text that shows a mistake, of bounded size whatever the data holds."""
 
     before: str
     marked: str
