@@ -82,7 +82,9 @@ def exported(trained_model, tmp_path_factory):
 def expected(trained_model):
     entities = Tagger.from_pretrained(trained_model)(TEXTS)
     assert entities[0]
-    return roughly([{"text": text, "entities": found} for text, found in zip(TEXTS, entities, strict=True)])
+    return roughly(
+        [{"text": text, "entities": found, "record_version": 1} for text, found in zip(TEXTS, entities, strict=True)]
+    )
 
 
 @pytest.fixture
@@ -145,7 +147,7 @@ def test_spark_gives_the_taggers_entities_and_needs_no_partner_to_embed(python, 
     variables = {"PYSPARK_SUBMIT_ARGS": settings, "SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": str(python)}
     rows = json.loads(run(SPARK, exported, tmp_path / "embedder", **variables).splitlines()[-1])
     tagged, embedded = ([json.loads(cell) for cell in column] for column in zip(*rows, strict=True))
-    assert tagged == [*expected, {"text": "", "entities": []}]
+    assert tagged == [*expected, {"text": "", "entities": [], "record_version": 1}]
     assert [list(answer) for answer in embedded] == [["text", "embedding"]] * 4
 
 

@@ -11,7 +11,7 @@ from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
 from ner_trainer.data.splits import hold_out
 from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
+from ner_trainer.tasks.ner.splitting import MAX_ABBREVIATION_LETTERS, Passage, SplittingRule
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.windows import Subwords, Windower, add_context
@@ -74,14 +74,17 @@ def test_context_crosses_the_encoders_batches_but_no_document_and_no_gap(tiny_mo
 
 
 def test_context_is_saved_used_again_and_guards_a_resume(options, tmp_path, caplog):
-    rows = [(words, tags) for words, tags in sample_rows("train") if words[-1] == "." and words[0].istitle()][:12]
+    rows = [(words, tags) for words, tags in sample_rows("train") if words[-1] == "." and words[0].istitle()]
+    rows = [(words, tags) for words, tags in rows if len(words[-2]) > MAX_ABBREVIATION_LETTERS][:12]
 
-    def write(per_document):
-        records = [{"tokens": w, "ner_tags": t, "doc_id": n // per_document} for n, (w, t) in enumerate(rows)]
+    def write(per_document=None):
+        records = [{"tokens": words, "ner_tags": tags} for words, tags in rows]
+        if per_document:
+            records = [record | {"doc_id": number // per_document} for number, record in enumerate(records)]
         options["train_file"] = tmp_path / f"{per_document}.jsonl"
         options["train_file"].write_text("\n".join(map(json.dumps, records)))
 
-    write(12)
+    write()
     model = train(TrainConfig(**options, context=16)).model_dir
     assert "marks no documents" in caplog.text
     predictor = Predictor(str(model), mixed_precision="no")

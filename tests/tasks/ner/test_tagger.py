@@ -8,6 +8,7 @@ from datasets import Dataset
 from safetensors.torch import load_file, save_file
 
 from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
+from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.models import FAMILIES
 from tests.support.sample import sample_rows, write_csv
@@ -170,7 +171,8 @@ def test_a_frames_one_column_of_texts_is_tagged_and_other_tables_are_refused(tag
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_precision_stays_near_full(tiny_model, family, precision):
     predictors = (Predictor(tiny_model(family), "cpu", None, kind) for kind in ("no", precision))
-    full, half = (np.concatenate([found.scores for found in it.read([TEXT.split(), ["a"]])]) for it in predictors)
+    passages = [Passage.of_words(TEXT.split()), Passage.of_words(["a"])]
+    full, half = (np.concatenate([found.scores for _, found in it.decode(it.windower(passages))]) for it in predictors)
     assert 0 < np.abs(full - half).max() < 0.05 * np.ptp(full)
 
 

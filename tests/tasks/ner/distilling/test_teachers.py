@@ -9,6 +9,7 @@ import torch
 
 from ner_trainer import InputError, TrainConfig, audit, evaluate, export, plan
 from ner_trainer.cli import main
+from ner_trainer.data.spans import Span
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.distributed import Cluster
 from ner_trainer.tasks.ner import distillation
@@ -92,10 +93,14 @@ def test_a_teacher_sees_its_context_across_shards(distil_options, tmp_path, monk
     (teacher / "config.json").write_text(json.dumps(config))
     task = DistillationTask(TrainConfig(**distil_options | {"teacher": teacher, "unlabelled_format": "document"}), {})
     monkeypatch.setattr(distillation, "WORDS_PER_SHARD", 30)
+    monkeypatch.setattr(distillation, "MIN_MARGIN_WORDS", 0)  # which would hold most of this text
     task.prepare_on_ranks(Cluster(torch.device("cpu")), tmp_path)
-    predictions = task.teacher.load("cpu").read(task.text["tokens"], [False] + [True] * len(task.text))
-    for number, prediction in enumerate(predictions):
-        assert task.unlabelled.targets.likely_in(number) == pytest.approx(prediction.likely_spans(), abs=1e-5)
+    passages = task.teacher.splitting.split(distil_options["unlabelled_file"].read_text())
+    expected = {span: p for it in task.teacher.load("cpu").read(passages) for span, p in it.likely_spans().items()}
+    targets = task.unlabelled.targets
+    found = {Span(start, end, targets.types[kind]): p for start, end, kind, p, _ in targets.rows.tolist()}
+    assert len(targets.rows) == len(expected) > len(task.text)
+    assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_label_map_renames_merges_and_drops_the_teachers_types(distil_options):

@@ -110,7 +110,7 @@ def test_the_folder_holds_no_code_and_its_encoder_loads_in_transformers(options,
     assert {path.suffix for path in model.iterdir()} == {".json", ".md", ".safetensors"}
     assert "span_head.safetensors" in model_files(model)
     config = saved_config(model)
-    assert config["ner_trainer"]["format_version"] == 2
+    assert config["ner_trainer"]["format_version"] == 3
     assert not config["architectures"][0].endswith("ForTokenClassification")
     encoder, report = AutoModel.from_pretrained(model, output_loading_info=True)
     assert not report["unexpected_keys"]
@@ -137,7 +137,7 @@ def test_training_on_keeps_the_head_and_each_types_rows(options, span_model, tmp
 def test_a_stated_head_replaces_the_models_own(options, span_model, train_file, caplog):
     options |= {"model_name_or_path": span_model, "train_file": train_file, "head": "tags", "max_train_steps": 1}
     config = saved_config(train(TrainConfig(**options)).model_dir)
-    assert (config["architectures"], config["ner_trainer"]["format_version"]) == (["BertForTokenClassification"], 2)
+    assert (config["architectures"], config["ner_trainer"]["format_version"]) == (["BertForTokenClassification"], 3)
     assert "has a head for spans, so its encoder gets a new one for tags" in caplog.text
 
 
