@@ -14,8 +14,9 @@ from ner_trainer.commands import given_datasets
 from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_doubt
 from ner_trainer.config import REHEARSAL_VARIABLES, TrainConfig, inference_options
 from ner_trainer.console import log, showing_messages
-from ner_trainer.data.corpus import InMemory, column, rows_in
+from ner_trainer.data.corpus import InMemory, LabelledText, column, texts_in
 from ner_trainer.data.inputs import has_private_data
+from ner_trainer.data.spans import Span
 from ner_trainer.data.splits import (
     SOURCE_ROW,
     complete_splits,
@@ -41,7 +42,7 @@ from ner_trainer.tasks import package_of
 from ner_trainer.tasks.ner import build_as_begun
 from ner_trainer.tasks.ner.examples import as_words, hash_in_context
 from ner_trainer.tasks.ner.head import resolve_head
-from ner_trainer.tasks.ner.metrics import Bootstrap, Scorer
+from ner_trainer.tasks.ner.metrics import score_texts
 from ner_trainer.tasks.ner.tagger import Predictor
 
 AUDIT = "audit.jsonl"
@@ -301,6 +302,17 @@ def _delete_crossval_results(config: TrainConfig, folds: int) -> None:
             record.delete([METRICS_FILE, AUDIT])
 
 
+def _score_pooled(corpus: Dataset, qualities: Sequence[LabelQuality]) -> Scores:
+    """Score every row's out-of-fold entities together, text by text as `evaluate` does."""
+
+    def predicted_in(text: LabelledText) -> list[Span]:
+        """Gather the entities of a text's rows."""
+        rows = qualities[text.first_row : text.first_row + len(text.row_starts)]
+        return [span.shifted(-text.text_start) for quality in rows for span in quality.predicted]
+
+    return score_texts(corpus, ((text, predicted_in(text)) for text in texts_in(corpus)))
+
+
 def _write_crossval_results(
     config: TrainConfig, corpus: Dataset, scores: Sequence[Scores], by_row: Mapping[int, LabelQuality], private: bool
 ) -> dict[str, Any]:
@@ -312,10 +324,7 @@ def _write_crossval_results(
             metrics |= {f"{name}_mean": statistics.fmean(values), f"{name}_std": statistics.stdev(values)}
     files = {}
     if qualities := [by_row[row] for row in sorted(by_row)]:
-        scorer = Scorer(Bootstrap.of(corpus))
-        for row, quality in zip(rows_in(corpus), qualities, strict=True):
-            scorer.add((span.shifted(row.text_start) for span in row.entities), quality.predicted)
-        metrics["pooled"] = scorer.scores()
+        metrics["pooled"] = _score_pooled(corpus, qualities)
         lines = (json_line(finding) + "\n" for finding in rank_by_doubt(corpus, qualities))
         files[AUDIT] = "".join(lines).encode(errors="backslashreplace")
     record = _open_crossval_record(config, len(scores))

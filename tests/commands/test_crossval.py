@@ -9,6 +9,11 @@ import pytest
 
 from ner_trainer import InputError, TrainConfig, crossval, train
 from ner_trainer.cli import main
+from ner_trainer.commands.evaluate import LabelQuality
+from ner_trainer.commands.train import _score_pooled
+from ner_trainer.data.corpus import load_corpus
+from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.spans import Span
 from tests.serving.support import files_of
 from tests.support.commands import flags
 from tests.support.ranks import outcomes_on
@@ -172,3 +177,11 @@ def test_overwriting_refuses_before_it_deletes_anything(copied, obstacle):
     with pytest.raises(InputError, match=r"would delete|have changed since"):
         crossval(replace(copied, overwrite_output_dir=True, **changes), folds=2)
     assert files_of(folder) == before
+
+
+def test_a_pooled_entity_overlaps_one_in_the_next_sentence_of_its_text(tmp_path):
+    record = {"text": "We left. Ada came.\n" + "It rained. " * 50, "label": [[9, 12, "PER"]]}
+    corpus = load_corpus(write_json_lines(tmp_path / "long.jsonl", [record]), ReadOptions())
+    first = LabelQuality(0, {Span(3, 12, "PER"): ("left. Ada", 1, 1)})
+    scores = _score_pooled(corpus, [first] + [LabelQuality(0, {})] * 51)
+    assert (len(corpus), scores["f1"], scores["overlap"]["f1"]) == (52, 0, 1)
