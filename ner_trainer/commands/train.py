@@ -39,7 +39,6 @@ from ner_trainer.launch import JobContext
 from ner_trainer.report import training_report
 from ner_trainer.storage import json_bytes, json_line, refusing_unwritable, writing_to
 from ner_trainer.tasks import package_of
-from ner_trainer.tasks.ner import build_as_begun
 from ner_trainer.tasks.ner.examples import as_words, hash_in_context
 from ner_trainer.tasks.ner.head import resolve_head
 from ner_trainer.tasks.ner.metrics import score_texts
@@ -153,9 +152,7 @@ def _build_task(
     config: TrainConfig, corpora: Mapping[str, Dataset], earlier: list[RunFingerprint], cluster: Cluster
 ) -> Task:
     """Build the task, first on each node's main rank. Reading a teacher's text may outlast --ddp_timeout."""
-    build = partial(package_of(config.task).build, config, corpora)
-    if config.task == "ner":
-        build = partial(build_as_begun, config, corpora, earlier)
+    build = partial(package_of(config.task).build, config, corpora, earlier)
     return cluster.local_main_first(build, heartbeat=bool(config.teacher))
 
 

@@ -25,7 +25,7 @@ PROVENANCE = ("document", "file", "line", "id", "source_row", "document_name", "
 AS_WRITTEN = ("text", "text_start", "char_spans")
 
 # Splits, `predict`, `audit` and `suggest` state the version of their records under this key.
-VERSION_KEY, RECORD_VERSION = "record_version", 1
+VERSION_KEY, RECORD_VERSION = "ner_trainer_record", 1
 RESERVED_KEYS = ("unlabelled", "unlabelled_types")  # for the ranges of a text, and the types, that nobody labelled
 
 Level = Literal["fault", "repair", "warning"]

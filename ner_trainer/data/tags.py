@@ -16,7 +16,7 @@ _SYNONYMS = {"corporation": "org", "company": "org", "place": "loc", "gpe": "loc
 
 _INTEGER = re.compile(r"-?[0-9]{1,9}(?:\.0)?")  # pandas makes floats of a column that has gaps
 _SEVERAL_TAGS = re.compile(r"[ ,;|#+](?:O$|[BI]-)")
-_OUTSIDE_WORDS = ("other", "others", "none", "out", "outside", "nil")
+OUTSIDE_WORDS = ("other", "others", "none", "out", "outside", "nil")
 _MAX_TAGS = 10_000
 
 
@@ -162,7 +162,7 @@ def outside_tag(tags: Sequence[str]) -> str | None:
     [(commonest, count)] = counts.most_common(1)
     evident, rest = sum(map(is_explicit_tag, tags)), counts.total() - count
     among_tags = not is_explicit_tag(commonest) and not is_integer(commonest) and count > rest and evident > 0.9 * rest
-    return commonest if among_tags or (commonest.casefold() in _OUTSIDE_WORDS and rest) else None
+    return commonest if among_tags or (commonest.casefold() in OUTSIDE_WORDS and rest) else None
 
 
 def map_type(name: str, source: Source, line: int) -> str:

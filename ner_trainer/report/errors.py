@@ -304,7 +304,7 @@ def warn_if_trained_on(model: str, corpus: Dataset, advice: str) -> None:
     if training is None:
         return
     own, trained_on = (
-        np.fromiter((hash(tuple(words)) for words in column(data, "tokens")), np.int64) for data in (corpus, training)
+        np.fromiter((hash("".join(words)) for words in column(data, "tokens")), np.int64) for data in (corpus, training)
     )
     if (seen := int(np.isin(own, trained_on).sum())) > MAX_SEEN_SHARE * len(corpus):
         log.warning(f"{model} was trained on {seen:,} of these {counted(len(corpus), 'sentence')}. {advice}")

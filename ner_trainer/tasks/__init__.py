@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,6 +30,8 @@ SETTINGS_KEY = "ner_trainer"
 FORMAT_VERSION = 3
 EXPORTED_AS = "onnx"  # the key in an exported model's settings; its value is "fp32" or "int8"
 
+Fingerprints = Sequence[Mapping[str, Any]]
+
 
 class SavedModel(Protocol):
     """A saved model, loaded to be scored on labelled data."""
@@ -47,8 +49,11 @@ class SavedModel(Protocol):
 class TaskPackage(Protocol):
     """The functions in a task's `__init__.py`, through which the commands and the servers reach it."""
 
-    def build(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
-        """Build the `Task` that `train` and `plan` give to the engine."""
+    def build(self, config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Fingerprints = ()) -> Task:
+        """Build the `Task` that `train` and `plan` give to the engine.
+
+        If it resumes one of the `earlier` runs, which an older release began, it reads the data as that release did.
+        """
 
     def dummy_records(self, config: TrainConfig, words: list[str]) -> list[Record]:
         """Make a few training records whose texts are these words, for `plan` without data."""

@@ -144,7 +144,7 @@ def test_predict_reads_an_argument_a_file_or_standard_input(run, trained_model, 
     one = run("predict", trained_model, "--text", text)[1]
     assert json.loads(one)["text"] == text
     assert json.loads(one)["entities"][-1]["text"] == "Eldermouth"
-    expected = one + '{"text": "", "entities": [], "record_version": 1}\n'
+    expected = one + '{"text": "", "entities": [], "ner_trainer_record": 1}\n'
     assert run("predict", trained_model, tmp_path / "texts.txt")[1] == run("predict", trained_model)[1] == expected
 
 

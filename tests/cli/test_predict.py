@@ -32,7 +32,7 @@ def test_output_keeps_order_and_fields_and_reads_back_as_training_data(predict, 
     entities = [[(entity["text"], entity["label"]) for entity in record.pop("entities")] for record in found]
     assert all(("Eldermouth", "LOC") in its for its in entities)
     kept = {"label": "good", "input_entities": {"urls": []}}
-    assert found == [{"text": text, "record_version": 1, "id": number, **kept} for number, text in enumerate(texts)]
+    assert found == [{"text": text, "ner_trainer_record": 1, "id": number, **kept} for number, text in enumerate(texts)]
     assert entities == [
         [(" ".join(row["tokens"][start:end]), name) for start, end, name in to_spans(row["ner_tags"])]
         for row in read_corpus(tmp_path / "out.jsonl")

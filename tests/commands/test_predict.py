@@ -85,7 +85,7 @@ def test_score_and_compare_take_what_it_returns_for_a_split_or_a_table(trained_m
     write_split(corpus := read_corpus(SAMPLE / "test.csv").select(range(9)), split := tmp_path / "test.jsonl")
     answers = predict(trained_model, split)
     assert [(it["text"], it["line"]) for it in answers] == [(" ".join(row["tokens"]), row["line"]) for row in corpus]
-    assert list(answers[0]) == ["text", "entities", "record_version", "file", "line", "id"]
+    assert list(answers[0]) == ["text", "entities", "ner_trainer_record", "file", "line", "id"]
     frame = pd.read_csv(SAMPLE / "test.csv").head(9)
     from_frame = predict(trained_model, frame)
     assert score(split, answers)["f1"] == score(frame, from_frame)["f1"] > 0

@@ -39,7 +39,7 @@ def test_doccano_declares_utf16(read):
     record = {"text": "😀小明去北京开会", "label": [[5, 7, "LOC"]]}
     assert mentions(read(json.dumps(record), format="doccano")) == ["北 京"]
     assert mentions(read(json.dumps(record | {"Comments": []}))) == ["北 京"]
-    suggested = record | {"entities": [], "uncertainty": 0.5, "record_version": 1}
+    suggested = record | {"entities": [], "uncertainty": 0.5, "ner_trainer_record": 1}
     assert mentions(read(json.dumps(suggested), format="jsonl")) == ["北 京"]
     passed_on = suggested | {"label": [], "labels": [[4, 6, "LOC"]]}
     assert mentions(read(json.dumps(passed_on), label_column_name="labels")) == ["北 京"]
@@ -52,7 +52,7 @@ def test_doccano_declares_utf16(read):
 @pytest.mark.parametrize(("text", "start", "end"), [(ADA, 4, 11), *(way[:3] for way in OTHER_WAYS)])
 def test_our_own_records_declare_exclusive_code_points(read, text, start, end):
     for entity in (span(start, end), [start, end, "X"]):
-        found = read(json_lines([{"text": text, "entities": [entity], "record_version": 1}] * 12))
+        found = read(json_lines([{"text": text, "entities": [entity], "ner_trainer_record": 1}] * 12))
         assert (mentions(found), found.warnings) == ([" ".join(text[start:end].split())] * 12, {})
 
 

@@ -83,7 +83,10 @@ def expected(trained_model):
     entities = Tagger.from_pretrained(trained_model)(TEXTS)
     assert entities[0]
     return roughly(
-        [{"text": text, "entities": found, "record_version": 1} for text, found in zip(TEXTS, entities, strict=True)]
+        [
+            {"text": text, "entities": found, "ner_trainer_record": 1}
+            for text, found in zip(TEXTS, entities, strict=True)
+        ]
     )
 
 
@@ -147,7 +150,7 @@ def test_spark_gives_the_taggers_entities_and_needs_no_partner_to_embed(python, 
     variables = {"PYSPARK_SUBMIT_ARGS": settings, "SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": str(python)}
     rows = json.loads(run(SPARK, exported, tmp_path / "embedder", **variables).splitlines()[-1])
     tagged, embedded = ([json.loads(cell) for cell in column] for column in zip(*rows, strict=True))
-    assert tagged == [*expected, {"text": "", "entities": [], "record_version": 1}]
+    assert tagged == [*expected, {"text": "", "entities": [], "ner_trainer_record": 1}]
     assert [list(answer) for answer in embedded] == [["text", "embedding"]] * 4
 
 

@@ -20,7 +20,7 @@ from ner_trainer.data.columns import as_list, holds_spans, spans_in, text_of
 from ner_trainer.data.files import GAP, OPENING, STRING, JsonValue, Row, is_json, read_literals
 from ner_trainer.data.label_columns import SUGGESTION, holds_entities, is_named_as_predictions, several_labels_error
 from ner_trainer.data.layout import MAX_COLUMNS, find_layout, no_layout_error
-from ner_trainer.data.records import VERSION_KEY, BadRow, Sentence, quoted, require_known_record
+from ner_trainer.data.records import ID_IS_INTEGER, VERSION_KEY, BadRow, Sentence, quoted, require_known_record
 from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, outermost, to_iob2
@@ -29,22 +29,7 @@ from ner_trainer.data.tags import is_explicit_tag, is_integer
 HEAD_RECORDS = 500
 CORPUS_COLUMNS = {"tokens", "ner_tags", "spans", "file", "line"}  # of `read_corpus`, where overlaps are kept
 
-_CONVERTED_KEYS = {
-    "tokens",
-    "ner_tags",
-    "spans",
-    "id",
-    "text",
-    "text_start",
-    "word_offsets",
-    "file",
-    "line",
-    "id_is_integer",
-    "source_row",
-    "document",
-    "document_name",
-    "in_document",
-}
+_CONVERTED_KEYS = {*Sentence._fields, "word_offsets", ID_IS_INTEGER}
 _RESPONSES = ".responses"  # ends the name of a column of annotations in Argilla
 _STALE_KEYS = ("entities", "input_entities", "input_label")  # of `suggest`, which doccano's export still has
 _WORD_TAGS = regex.compile(rf"{OPENING}{STRING}(?:,{GAP}(?P<cell>{STRING}|\d++{GAP}))++,?{GAP}[\])]")
@@ -190,8 +175,7 @@ def _without_suggestions(records: Iterable[JsonValue], source: Source) -> Iterat
         match record:
             case {"text": str(), "uncertainty": _, "label": list(), "entities": list()} if asked not in _STALE_KEYS:
                 wanted = "entities" if role == "predicted" and not asked else "label"
-                kept = {name: value for name, value in record.items() if name not in (*_STALE_KEYS, "label")}
-                yield line, kept | {wanted: record[wanted]}
+                yield line, _without(record, *_STALE_KEYS, "label") | {wanted: record[wanted]}
             case {"entities": [{"score": _}, *_], "label": []} if role != "predicted" and not asked:
                 # Someone may have deleted the model's entities, or nobody may have looked at them.
                 raise several_labels_error(['"entities"', '"label"'], source, line)
@@ -211,8 +195,7 @@ def warn_of_uncorrected(source: Source, line: int) -> None:
 
 def _is_as_suggested(record: Any) -> bool:
     """Tell whether a record is just as `suggest` wrote it. doccano's export never is, since it starts with an id."""
-    keys = [name for name in record if name != VERSION_KEY] if isinstance(record, dict) else []
-    if keys[:4] == ["text", "entities", "uncertainty", "label"]:
+    if isinstance(record, dict) and list(record)[:4] == ["text", "entities", "uncertainty", "label"]:
         with suppress(AttributeError, KeyError, TypeError):  # someone has edited it
             return bool(record["label"] == doccano_labels(record["text"], record["entities"]))
     return False
@@ -262,13 +245,17 @@ def _list_or_empty(cell: Any) -> list[Any]:
 def _without_derived_tags(records: Iterable[JsonValue], head: list[JsonValue], source: Source) -> Iterable[JsonValue]:
     """Drop `ner_tags` where they are just the outermost of `spans`, as `read_corpus` gives them.
 
-    Tags that say anything else stay, and so are compared with the spans. Other files' records pass as they are.
+    Tags that say anything else stay, and the user must then choose. Other files' records pass as they are.
     """
     if source.options.label_column_name or not all(_has_derived_tags(record) for _, record in head):
         return records
     if not any(record["spans"] or "line" in record for _, record in head):  # nothing shows whose records they are
         return records
-    return ((line, _without_ner_tags(record) if _has_derived_tags(record) else record) for line, record in records)
+    return ((line, _without(record, "ner_tags") if _has_derived_tags(record) else record) for line, record in records)
+
+
+def _without(record: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: cell for name, cell in record.items() if name not in names}
 
 
 def parse_row(header: list[str], cells: list[str]) -> dict[str, Any]:
@@ -280,24 +267,13 @@ def parse_row(header: list[str], cells: list[str]) -> dict[str, Any]:
 def _has_derived_tags(record: Any) -> bool:
     """Tell whether a record's `ner_tags` are exactly the outermost of its `spans`."""
     match record:
-        case {"tokens": list(words), "ner_tags": list(tags), "spans": list(listed)} if (
-            "text" not in record or "text_start" in record
-        ):
-            spans = [span for item in listed if (span := _as_span(item, len(words)))]
-            return len(spans) == len(listed) and tags == to_iob2(outermost(spans), len(words))
+        case {"tokens": list(words), "ner_tags": list(tags), "spans": list(listed)}:
+            spans = [Span(*span_fields(item)[:3]) for item in listed]  # type: ignore[arg-type]
+            fit = (
+                type(name) is str and end and start in range(end) and end <= len(words) for start, end, name in spans
+            )
+            return all(fit) and tags == to_iob2(outermost(spans), len(words))
     return False
-
-
-def _as_span(item: Any, words: int) -> Span | None:
-    """Parse a span over a sentence of so many `words`, or return None if it is not one."""
-    match item:
-        case {"start": int(start), "end": int(end), "type": str(name)} | [int(start), int(end), str(name)]:
-            return Span(start, end, name) if 0 <= start < end <= words else None
-    return None
-
-
-def _without_ner_tags(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: cell for name, cell in record.items() if name != "ner_tags"}
 
 
 def is_word_tags(source: Source) -> bool:

@@ -10,6 +10,7 @@ from ner_trainer.console import log
 from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY, Sentence
 from ner_trainer.engine.task import Task
 from ner_trainer.runtime.batching import ModelConfig
+from ner_trainer.tasks import Fingerprints
 from ner_trainer.tasks.ner.head import head_of
 from ner_trainer.tasks.ner.tagger import Predictor, Tagger
 from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, answer_texts
@@ -34,36 +35,36 @@ class AnsweringTagger(AnsweringModel):
 load_answering_model = AnsweringTagger
 
 
-def build(config: TrainConfig, corpora: Mapping[str, Dataset]) -> Task:
+def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Fingerprints = ()) -> Task:
     """Build the task that trains a tagger, on labels or from a teacher."""
     # These load torch, which an exported model runs without.
     from ner_trainer.tasks.ner.distillation import DistillationTask
     from ner_trainer.tasks.ner.task import NerTask
 
-    return (DistillationTask if config.teacher else NerTask)(config, corpora)
+    if (words := _words_of_earlier_run(config, corpora, earlier)) is None:
+        return (DistillationTask if config.teacher else NerTask)(config, corpora)
+    log.warning(
+        "This run began on the words of its data, as all runs did up to release 8d6dfc4, and stays so. Its own scores "
+        "may be too high: run `ner-trainer evaluate` on its model, or train anew in another --output_dir."
+    )
+    return DistillationTask(config, words, as_words=True) if config.teacher else NerTask(config, words)
 
 
-def build_as_begun(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Sequence[Mapping[str, Any]]) -> Task:
-    """Build the task, unless one of the `earlier` fingerprints is of this run under a release that read words alone.
-
-    Such a run goes on with its words, which for raw text were cut at the edges of its entities.
-    """
+def _words_of_earlier_run(
+    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Fingerprints
+) -> dict[str, Dataset] | None:
+    """Return the corpora without their raw text, if one of the `earlier` runs began on just those words."""
     from ner_trainer.data.corpus import has_raw_text
-    from ner_trainer.tasks.ner.distillation import RAW_HASH, DistillationTask
+    from ner_trainer.tasks.ner.distillation import RAW_HASH
     from ner_trainer.tasks.ner.examples import as_words, hash_in_context
 
     recorded = [run["data"] for run in earlier if "data" in run and ("teacher" in run["data"]) == bool(config.teacher)]
     recorded = [data for data in recorded if not data.get("unlabelled", "").startswith(RAW_HASH)]
-    if recorded and (config.teacher or any(map(has_raw_text, corpora.values()))):
-        words = {split: as_words(corpus) for split, corpus in corpora.items()}
-        hashes = {split: hash_in_context(corpus, config.context) for split, corpus in words.items()}
-        if any(hashes.items() <= data.items() for data in recorded):
-            log.warning(
-                "This run began under a release that read raw text as words, and stays so. Its own scores may be too "
-                "high: run `ner-trainer evaluate` on its model, or train anew in another --output_dir."
-            )
-            return DistillationTask(config, words, as_words=True) if config.teacher else build(config, words)
-    return build(config, corpora)
+    if not (recorded and (config.teacher or any(map(has_raw_text, corpora.values())))):
+        return None
+    words = {split: as_words(corpus) for split, corpus in corpora.items()}
+    hashes = {split: hash_in_context(corpus, config.context) for split, corpus in words.items()}
+    return words if any(hashes.items() <= data.items() for data in recorded) else None
 
 
 def load(model: str, config: TrainConfig) -> Predictor:

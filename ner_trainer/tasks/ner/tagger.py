@@ -15,6 +15,7 @@ from typing_extensions import Self
 from ner_trainer.config import TASKS, PathLike
 from ner_trainer.console import log, showing_messages
 from ner_trainer.data.spans import Span, parse_tag, split_prefix
+from ner_trainer.data.tags import OUTSIDE_WORDS
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import (
     Arrays,
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
 SUBWORDS_AT_ONCE = 2**16
 # Some models have labels for padding and special tokens, or write a zero for O.
 _NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
-OUTSIDE_WORDS = ("other", "others", "none", "out", "outside", "nil")
 _NO_CALIBRATION = "was saved without a calibration, which `train` fits on the validation data when a run ends"
 
 EntityFilter = Callable[[TextPrediction], dict[Span, float]]

@@ -1,7 +1,7 @@
 """Sentence pairs: one encoder for both texts, trained so that the cosine of their embeddings means something."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -21,7 +21,7 @@ from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import MicroBatch, ModelConfig, RowShape, TokenBudget
 from ner_trainer.runtime.packing import Inputs, TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
-from ner_trainer.tasks import SavedModel, streams
+from ner_trainer.tasks import Fingerprints, SavedModel, streams
 from ner_trainer.tasks.pairs.model import Embeddings, TextEncoder, build_encoder, embed_texts, has_pipeline
 from ner_trainer.tasks.pairs.task import PairExamples, PairsTask, parse_range, texts_by_pair
 from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, normalize_text
@@ -137,8 +137,12 @@ def load(model: str, config: TrainConfig) -> PairPredictor:
     return PairPredictor(model, **inference_options(config))
 
 
-build = PairsTask
 load_answering_model = load
+
+
+def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Fingerprints = ()) -> PairsTask:
+    """Build the task. Every release has read pairs alike."""
+    return PairsTask(config, corpora)
 
 
 def dummy_records(config: TrainConfig, words: list[str]) -> list[Pair]:

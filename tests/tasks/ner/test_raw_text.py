@@ -243,7 +243,7 @@ def test_a_held_out_split_has_the_users_text_and_scores_as_the_run_did(tiny_mode
     split = tmp_path / "out/splits/test.jsonl"
     rows = list(map(json.loads, split.read_text(encoding="utf-8").split("\n")[:-1]))
     for row in rows:
-        assert row["record_version"] == 1
+        assert row["ner_trainer_record"] == 1
         assert records[row["id"]]["text"].startswith(row["text"], row["text_start"])
         assert all(row["text"][it["start"] : it["end"]] == it["text"] for it in row["entities"])
     expected = count_scores(rows, ner_trainer.predict(result.model_dir, split, **FP32))
@@ -251,7 +251,7 @@ def test_a_held_out_split_has_the_users_text_and_scores_as_the_run_did(tiny_mode
     assert_scores(ner_trainer.evaluate(result.model_dir, split, **FP32), expected)
 
 
-@pytest.mark.parametrize("later", [{"record_version": 2}, {"record_version": 1, "unlabelled": [[0, 3]]}])
+@pytest.mark.parametrize("later", [{"ner_trainer_record": 2}, {"ner_trainer_record": 1, "unlabelled": [[0, 3]]}])
 def test_a_record_of_a_later_release_is_refused(tmp_path, later):
     with pytest.raises(InputError, match=r"line 1: .* Upgrade ner_trainer"):
         read_corpus(write(tmp_path / "a.jsonl", [make_records(0, 1)[0] | later]))

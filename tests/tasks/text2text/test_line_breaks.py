@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from ner_trainer import TrainConfig, evaluate, plan, predict, read_corpus
 from ner_trainer.engine.checkpoint import fingerprint_run
-from ner_trainer.tasks.text2text import build_as_begun
+from ner_trainer.tasks.text2text import build
 from ner_trainer.tasks.text2text.task import text_scores
 from tests.support.ranks import train_on, train_with
 from tests.support.texts import save_tiny_seq2seq, write_texts
@@ -26,7 +26,7 @@ def rows():
 def build_task(options, earlier=(), **corpora):
     corpora = {"train": options["train_file"]} | corpora
     read = {split: read_corpus(file, task="text2text") for split, file in corpora.items()}
-    return build_as_begun(TrainConfig(**options), read, earlier)
+    return build(TrainConfig(**options), read, earlier)
 
 
 @pytest.mark.floors

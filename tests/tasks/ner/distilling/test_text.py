@@ -4,7 +4,7 @@ from datasets import Dataset
 from ner_trainer import InputError, TrainConfig, plan
 from ner_trainer.data.corpus import content_hash, has_raw_text
 from ner_trainer.data.splits import load_splits
-from ner_trainer.tasks.ner import build_as_begun
+from ner_trainer.tasks.ner import build
 from ner_trainer.tasks.ner.distillation import DistillationTask, find_leaks, read_unlabelled
 from ner_trainer.tasks.ner.splitting import SplittingRule
 from tests.support.sample import SAMPLE, sample_rows, write_csv
@@ -83,10 +83,8 @@ def test_no_copy_of_the_text_that_is_held_back_is_learnt(distil_options):
 def test_an_earlier_run_without_a_teacher_is_not_taken_for_an_old_release_of_this_one(distil_options):
     corpora = load_splits(config := TrainConfig(**distil_options), {})
     plain = {split: content_hash(corpus) for split, corpus in corpora.items()}
-    assert has_raw_text(build_as_begun(config, corpora, [{"data": plain}]).text)
-    assert not has_raw_text(
-        build_as_begun(config, corpora, [{"data": plain | {"unlabelled": "0", "teacher": "0"}}]).text
-    )
+    assert has_raw_text(build(config, corpora, [{"data": plain}]).text)
+    assert not has_raw_text(build(config, corpora, [{"data": plain | {"unlabelled": "0", "teacher": "0"}}]).text)
 
 
 def test_a_short_rehearsal_reads_only_the_start(tmp_path, monkeypatch):
