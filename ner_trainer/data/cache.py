@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from ner_trainer.runtime.batching import Sizes
 from ner_trainer.scratch import SCRATCH_PREFIX, scratch_folder, scratch_until_exit
 from ner_trainer.storage import OWNER_ONLY, file_sha256, keep_to_owner, refusing_unwritable
 
+ROWS_AT_ONCE = 2000
 MAX_DAYS_UNUSED = 7
 NO_CACHE = "NER_TRAINER_NO_CACHE"
 SCORES_SUFFIX = ".scores"  # of the files that hold a teacher's scores
@@ -33,32 +35,11 @@ SCORES_SUFFIX = ".scores"  # of the files that hold a teacher's scores
 INT32_LIST = datasets.List(datasets.Value("int32"))
 
 
-def encode_cached(
-    corpus: Dataset, encode: Callable[..., Any], features: dict[str, Any], key: Any, **map_options: Any
-) -> Dataset:
-    """Map a corpus through `encode` in batches, and cache the result under `key`: JSON of all that it depends on."""
-    fingerprint = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-
-    def load_or_map(path: Path) -> Dataset:
-        """Load the result from `path`, after writing it if it is not there."""
-        return corpus.map(
-            encode,
-            batched=True,
-            remove_columns=corpus.column_names,
-            features=datasets.Features(features),
-            new_fingerprint=fingerprint,
-            cache_file_name=str(path),
-            load_from_cache_file=True,
-            **map_options,
-        ).with_format("arrow")
-
-    had_progress_bars = not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    try:
-        return load_or_map(cached_file(f"cache-{fingerprint}.arrow", load_or_map))
-    finally:
-        if had_progress_bars:
-            datasets.enable_progress_bars()
+def encode_cached(corpus: Dataset, encode: Callable[..., Any], features: dict[str, Any], key: Any) -> Dataset:
+    """Map a corpus through `encode` in batches, and cache the result under `key`."""
+    schema = datasets.Features(features).arrow_schema
+    batches = (pa.record_batch(encode(rows), schema=schema) for rows in corpus.iter(ROWS_AT_ONCE))
+    return Dataset.from_file(str(cached_file(key, partial(write_batches, batches)))).with_format("arrow")
 
 
 def lengths_of(encoded: Dataset, name: str) -> Sizes:
@@ -66,15 +47,20 @@ def lengths_of(encoded: Dataset, name: str) -> Sizes:
     return np.asarray(pc.list_value_length(encoded.data.column(name)), dtype=np.int64)
 
 
-def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
-    """Write batches to an Arrow file in the cache that is named by its hash, and return its path."""
+def write_batches(batches: Iterable[pa.RecordBatch | pa.Table], path: Path) -> None:
+    """Write batches to an Arrow file."""
     batches = iter(batches)
     first = next(batches, pa.record_batch({}))
+    with path.open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
+        for batch in chain([first], batches):
+            writer.write(batch)
+
+
+def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
+    """Write batches to an Arrow file in the cache that is named by its hash, and return its path."""
     with cache_folder() as folder, scratch_folder(folder) as scratch:
         (draft := scratch / "corpus.arrow").touch(OWNER_ONLY)
-        with draft.open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
-            for batch in chain([first], batches):
-                writer.write(batch)
+        write_batches(batches, draft)
         digest = file_sha256(draft)
         stored = folder / f"{digest.hex()[:32]}.arrow"
         # `datasets` keys its caches on the file's time as well, so an intact one is not replaced.
@@ -83,14 +69,14 @@ def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
     return stored
 
 
-def cached_file(name: str, write: Callable[[Path], object]) -> Path:
-    """Return the cached file `name`, which `write` makes first if it is missing or damaged."""
+def cached_file(key: Any, write: Callable[[Path], object]) -> Path:
+    """Return the Arrow file of `key`, which is JSON of all that it depends on. `write` makes one that is not whole."""
     with cache_folder() as folder:
-        path = folder / name
+        path = folder / f"cache-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.arrow"
         digest = path.with_suffix(".sha256")
         if not (digest.is_file() and _reuse(path, digest.read_bytes())):
             with scratch_folder(folder) as scratch:
-                write(draft := scratch / name)
+                write(draft := scratch / path.name)
                 draft.chmod(OWNER_ONLY)
                 digest.write_bytes(file_sha256(draft))
                 draft.replace(path)

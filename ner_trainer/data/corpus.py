@@ -17,7 +17,7 @@ from pandas import DataFrame
 
 from ner_trainer.config import PathLike, config_from_keywords
 from ner_trainer.console import showing_messages
-from ner_trainer.data.cache import store_batches
+from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
 from ner_trainer.data.discovery import locate
 from ner_trainer.data.read import read_records
 from ner_trainer.data.records import AS_WRITTEN, ID_IS_INTEGER, READ_OPTIONS, Findings, ReadOptions, Record, RecordId
@@ -46,8 +46,6 @@ _COLUMN_TYPES = {
     "file": _TEXT,
     "in_document": pa.bool_(),
 }
-
-ROWS_AT_ONCE = 2000
 
 InMemory: TypeAlias = Dataset | DataFrame
 

@@ -55,9 +55,9 @@ class Source:
         self.text_start: int | None = None  # where the words were cut from raw text: the start of `text` in that
         self._document_numbers: dict[Hashable, int] = {}
 
-    def silent_copy(self, label_names: list[str]) -> "Source":
+    def silent_copy(self) -> "Source":
         """Return a copy for a trial reading, whose findings and document numbers do not reach this one."""
-        other = self.with_label_names(label_names)
+        other = copy.copy(self)
         other.findings, other._document_numbers = Findings(), {}
         return other
 

@@ -21,12 +21,11 @@ from numpy.typing import NDArray
 
 from ner_trainer.config import TASKS, PathLike, TrainConfig, parse_label_map
 from ner_trainer.console import counted, log, silenced
-from ner_trainer.data.cache import store_batches
+from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
 from ner_trainer.data.check import CorpusCheck
 from ner_trainer.data.corpus import (
     MIN_DOCUMENT_FILES,
     NO_DOCUMENT,
-    ROWS_AT_ONCE,
     InMemory,
     column,
     document_names_in,

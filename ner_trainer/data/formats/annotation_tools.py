@@ -73,7 +73,7 @@ def read_label_studio(source: Source) -> Iterator[Sentence]:
             raise BadRow("tasks labelled in several ways", cause, "Mark one as the ground truth, and export as JSON")
         return readings[0]
 
-    asked, trial = source.options.label_column_name, source.silent_copy([])
+    asked, trial = source.options.label_column_name, source.silent_copy()
     if asked and asked not in trial.read_each(_tasks(trial), _control_names):
         raise InputError(f"{source.name} has no annotations under {quoted(asked)}. Fix {source.options.column_flag}.")
     if _is_suggested_task(first := source.first_record):

@@ -34,16 +34,8 @@ Row = dict[str, Any]
 SplitReader = Callable[[Row, Source], Callable[[Row, int], list[Any]]]  # given the first row, makes a row reader
 
 _START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"source_row":\s*\d+,\s*"file":')
-_KEYS = {
-    *Sentence._fields,
-    *Pair._fields,
-    *Example._fields,
-    "entities",
-    "overlaps",
-    "label_map",
-    VERSION_KEY,
-    *RESERVED_KEYS,
-}
+_FIELDS = {*Sentence._fields, *Pair._fields, *Example._fields}
+_KEYS = {*_FIELDS, "entities", "overlaps", "label_map", VERSION_KEY, *RESERVED_KEYS}
 _IOB2 = re.compile(r"[BI]-\S.*")
 
 

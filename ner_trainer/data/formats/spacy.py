@@ -39,7 +39,7 @@ def read_spacy_json(source: Source) -> Iterator[Sentence]:
 
 def _read_examples(records_of: Callable[[Source], Iterator[JsonValue]], source: Source) -> Iterator[Sentence]:
     """Read spaCy's training examples into sentences. `records_of` parses them, from JSON or from Python."""
-    head = [record for _, record in islice(records_of(source.silent_copy([])), HEAD_RECORDS)]
+    head = [record for _, record in islice(records_of(source.silent_copy()), HEAD_RECORDS)]
     asked = [name.strip() for name in (source.options.label_column_name or "").split(",")]
     chosen = asked if set(asked) <= {ENTITIES}.union(*map(_span_groups, head)) else []
     samples = filter(None, (_text_and_spans(record, chosen) for record in head))

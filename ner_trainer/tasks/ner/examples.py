@@ -17,9 +17,8 @@ from datasets import Dataset
 from numpy.typing import NDArray
 
 from ner_trainer.console import format_score, log
-from ner_trainer.data.cache import cached_file, lengths_of
+from ner_trainer.data.cache import ROWS_AT_ONCE, cached_file, lengths_of
 from ner_trainer.data.corpus import (
-    ROWS_AT_ONCE,
     LabelledText,
     column,
     content_hash,
@@ -66,8 +65,8 @@ class NerExamples:
         self.content_hash = hash_in_context(corpus, windower.context)
         settings = [asdict(rule), windower.max_length, windower.context, windower.for_spans, codec.labels, casing]
         tokenizer = windower.tokenizer.backend_tokenizer.to_str()
-        key = json.dumps([ENCODING_VERSION, self.content_hash, hash_of_spacing(corpus), tokenizer, *settings])
-        file = cached_file(f"cache-{hashlib.sha256(key.encode()).hexdigest()[:32]}.arrow", partial(self._write, casing))
+        key = [ENCODING_VERSION, self.content_hash, hash_of_spacing(corpus), tokenizer, *settings]
+        file = cached_file(key, partial(self._write, casing))
         with pa.ipc.open_stream(pa.memory_map(str(file))) as reader:
             batches = list(reader.iter_batches_with_custom_metadata())
         self.out_of_reach = OutOfReach(*json.loads(batches[-1].custom_metadata[b"out_of_reach"]))
