@@ -14,7 +14,7 @@ from typing_extensions import Self
 
 from ner_trainer.config import PathLike, TrainConfig, inference_options
 from ner_trainer.console import counted, log, showing_messages
-from ner_trainer.data.corpus import ROWS_AT_ONCE
+from ner_trainer.data.cache import ROWS_AT_ONCE
 from ner_trainer.data.records import Pair, ReadOptions
 from ner_trainer.data.unlabelled import read_text_pairs
 from ner_trainer.errors import InputError
