@@ -339,9 +339,9 @@ def _with_row_shape(layout: TableLayout, columns: cols.Columns, head: list[Row],
     if runs := [number for number, values in leading.items() if values[0] and cols.has_runs(values)]:
         return replace(layout, sentence=max(runs, key=lambda number: len(set(leading[number]))))
     names_sentences = layout.header and key(layout.header[layout.words]) in ("text", "sentence")
-    if names_sentences and any(sum(map(is_explicit_tag, tags.split())) > 1 for tags in layout.sample):
+    if names_sentences and (len(pairs) == 1 or any(sum(map(is_explicit_tag, it.split())) > 1 for it in layout.sample)):
         return replace(layout, row_holds="sentence", sample=cols.sampled_tags_in(columns[layout.tags]))
-    if names_sentences and len(pairs) > 1 and not any(tag.startswith("I-") for tag in layout.sample):
+    if names_sentences and not any(tag.startswith("I-") for tag in layout.sample):
         raise InputError(
             f"{place}: each row has one tag, and nothing divides sentences. The rows may be names, short sentences or "
             "the words of one text. Training needs sentences: put a blank row after each, or add a column sentence_id."

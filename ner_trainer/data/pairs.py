@@ -42,6 +42,7 @@ _LABEL_NAME = re.compile(
 )
 _NEGATIVES_NAME = re.compile(r"(?:hard)?neg(?:ative)?s?\d*")
 _ID_NAME = re.compile(r"|unnamed\d+|.*(?:(?<!val)id|idx|index)\d?|indexlevel\d|no|nr|row")
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\d]\S*")  # a date or a time has none
 _ANY_NAME = re.compile(r"\s*(?:[^\W\d]\w*(?:[ -]\w+)?)?\s*")
 _UNLIKE_CLASS = re.compile(r"no.*|un.*|dis.*|neg.*|irrelevant|different|false")  # the name of class 0, of two
 
@@ -164,7 +165,7 @@ def _as_number(cell: Any) -> float | None:
 
 def _is_prose(column: list[Any], words: int = 2) -> bool:
     """Tell whether most cells have at least so many words. In scripts without spaces, a character is a word."""
-    return _mostly(column, lambda cell: len(re.findall(r"[\u0e00-\u0eff\u3040-\u9fff]|\S+", text_of(cell))) >= words)
+    return _mostly(column, lambda cell: isinstance(cell, str) and len(_WORD.findall(cell)) >= words)
 
 
 def _may_be_texts(column: list[Any]) -> bool:

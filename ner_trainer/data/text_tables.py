@@ -1,5 +1,6 @@
 """Read records of whole texts from any table: separated text, a workbook, JSON, Parquet or a data set."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -99,6 +100,8 @@ class TableReader(ABC, Generic[T]):
             if len(cells) > layout.width and not may_be_longer:
                 cause = f"{counted(len(cells), 'cell')} under {layout.width} columns in {quote_row(cells)}"
                 raise BadRow("rows with too many cells", cause, "Quote each text that holds the separator")
+            if separator:  # these texts have no offsets to keep, and a file's line ends must not change them
+                cells = [re.sub(r"\r\n?", "\n", cell) if isinstance(cell, str) else cell for cell in cells]
             cells = cells + [None] * (layout.width - len(cells))
             source.id = ids.read(cells)
             return [self.record(cells, layout, source, line)]

@@ -93,3 +93,9 @@ def test_check_and_convert_take_sources_and_targets(tmp_path, capsys):
     assert all(part in shown for part in ("labelled in two ways: 1", "a spreadsheet's error: 1", "2 examples"))
     assert main(["convert", str(file), str(tmp_path / "a.jsonl"), "--task", "text2text"]) == 0
     assert json.loads((tmp_path / "a.jsonl").read_text().splitlines()[0]) == {"source": "Go on", "target": "yes"}
+
+
+def test_a_tables_line_ends_do_not_change_its_texts(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b'source,target\r\n"buy\r\nthese","bread\r\nmilk"\r\n')
+    row = read_corpus(tmp_path / "a.csv", task="text2text")[0]
+    assert (row["source"], row["target"]) == ("buy\nthese", "bread\nmilk")
