@@ -238,15 +238,20 @@ class _PairColumns:
         own = [n for n in others if "." not in self.names[n] and not is_named_as_predictions(self.names[n])]
         labels = [n for n in own if _LABEL_NAME.fullmatch(self.keys[n])]
         scores = [n for n in labels if _SCORE_NAME.fullmatch(self.keys[n])]
-        numbers = [n for n in labels if _mostly(self.columns[n], _is_number)]
-        found = [n for n in scores if self.keys[n] == "score"] or scores or numbers or labels[:1]
+        numeric = [n for n in others if _mostly(self.columns[n], _is_number)]
+        found = (
+            [n for n in scores if self.keys[n] == "score"]
+            or scores
+            or [n for n in labels if n in numeric]
+            or labels[:1]
+        )
         if len(found) > 1:
             names = " and ".join(quoted(self.names[n]) for n in found[:5])
             raise InputError(f"{self.place}: columns {names} may be the scores. Choose one with --label_column_name.")
         if self.source.options.text_column_name:  # the user has chosen among the texts
             others = [n for n in others if not _is_prose(self.columns[n], 3)]
         if others and not found:  # read without it, every pair would train as a match
-            likeliest = max(others, key=lambda n: (_mostly(self.columns[n], _is_number), n))
+            likeliest = max(others, key=lambda n: (bool(_SCORE_NAME.fullmatch(self.keys[n])), n in numeric, n))
             raise self._doubtful_scores_error(likeliest, "may say which pairs belong together")
         return found[0] if found else None
 

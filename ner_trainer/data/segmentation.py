@@ -14,6 +14,8 @@ UNSPACED = (
     r"\u3005\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af"
     r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 )
+# Soft hyphens, zero-width spaces and marks of direction. The joiners are not among them, since they spell words.
+INVISIBLE = "\xad\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\u2066\u2067\u2068\u2069\ufeff"
 # Accents and vowel signs, which \w leaves out, and the joiner inside Persian words.
 _MARKS = "".join(mark for mark in map(chr, range(0x300, 0x10000)) if unicodedata.category(mark)[0] == "M") + "\u200c"
 _LETTER = rf"(?:[^\W{UNSPACED}][{_MARKS}]*)"

@@ -23,7 +23,7 @@ from ner_trainer.data.records import (
     quoted,
     without_surrogates,
 )
-from ner_trainer.data.segmentation import locate_words
+from ner_trainer.data.segmentation import INVISIBLE, locate_words
 from ner_trainer.data.spans import Span, in_text_order, outermost, to_char_spans, to_iob2
 from ner_trainer.errors import InputError
 
@@ -142,8 +142,9 @@ class Source:
         found = Sentence(
             words, tags, number, self.name, line, all_spans, self.id, None, name, self.in_document, raw_text
         )
-        if offsets:
-            found = found._replace(text_start=start, char_spans=to_char_spans(found.entities, offsets))
+        if offsets and raw_text:
+            char_spans = dict.fromkeys(_visible_part(span, raw_text) for span in to_char_spans(found.entities, offsets))
+            found = found._replace(text_start=start, char_spans=list(char_spans))
         return [found]
 
     def normalise(self, words: list[str], text: str, line: int) -> list[str]:
@@ -183,6 +184,12 @@ class Source:
         """Return a TextFile that warns among the findings if its encoding has to be guessed."""
         warn = partial(self.findings.add, "warning", "files whose encoding was guessed", Place(printable(str(path))))
         return TextFile(path, self.options.encoding, warn)
+
+
+def _visible_part(span: Span, text: str) -> Span:
+    """Trim a span of the invisible characters at its edges, which no model reads."""
+    visible = text[span.start : span.end].strip(INVISIBLE + " ")
+    return Span(start := text.index(visible, span.start), start + len(visible), span.type) if visible else span
 
 
 def _parse_label_names(option: str) -> list[str]:

@@ -5,6 +5,7 @@ import json
 import random
 import re
 from contextlib import suppress
+from pathlib import Path
 
 import datasets
 import openpyxl
@@ -343,3 +344,8 @@ def test_a_stated_scale_is_checked():
 def test_a_blank_row_in_a_column_of_single_texts_is_skipped(tmp_path):
     (tmp_path / "a.csv").write_text('text\n"Ada, of London"\n""\n  \nBob left.\n')
     assert rows_of(read_corpus(tmp_path / "a.csv", task="pairs")) == [("Ada, of London",), ("Bob left.",)]
+
+
+def test_the_advice_names_the_likeliest_score_inside_an_object():
+    with pytest.raises(InputError, match=r"--label_column_name annotation\.similarity"):
+        read_corpus(Path(__file__).parents[1] / "cases/pairs-nested-score/input.json", task="pairs")

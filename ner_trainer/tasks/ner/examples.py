@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from functools import partial
 from itertools import count, islice, pairwise, tee
 from pathlib import Path
@@ -26,7 +26,7 @@ from ner_trainer.data.corpus import (
     has_raw_text,
     texts_in,
 )
-from ner_trainer.data.records import AS_WRITTEN
+from ner_trainer.data.records import AS_WRITTEN, quoted
 from ner_trainer.data.splits import SOURCE_ROW
 from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.engine.task import Scores
@@ -38,7 +38,7 @@ from ner_trainer.tasks.ner.predictions import OutOfReach, TextPrediction, WordIn
 from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
 
-ENCODING_VERSION = 3  # part of the cache key: raise it when the same inputs would give other windows
+ENCODING_VERSION = 4  # part of the cache key: raise it when the same inputs would give other windows
 SCHEMA = pa.schema(
     {name: pa.int32() if name == "first_word" else pa.list_(pa.int32()) for name in (*Window._fields, "targets")}
     # The numbers of a window's passage and of its text's first row.
@@ -119,13 +119,13 @@ class NerExamples:
 
     def _write(self, casing: str | None, path: Path) -> None:
         """Write the corpus's windows with their targets to an Arrow file, and at its end what is out of reach."""
-        out_of_reach, passages = np.zeros(len(OutOfReach._fields), dtype=np.int64), count()
+        out_of_reach, passages = OutOfReach(), count()
 
         def rows() -> Iterator[tuple[Any, ...]]:
             """Yield the cells of each window."""
             for text, windows in encode_texts(self.corpus, self.rule, self.windower, casing):
                 index = WordIndex(windows)
-                out_of_reach[:] += index.count_out_of_reach(text.entities, self.codec)
+                out_of_reach.add(text, index, self.codec)
                 targets = index.targets(text.entities, self.codec)
                 for passage, number in zip(windows, passages, strict=False):
                     yield from ((*window, next(targets), number, text.first_row) for window in passage)
@@ -133,7 +133,7 @@ class NerExamples:
         with path.open("wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:
             for batch in batches_of(rows(), lambda _: 1, ROWS_AT_ONCE):
                 writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA))
-            counts = {"out_of_reach": json.dumps(out_of_reach.tolist())}
+            counts = {"out_of_reach": json.dumps(astuple(out_of_reach))}
             writer.write_batch(pa.RecordBatch.from_pylist([], SCHEMA), custom_metadata=counts)
 
 
@@ -195,14 +195,14 @@ def as_words(corpus: Dataset) -> Dataset:
 
 def ceiling_of(corpus: Dataset, out_of_reach: OutOfReach) -> Scores:
     """Return how many of a corpus's entities a model cannot predict, and the best recall and F1 that this leaves."""
-    entities, lost = count_entities(corpus).total(), sum(out_of_reach)
+    entities, lost = count_entities(corpus).total(), out_of_reach.total
     best = rates(entities - lost, entities, entities - lost) if entities else {"recall": 1.0, "f1": 1.0}
     return {"entities": entities, "out_of_reach": lost, "recall": best["recall"], "f1": best["f1"]}
 
 
 def warn_of_ceiling(split: str, corpus: Dataset, codec: Codec, out_of_reach: OutOfReach) -> None:
     """Warn of the gold entities that the model cannot predict, by their cause."""
-    if not any(out_of_reach):
+    if not out_of_reach.total:
         return
     counts, ceiling = count_entities(corpus), ceiling_of(corpus, out_of_reach)
     if unknown := sorted(counts.keys() - codec.types):
@@ -212,7 +212,11 @@ def warn_of_ceiling(split: str, corpus: Dataset, codec: Codec, out_of_reach: Out
             f"They count as missed. {suggest_label_map(unknown, codec.types)}"
         )
     outcome = "are not learnt" if split == "train" else "count as missed"
-    off_words = "start or end inside a word, or cross the end of a line or a sentence, as few or none do in training"
+    place = "{file}, line {line}".format_map(corpus[out_of_reach.example_row])
+    off_words = (
+        "start or end inside a word, or cross the end of a line or a sentence, as few or none do in training. "
+        f"The first is {quoted(out_of_reach.example)}, in {place}"
+    )
     for lost, cause in ((out_of_reach.off_words, off_words), (out_of_reach.beyond_head, codec.out_of_reach)):
         if lost:
             log.warning(f"Of the {split} data's {counts.total():,} entities, {lost:,} {outcome}, since they {cause}.")

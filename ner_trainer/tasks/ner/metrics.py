@@ -20,6 +20,7 @@ from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fsc
 
 from ner_trainer.console import counted
 from ner_trainer.data.corpus import NO_DOCUMENT, LabelledText, column, documents_of, entities_in
+from ner_trainer.data.segmentation import INVISIBLE
 from ner_trainer.data.spans import Span, overlapping_pairs, to_nonspace_offsets
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
@@ -28,6 +29,8 @@ from ner_trainer.scratch import scratch_folder
 Tags = list[list[str]]
 Counts = NDArray[np.float64]  # of correct, gold and predicted entities, along the first axis
 Intervals = dict[str, tuple[float, float]]  # by score; one that is never defined is left out
+
+_WITHOUT_INVISIBLE = str.maketrans("", "", INVISIBLE)
 
 ENTITIES_AT_ONCE = 5000
 RESAMPLES = 10_000
@@ -340,6 +343,7 @@ def _as_letters(corpus: Dataset) -> Iterator[tuple[str, list[Span]]]:
     """Yield each sentence's letters, and its entities as spans of the whole corpus's letters."""
     start = 0
     for words, spans in zip(column(corpus, "tokens"), entities_in(corpus), strict=True):
+        words = [word.translate(_WITHOUT_INVISIBLE) for word in words]
         letters = "".join("".join(words).split())
         yield letters, [span.shifted(start) for span in to_nonspace_offsets(words, spans)] if spans else []
         start += len(letters)

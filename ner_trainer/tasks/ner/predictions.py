@@ -1,20 +1,18 @@
 """Convert between a text's characters and the words of its windows: gold entities one way, predictions the other."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from ner_trainer.data.spans import Span, in_text_order
 from ner_trainer.tasks.ner.head import Codec, Prediction
 from ner_trainer.tasks.ner.windows import Window, crosses_line
 
-
-class OutOfReach(NamedTuple):
-    """The numbers of gold entities that a model cannot predict, by the cause."""
-
-    unknown_type: int = 0
-    off_words: int = 0  # they start or end inside a word, or cross a cut or a line break
-    beyond_head: int = 0  # see `Codec.out_of_reach`
+if TYPE_CHECKING:  # an exported model runs without datasets
+    from ner_trainer.data.corpus import LabelledText
 
 
 class WordIndex:
@@ -52,6 +50,16 @@ class WordIndex:
         found = next(self.cover(span), None)
         return found if found and self.to_characters(*found) == span else None
 
+    def crosses_line(self, passage: int, span: Span) -> bool:
+        """Tell whether a span of a passage's words has a line break in it."""
+        return crosses_line(span.shifted(self.bounds[passage]), self._line_starts)
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        """Return the numbers of the words that follow a line break inside a passage."""
+        passages = zip(self.bounds, self.passages, strict=False)
+        return sorted({first + word for first, windows in passages for it in windows for word in it.line_starts})
+
     def cover_all(self, spans: Iterable[Span]) -> list[list[Span]]:
         """Return for each passage the spans of words that cover these spans of characters, in text order."""
         covering: list[set[Span]] = [set() for _ in self.passages]
@@ -65,16 +73,37 @@ class WordIndex:
         for windows, spans in zip(self.passages, self.cover_all(gold), strict=True):
             yield from codec.targets(windows, spans)[0]
 
-    def count_out_of_reach(self, gold: Sequence[Span], codec: Codec) -> OutOfReach:
-        """Count the gold entities that no output of the model could give."""
-        known = [span for span in gold if span.type in codec.types]
-        on_words = beyond_head = 0
-        for windows, spans in zip(self.passages, self.cover_all(filter(self.locate, known)), strict=True):
-            if spans:
-                line_starts = sorted({word for window in windows for word in window.line_starts})
-                spans = [it for it in spans if it.type in codec.multiline_types or not crosses_line(it, line_starts)]
-                on_words, beyond_head = on_words + len(spans), beyond_head + codec.targets(windows, spans)[1]
-        return OutOfReach(len(gold) - len(known), len(known) - on_words, beyond_head)
+
+@dataclass
+class OutOfReach:
+    """The numbers of gold entities that no output of a model could give, by the cause."""
+
+    unknown_type: int = 0
+    off_words: int = 0  # they start or end inside a word, or cross a cut or a line break
+    beyond_head: int = 0  # see `Codec.out_of_reach`
+    example_row: int = 0  # of the first that is off the words
+    example: str = ""
+
+    @property
+    def total(self) -> int:
+        return self.unknown_type + self.off_words + self.beyond_head
+
+    def add(self, text: "LabelledText", index: WordIndex, codec: Codec) -> None:
+        """Count the entities of one more text."""
+        reachable: defaultdict[int, list[Span]] = defaultdict(list)  # by passage
+        for span in text.entities:
+            if span.type not in codec.types:
+                self.unknown_type += 1
+            elif (found := index.locate(span)) and (
+                span.type in codec.multiline_types or not index.crosses_line(*found)
+            ):
+                reachable[found[0]].append(found[1])
+            else:
+                if not self.off_words:
+                    self.example_row, self.example = text.first_row, text.text[span.start : span.end]
+                self.off_words += 1
+        for passage, spans in reachable.items():
+            self.beyond_head += codec.targets(index.passages[passage], in_text_order(spans))[1]
 
 
 class TextDoubt(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import islice, tee
-from operator import add
 
 from datasets import Dataset
 
@@ -47,6 +46,6 @@ def predict_corpus(predictor: Predictor, corpus: Dataset) -> Iterator[tuple[Labe
     """Yield what `predict_texts` does, and then warn of the gold entities that the model could not have found."""
     lost = OutOfReach()
     for text, prediction in predict_texts(predictor, corpus):
-        lost = OutOfReach(*map(add, lost, prediction.index.count_out_of_reach(text.entities, predictor.codec)))
+        lost.add(text, prediction.index, predictor.codec)
         yield text, prediction
     warn_of_ceiling("evaluation", corpus, predictor.codec, lost)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import regex
 from typing_extensions import Self
 
-from ner_trainer.data.segmentation import SENTENCE_ENDS, UNSPACED, WORD, Offsets, split_sentences
+from ner_trainer.data.segmentation import INVISIBLE, SENTENCE_ENDS, UNSPACED, WORD, Offsets, split_sentences
 from ner_trainer.tasks.streams import normalize_text
 
 MAX_PASSAGE_WORDS = 20_000  # a passage is decoded whole, so a longer line is cut between sentences to bound the memory
@@ -24,17 +24,19 @@ MAX_ABBREVIATION_LETTERS = 5
 
 # A line of hard-wrapped prose has about so many characters, and fills this share of its neighbours' width.
 MIN_WRAP_WIDTH, MAX_WRAP_WIDTH, MIN_WRAP_FILL = 25, 132, 0.75
+MIN_USUAL_WRAP_WIDTH = 55  # a shorter line that is divided as a form's or a table's is taken for one
 MIN_WRAPS_FOR_WIDTH = 3
 MIN_PROSE_WORDS = 3  # in lower case, on the two lines. A list of names has fewer
 
-# Soft hyphens, zero-width spaces, marks of direction, and the CR of a CRLF. The joiners stay, since they spell words.
-_INVISIBLE = re.compile(r"[\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]|\r(?=\r*\n)")
+# With those go control codes, a joiner that joins nothing, and the CR of a CRLF.
+_INVISIBLE = re.compile(rf"[{INVISIBLE}\x00-\x08]|(?<!\S)[\u200c\u200d]|\r(?=\r?\n)")
 _OTHER_LINE_BREAK = re.compile(r"[\r\v\f\x85\u2028\u2029]")
 _LINE = re.compile(r"\S(?:.*\S)?")
 _RUN_OF_LETTERS = re.compile(rf"[{UNSPACED}]|[^\W\d_]+")
 _ENDS = "".join(sorted(SENTENCE_ENDS))
 _SENTENCE_END = re.compile(rf"[{_ENDS}](?![A-Za-z0-9])")
 _LAST_WORD = re.compile(rf"(\w*)([{_ENDS}:;]['\"’”)]*)$")  # of a line that ends in a stop, and that stop
+_BETWEEN_FIELDS = re.compile(r"[,:|](?= )|\t")
 _LIST_MARKER = re.compile(r"[-–*•·]\s|\(?(?:\d{1,3}|[a-z]|[ivx]+)[.)]\s")
 _WORD = re.compile(rf"[A-Z]{{2,3}}(?=\d+[.,]\d) | {WORD.pattern}", re.VERBOSE)  # a currency's code, as in EUR1,200.50
 
@@ -199,13 +201,16 @@ class VisibleText:
 def split_lines(text: str) -> list[Offsets]:
     """Return the offsets of a text's lines, less the blank ones. A paragraph of hard-wrapped prose is one line."""
     lines = [match.span() for match in _LINE.finditer(text)]
-    if len(lines) < 2 or sum(end - start if end - start > MAX_WRAP_WIDTH else start - end for start, end in lines) > 0:
-        return lines  # or most of the text is in lines too long to have been wrapped
+    if len(lines) < 2:
+        return lines
     texts = [text[start:end] for start, end in lines]
+    after_blank = [at for at in range(1, len(lines)) if text.count("\n", lines[at - 1][1], lines[at][0]) > 1]
     open_ends = [  # the lines that could have been wrapped
         number
-        for number, ((_, end), (next_start, _)) in enumerate(pairwise(lines))
-        if text.count("\n", end, next_start) == 1 and _ends_open(texts[number], texts[number + 1])
+        for first, stop in pairwise([0, *after_blank, len(lines)])
+        if not _is_mostly_unwrapped(texts[first:stop])
+        for number in range(first, stop - 1)
+        if _ends_open(texts[number], texts[number + 1])
     ]
     wrapped: set[int] = set()
     for number in reversed(open_ends):  # lines are prose only if they run on to the end of a sentence
@@ -216,6 +221,11 @@ def split_lines(text: str) -> list[Offsets]:
         wrapped.update(number for number in open_ends if _length_with_next_word(*texts[number : number + 2]) > width)
     starts = (start for number, (start, _) in enumerate(lines) if number - 1 not in wrapped)
     return list(zip(starts, (end for number, (_, end) in enumerate(lines) if number not in wrapped), strict=True))
+
+
+def _is_mostly_unwrapped(lines: list[str]) -> bool:
+    """Tell whether most of these lines' words stand in lines that are too long to have been wrapped."""
+    return sum(line.count(" ") * (1 if len(line) > MAX_WRAP_WIDTH else -1) for line in lines) > 0
 
 
 def _length_with_next_word(line: str, following: str) -> int:
@@ -239,6 +249,10 @@ def _continues(line: str, following: str) -> bool:
 
 def _is_prose(line: str, following: str) -> bool:
     """Tell whether two lines are parts of one sentence, and not the items of a list."""
+    fields = _BETWEEN_FIELDS.findall(line)
+    is_record = set(fields) - {","} or (len(fields) > 1 and fields == _BETWEEN_FIELDS.findall(following))
+    if is_record and len(line) < MIN_USUAL_WRAP_WIDTH and not _continues(line, following):
+        return False
     words, next_words = _RUN_OF_LETTERS.findall(line), _RUN_OF_LETTERS.findall(following)
     if line.isupper():  # as a contract's disclaimers are
         has_plain_words = len(words + next_words) >= 4 * MIN_PROSE_WORDS

@@ -30,6 +30,7 @@ from ner_trainer.tasks.ner.windows import Windower
 
 MAX_SAMPLED_SENTENCES = 2000  # of words
 MAX_SAMPLED_CHARACTERS = 10**6  # of raw text, roughly: a text is taken whole
+MIN_SHARE_OF_WORDS = 0.1  # of a corpus that also has raw text. From there on, the raw text is read as its words are
 MIN_EVIDENCE = 5  # cases for a convention, and as many again for each case against it
 MIN_SHARE_OF_PASSAGES = 0.2  # `split_sentences` also finds a false end in a few true sentences
 MIN_SHARE_OF_RAW_PASSAGES = 0.02  # lower, since raw records would otherwise be cut in training too
@@ -70,11 +71,15 @@ _SPACED_PUNCTUATION = _Evidence(r"(?m) [.,](?: |$)", r"(?m)\w{4}[.,](?: |$)")  #
 
 def infer_rule(corpus: Dataset, windower: Windower) -> SplittingRule:
     """Infer from a sample of the training data how to cut raw text for a model with this tokenizer."""
+    sample = corpus[:: 1 + len(corpus) // MAX_SAMPLED_SENTENCES]
     if not has_raw_text(corpus):
-        return rule_of_words(corpus[:: 1 + len(corpus) // MAX_SAMPLED_SENTENCES]["tokens"])
+        return rule_of_words(sample["tokens"])
+    examples = [words for words, start in zip(sample["tokens"], sample["text_start"], strict=True) if start is None]
+    has_words = len(examples) >= MIN_SHARE_OF_WORDS * len(sample["tokens"])
     size = pc.sum(pc.utf8_length(corpus.data.column("text"))).as_py()
     raw = (text for text in texts_in(corpus) if text.words is None)
-    return rule_of_texts(list(islice(raw, 0, None, 1 + size // MAX_SAMPLED_CHARACTERS)), windower)
+    texts = list(islice(raw, 0, None, 1 + size // MAX_SAMPLED_CHARACTERS))
+    return rule_of_texts(texts, windower, rule_of_words(examples) if has_words else None)
 
 
 def rule_of_words(examples: Sequence[Sequence[str]]) -> SplittingRule:
@@ -92,9 +97,17 @@ def rule_of_words(examples: Sequence[Sequence[str]]) -> SplittingRule:
     return SplittingRule(cut, join, max(map(len, examples)) if in_passages else 0, cased)
 
 
-def rule_of_texts(texts: Sequence[LabelledText], windower: Windower) -> SplittingRule:
-    """Infer the rule of raw texts: from their own layout, and then as far as their entities need more."""
+def rule_of_texts(
+    texts: Sequence[LabelledText], windower: Windower, of_words: SplittingRule | None = None
+) -> SplittingRule:
+    """Infer the rule of raw texts: from their own layout, and then as far as their entities need more.
+
+    `of_words` is the rule of the data that came as words, if the model learns from both.
+    """
     rule = _rule_of_layout([VisibleText(text.text).text for text in texts])
+    if of_words:
+        passage_words = max(rule.passage_words, of_words.passage_words)
+        rule = replace(rule, cut=of_words.cut, join=of_words.join, passage_words=passage_words, verbatim=False)
     if multiline_types := _types_that_cross_lines(texts):
         rule = replace(_with_line_breaks(rule), multiline_types=sorted(multiline_types))
     # Each step lets entities cross more, and is taken only if the one before still cuts an entity in two.

@@ -4,6 +4,7 @@ The windows of a long passage overlap, and each word, or each span, is owned by 
 """
 
 import math
+import re
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ MARGIN = 24  # the subwords that an example shares with each of its neighbours i
 PASSAGES_AT_ONCE = 256
 # Put before the rest of a word, so that it is not tokenized as the start of one. No vocabulary has this character.
 _MID_WORD = "\ue000"
+_IN_ASCII_WORD = re.compile(r"(?<=\w)\w", re.ASCII)
 
 
 class Window(NamedTuple):
@@ -149,19 +151,25 @@ class Windower:
         """Find where each word starts, in a passage that was tokenized as one text.
 
         A word whose first subword starts in the word before is joined to that, unless it is one of the passage's edges.
+        Nor does an unknown character, such as an emoji, take its neighbours into the unknown token.
         """
         sizes = np.fromiter(map(len, passage.words), np.int64)
         ends = np.cumsum(sizes + np.fromiter(map(len, gaps), np.int64))
         ends += len(text) - ends[-1]  # the first word's gap may be left out
-        starts, edges = ends - sizes, np.array(passage.edges, dtype=np.int64)
+        starts, edges = ends - sizes, set(passage.edges)
         ids, offsets, forced = encoding.ids, encoding.offsets, list[int]()
         while True:
             subword_starts, subword_ends = np.array([*offsets, (len(text), len(text) + 1)]).T
             firsts = np.searchsorted(np.maximum.accumulate(subword_ends), starts, side="right")
             is_joined = subword_starts[firsts] < np.append(0, ends[:-1])
-            if not is_joined[edges].any():
+            missing = [
+                start
+                for word, start in zip(np.flatnonzero(is_joined).tolist(), starts[is_joined].tolist(), strict=True)
+                if word in edges or ([ids[firsts[word]]] == self.unknown and not _IN_ASCII_WORD.match(text, start))
+            ]
+            if not missing:
                 break
-            forced = sorted(forced + starts[edges[is_joined[edges]]].tolist())
+            forced = sorted(forced + missing)
             ids, offsets = self._encode_in_pieces(text, forced)
 
         has_subwords = subword_starts[firsts] < ends

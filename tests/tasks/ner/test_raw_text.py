@@ -223,6 +223,7 @@ def test_what_training_never_showed_is_counted_as_a_ceiling_and_scored_as_missed
         "test": {"entities": 4, "out_of_reach": 2, "recall": 0.5, "f1": pytest.approx(2 / 3)},
     }
     assert metrics["test"]["recall"] == 0.5
+    assert f'The first is "Mira", in {files[1]}, line 3' in caplog.text
     assert "ceiling of 0.6667 on the test F1" in caplog.text
 
 
@@ -283,3 +284,21 @@ def test_a_model_whose_outside_tag_has_another_name_finds_the_same_entities(trai
 )
 def test_a_model_from_elsewhere_gives_whole_names(text, names):
     assert [entity["text"] for entity in Tagger.from_pretrained("dslim/bert-base-NER", **FP32)(text)] == names
+
+
+def test_a_little_raw_text_beside_words_leaves_their_rule(tmp_path):
+    case, folder = CASES / "character-tagged", tmp_path / "data"
+    folder.mkdir()
+    file = Path(shutil.copy(case / "input.conll", folder))
+    write(folder / "more.jsonl", [{"text": "Mira left.", "label": [[0, 4, "PER"]]}])
+    bert = save_bert_for(file.read_text(encoding="utf-8") + "Mira left", tmp_path / "bert")
+    predicted = ner_trainer.predict(fit(folder, bert, tmp_path / "out", 100).model_dir, case / "texts.jsonl", **FP32)
+    assert ner_trainer.score(file, predicted)["f1"] >= 0.9
+
+
+def test_invisible_characters_at_a_spans_edges_do_not_count(trained_model, tmp_path):
+    text = "The report by \u202bMateo Lomaxon\u202c runs to ninety pages."
+    gold = write(tmp_path / "a.jsonl", [{"text": text, "label": [[14, 29, "PER"]]}])
+    predicted = ner_trainer.predict(trained_model, [text], **FP32)
+    assert spans_of(predicted) == {(0, 15, 28, "PER")}
+    assert ner_trainer.evaluate(trained_model, gold, **FP32)["f1"] == ner_trainer.score(gold, predicted)["f1"] == 1

@@ -96,6 +96,8 @@ def test_invisible_characters_stay_inside_their_words_and_are_not_read():
         ["Karin Lindqvist", "Olof Brandt", "They came."],
         ["Royal Institute of Marine Studies", "Northern Weavers Association Limited", "Tarn Harbour Port Authority"],
         ["karin lindqvist of the tarn mills", "olof brandt of the harbour office"],
+        ["Peter Olsen, head of design, Bergen", "Maria Gomez, head of legal, Acme Inc."],
+        ["Deputy director of sales: Peter Olsen", "Maria Gomez is the director of legal."],
         ["The following were present at the meeting:", "Karin Lindqvist"],
         ["1. Karin Lindqvist, who is from Tarn Harbour", "2. Olof Brandt, who came with her."],
     ],
@@ -116,6 +118,11 @@ def test_hard_wrapped_prose_is_read_as_if_it_were_not_wrapped(width, line_end):
     assert [(it.words, it.gaps) for it in rule.split(wrapped)] == [
         (it.words, it.gaps) for it in rule.split("\n".join(paragraphs))
     ]
+
+
+def test_a_long_footer_does_not_change_how_the_paragraphs_above_it_are_read():
+    body, rule = "On Monday we will meet the new director, Karin\nLindqvist, who has just moved here.", SplittingRule()
+    assert split(rule, f"{body}\n\n{PROSE}")[0] == split(rule, body.replace("\n", " "))[0]
 
 
 def test_short_lines_stay_together_for_a_model_that_sees_line_breaks_and_paragraphs_do_not():

@@ -118,3 +118,12 @@ def test_the_examples_of_a_passage_give_each_word_and_short_span_one_owner(tiny_
     assert max(len(window.input_ids) for window in for_tags + for_spans) <= max_length
     for start in range(len(passage.words) - 1):
         assert sum(window.owns(Span(start, start + 2, "X")) for window in for_spans) == 1
+
+
+@pytest.mark.parametrize("edges", [[], ["subwords"]])
+@pytest.mark.parametrize("text", ["Mara✅ left", "📍Mara left", "Mara🇩🇪", "Maraです"])
+def test_an_unknown_character_does_not_hide_the_word_that_it_touches(tiny_model, text, edges):
+    tokenizer = load_tokenizer(tiny_model())
+    passages = list(Windower(tokenizer, 64)(SplittingRule(verbatim=True, edges=edges).split(text)))
+    assert WordIndex(passages).locate(Span(text.index("Mara"), text.index("Mara") + 4, "X"))
+    assert tokenizer.convert_tokens_to_ids("Mara") in passages[0][0].input_ids
