@@ -16,8 +16,9 @@ from harness import ratios, spread
 
 import ner_trainer
 from ner_trainer.data.spans import to_iob2
-from ner_trainer.tasks.ner.distillation import Teacher, find_leaks, read_unlabelled
+from ner_trainer.tasks.ner.distillation import find_leaks, read_unlabelled
 from ner_trainer.tasks.ner.splitting import Passage
+from ner_trainer.tasks.ner.teacher import Teacher
 
 SPLITS = ("validation", "test")
 

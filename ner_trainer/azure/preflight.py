@@ -55,7 +55,7 @@ def check_job(job: Job) -> None:
     """Refuse a job whose local data is faulty, whose sweep could name no winner, or that cannot fit its GPUs."""
     config = _without_remote_data(job.config)
     if job.config.teacher and not is_remote(job.config.teacher):
-        from ner_trainer.tasks.ner.distillation import Teacher
+        from ner_trainer.tasks.ner.teacher import Teacher
 
         Teacher(job.config)  # which refuses a model that cannot teach
     if job.sweep and not job.script:

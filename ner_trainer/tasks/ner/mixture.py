@@ -25,7 +25,7 @@ Numbers = NDArray[np.int64]
 Rows = NDArray[np.void]  # of the type ROW
 Likely = Mapping[Span, float]  # spans with their probabilities
 
-# One likely span, `found` if decoding kept it. If this layout changes, raise distillation.CACHE_VERSION.
+# One likely span, `found` if decoding kept it. If this layout changes, raise teacher.CACHE_VERSION.
 ROW = np.dtype([("start", "<i8"), ("end", "<i8"), ("type", "<i4"), ("probability", "<f4"), ("found", "?")])
 CASINGS = {"lower": 0.2, "upper": 0.1}  # methods of str, each with its share of the examples
 

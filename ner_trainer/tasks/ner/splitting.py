@@ -41,17 +41,18 @@ _LIST_MARKER = re.compile(r"[-–*•·]\s|\(?(?:\d{1,3}|[a-z]|[ivx]+)[.)]\s")
 _WORD = re.compile(rf"[A-Z]{{2,3}}(?=\d+[.,]\d) | {WORD.pattern}", re.VERBOSE)  # a currency's code, as in EUR1,200.50
 
 CLITIC = r"['’](?:s|re|ve|ll|d|m)\b"
+_W = r"[\p{L}\p{N}_]"  # \w as `re` has it. That of `regex` takes in combining marks too
 _NEW_CHARACTER = r"(?![\p{M}\u1160-\u11ff\u200c\u200d\U0001f3fb-\U0001f3ff])(?<!\u200d)"  # not the rest of one
 _SYLLABLE = rf"[\p{{Hangul}}{UNSPACED}]"
 
 # Saved models refer to the patterns below by name, so none may ever change its meaning.
 CUTS = {  # where a corpus of words cuts what would otherwise be one word
-    "hyphens": r"(?<=\w)(?=-\w)|(?<=\w-)(?=\w)",
+    "hyphens": rf"(?<={_W})(?=-{_W})|(?<={_W}-)(?={_W})",
     "numbers": r"(?<=\d)(?=[.,:]\d)|(?<=\d[.,:])(?=\d)",
-    "handles": r"(?<=[@#])(?=\w)",
-    "apostrophes": r"(?<=\w)(?=['’]\w)|(?<=\w['’])(?=\w)",
-    "negations": r"(?<=\w)(?=n['’]t\b)",
-    "elisions": r"(?<=\w['’])(?=\w)",
+    "handles": rf"(?<=[@#])(?={_W})",
+    "apostrophes": rf"(?<={_W})(?=['’]{_W})|(?<={_W}['’])(?={_W})",
+    "negations": rf"(?<={_W})(?=n['’]t\b)",
+    "elisions": rf"(?<={_W}['’])(?={_W})",
     "characters": rf"{_NEW_CHARACTER}(?=.)",
 }
 JOINS = {  # where it leaves a word on the one before

@@ -19,9 +19,10 @@ from ner_trainer.data.spans import Span
 from ner_trainer.engine.loop import Loop
 from ner_trainer.runtime.batching import GlobalBatches
 from ner_trainer.tasks.ner import distillation
-from ner_trainer.tasks.ner.distillation import Teacher
+from ner_trainer.tasks.ner import teacher as teacher_module
 from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.teacher import Teacher
 from tests.support.faults import before_each_step, signal_at_step
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 from tests.support.sample import LABELS, read_csv, sample_rows, write_csv
@@ -70,12 +71,12 @@ def textbook_student(options, repeats):
 
 
 def use_small_shards():
-    distillation.WORDS_PER_SHARD = SMALL_SHARD
+    teacher_module.WORDS_PER_SHARD = SMALL_SHARD
 
 
 @pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=pytest.mark.distributed)])
 def test_a_student_with_casing_learns_as_in_a_textbook_loop(distil_options, tmp_path, monkeypatch, world_size):
-    monkeypatch.setattr(distillation, "WORDS_PER_SHARD", SMALL_SHARD)
+    monkeypatch.setattr(teacher_module, "WORDS_PER_SHARD", SMALL_SHARD)
     distil_options |= PLAIN_SGD | {
         "augment": "casing",
         "train_file": write_csv(tmp_path / "few.csv", sample_rows("train")[:4]),
@@ -99,7 +100,7 @@ def record_scored_shards(notes, last=None):
     """Make each rank record the shards that it scores, and kill rank 0 in the one after its `last`."""
     use_small_shards()
     datasets.config.HF_DATASETS_CACHE = f"{notes}-cache-{own_rank()}"  # as on fresh nodes
-    score, file = distillation._ShardedCorpus.score, notes / f"rank-{own_rank()}"
+    score, file = teacher_module._ShardedCorpus.score, notes / f"rank-{own_rank()}"
 
     def noted(reader, predictor, rows):
         if own_rank() == 0 and file.exists() and len(file.read_text().split()) == last:
@@ -109,7 +110,7 @@ def record_scored_shards(notes, last=None):
         return score(reader, predictor, rows)
 
     notes.mkdir(exist_ok=True)
-    distillation._ShardedCorpus.score = noted
+    teacher_module._ShardedCorpus.score = noted
 
 
 @pytest.mark.distributed

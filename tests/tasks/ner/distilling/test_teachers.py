@@ -12,8 +12,9 @@ from ner_trainer.cli import main
 from ner_trainer.data.spans import Span
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.distributed import Cluster
-from ner_trainer.tasks.ner import distillation
-from ner_trainer.tasks.ner.distillation import DistillationTask, Teacher
+from ner_trainer.tasks.ner import teacher as teacher_module
+from ner_trainer.tasks.ner.distillation import DistillationTask
+from ner_trainer.tasks.ner.teacher import Teacher
 from tests.support.commands import flags
 from tests.support.nested import nested_rows, write_spans
 from tests.support.ranks import train_on
@@ -92,8 +93,8 @@ def test_a_teacher_sees_its_context_across_shards(distil_options, tmp_path, monk
     config["ner_trainer"]["context"] = 20
     (teacher / "config.json").write_text(json.dumps(config))
     task = DistillationTask(TrainConfig(**distil_options | {"teacher": teacher, "unlabelled_format": "document"}), {})
-    monkeypatch.setattr(distillation, "WORDS_PER_SHARD", 30)
-    monkeypatch.setattr(distillation, "MIN_MARGIN_WORDS", 0)  # which would hold most of this text
+    monkeypatch.setattr(teacher_module, "WORDS_PER_SHARD", 30)
+    monkeypatch.setattr(teacher_module, "MIN_MARGIN_WORDS", 0)  # which would hold most of this text
     task.prepare_on_ranks(Cluster(torch.device("cpu")), tmp_path)
     passages = task.teacher.splitting.split(distil_options["unlabelled_file"].read_text())
     expected = {span: p for it in task.teacher.load("cpu").read(passages) for span, p in it.likely_spans().items()}
@@ -137,7 +138,7 @@ def test_a_run_is_identified_by_the_content_of_its_teacher_and_text_and_not_thei
         "teacher": shutil.copytree(distil_options["teacher"], tmp_path / "moved"),
         "unlabelled_file": shutil.copy(distil_options["unlabelled_file"], tmp_path / "moved.txt"),
     }
-    monkeypatch.delattr(distillation._ShardedCorpus, "score")  # so nothing below is scored again
+    monkeypatch.delattr(teacher_module._ShardedCorpus, "score")  # so nothing below is scored again
     assert train_on(1, distil_options | moved).metrics == first.metrics
     assert train_on(1, distil_options | moved | {"seed": 1, "overwrite_output_dir": True}).metrics != first.metrics
     with pytest.raises(InputError, match="its unlabelled data differs"):
@@ -150,7 +151,7 @@ def test_a_run_is_identified_by_the_content_of_its_teacher_and_text_and_not_thei
 
 @pytest.mark.parametrize("head", ["tags", "spans"])
 def test_plan_counts_the_raw_text_and_scores_none_of_it(distil_options, head, caplog, monkeypatch):
-    monkeypatch.delattr(distillation._ShardedCorpus, "score")
+    monkeypatch.delattr(teacher_module._ShardedCorpus, "score")
     short = plan(TrainConfig(**distil_options, head=head), gpu_memory=16)
     distil_options["unlabelled_file"].write_text(("Mateo , " * 200 + "\n") * 16)
     long = plan(TrainConfig(**distil_options | {"train_file": None}, head=head), gpu_memory=16)
