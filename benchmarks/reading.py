@@ -57,6 +57,23 @@ def measure(title, *arguments):
     print(f"| {title} | {wall:.1f} s | {cpu:.1f} s | {usage.ru_maxrss / 1024:.0f} MiB |", flush=True)
 
 
+def measure_one_document():
+    """Print the time that a document of 20,000 spans takes to read, over that of one of 2,000: the best of three."""
+    from ner_trainer import read_corpus
+
+    line, times = "😀 Mira Holt sailed to Tarn.\r\n", {}
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (2000, 20_000) * 3:
+            starts = range(2, count * len(line), len(line))
+            spans = [{"start": start, "end": start + 9, "label": "PER"} for start in starts]
+            (path := Path(folder, "document.jsonl")).write_text(json.dumps({"text": line * count, "entities": spans}))
+            started = time.perf_counter()
+            read_corpus(path)
+            times.setdefault(count, []).append(time.perf_counter() - started)
+    small, large = map(min, times.values())
+    print(f"One document: 2,000 spans {small:.2f} s, 20,000 spans {large:.2f} s, {large / small:.1f} times as long")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sentences", type=int, default=1_000_000)
@@ -69,6 +86,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             for path in write_inputs(Path(folder), count):
                 measure(f"`convert`, {count:,} sentences, {path.suffix}", "convert", path, Path(folder) / "out.jsonl")
+    measure_one_document()
 
 
 if __name__ == "__main__":
