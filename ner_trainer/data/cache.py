@@ -70,7 +70,7 @@ def store_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Path:
 
 
 def cached_file(key: Any, write: Callable[[Path], object]) -> Path:
-    """Return the Arrow file of `key`, which is JSON of all that it depends on. `write` makes one that is not whole."""
+    """Return a cached Arrow file, which `write` makes if it is missing or damaged. `key` lists all its inputs."""
     with cache_folder() as folder:
         path = folder / f"cache-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.arrow"
         digest = path.with_suffix(".sha256")

@@ -52,7 +52,7 @@ class Source:
         self.id: RecordId | None = None
         self.document_name: str | None = None
         self.text: str | None = None  # their words as they were written
-        self.text_start: int | None = None  # where the words were cut from raw text: the start of `text` in that
+        self.text_start: int | None = None  # for raw text: where `text` starts in the user's record
         self._document_numbers: dict[Hashable, int] = {}
 
     def silent_copy(self) -> "Source":
@@ -118,8 +118,8 @@ class Source:
     ) -> list[Sentence]:
         """Return a list of one cleaned Sentence in the current document, or an empty list if no word is left.
 
-        `spans` overlap only under --on_overlap keep. `raw_text` is the words as they were written. If the data gave
-        that text and not the words, `start` is where it starts in its record.
+        `spans` overlap only under --on_overlap keep. `raw_text` is the words as they were written. `start` is
+        given only for raw text, and is where `raw_text` starts in the user's record.
         """
         raw_text, start = raw_text or self.text, self.text_start if start is None else start
         offsets = locate_words(words, raw_text) if raw_text and start is not None else None

@@ -33,7 +33,7 @@ from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import Arrays, MicroBatch, batches_of
 from ner_trainer.runtime.packing import Inputs, as_tensors
 from ner_trainer.tasks.ner.head import Codec, WindowScores
-from ner_trainer.tasks.ner.metrics import rates, score_texts
+from ner_trainer.tasks.ner.metrics import file_and_line, rates, score_texts
 from ner_trainer.tasks.ner.predictions import OutOfReach, TextPrediction, WordIndex
 from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
@@ -48,7 +48,7 @@ TRAINING_COLUMNS = ["input_ids", "first_word", "word_starts", "first_ends", "tar
 
 
 class NerExamples:
-    """One split as windows with their targets, tokenized once and cached by `datasets`."""
+    """One split as windows with their targets, tokenized once and cached."""
 
     def __init__(
         self,
@@ -181,7 +181,7 @@ def hash_in_context(corpus: Dataset, context: int) -> str:
 
 
 def hash_of_spacing(corpus: Dataset) -> str:
-    """Hash the texts that stand beside a corpus's words. Offsets depend on them, though training does not."""
+    """Hash a corpus's texts as written. Cached offsets depend on them, even where training reads only the words."""
     digest = hashlib.sha256()
     for text in column(corpus, "text") if "text" in corpus.column_names else ():
         digest.update(json.dumps(text).encode())
@@ -193,9 +193,9 @@ def as_words(corpus: Dataset) -> Dataset:
     return corpus.remove_columns([name for name in AS_WRITTEN if name in corpus.column_names])
 
 
-def ceiling_of(corpus: Dataset, out_of_reach: OutOfReach) -> Scores:
-    """Return how many of a corpus's entities a model cannot predict, and the best recall and F1 that this leaves."""
-    entities, lost = count_entities(corpus).total(), out_of_reach.total
+def ceiling_of(entities: int, out_of_reach: OutOfReach) -> Scores:
+    """Return the numbers of entities and of those out of reach, with the best recall and F1 that this leaves."""
+    lost = out_of_reach.total
     best = rates(entities - lost, entities, entities - lost) if entities else {"recall": 1.0, "f1": 1.0}
     return {"entities": entities, "out_of_reach": lost, "recall": best["recall"], "f1": best["f1"]}
 
@@ -204,7 +204,8 @@ def warn_of_ceiling(split: str, corpus: Dataset, codec: Codec, out_of_reach: Out
     """Warn of the gold entities that the model cannot predict, by their cause."""
     if not out_of_reach.total:
         return
-    counts, ceiling = count_entities(corpus), ceiling_of(corpus, out_of_reach)
+    counts = count_entities(corpus)
+    ceiling = ceiling_of(counts.total(), out_of_reach)
     if unknown := sorted(counts.keys() - codec.types):
         listing = ", ".join(f"{name} ({counts[name]:,})" for name in unknown)
         log.warning(
@@ -212,10 +213,9 @@ def warn_of_ceiling(split: str, corpus: Dataset, codec: Codec, out_of_reach: Out
             f"They count as missed. {suggest_label_map(unknown, codec.types)}"
         )
     outcome = "are not learnt" if split == "train" else "count as missed"
-    place = "{file}, line {line}".format_map(corpus[out_of_reach.example_row])
     off_words = (
         "start or end inside a word, or cross the end of a line or a sentence, as few or none do in training. "
-        f"The first is {quoted(out_of_reach.example)}, in {place}"
+        f"The first is {quoted(out_of_reach.example)}, in {file_and_line(corpus, out_of_reach.example_row)}"
     )
     for lost, cause in ((out_of_reach.off_words, off_words), (out_of_reach.beyond_head, codec.out_of_reach)):
         if lost:

@@ -326,7 +326,7 @@ def align(gold: Dataset, predicted: Dataset) -> Iterator[AlignedSentence]:
             size = min(len(letters) - done, len(other) - matched)
             if letters[done : done + size] != other[matched : matched + size]:
                 raise InputError(
-                    f"{_file_and_line(predicted, other_row)} has other words than {_file_and_line(gold, row)}. "
+                    f"{file_and_line(predicted, other_row)} has other words than {file_and_line(gold, row)}. "
                     "Both files must hold the same sentences, in the same order."
                 )
             done, matched = done + size, matched + size
@@ -349,7 +349,7 @@ def _as_letters(corpus: Dataset) -> Iterator[tuple[str, list[Span]]]:
         start += len(letters)
 
 
-def _file_and_line(corpus: Dataset, row: int) -> str:
+def file_and_line(corpus: Dataset, row: int) -> str:
     """Name the file and line of a sentence."""
     return "{file}, line {line}".format_map(corpus[row])
 

@@ -81,7 +81,7 @@ class OutOfReach:
     unknown_type: int = 0
     off_words: int = 0  # they start or end inside a word, or cross a cut or a line break
     beyond_head: int = 0  # see `Codec.out_of_reach`
-    example_row: int = 0  # of the first that is off the words
+    example_row: int = 0  # the row and the text of the first entity among `off_words`
     example: str = ""
 
     @property
@@ -110,7 +110,7 @@ class TextDoubt(NamedTuple):
     """How much a model doubts a text's labels, from 0 to 1. Above a half, it disputes them."""
 
     by_span: dict[Span, float]  # at gold and predicted entities
-    by_start: list[tuple[int, float]]  # at all that it doubts, words included, each by its first character
+    by_start: list[tuple[int, float]]  # the doubt at each word and each span, with its first character
 
     def worst_by_row(self, row_starts: Sequence[int]) -> list[float]:
         """Return the greatest doubt in each part of the text, given where the parts start."""

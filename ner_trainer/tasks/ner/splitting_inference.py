@@ -100,7 +100,7 @@ def rule_of_words(examples: Sequence[Sequence[str]]) -> SplittingRule:
 def rule_of_texts(
     texts: Sequence[LabelledText], windower: Windower, of_words: SplittingRule | None = None
 ) -> SplittingRule:
-    """Infer the rule of raw texts: from their own layout, and then as far as their entities need more.
+    """Infer the rule of raw texts: first from their layout, then loosened until it can reach their entities.
 
     `of_words` is the rule of the data that came as words, if the model learns from both.
     """
@@ -126,7 +126,7 @@ def _rule_of_layout(texts: Sequence[str]) -> SplittingRule:
     """Infer from texts alone whether they are spaced as people write, and how much of them makes an example."""
     whole = "\n".join(texts)
     cased, verbatim = not whole.islower(), not _SPACED_PUNCTUATION.holds_in(whole)
-    # Text that was tokenized before it was labelled is read as words, and so must the raw text be that comes later.
+    # Text that was tokenized before it was labelled is read as words, and so is the raw text in prediction.
     cut = [] if verbatim else [name for name, evidence in _CUTS.items() if evidence.holds_in(whole)]
     rule = SplittingRule(cut, cased=cased, verbatim=verbatim)
 

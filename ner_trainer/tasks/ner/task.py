@@ -125,9 +125,11 @@ class NerTask(Task):
 
     def final_metrics(self, model: Path, scores: Mapping[str, Scores], device: device) -> dict[str, Any]:
         """Return the ceiling of each labelled split."""
-        return {
-            "ceiling": {name: ceiling_of(split.corpus, split.out_of_reach) for name, split in self.labelled.items()}
+        ceilings = {
+            name: ceiling_of(count_entities(split.corpus).total(), split.out_of_reach)
+            for name, split in self.labelled.items()
         }
+        return {"ceiling": ceilings}
 
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         self.head.save_model(model, folder)

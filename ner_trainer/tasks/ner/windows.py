@@ -51,7 +51,7 @@ class Window(NamedTuple):
 
 
 def crosses_line(span: Span, line_starts: Sequence[int]) -> bool:
-    """Tell whether a span of words has a line break in it, given in order the words that follow one."""
+    """Tell whether a span of words has a line break in it. `line_starts` are the words after one, in order."""
     return bisect_right(line_starts, span.start) < bisect_left(line_starts, span.end)
 
 
@@ -82,8 +82,8 @@ class Windower:
         self.prefix, self.suffix = probe.ids[: inside[0]], probe.ids[inside[-1] + 1 :]
         # Byte-level tokenizers need the spaces between words, or they read each as the tail of the one before.
         self.space = "" if probe.ids == backend.encode("a b").ids else " "
-        # A tokenizer that drops line breaks gets its separator in their place, so the model needs no new embedding.
         self.unknown = [tokenizer.unk_token_id or 0]
+        # A tokenizer that drops line breaks gets its separator in their place, so the model needs no new embedding.
         drops_line_breaks = backend.encode("a\nb").ids == backend.encode("a b").ids
         self.line_mark = (self.suffix[-1:] or self.unknown) if drops_line_breaks else []
         backend.encode_special_tokens = True  # a word such as "[SEP]" or "<pad>" is text like any other
