@@ -4,7 +4,7 @@ import difflib
 import math
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -79,7 +79,9 @@ def option(default: T, group: Group, help: str, **bounds: float) -> T:
 class TrainConfig:
     """All the options of a run. Invalid values are refused on construction."""
 
-    train_file: PathLike | None = option(None, "data", "A file, folder or glob of labelled sentences to train on.")
+    train_file: PathLike | Sequence[PathLike] | None = option(
+        None, "data", "A file, folder or glob of labelled sentences to train on. Repeat it for more."
+    )
     validation_file: PathLike | None = option(None, "data", "Sentences that choose the best model.")
     test_file: PathLike | None = option(None, "data", "Sentences on which the best model is scored, once.")
     dataset_name: str | None = option(None, "data", "A data set on the Hugging Face hub, in place of train_file.")
@@ -105,6 +107,11 @@ class TrainConfig:
         least=0, below=0.5,
     )  # fmt: skip
     split_seed: int = option(42, "data", "Decides what is held out, and the folds of crossval.", least=0, below=2**32)
+    split_from: PathLike | None = option(
+        None, "data",
+        "An earlier run, whose held-out and training text keeps its side; or none. Default: the run of the starting "
+        "model or the teacher.",
+    )  # fmt: skip
     teacher: PathLike | None = option(None, "data", "NER: a trained model whose scores for unlabelled_file are learnt.")
     unlabelled_file: PathLike | None = option(None, "data", "Raw text for the teacher: whatever predict reads.")
     unlabelled_format: str | None = option(None, "data", "Its format, as predict's --format. Default: told by content.")
@@ -272,6 +279,12 @@ class TrainConfig:
                 "automatic. Drop --per_device_train_batch_size and --gradient_accumulation_steps, or drop --batch_size."
             )
 
+    @property
+    def train_files(self) -> list[str]:
+        """List the files, folders and globs that --train_file names."""
+        given = self.train_file or ()
+        return [os.fspath(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
+
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the options with the active MLflow run, since Spark's workers cannot see the driver's."""
         return {**vars(self), "mlflow_run_id": self.mlflow_run_id or active_mlflow_run()}
@@ -304,7 +317,11 @@ def checked(declared: Field[Any], value: Any) -> Any:
     allowed = types_allowed_by(declared.type)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if isinstance(value, Real) and not isinstance(value, bool):
+    if Sequence in allowed and isinstance(value, list | tuple) and value:
+        items = list(dict.fromkeys(checked(declared, item) for item in value if isinstance(item, str | os.PathLike)))
+        if items and all(isinstance(item, str | os.PathLike) for item in value):
+            return tuple(items) if len(items) > 1 else items[0]
+    elif isinstance(value, Real) and not isinstance(value, bool):
         if int in allowed and isinstance(value, Integral):
             return _check_bounds(declared, int(value))
         if float in allowed and math.isfinite(value):

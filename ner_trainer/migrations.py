@@ -47,12 +47,12 @@ def upgrade_run_record(saved: Mapping[str, Any], folder: Path) -> dict[str, Any]
     Release 8d6dfc4 listed them, but still called that version 1. Where they must be recognised instead, a task of the
     user's own may have saved files of other names in model/, and `model_is_unlisted` says so.
     """
-    fingerprint = saved.get("identity", {})
-    upgraded = {**saved, "identity": upgrade_fingerprint(fingerprint)}
+    identity = saved.get("identity", {})
+    upgraded = {**saved, "identity": upgrade_identity(identity)}
     if "files" in saved:
         return upgraded
     files = [name for name in RUN_FILE_SIGNATURES if has_run_signature(folder, name)]
-    if fingerprint or "model/README.md" in files:
+    if identity or "model/README.md" in files:
         model = [
             name for name in loadable_model_files(folder / "model") if not re.search("pytorch_model|adapter_", name)
         ]
@@ -68,14 +68,14 @@ def has_run_signature(folder: Path, name: str) -> bool:
     return bool(re.match(RUN_FILE_SIGNATURES[name], first_bytes(folder / name)))
 
 
-def upgrade_fingerprint(saved: Mapping[str, Any]) -> dict[str, Any]:
+def upgrade_identity(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Add the training options that did not exist when a run began. It ran as their defaults do."""
     is_of_a_run = "model_name_or_path" in saved  # a cross-validation records only its folds
     return {**(options_in(TrainConfig(), "training") if is_of_a_run else {}), **saved}
 
 
 def with_model_hash(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """Give a fingerprint that lacks `model_sha256` today's, so that only `sampled_model_hash` is compared."""
+    """Give an identity that lacks `model_sha256` today's, so that only `sampled_model_hash` is compared."""
     return {"model_sha256": now.get("model_sha256"), **earlier}
 
 
@@ -93,7 +93,7 @@ def sampled_model_hash(folder: Path) -> str:
 def upgrade_checkpoint_state(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's state.json with the keys that were added since it was written."""
     upgraded = {"too_large_compiled": [False] * len(saved.get("ranks", ())), **saved}
-    return upgraded | {"identity": upgrade_fingerprint(saved.get("identity", {}))}
+    return upgraded | {"identity": upgrade_identity(saved.get("identity", {}))}
 
 
 def split_by_shuffle(

@@ -13,7 +13,8 @@ import yaml
 from ner_trainer import Tagger, TrainConfig, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine.checkpoint import _inputs_hash, fingerprint_model
+from ner_trainer.engine.checkpoint import _inputs_hash
+from ner_trainer.engine.identity import identify_model
 from ner_trainer.launch import JOB_KIND
 from ner_trainer.report.errors import find_training_data
 from tests.support.ranks import train_on
@@ -89,7 +90,7 @@ def test_an_old_split_is_known_by_its_checkpoints_on_several_ranks(saved):
 def test_an_old_split_is_found_among_the_checkpoints_of_a_job(saved, monkeypatch, tiny_model, folder):
     monkeypatch.setenv(JOB_KIND, "command")
     identity = json.loads(Path("stopped/run.json").read_text())["identity"]
-    identity |= fingerprint_model("base")
+    identity |= identify_model("base")
     shutil.copytree("stopped/checkpoints", folder.format(_inputs_hash(identity)))
     command = ["train", "--config", "stopped/config.yaml", "--checkpoint_dir", "shared", "--output_dir"]
     assert main([*command, "again"]) == 0

@@ -26,9 +26,9 @@ from ner_trainer.data.splits import (
     split_into_folds,
     write_split,
 )
-from ner_trainer.engine.checkpoint import RunFingerprint
 from ner_trainer.engine.distributed import Cluster, join_cluster
 from ner_trainer.engine.hub import prepare_repo, push_model
+from ner_trainer.engine.identity import RunIdentity
 from ner_trainer.engine.memory_estimate import Hardware
 from ner_trainer.engine.run import inspect_hardware, run
 from ner_trainer.engine.run_dir import METRICS_FILE, RECORD_FILE, SPLIT_FILES, HeldOut, OutputDir, RunRecord
@@ -113,13 +113,13 @@ def _apply_rehearsal_limits(config: TrainConfig) -> TrainConfig:
     return config
 
 
-def _runs_to_resume(config: TrainConfig, cluster: Cluster) -> list[RunFingerprint]:
-    """List, on every rank, the fingerprints of the earlier runs that this one may turn out to resume."""
+def _runs_to_resume(config: TrainConfig, cluster: Cluster) -> list[RunIdentity]:
+    """List, on every rank, the identities of the earlier runs that this one may turn out to resume."""
     return cluster.on_main(OutputDir(config, restartable=JobContext.from_environment().is_restartable).runs_to_resume)
 
 
 def _load_run_splits(
-    config: TrainConfig, given: Mapping[str, InMemory], earlier: list[RunFingerprint]
+    config: TrainConfig, given: Mapping[str, InMemory], earlier: list[RunIdentity]
 ) -> tuple[dict[str, Dataset], HeldOut]:
     """Read a run's splits, and hold out validation and test data where it has none.
 
@@ -149,7 +149,7 @@ def _describe_held_out(config: TrainConfig, parts: Mapping[str, Dataset], split_
 
 
 def _build_task(
-    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: list[RunFingerprint], cluster: Cluster
+    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: list[RunIdentity], cluster: Cluster
 ) -> Task:
     """Build the task, first on each node's main rank. Reading a teacher's text may outlast --ddp_timeout."""
     build = partial(package_of(config.task).build, config, corpora, earlier)
@@ -275,14 +275,14 @@ def _open_crossval_record(config: TrainConfig, folds: int) -> RunRecord:
     with refusing_unwritable(f"to {config.output_dir}", "Pass another --output_dir"):
         record = RunRecord(folder := Path(config.output_dir))
         untracked = record.untracked([RECORD_FILE, METRICS_FILE, AUDIT])
-    if record.fingerprint and "folds" not in record.fingerprint:
+    if record.identity and "folds" not in record.identity:
         raise InputError(f"{folder} holds a run of `train`. Pass another --output_dir.")
     if untracked:
         raise InputError(
             f"{folder / untracked[0]} is not from this cross-validation, or has changed since. "
             "No option replaces it. Move it, or pass another --output_dir."
         )
-    if (earlier := record.fingerprint.get("folds", folds)) != folds and not config.overwrite_output_dir:
+    if (earlier := record.identity.get("folds", folds)) != folds and not config.overwrite_output_dir:
         raise InputError(
             f"{folder} holds a cross-validation of {earlier} folds, not {folds}. "
             "Pass another --output_dir, or --overwrite_output_dir to start again."

@@ -1,10 +1,9 @@
-"""What a checkpoint holds, and its format: the run's state, its fingerprint and its tensors.
+"""What a checkpoint holds, and its format: the run's state, its identity and its tensors.
 
 Each step that is saved has a folder of safetensors and JSON files, with a marker that is written last.
 """
 
 import hashlib
-import json
 import math
 import os
 import re
@@ -19,14 +18,11 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from ner_trainer.config import PathLike, TrainConfig, global_batch_size, options_in
-from ner_trainer.console import log
 from ner_trainer.engine.distributed import NamedTensors
-from ner_trainer.engine.model import DERIVED_OPTIONS, with_defaults
-from ner_trainer.engine.task import Scores, Task
+from ner_trainer.engine.task import Scores
 from ner_trainer.errors import TrainingError
-from ner_trainer.migrations import sampled_model_hash, upgrade_checkpoint_state, with_model_hash
-from ner_trainer.storage import MODEL_FILE, check_format_version, file_sha256, json_bytes, read_json, write_bytes
+from ner_trainer.migrations import upgrade_checkpoint_state
+from ner_trainer.storage import check_format_version, file_sha256, json_bytes, read_json, write_bytes
 
 FORMAT_VERSION = 2
 MARKER = "complete.json"
@@ -34,10 +30,6 @@ STATE = "state.json"
 FIRST_FILE = "weight-00000.safetensors"  # written first and deleted last, so it shows a torn checkpoint to be ours
 TENSOR_FILE = re.compile(r"(?:weight|buffer|exp_avg|exp_avg_sq)-\d{5}\.safetensors")
 MAX_FILE_BYTES = 128 * 2**20  # each file is built in memory
-
-# What makes a run the same run: its training options, and hashes of its data and its starting model.
-RunFingerprint = dict[str, Any]  # saved under the key "identity"
-BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 @dataclass
@@ -240,101 +232,3 @@ def _group_into_files(tensors: NamedTensors) -> Iterator[tuple[str, dict[str, Te
         part[name], part_kind, size = tensor.cpu().contiguous(), kind, size + tensor.nbytes
     if part:
         yield part_kind, part
-
-
-def fingerprint_run(config: TrainConfig, task: Task, world_size: int, split_seed: int | None = None) -> RunFingerprint:
-    """Compute a run's fingerprint. `split_seed` is given only if it has decided what is held out."""
-    return {
-        **options_in(with_defaults(config, task, world_size), "training"),
-        "derived": [name for name in DERIVED_OPTIONS if getattr(config, name) is None],
-        "batch_size": global_batch_size(config, world_size),
-        "max_length": task.max_length,
-        **fingerprint_model(str(config.model_name_or_path)),
-        "data": {split: examples.content_hash for split, examples in task.splits.items()} | dict(task.other_inputs),
-        **({} if split_seed is None else {"split_seed": split_seed}),
-    }
-
-
-def fingerprint_model(name: str) -> RunFingerprint:
-    """Return the starting model's part of a fingerprint: its name on the hub, or the hashes of a folder's files.
-
-    A folder is known by its content because a mount's path changes between attempts.
-    """
-    folder = Path(name)
-    if not folder.is_dir():
-        return {"model_name_or_path": name}
-    paths = {path.relative_to(folder).as_posix(): path for path in (*folder.iterdir(), *folder.glob("[0-9]_*/*"))}
-    files = [paths[name] for name in sorted(paths) if MODEL_FILE.fullmatch(name) and paths[name].is_file()]
-    digest = hashlib.sha256(b"".join(map(file_sha256, files)))
-    return {"model_name_or_path": sampled_model_hash(folder), "model_sha256": digest.hexdigest()}
-
-
-def resumed_fingerprint(earlier: RunFingerprint, now: RunFingerprint) -> RunFingerprint:
-    """Return `now` with the values that the earlier run derived at its first start.
-
-    Another number of processes, or a later release, would derive other ones.
-    """
-    kept = [name for name in now["derived"] if name in earlier.get("derived", ()) or earlier.get(name) is None]
-    if any(now[name] for name in BATCH_FACTORS) and all(now[name] == earlier.get(name) for name in BATCH_FACTORS):
-        kept.append("batch_size")
-    return now | {name: earlier.get(name) for name in kept}
-
-
-def describe_differences(earlier: RunFingerprint, now: RunFingerprint) -> list[str]:
-    """List the ways in which an earlier run differs from this one, each as a clause for a message."""
-    if "folds" in earlier:
-        return ["it is a cross-validation"]
-    data = earlier.get("data", {})
-    changed = [name for name in {**data, **now["data"]} if data.get(name) != now["data"].get(name)]
-    found = ["its teacher differs" if name == "teacher" else f"its {name} data differs" for name in changed]
-    seeds = earlier.get("split_seed"), now.get("split_seed")
-    if found and None not in seeds and seeds[0] != seeds[1]:
-        found = [f"its --split_seed is {seeds[0]}, not {seeds[1]}"]
-    for name, value in earlier.items():
-        if name in ("data", "derived", "model_sha256", "split_seed", *BATCH_FACTORS):
-            continue
-        if name not in now:
-            found.append(f"it has --{name}, which this ner_trainer lacks")
-        elif value != now[name]:
-            found.append(f"its --{name} is {value}, not {now[name]}")
-    same_name = earlier.get("model_name_or_path") == now["model_name_or_path"]
-    if same_name and with_model_hash(earlier, now)["model_sha256"] != now.get("model_sha256"):
-        found.append("its --model_name_or_path held other files")
-    return found
-
-
-def saved_fingerprints(root: Path) -> list[RunFingerprint]:
-    """Read the fingerprint of each checkpoint. Each has one, since a mount may outlive the output folder."""
-    states = (checkpoint.state() for checkpoint in list_checkpoints(root))
-    return [state["identity"] for state in states if state and state["identity"]]
-
-
-def job_checkpoint_folder(root: PathLike, fingerprint: RunFingerprint) -> Path:
-    """Choose a job's checkpoint folder: `root`, or a subfolder if `root` holds a run on other data or another model.
-
-    A job's checkpoints outlive it, and the data behind an address such as corpus@latest changes between submissions.
-    """
-    root, own = Path(root), _inputs_hash(fingerprint)
-    folder = root / f"inputs-{own}"
-    if folder.is_dir():
-        return folder
-    for earlier in saved_fingerprints(root):
-        if _inputs_hash(with_model_hash(earlier, fingerprint)) != own:
-            log.warning(
-                f"The checkpoints of this job are of other data or another model. It starts afresh in {folder}."
-            )
-            return folder
-    return root
-
-
-def fingerprints_of_job(root: Path, model: str) -> list[RunFingerprint]:
-    """List the fingerprints of a job's checkpoints that started from this model, on any data."""
-    runs = [run for folder in (root, *root.glob("inputs-*")) for run in saved_fingerprints(folder)]
-    own = fingerprint_model(model) if runs else {}
-    return [run for run in runs if all(run.get(name, value) == value for name, value in own.items())]
-
-
-def _inputs_hash(fingerprint: RunFingerprint) -> str:
-    """Hash the data and the starting model of a fingerprint, to name a folder."""
-    inputs = [fingerprint.get(name) for name in ("data", "model_name_or_path", "model_sha256")]
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]

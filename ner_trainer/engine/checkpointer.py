@@ -17,17 +17,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ner_trainer.console import log
-from ner_trainer.engine.checkpoint import (
-    Checkpoint,
-    RunFingerprint,
-    RunState,
-    describe_differences,
-    fingerprint_model,
-    list_checkpoints,
-)
+from ner_trainer.engine.checkpoint import Checkpoint, RunState, list_checkpoints
 from ner_trainer.engine.ddp import BUFFER, WEIGHT
 from ner_trainer.engine.distributed import NamedTensors
 from ner_trainer.engine.hub import model_card
+from ner_trainer.engine.identity import RunIdentity, describe_differences, identify_model
 from ner_trainer.engine.model import build_trainable, merge_adapters, set_buffer, trainable_parameters
 from ner_trainer.engine.run_dir import OutputDir
 from ner_trainer.engine.step import Worker
@@ -49,8 +43,8 @@ class Checkpointer:
     Writing goes on beside training, one save at a time. Public methods are collectives, unless they say otherwise.
     """
 
-    def __init__(self, output: OutputDir, fingerprint: RunFingerprint, worker: Worker) -> None:
-        self.output, self.fingerprint, self.worker = output, fingerprint, worker
+    def __init__(self, output: OutputDir, identity: RunIdentity, worker: Worker) -> None:
+        self.output, self.identity, self.worker = output, identity, worker
         self.config, self.cluster, self.replica = output.config, worker.cluster, worker.replica
         self.saved_step, self.saved_at = 0, time.monotonic()
         self.damaged: set[int] = set()  # steps
@@ -80,7 +74,7 @@ class Checkpointer:
         self.wait()
         self.cluster.on_main(self._check_lock)
         record: dict[str, Any] = {
-            "identity": self.fingerprint,
+            "identity": self.identity,
             "state": asdict(replace(state, oom_recoveries=self.count_recoveries(state))),
             "scaler": self.replica.scaler_state,
             "max_tokens_option": self.config.max_tokens,
@@ -149,7 +143,7 @@ class Checkpointer:
         checkpoint = self._checkpoint_at(step)
         if (record := checkpoint.state()) is None:
             raise TrainingError(f"{checkpoint.folder} has gone missing. Run the same command again.")
-        if found := describe_differences(record["identity"], self.fingerprint):
+        if found := describe_differences(record["identity"], self.identity):
             raise TrainingError(
                 f"{checkpoint.folder} is now another run's: {'; '.join(found)}. Give each its own --checkpoint_dir."
             )
@@ -218,7 +212,7 @@ class Checkpointer:
         parameters = trainable_parameters(model)
         if any(not parameter.requires_grad for parameter in model.parameters()):  # those were read from the disk again
             base = str(self.config.model_name_or_path)
-            if not fingerprint_model(base).items() <= self.fingerprint.items():
+            if not identify_model(base).items() <= self.identity.items():
                 raise TrainingError(f"{base} has changed during this run, which needs it. Put it back, and run again.")
         checkpoint = self._open_checkpoint(step)
         for key, tensor in checkpoint.tensors(MODEL_KINDS):
@@ -232,7 +226,7 @@ class Checkpointer:
         merge_adapters(model)
         # Through a local folder, since transformers and safetensors rename what they write.
         with writing_to(self.output.model), scratch_folder() as scratch, quiet_transformers():
-            card = model_card(self.worker.task, self.config, self.fingerprint["batch_size"], scores)
+            card = model_card(self.worker.task, self.config, self.identity["batch_size"], scores)
             (scratch / "README.md").write_text(card, encoding="utf-8", errors="replace")
             self.worker.task.save_model(model, scratch)
             self.output.publish(scratch)

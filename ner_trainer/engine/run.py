@@ -12,11 +12,12 @@ from transformers import PreTrainedModel
 
 from ner_trainer.config import TrainConfig, stated_max_tokens
 from ner_trainer.console import counted, format_score, gib, log
-from ner_trainer.engine.checkpoint import Evaluation, Outcome, RunFingerprint, fingerprint_run, job_checkpoint_folder
+from ner_trainer.engine.checkpoint import Evaluation, Outcome
 from ner_trainer.engine.checkpointer import Checkpointer
 from ner_trainer.engine.compile import compile_layers, should_compile
 from ner_trainer.engine.ddp import isolated_accelerator, replica_class
 from ner_trainer.engine.distributed import Cluster
+from ner_trainer.engine.identity import RunIdentity, identify_run, job_checkpoint_folder
 from ner_trainer.engine.loop import Loop
 from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, choose_row_shape, with_safe_precision
 from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing, tune_for_training
@@ -69,7 +70,7 @@ def run(
 
     Trackers know one of several runs as `part`. If the data is `private`, so are the files that quote it.
     """
-    config, fingerprint = _check_folder(task, config, cluster, job, held_out.split_seed)
+    config, identity = _check_folder(task, config, cluster, job, held_out.split_seed)
     output = OutputDir(config, held_out, private=private, restartable=job.is_restartable)
     if metrics := cluster.on_main(output.finished_metrics):
         log.info(f"{output.root} holds this run, finished. To train it again, pass --overwrite_output_dir.")
@@ -82,7 +83,7 @@ def run(
         gpus = [cluster.device] if cluster.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), torch.enable_grad(), without_cudnn_attention():
             hardware = with_safe_precision(hardware, task, config)
-            outcome = _Run(task, cluster, hardware, job, output, fingerprint, callback, part).train()
+            outcome = _Run(task, cluster, hardware, job, output, identity, callback, part).train()
             release_memory(cluster.device)  # the task may now load a model of its own
             extra_metrics = cluster.on_main(lambda: task.final_metrics(output.model, outcome.metrics, cluster.device))
             outcome.metrics.update(extra_metrics)
@@ -99,7 +100,7 @@ class _Run:
     hardware: Hardware
     job: JobContext
     output: OutputDir
-    fingerprint: RunFingerprint
+    identity: RunIdentity
     callback: Callback | None
     part: str | None
 
@@ -110,15 +111,15 @@ class _Run:
         task.prepare_on_ranks(cluster, config.checkpoint_dir)
         reset_peak_memory(cluster.device)
         with _build_worker(task, config, cluster, self.hardware) as worker, ExitStack() as stack:
-            cluster.on_main(lambda: self.output.acquire(self.fingerprint))
+            cluster.on_main(lambda: self.output.acquire(self.identity))
             trackers = stack.enter_context(tracking(tracker_names, config, self.part))  # some write to the folder
-            checkpointer = stack.enter_context(closing(Checkpointer(self.output, self.fingerprint, worker)))
+            checkpointer = stack.enter_context(closing(Checkpointer(self.output, self.identity, worker)))
 
             state = checkpointer.resume()
             resumed_from_step = state.step
             compile_layers(worker, self.hardware)  # only now, since a checkpoint may lower the budget
 
-            batches = GlobalBatches(len(worker.examples.sizes), self.fingerprint["batch_size"], config.seed)
+            batches = GlobalBatches(len(worker.examples.sizes), self.identity["batch_size"], config.seed)
             loop = Loop(config, batches, worker, checkpointer, trackers, state, self.callback)
             _log_settings(loop, self.hardware)
             loop.train()
@@ -141,23 +142,23 @@ class _Run:
 
 def _check_folder(
     task: Task, config: TrainConfig, cluster: Cluster, job: JobContext, split_seed: int | None
-) -> tuple[TrainConfig, RunFingerprint]:
+) -> tuple[TrainConfig, RunIdentity]:
     """Refuse unless all ranks have the same run, and its folder is free or holds that run.
 
-    Return the options and the fingerprint to train with. A run that resumes keeps the defaults of its first start.
+    Return the options and the identity to train with. A run that resumes keeps the defaults of its first start.
     """
-    own = fingerprint_run(config, task, cluster.world_size, split_seed)
+    own = identify_run(config, task, cluster.world_size, split_seed)
     if any(other != own for other in cluster.gather(own)):
         raise InputError("The ranks have different data, models or options. Give every node the same ones.")
     if job.is_restartable and (shared := config.checkpoint_dir):
         config = replace(config, checkpoint_dir=cluster.on_main(lambda: job_checkpoint_folder(shared, own)))
-    fingerprint = cluster.on_main(lambda: OutputDir(config, restartable=job.is_restartable).check_resumable(own))
-    if task.coupling and min(fingerprint["batch_size"], len(task.splits["train"].sizes)) == 1:
+    identity = cluster.on_main(lambda: OutputDir(config, restartable=job.is_restartable).check_resumable(own))
+    if task.coupling and min(identity["batch_size"], len(task.splits["train"].sizes)) == 1:
         raise InputError(
             "This loss compares each example with the others of its batch, and here it would be alone. "
             "Use more examples and a larger --batch_size."
         )
-    return replace(config, **{name: fingerprint[name] for name in fingerprint["derived"]}), fingerprint
+    return replace(config, **{name: identity[name] for name in identity["derived"]}), identity
 
 
 def inspect_hardware(config: TrainConfig, cluster: Cluster) -> Hardware:

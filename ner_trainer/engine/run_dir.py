@@ -23,14 +23,14 @@ from safetensors import SafetensorError, safe_open
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
-from ner_trainer.engine.checkpoint import (
+from ner_trainer.engine.checkpoint import list_checkpoints
+from ner_trainer.engine.identity import (
     BATCH_FACTORS,
-    RunFingerprint,
+    RunIdentity,
     describe_differences,
-    fingerprints_of_job,
-    list_checkpoints,
-    resumed_fingerprint,
-    saved_fingerprints,
+    identities_of_job,
+    resumed_identity,
+    saved_identities,
 )
 from ner_trainer.errors import InputError, TrainingError
 from ner_trainer.manifest import RUN_RECORD, Manifest
@@ -98,14 +98,14 @@ class OutputDir:
         self.model = self.root / "model"
         self.lock = RunLock([self.root, self.checkpoints])
 
-    def check_resumable(self, fingerprint: RunFingerprint) -> RunFingerprint:
-        """Refuse unless the folder is free or holds this same run. Return the fingerprint to continue with."""
+    def check_resumable(self, identity: RunIdentity) -> RunIdentity:
+        """Refuse unless the folder is free or holds this same run. Return the identity to continue with."""
         with refusing_unwritable(f"to {self.root}", "Pass another --output_dir"):
             self.lock.refuse_if_busy()
-            return self._match_earlier_runs(fingerprint, RunRecord(self.root))
+            return self._match_earlier_runs(identity, RunRecord(self.root))
 
-    def runs_to_resume(self) -> list[RunFingerprint]:
-        """List the fingerprints of the earlier runs that this one would resume, if it turns out to be the same."""
+    def runs_to_resume(self) -> list[RunIdentity]:
+        """List the identities of the earlier runs that this one would resume, if it turns out to be the same."""
         if self.config.overwrite_output_dir:
             return []
         with refusing_unwritable(f"to {self.root}", "Pass another --output_dir"):
@@ -113,12 +113,12 @@ class OutputDir:
             if not (self.restartable and self.config.checkpoint_dir):
                 return [run for _, run in runs]
             here = [run for place, run in runs if place == self.root]
-            return here + fingerprints_of_job(self.checkpoints, str(self.config.model_name_or_path))
+            return here + identities_of_job(self.checkpoints, str(self.config.model_name_or_path))
 
     def finished_metrics(self) -> dict[str, Any] | None:
         """Return metrics.json if the run has finished and its model is unchanged since, and else None."""
         record, metrics = RunRecord(self.root), read_json(self.root / METRICS_FILE)
-        if self.config.overwrite_output_dir or not (record.fingerprint and metrics and METRICS_FILE in record.files):
+        if self.config.overwrite_output_dir or not (record.identity and metrics and METRICS_FILE in record.files):
             return None
         model = [name for name in record.files if name.startswith("model/") and name != CARD_FILE]
         if lost := list(filter(record.is_lost, model)):
@@ -152,7 +152,7 @@ class OutputDir:
                 if any(Path(found).resolve() in deleted for found in named):
                     raise InputError(f"{cause} would delete --{name} {value}. Pass another --output_dir.")
 
-    def acquire(self, fingerprint: RunFingerprint) -> None:
+    def acquire(self, identity: RunIdentity) -> None:
         """Lock the folders, delete what the run replaces, and write run.json, config.yaml and the held-out splits.
 
         Call this once the model has loaded, so that a run that cannot start has deleted nothing.
@@ -160,7 +160,7 @@ class OutputDir:
         with writing_to(self.root):
             self.lock.acquire()
             self.record = record = RunRecord(self.root)
-            self._match_earlier_runs(fingerprint, record)  # again, since another run may have come and gone by now
+            self._match_earlier_runs(identity, record)  # again, since another run may have come and gone by now
             self._refuse_untracked_files(record)
             self.lock.remove_stale_locks()
             record.remove_drafts()
@@ -172,8 +172,8 @@ class OutputDir:
                     checkpoint.delete()
             elif not self._resumes(record):
                 record.delete(SPLIT_FILES.values())  # of a run that failed before it saved
-            record.begin(fingerprint)
-            record.write({OPTIONS_FILE: self._options_yaml(fingerprint)}, self.private_files)
+            record.begin(identity)
+            record.write({OPTIONS_FILE: self._options_yaml(identity)}, self.private_files)
             self._write_splits()
 
     def publish(self, folder: Path) -> None:
@@ -208,26 +208,26 @@ class OutputDir:
         """Tell whether there is an earlier run that is not to be overwritten."""
         return not self.config.overwrite_output_dir and bool(self._earlier_runs(record))
 
-    def _match_earlier_runs(self, fingerprint: RunFingerprint, record: RunRecord) -> RunFingerprint:
-        """Refuse if an earlier run differs, or an input would be deleted. Return the fingerprint to continue with."""
+    def _match_earlier_runs(self, identity: RunIdentity, record: RunRecord) -> RunIdentity:
+        """Refuse if an earlier run differs, or an input would be deleted. Return the identity to continue with."""
         if self.config.overwrite_output_dir:
             self.refuse_deleting_inputs(record.present(), "--overwrite_output_dir")
-            return fingerprint
+            return identity
         if not self._resumes(record):
             self.refuse_deleting_inputs(set(record.present()) & set(SPLIT_FILES.values()), "A new run here")
         for place, earlier in self._earlier_runs(record):
-            fingerprint = resumed_fingerprint(earlier, fingerprint)
-            if found := describe_differences(earlier, fingerprint):
+            identity = resumed_identity(earlier, identity)
+            if found := describe_differences(earlier, identity):
                 raise self._refusal(f"{place} holds another run: {'; '.join(found)}")
-        return fingerprint
+        return identity
 
-    def _earlier_runs(self, record: RunRecord) -> list[tuple[Path, RunFingerprint]]:
+    def _earlier_runs(self, record: RunRecord) -> list[tuple[Path, RunIdentity]]:
         """List the runs that have saved something in either folder, each with that folder."""
-        runs = [(self.checkpoints, run) for run in saved_fingerprints(self.checkpoints)]
+        runs = [(self.checkpoints, run) for run in saved_identities(self.checkpoints)]
         # A run that failed before it saved anything has nothing to lose, and does not count.
         has_saved = bool(set(record.present()) - {OPTIONS_FILE, *SPLIT_FILES.values()})
-        if record.fingerprint and (has_saved or self.lock.may_run_elsewhere(self.root)):
-            return [(self.root, record.fingerprint), *runs]
+        if record.identity and (has_saved or self.lock.may_run_elsewhere(self.root)):
+            return [(self.root, record.identity), *runs]
         if has_saved and not runs:
             raise self._refusal(f"{self.root / RECORD_FILE} is damaged, so the run beside it may be any")
         return runs
@@ -257,13 +257,13 @@ class OutputDir:
                 "Pass another --output_dir, or --overwrite_output_dir to save the model beside it."
             )
 
-    def _options_yaml(self, fingerprint: RunFingerprint) -> bytes:
+    def _options_yaml(self, identity: RunIdentity) -> bytes:
         """Build config.yaml: the options that repeat this run from any working directory."""
         # With this run's checkpoint_dir, a repeat would resume it; and it belongs in another MLflow run.
         options = asdict(self.config)
         options |= dict.fromkeys([*BATCH_FACTORS, "checkpoint_dir", "mlflow_run_id"])
         # Nor may a repeat delete a run, or replace a published model, unasked.
-        options |= {"batch_size": fingerprint["batch_size"], "overwrite_output_dir": False, "push_to_hub": False}
+        options |= {"batch_size": identity["batch_size"], "overwrite_output_dir": False, "push_to_hub": False}
         for name in PATH_OPTIONS:
             with suppress(OSError):  # a list of labels may be too long for a file's name
                 if options[name] and (name.endswith("_file") or Path(options[name]).exists()):
@@ -280,10 +280,10 @@ class OutputDir:
 
 
 class RunRecord(Manifest):
-    """run.json: a run's manifest, which also has its fingerprint."""
+    """run.json: a run's manifest, which also has its identity."""
 
     def __init__(self, folder: Path) -> None:
-        self.fingerprint: RunFingerprint = {}  # empty where there is no record, or a torn one
+        self.identity: RunIdentity = {}  # empty where there is no record, or a torn one
         self.model_is_unlisted = False  # whether model/ may hold files of this run that `files` lacks
         super().__init__(folder / RECORD_FILE)
 
@@ -299,9 +299,9 @@ class RunRecord(Manifest):
             return read_json(path) is None
         return not start or (path.suffix == ".safetensors" and _is_truncated_safetensors(path))
 
-    def begin(self, fingerprint: RunFingerprint) -> None:
-        """Take a run's fingerprint, and forget the files that are gone. The next write saves both."""
-        self.fingerprint, self.files = fingerprint, {name: self.files[name] for name in self.present()}
+    def begin(self, identity: RunIdentity) -> None:
+        """Take a run's identity, and forget the files that are gone. The next write saves both."""
+        self.identity, self.files = identity, {name: self.files[name] for name in self.present()}
         self.model_is_unlisted &= any(name.startswith("model/") for name in self.files)
 
     def write(self, files: Files, private: Collection[str] = ()) -> None:
@@ -326,15 +326,15 @@ class RunRecord(Manifest):
             self.exists = torn
             return
         saved = upgrade_run_record(saved, self.folder)
-        self.exists, self.fingerprint, self.model_is_unlisted = True, saved["identity"], "model_is_unlisted" in saved
+        self.exists, self.identity, self.model_is_unlisted = True, saved["identity"], "model_is_unlisted" in saved
         self._load_files(saved)
 
     def _content(self, pending: Mapping[str, Any]) -> dict[str, Any]:
-        """Return run.json's content: the version, the fingerprint, the files, and any that are being written."""
+        """Return run.json's content: the version, the identity, the files, and any that are being written."""
         unlisted = {"model_is_unlisted": True} if self.model_is_unlisted else {}
         return {
             "format_version": FORMAT_VERSION,
-            "identity": self.fingerprint,
+            "identity": self.identity,
             "files": self.files,
             **unlisted,
             **pending,

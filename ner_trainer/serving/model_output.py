@@ -23,7 +23,7 @@ def write_model_output(run: Path, out: Path, *, nested: bool = False) -> None:
     from ner_trainer.engine.run_dir import RunRecord  # loads torch
 
     folders = sorted(path.parent for path in run.rglob(RUN_RECORD)) if nested else [run]
-    records = [record for record in map(RunRecord, folders) if record.fingerprint]
+    records = [record for record in map(RunRecord, folders) if record.identity]
     files: dict[str, Path | bytes] = {}
     for record in records:
         folder = (record.folder / "model").relative_to(run).as_posix()

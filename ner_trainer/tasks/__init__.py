@@ -30,7 +30,7 @@ SETTINGS_KEY = "ner_trainer"
 FORMAT_VERSION = 3
 EXPORTED_AS = "onnx"  # the key in an exported model's settings; its value is "fp32" or "int8"
 
-Fingerprints = Sequence[Mapping[str, Any]]
+Identities = Sequence[Mapping[str, Any]]
 
 
 class SavedModel(Protocol):
@@ -49,7 +49,7 @@ class SavedModel(Protocol):
 class TaskPackage(Protocol):
     """The functions in a task's `__init__.py`, through which the commands and the servers reach it."""
 
-    def build(self, config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Fingerprints = ()) -> Task:
+    def build(self, config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities = ()) -> Task:
         """Build the `Task` that `train` and `plan` give to the engine.
 
         If it resumes one of the `earlier` runs, which an older release began, it reads the data as that release did.

@@ -8,7 +8,7 @@ import pytest
 from transformers import AlbertConfig, AutoModel, BertConfig
 
 from ner_trainer import TrainConfig
-from ner_trainer.engine.checkpoint import BATCH_FACTORS, resumed_fingerprint
+from ner_trainer.engine.identity import BATCH_FACTORS, resumed_identity
 from ner_trainer.engine.model import with_defaults
 from tests.support.faults import signal_at_step
 from tests.support.ranks import outcomes_on, train_on, train_with
@@ -62,7 +62,7 @@ def test_a_run_from_before_a_default_resumes_without_it():
     earlier = {"derived": ["num_train_epochs"], "num_train_epochs": 30, "eval_steps": None}
     now = {**dict.fromkeys(BATCH_FACTORS), **earlier, "derived": ["num_train_epochs", "eval_steps"], "eval_steps": 10}
     now |= {"derived": [*now["derived"], "layer_lr_decay"], "layer_lr_decay": 0.8}
-    assert resumed_fingerprint(earlier, now) == now | {"eval_steps": None, "layer_lr_decay": None}
+    assert resumed_identity(earlier, now) == now | {"eval_steps": None, "layer_lr_decay": None}
 
 
 def test_a_number_of_steps_leaves_no_epochs_to_misreport():

@@ -49,9 +49,9 @@ def output_dir(options, **changes):
     return OutputDir(TrainConfig(**options | changes))
 
 
-def check(output, fingerprint):
+def check(output, identity):
     """Make the checks with which a run begins."""
-    output.check_resumable(fingerprint)
+    output.check_resumable(identity)
     output.check_writable()
 
 
@@ -70,7 +70,7 @@ def test_a_record_is_written_as_version_2_with_the_hash_of_each_file(tmp_path):
     files = {"metrics.json": sha256_of(b"{}")}
     assert saved(tmp_path / "run.json") == {"format_version": 2, "identity": {"folds": 2}, "files": files}
     record = RunRecord(tmp_path)
-    assert (record.exists, record.fingerprint, record.files) == (True, {"folds": 2}, files)
+    assert (record.exists, record.identity, record.files) == (True, {"folds": 2}, files)
     assert not record.model_is_unlisted
 
 
@@ -79,7 +79,7 @@ def test_a_record_of_version_1_with_files_keeps_their_hashes(finished):
     as_version_1(finished, with_files=True)
     plant(finished / "model/README.md", (finished / "model/README.md").read_text() + "An edit.")
     record = RunRecord(finished)
-    assert (record.fingerprint, record.files, record.model_is_unlisted) == (
+    assert (record.identity, record.files, record.model_is_unlisted) == (
         written["identity"],
         written["files"],
         False,
@@ -97,7 +97,7 @@ def test_a_record_of_version_1_without_files_recognises_them_by_name_and_signatu
         plant(finished / name)
     expected = dict.fromkeys(written["files"].keys() - {"report.html"}, UNKNOWN_HASH)
     record = RunRecord(finished)
-    assert (record.fingerprint, record.files, record.model_is_unlisted) == (written["identity"], expected, True)
+    assert (record.identity, record.files, record.model_is_unlisted) == (written["identity"], expected, True)
     assert record.untracked([*written["files"], "model/net.py"]) == ["report.html", "model/net.py"]
     record.write({})
     assert saved(finished / "run.json") == written | {"files": expected, "model_is_unlisted": True}

@@ -10,7 +10,7 @@ from ner_trainer.console import log
 from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY, Sentence
 from ner_trainer.engine.task import Task
 from ner_trainer.runtime.batching import ModelConfig
-from ner_trainer.tasks import Fingerprints
+from ner_trainer.tasks import Identities
 from ner_trainer.tasks.ner.head import head_of
 from ner_trainer.tasks.ner.tagger import Predictor, Tagger
 from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, answer_texts
@@ -35,7 +35,7 @@ class AnsweringTagger(AnsweringModel):
 load_answering_model = AnsweringTagger
 
 
-def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Fingerprints = ()) -> Task:
+def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities = ()) -> Task:
     """Build the task that trains a tagger, on labels or from a teacher."""
     # These load torch, which an exported model runs without.
     from ner_trainer.tasks.ner.distillation import DistillationTask
@@ -51,7 +51,7 @@ def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Fingerpr
 
 
 def _words_of_earlier_run(
-    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Fingerprints
+    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities
 ) -> dict[str, Dataset] | None:
     """Return the corpora without their raw text, if one of the `earlier` runs began on just those words."""
     from ner_trainer.data.corpus import has_raw_text

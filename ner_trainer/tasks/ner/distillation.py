@@ -59,7 +59,7 @@ MAX_REHEARSAL_SENTENCES = 500  # where a rehearsal is cut short, so is the teach
 MIN_LETTERS = 24  # a shorter sentence may occur inside another by chance
 _NO_LETTERS = re.compile(r"[\W_]+")
 
-RAW_HASH = "raw-"  # starts the text's hash in a fingerprint, which tells it from the hash of an earlier release
+RAW_HASH = "raw-"  # starts the text's hash in an identity, which tells it from the hash of an earlier release
 
 MAX_TIMED_WORDS = 2**13  # few, since the other ranks wait meanwhile
 WARM_UP_SENTENCES = 8

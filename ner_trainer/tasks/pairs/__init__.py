@@ -21,7 +21,7 @@ from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import MicroBatch, ModelConfig, RowShape, TokenBudget
 from ner_trainer.runtime.packing import Inputs, TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
-from ner_trainer.tasks import Fingerprints, SavedModel, streams
+from ner_trainer.tasks import Identities, SavedModel, streams
 from ner_trainer.tasks.pairs.model import Embeddings, TextEncoder, build_encoder, embed_texts, has_pipeline
 from ner_trainer.tasks.pairs.task import PairExamples, PairsTask, parse_range, texts_by_pair
 from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, normalize_text
@@ -140,7 +140,7 @@ def load(model: str, config: TrainConfig) -> PairPredictor:
 load_answering_model = load
 
 
-def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Fingerprints = ()) -> PairsTask:
+def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities = ()) -> PairsTask:
     """Build the task. Every release has read pairs alike."""
     return PairsTask(config, corpora)
 

@@ -18,7 +18,7 @@ from ner_trainer.data.unlabelled import TextColumn
 from ner_trainer.runtime.batching import MAX_TOKEN_BUDGET, MicroBatch, ModelConfig, Sizes, TokenBudget
 from ner_trainer.runtime.packing import Inputs, TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
-from ner_trainer.tasks import Fingerprints, SavedModel, saved_column_options
+from ner_trainer.tasks import Identities, SavedModel, saved_column_options
 from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, answer_texts, normalize_text
 from ner_trainer.tasks.text2text.model import Generation, TextCodec, is_seq2seq, lay_out_texts, loss_and_generation
 from ner_trainer.tasks.text2text.task import TextExamples, TextToTextTask, build_seq2seq, generation_sizes
@@ -83,8 +83,8 @@ class TextPredictor(AnsweringModel, SavedModel):
 load = load_answering_model = TextPredictor
 
 
-def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Fingerprints = ()) -> TextToTextTask:
-    """Build the task. Add no token for line breaks if one of the `earlier` fingerprints is of this run without one."""
+def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities = ()) -> TextToTextTask:
+    """Build the task. Add no token for line breaks if one of the `earlier` identities is of this run without one."""
     hashes = {split: content_hash(corpus) for split, corpus in corpora.items()} if earlier else {}
     return TextToTextTask(config, corpora, line_breaks=all(run.get("data") != hashes for run in earlier))
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ner_trainer import TrainConfig, evaluate, plan, predict, read_corpus
-from ner_trainer.engine.checkpoint import fingerprint_run
+from ner_trainer.engine.identity import identify_run
 from ner_trainer.tasks.text2text import build
 from ner_trainer.tasks.text2text.task import text_scores
 from tests.support.ranks import train_on, train_with
@@ -63,11 +63,11 @@ def test_a_tokenizer_that_keeps_line_breaks_is_left_alone(options, tmp_path):
 
 def test_a_run_goes_on_with_or_without_the_token_as_it_began(options):
     config, task = TrainConfig(**options), build_task(options)
-    new = fingerprint_run(config, task, 1)
+    new = identify_run(config, task, 1)
     old = new | {"data": {"train": new["data"]["train"]}}
     for earlier, token in ((new, task.new_token), (old, None)):
         resumed = build_task(options, [earlier])
-        assert (fingerprint_run(config, resumed, 1), resumed.new_token) == (earlier, token)
+        assert (identify_run(config, resumed, 1), resumed.new_token) == (earlier, token)
     assert task.new_token is not None
 
 
