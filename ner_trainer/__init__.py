@@ -14,9 +14,9 @@ if TYPE_CHECKING:  # "x as x" tells type checkers that the name is public
     from ner_trainer.azure.commands import plan as plan
     from ner_trainer.commands.check import check as check
     from ner_trainer.commands.check import convert as convert
+    from ner_trainer.commands.compare import compare as compare
     from ner_trainer.commands.doctor import doctor as doctor
     from ner_trainer.commands.evaluate import audit as audit
-    from ner_trainer.commands.evaluate import compare as compare
     from ner_trainer.commands.evaluate import evaluate as evaluate
     from ner_trainer.commands.evaluate import score as score
     from ner_trainer.commands.export import export as export
@@ -40,7 +40,8 @@ _PUBLIC_NAMES = {
     "azure.commands": ["azure_endpoint", "azure_follow", "azure_job", "azure_rehearse", "azure_submit", "plan"],
     "commands.check": ["check", "convert"],
     "commands.doctor": ["doctor"],
-    "commands.evaluate": ["audit", "compare", "evaluate", "score"],
+    "commands.compare": ["compare"],
+    "commands.evaluate": ["audit", "evaluate", "score"],
     "commands.export": ["export"],
     "commands.predict": ["predict"],
     "commands.suggest": ["suggest"],

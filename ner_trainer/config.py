@@ -19,6 +19,8 @@ Precision = Literal["no", "fp16", "bf16"]
 Sharding = Literal["none", "optimizer", "fsdp", "zero2", "zero3"]
 Pooling = Literal["mean", "first", "last"]
 OnOverlap = Literal["error", "longest", "keep"]
+Requirement = Literal["better", "no_worse"]  # this and the next are for `compare`
+Metric = Literal["f1", "precision", "recall"]
 
 ALIASES = {"data_dir": "train_file", "epochs": "num_train_epochs"}
 DEFAULT_BATCH_SIZE = 32

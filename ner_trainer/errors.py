@@ -20,6 +20,10 @@ class TrainingError(NerTrainerError):
     """A run that started could not finish. The command line exits with status 1."""
 
 
+class GateFailed(NerTrainerError):
+    """A model did not meet --require. The command line exits with status 3."""
+
+
 def require_extra(module: str, extra: str, needed_for: str) -> None:
     """Refuse with the install command unless `module`, which the optional `extra` brings, is installed."""
     try:

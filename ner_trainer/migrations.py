@@ -8,6 +8,8 @@ import hashlib
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +28,7 @@ RUN_FILE_SIGNATURES = {
 }
 SAMPLED_BYTES = 2**20
 MIN_DOCUMENTS_TO_KEEP_WHOLE = 20
+MIN_SHORT_DOCUMENTS, MAX_SHORT_DOCUMENT_LETTERS = 6, 3000  # with fewer than 20, these still stayed whole
 # By the kind of record: the columns of its text, and the key by which copies of it were held out together.
 DUPLICATE_KEYS: dict[str, tuple[tuple[str, ...], Callable[..., Hashable]]] = {
     "sentence": (("tokens",), lambda words: " ".join(words).casefold()),
@@ -39,6 +42,7 @@ TABLE_WITH_FILE_NAMES = re.compile(rb"(?m)^\| Split \| From \| Examples \| SHA-2
 SECOND_OF_FOUR_CELLS = re.compile(rb"(?m)^(\| [^|]+ \|) .* \|( [^|]+ \| [^|]+ \|)(?=\r?$)")
 
 T = TypeVar("T")
+Mask = NDArray[np.bool_]
 
 
 def upgrade_run_record(saved: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -96,9 +100,7 @@ def upgrade_checkpoint_state(saved: Mapping[str, Any]) -> dict[str, Any]:
     return upgraded | {"identity": upgrade_identity(saved.get("identity", {}))}
 
 
-def split_by_shuffle(
-    read_column: Callable[[str], Iterable[Any]], config: TrainConfig
-) -> dict[str, NDArray[np.bool_]] | None:
+def split_by_shuffle(read_column: Callable[[str], Iterable[Any]], config: TrainConfig) -> dict[str, Mask] | None:
     """Split a corpus as runs did before --split_seed, so that they resume on the same data.
 
     Return a mask of rows for each split, or None where a split would be empty and nothing was held out.
@@ -125,6 +127,82 @@ def split_by_shuffle(
             room[side] -= sizes[group]
     masks = {split: side_of[groups] == side for side, split in enumerate(("train", "validation", "test"))}
     return masks if all(mask.any() for mask in masks.values()) else None
+
+
+class HashSplit:
+    """Splits a corpus as release 8d6dfc4 did, by hashes alone, so that its runs resume on the same data."""
+
+    def __init__(
+        self,
+        read_column: Callable[[str], Iterable[Any]],
+        read_texts: Callable[[], Iterable[str]],
+        hash_of: Callable[[str], int],
+    ) -> None:
+        """Group the rows. `read_column` gives None for a missing column, and `read_texts` the normalised texts."""
+        self.texts = self.groups = np.fromiter(map(hash_of, read_texts()), np.uint64)
+        documents = self._documents(read_column)
+        if not (in_document := documents >= 0).any():
+            return
+        sums, is_named = np.zeros(documents.max() + 1, np.uint64), np.zeros(documents.max() + 1, np.bool_)
+        records = zip(documents, *map(read_column, ("document_name", "line", "id")), strict=True)
+        for (document, name, *_), rows in groupby(zip(records, read_texts(), strict=True), itemgetter(0)):
+            if document >= 0 and name is not None and not is_named[document]:
+                sums[document], is_named[document] = hash_of(f"named {name}"), True
+            elif document >= 0 and not is_named[document]:
+                sums[document] = (int(sums[document]) + hash_of("".join(text for _, text in rows))) % 2**64
+        self.groups = np.where(in_document, sums[documents], self.texts)
+        if len(distinct := np.unique(self.groups[in_document])) < MIN_DOCUMENTS_TO_KEEP_WHOLE:
+            lengths = np.fromiter(map(len, read_texts()), np.int32)
+            is_long = [lengths[self.groups == key].sum() > MAX_SHORT_DOCUMENT_LETTERS for key in distinct]
+            divided = distinct if len(distinct) < MIN_SHORT_DOCUMENTS else distinct[is_long]
+            self.groups = np.where(np.isin(self.groups, divided), self.texts, self.groups)
+
+    def hold_out(self, fraction: float) -> dict[str, Mask] | None:
+        """Return a mask of rows for each split, or None where nothing was held out."""
+        if len(np.unique(self.groups)) * fraction <= 0.5:
+            return None
+        test = self._choose(self._positions(32), fraction, np.ones(len(self.texts), np.bool_))
+        masks = self._split_around(test, fraction / (1 - fraction))
+        return masks if all(mask.any() for mask in masks.values()) else None
+
+    def folds(self, count: int, fraction: float) -> list[dict[str, Mask]]:
+        """Return the masks of each fold of a cross-validation."""
+        fold_of = (self._positions(32) * count).astype(np.int64)
+        return [self._split_around(fold_of == fold, fraction) for fold in range(count)]
+
+    @staticmethod
+    def _documents(read_column: Callable[[str], Iterable[Any]]) -> NDArray[np.int64]:
+        """Return each row's document, or -1. Where there are enough files, each counts as one."""
+        documents = np.array([-1 if number is None else number for number in read_column("document")])
+        is_loose = np.array([marked is False for marked in read_column("in_document")])
+        first_free, files = documents.max() + 1, dict[str, int]()
+        documents[is_loose] = -1
+        for row, name in enumerate(read_column("document_name")):
+            if name is not None and is_loose[row]:
+                documents[row] = files.setdefault(name, first_free + len(files))
+        if len(files) < MIN_DOCUMENTS_TO_KEEP_WHOLE:
+            documents[is_loose] = -1
+        return documents
+
+    def _positions(self, shift: int) -> NDArray[np.float64]:
+        return (self.groups >> np.uint64(shift)).astype(np.uint32) / 2**32
+
+    def _split_around(self, test: Mask, fraction: float) -> dict[str, Mask]:
+        """Return each split's mask, given the test rows. `fraction` of the rest goes to validation."""
+        held_out, train_with_copies = {"test": test}, ~test
+        train = ~np.isin(self.texts, self.texts[test])
+        if fraction:
+            positions = self._positions(0)
+            held_out = {"validation": (validation := self._choose(positions, fraction, train)), "test": test}
+            train &= ~np.isin(self.texts, self.texts[validation])
+            train_with_copies &= positions > positions[validation].max(initial=-1)
+        return {"train": train if 2 * train.sum() >= train_with_copies.sum() else train_with_copies, **held_out}
+
+    @staticmethod
+    def _choose(positions: NDArray[np.float64], fraction: float, among: Mask) -> Mask:
+        """Return the rows `among` whose position is below `fraction`, or else those of the nearest group."""
+        taken = among & (positions < fraction)
+        return taken if taken.any() or not among.any() else among & (positions <= float(positions[among].min()))
 
 
 def pack_sentences(sentences: Iterable[list[T]], passage_words: int) -> Iterator[list[T]]:

@@ -1,5 +1,6 @@
 """Which folder holds a model, and which of its files go with it when it is copied."""
 
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ MAX_DEPTH = 4  # Azure nests a job's output in a folder or two of its own
 GRAPH = "model.onnx"
 OTHER_FILE = re.compile(r"model\.onnx(\.data)?|README\.md|SOURCE\.md|LICEN[CS]E(\.\w+)?|NOTICE")
 PICKLED = re.compile(r".*\.bin(\.index\.json)?")
+FINGERPRINTS_SUFFIX = ".fingerprints"
 CARDS = ("README.md", "SOURCE.md")
 
 
@@ -29,6 +31,17 @@ def find_model(root: Path) -> Path:
         if found:
             return found[0]
     raise InputError(f"{root} holds no model. Name a folder that `train` or `export` wrote, or a job's output.")
+
+
+def fingerprints_beside(model: Path) -> Path:
+    """Return where the fingerprints of a model's training text belong: beside its folder, which is what is shipped."""
+    return Path(os.path.abspath(model) + FINGERPRINTS_SUFFIX)  # noqa: PTH100 (it must not follow a link)
+
+
+def find_fingerprints(model: Path) -> list[Path]:
+    """List the readable files of fingerprints beside a model's folder, the folder that it links to, or its export."""
+    folders = (model, model.resolve(), model.resolve().parent) if model.is_dir() else ()
+    return [file for file in dict.fromkeys(map(fingerprints_beside, folders)) if os.access(file, os.R_OK)]
 
 
 def list_model_files(folder: Path) -> dict[str, Path]:

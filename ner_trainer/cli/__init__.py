@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ner_trainer import __version__
-from ner_trainer.errors import InputError, NerTrainerError
+from ner_trainer.errors import GateFailed, InputError, NerTrainerError
 from ner_trainer.scratch import remove_temporary_files
 
 COMMANDS = {
@@ -37,7 +37,7 @@ MODEL_COMMANDS = ("train", "evaluate", "compare", "crossval", "audit", "suggest"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line, and return the exit status: 0 when done, 2 for bad input or options, and else 1."""
+    """Run a command line, and return the exit status: 0 when done, 2 for bad input, 3 at a gate, and else 1."""
     for number, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:  # as under 2>&-, where the next file that is opened would get its number
             setattr(sys, name, Path(os.devnull).open("w", errors="replace"))  # noqa: SIM115
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             time.sleep(1)  # once a rank exits the launcher kills the rest, perhaps before the message is out
         else:
             _print_error(f"Error: {error}")
-        status = 2 if isinstance(error, InputError) else 1
+        status = 3 if isinstance(error, GateFailed) else 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         _print_error("Interrupted.")
         status = 1

@@ -24,10 +24,10 @@ from ner_trainer.cli.printing import (
     print_scores,
     stdout_to_stderr,
 )
-from ner_trainer.config import GENERATION_OPTIONS, RUNNING_OPTIONS, TrainConfig
+from ner_trainer.config import GENERATION_OPTIONS, RUNNING_OPTIONS, Metric, Requirement, TrainConfig
 from ner_trainer.console import counted, log
 from ner_trainer.data.records import ENTITY_READ_OPTIONS, READ_OPTIONS, ReadOptions
-from ner_trainer.errors import InputError, TrainingError
+from ner_trainer.errors import GateFailed, InputError, TrainingError
 from ner_trainer.runtime.platform import BuildName
 from ner_trainer.storage import json_line
 
@@ -141,8 +141,14 @@ def _add_label_arguments(parser: Parser) -> None:
 
 def add_compare_arguments(parser: Parser) -> None:
     parser.add_argument("a", help="A model's folder, a model's name on the hub, or a file of predictions.")
-    parser.add_argument("b", help="Another. The difference is its F1 minus the first one's.")
-    parser.add_argument("gold", help="Labelled data that neither was trained on.")
+    parser.add_argument("b", help="Another. The difference is its score minus the first one's.")
+    parser.add_argument("gold", help="Labelled data. What either model trained on is left out.")
+    parser.add_argument(
+        "--require",
+        choices=get_args(Requirement),
+        help="Exit with status 3 unless the second is really better; or no worse, overall and on each type.",
+    )
+    parser.add_argument("--metric", choices=get_args(Metric), default="f1", help="The score to compare. Default: f1.")
     parser.add_flag("by_sentence", "Resample sentences, even where the gold data has documents.")
     parser.add_flag("json", "Print the comparison as JSON.")
     _add_label_arguments(parser)
@@ -152,9 +158,12 @@ def add_compare_arguments(parser: Parser) -> None:
 def run_compare(arguments: Namespace) -> None:
     """Compare two models or files of predictions on a gold file, and print the result."""
     options = keywords_of(arguments, config_from(arguments))
-    options |= {name: getattr(arguments, name) for name in ("by_sentence", "gold_column", "predicted_column")}
-    show = print_json if arguments.json else print_comparison
-    show(ner_trainer.compare(arguments.a, arguments.b, arguments.gold, **options))
+    own = ("require", "metric", "by_sentence", "gold_column", "predicted_column")
+    options |= {name: getattr(arguments, name) for name in own}
+    comparison = ner_trainer.compare(arguments.a, arguments.b, arguments.gold, **options)
+    (print_json if arguments.json else print_comparison)(comparison)
+    if comparison.get("passed") is False:
+        raise GateFailed(f"{arguments.b} does not meet --require {arguments.require} against {arguments.a}.")
 
 
 def add_crossval_arguments(parser: Parser) -> None:

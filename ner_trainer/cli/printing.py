@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # these load more than `COMMAND --help` should
     from ner_trainer.tasks.streams import Output
 
 MAX_COLUMNS = 4  # of corpora in the table of entity types; more are added up in one
+SEEN_KEYS = ("seen_in_training", "unseen")
 COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red", "bright_cyan", "bright_green", "bright_magenta")
 # Control characters would drive the terminal, and half a surrogate pair cannot be printed.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -68,6 +69,20 @@ def _number_table(title: str | Column, headers: Iterable[str]) -> Table:
 
 
 def print_scores(scores: dict[str, Any], title: str) -> None:
+    """Print a table of scores and, if the model trained on some of the data, another for the rest."""
+    _print_score_table({name: value for name, value in scores.items() if name not in SEEN_KEYS}, title)
+    if seen := scores.get("seen_in_training"):
+        rest = (
+            "The rest alone:" if scores["unseen"] else "That is all of them, so these scores say nothing of new text."
+        )
+        print(f"  The model was trained on {seen:,} of these records. {rest}")
+        if scores["unseen"]:
+            _print_score_table(scores["unseen"], "unseen")
+    elif seen is None and "seen_in_training" in scores:
+        print("  Whether the model was trained on any of this is unknown.")
+
+
+def _print_score_table(scores: dict[str, Any], title: str) -> None:
     """Print a table of scores: by entity type for NER, and one row a score for the other tasks."""
     if "per_type" not in scores:
         table = _number_table(title, [""])
@@ -88,8 +103,10 @@ def print_scores(scores: dict[str, Any], title: str) -> None:
 
 
 def print_comparison(comparison: dict[str, Any]) -> None:
-    """Print a table of two systems' F1 and its difference, by type and overall, and then the verdict."""
-    table = _number_table(Column("type", overflow="fold"), ("F1 of A", "F1 of B", "B - A", "interval", "p"))
+    """Print a table of two systems' scores and their difference, by type and overall, and then the verdict."""
+    metric = comparison["metric"].capitalize()
+    headers = (f"{metric} of A", f"{metric} of B", "B - A", "interval", "p")
+    table = _number_table(Column("type", overflow="fold"), headers)
     for name, row in [*comparison["per_type"].items(), ("all", comparison)]:
         interval = "{:+.4f} to {:+.4f}".format(*row["interval"])
         cells = f"{row['a']:.4f}", f"{row['b']:.4f}", f"{row['difference']:+.4f}", interval, f"{row['p_value']:.4f}"
@@ -118,6 +135,8 @@ def print_folds(metrics: dict[str, Any]) -> None:
     for summary, style in (("mean", "bold"), ("std", None)):
         table.add_row(summary, *(format_score(metrics[f"{name}_{summary}"]) for name in names), style=style)
     _print_plain(table)
+    if seen := metrics.get("seen_in_training"):
+        print(f"  The folds' models were trained on {seen:,} of their test records, which flatters these scores.")
 
 
 def print_plan(plan: dict[str, Any], title: str) -> None:

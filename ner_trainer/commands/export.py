@@ -6,6 +6,7 @@ module, so what is slow to import, or absent beside an ONNX export, is imported 
 
 import json
 import platform
+import shutil
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -16,11 +17,11 @@ from ner_trainer.config import PathLike, model_name
 from ner_trainer.console import log, showing_messages
 from ner_trainer.errors import InputError
 from ner_trainer.manifest import Manifest, manifest_name
-from ner_trainer.model_files import GRAPH, find_model, model_files
+from ner_trainer.model_files import GRAPH, find_fingerprints, find_model, fingerprints_beside, model_files
 from ner_trainer.runtime.platform import BuildName, pip_arguments_for
 from ner_trainer.serving import bundle
 from ner_trainer.serving.answering import ANSWER, TEXT, Answerer
-from ner_trainer.storage import refusing_unwritable
+from ner_trainer.storage import first_bytes, is_world_readable, refusing_unwritable, whole_or_absent
 from ner_trainer.versions import requirement_name
 
 Format = Literal["onnx", "mlflow"]
@@ -55,6 +56,22 @@ def export(
         else:
             write_mlflow_model(model_name(model), out, torch_build=torch_build)
             log.info(f"Wrote {out}, an MLflow model that maps the column text to JSON.")
+        _copy_fingerprints(Path(model), Path(out))
+
+
+def _copy_fingerprints(model: Path, out: Path) -> None:
+    """Copy a model's fingerprints to beside its export, so that `evaluate` and `compare` know what that has seen."""
+    if not (found := find_fingerprints(find_model(model) if model.is_dir() else model)):
+        return
+    target = fingerprints_beside(out)
+    try:
+        if target.exists() and b'"about":' not in first_bytes(target):
+            raise InputError(f"{target} is in the way. Move it.")
+        with whole_or_absent(target, private=not is_world_readable(found[:1])) as draft:
+            shutil.copyfile(found[0], draft)
+        log.info(f"Beside it, {target.name} says what the model trained on. Keep that, and do not publish it.")
+    except InputError as error:  # the export itself is whole
+        log.warning(f"The export has no fingerprints of its training text beside it. {error}")
 
 
 def write_mlflow_model(

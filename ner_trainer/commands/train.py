@@ -6,24 +6,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 from datasets import Dataset
 
 from ner_trainer.commands import given_datasets
-from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_doubt
-from ner_trainer.config import REHEARSAL_VARIABLES, TrainConfig, inference_options
-from ner_trainer.console import log, showing_messages
-from ner_trainer.data.corpus import InMemory, LabelledText, column, texts_in
+from ner_trainer.commands.earlier_runs import DIGEST_KEY, NO_RUN, Lineage, find_lineage, has_recorded_hashes, seen_by
+from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_doubt, score_qualities, warn_if_seen
+from ner_trainer.config import REHEARSAL_VARIABLES, TASKS, TrainConfig, inference_options
+from ner_trainer.console import log, showing_messages, silenced
+from ner_trainer.data.corpus import InMemory, column
+from ner_trainer.data.fingerprints import Fingerprints, RowMask, describe_seen
 from ner_trainer.data.inputs import has_private_data
-from ner_trainer.data.spans import Span
 from ner_trainer.data.splits import (
     SOURCE_ROW,
     complete_splits,
+    hold_out_as_released,
     needs_hold_out,
     read_splits,
-    shuffled_hold_out,
+    select_rows,
+    select_splits,
     split_into_folds,
+    split_into_folds_as_released,
     write_split,
 )
 from ner_trainer.engine.distributed import Cluster, join_cluster
@@ -38,10 +43,9 @@ from ner_trainer.errors import InputError
 from ner_trainer.launch import JobContext
 from ner_trainer.report import training_report
 from ner_trainer.storage import json_bytes, json_line, refusing_unwritable, writing_to
-from ner_trainer.tasks import package_of
-from ner_trainer.tasks.ner.examples import as_words, hash_in_context
+from ner_trainer.tasks import ScoredByRow, package_of, record_settings, saved_settings
+from ner_trainer.tasks.ner.distillation import DistillationTask
 from ner_trainer.tasks.ner.head import resolve_head
-from ner_trainer.tasks.ner.metrics import score_texts
 from ner_trainer.tasks.ner.tagger import Predictor
 
 AUDIT = "audit.jsonl"
@@ -93,9 +97,10 @@ def run_training(
         held_out, private = HeldOut(), True  # nothing is known about the data of a user's own task
         if not task:
             config = cluster.local_main_first(lambda: resolve_head(config, str(config.model_name_or_path)))
-            earlier = _runs_to_resume(config, cluster)
-            corpora, held_out = cluster.local_main_first(lambda: _load_run_splits(config, given, earlier))
+            earlier, lineage = _runs_to_resume(config, cluster), cluster.on_main(lambda: find_lineage(config))
+            corpora, held_out = cluster.local_main_first(lambda: _load_run_splits(config, given, earlier, lineage))
             task = _build_task(config, corpora, earlier, cluster)
+            held_out = _with_fingerprints(held_out, task, config, corpora, lineage, cluster)
             private = cluster.on_main(lambda: has_private_data(config, given.values()))
         repo_id = cluster.on_main(lambda: prepare_repo(config))  # only now, so that bad data leaves no empty one
         result = _run_engine(task, config, cluster, hardware, held_out, callback=callback, private=private)
@@ -119,33 +124,74 @@ def _runs_to_resume(config: TrainConfig, cluster: Cluster) -> list[RunIdentity]:
 
 
 def _load_run_splits(
-    config: TrainConfig, given: Mapping[str, InMemory], earlier: list[RunIdentity]
+    config: TrainConfig, given: Mapping[str, InMemory], earlier: list[RunIdentity], lineage: Lineage
 ) -> tuple[dict[str, Dataset], HeldOut]:
     """Read a run's splits, and hold out validation and test data where it has none.
 
-    A run from before --split_seed is recognised among `earlier` by the hashes of its data, and keeps its old split.
+    A run that an earlier release began is recognised among `earlier` by the hashes of its data, and keeps its split.
     """
     corpora = read_splits(config, given)
-    if not needs_hold_out(config, corpora):
-        return complete_splits(config, corpora), HeldOut()
-    unseeded = [run.get("data") for run in earlier if "split_seed" not in run]
-    if unseeded and config.split_seed == TrainConfig.split_seed:
-        parts = shuffled_hold_out(corpora["train"], config)
-        hashes = {split: hash_in_context(as_words(part), config.context) for split, part in parts.items()}
-        if hashes in unseeded:
-            if len(parts) > 1:
-                log.info(f"This run began before --split_seed, and keeps its split by --seed {config.seed}.")
-            return parts, _describe_held_out(config, parts, None)
-    parts = complete_splits(config, corpora)
-    return parts, _describe_held_out(config, parts, config.split_seed)
+    if earlier and needs_hold_out(config, corpora):
+        with silenced():
+            todays = complete_splits(config, corpora, lineage.split_from)
+        for parts in () if _run_with_split(todays, earlier, config) else hold_out_as_released(corpora["train"], config):
+            if run := _run_with_split(parts, earlier, config):
+                log.info("An earlier release began this run, which keeps the split that it began with.")
+                return parts, _describe_held_out(config, parts, corpora, run.get("split_seed"))
+    parts = complete_splits(config, corpora, lineage.split_from)
+    return parts, _describe_held_out(config, parts, corpora, config.split_seed)
 
 
-def _describe_held_out(config: TrainConfig, parts: Mapping[str, Dataset], split_seed: int | None) -> HeldOut:
-    """Return how to write the held-out splits to the run's folder, and the seed that chose them."""
-    if len(parts) == 1:  # the corpus was too small to split
-        return HeldOut()
-    writers = {split: partial(write_split, parts[split], label_map=config.label_map) for split in SPLIT_FILES}
-    return HeldOut(writers, split_seed)
+def _run_with_split(parts: Mapping[str, Dataset], runs: list[RunIdentity], config: TrainConfig) -> RunIdentity | None:
+    """Return the one of these runs that has just this validation and test data, if any."""
+    held_out = {split: parts[split] for split in SPLIT_FILES if split in parts}
+    runs = [run for run in runs if run.get("data", {}).keys() & SPLIT_FILES.keys() == held_out.keys()]
+    return next((run for run in runs if has_recorded_hashes(held_out, run.get("data", {}), config.context)), None)
+
+
+def _describe_held_out(
+    config: TrainConfig, parts: Mapping[str, Dataset], given: Mapping[str, Dataset], split_seed: int | None
+) -> HeldOut:
+    """Return how to write the splits that were not `given` to the run's folder, and the seed that chose them."""
+    held_out = [split for split in parts if split not in given]
+    writers = {split: partial(write_split, parts[split], label_map=config.label_map) for split in held_out}
+    return HeldOut(writers, split_seed) if writers else HeldOut()
+
+
+def _with_fingerprints(
+    held_out: HeldOut,
+    task: Task,
+    config: TrainConfig,
+    corpora: Mapping[str, Dataset],
+    lineage: Lineage,
+    cluster: Cluster,
+) -> HeldOut:
+    """Fingerprint the run's text, name the fingerprints in its model's config, and find what of its tests is seen."""
+
+    def fingerprint() -> tuple[Fingerprints, dict[str, RowMask | None]]:
+        """Return the fingerprints, and for each held-out split its rows that are trained on."""
+        training = [corpora["train"]] if "train" in corpora else []
+        training += [task.unlabelled.examples.corpus] if isinstance(task, DistillationTask) else []
+        found = Fingerprints.of_run(training, corpora, lineage.parents, lineage.split_from)
+        return found, {split: found.seen_in(corpora[split]) for split in SPLIT_FILES if split in corpora}
+
+    fingerprints, seen = cluster.on_main(fingerprint)
+    model_config = cast(Any, task).model_config
+    record_settings(model_config, **saved_settings(model_config) | {DIGEST_KEY: fingerprints.digest})
+    for split, rows in seen.items():
+        noun = f"{split} {TASKS[config.task].record}"
+        warn_if_seen("This model", rows, noun, "The rest also get scores of their own.", verb="is")
+
+    def describe(split: str, predictions: Sequence[Any]) -> Scores:
+        """Count a split's rows that were trained on, and score the rest."""
+        return describe_seen(seen[split], partial(cast(ScoredByRow, task.splits[split]).score_rows, predictions))
+
+    return held_out._replace(
+        fingerprints=fingerprints.to_bytes(),
+        has_private_lineage=lineage.is_private,
+        seen_splits=[split for split, rows in seen.items() if rows is not None and rows.any()],
+        describe_seen=describe,
+    )
 
 
 def _build_task(
@@ -192,27 +238,59 @@ def cross_validate(config: TrainConfig, folds: int, given: Mapping[str, InMemory
     _check_crossval_options(config, folds)
     with showing_messages(), join_cluster(config) as cluster:
         config = cluster.local_main_first(lambda: resolve_head(config, str(config.model_name_or_path)))
-        corpus, splits_by_fold = cluster.local_main_first(lambda: _read_folds(config, folds, given))
+        lineage = cluster.on_main(lambda: find_lineage(replace(config, split_from=NO_RUN)))
+        earlier = _runs_to_resume(_fold_config(config, "fold-1"), cluster)
+        corpus, parts = cluster.local_main_first(lambda: _read_folds(config, folds, given, earlier))
         cluster.on_main(lambda: _check_crossval_folders(config, folds))
         private = cluster.on_main(lambda: has_private_data(config, given.values()))
         scores: list[Scores] = []
-        quality_by_row: dict[int, LabelQuality] = {}  # filled on rank 0 only
-
-        def collect_out_of_fold(model: Path, test: Dataset) -> None:
-            """Record how much a fold's model doubts the labels of each sentence that it was tested on."""
-            predictor = Predictor(str(model), **inference_options(config))
-            quality_by_row.update(zip(column(test, SOURCE_ROW), assess_labels(predictor, test), strict=True))
-
-        for number, corpora in enumerate(splits_by_fold, 1):
+        out_of_fold = _OutOfFold(corpus)  # filled on rank 0 only
+        for number, fold in enumerate(parts, 1):
             log.info(f"Fold {number} of {folds}")
-            result = _train_fold(config, corpora, cluster, f"fold-{number}", private=private)
+            result = _train_fold(config, fold.splits, lineage, cluster, f"fold-{number}", private=private)
             if number == 1:
                 cluster.on_main(lambda: _delete_crossval_results(config, folds))
             scores.append(result.metrics["test"])
             if config.task == "ner":
-                cluster.on_main(partial(collect_out_of_fold, result.model_dir, corpora["test"]))
-        metrics = cluster.on_main(lambda: _write_crossval_results(config, corpus, scores, quality_by_row, private))
+                cluster.on_main(partial(out_of_fold.add, result.model_dir, fold, config))
+        metrics = cluster.on_main(lambda: _write_crossval_results(config, scores, out_of_fold, private))
     return metrics, cluster.is_main
+
+
+class _Fold(NamedTuple):
+    """One fold of a cross-validation."""
+
+    rows: RowMask  # of the whole corpus. Those with gold labels are its test split
+    splits: dict[str, Dataset]
+
+
+class _OutOfFold:
+    """What the folds' models make of each sentence of their own fold."""
+
+    def __init__(self, corpus: Dataset) -> None:
+        self.corpus = corpus
+        self.qualities: dict[int, LabelQuality] = {}  # by row
+        self.is_tested = np.zeros(len(corpus), np.bool_)
+        self.seen: RowMask | None = None
+
+    def add(self, model: Path, fold: _Fold, config: TrainConfig) -> None:
+        """Record how much a fold's model doubts each sentence's labels, and whether it trained on the sentence."""
+        part, predictor = select_rows(self.corpus, fold.rows), Predictor(str(model), **inference_options(config))
+        self.qualities.update(zip(column(part, SOURCE_ROW), assess_labels(predictor, part), strict=True))
+        self.is_tested[list(column(fold.splits["test"], SOURCE_ROW))] = True
+        if (seen := seen_by(str(model), part)) is not None:
+            self.seen = np.zeros(len(self.corpus), np.bool_) if self.seen is None else self.seen
+            self.seen[fold.rows] = seen
+
+    def in_order(self) -> list[LabelQuality]:
+        return [self.qualities[row] for row in sorted(self.qualities)]
+
+    def pooled_scores(self) -> Scores:
+        """Score all the folds' test sentences together."""
+        score = partial(score_qualities, self.corpus, self.in_order())
+        if (seen := self.seen) is None:
+            return score(self.is_tested) | {"seen_in_training": None}
+        return score(self.is_tested) | describe_seen(seen[self.is_tested], lambda _: score(self.is_tested & ~seen))
 
 
 def _check_crossval_options(config: TrainConfig, folds: int) -> None:
@@ -221,24 +299,33 @@ def _check_crossval_options(config: TrainConfig, folds: int) -> None:
         raise InputError(f"--folds cannot be {folds!r}. It takes a whole number from 2 up, such as 5.")
     if config.test_file:
         raise InputError("Each fold is tested on its own part of the training data. Drop --test_file.")
+    if config.split_from not in (None, NO_RUN):
+        raise InputError("Each record is tested in one fold and trained on in the others. Drop --split_from.")
     if config.push_to_hub:
         raise InputError("The folds' models are for measuring. Drop --push_to_hub, and upload a model from `train`.")
 
 
 def _read_folds(
-    config: TrainConfig, folds: int, given: Mapping[str, InMemory]
-) -> tuple[Dataset, list[dict[str, Dataset]]]:
-    """Read the training corpus, and return it with each fold's splits. Given validation data serves every fold."""
+    config: TrainConfig, folds: int, given: Mapping[str, InMemory], earlier: list[RunIdentity]
+) -> tuple[Dataset, list[_Fold]]:
+    """Read the training corpus, and return it with its folds. Given validation data serves every fold.
+
+    `earlier` are the runs that the first fold may resume. If an earlier release began one, its folds are kept.
+    """
     corpora = read_splits(config, given)
     if (corpus := corpora.pop("train", None)) is None:
         raise InputError("The folds are parts of labelled data, and there is none. Pass --train_file.")
-    if config.teacher:
-        log.warning("If the teacher was trained on this data, it has seen every fold, and the scores will be too high.")
     if corpora.pop("test", None) is not None:
         log.info("The test split is not used: each fold is tested on its own part of the training split.")
     if corpora:
         config = replace(config, holdout_fraction=0)
-    return corpus, [fold | corpora for fold in split_into_folds(corpus, config, folds)]
+    rows, masks = split_into_folds(corpus, config, folds)
+    if earlier and not _run_with_split(select_splits(corpus, masks[0]) | corpora, earlier, config):
+        released = split_into_folds_as_released(corpus, config, folds)
+        has_rows = all(mask.any() for mask in released[0].values())
+        if has_rows and _run_with_split(select_splits(corpus, released[0]) | corpora, earlier, config):
+            rows, masks = [fold["test"] for fold in released], released
+    return corpus, [_Fold(own, select_splits(corpus, its) | corpora) for own, its in zip(rows, masks, strict=True)]
 
 
 def _fold_config(config: TrainConfig, fold: str) -> TrainConfig:
@@ -249,13 +336,14 @@ def _fold_config(config: TrainConfig, fold: str) -> TrainConfig:
 
 
 def _train_fold(
-    config: TrainConfig, corpora: Mapping[str, Dataset], cluster: Cluster, fold: str, *, private: bool
+    config: TrainConfig, corpora: Mapping[str, Dataset], lineage: Lineage, cluster: Cluster, fold: str, *, private: bool
 ) -> TrainResult:
     """Train and test a model on one fold's splits, in the subfolder named `fold`."""
     config = _fold_config(config, fold)
     hardware = inspect_hardware(config, cluster)
     task = _build_task(config, corpora, _runs_to_resume(config, cluster), cluster)
-    return _run_engine(task, config, cluster, hardware, HeldOut(), fold=fold, private=private)
+    held_out = _with_fingerprints(HeldOut(), task, config, corpora, lineage, cluster)
+    return _run_engine(task, config, cluster, hardware, held_out, fold=fold, private=private)
 
 
 def _check_crossval_folders(config: TrainConfig, folds: int) -> None:
@@ -299,19 +387,8 @@ def _delete_crossval_results(config: TrainConfig, folds: int) -> None:
             record.delete([METRICS_FILE, AUDIT])
 
 
-def _score_pooled(corpus: Dataset, qualities: Sequence[LabelQuality]) -> Scores:
-    """Score every row's out-of-fold entities together, text by text as `evaluate` does."""
-
-    def predicted_in(text: LabelledText) -> list[Span]:
-        """Gather the entities of a text's rows."""
-        rows = qualities[text.first_row : text.first_row + len(text.row_starts)]
-        return [span.shifted(-text.text_start) for quality in rows for span in quality.predicted]
-
-    return score_texts(corpus, ((text, predicted_in(text)) for text in texts_in(corpus)))
-
-
 def _write_crossval_results(
-    config: TrainConfig, corpus: Dataset, scores: Sequence[Scores], by_row: Mapping[int, LabelQuality], private: bool
+    config: TrainConfig, scores: Sequence[Scores], out_of_fold: _OutOfFold, private: bool
 ) -> dict[str, Any]:
     """Summarise the folds' scores, write metrics.json and, for NER, audit.jsonl, and return the metrics."""
     metrics: dict[str, Any] = {"folds": scores}
@@ -319,10 +396,14 @@ def _write_crossval_results(
         values = [fold[name] for fold in scores if isinstance(fold.get(name), float)]
         if len(values) == len(scores):
             metrics |= {f"{name}_mean": statistics.fmean(values), f"{name}_std": statistics.stdev(values)}
+    counts = [fold.get("seen_in_training") for fold in scores]
+    metrics["seen_in_training"] = sum(filter(None, counts)) or (None if None in counts else 0)
     files = {}
-    if qualities := [by_row[row] for row in sorted(by_row)]:
-        metrics["pooled"] = _score_pooled(corpus, qualities)
-        lines = (json_line(finding) + "\n" for finding in rank_by_doubt(corpus, qualities))
+    if qualities := out_of_fold.in_order():
+        metrics["pooled"] = out_of_fold.pooled_scores()
+        lines = (
+            json_line(finding) + "\n" for finding in rank_by_doubt(out_of_fold.corpus, qualities, out_of_fold.seen)
+        )
         files[AUDIT] = "".join(lines).encode(errors="backslashreplace")
     record = _open_crossval_record(config, len(scores))
     with writing_to(record.folder):

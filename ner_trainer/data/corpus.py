@@ -49,7 +49,8 @@ _COLUMN_TYPES = {
 
 InMemory: TypeAlias = Dataset | DataFrame
 
-MIN_DOCUMENT_FILES = 20  # fewer are more likely batches of labelling than documents
+# Fewer files, or longer ones, are more likely batches of labelling than documents.
+MIN_DOCUMENT_FILES, MAX_DOCUMENT_FILE_ROWS = 10, 500
 NO_DOCUMENT = -1  # the document number of a sentence that is in no document
 
 
@@ -113,16 +114,16 @@ def column(corpus: Dataset, name: str) -> Iterator[Any]:
 
 def ids_in(corpus: Dataset) -> Iterator[RecordId | None]:
     """Yield each row's record id as the integer or text that it was, or None."""
-    rows = zip(_column_or_nones(corpus, "id"), _column_or_nones(corpus, ID_IS_INTEGER), strict=True)
+    rows = zip(column_or_nones(corpus, "id"), column_or_nones(corpus, ID_IS_INTEGER), strict=True)
     return (int(text) if is_integer else text for text, is_integer in rows)
 
 
 def document_names_in(corpus: Dataset) -> Iterator[str | None]:
     """Yield each row's document name, or None. Unlike the number, it survives editing or moving the corpus."""
-    return _column_or_nones(corpus, "document_name")
+    return column_or_nones(corpus, "document_name")
 
 
-def _column_or_nones(corpus: Dataset, name: str) -> Iterator[Any]:
+def column_or_nones(corpus: Dataset, name: str) -> Iterator[Any]:
     """Yield a column's values, or None for every row if the corpus has no such column."""
     return column(corpus, name) if name in corpus.column_names else repeat(None, len(corpus))
 
@@ -160,7 +161,7 @@ class LabelledText(NamedTuple):
 
 def rows_in(corpus: Dataset) -> Iterator[LabelledText]:
     """Yield each row of a corpus as a text. Words that came without one are joined by spaces."""
-    cells = (_column_or_nones(corpus, name) for name in AS_WRITTEN)
+    cells = (column_or_nones(corpus, name) for name in AS_WRITTEN)
     rows = zip(column(corpus, "tokens"), entities_in(corpus), *cells, strict=True)
     for row, (words, spans, text, start, char_spans) in enumerate(rows):
         if start is not None:
@@ -219,17 +220,37 @@ def documents_of(corpus: Dataset) -> NDArray[np.int32]:
     """Return each sentence's document number, or `NO_DOCUMENT`. Hold-outs and resampling keep a document together.
 
     The column `document` is not enough, since it also numbers a whole file, and the short records between two long
-    ones. Where there are enough files, each file's sentences that are in no document count as one.
+    ones. Where most sentences that are in no document come in many small files, each such file counts as one.
     """
     documents = np.fromiter(column(corpus, "document"), np.int32, len(corpus))
     if "in_document" not in corpus.column_names:  # `read_corpus` leaves it out where it adds nothing to `document`
         return documents
-    has_no_document = ~np.fromiter(column(corpus, "in_document"), np.bool_, len(corpus))
-    first_free, files = documents.max(initial=0) + 1, dict[str, int]()
-    documents[has_no_document] = NO_DOCUMENT
-    for row, name in enumerate(document_names_in(corpus)):
-        if name is not None and has_no_document[row]:
-            documents[row] = files.setdefault(name, first_free + len(files))
-    if len(files) < MIN_DOCUMENT_FILES:
-        documents[has_no_document] = NO_DOCUMENT
+    is_loose = ~np.fromiter(column(corpus, "in_document"), np.bool_, len(corpus))
+    first_free = documents.max(initial=0) + 1
+    documents[is_loose] = NO_DOCUMENT
+    if not is_loose.any():
+        return documents
+    files = np.fromiter(_number_files(corpus, is_loose), np.int32, len(corpus))
+    in_file = (files != NO_DOCUMENT) & (np.bincount(files + 1, is_loose)[files + 1] > 0)
+    sizes = np.bincount(files[in_file])
+    is_small = (sizes > 0) & (sizes <= MAX_DOCUMENT_FILE_ROWS)
+    if is_small.sum() >= MIN_DOCUMENT_FILES and 2 * sizes[is_small].sum() > sizes.sum():
+        in_file[in_file] = is_small[files[in_file]]
+        documents[in_file] = first_free + files[in_file]
     return documents
+
+
+def _number_files(corpus: Dataset, is_loose: NDArray[np.bool_]) -> Iterator[int]:
+    """Yield a number for the file that each row first came from, or `NO_DOCUMENT` for a row of a named document.
+
+    A converted corpus is one file, whose loose rows have their first file's name. A long record there has none, and
+    goes with the rows before it.
+    """
+    numbers: dict[tuple[str, str | None], int] = {}
+    number, current_file, is_named = NO_DOCUMENT, None, False
+    for file, name, loose in zip(column(corpus, "file"), document_names_in(corpus), is_loose, strict=True):
+        if file != current_file:
+            current_file, number, is_named = file, numbers.setdefault((file, None), len(numbers)), False
+        if loose and name is not None:
+            number, is_named = numbers.setdefault((file, name), len(numbers) if is_named else number), True
+        yield number if loose or name is None else NO_DOCUMENT

@@ -1,56 +1,43 @@
-"""The training, validation and test corpora of a run: as given, or held out from the training data.
+"""The training, validation and test corpora of a run: as given, or held out from the training data."""
 
-Records are assigned to splits and folds by a hash of their own text or document, so that adding, removing or
-relabelling one record moves no other.
-"""
-
-import hashlib
 from collections import deque
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby, islice, repeat
-from operator import itemgetter
+from itertools import islice, repeat
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset
-from numpy.typing import NDArray
 
 from ner_trainer.config import TASKS, PathLike, TrainConfig, parse_label_map
-from ner_trainer.console import counted, log, silenced
+from ner_trainer.console import counted, log
+from ner_trainer.data.assignment import HELD_OUT, Assignment, Frozen, Rows, assign_folds, assign_sides
 from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
 from ner_trainer.data.check import CorpusCheck
 from ner_trainer.data.corpus import (
-    MIN_DOCUMENT_FILES,
     NO_DOCUMENT,
     InMemory,
     column,
-    document_names_in,
-    documents_of,
+    column_or_nones,
     ids_in,
     store,
     texts_in,
 )
 from ner_trainer.data.discovery import SPLIT_NAMES, find_files, locate
+from ner_trainer.data.fingerprints import Fingerprints, RowMask, Side, Sides, hash_text, normalised_texts
 from ner_trainer.data.read import KINDS, read_records
 from ner_trainer.data.records import AS_WRITTEN, ID_IS_INTEGER, RECORD_VERSION, VERSION_KEY, Findings, ReadOptions
 from ner_trainer.data.spans import span_as_json
 from ner_trainer.errors import InputError, first_line
-from ner_trainer.migrations import split_by_shuffle
+from ner_trainer.migrations import HashSplit, split_by_shuffle
 from ner_trainer.scratch import scratch_until_exit
 from ner_trainer.storage import json_line
 
 SPLITS = tuple(SPLIT_NAMES)
-MIN_DOCUMENTS = 20  # with fewer, long documents are split by sentence
-MIN_SHORT_DOCUMENTS = 6  # with fewer, short ones are too
-MAX_SHORT_DOCUMENT_LENGTH = 3000  # in characters other than spaces, which no relabelling changes
 SOURCE_ROW = "source_row"  # a held-out split's column of row numbers in the whole corpus, which shows the gaps
 
-Hashes = NDArray[np.uint64]
-RowMask = NDArray[np.bool_]
 Located = dict[str, tuple[list[Path] | InMemory, str]]  # by split: what to read, and what to call it
 
 
@@ -59,10 +46,14 @@ def load_splits(config: TrainConfig, given: Mapping[str, InMemory]) -> dict[str,
     return complete_splits(config, read_splits(config, given))
 
 
-def complete_splits(config: TrainConfig, corpora: dict[str, Dataset]) -> dict[str, Dataset]:
-    """Add validation and test splits, held out from the training data, if neither was given."""
+def complete_splits(
+    config: TrainConfig, corpora: dict[str, Dataset], earlier: Sequence[Fingerprints] = ()
+) -> dict[str, Dataset]:
+    """Add validation and test splits from the training data, if neither was given. `earlier` runs' sides are kept."""
     if needs_hold_out(config, corpora):
-        return hold_out(corpora["train"], config)
+        return hold_out(corpora["train"], config, earlier)
+    if config.split_from and earlier and "train" in corpora:
+        corpora = _withhold(corpora, earlier, TASKS[config.task].record)
     if "test" in corpora and "validation" not in corpora:
         log.warning("There is no validation data, so the last model is kept. For the best one, pass --validation_file.")
     return corpora
@@ -148,153 +139,122 @@ def _load_hub_splits(config: TrainConfig) -> dict[str, Dataset]:
     return {split: found[name] for split, names in SPLIT_NAMES.items() for name in reversed(names) if name in found}
 
 
-def hold_out(corpus: Dataset, config: TrainConfig) -> dict[str, Dataset]:
-    """Split a corpus into train, validation and test, or return it all as train if nothing can be held out."""
+def hold_out(corpus: Dataset, config: TrainConfig, earlier: Sequence[Fingerprints] = ()) -> dict[str, Dataset]:
+    """Split a corpus into train, validation and test, or return it all as train if nothing can be held out.
+
+    Text that an `earlier` run held out or trained on keeps its side.
+    """
     noun, fraction = TASKS[config.task].record, config.holdout_fraction
     if not _can_be_scored(corpus, noun):
         log.info("Single texts cannot be scored, so none is held out. For scores, pass pairs as --validation_file.")
         return {"train": corpus}
-    groups, everything = _group_rows(corpus, noun, config.split_seed), np.ones(len(corpus), np.bool_)
-    masks = {"train": ~everything}
-    if len(groups) * fraction > 0.5:
-        test = _choose_rows(groups, "test", fraction, everything)
-        masks = _split_around_test(test, groups, fraction / (1 - fraction))
-    if not all(rows.any() for rows in masks.values()):
-        cause = "are too few to hold any out"
-        if len(groups) >= MIN_DOCUMENTS and len(masks) > 1:
-            cause = f"all fall to one side under --split_seed {config.split_seed}, as an earlier run's split does"
-        log.warning(f"{counted(len(corpus), noun)} {cause}, so the model gets no scores.")
+    rows, frozen = Rows.of(corpus, config.split_seed), Frozen.of(corpus, earlier)
+    is_new, was_held_out = frozen.sides == Side.UNASSIGNED, bool(np.isin(frozen.sides, HELD_OUT).any())
+    if earlier:
+        log.info(f"Of {counted(len(corpus), noun)}, {int((~is_new).sum()):,} keep the side that they had in that run.")
+    if was_held_out and not all(len(run.trained) for run in earlier):
+        log.info("What that run trained on is unknown, so no more is held out than it held out.")
+        fraction = 0
+    elif not was_held_out and len(np.unique(rows.texts[is_new & rows.is_gold])) * fraction <= 0.5:
+        _warn_of_nothing_to_hold_out(rows, is_new, noun)
         return {"train": corpus}
-    sizes = {split: int(np.count_nonzero(rows)) for split, rows in masks.items()}
-    copies = len(corpus) - sum(sizes.values())
+    assignment = assign_sides(rows, fraction, frozen)
+    masks = {split: mask for split, mask in _masks_of(assignment.sides).items() if mask.any()}
+    _require_training_rows(masks.get("train"), bool(earlier))
+    sizes = {split: int(mask.sum()) for split, mask in masks.items()}
+    left_out = len(corpus) - sum(sizes.values())
     log.info(
-        f"No validation or test data was given, so the training data is split by {groups.unit} with --split_seed "
-        f"{config.split_seed}: {', '.join(f'{size:,} {split}' for split, size in sizes.items())}"
-        + (f", and {counted(copies, noun)} left out for repeating a held-out one" if copies else "")
+        f"No validation or test data was given, so the training data is split by {_unit_of(assignment, rows, noun)} "
+        f"with --split_seed {config.split_seed}: {', '.join(f'{size:,} {split}' for split, size in sizes.items())}"
+        + (f", and {counted(left_out, noun)} left out as copies or as no gold labels" if left_out else "")
         + ". To train on all of it, pass --holdout_fraction 0."
     )
-    if sizes["train"] < len(corpus) * (1 - 2 * fraction) / 2:
-        log.warning("That leaves little to train on. Try another --split_seed, or pass --validation_file.")
-    _warn_of_boilerplate(masks, groups)
-    return _select_splits(corpus, masks)
+    if unfit := int((~rows.is_gold).sum()):
+        log.info(f"Never held out, for having a model's labels or two different ones: {counted(unfit, noun)}.")
+    _warn_of_boilerplate(assignment.sides, rows)
+    return select_splits(corpus, masks)
 
 
-def shuffled_hold_out(corpus: Dataset, config: TrainConfig) -> dict[str, Dataset]:
-    """Hold out data as runs did before --split_seed, so that they can resume."""
-    can_be_scored = _can_be_scored(corpus, TASKS[config.task].record)
-    masks = split_by_shuffle(partial(column, corpus), config) if can_be_scored else None
-    return _select_splits(corpus, masks) if masks else {"train": corpus}
+def _withhold(corpora: dict[str, Dataset], earlier: Sequence[Fingerprints], noun: str) -> dict[str, Dataset]:
+    """Take what earlier runs held out from the training data, and hold out nothing new. Given splits stay."""
+    corpus = corpora["train"]
+    if not _can_be_scored(corpus, noun):
+        return corpora
+    masks = _masks_of(assign_sides(Rows.of(corpus, 0), 0, Frozen.of(corpus, earlier)).sides)
+    _require_training_rows(masks["train"], is_frozen=True)
+    log.info(f"That run held out {counted(int((~masks['train']).sum()), noun)} of the training data, and so does this.")
+    wanted = {split: mask for split, mask in masks.items() if mask.any() and (split == "train" or split not in corpora)}
+    splits = corpora | select_splits(corpus, wanted)
+    return {split: splits[split] for split in SPLITS if split in splits}
 
 
-def split_into_folds(corpus: Dataset, config: TrainConfig, folds: int) -> Iterator[dict[str, Dataset]]:
-    """Return the splits of each cross-validation fold. Folds that cannot be made are refused before any is used.
+def _require_training_rows(training: RowMask | None, is_frozen: bool) -> None:
+    """Refuse a split that leaves nothing to train on."""
+    if training is None or not training.any():
+        cause, fix = "The split", "a lower --holdout_fraction"
+        if is_frozen:
+            cause, fix = "Keeping the earlier run's split", "--split_from none, or more data"
+        raise InputError(f"{cause} leaves nothing to train on. Pass {fix}.")
 
-    The fold is "test". The rest is "train" and, by `holdout_fraction`, "validation".
+
+def _warn_of_nothing_to_hold_out(rows: Rows, is_new: RowMask, noun: str) -> None:
+    """Say why the model gets no scores, and how it can."""
+    total, outcome = counted(len(is_new), noun), "so nothing is held out, and the model gets no scores"
+    if trained_on := int((~is_new).sum()):
+        log.warning(f"That run trained on {trained_on:,} of these {total}, {outcome}. Add new data, or a --test_file.")
+    elif unfit := int((~rows.is_gold).sum()):
+        log.warning(
+            f"{unfit:,} of these {total} have a model's uncorrected labels, or two different ones, {outcome}. "
+            "Add data that a person has labelled."
+        )
+    else:
+        log.warning(f"{total} are too few to hold any out, so the model gets no scores.")
+
+
+def split_into_folds(
+    corpus: Dataset, config: TrainConfig, folds: int
+) -> tuple[list[RowMask], list[dict[str, RowMask]]]:
+    """Return the rows of each cross-validation fold, and the rows of its splits. Refuse folds that cannot be made.
+
+    The fold's rows with gold labels are "test". The other folds are "train" and, by `holdout_fraction`, "validation".
     """
     noun = TASKS[config.task].record
-    if folds < 2:
-        raise InputError(f"--folds cannot be {folds}. It must be at least 2.")
     if not _can_be_scored(corpus, noun):
         raise InputError("Single texts cannot be scored, so they cannot be cross-validated. Pass pairs.")
-    groups = _group_rows(corpus, noun, config.split_seed)
-    fold_of = (groups.positions("test") * folds).astype(np.int64)
-
-    def masks_of(fold: int) -> dict[str, RowMask]:
-        """Return the masks of one fold's training, validation and test rows."""
-        with silenced():  # that a fold borrows a group is not worth a message
-            return _split_around_test(fold_of == fold, groups, config.holdout_fraction)
-
-    for fold in range(folds):
-        if empty := [split for split, rows in masks_of(fold).items() if not rows.any()]:
+    if not (rows := Rows.of(corpus, config.split_seed)).is_gold.any():
+        raise InputError("All these labels are a model's or contradict each other, so no fold can be scored. Fix them.")
+    fold_of, assignments = assign_folds(rows, folds, config.holdout_fraction)
+    wanted = [split for split in SPLITS if split != "validation" or config.holdout_fraction]
+    masks = [{split: _masks_of(fold.sides)[split] for split in wanted} for fold in assignments]
+    for number, of_fold in enumerate(masks, 1):
+        if empty := [split for split, mask in of_fold.items() if not mask.any()]:
+            distinct = counted(len(np.unique(rows.texts[rows.is_gold])), f"distinct {noun}")
             raise InputError(
-                f"{counted(len(groups), f'distinct {groups.unit}')} leave fold {fold + 1} of {folds} with no "
-                f"{empty[-1]} data. Pass fewer --folds or another --split_seed, or label more."
+                f"{distinct} leave fold {number} of {folds} with no {empty[-1]} data. "
+                "Pass fewer --folds or another --split_seed, or label more."
             )
-    log.info(f"The {folds} folds are split by {groups.unit}, with --split_seed {config.split_seed}.")
-    any(_warn_of_boilerplate(masks_of(fold), groups) for fold in range(folds))  # stops at the first warning
-    return (_select_splits(corpus, masks_of(fold)) for fold in range(folds))
+    unit = _unit_of(assignments[0], rows, noun)
+    log.info(f"The {folds} folds are split by {unit}, with --split_seed {config.split_seed}.")
+    any(_warn_of_boilerplate(fold.sides, rows) for fold in assignments)  # stops at the first warning
+    return [fold_of == fold for fold in range(folds)], masks
 
 
-@dataclass(frozen=True)
-class _Groups:
-    """For each row, the hash of its own text, and the hash of the group of rows that stay in one split with it."""
-
-    texts: Hashes
-    hashes: Hashes
-    unit: str  # what a group is, for messages: "document", or the kind of record
-
-    def __len__(self) -> int:
-        return len(np.unique(self.hashes))
-
-    def positions(self, split: str) -> NDArray[np.float64]:
-        """Return for each row a number from 0 to 1, which decides whether its group goes to `split`.
-
-        Test and validation each use one half of the hash, so they are independent.
-        """
-        return (self.hashes >> np.uint64(32 if split == "test" else 0)).astype(np.uint32) / 2**32
-
-    def without_copies_of(self, held_out: RowMask, among: RowMask) -> RowMask:
-        """Return the mask `among`, less the rows that have the same text as a row of `held_out`."""
-        if not len(texts := np.unique(self.texts[held_out])):
-            return among
-        nearest = texts.take(np.searchsorted(texts, self.texts), mode="clip")  # `np.isin` takes far more memory
-        return among & np.not_equal(nearest, self.texts)
+def hold_out_as_released(corpus: Dataset, config: TrainConfig) -> Iterator[dict[str, Dataset]]:
+    """Yield a corpus as each earlier release would have split it, so that their runs can resume."""
+    if _can_be_scored(corpus, TASKS[config.task].record):
+        yield select_splits(corpus, _released_rule(corpus, config).hold_out(config.holdout_fraction))
+        if config.split_seed == TrainConfig.split_seed:  # the first release had no such option
+            yield select_splits(corpus, split_by_shuffle(partial(column, corpus), config))
 
 
-def _group_rows(corpus: Dataset, noun: str, seed: int) -> _Groups:
-    """Group the rows that must stay in one split: by document if there are enough of those, else by text."""
-    texts = np.fromiter((_hash(seed, text) for text in _normalised_texts(corpus, noun)), np.uint64, len(corpus))
-    if not KINDS[noun].has_documents:
-        return _Groups(texts, texts, noun)
-    if (documents := documents_of(corpus)).max() == NO_DOCUMENT:
-        if len(set(document_names_in(corpus))) >= MIN_DOCUMENT_FILES / 2:
-            log.info(f"From {MIN_DOCUMENT_FILES} files on, each will count as a document, and the split then changes.")
-        return _Groups(texts, texts, noun)
-    hashes = np.where(documents == NO_DOCUMENT, texts, _hash_documents(corpus, documents, seed)[documents])
-    # Sentences in no document do not count, or a small batch of them would change how the documents are assigned.
-    if len(distinct := np.unique(hashes[documents != NO_DOCUMENT])) < MIN_DOCUMENTS:
-        lengths = np.fromiter(map(len, _normalised_texts(corpus, noun)), np.int32, len(corpus))
-        too_few = len(distinct) < MIN_SHORT_DOCUMENTS
-        divided = [key for key in distinct if too_few or lengths[hashes == key].sum() > MAX_SHORT_DOCUMENT_LENGTH]
-        by_sentence = np.isin(hashes, divided)
-        if by_sentence.any() and len(distinct) > 1:
-            log.info(
-                f"With only {counted(len(distinct), 'document')}, {'each' if too_few else 'a long one'} is split by "
-                f"sentence. As they grow to {MIN_DOCUMENTS} they come to stay whole, and the split then changes."
-            )
-        hashes[by_sentence] = texts[by_sentence]
-    return _Groups(texts, hashes, "document" if (hashes != texts).any() else noun)
+def split_into_folds_as_released(corpus: Dataset, config: TrainConfig, folds: int) -> list[dict[str, RowMask]]:
+    """Return the rows of each fold's splits as release 8d6dfc4 chose them, so that its cross-validations can resume."""
+    return _released_rule(corpus, config).folds(folds, config.holdout_fraction)
 
 
-def _hash_documents(corpus: Dataset, documents: NDArray[np.int32], seed: int) -> Hashes:
-    """Return each document's hash: of its name, or else the sum of its records' hashes, whatever their order."""
-    sums, is_named = np.zeros(documents.max() + 1, np.uint64), np.zeros(documents.max() + 1, np.bool_)
-    records = zip(documents, document_names_in(corpus), column(corpus, "line"), ids_in(corpus), strict=True)
-    sentences = zip(records, _normalised_texts(corpus, "sentence"), strict=True)
-    for (document, name, *_), rows in groupby(sentences, itemgetter(0)):
-        if document == NO_DOCUMENT or is_named[document]:
-            continue
-        if name is None:
-            whole = "".join(text for _, text in rows)  # as one text, since labels decide where a long record is cut
-            sums[document] = (int(sums[document]) + _hash(seed, whole)) % 2**64
-        else:
-            sums[document], is_named[document] = _hash(seed, f"named {name}"), True
-    return sums
-
-
-def _normalised_texts(corpus: Dataset, noun: str) -> Iterator[str]:
-    """Yield each row's text as it is hashed: case-folded, without spaces, and with a pair's texts sorted.
-
-    Spaces are dropped because labels decide where raw text is cut into words.
-    """
-    for cells in zip(*(column(corpus, name) for name in KINDS[noun].text_columns), strict=True):
-        yield "\n".join(sorted("".join("".join(cell).casefold().split()) for cell in cells))
-
-
-def _hash(seed: int, text: str) -> int:
-    """Hash a text to 64 bits, salted with the seed. Splits depend on these values, so they must never change."""
-    digest = hashlib.blake2b(text.encode(), digest_size=8, salt=seed.to_bytes(4, "big")).digest()
-    return int.from_bytes(digest, "big")
+def _released_rule(corpus: Dataset, config: TrainConfig) -> HashSplit:
+    hash_of = partial(hash_text, seed=config.split_seed)
+    return HashSplit(partial(column_or_nones, corpus), partial(normalised_texts, corpus), hash_of)
 
 
 def _can_be_scored(corpus: Dataset, noun: str) -> bool:
@@ -302,36 +262,22 @@ def _can_be_scored(corpus: Dataset, noun: str) -> bool:
     return set(KINDS[noun].text_columns) <= set(corpus.column_names)
 
 
-def _split_around_test(test: RowMask, groups: _Groups, fraction: float) -> dict[str, RowMask]:
-    """Return a row mask for each split, given the test rows. `fraction` of the rest goes to validation.
-
-    Of a sentence that documents share, only the copies in test are kept, or else those in validation. Joining the
-    documents instead would let one stock phrase fuse the whole corpus. Where documents are mostly boilerplate, as
-    contracts are, training keeps its copies too, or it would have little left.
-    """
-    held_out, train_with_copies = {"test": test}, ~test
-    train = groups.without_copies_of(test, train_with_copies)
-    if fraction:
-        held_out = {"validation": (validation := _choose_rows(groups, "validation", fraction, train)), "test": test}
-        train = groups.without_copies_of(validation, train)
-        train_with_copies &= groups.positions("validation") > groups.positions("validation")[validation].max(initial=-1)
-    return {"train": train if 2 * train.sum() >= train_with_copies.sum() else train_with_copies, **held_out}
+def _masks_of(sides: Sides) -> dict[str, RowMask]:
+    return {split: sides == Side[split.upper()] for split in SPLITS}
 
 
-def _choose_rows(groups: _Groups, split: str, fraction: float, among: RowMask) -> RowMask:
-    """Return the mask of the rows `among` that fall to `split`. If none does, borrow the nearest group."""
-    positions = groups.positions(split)
-    taken = among & (positions < fraction)
-    if taken.any() or not among.any():
-        return taken
-    log.info(f"No {groups.unit} falls to {split}, which borrows the nearest one until the data has grown.")
-    return among & (positions <= float(positions[among].min()))
+def _unit_of(assignment: Assignment, rows: Rows, noun: str) -> str:
+    """Say what was assigned as a whole: documents, single records, or documents but for the largest."""
+    if not assignment.is_whole.any():
+        return noun
+    has_divided = (~assignment.is_whole & (rows.documents != NO_DOCUMENT)).any()
+    return f"document (by {noun} where one is too large to hold out whole)" if has_divided else "document"
 
 
-def _warn_of_boilerplate(masks: Mapping[str, RowMask], groups: _Groups) -> bool:
+def _warn_of_boilerplate(sides: Sides, rows: Rows) -> bool:
     """Warn if training keeps copies of test sentences, and return whether it does."""
-    test = masks["test"]
-    if shared := int(test.sum() - groups.without_copies_of(masks["train"], test).sum()):
+    test = sides == Side.TEST
+    if shared := int((test & rows.has_text_of(sides == Side.TRAIN)).sum()):
         log.warning(
             f"Most sentences recur across documents, so training keeps its copies, and has {shared:,} of "
             f"{counted(int(test.sum()), 'test sentence')}. The scores hold only for text with the same boilerplate."
@@ -339,9 +285,9 @@ def _warn_of_boilerplate(masks: Mapping[str, RowMask], groups: _Groups) -> bool:
     return bool(shared)
 
 
-def _select_splits(corpus: Dataset, masks: Mapping[str, RowMask]) -> dict[str, Dataset]:
-    """Return a corpus for each split's mask of rows."""
-    return {split: select_rows(corpus, rows) for split, rows in masks.items()}
+def select_splits(corpus: Dataset, masks: Mapping[str, RowMask] | None) -> dict[str, Dataset]:
+    """Return a corpus for each split's mask of rows. Without masks, all of it is for training."""
+    return {split: select_rows(corpus, rows) for split, rows in masks.items()} if masks else {"train": corpus}
 
 
 def select_rows(corpus: Dataset, wanted: RowMask) -> Dataset:

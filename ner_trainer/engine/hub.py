@@ -38,8 +38,16 @@ def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[st
         parts.append(f"## Use\n\n{usage.strip()}")
     if scores:
         names = [name for name, value in next(iter(scores.values())).items() if not isinstance(value, dict | list)]
-        rows = ([split, *(format_score(found.get(name)) for name in names)] for split, found in scores.items())
+        names = [name for name in names if name not in ("seen_in_training", "unseen")]
+        unseen = {f"{split}, unseen": found["unseen"] for split, found in scores.items() if found.get("unseen")}
+        rows = (
+            [split, *(format_score(found.get(name)) for name in names)] for split, found in (scores | unseen).items()
+        )
         parts.append("## Scores\n\n" + _markdown_table(["Data", *names], rows))
+        counts = {split: found["seen_in_training"] for split, found in scores.items() if "seen_in_training" in found}
+        if counts:
+            listing = ", ".join(f"{split} {'unknown' if n is None else format_score(n)}" for split, n in counts.items())
+            parts.append(f"Records that this model, its starting model or its teacher trained on: {listing}.")
     # The card travels with the model, and a file's name may say whom its text is about.
     data = ([split, len(found.sizes), found.content_hash] for split, found in splits.items())
     parts.append("## Data\n\n" + _markdown_table(["Split", "Examples", "SHA-256 of the content"], data))

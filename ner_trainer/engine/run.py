@@ -23,7 +23,7 @@ from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, c
 from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing, tune_for_training
 from ner_trainer.engine.run_dir import HeldOut, OutputDir
 from ner_trainer.engine.step import WORKERS, Worker
-from ner_trainer.engine.task import Task, examples_of
+from ner_trainer.engine.task import Scores, Task, examples_of
 from ner_trainer.engine.tracking import Callback, choose_trackers, log_objective, tracking
 from ner_trainer.errors import InputError, TrainingError, require_extra
 from ner_trainer.launch import BY_DEEPSPEED, JobContext, check_comm_hook, choose_sharding, launcher_asks
@@ -125,11 +125,13 @@ class _Run:
             loop.train()
 
             checkpointer.load_best(state)
+            scores = {}
+            if state.best_scores:
+                scores["validation"] = state.best_scores | _describe_seen(loop, self.output.held_out, "validation")
             _calibrate(loop)
             evaluation = _evaluate_for_report(loop)
-            scores = {"validation": state.best_scores} if state.best_scores else {}
             if evaluation and evaluation.split == "test":
-                scores["test"] = evaluation.scores
+                scores["test"] = evaluation.scores | _describe_seen(loop, self.output.held_out, "test")
                 trackers.log("test", evaluation.scores, state.step)
 
             checkpointer.publish(state, scores)
@@ -279,6 +281,14 @@ def _log_settings(loop: Loop, hardware: Hardware) -> None:
         f"precision {precision}, sharding {hardware.sharding}, {rows} rows, "
         f"up to {worker.budget.max_tokens:,} tokens at a time"
     )
+
+
+def _describe_seen(loop: Loop, held_out: HeldOut, split: str) -> Scores:
+    """Count a split's records that were trained on, and score the best model on the rest."""
+    if not held_out.describe_seen:
+        return {}
+    predictions = _evaluate_best(loop, split).predictions if split in held_out.seen_splits else []
+    return loop.cluster.on_main(partial(held_out.describe_seen, split, predictions))
 
 
 def _calibrate(loop: Loop) -> None:

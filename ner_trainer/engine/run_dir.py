@@ -35,7 +35,7 @@ from ner_trainer.engine.identity import (
 from ner_trainer.errors import InputError, TrainingError
 from ner_trainer.manifest import RUN_RECORD, Manifest
 from ner_trainer.migrations import has_run_signature, upgrade_run_record
-from ner_trainer.model_files import as_shared
+from ner_trainer.model_files import FINGERPRINTS_SUFFIX, as_shared
 from ner_trainer.scratch import scratch_folder
 from ner_trainer.storage import (
     PARTIAL,
@@ -56,6 +56,7 @@ RECORD_FILE = RUN_RECORD
 OPTIONS_FILE = "config.yaml"
 METRICS_FILE = "metrics.json"
 REPORT_FILE = "report.html"
+FINGERPRINTS_FILE = "model" + FINGERPRINTS_SUFFIX
 CARD_FILE = "model/README.md"
 MODEL_CONFIG = "model/config.json"  # written last and deleted first: without it, half a model does not load
 SPLIT_FILES = {split: f"splits/{split}.jsonl" for split in ("validation", "test")}  # written, and never read
@@ -67,15 +68,20 @@ CLOCK_DRIFT = 2  # seconds; a process's start is worked out from the time of boo
 
 PATH_OPTIONS = (
     "train_file", "validation_file", "test_file", "unlabelled_file", "dataset_name", "label_names",
-    "model_name_or_path", "teacher",
+    "model_name_or_path", "teacher", "split_from",
 )  # fmt: skip
 
 
 class HeldOut(NamedTuple):
-    """What a run has held out of its training data."""
+    """What a run has held out of its training data, and what it knows of the text that it trains on."""
 
     writers: Mapping[str, Callable[[Path], None]] = {}  # by split
     split_seed: int | None = None  # None under the rule from before there was one
+    fingerprints: bytes | None = None  # the content of their file
+    has_private_lineage: bool = False  # whether they include those of a run on private data
+    seen_splits: Collection[str] = ()  # those with text that is also trained on
+    # Given a split and, if it is one of those, its predictions: the entries to add to its scores.
+    describe_seen: Callable[[str, Sequence[Any]], dict[str, Any]] | None = None
 
 
 class OutputDir:
@@ -91,8 +97,11 @@ class OutputDir:
         self, config: TrainConfig, held_out: HeldOut | None = None, *, private: bool = True, restartable: bool = False
     ) -> None:
         self.config, self.restartable = config, restartable
+        self.held_out = held_out = held_out or HeldOut()
         self.private_files = [OPTIONS_FILE, REPORT_FILE, *SPLIT_FILES.values()] if private else []
-        self.splits = {SPLIT_FILES[split]: write for split, write in (held_out or HeldOut()).writers.items()}
+        self.private_files += [FINGERPRINTS_FILE] if private or held_out.has_private_lineage else []
+        self.splits = {SPLIT_FILES[split]: write for split, write in held_out.writers.items()}
+        self.fingerprints = {FINGERPRINTS_FILE: held_out.fingerprints} if held_out.fingerprints else {}
         self.root = Path(config.output_dir)
         self.checkpoints = Path(config.checkpoint_dir or self.root / "checkpoints")
         self.model = self.root / "model"
@@ -143,8 +152,8 @@ class OutputDir:
         """Refuse if an option names one of these files of the folder, which `cause` would delete or replace."""
         deleted = {path.resolve() for name in files for path in (self.root / name, (self.root / name).parent)}
         deleted.discard(self.root.resolve())
-        for name in PATH_OPTIONS:
-            if deleted and (value := getattr(self.config, name)):
+        for name in PATH_OPTIONS:  # the new fingerprints include all that those of --split_from hold
+            if deleted and name != "split_from" and (value := getattr(self.config, name)):
                 path = os.path.expanduser(value)  # noqa: PTH111 (pathlib raises for an unknown user)
                 matches = glob.glob(path, recursive=True) if name.endswith("_file") else []  # noqa: PTH207
                 # A wide pattern also matches the rest of a run, which is skipped.
@@ -153,7 +162,7 @@ class OutputDir:
                     raise InputError(f"{cause} would delete --{name} {value}. Pass another --output_dir.")
 
     def acquire(self, identity: RunIdentity) -> None:
-        """Lock the folders, delete what the run replaces, and write run.json, config.yaml and the held-out splits.
+        """Lock the folders, delete what the run replaces, and write run.json and what describes the run's data.
 
         Call this once the model has loaded, so that a run that cannot start has deleted nothing.
         """
@@ -173,7 +182,7 @@ class OutputDir:
             elif not self._resumes(record):
                 record.delete(SPLIT_FILES.values())  # of a run that failed before it saved
             record.begin(identity)
-            record.write({OPTIONS_FILE: self._options_yaml(identity)}, self.private_files)
+            record.write({OPTIONS_FILE: self._options_yaml(identity), **self.fingerprints}, self.private_files)
             self._write_splits()
 
     def publish(self, folder: Path) -> None:
@@ -225,7 +234,7 @@ class OutputDir:
         """List the runs that have saved something in either folder, each with that folder."""
         runs = [(self.checkpoints, run) for run in saved_identities(self.checkpoints)]
         # A run that failed before it saved anything has nothing to lose, and does not count.
-        has_saved = bool(set(record.present()) - {OPTIONS_FILE, *SPLIT_FILES.values()})
+        has_saved = bool(set(record.present()) - {OPTIONS_FILE, FINGERPRINTS_FILE, *SPLIT_FILES.values()})
         if record.identity and (has_saved or self.lock.may_run_elsewhere(self.root)):
             return [(self.root, record.identity), *runs]
         if has_saved and not runs:
@@ -242,6 +251,7 @@ class OutputDir:
             *record.files,
             *_files_in_model(self.root),
             *self.splits,
+            *self.fingerprints,
         ]
         if self._resumes(record):  # a run that resumes leaves an edited split alone
             names = [name for name in names if name not in SPLIT_FILES.values()]

@@ -108,7 +108,7 @@ def _render_training_report(task: Task, config: TrainConfig, outcome: Outcome) -
     scores = {split: found for split, found in outcome.metrics.items() if split in ("validation", "test")}
     evaluation, details = outcome.evaluation, None
     if evaluation:
-        scores[evaluation.split] = evaluation.scores
+        scores.setdefault(evaluation.split, evaluation.scores)
         details = _analyse_predictions(task, evaluation)
     options = options_used(task, config, asdict(config))
     return _render(

@@ -8,26 +8,17 @@ import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
-import yaml
 from datasets import Dataset
 
-from ner_trainer.config import TrainConfig
-from ner_trainer.console import counted, log, silenced
-from ner_trainer.data.corpus import LabelledText, column, rows_in
+from ner_trainer.data.corpus import LabelledText, rows_in
 from ner_trainer.data.spans import Span, outermost, overlapping_pairs
-from ner_trainer.data.splits import hold_out, needs_hold_out, read_splits, shuffled_hold_out
-from ner_trainer.engine.run_dir import OPTIONS_FILE, RECORD_FILE
-from ner_trainer.errors import InputError
-from ner_trainer.storage import read_json
 from ner_trainer.tasks.ner.calibration import Reliability
-from ner_trainer.tasks.ner.examples import as_words, hash_in_context
 from ner_trainer.tasks.ner.metrics import Intervals
 from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
@@ -40,7 +31,6 @@ MAX_DISPUTES_PER_KIND = 10
 MAX_CASES = 5 * MAX_EXAMPLES  # at so many, those that can no longer be shown are dropped
 MAX_EXCERPT_CHARACTERS = 100  # of each part of an excerpt
 MAX_EXCERPT_ENTITIES = 6  # gold ones, and predicted ones
-MAX_SEEN_SHARE = 0.1  # of held-out sentences, which may be stock phrases that the training data has by chance
 
 
 class Mistake(NamedTuple):
@@ -286,44 +276,3 @@ def _quote_cases(corpus: Dataset, cases: Iterable[Case]) -> dict[Case, Quotation
         file, line = (corpus.data.column(name)[case.row].as_py() for name in ("file", "line"))
         quoted[case] = Quotation(case.mistake.kind, case.doubt, f"{file[folder:]}:{line}", case.excerpt)
     return quoted
-
-
-def find_training_data(model: str) -> Dataset | None:
-    """Find the training split of the run that holds a model. Return None if it is gone or has changed."""
-    folder = Path(model).resolve()
-    if folder.name == "model" and (corpus := _read_training_split(folder.parent)) is not None:
-        return corpus
-    log.info("The model's training data was not found. For recall on seen and unseen names, pass --train_file.")
-    return None
-
-
-def warn_if_trained_on(model: str, corpus: Dataset, advice: str) -> None:
-    """Warn if more than a few of a corpus's sentences are in the model's training data."""
-    with silenced():
-        training = find_training_data(model)
-    if training is None:
-        return
-    own, trained_on = (
-        np.fromiter((hash("".join(words)) for words in column(data, "tokens")), np.int64) for data in (corpus, training)
-    )
-    if (seen := int(np.isin(own, trained_on).sum())) > MAX_SEEN_SHARE * len(corpus):
-        log.warning(f"{model} was trained on {seen:,} of these {counted(len(corpus), 'sentence')}. {advice}")
-
-
-def _read_training_split(run: Path) -> Dataset | None:
-    """Read and split a run's data again. Return its training split if that still has the recorded hash."""
-    try:
-        identity = (read_json(run / RECORD_FILE) or {})["identity"]
-        trained_on = identity["data"]["train"]
-        config = TrainConfig(**yaml.safe_load((run / OPTIONS_FILE).read_bytes()))
-        if config.validation_file or config.test_file:  # nothing was held out then, and these may be gone
-            config = replace(config, validation_file=None, test_file=None, holdout_fraction=0)
-        with silenced():  # the run has already reported on its data
-            corpora = read_splits(config, {})
-            if needs_hold_out(config, corpora) and identity["data"].keys() & {"validation", "test"}:
-                corpora = (hold_out if "split_seed" in identity else shuffled_hold_out)(corpora["train"], config)
-        corpus = corpora["train"]  # a student may have had none
-    except (InputError, OSError, KeyError, TypeError, yaml.YAMLError):  # the data has gone, or this is no run of ours
-        return None
-    hashes = (hash_in_context(form, config.context) for form in (corpus, as_words(corpus)))
-    return corpus if trained_on in hashes else None

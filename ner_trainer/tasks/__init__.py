@@ -26,6 +26,8 @@ from ner_trainer.tasks.streams import AnsweringModel, Output, Request
 if TYPE_CHECKING:  # an exported model runs without it
     from datasets import Dataset
 
+    from ner_trainer.data.fingerprints import RowMask
+
 SETTINGS_KEY = "ner_trainer"
 FORMAT_VERSION = 3
 EXPORTED_AS = "onnx"  # the key in an exported model's settings; its value is "fp32" or "int8"
@@ -44,6 +46,14 @@ class SavedModel(Protocol):
         """Score the model's predictions for a labelled corpus."""
         examples, predictions = self.predict(corpus)
         return examples.score(predictions)
+
+
+class ScoredByRow(Examples, Protocol):
+    """The examples of a task in this package, which can score a part of their corpus."""
+
+    @abstractmethod
+    def score_rows(self, predictions: Sequence[Any], rows: RowMask) -> Scores:
+        """Score only these rows of the corpus, given the predictions for all examples."""
 
 
 class TaskPackage(Protocol):

@@ -26,6 +26,7 @@ from ner_trainer.data.corpus import (
     has_raw_text,
     texts_in,
 )
+from ner_trainer.data.fingerprints import RowMask
 from ner_trainer.data.records import AS_WRITTEN, quoted
 from ner_trainer.data.splits import SOURCE_ROW
 from ner_trainer.data.tags import suggest_label_map
@@ -112,6 +113,10 @@ class NerExamples:
     def score(self, predictions: Sequence[WindowScores]) -> Scores:
         """Score against the corpus's own characters, so that no gold entity can be lost on the way to subwords."""
         return score_texts(self.corpus, ((text, found.entities) for text, found in self.decode(predictions)))
+
+    def score_rows(self, predictions: Sequence[WindowScores], rows: RowMask) -> Scores:
+        """Score only these rows of the corpus."""
+        return score_texts(self.corpus, ((text, found.entities) for text, found in self.decode(predictions)), rows)
 
     def warn_of_ceiling(self) -> None:
         """Warn of this split's gold entities that the model cannot predict."""

@@ -20,6 +20,7 @@ from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fsc
 
 from ner_trainer.console import counted
 from ner_trainer.data.corpus import NO_DOCUMENT, LabelledText, column, documents_of, entities_in
+from ner_trainer.data.fingerprints import RowMask
 from ner_trainer.data.segmentation import INVISIBLE
 from ner_trainer.data.spans import Span, overlapping_pairs, to_nonspace_offsets
 from ner_trainer.engine.task import Scores
@@ -106,22 +107,30 @@ class Scorer:
         self._references, self._predictions = [], []
 
 
-def score_texts(corpus: Dataset, predicted: Iterable[tuple[LabelledText, Iterable[Span]]]) -> Scores:
-    """Score by character the predicted entities of each of a corpus's texts, which are read once."""
-    scorer = Scorer(Bootstrap.of(corpus))
+def score_texts(
+    corpus: Dataset, predicted: Iterable[tuple[LabelledText, Iterable[Span]]], rows: RowMask | None = None
+) -> Scores:
+    """Score by character the predicted entities of each of a corpus's texts, in all rows or only in `rows`."""
+    scorer = Scorer(Bootstrap.of(corpus, rows))
     for text, found in predicted:
-        for sentence in by_sentence(text, found):
+        for sentence in by_sentence(text, found, rows):
             scorer.add(*sentence)
     return scorer.scores()
 
 
-def by_sentence(text: LabelledText, predicted: Iterable[Span]) -> Iterator[AlignedSentence]:
-    """Divide a text's gold and predicted entities among its sentences, which are what the intervals resample."""
-    reach = 0
-    next_starts = [*text.row_starts[1:], math.inf]
-    for gold, found, next_start in zip(text.by_row(text.entities), text.by_row(predicted), next_starts, strict=True):
+def by_sentence(
+    text: LabelledText, predicted: Iterable[Span], rows: RowMask | None = None
+) -> Iterator[AlignedSentence]:
+    """Divide a text's gold and predicted entities among its sentences, which are what the intervals resample.
+
+    With `rows`, a mask over the whole corpus, the other sentences are skipped.
+    """
+    reach, count = 0, len(text.row_starts)
+    wanted = [*([True] * count if rows is None else rows[text.first_row : text.first_row + count]), False]
+    for number, (gold, found) in enumerate(zip(text.by_row(text.entities), text.by_row(predicted), strict=True)):
         reach = max([reach, *(span.end for span in found)])
-        yield AlignedSentence(gold, found, reach > next_start)
+        if wanted[number]:
+            yield AlignedSentence(gold, found, wanted[number + 1] and reach > text.row_starts[number + 1])
 
 
 def rates(correct: float, gold: float, predicted: float) -> dict[str, float]:
@@ -194,9 +203,9 @@ class Bootstrap:
         self.groups = len(firsts)
 
     @classmethod
-    def of(cls, corpus: Dataset) -> Bootstrap:
-        """Make the bootstrap of a corpus. If it has documents, each sentence that is in none counts as one."""
-        documents = documents_of(corpus).astype(np.int64)
+    def of(cls, corpus: Dataset, rows: RowMask | None = None) -> Bootstrap:
+        """Make the bootstrap of a corpus, or of these rows. Beside documents, a sentence in none counts as one."""
+        documents = documents_of(corpus).astype(np.int64)[slice(None) if rows is None else rows]
         if documents.max() != NO_DOCUMENT:
             loose = np.flatnonzero(documents == NO_DOCUMENT)
             documents[loose] = -1 - loose
@@ -235,10 +244,10 @@ class Tally:
         """Return the confidence intervals of precision, recall and F1, for the type `name` or else for all types."""
         counts, found = self.counts(name), {}
         # The data itself comes first, and is always inside its interval.
-        correct, gold, predicted = np.column_stack([counts.sum(-1), self.bootstrap.resample(counts)])
-        for score, whole in {"precision": predicted, "recall": gold, "f1": (gold + predicted) / 2}.items():
+        counts = np.column_stack([counts.sum(-1), self.bootstrap.resample(counts)])
+        for score, whole in _divisors(counts).items():
             if (defined := whole > 0).any():  # a resample without the type says nothing about it
-                values = correct[defined] / whole[defined]
+                values = counts[0, defined] / whole[defined]
                 found[score] = _percentile_interval(float(values[0]), values[1:], ALPHA)
         return found
 
@@ -254,49 +263,56 @@ def _percentile_interval(observed: float, resampled: NDArray[np.float64], level:
     return min(observed, float(ordered[outside])), max(observed, float(ordered[-1 - outside]))
 
 
-def compare_tallies(a: Tally, b: Tally) -> dict[str, Any]:
-    """Test whether two systems differ in F1, overall and by type, by their shared bootstrap.
+def compare_tallies(a: Tally, b: Tally, metric: str = "f1") -> dict[str, Any]:
+    """Test whether two systems differ in F1, precision or recall, overall and by type, by their shared bootstrap.
 
     The types share the chance of a false alarm equally (Bonferroni's correction).
     """
     by_type = {name: (a.counts(name), b.counts(name)) for name in sorted(a.by_type.keys() | b.by_type.keys())}
     tests = max(1, sum(not np.array_equal(*counts) for counts in by_type.values()))  # equal counts raise no alarm
-    per_type = {name: _compare_counts(a.bootstrap, *counts, tests) for name, counts in by_type.items()}
-    return {**_compare_counts(a.bootstrap, a.counts(), b.counts(), 1), "per_type": per_type}
+    per_type = {name: _compare_counts(a.bootstrap, *counts, metric, tests) for name, counts in by_type.items()}
+    return {**_compare_counts(a.bootstrap, a.counts(), b.counts(), metric, 1), "per_type": per_type}
 
 
-def _compare_counts(bootstrap: Bootstrap, a: Counts, b: Counts, tests: int) -> dict[str, Any]:
-    """Return two systems' F1, their difference, its interval and its p-value, corrected for this many tests."""
-    f1_a, f1_b = (rates(*counts.sum(-1))["f1"] for counts in (a, b))
-    observed = float(_f1(b.sum(-1)) - _f1(a.sum(-1)))
-    resampled = _f1(bootstrap.resample(b)) - _f1(bootstrap.resample(a))
+def _compare_counts(bootstrap: Bootstrap, a: Counts, b: Counts, metric: str, tests: int) -> dict[str, Any]:
+    """Return two systems' scores, their difference, its interval and its p-value, corrected for this many tests."""
+    score_a, score_b = (rates(*counts.sum(-1))[metric] for counts in (a, b))
+    observed = float(_difference(a.sum(-1), b.sum(-1), metric))
+    resampled = _difference(bootstrap.resample(a), bootstrap.resample(b), metric)
     low, high = _percentile_interval(observed, resampled, ALPHA / tests)
     p_value = 2 * (1 + int(np.count_nonzero(resampled * observed <= 0))) / (1 + len(resampled))
     if not bootstrap.by_document and bootstrap.documents > 1:
         # Sentences alone would take what one document shares for many pieces of evidence, so both must agree.
-        error, degrees = _jackknife_error(bootstrap, a, b), bootstrap.documents - 1
+        error, degrees = _jackknife_error(bootstrap, a, b, metric), bootstrap.documents - 1
         reach = error * float(stdtrit(degrees, 1 - ALPHA / tests / 2))
         low, high = max(-1.0, min(low, observed - reach)), min(1.0, max(high, observed + reach))
         p_value = max(p_value, 2 * float(stdtr(degrees, -abs(observed) / error)) if error else 0)
     return {
-        "a": f1_a,
-        "b": f1_b,
+        "a": score_a,
+        "b": score_b,
         "difference": observed,
         "interval": [low, high],
         "p_value": min(1.0, tests * p_value),
+        "support": int(a[1].sum()),
     }
 
 
-def _jackknife_error(bootstrap: Bootstrap, a: Counts, b: Counts) -> float:
-    """Estimate the standard error of the difference in F1 by leaving out one document at a time."""
+def _jackknife_error(bootstrap: Bootstrap, a: Counts, b: Counts, metric: str) -> float:
+    """Estimate the standard error of the difference by leaving out one document at a time."""
     others = bootstrap.document_of_group[:, None] != np.arange(bootstrap.documents)
-    return math.sqrt((bootstrap.documents - 1) * np.var(_f1(b @ others) - _f1(a @ others)))
+    return math.sqrt((bootstrap.documents - 1) * np.var(_difference(a @ others, b @ others, metric)))
 
 
-def _f1(counts: Counts) -> NDArray[np.float64]:
-    """Compute F1 in one division, so that equal shares tie exactly. Without any entity it is 0, and they tie too."""
-    correct, gold, predicted = counts
-    return np.asarray(2 * correct / np.maximum(gold + predicted, 1))
+def _difference(a: Counts, b: Counts, metric: str) -> NDArray[np.float64]:
+    """Return B's score minus A's. Each is one division, so that equal shares tie exactly, and is 0 where undefined."""
+    score_a, score_b = (counts[0] / np.maximum(_divisors(counts)[metric], 0.5) for counts in (a, b))
+    return np.asarray(score_b - score_a)
+
+
+def _divisors(counts: Counts) -> dict[str, Counts]:
+    """Return for each score what the number of correct entities is divided by."""
+    _, gold, predicted = counts
+    return {"precision": predicted, "recall": gold, "f1": (gold + predicted) / 2}
 
 
 class AlignedSentence(NamedTuple):

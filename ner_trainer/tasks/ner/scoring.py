@@ -6,6 +6,7 @@ from itertools import islice, tee
 from datasets import Dataset
 
 from ner_trainer.data.corpus import LabelledText
+from ner_trainer.data.fingerprints import RowMask
 from ner_trainer.data.spans import Span
 from ner_trainer.engine.task import Scores
 from ner_trainer.tasks.ner.calibration import Reliability
@@ -16,16 +17,20 @@ from ner_trainer.tasks.ner.tagger import Predictor
 
 
 class ProbabilityScorer(Scorer):
-    """A `Scorer` that also measures the calibration of the entities' probabilities."""
+    """A `Scorer` that also measures the calibration of the entities' probabilities, and scores the `unseen` rows."""
 
-    def __init__(self, corpus: Dataset) -> None:
+    def __init__(self, corpus: Dataset, unseen: RowMask | None = None) -> None:
         super().__init__(Bootstrap.of(corpus))
-        self.reliability = Reliability()
+        self.reliability, self._unseen_rows = Reliability(), unseen
+        self.unseen = Scorer(Bootstrap.of(corpus, unseen)) if unseen is not None and unseen.any() else None
 
     def add_text(self, text: LabelledText, predicted: Mapping[Span, float]) -> None:
         """Count the next text, whose predicted entities come with their probabilities."""
         for sentence in by_sentence(text, predicted):
             self.add(*sentence)
+        if self.unseen:
+            for sentence in by_sentence(text, predicted, self._unseen_rows):
+                self.unseen.add(*sentence)
         right = set(text.entities)
         for span, probability in predicted.items():
             self.reliability.add(probability, span in right)

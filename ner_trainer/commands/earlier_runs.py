@@ -1,0 +1,166 @@
+"""What earlier runs trained on and held out: finding a model's fingerprints, and the runs whose split a new one keeps.
+
+Releases up to 8d6dfc4 wrote no fingerprints. Those of their runs are made from the run's data, if that is unchanged.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from datasets import Dataset
+
+from ner_trainer.config import TrainConfig
+from ner_trainer.console import log, silenced
+from ner_trainer.data.corpus import load_corpus
+from ner_trainer.data.fingerprints import Fingerprints, RowMask
+from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.splits import complete_splits, hold_out_as_released, needs_hold_out, read_splits
+from ner_trainer.engine.run_dir import FINGERPRINTS_FILE, OPTIONS_FILE, RECORD_FILE, SPLIT_FILES
+from ner_trainer.errors import InputError
+from ner_trainer.model_files import find_fingerprints
+from ner_trainer.storage import is_world_readable, read_json
+from ner_trainer.tasks import read_config, saved_settings
+from ner_trainer.tasks.ner.examples import as_words, hash_in_context
+
+DIGEST_KEY = "fingerprints"  # in a model's settings
+NO_RUN = "none"  # as --split_from
+
+
+class Lineage(NamedTuple):
+    """The earlier runs that a run builds on."""
+
+    parents: Sequence[Fingerprints] = ()  # of its starting model and its teacher, where ner_trainer trained those
+    split_from: Sequence[Fingerprints] = ()  # of the runs whose split it keeps
+    is_private: bool = False  # whether some of those are for their owner alone
+
+
+def find_lineage(config: TrainConfig) -> Lineage:
+    """Find the fingerprints of a run's starting model, its teacher and --split_from, and say which split is kept."""
+    stated = [] if config.split_from in (None, NO_RUN) else [_read_split_from(str(config.split_from))]
+    models = [str(model) for model in (config.model_name_or_path, config.teacher) if model]
+    found = {model: fingerprints_of(model, stated) for model in models if saved_settings(read_config(model))}
+    known = {model: its for model, its in found.items() if its}
+    for model in found.keys() - known.keys():
+        log.warning(
+            f"What {model} was trained on is unknown, since {Path(model).name}.fingerprints is not beside it. If this "
+            "data has any of that text, the scores will be too high. If you have its run, pass that as --split_from."
+        )
+    sources = [str(config.split_from)] if stated else [] if config.split_from else list(known)
+    for source in sources:
+        log.info(f"What was held out or trained on for {source} keeps its side.")
+    paths = [Path(source).expanduser() for source in {*sources, *known}]
+    files = [file for path in paths for file in (path, path / FINGERPRINTS_FILE, *find_fingerprints(path))]
+    files = [file for file in files if file.is_file()]
+    parents = [its or Fingerprints(is_complete=False) for its in found.values()]
+    split_from = stated if config.split_from else list(known.values())
+    return Lineage(parents, split_from, bool(paths) and (len(files) < len(paths) or not is_world_readable(files)))
+
+
+def fingerprints_of(model: str, also: Iterable[Fingerprints] = ()) -> Fingerprints | None:
+    """Return the fingerprints of a model's run, from beside its folder or from among `also`, or None."""
+    settings, folder = saved_settings(read_config(model)), Path(model).resolve()
+    if DIGEST_KEY not in settings:
+        return _of_run_without_fingerprints(folder.parent) if settings and folder.name == "model" else None
+    candidates = chain(also, map(Fingerprints.read, find_fingerprints(Path(model))))
+    return next((found for found in candidates if found.digest == settings[DIGEST_KEY]), None)
+
+
+def seen_by(model: str, corpus: Dataset) -> RowMask | None:
+    """Tell for each row of a corpus whether a model trained on it. Return None if that is unknown."""
+    fingerprints = fingerprints_of(model)
+    return fingerprints.seen_in(corpus) if fingerprints else None
+
+
+def find_training_data(model: str) -> Dataset | None:
+    """Find the training split of the run that holds a model. Return None if it is gone or has changed."""
+    folder = Path(model).resolve()
+    if folder.name == "model" and (splits := _read_splits_again(folder.parent)):
+        return splits["train"]
+    log.info("The model's training data was not found. For recall on seen and unseen names, pass --train_file.")
+    return None
+
+
+def has_recorded_hashes(splits: Mapping[str, Dataset], recorded: Mapping[str, str], context: int) -> bool:
+    """Tell whether a run's identity has the hash of each split: of its raw text or, as earlier ones do, its words."""
+    return all(
+        any(hash_in_context(form, context) == recorded.get(split) for form in (corpus, as_words(corpus)))
+        for split, corpus in splits.items()
+    )
+
+
+def _read_split_from(option: str) -> Fingerprints:
+    """Read the fingerprints that --split_from names: a run's, a model's, or their file."""
+    path = Path(os.path.expanduser(option))  # noqa: PTH111 (pathlib raises for an unknown user)
+    run = path.parent if path.name == "model" else path
+    for file in (path, path / FINGERPRINTS_FILE):
+        if os.path.isfile(file):  # noqa: PTH113 (pathlib raises for a long name)
+            return Fingerprints.read(file)
+    found = fingerprints_of(str(path)) if os.path.isfile(path / "config.json") else _of_run_without_fingerprints(run)  # noqa: PTH113
+    if found is None:
+        raise InputError(
+            f"--split_from {option} does not say what a run held out and trained on. Name the --output_dir of a run of "
+            f"`train`, or its {FINGERPRINTS_FILE}. A run of an earlier release needs its splits/, or its data unchanged."
+        )
+    return found
+
+
+def _of_run_without_fingerprints(run: Path) -> Fingerprints | None:
+    """Make a run's fingerprints from its data or, if that has changed, from its held-out splits alone."""
+    if not (identity := _read_identity(run)):
+        return None
+    if splits := _read_splits_again(run):
+        config = _read_options(run)
+        start = read_json(Path(config.model_name_or_path, "config.json"))
+        continued = identity["model_name_or_path"].startswith("a folder") and (not start or "ner_trainer" in start)
+        parents = [Fingerprints(is_complete=not (continued or config.teacher))]
+        return Fingerprints.of_run([splits["train"]], splits, parents)
+    options = ReadOptions(task=identity.get("task", TrainConfig.task))
+    with silenced():
+        held_out = {
+            split: load_corpus(run / name, options)
+            for split, name in SPLIT_FILES.items()
+            if os.access(run / name, os.R_OK)
+        }
+    return replace(Fingerprints.of_run([], held_out), is_complete=False) if held_out else None
+
+
+def _read_identity(run: Path) -> dict[str, Any] | None:
+    """Read the identity of a run of `train`. Return None for any other folder."""
+    with suppress(OSError, KeyError, TypeError):
+        identity = (read_json(run / RECORD_FILE) or {})["identity"]
+        return dict(identity) if "data" in identity else None
+    return None
+
+
+def _read_options(run: Path) -> TrainConfig:
+    return TrainConfig(**yaml.safe_load((run / OPTIONS_FILE).read_bytes()))
+
+
+def _read_splits_again(run: Path) -> dict[str, Dataset] | None:
+    """Read and split a run's data again. Return the splits if the training split still has the recorded hash."""
+    if not (identity := _read_identity(run)):
+        return None
+    # The data may have gone, and the run has already reported on it.
+    with suppress(InputError, OSError, KeyError, TypeError, yaml.YAMLError), silenced():
+        config = _read_options(run)
+        if config.validation_file or config.test_file:  # nothing was held out then, and these may be gone
+            config = replace(config, validation_file=None, test_file=None, holdout_fraction=0)
+        for splits in _possible_splits(config, read_splits(config, {}), run):
+            if has_recorded_hashes({"train": splits["train"]}, identity["data"], config.context):
+                return splits
+    return None
+
+
+def _possible_splits(config: TrainConfig, corpora: dict[str, Dataset], run: Path) -> Iterator[dict[str, Dataset]]:
+    """Yield each way in which a run of this or an earlier release may have split its data."""
+    if (run / FINGERPRINTS_FILE).exists():
+        yield complete_splits(config, corpora, [Fingerprints.read(run / FINGERPRINTS_FILE)])
+    yield corpora
+    if needs_hold_out(config, corpora):
+        yield from hold_out_as_released(corpora["train"], config)
+        yield complete_splits(config, corpora)
