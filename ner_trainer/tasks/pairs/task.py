@@ -7,7 +7,7 @@ in-batch negatives and scored by retrieval. A score that is undefined is None.
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -93,9 +93,14 @@ class PairExamples:
 
     def score(self, predictions: Sequence[Embeddings]) -> Scores:
         """Score the embeddings: by correlation with the gold scores, or by retrieval where there are none."""
+        return self.score_rows(predictions, np.ones(len(self.sizes), dtype=bool))
+
+    def score_rows(self, predictions: Sequence[Embeddings], rows: NDArray[np.bool_]) -> Scores:
+        """Score the pairs of a mask over the corpus's rows, as if there were no others. It must hold at least one."""
+        embeddings = np.stack(list(compress(predictions, rows)))
         if self.gold is None:
-            return retrieval_scores(self.name, np.stack(predictions), self.text_ids)
-        return correlation_scores(self.name, np.stack(predictions), self.gold)
+            return retrieval_scores(self.name, embeddings, self.text_ids[rows])
+        return correlation_scores(self.name, embeddings, self.gold[rows])
 
     def describe(self) -> str:
         """Say in words how many pairs or single texts, and hard negatives, there are."""

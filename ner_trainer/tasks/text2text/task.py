@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 import regex
 import torch
 from datasets import Dataset
+from numpy.typing import NDArray
 from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig, PreTrainedModel
 
 from ner_trainer.config import COLUMN_OPTIONS, TrainConfig
@@ -82,12 +83,17 @@ class TextExamples:
 
     def score(self, predictions: Sequence[Generation]) -> Scores:
         """Return the mean loss of the targets, and the scores of the generated texts against them."""
-        loss = sum(prediction.loss for prediction in predictions) / int(self.target_sizes.sum())
-        generated = self.codec.decode([prediction.subwords for prediction in predictions])
+        return self.score_rows(predictions, np.ones(len(self.sizes), dtype=bool))
+
+    def score_rows(self, predictions: Sequence[Generation], rows: NDArray[np.bool_]) -> Scores:
+        """Score the records of a mask over the corpus's rows, as if there were no others. It must hold at least one."""
+        chosen = list(compress(predictions, rows))
+        loss = sum(prediction.loss for prediction in chosen) / int(self.target_sizes[rows].sum())
+        generated = self.codec.decode([prediction.subwords for prediction in chosen])
         return {
             "loss": loss if np.isfinite(loss) else None,
-            **text_scores(generated, list(column(self.corpus, "target"))),
-            "support": len(predictions),
+            **text_scores(generated, list(compress(column(self.corpus, "target"), rows))),
+            "support": len(chosen),
         }
 
     def warn_of_lost_text(self) -> None:

@@ -91,3 +91,12 @@ def test_a_run_whose_score_is_never_defined_keeps_its_last_model(options, tmp_pa
     assert result.metrics["validation"]["spearman"] is None
     assert distance(result.model_dir, last.model_dir) == 0
     assert "never defined, so the last model is kept" in caplog.text
+
+
+@pytest.mark.parametrize("scored", [False, True])
+def test_some_rows_score_as_a_file_of_them_alone(options, pairs, build_task, tmp_path):
+    rows, embeddings = np.arange(33) % 3 == 1, at_angles(*np.random.RandomState(0).uniform(0, 90, (33, 2)))
+    whole = build_task(options).splits["train"]
+    part = build_task(options | {"train_file": write_pairs(tmp_path / "part.csv", pairs[1::3])}).splits["train"]
+    assert whole.score_rows(list(embeddings), rows) == part.score(list(embeddings[rows]))
+    assert whole.score_rows(list(embeddings), rows)["support"] == 11

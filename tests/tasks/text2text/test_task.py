@@ -5,6 +5,7 @@ import json
 import re
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from ner_trainer import InputError, TrainConfig, read_corpus, train
 from ner_trainer.cli import main
+from ner_trainer.tasks.text2text.model import Generation
 from ner_trainer.tasks.text2text.task import TextToTextTask, text_scores
 from tests.support.commands import flags
 from tests.support.ranks import train_with
@@ -222,3 +224,11 @@ def test_rouge_is_the_librarys_on_ascii_and_sees_other_scripts():
 def test_t5_gets_three_times_the_default_rate_of_an_encoder_of_its_size(options):
     train_with(options | {"learning_rate": None, "max_train_steps": 1})
     assert json.loads((options["output_dir"] / "run.json").read_text())["identity"]["learning_rate"] == 9e-4
+
+
+def test_some_rows_score_as_a_file_of_them_alone(options, rows, tmp_path):
+    whole = build_task(options).splits["train"]
+    part = build_task(options | {"train_file": write_texts(tmp_path / "part.csv", rows[1::3])}).splits["train"]
+    targets = whole.encoded.data.column("target").to_pylist()
+    found = [Generation(loss=number, subwords=ids[number % 2 :]) for number, ids in enumerate(targets)]
+    assert whole.score_rows(found, np.arange(33) % 3 == 1) == part.score(found[1::3]) != whole.score(found)
