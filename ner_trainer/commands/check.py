@@ -18,6 +18,7 @@ from ner_trainer.data.layout import DOCSTART
 from ner_trainer.data.read import KINDS, read_records
 from ner_trainer.data.records import (
     AS_WRITTEN,
+    BY_MODEL,
     PROVENANCE,
     READ_OPTIONS,
     Finding,
@@ -141,7 +142,7 @@ def _content_fields(record: Record) -> dict[str, Any]:
 
 
 def _optional_fields(record: Record) -> dict[str, Any]:
-    """Return the JSON fields that only some records have: an id, the raw text, and the document."""
+    """Return the JSON fields that only some records have: an id, the raw text, the document and `by_model`."""
     fields: dict[str, Any] = {} if record.id is None else {"id": record.id}
     if isinstance(record, Sentence):
         if record.text:
@@ -150,6 +151,7 @@ def _optional_fields(record: Record) -> dict[str, Any]:
         # A record of nothing but words and tags gets no document fields, unless its document has a name.
         if record.document_name or (fields and (record.document or record.in_document)):
             fields |= _document_fields(record)
+        fields |= {BY_MODEL: True} if record.by_model else {}
     return fields
 
 

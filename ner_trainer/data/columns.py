@@ -43,6 +43,7 @@ ID_NAMES = (
 )
 OTHER_NAMES = (
     *("pos", "postag", "postags", "upos", "xpos", "chunk", "chunktags", "lemma", "id", "index", "documentname"),
+    "bymodel",
 )
 
 _CHUNK_TYPES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC"}

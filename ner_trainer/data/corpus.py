@@ -20,7 +20,16 @@ from ner_trainer.console import showing_messages
 from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
 from ner_trainer.data.discovery import locate
 from ner_trainer.data.read import read_records
-from ner_trainer.data.records import AS_WRITTEN, ID_IS_INTEGER, READ_OPTIONS, Findings, ReadOptions, Record, RecordId
+from ner_trainer.data.records import (
+    AS_WRITTEN,
+    BY_MODEL,
+    ID_IS_INTEGER,
+    READ_OPTIONS,
+    Findings,
+    ReadOptions,
+    Record,
+    RecordId,
+)
 from ner_trainer.data.segmentation import Offsets, locate_words
 from ner_trainer.data.spans import Span, to_char_spans, to_spans
 
@@ -34,7 +43,7 @@ _CONTENT = {  # in the order in which they are hashed
 _SPANS = pa.list_(pa.struct({"start": pa.int32(), "end": pa.int32(), "type": _TEXT}))
 _NULLABLE = {  # any row may lack these
     **dict.fromkeys(("id", "document_name", "text"), _TEXT),
-    ID_IS_INTEGER: pa.bool_(),
+    **dict.fromkeys((ID_IS_INTEGER, BY_MODEL), pa.bool_()),
     "text_start": pa.int64(),
     "char_spans": _SPANS,
 }
@@ -67,6 +76,7 @@ def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
     `id_is_integer` says which were integers. Where documents have names, `document_name` has those.
     Where some `document` numbers only stand for a file or a run of short records, `in_document` is false for them.
     Raw text also has `text` and `text_start`, with which `train` and `evaluate` read it as they would read its file.
+    Where some labels are a model's uncorrected output, `by_model` is true for those sentences.
     """
     read_options = ReadOptions.of(config_from_keywords("read_corpus", options, READ_OPTIONS))
     with showing_messages():

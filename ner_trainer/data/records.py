@@ -20,8 +20,10 @@ from ner_trainer.errors import InputError
 RecordId = int | str
 # The column `id` is always text, so that any two corpora can be concatenated. This one marks the integers.
 ID_IS_INTEGER = "id_is_integer"
+# This column is true where a record's labels are a model's, and nobody has corrected them.
+BY_MODEL = "by_model"
 # The fields that say where a record came from, and how it was written. Its other fields are its content.
-PROVENANCE = ("document", "file", "line", "id", "source_row", "document_name", "in_document")
+PROVENANCE = ("document", "file", "line", "id", "source_row", "document_name", "in_document", BY_MODEL)
 AS_WRITTEN = ("text", "text_start", "char_spans")
 
 # Splits, `predict`, `audit` and `suggest` state the version of their records under this key.
@@ -116,6 +118,7 @@ class Sentence(NamedTuple):
     # These two are None for data that comes as words. The sentences of a long text add up to all of it.
     text_start: int | None = None  # where `text` starts in the user's record
     char_spans: list[Span] | None = None  # every entity, by the characters of `text`
+    by_model: bool | None = None  # true where its labels are a model's uncorrected output, and else None
 
     @property
     def entities(self) -> list[Span]:

@@ -13,6 +13,7 @@ from ner_trainer.data.files import TextFile
 from ner_trainer.data.formats.objects import only_objects
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import (
+    BY_MODEL,
     RESERVED_KEYS,
     VERSION_KEY,
     BadRow,
@@ -64,6 +65,7 @@ def read_split_file(source: Source, reader_for: SplitReader) -> Iterator[Record]
         require_known_record(row)
         source.id, source.document = as_id(row.get("id")), str(row.get("document"))
         source.in_document = row.get("in_document") is not False
+        source.by_model = row.get(BY_MODEL) is True
         source.name_document(row.get("document_name"))
         records = read_content(row, line)
         match row:
