@@ -104,7 +104,7 @@ def _read_split_from(option: str) -> Fingerprints:
     if found is None:
         raise InputError(
             f"--split_from {option} does not say what a run held out and trained on. Name the --output_dir of a run of "
-            f"`train`, or its {FINGERPRINTS_FILE}. A run of an earlier release needs its splits/, or its data unchanged."
+            f"`train`, or its {FINGERPRINTS_FILE}. An earlier release's run needs its splits/, or its data unchanged."
         )
     return found
 
