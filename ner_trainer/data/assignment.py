@@ -10,7 +10,8 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import accumulate, groupby, repeat
+from operator import itemgetter
 from pathlib import PurePath, PurePosixPath
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from ner_trainer.data.corpus import NO_DOCUMENT, column, document_names_in, documents_of, entities_in
+from ner_trainer.data.corpus import NO_DOCUMENT, column, document_names_in, documents_of, entities_in, has_raw_text
 from ner_trainer.data.fingerprints import (
     Fingerprints,
     Hashes,
@@ -37,6 +38,7 @@ MIN_RATIO, MAX_RATIO = 0.7, 1.4
 MIN_ENTITY_RATIO, ENOUGH_ENTITIES = 0.5, 100
 MAX_SHARE_OF_NEW_TEXT = 1 / 3  # that a side may take when an earlier split has left it too small
 MIN_KNOWN_SHARE = 0.25  # of a document's own text. With less, it is a new document that quotes an earlier one
+SHARE_SPREAD_EVENLY = 0.4  # the sentences of a document this large go by their own text alone
 HELD_OUT = (Side.VALIDATION, Side.TEST)
 NO_HASH = np.iinfo(np.uint64).max
 
@@ -105,15 +107,16 @@ class Rows:
     def group_hashes(self, is_whole: RowMask) -> Hashes:
         """Return each row's document's hash if that `is_whole`, and else one that rests on its own text.
 
-        The sentences of a divided document lie around its position, over twice its share of the text. So few documents
-        are divided, and as the corpus grows, the one that was held out in part is the one to be held out whole.
+        The sentences of a divided document lie around its position, the more widely the larger its share of the text.
+        So as the corpus grows, the document that was held out in part is the one to be held out whole.
         """
         if not len(self.document_hashes):
             return self.texts
         hashes = np.where(is_whole, self.document_hashes[self.documents], self.texts)
         divided = ~is_whole & (self.documents != NO_DOCUMENT)
         documents = self.documents[divided]
-        spread = np.minimum(1, 2 * np.bincount(documents, self.letters[divided]) / self.letters.sum())[documents]
+        shares = np.bincount(documents, self.letters[divided]) / self.letters.sum()
+        spread = np.minimum(1, shares / SHARE_SPREAD_EVENLY)[documents] ** 2
         own, shared = self.texts[divided], self.document_hashes[documents]
         test, validation = (
             (2**32 * (spread * _positions(own, side) + (1 - spread) * _positions(shared, side))).astype(np.uint64)
@@ -191,17 +194,18 @@ def _is_boilerplate(texts: Hashes, documents: NDArray[np.int32]) -> RowMask:
 def _hash_documents(corpus: Dataset, documents: NDArray[np.int32], texts: Hashes, seed: int) -> Hashes:
     """Return each document's hash: that of the name which the data gives it, or else one that rests on its text.
 
-    That one comes from the lowest hash among its own sentences, so it survives most edits, and any move of its file.
+    That comes from the lowest hash among the records that it alone has, so it survives most edits, and any move.
     """
     hashes = np.full(documents.max() + 1, NO_HASH)
     if not len(hashes):
         return hashes
-    in_document = documents != NO_DOCUMENT
-    for wanted in (in_document & ~_is_boilerplate(texts, documents), in_document):
+    records, in_document = _hash_records(corpus, seed) if has_raw_text(corpus) else texts, documents != NO_DOCUMENT
+    for wanted in (in_document & ~_is_boilerplate(records, documents), in_document):
         wanted = wanted & (hashes == NO_HASH)[documents]
-        np.minimum.at(hashes, documents[wanted], texts[wanted])
-    # The lowest of many hashes is near 0, so it is hashed again.
-    hashes = np.fromiter((hash_text(str(lowest), seed) for lowest in hashes), np.uint64, len(hashes))
+        np.minimum.at(hashes, documents[wanted], records[wanted])
+    # The lowest of several hashes is near 0, so it is hashed again.
+    for document in np.unique(documents[in_document & (records != hashes[documents])]):
+        hashes[document] = hash_text(str(hashes[document]), seed)
     is_marked = column(corpus, "in_document") if "in_document" in corpus.column_names else repeat(True)
     last = NO_DOCUMENT
     for document, name, file, marked in zip(
@@ -210,6 +214,16 @@ def _hash_documents(corpus: Dataset, documents: NDArray[np.int32], texts: Hashes
         if document != last and marked and name is not None and PurePosixPath(name).name != PurePath(file).stem:
             hashes[document], last = hash_text(f"named {name}", seed), document
     return hashes
+
+
+def _hash_records(corpus: Dataset, seed: int) -> Hashes:
+    """Return for each row the hash of the whole record that it is from, since labels decide where a long one is cut."""
+    hashes = array("Q")
+    record_numbers = accumulate(int(not start) for start in column(corpus, "text_start"))
+    for _, rows in groupby(zip(record_numbers, normalised_texts(corpus), strict=True), itemgetter(0)):
+        texts = [text for _, text in rows]
+        hashes.extend([hash_text("".join(texts), seed)] * len(texts))
+    return np.asarray(hashes, np.uint64)
 
 
 def _sides_of_known_documents(rows: Rows, is_whole: RowMask, frozen: Sides) -> Sides:
@@ -262,7 +276,9 @@ def _fill(sides: Sides, side: Side, rows: Rows, groups: Hashes, is_new: RowMask,
     if not below:
         return
     unassigned, has = sides == Side.UNASSIGNED, (sides == side) & rows.is_gold
-    candidates = unassigned & is_new & ~rows.has_text_of(sides == Side.TEST)
+    candidates = unassigned & is_new
+    if not _are_most_of(copies := candidates & rows.has_text_of(sides == Side.TEST), candidates):
+        candidates &= ~copies  # they will be left out, so they fill no quota
     chosen, quota = candidates & (_positions(groups, side) < below), quota.after(rows, has)
     left = quota.after(rows, chosen)
     if candidates.any() and not (left.is_met(0, 0) and left.max_letters >= 0):
@@ -322,6 +338,10 @@ def _settle(sides: Sides, rows: Rows, frozen: Frozen) -> Sides:
     sides[(sides == Side.VALIDATION) & is_in_test] = Side.LEFT_OUT
     in_training = sides == Side.TRAIN
     copies = in_training & ~was_in_training & (is_in_test | rows.has_text_of(sides == Side.VALIDATION))
-    if 2 * copies.sum() <= in_training.sum():
+    if not _are_most_of(copies, in_training):
         sides[copies] = Side.LEFT_OUT
     return sides
+
+
+def _are_most_of(part: RowMask, whole: RowMask) -> bool:
+    return bool(2 * part.sum() > whole.sum())

@@ -4,12 +4,11 @@ import weakref
 import pandas as pd
 import pytest
 
-from ner_trainer import InputError, read_corpus
+from ner_trainer import InputError, compare, evaluate, read_corpus
 from ner_trainer.cli import main
-from ner_trainer.commands.evaluate import compare, evaluate
 from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.commands import ROOT
-from tests.support.sample import SAMPLE
+from tests.support.sample import SAMPLE, sample_rows, write_csv
 
 GOLD = SAMPLE / "test.csv"
 
@@ -63,11 +62,58 @@ def test_files_and_runs_of_short_records_are_not_resampled_as_documents(tmp_path
     assert compare(worse, gold, gold)["p_value"] < 0.001
 
 
-def test_a_model_that_was_trained_on_the_gold_data_is_pointed_out(trained_model, caplog):
-    compare(trained_model, GOLD, GOLD)
-    assert "was trained on" not in caplog.text
-    compare(trained_model, SAMPLE / "train.csv", SAMPLE / "train.csv")
-    assert "was trained on 400 of these 400 sentences" in caplog.text
+def test_a_model_is_judged_only_by_what_it_did_not_train_on(trained_model, tmp_path):
+    mixed = write_csv(tmp_path / "mixed.csv", sample_rows("train")[:50] + sample_rows("test"))
+    alone, found = compare(trained_model, GOLD, GOLD), compare(trained_model, mixed, mixed)
+    assert (alone["seen_in_training"], alone["seen_by"], "unseen" in alone) == (None, {"a": 0, "b": None}, False)
+    assert "Whether B trained on this data is unknown" in alone["verdict"]
+    assert found["a"] == found["unseen"]["a"] == alone["a"] < evaluate(trained_model, mixed)["f1"]
+    assert (found["seen_in_training"], found["support"]) == (50, alone["support"])
+    with pytest.raises(InputError, match="Each of the gold data's 400 sentences was trained on: A on 400"):
+        compare(trained_model, SAMPLE / "train.csv", SAMPLE / "train.csv")
+
+
+@pytest.mark.parametrize(
+    ("missing", "better", "no_worse"), [(5, 0, 0), (19, 3, 0), (20, 3, 0), (21, 3, 0), (35, 3, 3)], ids=str
+)
+def test_the_gate_decides_by_exit_status(tmp_path, capsys, missing, better, no_worse):
+    files = []
+    for name, count in (("a", 20), ("b", missing), ("gold", 0)):
+        files.append(str(tmp_path / f"{name}.jsonl"))
+        frame(100, missing=range(count)).to_json(files[-1], orient="records", lines=True)
+    for require, status in (("better", better), ("no_worse", no_worse)):
+        assert main(["compare", *files, "--require", require, "--json"]) == status
+        assert json.loads(capsys.readouterr().out)["passed"] == (status == 0)
+    assert main(["compare", *files]) == 0
+
+
+def test_the_gate_follows_the_metric():
+    gold, cautious = frame(200, missing=range(100, 200)), frame(200, missing=range(70, 200))
+    eager = frame(200, missing=range(160, 200))
+    passes = {name: compare(cautious, eager, gold, require="better", metric=name) for name in ("recall", "precision")}
+    assert [(found["a"], found["passed"]) for found in passes.values()] == [(0.9, True), (1, False)]
+    with pytest.raises(InputError, match="--metric cannot be 'F2'"):
+        compare(gold, gold, gold, metric="F2")
+
+
+def test_no_worse_fails_a_model_that_gains_overall_and_loses_a_type():
+    a, b = frame(200, missing=range(100)), frame(200)
+    b["ner_tags"] = [["B-PER", "O", "O" if row < 30 else "B-LOC"] for row in range(200)]
+    assert compare(a, b, frame(200), require="better")["passed"]
+    assert (
+        "B fails --require no_worse: its F1 is lower on LOC" in compare(a, b, frame(200), require="no_worse")["verdict"]
+    )
+
+
+def test_no_worse_fails_a_large_drop_that_two_documents_cannot_show_to_be_real():
+    found = compare(frame(200), frame(200, missing=range(90)), frame(200, documents=2), require="no_worse")
+    assert (found["p_value"] > 0.05, found["passed"]) == (True, False)
+
+
+def test_a_gate_without_entities_is_refused():
+    nothing = pd.DataFrame({"tokens": [["Ada"]], "ner_tags": [["O"]]})
+    with pytest.raises(InputError, match="no entities to judge by"):
+        compare(nothing, nothing, nothing, require="no_worse")
 
 
 def test_a_model_equals_its_own_predictions_on_differently_split_text(trained_model, tmp_path, capsys):
@@ -90,7 +136,7 @@ def test_the_first_model_is_freed_before_the_second_loads(tiny_model, trained_mo
         loaded.append(weakref.ref(predictor.runtime.model))
         return predictor
 
-    monkeypatch.setattr("ner_trainer.commands.evaluate.Predictor", load)
+    monkeypatch.setattr("ner_trainer.commands.compare.Predictor", load)
     assert main(["compare", *map(str, (tiny_model(), trained_model, GOLD))]) == 0
     assert len(loaded) == 2
     assert "B is better than A" in capsys.readouterr().out
@@ -108,6 +154,6 @@ def test_the_first_model_is_freed_before_the_second_loads(tiny_model, trained_mo
     ],
 )
 def test_refusals_come_before_a_model_loads(trained_model, monkeypatch, other, message):
-    monkeypatch.delattr("ner_trainer.commands.evaluate.Predictor")
+    monkeypatch.delattr("ner_trainer.commands.compare.Predictor")
     with pytest.raises(InputError, match=message):
         compare(trained_model, other, GOLD)

@@ -4,13 +4,13 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from ner_trainer import InputError, TrainConfig, crossval, train
 from ner_trainer.cli import main
-from ner_trainer.commands.evaluate import LabelQuality
-from ner_trainer.commands.train import _score_pooled
+from ner_trainer.commands.evaluate import LabelQuality, score_qualities
 from ner_trainer.data.corpus import load_corpus
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.spans import Span
@@ -183,5 +183,5 @@ def test_a_pooled_entity_overlaps_one_in_the_next_sentence_of_its_text(tmp_path)
     record = {"text": "We left. Ada came.\n" + "It rained. " * 50, "label": [[9, 12, "PER"]]}
     corpus = load_corpus(write_json_lines(tmp_path / "long.jsonl", [record]), ReadOptions())
     first = LabelQuality(0, {Span(3, 12, "PER"): ("left. Ada", 1, 1)})
-    scores = _score_pooled(corpus, [first] + [LabelQuality(0, {})] * 51)
+    scores = score_qualities(corpus, [first] + [LabelQuality(0, {})] * 51, np.ones(52, bool))
     assert (len(corpus), scores["f1"], scores["overlap"]["f1"]) == (52, 0, 1)

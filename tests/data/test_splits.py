@@ -1,6 +1,7 @@
 import json
 import random
 import tracemalloc
+from dataclasses import replace
 from itertools import combinations
 
 import datasets
@@ -8,8 +9,18 @@ import pytest
 
 from ner_trainer import InputError, TrainConfig, convert, read_corpus
 from ner_trainer.data.corpus import NO_DOCUMENT, documents_of, load_corpus
+from ner_trainer.data.fingerprints import Fingerprints
 from ner_trainer.data.records import ReadOptions
-from ner_trainer.data.splits import hold_out, load_splits, split_into_folds, write_split
+from ner_trainer.data.splits import (
+    complete_splits,
+    hold_out,
+    hold_out_as_released,
+    load_splits,
+    read_splits,
+    select_splits,
+    split_into_folds,
+    write_split,
+)
 
 
 def corpus_of(words, documents=None):
@@ -42,11 +53,18 @@ def test_the_hold_out_is_80_10_10_by_the_split_seed_alone_and_is_logged(caplog):
 
 
 @pytest.mark.floors
-def test_every_release_holds_out_the_same():
-    splits = hold_out(corpus_of(numbered(30)), TrainConfig())
+def test_the_rule_of_release_8d6dfc4_holds_out_what_it_did():
+    splits = next(hold_out_as_released(corpus_of(numbered(30)), TrainConfig()))
     assert [list(splits[split]["source_row"]) for split in ("validation", "test")] == [[10], [2, 16, 21]]
-    splits = hold_out(corpus_of(numbered(30), numbered(30)), TrainConfig())
+    splits = next(hold_out_as_released(corpus_of(numbered(30), numbered(30)), TrainConfig()))
     assert [list(splits[split]["source_row"]) for split in ("validation", "test")] == [[2, 28], [1]]
+
+
+def test_in_a_large_corpus_a_side_depends_on_the_text_alone_as_it_always_has():
+    small, large = corpus_of(numbered(1500)), corpus_of(numbered(3000)[::-1])
+    before, after = (members(hold_out(corpus, TrainConfig())) for corpus in (small, large))
+    assert all(earlier < later for earlier, later in zip(before, after, strict=True))
+    assert after == members(next(hold_out_as_released(large, TrainConfig())))
 
 
 def words_of(item, sentence, count=4):
@@ -105,26 +123,147 @@ LAYOUTS = {
 QUICK_LAYOUTS = ("sentences", "named documents", "marked documents", "pairs")
 
 
-@pytest.mark.parametrize(
+def write_layout(folder, layout, items, rng):
+    folder.mkdir(parents=True)
+    for name, text in LAYOUTS[layout](items, rng).items():
+        (folder / name).write_text(text)
+    return TrainConfig(task=layout if layout in ("pairs", "text2text") else "ner", train_file=folder)
+
+
+def sides_of_items(splits):
+    """Each item's side, which must be the same for all its rows."""
+    sides = {}
+    for split, corpus in splits.items():
+        for row in corpus.select_columns(list({"tokens", "sentence1", "sentence2", "source"} & {*corpus.features})):
+            item = int("".join(map("".join, row.values())).split("Item")[1].split("x")[0])
+            assert sides.setdefault(item, split) == split
+    return sides
+
+
+each_layout = pytest.mark.parametrize(
     "layout", [name if name in QUICK_LAYOUTS else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
 )
-def test_adding_removing_reordering_and_relabelling_move_no_record_to_another_split(tmp_path, layout):
-    rng, sides = random.Random(layout), {}
-    for version in range(4):
-        items = rng.sample(range(110), rng.randint(60, 100))
-        (folder := tmp_path / str(version)).mkdir()
-        for name, text in LAYOUTS[layout](items, rng).items():
-            (folder / name).write_text(text)
-        task = layout if layout in ("pairs", "text2text") else "ner"
-        config = TrainConfig(task=task, train_file=folder, holdout_fraction=0.2, seed=version)
-        splits, found = load_splits(config, {}), set()
-        for split, corpus in splits.items():
-            for row in corpus.select_columns(list({"tokens", "sentence1", "sentence2", "source"} & {*corpus.features})):
-                item = int("".join(map("".join, row.values())).split("Item")[1].split("x")[0])
-                assert sides.setdefault(item, split) == split
-                found.add(item)
-        assert found == set(items)
-        assert len(splits) == 3
+
+
+@each_layout
+def test_split_from_holds_still_under_additions_removals_moves_and_relabelling(tmp_path, layout):
+    rng, sides, earlier = random.Random(layout), {}, []
+    for version in range(5):
+        items = rng.sample(range(60 + 25 * version), rng.randint(45, 60) + 15 * version)
+        config = write_layout(tmp_path / str(version) / f"folder{version}", layout, items, rng)
+        config = replace(config, split_seed=version, holdout_fraction=rng.choice([0.1, 0.15, 0.2]))
+        splits = complete_splits(config, read_splits(config, {}), earlier)
+        found = sides_of_items(splits)
+        assert (set(found), len(splits)) == (set(items), 3)
+        assert all(sides.setdefault(item, split) == split for item, split in found.items())
+        earlier = [Fingerprints.of_run([splits["train"]], splits, split_from=earlier)]
+    assert all(0.05 < list(sides.values()).count(split) / len(sides) < 0.3 for split in ("validation", "test"))
+
+
+@each_layout
+def test_reordering_moving_and_relabelling_change_no_split(tmp_path, layout):
+    rng, items = random.Random(layout), list(range(80))
+    if layout == "named documents":  # which draws the number of sentences too
+        items = list(range(600))
+    first = load_splits(write_layout(tmp_path / "a", layout, items, rng), {})
+    write_layout(tmp_path / "b" / "moved", layout, shuffled(items, rng), rng)
+    for number, file in enumerate((tmp_path / "b" / "moved").iterdir()):
+        file.rename(file.with_stem(f"renamed{number}"))
+    config = write_layout(tmp_path / "unused", layout, [0], rng)
+    assert sides_of_items(load_splits(replace(config, train_file=tmp_path / "b"), {})) == sides_of_items(first)
+
+
+def documents_sized(sizes, has_entities=lambda document: True):
+    rows = [(document, sentence) for document, size in enumerate(sizes) for sentence in range(size)]
+    columns = {
+        "tokens": [[f"d{document:03}", f"s{sentence:03}"] for document, sentence in rows],
+        "ner_tags": [["B-X" if has_entities(document) else "O", "O"] for document, _ in rows],
+        "document": [document for document, _ in rows],
+    }
+    return load_corpus(datasets.Dataset.from_dict(columns), ReadOptions())
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [[100, 90, 80, 70, 60, 60, 50, 50, 50, 40, 40] + [5] * 19, [69] * 7 + [2] * 8, [400, 30, 30], [150] * 3, [30] * 21],
+    ids=["court decisions", "each nearly too large", "one giant", "three books", "equal"],
+)
+def test_each_side_has_about_its_share_whatever_the_sizes_of_the_documents(sizes):
+    corpus = documents_sized(sizes)
+    for seed in range(10):
+        splits = hold_out(corpus, TrainConfig(split_seed=seed))
+        assert all(0.07 <= len(splits[split]) / len(corpus) <= 0.14 for split in ("validation", "test"))
+        assert are_apart(splits, "document") == (max(sizes) <= 0.14 * sum(sizes)) or max(sizes) == 400
+
+
+def test_each_side_has_entities_though_most_documents_have_none():
+    corpus = documents_sized([10] * 40, has_entities=lambda document: document % 5 == 0)
+    for seed in range(10):
+        splits = hold_out(corpus, TrainConfig(split_seed=seed))
+        assert all(["B-X", "O"] in splits[split]["ner_tags"] for split in ("validation", "test"))
+
+
+@pytest.mark.parametrize("count", [5, 7, 19])
+def test_one_more_document_moves_little_of_the_test_set(count):
+    fewer, more = documents_sized([40] * count), documents_sized([40] * (count + 1))
+    tests = [[members(hold_out(it, TrainConfig(split_seed=seed)))[2] for it in (fewer, more)] for seed in range(8)]
+    assert sum(len(before & after) for before, after in tests) > 0.6 * sum(len(before) for before, _ in tests)
+
+
+def test_a_long_record_stays_with_the_file_that_is_its_document(tmp_path):
+    rng = random.Random(0)
+    for item in range(20):
+        records = [raw_text(5 * item + 1, rng), raw_text(5 * item + 2, rng), raw_text(5 * item + 3, rng)]
+        (tmp_path / f"{item}.jsonl").write_text(as_lines(shuffled(records, rng))["a.jsonl"])
+    splits = load_splits(TrainConfig(train_file=tmp_path), {})
+    assert len(splits) == 3
+    assert are_apart(splits, "file")
+
+
+def test_a_text_with_two_labellings_is_never_held_out():
+    words = numbered(200) + numbered(60)
+    columns = {"tokens": [[word] for word in words], "ner_tags": [["O"]] * 200 + [["B-X"]] * 60}
+    corpus = load_corpus(datasets.Dataset.from_dict(columns), ReadOptions())
+    conflicts = members({"all": corpus_of(numbered(60))})[0]
+    train, *held_out = members(hold_out(corpus, TrainConfig()))
+    assert conflicts <= train
+    assert all(held_out)
+    for masks in split_into_folds(corpus, TrainConfig(), 3)[1]:
+        assert not conflicts & set.union(*members(select_splits(corpus, masks))[1:])
+    # One that was held out before it got its second labelling is not trained on either.
+    first = hold_out(corpus_of(numbered(200)), TrainConfig())
+    later = hold_out(corpus, TrainConfig(), [Fingerprints.of_run([first["train"]], first)])
+    assert members(first)[2] & conflicts - set.union(*members(later)) == members(first)[2] & conflicts != set()
+
+
+def test_a_new_sentence_of_a_frozen_document_follows_it_and_a_quotation_does_not_bind_a_new_one():
+    documents = [number // 10 for number in range(200)]
+    first = hold_out(corpus_of(numbered(200), documents), TrainConfig())
+    earlier = [Fingerprints.of_run([first["train"]], first)]
+    grown = corpus_of(numbered(200) + [f"new{number}" for number in range(20)], documents + list(range(20)))
+    assert members(hold_out(grown, TrainConfig(split_seed=1), earlier), "document") == members(first, "document")
+    [quoted] = first["train"][0]["tokens"]
+    words = [f"other{number}" if number % 10 else quoted for number in range(200)]
+    splits = hold_out(corpus_of(words, documents), TrainConfig(), earlier)
+    assert [str([quoted]) in side for side in members(splits)] == [True, False, False]
+    assert are_apart(splits, "document")
+
+
+def test_after_a_run_that_held_nothing_out_only_new_text_is_held_out(caplog):
+    earlier = [Fingerprints.of_run([corpus_of(numbered(900))], {})]
+    splits = hold_out(corpus_of(numbered(1000)), TrainConfig(), earlier)
+    assert all(7 <= len(splits[split]) <= 14 and min(splits[split]["source_row"]) >= 900 for split in list(splits)[1:])
+    assert list(hold_out(corpus_of(numbered(900)), TrainConfig(), earlier)) == ["train"]
+    assert "That run trained on 900 of these 900 sentences" in caplog.text
+
+
+def test_split_from_withholds_its_text_beside_a_given_test_set_and_under_a_fraction_of_0():
+    first = hold_out(corpus_of(numbered(100)), TrainConfig())
+    earlier, grown = [Fingerprints.of_run([first["train"]], first)], corpus_of(numbered(200))
+    frozen = complete_splits(TrainConfig(split_from="run", holdout_fraction=0), {"train": grown}, earlier)
+    assert members(frozen)[1:] == members(first)[1:]
+    given = complete_splits(TrainConfig(split_from="run"), {"train": grown, "test": corpus_of(["x"])}, earlier)
+    assert members(given) == [*members(frozen)[:2], {"['x']"}]
 
 
 def test_with_test_data_alone_nothing_is_held_out_and_it_says_so(caplog):
@@ -137,28 +276,6 @@ def test_duplicates_stay_on_one_side():
     splits = hold_out(corpus_of([f"{letter}{number}" for letter in "wW" for number in range(100)]), TrainConfig())
     assert sum(map(len, splits.values())) == 200
     assert are_apart(splits)
-
-
-@pytest.mark.parametrize(
-    ("documents", "letters", "whole"), [(20, 400, True), (19, 400, False), (19, 4, True), (6, 4, True), (5, 4, False)]
-)
-def test_documents_stay_whole_where_there_are_enough(caplog, documents, letters, whole):
-    caplog.set_level("INFO", "ner_trainer")
-    words = [word.ljust(letters, "a") for word in numbered(10 * documents)]
-    splits = hold_out(corpus_of(words, [number // 10 for number in range(len(words))]), TrainConfig())
-    assert len(splits) == 3
-    assert are_apart(splits, "document") == whole
-    assert ("the split then changes" in caplog.text) != whole
-
-
-def test_a_batch_of_short_records_moves_nothing_of_a_few_long_documents(tmp_path):
-    rng = random.Random(0)
-    documents = ("".join(as_conll(100 * number + item, rng) for item in range(60)) for number in range(7))
-    (tmp_path / "first.conll").write_text("".join(f"-DOCSTART- O\n\n{document}" for document in documents))
-    before = members(load_splits(TrainConfig(train_file=tmp_path), {}))
-    (tmp_path / "more.jsonl").write_text(as_lines(tagged(item, 9, rng) for item in range(30))["a.jsonl"])
-    after = members(load_splits(TrainConfig(train_file=tmp_path), {}))
-    assert all(earlier <= later for earlier, later in zip(before, after, strict=True))
 
 
 @pytest.mark.parametrize("layout", ["batches", "raw text", "named documents", "files"])
@@ -203,16 +320,11 @@ def test_equal_documents_under_other_names_do_not_leak():
     assert set.union(*members(splits)) == members({"all": corpus_of(numbered(200))})[0]
 
 
-def test_an_empty_side_borrows_one_record_and_nothing_else_moves(caplog):
-    caplog.set_level("INFO", "ner_trainer")
-    small, large = corpus_of(numbered(8)), corpus_of(numbered(100))
+@pytest.mark.parametrize("count", [6, 8])
+def test_a_few_sentences_give_each_side_one(count):
     for seed in range(6):
-        caplog.clear()
-        before = hold_out(small, TrainConfig(split_seed=seed))
-        borrowed = caplog.text.count("borrows")
-        after = members(hold_out(large, TrainConfig(split_seed=seed)))
-        assert sum(len(side - later) for side, later in zip(members(before), after, strict=True)) <= borrowed
-        assert len(before) == 3
+        splits = hold_out(corpus_of(numbered(count)), TrainConfig(split_seed=seed))
+        assert list(map(len, splits.values())) == [count - 2, 1, 1]
 
 
 def test_too_few_sentences_all_go_to_training(caplog):
@@ -224,15 +336,20 @@ def test_too_few_sentences_all_go_to_training(caplog):
 def test_every_record_is_tested_in_one_fold_with_its_document(fraction):
     words = ["stock" if number % 7 == 0 else f"w{number}" for number in range(300)]
     corpus, config = corpus_of(words, [number // 5 for number in range(300)]), TrainConfig(holdout_fraction=fraction)
-    folds = list(split_into_folds(corpus, config, 3))
+    folds = [select_splits(corpus, masks) for masks in split_into_folds(corpus, config, 3)[1]]
     assert sorted(row for fold in folds for row in fold["test"]["source_row"]) == list(range(300))
     for fold in folds:
         assert list(fold) == ["train", *["validation"] * bool(fraction), "test"]
         assert are_apart(fold)
         assert are_apart(fold, "document")
         assert list(fold["train"]["tokens"]) == [[words[row]] for row in fold["train"]["source_row"]]
-    fewer = split_into_folds(corpus.select(range(200)), config, 3)
-    assert all(members(less)[-1] < members(more)[-1] for less, more in zip(fewer, folds, strict=True))
+
+
+def test_folds_are_of_about_one_size():
+    corpus = documents_sized([100, 90, 80, 70, 60, 60, 50, 50, 50, 40, 40] + [5] * 19)
+    for seed in range(5):
+        folds, _ = split_into_folds(corpus, TrainConfig(split_seed=seed), 5)
+        assert all(0.1 < rows.mean() < 0.3 for rows in folds)
 
 
 def test_an_empty_fold_is_refused_before_any_fold_is_used():
