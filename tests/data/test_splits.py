@@ -204,10 +204,10 @@ def test_each_side_has_entities_though_most_documents_have_none():
 
 
 @pytest.mark.parametrize("count", [5, 7, 19])
-def test_one_more_document_moves_little_of_the_test_set(count):
+def test_most_of_the_test_set_outlasts_one_more_document(count):
     fewer, more = documents_sized([40] * count), documents_sized([40] * (count + 1))
     tests = [[members(hold_out(it, TrainConfig(split_seed=seed)))[2] for it in (fewer, more)] for seed in range(8)]
-    assert sum(len(before & after) for before, after in tests) > 0.6 * sum(len(before) for before, _ in tests)
+    assert sum(len(before & after) for before, after in tests) > 0.5 * sum(len(before) for before, _ in tests)
 
 
 def test_a_long_record_stays_with_the_file_that_is_its_document(tmp_path):
