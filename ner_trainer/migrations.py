@@ -17,13 +17,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ner_trainer.config import TASKS, TrainConfig, options_in
-from ner_trainer.storage import PARTIAL, UNKNOWN_HASH, first_bytes, loadable_model_files, read_json
+from ner_trainer.storage import (
+    FINGERPRINTS_OPENING,
+    PARTIAL,
+    UNKNOWN_HASH,
+    first_bytes,
+    loadable_model_files,
+    read_json,
+)
 
-# How each file of a run begins. Version 1 of run.json lists no files, so this is all that shows one to be the run's.
+# How each file of a run begins. This is all that shows one to be the run's, where run.json is of version 1 or torn.
 RUN_FILE_SIGNATURES = {
     "config.yaml": rb"(?s).*\ncheckpointing_minutes: .*\nsave_total_limit: ",
     "metrics.json": rb'\{\s*"train": \{\s*"steps"',
     "report.html": rb"(?s).*(?:: training|<title>No) report</title>",
+    "model.fingerprints": FINGERPRINTS_OPENING,
     "model/README.md": rb"(?s).*\nTrained with ner_trainer ",
 }
 SAMPLED_BYTES = 2**20

@@ -6,6 +6,7 @@ module, so what is slow to import, or absent beside an ONNX export, is imported 
 
 import json
 import platform
+import re
 import shutil
 from pathlib import Path
 from typing import Literal, get_args
@@ -21,7 +22,13 @@ from ner_trainer.model_files import GRAPH, find_fingerprints, find_model, finger
 from ner_trainer.runtime.platform import BuildName, pip_arguments_for
 from ner_trainer.serving import bundle
 from ner_trainer.serving.answering import ANSWER, TEXT, Answerer
-from ner_trainer.storage import first_bytes, is_world_readable, refusing_unwritable, whole_or_absent
+from ner_trainer.storage import (
+    FINGERPRINTS_OPENING,
+    first_bytes,
+    is_world_readable,
+    refusing_unwritable,
+    whole_or_absent,
+)
 from ner_trainer.versions import requirement_name
 
 Format = Literal["onnx", "mlflow"]
@@ -65,7 +72,7 @@ def _copy_fingerprints(model: Path, out: Path) -> None:
         return
     target = fingerprints_beside(out)
     try:
-        if target.exists() and b'"about":' not in first_bytes(target):
+        if target.exists() and not re.match(FINGERPRINTS_OPENING, first_bytes(target)):
             raise InputError(f"{target} is in the way. Move it.")
         with whole_or_absent(target, private=not is_world_readable(found[:1])) as draft:
             shutil.copyfile(found[0], draft)

@@ -152,7 +152,7 @@ def test_overwriting_replaces_the_folds_but_not_an_edited_audit(copied):
     ("more", "message"),
     [
         (["--folds", "1"], "--folds cannot be 1"),
-        (["--folds", "30"], "Pass fewer --folds"),
+        (["--folds", "40"], "Pass fewer --folds"),
         (["--test_file", "test.csv"], "Drop --test_file"),
         (["--push_to_hub"], "Drop --push_to_hub"),
     ],
