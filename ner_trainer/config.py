@@ -30,6 +30,7 @@ MAX_VALIDATIONS = 6
 DEFAULT_CONTEXT = 64  # as in FLERT
 DEFAULT_TARGET_LENGTH = 128  # as in transformers' scripts
 DEFAULT_ENCODER = "FacebookAI/roberta-base"
+MULTILINGUAL_ENCODER = "FacebookAI/xlm-roberta-base"  # takes the place of that default for text that is not English
 COLUMN_OPTIONS = ("text_column_name", "label_column_name")
 TEACHER_OPTIONS = ("teacher", "unlabelled_file", "unlabelled_format", "unlabelled_encoding", "unlabelled_column_name")
 GENERATION_OPTIONS = ("source_prefix", "max_source_length", "max_target_length", "num_beams")
@@ -50,7 +51,11 @@ class TaskEntry(NamedTuple):
 
 
 class _DefaultModel(str):
-    """The default model's name. A task's own default replaces it, which it would not if the user gave the same name."""
+    """The default model's name. The task and the text may replace it, but not the same name from the user."""
+
+    def __deepcopy__(self, memo: object) -> str:
+        """Give `asdict` plain text, which YAML can write."""
+        return str(self)
 
 
 # The one table of tasks. Each has a folder of its name in tasks/.
@@ -127,7 +132,8 @@ class TrainConfig:
     )
     model_name_or_path: PathLike = option(
         _DefaultModel(DEFAULT_ENCODER), "training",
-        f"A model on the hub, or a folder. For text2text the default is {TASKS['text2text'].default_model}.",
+        f"A model on the hub, or a folder. For text that is not English the default is {MULTILINGUAL_ENCODER}, and for "
+        f"text2text {TASKS['text2text'].default_model}.",
     )  # fmt: skip
     max_length: int | None = option(
         None, "training", "Subwords in a window; longer inputs are split. Default: the model's limit, up to 512.",
@@ -251,8 +257,8 @@ class TrainConfig:
         """Check each option's value, and refuse options that contradict each other."""
         for declared in fields(self):
             object.__setattr__(self, declared.name, checked(declared, getattr(self, declared.name)))
-        if isinstance(self.model_name_or_path, _DefaultModel):
-            object.__setattr__(self, "model_name_or_path", TASKS[self.task].default_model)
+        if not self.states_model:
+            object.__setattr__(self, "model_name_or_path", _DefaultModel(TASKS[self.task].default_model))
         if isinstance(self.context, bool):
             object.__setattr__(self, "context", DEFAULT_CONTEXT * self.context)
         for name, task in foreign_options(self).items():
@@ -286,6 +292,11 @@ class TrainConfig:
         """List the files, folders and globs that --train_file names."""
         given = self.train_file or ()
         return [os.fspath(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+    @property
+    def states_model(self) -> bool:
+        """Tell whether --model_name_or_path was given, even if as the name of the default."""
+        return not isinstance(self.model_name_or_path, _DefaultModel)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the options with the active MLflow run, since Spark's workers cannot see the driver's."""

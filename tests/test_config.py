@@ -1,10 +1,12 @@
 import copy
 import pickle
 import re
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from ner_trainer import InputError, TrainConfig
 from ner_trainer.config import global_batch_size
@@ -54,3 +56,12 @@ def test_only_a_pickle_takes_the_active_mlflow_run_along(monkeypatch):
     config = TrainConfig()
     assert pickle.loads(pickle.dumps(config)).mlflow_run_id == "parent"
     assert copy.copy(config).mlflow_run_id is copy.deepcopy(config).mlflow_run_id is None
+
+
+def test_the_default_model_stays_distinct_from_the_same_name_stated():
+    default = TrainConfig()
+    for config in (default, TrainConfig(model_name_or_path="FacebookAI/roberta-base")):
+        copies = [config, replace(config, seed=1), pickle.loads(pickle.dumps(config)), copy.deepcopy(config)]
+        assert [found.states_model for found in copies] == [config is not default] * 4
+    assert replace(default, task="text2text").model_name_or_path == "google/flan-t5-base"
+    assert "model_name_or_path: FacebookAI/roberta-base\n" in yaml.safe_dump(asdict(default))
