@@ -5,30 +5,47 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ner_trainer.config import PathLike, TrainConfig, global_batch_size, options_in
+from ner_trainer.config import (
+    DEFAULT_ENCODER,
+    MULTILINGUAL_ENCODER,
+    PathLike,
+    TrainConfig,
+    global_batch_size,
+    options_in,
+)
 from ner_trainer.console import log
 from ner_trainer.engine.checkpoint import list_checkpoints
 from ner_trainer.engine.model import DERIVED_OPTIONS, with_defaults
 from ner_trainer.engine.task import Task
 from ner_trainer.migrations import sampled_model_hash, with_model_hash
+from ner_trainer.runtime.pretrained import pinned_commit
 from ner_trainer.storage import MODEL_FILE, file_sha256
 
-# What makes a run the same run: its training options, and hashes of its data and its starting model.
+# What makes a run the same run: its training options, hashes of its data and its starting model, and under
+# "commits" the commit of each model that it takes from the hub.
 RunIdentity = dict[str, Any]  # saved under the key "identity"
 BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 def identify_run(config: TrainConfig, task: Task, world_size: int, split_seed: int | None = None) -> RunIdentity:
     """Compute a run's identity. `split_seed` is given only if it has decided what is held out."""
+    names = map(str, filter(None, (config.model_name_or_path, config.teacher)))
+    commits = {name: commit for name in names if (commit := pinned_commit(name))}
     return {
         **options_in(with_defaults(config, task, world_size), "training"),
         "derived": [name for name in DERIVED_OPTIONS if getattr(config, name) is None],
         "batch_size": global_batch_size(config, world_size),
         "max_length": task.max_length,
         **identify_model(str(config.model_name_or_path)),
-        "data": {split: examples.content_hash for split, examples in task.splits.items()} | dict(task.other_inputs),
+        **({"commits": commits} if commits else {}),
+        "data": identify_data(task),
         **({} if split_seed is None else {"split_seed": split_seed}),
     }
+
+
+def identify_data(task: Task) -> dict[str, str]:
+    """Return the hashes of a task's splits and other inputs, by name."""
+    return {split: examples.content_hash for split, examples in task.splits.items()} | dict(task.other_inputs)
 
 
 def identify_model(name: str) -> RunIdentity:
@@ -48,8 +65,10 @@ def identify_model(name: str) -> RunIdentity:
 def resumed_identity(earlier: RunIdentity, now: RunIdentity) -> RunIdentity:
     """Return `now` with the values that the earlier run derived at its first start.
 
-    Another number of processes, or a later release, would derive other ones.
+    Another number of processes, or a later release, would derive other ones. A run that recorded no commits stays
+    without, since today's may not be those that it began with.
     """
+    now = {name: value for name, value in now.items() if name != "commits" or name in earlier}
     kept = [name for name in now["derived"] if name in earlier.get("derived", ()) or earlier.get(name) is None]
     if any(now[name] for name in BATCH_FACTORS) and all(now[name] == earlier.get(name) for name in BATCH_FACTORS):
         kept.append("batch_size")
@@ -67,7 +86,7 @@ def describe_differences(earlier: RunIdentity, now: RunIdentity) -> list[str]:
     if found and None not in seeds and seeds[0] != seeds[1]:
         found = [f"its --split_seed is {seeds[0]}, not {seeds[1]}"]
     for name, value in earlier.items():
-        if name in ("data", "derived", "model_sha256", "split_seed", *BATCH_FACTORS):
+        if name in ("commits", "data", "derived", "model_sha256", "split_seed", *BATCH_FACTORS):
             continue
         if name not in now:
             found.append(f"it has --{name}, which this ner_trainer lacks")
@@ -76,6 +95,9 @@ def describe_differences(earlier: RunIdentity, now: RunIdentity) -> list[str]:
     same_name = earlier.get("model_name_or_path") == now["model_name_or_path"]
     if same_name and with_model_hash(earlier, now)["model_sha256"] != now.get("model_sha256"):
         found.append("its --model_name_or_path held other files")
+    for name, commit in earlier.get("commits", {}).items():
+        if (own := now.get("commits", {}).get(name, commit)) != commit:
+            found.append(f"it began with {name} at commit {commit}, not {own}")
     return found
 
 
@@ -104,10 +126,11 @@ def job_checkpoint_folder(root: PathLike, identity: RunIdentity) -> Path:
 
 
 def identities_of_job(root: Path, model: str) -> list[RunIdentity]:
-    """List the identities of a job's checkpoints that started from this model, on any data."""
+    """List the identities of a job's checkpoints that started from this model or what replaces it, on any data."""
     runs = [run for folder in (root, *root.glob("inputs-*")) for run in saved_identities(folder)]
-    own = identify_model(model) if runs else {}
-    return [run for run in runs if all(run.get(name, value) == value for name, value in own.items())]
+    models = [model, MULTILINGUAL_ENCODER] if model == DEFAULT_ENCODER else [model]
+    starts = list(map(identify_model, models)) if runs else []
+    return [run for run in runs if any(start.items() <= (start | run).items() for start in starts)]
 
 
 def _inputs_hash(identity: RunIdentity) -> str:

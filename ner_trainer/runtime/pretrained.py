@@ -1,18 +1,21 @@
 """Loading configs, tokenizers and weights from the hub or a folder, with errors that say what to do.
 
+All of them honour `pinned`, so that a run sees one commit of a hub model however often it loads it.
+
 Every difference between the supported versions of torch and transformers is here too, from `checkpoint_activations` on.
 Each goes when its floor is raised.
 """
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -28,6 +31,40 @@ LAUNCH_CONFIG_PREFIXES = ("ACCELERATE_", "FSDP_", "MEGATRON_LM_", "PARALLELISM_C
 # Later releases of transformers 5 say "activation", and warn of the older names.
 _CHECKPOINTING = "activation" if hasattr(PreTrainedModel, "activation_checkpointing_enable") else "gradient"
 
+_pins: dict[str, str] = {}  # not a context variable, since a run also loads models in other threads
+
+
+@contextmanager
+def pinned(commits: Mapping[str, str]) -> Iterator[None]:
+    """Load these hub models at these commits inside the block, and all others at their main branches."""
+    before = dict(_pins)
+    _pins.clear()
+    _pins.update(commits)
+    try:
+        yield
+    finally:
+        _pins.clear()
+        _pins.update(before)
+
+
+def pinned_commit(name: str) -> str | None:
+    """Return the commit that a hub model is pinned to, or None."""
+    return _pins.get(name)
+
+
+def cached_commit(name: str) -> str | None:
+    """Return the commit at which this machine last saw a hub model's main branch, or None. The hub is not asked."""
+    with suppress(ValueError, OSError):  # it is no repository's name
+        if isinstance(file := try_to_load_from_cache(name, "config.json"), str):
+            return Path(file).parent.name
+    return None
+
+
+def latest_commit(name: str) -> str | None:
+    """Return the commit of a hub model's main branch: as the hub says, or offline as the cache does."""
+    load_config(name)  # which brings the cache up to date
+    return cached_commit(name)
+
 
 def load_config(name: str) -> PreTrainedConfig:
     """Load a model's config, and explain a path that is not a model's folder."""
@@ -38,14 +75,16 @@ def load_config(name: str) -> PreTrainedConfig:
     if name.encode(errors="replace").decode() != name:
         raise InputError(f"transformers cannot open {name!a}, since that path is not UTF-8. Rename the folder.")
     with _loading("config", name):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, revision=_pins.get(name), trust_remote_code=False)
     return config
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     """Load a model's fast tokenizer, and refuse one that has no vocabulary."""
     with _loading("tokenizer", name):
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            name, revision=_pins.get(name), trust_remote_code=False
+        )
         if not tokenizer.is_fast:
             raise ValueError("it has no fast version, and ner_trainer takes only those")
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -57,7 +96,12 @@ def load_weights(auto_class: Any, name: str, config: PreTrainedConfig) -> PreTra
     """Load a model on the CPU, in float32 whatever the saved dtype, since half-precision weights do not train."""
     with _loading("weights", name):
         model, report = auto_class.from_pretrained(
-            name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
+            name,
+            revision=_pins.get(name, "main"),
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
         )
     new = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
@@ -71,7 +115,7 @@ def load_tensors(name: str, file: str) -> dict[str, torch.Tensor]:
     if Path(name).is_dir() and not Path(name, file).exists():
         raise InputError(f"{name} lacks its {file}. Copy the whole folder again.")
     with _loading(file, name):
-        return load_file(str(cached_file(name, file)))
+        return load_file(str(cached_file(name, file, revision=_pins.get(name))))
 
 
 @contextmanager
@@ -83,6 +127,12 @@ def _loading(part: str, name: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # the hub, tokenizers and safetensors each raise their own kinds
+        if commit := _pins.get(name):
+            raise InputError(
+                f"Cannot load the {part} of {name} at commit {commit}: {first_line(error).rstrip('.')}. A run keeps "
+                f"the commit that it began with. Fetch it with `hf download {name} --revision {commit}`. If the hub "
+                "no longer has it, or it lacks that part, start again with new --output_dir and --checkpoint_dir."
+            ) from error
         raise InputError(
             f"Cannot load the {part} of {name}: {first_line(error).rstrip('.')}. Give a model's name on "
             "huggingface.co, or a folder with its config.json, weights and tokenizer."

@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -22,10 +23,27 @@ class Repo:
     private: bool = False
     files: dict = field(default_factory=lambda: {".gitattributes": b"*.safetensors filter=lfs\n"})
     commits: int = 0
+    history: dict = field(default_factory=dict)  # the files of earlier commits, by hash
 
     @property
     def sha(self):
         return f"{self.commits:040x}"
+
+    def push(self, folder):
+        """Move main to a new commit that holds this folder's files, and return its hash."""
+        self.history[self.sha] = self.files
+        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        self.files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        self.commits += 1
+        return self.sha
+
+    def at(self, revision):
+        """The hash and the files of a revision."""
+        if revision in (None, "main", self.sha):
+            return self.sha, self.files
+        if revision not in self.history:
+            raise Refusal(404, f"Invalid rev id: {revision}", "RevisionNotFound")
+        return revision, self.history[revision]
 
 
 class Refusal(Exception):
@@ -59,11 +77,11 @@ class Handler(BaseHTTPRequestHandler):
         ("auth_check", f"/api/models/{REPO}/auth-check/write"),
         ("preupload", f"/api/models/{REPO}/preupload/main"),
         ("commit", f"/api/models/{REPO}/commit/main"),
-        ("info", f"/api/models/{REPO}(?:/revision/\\w+)?"),
+        ("info", f"/api/models/{REPO}(?:/revision/(\\w+))?"),
         ("batch", f"/{REPO}\\.git/info/lfs/objects/batch"),
         ("store", r"/storage/(\w+)"),
         ("verify", "/verify"),
-        ("download", f"/{REPO}/resolve/\\w+/(.+)"),
+        ("download", f"/{REPO}/resolve/(\\w+)/(.+)"),
     )
 
     def answer(self):
@@ -130,10 +148,10 @@ class Handler(BaseHTTPRequestHandler):
         self.writable(name)
         return b"OK"
 
-    def info(self, name):
+    def info(self, name, revision):
         repo = self.readable(name)
-        siblings = [{"rfilename": path} for path in repo.files]
-        return {"id": name, "private": repo.private, "sha": repo.sha, "siblings": siblings}
+        sha, files = repo.at(revision)
+        return {"id": name, "private": repo.private, "sha": sha, "siblings": [{"rfilename": path} for path in files]}
 
     def preupload(self, name):
         there = self.writable(name).files
@@ -174,13 +192,12 @@ class Handler(BaseHTTPRequestHandler):
         repo.commits += 1
         return {"commitUrl": f"{self.hub.url}/{name}/commit/{repo.sha}", "commitOid": repo.sha}
 
-    def download(self, name, path):
-        repo = self.readable(name)
-        self.extra["X-Repo-Commit"] = repo.sha
-        if path not in repo.files:
+    def download(self, name, revision, path):
+        self.extra["X-Repo-Commit"], files = self.readable(name).at(revision)
+        if path not in files:
             raise Refusal(404, "Entry not found", "EntryNotFound")
-        self.extra["ETag"] = f'"{oid(path, repo.files[path])}"'
-        return repo.files[path]
+        self.extra["ETag"] = f'"{oid(path, files[path])}"'
+        return files[path]
 
 
 def point_at(url, home, patch=None):

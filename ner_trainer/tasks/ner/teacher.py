@@ -28,6 +28,7 @@ from ner_trainer.data.spans import Overlap
 from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.devices import release_memory
+from ner_trainer.runtime.pretrained import pinned_commit
 from ner_trainer.storage import MODEL_FILE, file_sha256, write_bytes, writing_to
 from ner_trainer.tasks import is_exported, read_config, saved_settings
 from ner_trainer.tasks.ner.examples import hash_in_context, hash_of_spacing
@@ -67,8 +68,10 @@ class Teacher:
         multiline_types = {new_types.get(name, name) for name in rule.multiline_types} - {"O"}
         self.splitting = replace(rule, multiline_types=sorted(multiline_types))
         self.context: int = settings.get("context", 0)
-        self.model_hash = _hash_model(self.name, getattr(model_config, "_commit_hash", None))
-        self.content_hash = hashlib.sha256(json.dumps([self.model_hash, self.types]).encode()).hexdigest()
+        model_hash = _hash_model(self.name, getattr(model_config, "_commit_hash", None))
+        self.content_hash = hashlib.sha256(json.dumps([model_hash, self.types]).encode()).hexdigest()
+        # Later releases of transformers give no `_commit_hash`. A run's identity has the commit, beside that hash.
+        self.model_hash = _hash_model(self.name, commit) if (commit := pinned_commit(self.name)) else model_hash
 
     @property
     def short_name(self) -> str:

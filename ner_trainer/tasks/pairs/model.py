@@ -32,7 +32,7 @@ from ner_trainer.console import log
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.runtime.batching import RowShape, choose_max_length
 from ner_trainer.runtime.packing import Inputs, lay_out, read_slots
-from ner_trainer.runtime.pretrained import load_tokenizer, load_weights
+from ner_trainer.runtime.pretrained import load_tokenizer, load_weights, pinned_commit
 from ner_trainer.storage import json_bytes
 
 # Each pooling's name in newer files, and its flag in the older files, which all versions read.
@@ -43,6 +43,8 @@ POOLING_NAMES: dict[Pooling, tuple[str, str]] = {
 }
 
 POOLED_POSITIONS = {"mean": slice(None), "first": slice(1), "last": slice(-1, None)}
+
+TUNED_ENCODER_RATE = 1e-4  # the most by default for a model that embeds texts already, since more undoes that
 
 Embeddings = NDArray[np.float32]
 
@@ -81,7 +83,8 @@ def has_pipeline(name: str) -> bool:
 def load_pipeline(name: str, config: PreTrainedConfig, pooling: Pooling | None = None) -> Pipeline:
     """Read a model's pipeline, or choose one for a plain model. Unsupported steps are dropped only with `pooling`."""
     if (modules := _read_json(name, "modules.json")) is None:
-        if not pooling and not Path(name).is_dir() and try_to_load_from_cache(name, "modules.json") is None:
+        is_known = Path(name).is_dir() or try_to_load_from_cache(name, "modules.json", revision=pinned_commit(name))
+        if not (pooling or is_known):
             log.warning(f"The hub could not be asked whether {name} has a pooling of its own. If so, pass --pooling.")
         is_decoder = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) not in MODEL_FOR_MASKED_LM_MAPPING
         if is_decoder and pooling == "first":
@@ -111,8 +114,9 @@ def load_pipeline(name: str, config: PreTrainedConfig, pooling: Pooling | None =
 def _read_json(model: str, file: str) -> Any:
     """Read a JSON file of a model in a folder or on the hub. Return None if there is no such file."""
     try:
-        path = Path(model, file) if Path(model).is_dir() else Path(hf_hub_download(model, file))
-        return json.loads(path.read_bytes())
+        if Path(model).is_dir():
+            return json.loads(Path(model, file).read_bytes())
+        return json.loads(Path(hf_hub_download(model, file, revision=pinned_commit(model))).read_bytes())
     except (FileNotFoundError, EntryNotFoundError):
         return None
     except (ValueError, HfHubHTTPError) as error:
