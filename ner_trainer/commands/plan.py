@@ -4,7 +4,7 @@ It needs no GPU and no weights, and makes up the data and the tokenizer where th
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import cycle, islice, product
@@ -29,6 +29,7 @@ from ner_trainer.runtime.pretrained import load_config, load_tokenizer
 from ner_trainer.scratch import scratch_folder
 from ner_trainer.tasks import package_of
 from ner_trainer.tasks.ner.head import resolve_head
+from ner_trainer.tasks.tokenizer_fit import choose_model
 
 USABLE_SHARE = 0.92  # of a GPU's nominal memory, after error correction and the driver: a "16 GB" T4 shows 14.7 GiB
 SUBWORDS_PER_WORD = 2  # on the safe side: English news has about 1.3, and tweets 1.8
@@ -49,10 +50,12 @@ class Plan:
     change: dict[str, Any]  # options that make it fit; empty if it fits already, or if nothing does
     advice: str
     scaling: Scaling | None = None
+    model: str = ""  # the one that would train
 
     def as_json(self) -> dict[str, Any]:
         """Return the plan as `plan --json` prints it."""
         return {
+            "model": self.model,
             "fits": self.forecast.fits,
             "peak_bytes": self.forecast.breakdown.total,
             "available_bytes": self.hardware.memory,
@@ -82,15 +85,16 @@ def make_plan(
     sharding = choose_sharding(config.sharding, world_size)
     check_comm_hook(config.ddp_comm_hook, sharding)
     hardware = Hardware("cuda", int(USABLE_SHARE * gib_per_gpu * 2**30), precision, world_size, sharding)
-    with planned_task(config, world_size, given) as build_task:
+    config, corpora = _planned_inputs(config, world_size, given)
+    has_data = _has_data(config, given)
+    with _task_builder(config, corpora, has_data) as build_task:
         task = build_task(config.max_length)
         forecaster = Forecaster(task, config, with_safe_precision(hardware, task, config))
         plan = _find_fitting_options(forecaster, build_task)
-        has_data = _has_data(config, given)
         scaling = estimate_scaling(forecaster, capability, links, has_data) if plan.forecast.fits else None
     if scaling and scaling.warning:
         log.warning(scaling.warning)
-    return replace(plan, scaling=scaling)
+    return replace(plan, scaling=scaling, model=str(config.model_name_or_path))
 
 
 def _find_fitting_options(forecaster: Forecaster, build_task: TaskBuilder) -> Plan:
@@ -140,21 +144,31 @@ def _forecast_if_it_fits(config: TrainConfig, build_task: TaskBuilder, hardware:
     return forecast if forecast.fits else None
 
 
-@contextmanager
-def planned_task(config: TrainConfig, world_size: int, given: Mapping[str, InMemory] = {}) -> Iterator[TaskBuilder]:
-    """Yield a function from --max_length to the task that `train` would build, on synthetic data if none is given.
+def planned_task(
+    config: TrainConfig, world_size: int, given: Mapping[str, InMemory] = {}
+) -> AbstractContextManager[TaskBuilder]:
+    """Open a function from --max_length to the task that `train` would build, on synthetic data if none is given."""
+    return _task_builder(*_planned_inputs(config, world_size, given), _has_data(config, given))
 
-    Of the options that a plan may change, only max_length changes the task.
-    """
+
+def _planned_inputs(
+    config: TrainConfig, world_size: int, given: Mapping[str, InMemory]
+) -> tuple[TrainConfig, dict[str, Dataset]]:
+    """Return the options with the head and the model that `train` would take, and the data or made-up data."""
     config = resolve_head(config, str(config.model_name_or_path))
+    if not _has_data(config, given):
+        log.info("With no training data to measure, every example is taken to be --max_length long.")
+        return config, {"train": _synthetic_corpus(config, global_batch_size(config, world_size))}
+    corpora = load_splits(config, given)
+    if not config.teacher:  # a teacher's text is checked against the other splits
+        corpora = {"train": corpora["train"]}
+    return replace(config, model_name_or_path=choose_model(config, corpora)), corpora
+
+
+@contextmanager
+def _task_builder(config: TrainConfig, corpora: Mapping[str, Dataset], has_data: bool) -> Iterator[TaskBuilder]:
+    """Yield a function from --max_length to the task. No other option that a plan may change alters the task."""
     with ensure_tokenizer(config) as loadable:
-        if has_data := _has_data(config, given):
-            corpora = load_splits(config, given)
-            if not config.teacher:  # a teacher's text is checked against the other splits
-                corpora = {"train": corpora["train"]}
-        else:
-            log.info("With no training data to measure, every example is taken to be --max_length long.")
-            corpora = {"train": _synthetic_corpus(config, global_batch_size(config, world_size))}
 
         @cache
         def build_task(max_length: int | None) -> Task:
