@@ -16,7 +16,7 @@ import yaml
 from ner_trainer.azure.job import MODEL_OPTIONS, Job, LogRange, Sweep, is_job_input, is_remote, parse_environment
 from ner_trainer.azure.node import MODEL_PREFIX, TABLE_FILE, TABLE_PREFIX, VALUE_PREFIX
 from ner_trainer.commands.doctor import OPTIONS as DOCTOR_OPTIONS
-from ner_trainer.config import OBJECTIVE_PREFIX, TASKS, Precision, Sharding
+from ner_trainer.config import OBJECTIVE_PREFIX, Precision, Sharding
 from ner_trainer.data.inputs import with_files_beside
 from ner_trainer.data.records import READ_OPTIONS, ReadOptions
 from ner_trainer.errors import InputError
@@ -95,10 +95,11 @@ class Arguments:
             if stated and job.precision != "fp16":
                 value = job.precision
             unwanted = name in OUTPUT_OPTIONS or (job.doctor and name not in DOCTOR_OPTIONS)
-            default = TASKS[job.config.task].default_model if name == "model_name_or_path" else declared.default
+            # The default model's name counts if it is stated, since the text may replace the default.
+            is_default = not job.config.states_model if name == "model_name_or_path" else value == declared.default
             if job.sweep and name in job.sweep.space:
                 self.flags[name] = f"--{name} ${{{{search_space.{name}}}}}"
-            elif unwanted or (value == default and not stated):
+            elif unwanted or (is_default and not stated):
                 continue
             elif is_job_input(name, value):
                 add_input = self._add_remote_input if is_remote(value) else self._add_local_input

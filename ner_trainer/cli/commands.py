@@ -336,7 +336,7 @@ def run_plan(arguments: Namespace) -> None:
     if arguments.json:
         print_json(plan.as_json())
     else:
-        print_plan(plan.as_json(), f"{config.model_name_or_path} on {hardware.size.name}")
+        print_plan(plan.as_json(), f"{plan.model} on {hardware.size.name}")
         if plan.scaling:
             print(f"Estimated speed: {plan.scaling}.")
 

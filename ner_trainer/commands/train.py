@@ -3,6 +3,7 @@
 import os
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from datasets import Dataset
 from ner_trainer.commands import given_datasets
 from ner_trainer.commands.earlier_runs import DIGEST_KEY, NO_RUN, Lineage, find_lineage, has_recorded_hashes, seen_by
 from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_doubt, score_qualities, warn_if_seen
+from ner_trainer.commands.starting_model import earlier_commits, starting_model
 from ner_trainer.config import REHEARSAL_VARIABLES, TASKS, TrainConfig, inference_options
 from ner_trainer.console import log, showing_messages, silenced
 from ner_trainer.data.corpus import InMemory, column
@@ -92,13 +94,16 @@ def run_training(
     config: TrainConfig, given: Mapping[str, InMemory] = {}, task: Task | None = None, callback: Callback | None = None
 ) -> TrainResult:
     """Read the data, train one model and upload it if asked. Unlike `train`, ignore a rehearsal's step limits."""
-    with showing_messages(), join_cluster(config) as cluster:
+    with showing_messages(), join_cluster(config) as cluster, ExitStack() as stack:
         hardware = inspect_hardware(config, cluster)
         held_out, private = HeldOut(), True  # nothing is known about the data of a user's own task
         if not task:
+            earlier = _runs_to_resume(config, cluster)
+            stack.enter_context(earlier_commits(config, earlier, cluster))
             config = cluster.local_main_first(lambda: resolve_head(config, str(config.model_name_or_path)))
-            earlier, lineage = _runs_to_resume(config, cluster), cluster.on_main(lambda: find_lineage(config))
+            lineage = cluster.on_main(lambda: find_lineage(config))
             corpora, held_out = cluster.local_main_first(lambda: _load_run_splits(config, given, earlier, lineage))
+            config = stack.enter_context(starting_model(config, corpora, earlier, cluster))
             task = _build_task(config, corpora, earlier, cluster)
             held_out = _with_fingerprints(held_out, task, config, corpora, lineage, cluster)
             private = cluster.on_main(lambda: has_private_data(config, given.values()))
@@ -236,12 +241,14 @@ def crossval(
 def cross_validate(config: TrainConfig, folds: int, given: Mapping[str, InMemory] = {}) -> tuple[dict[str, Any], bool]:
     """Train and score each fold. Return the metrics, and whether this is rank 0."""
     _check_crossval_options(config, folds)
-    with showing_messages(), join_cluster(config) as cluster:
+    with showing_messages(), join_cluster(config) as cluster, ExitStack() as stack:
+        earlier = _runs_to_resume(_fold_config(config, "fold-1"), cluster)
+        stack.enter_context(earlier_commits(config, earlier, cluster))
         config = cluster.local_main_first(lambda: resolve_head(config, str(config.model_name_or_path)))
         lineage = cluster.on_main(lambda: find_lineage(replace(config, split_from=NO_RUN)))
-        earlier = _runs_to_resume(_fold_config(config, "fold-1"), cluster)
         corpus, parts = cluster.local_main_first(lambda: _read_folds(config, folds, given, earlier))
         cluster.on_main(lambda: _check_crossval_folders(config, folds))
+        config = stack.enter_context(starting_model(config, parts[0].splits, earlier, cluster))
         private = cluster.on_main(lambda: has_private_data(config, given.values()))
         scores: list[Scores] = []
         out_of_fold = _OutOfFold(corpus)  # filled on rank 0 only

@@ -22,7 +22,13 @@ from ner_trainer.engine.ddp import BUFFER, WEIGHT
 from ner_trainer.engine.distributed import NamedTensors
 from ner_trainer.engine.hub import model_card
 from ner_trainer.engine.identity import RunIdentity, describe_differences, identify_model
-from ner_trainer.engine.model import build_trainable, merge_adapters, set_buffer, trainable_parameters
+from ner_trainer.engine.model import (
+    build_trainable,
+    merge_adapters,
+    refuse_changed_base,
+    set_buffer,
+    trainable_parameters,
+)
 from ner_trainer.engine.run_dir import OutputDir
 from ner_trainer.engine.step import Worker
 from ner_trainer.engine.task import Scores
@@ -106,6 +112,8 @@ class Checkpointer:
         record = self.cluster.on_main(self._find_newest_record)
         if record is None:
             return RunState()
+        if self.config.lora_rank and not self.identity.keys() & {"commits", "model_sha256"}:
+            self.cluster.on_main(lambda: refuse_changed_base(self.worker.task, self.config, self.output.model))
         state = RunState(**record["state"])
         self._load(state.step)
         self.replica.set_update_count(state.updates)

@@ -16,6 +16,7 @@ from ner_trainer.engine.distributed import Cluster
 from ner_trainer.engine.run_dir import OutputDir, RunRecord
 from ner_trainer.engine.task import Scores, Task, as_code, examples_of, options_used
 from ner_trainer.errors import InputError, TrainingError, first_line
+from ner_trainer.runtime.pretrained import pinned_commit
 from ner_trainer.storage import MODEL_FILE
 
 LOGIN_ADVICE = "Set HF_TOKEN to a token that may write, or run `hf auth login`"
@@ -34,6 +35,8 @@ def model_card(task: Task, config: TrainConfig, batch_size: int, scores: dict[st
         f"# {as_code(base)}, fine-tuned",
         f"Trained with ner_trainer {__version__} to {purpose}.",
     ]
+    if commit := pinned_commit(str(config.model_name_or_path)):
+        parts.append(f"It started from commit `{commit}` of that model.")
     if usage:
         parts.append(f"## Use\n\n{usage.strip()}")
     if scores:

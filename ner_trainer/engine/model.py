@@ -6,11 +6,14 @@ The model is the task's own, or that with LoRA adapters, which are merged away w
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, cast
 
 import torch
+from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel, get_scheduler
 from transformers.pytorch_utils import Conv1D
 
@@ -23,6 +26,7 @@ from ner_trainer.config import (
     TrainConfig,
     global_batch_size,
 )
+from ner_trainer.console import log
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.kernels import use_cpu_kernels, use_fused_layers
@@ -113,6 +117,32 @@ def merge_adapters(model: PreTrainedModel) -> None:
     del model.peft_config
 
 
+def refuse_changed_base(task: Task, config: TrainConfig, saved: Path) -> None:
+    """Refuse to resume a LoRA run on other frozen weights than those in the model that it has `saved`.
+
+    This is for a run that recorded neither a commit nor a hash of its starting model. Its checkpoints lack the weights.
+    """
+    weights = build_trainable(task, config).named_parameters()
+    frozen = {name: weight for name, weight in weights if not weight.requires_grad}
+    same: list[bool] = []
+    for path in saved.glob("*.safetensors"):
+        with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+            # A layer with adapters is saved merged, and under another name, so it is left out.
+            for name in frozen.keys() & file.keys():
+                was = file.get_tensor(name)
+                same.append(was.shape == frozen[name].shape and torch.allclose(frozen[name].to(was), was, atol=1e-4))
+    if not all(same):
+        raise InputError(
+            f"{config.model_name_or_path} has other weights than when this run began, so its LoRA adapters no longer "
+            "fit. Start again in another --output_dir, or with --overwrite_output_dir."
+        )
+    if not same:
+        log.warning(
+            f"This run has no record of the weights of {config.model_name_or_path} that its LoRA adapters were trained "
+            "on. If those have changed since it began, start again with --overwrite_output_dir."
+        )
+
+
 def _refuse_missing_weights(model: PreTrainedModel) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta or hasattr(tensor, "ds_id"):
@@ -192,6 +222,7 @@ def _with_default_learning_rate(config: TrainConfig, task: Task) -> TrainConfig:
     """Set the rate by the model's size. The smallest models' is too high for their lower layers, so it decays."""
     size = _count_layer_weights(task)
     rate = next(rate for limit, rate in LEARNING_RATES.items() if size < limit) * task.learning_rate_factor
+    rate = min(rate, task.max_learning_rate)
     config = replace(config, learning_rate=round(rate * (LORA_FACTOR if config.lora_rank else 1), 10))
     if size < min(LEARNING_RATES) and config.optim == "adamw" and not (config.lora_rank or config.layer_lr_decay):
         return replace(config, layer_lr_decay=task.small_model_lr_decay)

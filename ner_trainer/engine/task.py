@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -82,6 +83,7 @@ class Task(ABC):
     undrawn: Examples | None = None  # with that: the training data as it was given, which alone can be scored
     other_inputs: Mapping[str, str] = {}  # hashes by name; a resume is refused when one has changed
     learning_rate_factor: float = 1  # on the default rate, which suits encoders
+    max_learning_rate: float = math.inf  # of the default, before LoRA's factor
     small_model_lr_decay: float | None = None  # the default --layer_lr_decay of a small model at its default rate
     coupling: Coupling | None = None  # takes the place of `loss`
 

@@ -22,6 +22,7 @@ def derived(model_config=MINI, examples=10_000, **options):
     task = SimpleNamespace(
         splits=splits,
         learning_rate_factor=1,
+        max_learning_rate=1,
         small_model_lr_decay=0.8,
         build_model=lambda pretrained: AutoModel.from_config(model_config),
     )

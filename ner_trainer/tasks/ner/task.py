@@ -31,6 +31,7 @@ from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
 from ner_trainer.tasks.ner.splitting_inference import infer_rule
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.windows import Windower
+from ner_trainer.tasks.tokenizer_fit import explain_poor_fit
 
 SMALL_MODEL_LR_DECAY = 0.8  # measured with tags alone
 
@@ -117,10 +118,13 @@ class NerTask(Task):
         """Warn if the kept model finds nothing. That is usual for the first validations of a healthy run."""
         nothing_is_right = scores["support"] and not scores["f1"]
         if nothing_is_right and not any(found.entities for _, found in self.labelled[split].decode(predictions)):
+            corpus = self.labelled.get("train", self.labelled[split]).corpus
+            advice = explain_poor_fit(self.base_model, self.tokenizer, corpus) or (
+                "It has learnt too little: try more --num_train_epochs, a smaller --batch_size, or another "
+                "--learning_rate (1e-4 to 3e-4 for small models, 2e-5 for large ones)."
+            )
             log.warning(
-                f"THE MODEL PREDICTS NO ENTITIES in the {split} data, which has {scores['support']:,}. It has learnt "
-                "too little: try more --num_train_epochs, a smaller --batch_size, or another --learning_rate (1e-4 to "
-                "3e-4 for small models, 2e-5 for large ones)."
+                f"THE MODEL PREDICTS NO ENTITIES in the {split} data, which has {scores['support']:,}. {advice}"
             )
 
     def final_metrics(self, model: Path, scores: Mapping[str, Scores], device: device) -> dict[str, Any]:

@@ -34,7 +34,14 @@ from ner_trainer.runtime.devices import to_device
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import has_dropout, load_config, set_dropout
 from ner_trainer.tasks import record_settings, saved_settings
-from ner_trainer.tasks.pairs.model import Embeddings, TextEncoder, build_encoder, embed_pairs
+from ner_trainer.tasks.pairs.model import (
+    TUNED_ENCODER_RATE,
+    Embeddings,
+    TextEncoder,
+    build_encoder,
+    embed_pairs,
+    has_pipeline,
+)
 
 ENCODING_VERSION = 2  # part of the cache key: raise it when the same inputs would give other subwords
 ENCODED_COLUMNS = {
@@ -168,6 +175,8 @@ class PairsTask(Task):
             self.base_model, self.model_config, config.max_length, config.pooling, config.normalize
         )
         self.max_length = self.encoder.max_length
+        if has_pipeline(self.base_model):
+            self.max_learning_rate = TUNED_ENCODER_RATE
         record_settings(self.model_config, task="pairs", max_length=self.max_length)
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)

@@ -10,8 +10,9 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel, BartConfig, GPTNeoConfig
 
-from ner_trainer import Embedder, InputError, read_corpus
+from ner_trainer import Embedder, InputError, TrainConfig, read_corpus
 from ner_trainer.cli import main
+from ner_trainer.engine.model import with_defaults
 from ner_trainer.tasks.pairs import PairPredictor
 from ner_trainer.tasks.pairs.model import Pipeline, build_encoder
 from tests.support.commands import flags
@@ -153,3 +154,10 @@ def test_gpt_neo_learns_from_pairs(options):
     result = train_with(options | {"test_file": options["train_file"]})
     assert result.metrics["test"]["mrr"] > before["mrr"] + 0.1
     assert assert_same_embeddings(result.model_dir)[1].pooling_mode == "lasttoken"
+
+
+def test_a_model_that_embeds_texts_already_gets_a_lower_default_rate(options, build_task, tmp_path):
+    Pipeline("mean").save(tuned := shutil.copytree(options["model_name_or_path"], tmp_path / "tuned"), 32)
+    plain = options | {"learning_rate": None}
+    runs = [plain, plain | {"model_name_or_path": tuned}, options | {"model_name_or_path": tuned}]
+    assert [with_defaults(TrainConfig(**run), build_task(run), 1).learning_rate for run in runs] == [3e-4, 1e-4, 1e-2]
