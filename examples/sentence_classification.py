@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel, logging
@@ -51,10 +51,14 @@ class Classification(Task):
     def __init__(self, config: TrainConfig) -> None:
         if not config.train_file or not config.validation_file:
             raise InputError("Pass --train_file and --validation_file.")
-        files = {"train": config.train_file, "validation": config.validation_file, "test": config.test_file}
+        files = {"train": config.train_files, "validation": [config.validation_file], "test": [config.test_file]}
         reading = {name: getattr(config, name) for name in READING}
         # A text and its class are read as a source and its target, with every check of `ner-trainer check`.
-        corpora = {split: read_corpus(path, task="text2text", **reading) for split, path in files.items() if path}
+        corpora = {
+            split: concatenate_datasets([read_corpus(path, task="text2text", **reading) for path in paths])
+            for split, paths in files.items()
+            if all(paths)
+        }
         self.classes = sorted({label for corpus in corpora.values() for label in corpus["target"]})
         self.name, self.max_length = str(config.model_name_or_path), config.max_length or 512
         self.dropout = config.dropout

@@ -41,13 +41,28 @@ ADVICE = {
 }
 
 
+class _StoreOnce(Action):
+    """Stores an argument's value, and refuses a second one that differs. argparse would keep the last."""
+
+    def __call__(self, parser: Any, namespace: Namespace, value: Any, flag: str | None = None) -> None:
+        first_flag, first = parser.given.setdefault(self.dest, (flag, value))
+        if flag and _parse_value(self.dest, first) != _parse_value(self.dest, value):
+            raise InputError(
+                f"{self.option_strings[0]} takes one value, and is given twice: {first_flag} {first} and {flag} "
+                f"{value}. Drop one."
+            )
+        setattr(namespace, self.dest, value)
+
+
 class Parser(ArgumentParser):
     """An ArgumentParser that knows TrainConfig's options, suggests the nearest to a typo, and raises InputError."""
 
     def __init__(self, **settings: Any) -> None:
         self.actions: list[Action] = []
         self.commands: dict[str, Parser] = {}
+        self.given: dict[str, tuple[str | None, Any]] = {}  # each option's first flag and value, while parsing
         super().__init__(allow_abbrev=False, **settings)
+        self.register("action", None, _StoreOnce)
 
     def add_argument(self, *names: str, group: Any = None, **settings: Any) -> Action:
         """Add an argument, to `group` if one is given. Never add to a group directly: `parse` must know every flag."""
@@ -80,6 +95,7 @@ class Parser(ArgumentParser):
             self.add_argument(
                 f"--{name}",
                 *aliases,
+                action="append" if Sequence in allowed else None,
                 group=groups[declared.metadata["group"]],
                 help=declared.metadata["help"] + default,
                 metavar="|".join(_metavar(kind) for kind in allowed if _metavar(kind)),
@@ -110,6 +126,7 @@ class Parser(ArgumentParser):
     def parse(self, argv: Sequence[str]) -> Namespace:
         """Parse a command line, in which flags may be spelt with dashes and may stand among the positionals."""
         command = self.commands.get(argv[0], self) if argv else self
+        command.given.clear()
         flags = {flag: action for action in command.actions for flag in action.option_strings}
         end = argv.index("--") if "--" in argv else len(argv)  # what follows is passed on unchanged
         normalised: list[str] = []
@@ -179,7 +196,7 @@ def _suggest_option(name: str, known: Collection[str]) -> str:
     return f"Did you mean {close[0]}?" if close else "--help lists the options."
 
 
-def _read_config_file(path: str) -> dict[str, str]:
+def _read_config_file(path: str) -> dict[str, str | list[str]]:
     """Read a YAML file's options as text, like flags. YAML alone would read `no` as false and `5e-5` as a string."""
     try:
         document = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
@@ -187,22 +204,35 @@ def _read_config_file(path: str) -> dict[str, str]:
         raise InputError(f"Cannot read the config file {path}: {' '.join(str(error).split())}. Fix it.") from None
     if document is not None and not isinstance(document, yaml.MappingNode):
         raise InputError(f"{path} is not a list of options. Write one a line, as in `learning_rate: 5e-5`.")
-    texts = {}
+    texts: dict[str, str | list[str]] = {}
+    lines: dict[str, int] = {}
     for key, value in document.value if document else ():
         name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
         name = ALIASES.get(name, name)
         if name not in OPTIONS:
             raise InputError(f"{place}: there is no option {name}. {_suggest_option(name, OPTIONS)}")
-        if not isinstance(value, yaml.ScalarNode):
-            raise InputError(f"{place}: {name} takes one value: {describe_values(OPTIONS[name].type)}.")
-        if not value.tag.endswith(":null"):
+        takes_list = Sequence in types_allowed_by(OPTIONS[name].type)
+        if name in lines:
+            fix = f"Write one list, as in `{name}: [a.csv, b.csv]`" if takes_list else "Drop one"
+            raise InputError(f"{place}: {name} is already given on line {lines[name]}. {fix}.")
+        lines[name] = key.start_mark.line + 1
+        if takes_list and isinstance(value, yaml.SequenceNode) and value.value and all(map(_is_text, value.value)):
+            texts[name] = [item.value for item in value.value]
+        elif not isinstance(value, yaml.ScalarNode):
+            wanted = "a path, or a list of paths" if takes_list else f"one value: {describe_values(OPTIONS[name].type)}"
+            raise InputError(f"{place}: {name} takes {wanted}.")
+        elif _is_text(value):
             texts[name] = value.value
     return texts
 
 
-def _parse_value(name: str, text: str) -> Any:
+def _is_text(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
+
+
+def _parse_value(name: str, text: Any) -> Any:
     """Convert an option's text to a type that it allows. Text that fits none is left for TrainConfig to refuse."""
-    allowed = types_allowed_by(OPTIONS[name].type)
+    allowed = types_allowed_by(OPTIONS[name].type) if name in OPTIONS else []
     for kind, convert in ((int, int), (float, float), (bool, _parse_bool)):
         if kind in allowed:
             with suppress(ValueError, ArgumentTypeError):

@@ -122,7 +122,12 @@ def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> di
         for file in by_split.pop(None):
             detail = "its name says neither train, dev nor test, as those beside it do"
             findings.add("warning", EXCLUDED_FILES, Place(printable(str(file))), detail)
-    return {split: CorpusFiles(found, _root(path)) for split, found in by_split.items() if found}
+    start = _root(path)
+    return {
+        split: CorpusFiles({file: file.relative_to(start).as_posix() for file in found})
+        for split, found in by_split.items()
+        if found
+    }
 
 
 def find_texts(source: PathLike, findings: Findings) -> list[Path]:

@@ -1,14 +1,16 @@
 """Which files a command reads. A job uploads only these, and a copy of their text is kept as private as they are."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from ner_trainer.config import PathLike, TrainConfig
-from ner_trainer.console import silenced
+from ner_trainer.console import log, silenced
 from ner_trainer.data.discovery import SPLIT_NAMES, choose_split, find_files
 from ner_trainer.data.formats import format_of
+from ner_trainer.data.read import CorpusFiles
 from ner_trainer.data.records import BadRow, Findings, ReadOptions
 from ner_trainer.data.source import Source
 from ner_trainer.data.unlabelled import list_text_files
@@ -18,15 +20,68 @@ from ner_trainer.storage import is_world_readable
 SUFFIXES_WITH_FILES_BESIDE = (".ann", ".txt", ".json")
 
 
+def find_training_splits(sources: Sequence[str], options: ReadOptions, findings: Findings) -> dict[str, list[Path]]:
+    """List the files that --train_file names, by split. They are training data unless a folder names them as splits.
+
+    A file that an earlier source has is not listed again.
+    """
+    found = [_splits_of_source(source, options, findings) for source in sources]
+    if len(found) == 1:
+        return found[0]
+    names: dict[str, dict[Path, str]] = {split: {} for split in SPLIT_NAMES}
+    first_split: dict[Path, str] = {}
+    for number, by_split in enumerate(found, start=1):
+        for split, files in by_split.items():
+            taken = set(names[split].values())
+            for file in files:
+                if (identity := _identity_of(file)) not in first_split:
+                    name = files.names[file] if isinstance(files, CorpusFiles) else file.name
+                    while name in taken:
+                        name = f"{number}/{name}"
+                    first_split[identity], names[split][file] = split, name
+                elif first_split[identity] != split:
+                    raise InputError(
+                        f"--train_file reaches {file} as both {first_split[identity]} and {split} data. Name each "
+                        "split's files under --train_file, --validation_file and --test_file."
+                    )
+    return {split: CorpusFiles(its_names) for split, its_names in names.items() if its_names}
+
+
+def _splits_of_source(source: str, options: ReadOptions, findings: Findings) -> dict[str, list[Path]]:
+    """List the files of one --train_file, by split."""
+    by_split = find_files(source, options, findings)
+    if set(by_split) == {None}:
+        return {"train": by_split[None]}
+    if "train" not in by_split:
+        held_out = next(files[0] for split, files in by_split.items() if split)
+        raise InputError(
+            f"{source} holds {held_out.name}, which is named as held-out data, and no file named train. "
+            "Pass the training file itself as --train_file."
+        )
+    named = {split: files for split, files in by_split.items() if split}
+    listing = (f"{split} is {files[0] if len(files) == 1 else f'{source} ({split})'}" for split, files in named.items())
+    log.info(f"{source} holds splits: {', '.join(listing)}")
+    return named
+
+
+def _identity_of(file: Path) -> Path:
+    """Return one path for all the ways to name a file. brat's text stands for its labels."""
+    labels = file.with_suffix(".ann")
+    return (labels if file.suffix == ".txt" and labels.is_file() else file).resolve()
+
+
 def files_of_split(config: TrainConfig, split: str) -> list[Path]:
     """List the files that a run reads for --train_file, --validation_file or --test_file."""
-    source, options = getattr(config, f"{split}_file"), ReadOptions.of(config)
-    by_split = find_files(source, options, Findings())
+    options = ReadOptions.of(config)
     if split != "train":
-        return with_files_beside(choose_split(source, by_split, split), options)
-    # The training folder may bring the other splits, unless they have options of their own.
-    overruled = [name for name in ("validation", "test") if "train" in by_split and getattr(config, f"{name}_file")]
-    files = [file for name, files in by_split.items() if name not in overruled for file in files]
+        source = getattr(config, f"{split}_file")
+        return with_files_beside(choose_split(source, find_files(source, options, Findings()), split), options)
+    # A training folder may bring the other splits, unless they have options of their own.
+    overruled = [name for name in ("validation", "test") if getattr(config, f"{name}_file")]
+    files: list[Path] = []
+    for source in config.train_files:
+        by_split = find_files(source, options, Findings())
+        files += chain(*(found for name, found in by_split.items() if name not in overruled or "train" not in by_split))
     return with_files_beside(files, options)
 
 
@@ -65,5 +120,5 @@ def has_private_data(config: TrainConfig, in_memory: Iterable[object]) -> bool:
         return True
     if config.unlabelled_file and not is_world_readable(unlabelled_files(config.unlabelled_file)):
         return True
-    paths = [path for split in SPLIT_NAMES if (path := getattr(config, f"{split}_file"))]
+    paths = [*config.train_files, *filter(None, (config.validation_file, config.test_file))]
     return is_private([*in_memory, *paths], ReadOptions.of(config))

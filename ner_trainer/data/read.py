@@ -1,7 +1,7 @@
 """Read files and data sets into one stream of records. Faults are collected, so that all are reported at once."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -97,11 +97,11 @@ KINDS = {
 
 
 class CorpusFiles(list[Path]):
-    """The files of a folder or a glob. A file that is one document is named by its path from `root`."""
+    """The files of folders or globs, each with a name of its own. A file that is one document goes by that name."""
 
-    def __init__(self, paths: Iterable[Path], root: Path) -> None:
-        super().__init__(paths)
-        self.root = root
+    def __init__(self, names: Mapping[Path, str]) -> None:
+        super().__init__(names)
+        self.names = names
 
 
 def read_records(
@@ -112,12 +112,12 @@ def read_records(
     Nothing is raised for them: call `Findings.raise_or_log` once the records have run out.
     """
     dataset, paths = (None, list(map(str, data))) if isinstance(data, list) else (data, [name])
-    root = data.root if isinstance(data, CorpusFiles) else None
+    names = data.names if isinstance(data, CorpusFiles) else {}
     faults_before_corpus = findings.count("fault")
     first: Record | None = None
     document, was_mapped = 0, False
     for path in paths:
-        source, tail = Source(path, options, findings, document, root), UnlabelledTail()
+        source, tail = Source(path, options, findings, document, names.get(Path(path))), UnlabelledTail()
         faults_before, counts_before = findings.count("fault"), findings.counts_by_kind()
         valid, refusal = 0, ""
         try:

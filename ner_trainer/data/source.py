@@ -37,9 +37,14 @@ class Source:
     """One file or data set while it is read, with the current document and record id."""
 
     def __init__(
-        self, name: str, options: ReadOptions, findings: Findings, first_document: int = 0, root: Path | None = None
+        self,
+        name: str,
+        options: ReadOptions,
+        findings: Findings,
+        first_document: int = 0,
+        name_in_corpus: str | None = None,
     ) -> None:
-        """Prepare to read `name`. `root` is the corpus's folder, if the corpus was given as a folder or a glob."""
+        """Prepare to read `name`. `name_in_corpus` is for a file of a folder, a glob or a list of files."""
         self.name, self.options, self.findings = printable(name), options, findings
         self.file = self._open(Path(name))
         self.unit = "line"  # or "row", where there are no lines
@@ -47,7 +52,7 @@ class Source:
         self.document: Hashable = None  # any key: sentences made under equal keys share a number
         self.in_document = False
         self.next_document = first_document
-        self.name_in_corpus = escape_surrogates(Path(name).relative_to(root).as_posix()) if root else None
+        self.name_in_corpus = name_in_corpus and escape_surrogates(name_in_corpus)
         # A reader may set these, and the sentences that it makes next get them.
         self.id: RecordId | None = None
         self.document_name: str | None = None

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from ner_trainer.config import TASKS, PathLike, TrainConfig, parse_label_map
+from ner_trainer.config import TASKS, TrainConfig, parse_label_map
 from ner_trainer.console import counted, log
 from ner_trainer.data.assignment import HELD_OUT, Assignment, Frozen, Rows, assign_folds, assign_sides
 from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
@@ -25,8 +25,9 @@ from ner_trainer.data.corpus import (
     store,
     texts_in,
 )
-from ner_trainer.data.discovery import SPLIT_NAMES, find_files, locate
+from ner_trainer.data.discovery import SPLIT_NAMES, locate
 from ner_trainer.data.fingerprints import Fingerprints, RowMask, Side, Sides, hash_text, normalised_texts
+from ner_trainer.data.inputs import find_training_splits
 from ner_trainer.data.read import KINDS, read_records
 from ner_trainer.data.records import AS_WRITTEN, ID_IS_INTEGER, RECORD_VERSION, VERSION_KEY, Findings, ReadOptions
 from ner_trainer.data.spans import span_as_json
@@ -89,7 +90,7 @@ def _locate_splits(
     if config.dataset_name:
         located = {split: (dataset, f"the {split} set") for split, dataset in _load_hub_splits(config).items()}
     elif config.train_file:
-        located = _locate_folder_splits(config.train_file, options, findings)
+        located = _locate_folder_splits(config.train_files, options, findings)
     for split in SPLITS:
         path = None if split == "train" else getattr(config, f"{split}_file")
         if path or split in given:
@@ -99,24 +100,14 @@ def _locate_splits(
     return located
 
 
-def _locate_folder_splits(source: PathLike, options: ReadOptions, findings: Findings) -> Located:
+def _locate_folder_splits(sources: list[str], options: ReadOptions, findings: Findings) -> Located:
     """Find the splits in --train_file, which is all training data unless its files are named as splits."""
-    by_split = find_files(source, options, findings)
-    if set(by_split) == {None}:
-        return {"train": (by_split[None], str(source))}
-    if "train" not in by_split:
-        held_out = next(files[0] for split, files in by_split.items() if split)
-        raise InputError(
-            f"{source} holds {held_out.name}, which is named as held-out data, and no file named train. "
-            "Pass the training file itself as --train_file."
-        )
-    located: Located = {
-        split: (files, str(files[0]) if len(files) == 1 else f"{source} ({split})")
-        for split, files in by_split.items()
-        if split
+    by_split, name = find_training_splits(sources, options, findings), ", ".join(sources)
+    if len(by_split) == 1:
+        return {"train": (by_split["train"], name)}
+    return {
+        split: (files, str(files[0]) if len(files) == 1 else f"{name} ({split})") for split, files in by_split.items()
     }
-    log.info(f"{source} holds splits: " + ", ".join(f"{split} is {name}" for split, (_, name) in located.items()))
-    return located
 
 
 def _load_hub_splits(config: TrainConfig) -> dict[str, Dataset]:

@@ -108,3 +108,49 @@ def test_flags_stand_anywhere_among_the_arguments(line):
 
 def test_a_value_may_start_with_a_minus():
     assert parse("--task", "pairs", "--score_range", "-5,5").score_range == "-5,5"
+
+
+def test_train_file_may_be_repeated_or_a_list_and_flags_replace_the_files_list(tmp_path):
+    assert parse("--train_file", "a", "--data-dir=b", "--train-file", "a").train_file == ("a", "b")
+    (path := tmp_path / "run.yaml").write_text("train_file: [a, 007]")
+    assert parse("--config", path).train_files == ["a", "007"]
+    assert parse("--config", path, "--train_file", "c").train_file == "c"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train --test_file a --test-file=b",
+        "train --epochs 1 --num_train_epochs 2",
+        "train --use_cpu --use_cpu false",
+        "train --config a --config b",
+        "check a --label_map A=B b --label_map C=D",
+        "predict model --text a --text b",
+        "score a b --json --json=no",
+        "crossval --folds 5 --folds 3",
+        "azure job --out a --out b",
+    ],
+)
+def test_another_option_with_two_values_is_refused(line, capsys):
+    assert main(line.split()) == 2
+    assert "takes one value, and is given twice" in capsys.readouterr().err
+
+
+def test_an_option_may_repeat_its_value_in_any_spelling():
+    found = parse("--learning_rate", "1e-4", "--learning-rate=0.0001", "--use_cpu", "--use_cpu", "yes")
+    assert found == TrainConfig(learning_rate=1e-4, use_cpu=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("epochs: 1\nnum-train-epochs: 2", "line 2: num_train_epochs is already given on line 1"),
+        ("train_file: a\ndata_dir: b", "Write one list"),
+        ("train_file: []", "a path, or a list of paths"),
+        ("train_file: [a, [b]]", "a path, or a list of paths"),
+    ],
+)
+def test_a_key_twice_or_a_bad_list_in_a_config_file_is_refused(tmp_path, content, message):
+    (tmp_path / "run.yaml").write_text(content)
+    with pytest.raises(InputError, match=message):
+        parse("--config", tmp_path / "run.yaml")
