@@ -21,6 +21,7 @@ from ner_trainer.data.records import (
     BY_MODEL,
     PROVENANCE,
     READ_OPTIONS,
+    UNCORRECTED,
     Finding,
     Findings,
     Level,
@@ -28,6 +29,7 @@ from ner_trainer.data.records import (
     ReadOptions,
     Record,
     Sentence,
+    printable,
     quoted,
 )
 from ner_trainer.data.segmentation import locate_words
@@ -72,21 +74,24 @@ def _finding_as_json(finding: Finding) -> dict[str, Any]:
     return {"kind": finding.kind, "count": finding.count, "examples": examples}
 
 
-def convert(data: "PathLike | InMemory", output: PathLike, **options: Any) -> dict[str, Any]:
+def convert(data: "PathLike | InMemory", output: PathLike, *, reviewed: bool = False, **options: Any) -> dict[str, Any]:
     """Write a corpus to a .jsonl or .conll file, whole or not at all. The options are `read_corpus`'s.
 
+    `reviewed` says that someone has checked every label, so that none counts as a model's any more.
     Returns the path as `output`, and as `records` the number of sentences, pairs or examples in it.
     """
     read_options = ReadOptions.of(config_from_keywords("convert", options, READ_OPTIONS))
     if not isinstance(output, str | os.PathLike):
         raise InputError(f"convert() writes to a path, not to a {type(output).__name__}. Pass one such as out.jsonl.")
     with showing_messages():
-        count = write_converted(data, target := Path(output).expanduser(), read_options)
+        count = write_converted(data, target := Path(output).expanduser(), read_options, reviewed=reviewed)
         log.info(f"Wrote {counted(count, read_options.noun)} to {output}")
     return {"output": str(target), "records": count}
 
 
-def write_converted(source: "PathLike | InMemory", target: Path, options: ReadOptions) -> int:
+def write_converted(
+    source: "PathLike | InMemory", target: Path, options: ReadOptions, *, reviewed: bool = False
+) -> int:
     """Read a corpus and write it to `target`, in the format of that name's suffix. Return the number of records."""
     if (suffix := target.suffix.lower()) not in (".jsonl", ".conll"):
         raise InputError(f"Cannot tell which format to write to {target}. End its name in .jsonl or .conll.")
@@ -101,7 +106,15 @@ def write_converted(source: "PathLike | InMemory", target: Path, options: ReadOp
         if owner := folder_that_wrote(target):
             raise InputError(f"{target} is part of what ner_trainer wrote in {owner}. Write to another file.")
         records = read_records(data, name, options, findings)
+        if reviewed:
+            records = (it._replace(by_model=None) if isinstance(it, Sentence) else it for it in records)
         count = _write_json_lines(records, draft) if suffix == ".jsonl" else _write_conll(records, draft)
+        if reviewed:
+            findings.forget(UNCORRECTED)
+        elif suffix == ".conll" and findings.get(UNCORRECTED):
+            findings.forget(UNCORRECTED)
+            detail = "CoNLL cannot mark them, so they will pass for gold. To keep the mark, write a .jsonl file"
+            findings.add("warning", UNCORRECTED, Place(printable(name)), detail)
         findings.raise_or_log(options.on_bad_rows)
     return count
 

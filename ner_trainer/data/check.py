@@ -1,26 +1,29 @@
 """Checks across whole corpora for what would mislead a run, such as a leak between splits."""
 
 import os
-from array import array
-from bisect import bisect
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ner_trainer.config import PathLike
+from ner_trainer.console import counted
+from ner_trainer.data.copies import Copies, Disagreement
 from ner_trainer.data.discovery import find_files, require_table, split_of_name
 from ner_trainer.data.read import KINDS, read_records
 from ner_trainer.data.records import (
+    IF_REVIEWED,
+    MODEL_AS_GOLD,
     OVERLAPPING_SPANS,
     OVERLAPS_DROPPED,
+    TWO_LABELLINGS,
     UNREADABLE,
     Findings,
+    Level,
     Place,
     ReadOptions,
     Record,
@@ -32,7 +35,7 @@ from ner_trainer.errors import InputError
 if TYPE_CHECKING:
     from ner_trainer.data.corpus import InMemory
 
-_HASHES_AT_ONCE = 2**16
+HELD_OUT = ("validation", "test")
 
 
 class CorpusCheck:
@@ -41,43 +44,61 @@ class CorpusCheck:
     def __init__(self, findings: Findings, options: ReadOptions) -> None:
         self.findings, self.options = findings, options
         self.corpora: list[Statistics] = []
-        # 16 bytes a record, so that millions fit: hashes of its text and of its labels, and its line.
-        self._texts, self._labels, self._lines = array("q"), array("I"), array("I")
+        self._copies = Copies()
 
     def watch(self, records: Iterable[Record], name: str, split: str | None) -> Iterator[Record]:
         """Yield one corpus's records unchanged, adding each to the statistics and the duplicate check."""
         self.corpora.append(statistics := KINDS[self.options.noun].statistics(name, split, self.findings))
         for record in records:
             statistics.files[record.file] += 1
-            text, labels = statistics.add(record)
-            self._texts.append(hash(text))
-            self._labels.append(hash(labels) % 2**32)
-            self._lines.append(record.line)
+            self._copies.add(record, statistics.add(record), len(self.corpora) - 1)
             yield record
 
-    def finish(self) -> None:
-        """Add the warnings that need all the corpora to have been read."""
-        if self._texts:
-            training = next((corpus for corpus in self.corpora if corpus.split == "train"), self.corpora[0])
-            self._warn_of_duplicates(training)
-            training.warn_across_corpora(self.corpora)
+    def finish(self, level: Level = "fault") -> None:
+        """Add the findings that need all the corpora to have been read. `level` is that of labels which are no gold."""
+        if not any(corpus.lengths for corpus in self.corpora):
+            return
+        training = next((corpus for corpus in self.corpora if corpus.split == "train"), self.corpora[0])
+        for corpus in self.corpora:
+            if corpus.by_model and corpus.split in HELD_OUT:
+                self.findings.add(level, MODEL_AS_GOLD, Place(corpus.name), _describe_model_labels(corpus))
+        self._report_copies(training, level)
+        training.warn_across_corpora(self.corpora)
 
-    def _warn_of_duplicates(self, training: Statistics) -> None:
-        """Warn of records that are in two splits, or that are labelled in two ways."""
-        first, labels = _first_occurrences(np.asarray(self._texts)), np.asarray(self._labels)
-        sizes = [len(corpus.lengths) for corpus in self.corpora]
-        numbers = np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes)))
-        corpus = np.repeat(numbers, sizes)
-        leaked, relabelled = corpus != corpus[first], labels != labels[first]
-        if not training.labels_are_comparable:
-            relabelled &= ~leaked
-        files = [(file, count) for corpus in self.corpora for file, count in corpus.files.items()]
-        ends = list(accumulate(count for _, count in files))
-        for kind, differs in (("that are in two splits", leaked), ("labelled in two ways", relabelled)):
-            for index in np.flatnonzero(differs):
-                here, there = (Place(files[bisect(ends, at)][0], self._lines[at]) for at in (index, first[index]))
-                detail = f"the same {training.duplicate_key_name} as {there}"
-                self.findings.add("warning", f"{self.options.noun}s {kind}", here, detail)
+    def _report_copies(self, training: Statistics, level: Level) -> None:
+        """Report records that are in two splits or are labelled in two ways, and sources that disagree."""
+        copies, noun = self._copies, self.options.noun
+        is_held_out = [corpus.split in HELD_OUT for corpus in self.corpora]
+        scales = [0 if training.labels_are_comparable else held * (n + 1) for n, held in enumerate(is_held_out)]
+        for kind, find in (
+            ("that are in two splits", copies.leaks),
+            ("labelled in two ways", partial(copies.conflicts, scales)),
+        ):
+            for here, there in find():
+                detail = f"the same {training.duplicate_key_name} as {copies.place(there)}"
+                self.findings.add("warning", f"{noun}s {kind}", copies.place(here), detail)
+        if training.has_one_answer:
+            words = np.concatenate([corpus.lengths for corpus in self.corpora])
+            for found in copies.disagreements(scales, is_held_out, words):
+                self.findings.add(level, TWO_LABELLINGS, copies.place(found.second), self._describe(found))
+
+    def _describe(self, found: Disagreement) -> str:
+        """Say where two sources disagree, and what to do."""
+        first, second = (self._copies.describe(row) for row in (found.first, found.second))
+        average = ", or average their scores" if self.options.noun == "pair" else ""
+        return (
+            f"Two sources label the same {counted(found.shared, self.options.noun)}, {found.conflicts:,} of them "
+            f"differently, as at {first} and {second}. Keep one labelling of each: delete the shared records from one "
+            f"source, the older one if the other corrects it{average}. `ner-trainer check --json` lists the conflicts."
+        )
+
+
+def _describe_model_labels(corpus: Statistics) -> str:
+    """Say why a model's labels cannot be validation or test data, and what to do."""
+    return (
+        f"{corpus.name} is {corpus.split} data, but a model labelled {counted(corpus.by_model, 'sentence')} of it, so "
+        f"it can give no score. Correct them in an annotation tool, or pass them as --train_file. {IF_REVIEWED}."
+    )
 
 
 def check(sources: "Sequence[PathLike | InMemory]", options: ReadOptions) -> CorpusCheck:
@@ -115,13 +136,3 @@ def check(sources: "Sequence[PathLike | InMemory]", options: ReadOptions) -> Cor
         for corpus in corpus_check.corpora:
             corpus.nesting = nesting.get(corpus.name, corpus.nesting)
     return corpus_check
-
-
-def _first_occurrences(hashes: NDArray[np.int64]) -> NDArray[np.int32]:
-    """Return for each hash the index of the first equal one. `np.unique` would take twice the memory."""
-    order = np.argsort(hashes, kind="stable").astype(np.int32)
-    ordered, first = hashes[order], np.empty_like(order)
-    for start in range(0, len(order), _HASHES_AT_ONCE):
-        part = slice(start, start + _HASHES_AT_ONCE)
-        first[order[part]] = order[np.searchsorted(ordered, ordered[part])]
-    return first

@@ -41,6 +41,7 @@ ID_NAMES = (
     *("id", "recordid", "exampleid", "sampleid", "textid", "pairid", "sentenceid", "sentid", "externalid", "origid"),
     *("uuid", "guid", "uid", "idx"),
 )
+ANNOTATOR_NAMES = ("annotatorid", "annotator", "annotatedby", "labeler", "labeller", "coder", "rater", "workerid")
 OTHER_NAMES = (
     *("pos", "postag", "postags", "upos", "xpos", "chunk", "chunktags", "lemma", "id", "index", "documentname"),
     "bymodel",

@@ -108,6 +108,7 @@ def store(records: Iterator[Record]) -> Path:
         names: list[str] = []
         while rows := list(islice(records, ROWS_AT_ONCE)):
             columns: dict[str, Sequence[Any]] = dict(zip(rows[0]._fields, zip(*rows, strict=True), strict=True))
+            columns.pop("annotator", None)
             columns[ID_IS_INTEGER] = [isinstance(record_id, int) or None for record_id in columns["id"]]
             columns["id"] = [None if record_id is None else str(record_id) for record_id in columns["id"]]
             names = names or [name for name, cells in columns.items() if name in _NULLABLE or cells[0] is not None]

@@ -22,7 +22,7 @@ from ner_trainer.data.columns import (
 )
 from ner_trainer.data.files import HEAD_ROWS, Row
 from ner_trainer.data.label_columns import is_named_as_predictions, label_columns
-from ner_trainer.data.records import BY_MODEL, ID_IS_INTEGER, Place, RecordId, as_id, quoted
+from ner_trainer.data.records import ID_IS_INTEGER, Place, RecordId, as_id, quoted
 from ner_trainer.data.segmentation import UNSPACED
 from ner_trainer.data.sheets import SEPARATORS, Table, csv_table, is_workbook, list_sheets
 from ner_trainer.data.source import Source
@@ -413,7 +413,7 @@ class MetadataColumns:
         self.repeats_sentence = at is None and layout.sentence in columns_named(header, TEXT_NAMES)  # beside each word
         self.name_at = layout.document
         self.flag_at = header.index("in_document") if "in_document" in header else None
-        self.by_model_at = header.index(BY_MODEL) if BY_MODEL in header else None
+        self.annotator_at = next((at for at in columns_named(header, cols.ANNOTATOR_NAMES) if at not in taken), None)
         # As `read_corpus` and `convert` write it, "document" is a running number.
         if layout.document is not None and header[layout.document] == "document":
             if "document_name" in header:
@@ -434,13 +434,13 @@ class MetadataColumns:
             source.document = str(document)
             source.in_document = self.flag_at is None or cells[self.flag_at] not in (False, "False")
             source.name_document(None if self.name_at is None else cells[self.name_at])
+        if self.annotator_at is not None:
+            source.annotator = text_of(cells[self.annotator_at])
         if self.text_at is not None:
             source.text = text if isinstance(text := cells[self.text_at], str) else None
         if self.start_at is not None:  # `read_corpus` and `convert` mark raw text so
             start = text_of(cells[self.start_at]).removesuffix(".0")
             source.text_start = int(start) if start.isdecimal() and len(start) < 10 else None
-        if self.by_model_at is not None:
-            source.by_model = text_of(cells[self.by_model_at]).lower() in ("true", "1", "1.0")
 
 
 def _is_list(cell: Any) -> bool:

@@ -7,10 +7,21 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from ner_trainer.console import counted
 from ner_trainer.data.formats import format_of, has_specific_format, held_out, objects
 from ner_trainer.data.formats.tables import ValueReader, read_dataset
 from ner_trainer.data.pairs import ExampleReader, PairReader
-from ner_trainer.data.records import UNREADABLE, Findings, Place, ReadOptions, Record, printable
+from ner_trainer.data.records import (
+    IF_REVIEWED,
+    UNCORRECTED,
+    UNREADABLE,
+    Findings,
+    Place,
+    ReadOptions,
+    Record,
+    Sentence,
+    printable,
+)
 from ner_trainer.data.source import Source
 from ner_trainer.data.statistics import (
     ExampleStatistics,
@@ -50,6 +61,10 @@ _OPTIONAL_FIELDS = {
     "score": ("scores", "pass --label_column_name none to leave the scores out"),
     "negatives": ("negatives", "name two columns with --text_column_name to leave the negatives out"),
     "spans": ("spans that may overlap", "pass --on_overlap keep"),
+}
+_USE_OF_MODEL_LABELS = {
+    "training": "which may be trained on and are never held out",
+    "gold": "so the scores show agreement with that model, and not accuracy",
 }
 
 
@@ -115,7 +130,8 @@ def read_records(
     names = data.names if isinstance(data, CorpusFiles) else {}
     faults_before_corpus = findings.count("fault")
     first: Record | None = None
-    document, was_mapped = 0, False
+    document, was_mapped, by_model = 0, False, 0
+    first_by_model: Place | None = None
     for path in paths:
         source, tail = Source(path, options, findings, document, names.get(Path(path))), UnlabelledTail()
         faults_before, counts_before = findings.count("fault"), findings.counts_by_kind()
@@ -126,6 +142,8 @@ def read_records(
                 if not valid:
                     _require_same_fields(first, record)
                 valid += 1
+                if isinstance(record, Sentence) and record.by_model:
+                    by_model, first_by_model = by_model + 1, first_by_model or Place(record.file, record.line)
                 if record.source_row is None:  # a held-out split's end is not the end of an export
                     tail.add(record)
                     if first.source_row is not None:  # someone added this record to a held-out split
@@ -149,6 +167,9 @@ def read_records(
         was_mapped = was_mapped or bool(source.options.label_map)
     if was_mapped:
         warn_of_unused_mappings(options, findings, Place(printable(name)))
+    if first_by_model and options.role != "predicted":
+        detail = f"a model labelled {counted(by_model, 'sentence')}, {_USE_OF_MODEL_LABELS[options.role]}"
+        findings.add("warning", UNCORRECTED, first_by_model, f"{detail}. {IF_REVIEWED}")
     has_faults = findings.count("fault") > faults_before_corpus
     if first is None and not (has_faults and findings.must_refuse(options.on_bad_rows)):
         cause = f"has no {options.noun} without a fault" if has_faults else f"holds no {options.noun}s. Check the path"

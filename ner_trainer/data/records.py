@@ -23,7 +23,7 @@ ID_IS_INTEGER = "id_is_integer"
 # This column is true where a record's labels are a model's, and nobody has corrected them.
 BY_MODEL = "by_model"
 # The fields that say where a record came from, and how it was written. Its other fields are its content.
-PROVENANCE = ("document", "file", "line", "id", "source_row", "document_name", "in_document", BY_MODEL)
+PROVENANCE = ("document", "file", "line", "id", "source_row", "document_name", "in_document", BY_MODEL, "annotator")
 AS_WRITTEN = ("text", "text_start", "char_spans")
 
 # Splits, `predict`, `audit` and `suggest` state the version of their records under this key.
@@ -41,7 +41,13 @@ EXCLUDED_FILES = "files left out"
 OVERLAPPING_SPANS = "overlapping spans"
 OVERLAPS_DROPPED = "spans dropped for overlapping a longer one"
 SPLIT_WORDS = "words split at the edge of a span"
-UNREADABLE = "unreadable files"  # the one kind of fault that cannot be skipped
+UNCORRECTED = "corpora with labels that nobody has corrected"
+UNREADABLE = "unreadable files"
+TWO_LABELLINGS = "sources that label the same documents differently"
+MODEL_AS_GOLD = "validation or test sets that a model labelled"
+UNSKIPPABLE = (UNREADABLE, TWO_LABELLINGS, MODEL_AS_GOLD)  # these faults are no one row's
+
+IF_REVIEWED = "If someone has reviewed them all, use the output of `ner-trainer convert FILE OUT.jsonl --reviewed`"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +125,7 @@ class Sentence(NamedTuple):
     text_start: int | None = None  # where `text` starts in the user's record
     char_spans: list[Span] | None = None  # every entity, by the characters of `text`
     by_model: bool | None = None  # true where its labels are a model's uncorrected output, and else None
+    annotator: str | None = None  # where an export names one. It is for the checks, and is not stored
 
     @property
     def entities(self) -> list[Span]:
@@ -239,6 +246,8 @@ class Finding:
         """Return a log message with the count and the first example, or with every file if it lists files."""
         if self.lists_files:
             return "\n".join(self.listing())
+        if self.examples[0].is_whole_message:
+            return str(self.examples[0])
         return f"{opening} {self.kind}: {self.count:,}, the first at {self.examples[0]}"
 
 
@@ -255,11 +264,15 @@ class Findings:
         finding = self._by_kind[kind]
         finding.count += 1
         if finding.count <= MAX_EXAMPLES_KEPT:
-            finding.examples.append(Occurrence(place, detail, fix, is_whole_message=kind == UNREADABLE))
+            finding.examples.append(Occurrence(place, detail, fix, is_whole_message=kind in UNSKIPPABLE))
 
     def get(self, kind: str) -> Finding | None:
         """Return the finding of this kind, if there is one."""
         return self._by_kind.get(kind)
+
+    def forget(self, kind: str) -> None:
+        """Drop the finding of this kind, if there is one."""
+        self._by_kind.pop(kind, None)
 
     def of(self, level: Level) -> list[Finding]:
         """List the findings of one level."""
@@ -279,8 +292,8 @@ class Findings:
             finding.count, finding.examples = counts[kind], finding.examples[: counts[kind]]
 
     def must_refuse(self, on_bad_rows: str) -> bool:
-        """Tell whether the data must be refused: a file is unreadable, or rows are faulty and may not be skipped."""
-        return UNREADABLE in self._by_kind or (on_bad_rows == "error" and bool(self.of("fault")))
+        """Tell whether the data must be refused: it has faults that cannot be skipped, or may not be."""
+        return any(on_bad_rows == "error" or fault.kind in UNSKIPPABLE for fault in self.of("fault"))
 
     def raise_or_log(self, on_bad_rows: str) -> None:
         """Raise an InputError that lists the faults if the data must be refused. Otherwise log all findings."""
@@ -295,7 +308,7 @@ class Findings:
 
     def _refusal(self) -> str:
         """Return the error message that lists the faults and says what to do."""
-        faults, skippable = self.of("fault"), UNREADABLE not in self._by_kind
+        faults, skippable = self.of("fault"), not self.must_refuse("skip")
         if self.count("fault") == 1:
             only = faults[0].examples[0]
             return f"{only}. {only.fix}, or pass --on_bad_rows skip." if skippable else str(only)

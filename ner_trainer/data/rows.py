@@ -18,6 +18,7 @@ from ner_trainer.data.label_columns import (
     states_labels,
 )
 from ner_trainer.data.layout import DOCSTART, MetadataColumns, TableLayout, is_comment, read_comment
+from ner_trainer.data.model_labels import ModelLabels, has_predicted_span
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import BadRow, Sentence, quoted
 from ner_trainer.data.sheets import LINE_BREAK, FormattedValue
@@ -70,6 +71,7 @@ class RowReader:
         texts = layout.head[self.text_column]
         self.has_printed_words = sum(isinstance(it, str) and as_list(it) is not None for it in texts) > len(texts) / 2
         self.others = OtherLabels(layout, self.scheme, label_names, line)
+        self.model_labels = ModelLabels(layout, source)
         self.style = self._learn_span_style(line) if layout.row_holds == "spans" else SpanStyle()
         words = layout.head[layout.words]
         self.metadata = MetadataColumns(layout, source)
@@ -88,7 +90,8 @@ class RowReader:
     def _learn_span_style(self, line: int) -> SpanStyle:
         """Work out from the first rows what the spans' offsets count, and warn if they look like predictions."""
         layout, place = self.layout, self.source.place(line)
-        if self.source.options.role == "gold" and are_scored(layout.head[layout.tags]):
+        labels = layout.head[layout.tags]  # `ModelLabels` is sure of those that `predict` wrote
+        if self.source.options.role == "gold" and are_scored(labels) and not any(map(has_predicted_span, labels)):
             detail = f"every span in {layout.column_name(layout.tags)} has a score, as a model's predictions do"
             self.source.findings.add("warning", "gold labels that may be predictions", place, detail)
         samples = [self._sample(cells) for cells in zip(*layout.head, strict=True)]
@@ -105,6 +108,7 @@ class RowReader:
         if len(cells) != self.layout.width:
             cells = self._fit_to_width(cells, line)
         self.metadata.read(cells)
+        self.source.by_model = self.model_labels.includes(cells)
         text, labels = cells[self.layout.words], cells[self.layout.tags]
         if text is None and labels is None:
             names = (quoted(text_of(self.layout.header[at])) for at in (self.layout.words, self.layout.tags))
@@ -180,6 +184,7 @@ class RowReader:
                 return []
             tags = [cells[tag_at] for _, cells in block]
         self.metadata.read(block[0][1])
+        self.source.by_model = self.model_labels.includes(block[0][1])
         words, line = [cells[word_at] for _, cells in block], block[0][0]
         if self.separator is None:
             for word_line, cells in block:

@@ -59,6 +59,8 @@ class Source:
         self.text: str | None = None  # their words as they were written
         self.text_start: int | None = None  # for raw text: where `text` starts in the user's record
         self.by_model = False
+        self.annotator: str | None = None
+        self.late_marks: dict[str, Any] = {}  # a row's `by_model` and version, where the first rows have no such keys
         self._document_numbers: dict[Hashable, int] = {}
 
     def silent_copy(self) -> "Source":
@@ -151,7 +153,9 @@ class Source:
         if offsets and raw_text:
             char_spans = dict.fromkeys(_visible_part(span, raw_text) for span in to_char_spans(found.entities, offsets))
             found = found._replace(text_start=start, char_spans=list(char_spans))
-        return [found._replace(by_model=True) if self.by_model else found]
+        if self.by_model or self.annotator:
+            found = found._replace(by_model=self.by_model or None, annotator=self.annotator)
+        return [found]
 
     def normalise(self, words: list[str], text: str, line: int) -> list[str]:
         """Return words or whole texts in NFC and without a byte-order mark. `text` is all of them, joined.

@@ -65,8 +65,11 @@ def needs_hold_out(config: TrainConfig, corpora: Mapping[str, Dataset]) -> bool:
     return set(corpora) == {"train"} and config.holdout_fraction > 0
 
 
-def read_splits(config: TrainConfig, given: Mapping[str, InMemory]) -> dict[str, Dataset]:
-    """Read the splits that were given, with the checks that `check` makes. Nothing is held out."""
+def read_splits(config: TrainConfig, given: Mapping[str, InMemory], *, begun: bool = False) -> dict[str, Dataset]:
+    """Read the splits that were given, with the checks that `check` makes. Nothing is held out.
+
+    A run that has `begun` cannot change its data, so labels that are no gold get it only a warning.
+    """
     options, findings = ReadOptions.of(config), Findings()
     located = _locate_splits(config, given, options, findings)
     corpus_check, stored = CorpusCheck(findings, options), {}
@@ -74,7 +77,7 @@ def read_splits(config: TrainConfig, given: Mapping[str, InMemory]) -> dict[str,
         data, name = located[split]
         records = read_records(data, name, options if split == "train" else options.held_out, findings)
         stored[split] = store(corpus_check.watch(records, name, split))
-    corpus_check.finish()
+    corpus_check.finish("warning" if begun else "fault")
     findings.raise_or_log(options.on_bad_rows)
     return {split: Dataset.from_file(str(path)) for split, path in stored.items()}
 

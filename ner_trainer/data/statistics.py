@@ -6,7 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import regex
@@ -57,12 +57,26 @@ class Nesting:
         return counts | {name: 2 * count / (count + self.entities) for name, count in found.items()}
 
 
+class Keys(NamedTuple):
+    """What a record is compared with others by."""
+
+    folded: Hashable  # its text, whatever the letter case and spacing
+    exact: Hashable  # its text, with all that may rightly change its labels
+    labels: Hashable  # None if it has none, or only a model's
+    entities: int = 0
+
+
+def _fold(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
 class Statistics(ABC):
     """The sizes, lengths and labels of one corpus."""
 
     measured: ClassVar[str]  # for messages: the text whose words `lengths` counts
     duplicate_key_name: ClassVar[str]  # for messages: what two duplicate records have in common
     labels_are_comparable: ClassVar[bool] = True  # whether a label means the same in every split
+    has_one_answer: ClassVar[bool] = True  # whether two labellings of a text contradict each other
 
     def __init__(self, name: str, split: str | None, findings: Findings) -> None:
         self.name, self.split, self.findings = name, split, findings
@@ -71,10 +85,11 @@ class Statistics(ABC):
         self.tags: Counter[str] = Counter()
         self.types: Counter[str] = Counter()  # the entities of each
         self.nesting = Nesting()
+        self.by_model = 0  # the records whose labels are a model's
 
     @abstractmethod
-    def add(self, record: Any) -> tuple[Hashable, Hashable]:
-        """Count a record. Return the key by which duplicates are found, and a key of its labels."""
+    def add(self, record: Any) -> Keys:
+        """Count a record. Return the keys by which duplicates and their conflicts are found."""
 
     @abstractmethod
     def counts(self) -> dict[str, Any]:
@@ -100,7 +115,7 @@ class SentenceStatistics(Statistics):
     documents = 0
     inside_words = 0  # the entities of raw text that start or end before a small letter of a word
 
-    def add(self, record: Sentence) -> tuple[Hashable, Hashable]:
+    def add(self, record: Sentence) -> Keys:
         """Count a sentence's words, tags and entities. Return its text and labels, for finding duplicates."""
         self.documents = max(self.documents, record.document + 1)
         self.lengths.append(length := len(record.tokens))
@@ -115,17 +130,23 @@ class SentenceStatistics(Statistics):
             self._warn("very long sentences", Place(record.file, record.line), f"{length:,} words. Are breaks missing?")
         # Labels decide where raw text is cut into words, so spaces do not count. Line breaks do: a model sees them.
         lines = record.text.strip().splitlines() if record.text and record.char_spans is not None else []
-        letters = "".join(record.tokens), tuple(len("".join(line.split())) for line in lines[:-1])
-        return letters, tuple(to_nonspace_offsets(record.tokens, entities) if entities else ())
+        letters = "".join("".join(record.tokens).split())
+        exact = letters, tuple(len("".join(line.split())) for line in lines[:-1])
+        labels = tuple(to_nonspace_offsets(record.tokens, entities) if entities else ())
+        self.by_model += bool(record.by_model)
+        return Keys(letters.casefold(), exact, None if record.by_model else labels, len(entities))
 
     def counts(self) -> dict[str, Any]:
         """Return the numbers of documents, sentences, words and entities, and the entities by type."""
         sizes = {"documents": self.documents, "sentences": len(self.lengths), "words": sum(self.lengths)}
-        return {**sizes, "entities": self.types.total(), "types": dict(sorted(self.types.items()))}
+        return {**sizes, "entities": self.types.total(), "types": dict(sorted(self.types.items()))} | (
+            {"by_model": self.by_model} if self.by_model else {}
+        )
 
     def describe(self) -> list[str]:
         """Return the counts as phrases, such as "12 sentences"."""
-        return list(map(counted, self.counts().values(), ("document", "sentence", "word", "entity")))
+        sizes = list(map(counted, self.counts().values(), ("document", "sentence", "word", "entity")))
+        return sizes + ([f"{counted(self.by_model, 'sentence')} labelled by a model"] if self.by_model else [])
 
     def warn_across_corpora(self, corpora: Sequence[Self]) -> None:
         """Warn of missing, rare or misspelt entity types, and of offsets that mostly cut words."""
@@ -160,7 +181,7 @@ class PairStatistics(Statistics):
     scores: tuple[float, float] | None = None  # the lowest and the highest
     negatives, noun = 0, "pair"
 
-    def add(self, record: Pair) -> tuple[Hashable, Hashable]:
+    def add(self, record: Pair) -> Keys:
         """Count a pair's length, score and negatives. Return its texts and score, for finding duplicates."""
         self.lengths.append(max(len(text.split()) for text in record[:2] if text))
         self.negatives += len(record.negatives or ())
@@ -168,7 +189,8 @@ class PairStatistics(Statistics):
         if record.score is not None:
             bounds = (record.score, *(self.scores or ()))
             self.scores = min(bounds), max(bounds)
-        return frozenset(record[:2]), str(record.score)
+        folded = frozenset(_fold(text or "") for text in record[:2])
+        return Keys(folded, frozenset(record[:2]), None if record.score is None else str(record.score))
 
     def counts(self) -> dict[str, Any]:
         """Return the number of pairs, the range of their scores, and the number of any negatives."""
@@ -187,13 +209,14 @@ class PairStatistics(Statistics):
 
 class ExampleStatistics(Statistics):
     measured, duplicate_key_name = "a source", "source"
+    has_one_answer = False  # a source may have several good targets
     longest_target = 0
 
-    def add(self, record: Example) -> tuple[Hashable, Hashable]:
+    def add(self, record: Example) -> Keys:
         """Count the words of a source and its target. Return both, for finding duplicates."""
         self.lengths.append(len(record.source.split()))
         self.longest_target = max(self.longest_target, len(record.target.split()))
-        return record.source, record.target
+        return Keys(_fold(record.source), record.source, _fold(record.target))
 
     def counts(self) -> dict[str, Any]:
         """Return the number of examples, and the words in the longest target."""

@@ -195,7 +195,8 @@ def test_uncorrected_suggestions_get_one_warning_unless_they_are_predictions(com
     (file := tmp_path / "out.json").write_text(command(pool, "--count", 2, *form), encoding="utf-8")
     corpus = read_corpus(file)
     assert caplog.text.count(UNCORRECTED) == 1
-    assert score(corpus, file)["f1"] == 1
+    assert list(corpus["by_model"]) == [True, True]
+    assert score(corpus.remove_columns("by_model"), file)["f1"] == 1
     assert caplog.text.count(UNCORRECTED) == 1
 
 

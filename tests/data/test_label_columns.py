@@ -163,7 +163,7 @@ def test_corrected_predictions_read_as_labels_and_evaluate_never_takes_uncorrect
     main(["predict", str(trained_model), str(texts)])
     record = json.loads(capfd.readouterr().out)
     record["entities"][1]["label"] = "TOWN"
-    found = read(json.dumps(record, sort_keys=True))
+    found = read(json.dumps(record | {"by_model": False}, sort_keys=True))
     assert (str(found), found.warnings) == ("[Mara Quillon](PER) flew to [Eldermouth](TOWN) for the talks .", {})
 
     main(["predict", str(trained_model), str(SAMPLE / "test.csv")])
@@ -172,7 +172,7 @@ def test_corrected_predictions_read_as_labels_and_evaluate_never_takes_uncorrect
     expected = f1("evaluate", trained_model, SAMPLE / "test.csv")
     assert f1("evaluate", trained_model, tagged_file, "--label_column_name", "labels") == expected < 1
     main(["evaluate", str(trained_model), str(tagged_file), "--label_column_name", "entities"])
-    assert "gold labels that may be predictions" in capfd.readouterr().err
+    assert "agreement with that model" in capfd.readouterr().err
 
 
 WORDS = ["Ada", "left", "Oslo", "the", "mill", "grew", "north", "of", "Tarn", "1999"]

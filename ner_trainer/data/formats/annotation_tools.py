@@ -20,10 +20,10 @@ from ner_trainer.data.char_spans import (
 )
 from ner_trainer.data.columns import TEXT_NAMES, holds_spans, spans_in, text_of
 from ner_trainer.data.files import JsonValue
-from ner_trainer.data.formats.objects import objects_in, only_objects, read_objects, warn_of_uncorrected
+from ner_trainer.data.formats.objects import objects_in, only_objects, read_objects
 from ner_trainer.data.label_columns import holds_entities, is_named_as_predictions, several_labels_error
 from ner_trainer.data.offsets import read_spans
-from ner_trainer.data.records import BadRow, Sentence, as_id, printable, quoted
+from ner_trainer.data.records import VERSION_KEY, BadRow, Sentence, as_id, printable, quoted
 from ner_trainer.data.sheets import csv_table
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
@@ -67,6 +67,8 @@ def read_label_studio(source: Source) -> Iterator[Sentence]:
                 "Put each text itself in place of its URL."
             )
         source.id = as_id(records[0].get("id"))
+        # `predict` may have been run on an export, and has then added its own entities.
+        source.by_model = _is_suggested_task(records[0]) or (asked == "entities" and VERSION_KEY in records[0])
         readings = [read_spans(text, spans, source, line, style=style) for spans in annotations]
         if len({str([(sentence.tokens, sentence.entities) for sentence in reading]) for reading in readings}) > 1:
             cause = f"{len(readings)} annotations disagree on {quoted(text)}"
@@ -76,9 +78,8 @@ def read_label_studio(source: Source) -> Iterator[Sentence]:
     asked, trial = source.options.label_column_name, source.silent_copy()
     if asked and asked not in trial.read_each(_tasks(trial), _control_names):
         raise InputError(f"{source.name} has no annotations under {quoted(asked)}. Fix {source.options.column_flag}.")
-    if _is_suggested_task(first := source.first_record):
-        warn_of_uncorrected(source, 1)
-    elif source.options.role == "predicted" and isinstance(first, dict) and first.get("predictions"):
+    first = as_object(source.first_record)
+    if source.options.role == "predicted" and first.get("predictions") and not _is_suggested_task(first):
         detail = "its annotations are scored, and not the predictions beside them. For those, pass the imported tasks"
         source.findings.add("warning", "exports of Label Studio read as predictions", source.place(None), detail)
     first_spans = islice(trial.read_each(_tasks(trial), sampled_spans), MAX_SAMPLED_SPANS)

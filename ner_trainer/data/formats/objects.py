@@ -20,7 +20,15 @@ from ner_trainer.data.columns import as_list, holds_spans, spans_in, text_of
 from ner_trainer.data.files import GAP, OPENING, STRING, JsonValue, Row, is_json, read_literals
 from ner_trainer.data.label_columns import SUGGESTION, holds_entities, is_named_as_predictions, several_labels_error
 from ner_trainer.data.layout import MAX_COLUMNS, find_layout, no_layout_error
-from ner_trainer.data.records import ID_IS_INTEGER, VERSION_KEY, BadRow, Sentence, quoted, require_known_record
+from ner_trainer.data.records import (
+    BY_MODEL,
+    ID_IS_INTEGER,
+    VERSION_KEY,
+    BadRow,
+    Sentence,
+    quoted,
+    require_known_record,
+)
 from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, outermost, to_iob2
@@ -59,8 +67,10 @@ def as_table(
 
     def later_rows() -> Iterator[Row]:
         """Yield the rows after the first ones, and report each key that the header lacks."""
-        known = set(header)
+        late = [name for name in (BY_MODEL, VERSION_KEY) if name not in header]  # as where files were joined
+        known = {*header, *late}
         for line, record in objects:
+            source.late_marks = {name: record[name] for name in late if name in record}
             if not known.issuperset(record):
                 for name in sorted(record.keys() - known):
                     on_late_key(line, name, record[name])
@@ -169,35 +179,44 @@ def _without_suggestions(records: Iterable[JsonValue], source: Source) -> Iterat
     Where the file is read as predictions, drop the corrections instead. Other records pass as they are.
     """
     asked, role = source.options.label_column_name, source.options.role
-    is_untouched, first_line = True, None
-    for line, record in records:
-        is_untouched, first_line = is_untouched and _is_as_suggested(record), first_line or line
+    for line, record, is_untouched in _with_untouched_flag(iter(records)):
         match record:
             case {"text": str(), "uncertainty": _, "label": list(), "entities": list()} if asked not in _STALE_KEYS:
                 wanted = "entities" if role == "predicted" and not asked else "label"
-                yield line, _without(record, *_STALE_KEYS, "label") | {wanted: record[wanted]}
+                mark = (
+                    {BY_MODEL: is_untouched and record.get(BY_MODEL) is not False} if asked in (None, "label") else {}
+                )
+                yield line, _without(record, *_STALE_KEYS, "label") | {wanted: record[wanted]} | mark
             case {"entities": [{"score": _}, *_], "label": []} if role != "predicted" and not asked:
                 # Someone may have deleted the model's entities, or nobody may have looked at them.
                 raise several_labels_error(['"entities"', '"label"'], source, line)
             case _:
                 yield line, record
-    # Gold labels that have scores get a warning of their own.
-    if first_line and is_untouched and (asked in (None, "label") or (asked == "entities" and role != "gold")):
-        warn_of_uncorrected(source, first_line)
 
 
-def warn_of_uncorrected(source: Source, line: int) -> None:
-    """Warn that a file from `suggest` still has only the labels that the model gave it."""
-    if source.options.role != "predicted":
-        detail = "its labels are the model's guesses. Correct them in doccano or Label Studio, and pass the export"
-        source.findings.add("warning", "files from `suggest` that nobody has corrected", source.place(line), detail)
+def _with_untouched_flag(records: Iterator[JsonValue]) -> Iterator[tuple[int, Any, bool]]:
+    """Add to each record whether `suggest` wrote it, and nobody has changed the labels of any that it wrote.
+
+    One change shows that someone has been through the file, and has accepted the rest.
+    """
+    for line, record in records:
+        if not _is_from_suggest(record):
+            yield line, record, False
+            continue
+        rest = [(line, record), *records]
+        is_untouched = all(_has_suggested_labels(it) for _, it in rest if _is_from_suggest(it))
+        yield from ((line, it, is_untouched and _is_from_suggest(it)) for line, it in rest)
 
 
-def _is_as_suggested(record: Any) -> bool:
-    """Tell whether a record is just as `suggest` wrote it. doccano's export never is, since it starts with an id."""
-    if isinstance(record, dict) and list(record)[:4] == ["text", "entities", "uncertainty", "label"]:
-        with suppress(AttributeError, KeyError, TypeError):  # someone has edited it
-            return bool(record["label"] == doccano_labels(record["text"], record["entities"]))
+def _is_from_suggest(record: Any) -> bool:
+    """Tell whether a record has the keys of `suggest`, in its order. doccano's export starts with an id."""
+    return isinstance(record, dict) and list(islice(record, 4)) == ["text", "entities", "uncertainty", "label"]
+
+
+def _has_suggested_labels(record: dict[str, Any]) -> bool:
+    """Tell whether a record of `suggest` still has the model's entities as its `label`."""
+    with suppress(AttributeError, KeyError, TypeError):  # someone has edited it
+        return bool(record["label"] == doccano_labels(record["text"], record["entities"]))
     return False
 
 
