@@ -52,7 +52,9 @@ def test_doccano_declares_utf16(read):
 @pytest.mark.parametrize(("text", "start", "end"), [(ADA, 4, 11), *(way[:3] for way in OTHER_WAYS)])
 def test_our_own_records_declare_exclusive_code_points(read, text, start, end):
     for entity in (span(start, end), [start, end, "X"]):
-        found = read(json_lines([{"text": text, "entities": [entity], "ner_trainer_record": 1}] * 12))
+        found = read(
+            json_lines([{"text": text, "entities": [entity], "ner_trainer_record": 1, "by_model": False}] * 12)
+        )
         assert (mentions(found), found.warnings) == ([" ".join(text[start:end].split())] * 12, {})
 
 
