@@ -62,7 +62,7 @@ def run_azure(arguments: Namespace) -> None:
         case "endpoint":
             print(azure_endpoint(arguments.model, **_folder_keywords(arguments, Endpoint)))
         case "rehearse":
-            azure_rehearse(**keywords_for(azure_rehearse, arguments, inputs=dict(arguments.inputs)))
+            azure_rehearse(**keywords_for(azure_rehearse, arguments, inputs=_parse_input_flags(arguments)))
         case "submit":
             azure_submit(
                 _connect(arguments), arguments.job_file, wait=not arguments.no_wait, download=arguments.download
@@ -139,6 +139,17 @@ def _parse_sweep_flags(arguments: Namespace) -> dict[str, list[Any] | str]:
         configs = (config_from(Namespace(**vars(arguments) | {name: word.strip()})) for word in text.split(","))
         sweep[name] = text if SWEEP_RANGE.fullmatch(text) else [getattr(config, name) for config in configs]
     return sweep
+
+
+def _parse_input_flags(arguments: Namespace) -> dict[str, Path]:
+    """Turn each --input NAME=PATH into an entry of the keyword `inputs`, and refuse two paths for one name."""
+    inputs: dict[str, Path] = {}
+    for name, path in arguments.inputs:
+        if inputs.setdefault(name, path) != path:
+            raise InputError(
+                f"--input {name} takes one value, and is given twice: {inputs[name]} and {path}. Drop one."
+            )
+    return inputs
 
 
 def _parse_positive_int(text: str) -> int:

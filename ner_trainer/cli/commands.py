@@ -87,6 +87,7 @@ def add_evaluate_arguments(parser: Parser) -> None:
     parser.add_argument("--report", type=Path, metavar="FILE", help="Also write an HTML report of the model's errors.")
     parser.add_argument(
         "--train_file",
+        action="append",
         metavar="FILE",
         help="The model's training data, for the report's recall on seen and unseen names. Default: that of its run.",
     )
@@ -305,13 +306,14 @@ def run_check(arguments: Namespace) -> None:
 def add_convert_arguments(parser: Parser) -> None:
     parser.add_argument("input", help="A labelled file, or a folder or glob of them.")
     parser.add_argument("output", help="The file to write. Its name ends in .jsonl or .conll.")
+    parser.add_flag("reviewed", "Someone has checked every label, so none counts as a model's any more.")
     parser.add_options(READ_OPTIONS)
 
 
 def run_convert(arguments: Namespace) -> None:
     """Rewrite a labelled file as JSON Lines or CoNLL."""
     options = keywords_of(arguments, config_from(arguments))
-    ner_trainer.convert(arguments.input, arguments.output, **options)
+    ner_trainer.convert(arguments.input, arguments.output, reviewed=arguments.reviewed, **options)
 
 
 def add_plan_arguments(parser: Parser) -> None:

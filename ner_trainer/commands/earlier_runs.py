@@ -150,7 +150,7 @@ def _read_splits_again(run: Path) -> dict[str, Dataset] | None:
         config = _read_options(run)
         if config.validation_file or config.test_file:  # nothing was held out then, and these may be gone
             config = replace(config, validation_file=None, test_file=None, holdout_fraction=0)
-        for splits in _possible_splits(config, read_splits(config, {}), run):
+        for splits in _possible_splits(config, read_splits(config, {}, begun=True), run):
             if has_recorded_hashes({"train": splits["train"]}, identity["data"], config.context):
                 return splits
     return None

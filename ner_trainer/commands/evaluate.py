@@ -73,7 +73,7 @@ def evaluate(
     config, name = config_from_keywords("evaluate", options, EVALUATE_OPTIONS), model_name(model)
     if report:
         report = Path(os.path.expanduser(report))  # noqa: PTH111
-        check_report_path(report, [data, config.train_file, config.label_names])
+        check_report_path(report, [data, *config.train_files, config.label_names])
     elif config.train_file:
         raise InputError("--train_file is only read for the report. Add --report FILE, or drop it.")
     with showing_messages():

@@ -135,7 +135,7 @@ def _load_run_splits(
 
     A run that an earlier release began is recognised among `earlier` by the hashes of its data, and keeps its split.
     """
-    corpora = read_splits(config, given)
+    corpora = read_splits(config, given, begun=bool(earlier))
     if earlier and needs_hold_out(config, corpora):
         with silenced():
             todays = complete_splits(config, corpora, lineage.split_from)
@@ -319,7 +319,7 @@ def _read_folds(
 
     `earlier` are the runs that the first fold may resume. If an earlier release began one, its folds are kept.
     """
-    corpora = read_splits(config, given)
+    corpora = read_splits(config, given, begun=bool(earlier))
     if (corpus := corpora.pop("train", None)) is None:
         raise InputError("The folds are parts of labelled data, and there is none. Pass --train_file.")
     if corpora.pop("test", None) is not None:

@@ -153,7 +153,8 @@ class OutputDir:
         deleted = {path.resolve() for name in files for path in (self.root / name, (self.root / name).parent)}
         deleted.discard(self.root.resolve())
         for name in PATH_OPTIONS:  # the new fingerprints include all that those of --split_from hold
-            if deleted and name != "split_from" and (value := getattr(self.config, name)):
+            values = self.config.train_files if name == "train_file" else [getattr(self.config, name)]
+            for value in filter(None, values) if deleted and name != "split_from" else ():
                 path = os.path.expanduser(value)  # noqa: PTH111 (pathlib raises for an unknown user)
                 matches = glob.glob(path, recursive=True) if name.endswith("_file") else []  # noqa: PTH207
                 # A wide pattern also matches the rest of a run, which is skipped.
@@ -276,7 +277,9 @@ class OutputDir:
         options |= {"batch_size": identity["batch_size"], "overwrite_output_dir": False, "push_to_hub": False}
         for name in PATH_OPTIONS:
             with suppress(OSError):  # a list of labels may be too long for a file's name
-                if options[name] and (name.endswith("_file") or Path(options[name]).exists()):
+                if isinstance(options[name], tuple):
+                    options[name] = [str(Path(path).absolute()) for path in options[name]]
+                elif options[name] and (name.endswith("_file") or Path(options[name]).exists()):
                     options[name] = str(Path(options[name]).absolute())
         header = "# Repeat this run with: ner-trainer train --config config.yaml --output_dir ANOTHER_FOLDER\n"
         return (header + yaml.safe_dump(options, sort_keys=False, allow_unicode=True)).encode()

@@ -114,7 +114,7 @@ def _render_training_report(task: Task, config: TrainConfig, outcome: Outcome) -
     return _render(
         details,
         model=config.model_name_or_path,
-        data=config.train_file or config.dataset_name or config.unlabelled_file,
+        data=", ".join(config.train_files) or config.dataset_name or config.unlabelled_file,
         scores=scores,
         split=evaluation.split if evaluation else None,
         monitor=task.monitor,

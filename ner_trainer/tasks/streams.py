@@ -13,7 +13,7 @@ from rich import progress
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import SECONDS_BETWEEN_LINES, counted, log, stderr
 from ner_trainer.data.columns import TEXT_NAMES, columns_named
-from ner_trainer.data.records import VERSION_KEY, ReadOptions, without_surrogates
+from ner_trainer.data.records import BY_MODEL, VERSION_KEY, ReadOptions, without_surrogates
 from ner_trainer.data.unlabelled import Text, TextColumn, Texts, Unlabelled, open_texts
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import batches_of
@@ -95,6 +95,8 @@ def add_input_fields(output: Output, fields: Mapping[str, Any]) -> Output:
     """Add an input record's fields to an output in place, with `input_` before any name that is taken."""
     for name, value in fields.items():
         if name == VERSION_KEY:  # it describes the record that it stood in
+            continue
+        if name == BY_MODEL and str(value).lower() in ("false", "0", "0.0"):  # it would vouch for the new labels too
             continue
         while name in output:
             name = f"input_{name}"

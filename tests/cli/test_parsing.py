@@ -129,6 +129,7 @@ def test_train_file_may_be_repeated_or_a_list_and_flags_replace_the_files_list(t
         "score a b --json --json=no",
         "crossval --folds 5 --folds 3",
         "azure job --out a --out b",
+        "azure rehearse job.yml --input a=b --input a=c",
     ],
 )
 def test_another_option_with_two_values_is_refused(line, capsys):

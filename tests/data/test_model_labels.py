@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from ner_trainer import InputError, TrainConfig, check, convert, predict, read_corpus, score, suggest
+from ner_trainer.cli import main
 from ner_trainer.data.corpus import column, content_hash
 from ner_trainer.data.splits import read_splits, write_split
 
@@ -50,6 +51,7 @@ GOLD = [{"text": "Bo came.", "entities": [{"start": 0, "end": 2, "label": "PER"}
 
 def test_what_predict_and_suggest_write_is_marked(trained_model, tmp_path):
     texts = ["and so on", "Mara Quillon flew to Eldermouth for the talks."]
+    texts = pd.DataFrame({"text": texts, "by_model": False})  # which is true only of the input's labels
     outputs = [predict(trained_model, texts), suggest(trained_model, texts, count=2)]
     for records in [*outputs, suggest(trained_model, texts, count=2, label_studio=True)]:
         assert marks(write(tmp_path / "out.jsonl", records)) == marks(pd.DataFrame(outputs[0])) == [True, True]
@@ -94,7 +96,7 @@ def test_reviewed_labels_are_not_marked(export, tmp_path):
 
 def test_convert_drops_the_mark_only_when_told_to_or_with_a_warning(tmp_path, caplog):
     file = write(tmp_path / "a.jsonl", NEW)
-    convert(file, tmp_path / "reviewed.jsonl", reviewed=True)
+    assert main(["convert", str(file), str(tmp_path / "reviewed.jsonl"), "--reviewed"]) == 0
     assert marks(tmp_path / "reviewed.jsonl") is None
     assert "nobody has corrected" not in caplog.text
     convert(file, tmp_path / "b.conll")

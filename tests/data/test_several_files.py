@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
 from ner_trainer import InputError, TrainConfig
+from ner_trainer.cli import main
 from ner_trainer.data.corpus import column
 from ner_trainer.data.inputs import files_of_split, has_private_data
 from ner_trainer.data.splits import read_splits
@@ -56,3 +58,15 @@ def test_every_source_counts_as_an_input():
     assert files_of_split(config, "train") == [Path("a/1.conll"), Path("named/train.conll")]
     Path("named/train.conll").chmod(0o600)
     assert has_private_data(config, [])
+
+
+def test_a_run_records_and_protects_every_file(trained_model, tmp_path, capfd):
+    files = ["--train_file", "raw.jsonl", "--train_file", "a"]
+    run = ["--model_name_or_path", str(trained_model), "--max_train_steps", "1", "--output_dir", "out"]
+    assert main(["train", *files, *run]) == 0
+    saved = yaml.safe_load(Path("out/config.yaml").read_text())
+    assert saved["train_file"] == [str(tmp_path / "raw.jsonl"), str(tmp_path / "a")]
+    assert "raw.jsonl, a" in Path("out/report.html").read_text()
+    capfd.readouterr()
+    assert main(["evaluate", "out/model", "b", "--report", "raw.jsonl", *files]) == 2
+    assert "raw.jsonl" in capfd.readouterr().err
