@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ner_trainer import TrainConfig
 from ner_trainer.azure.job import Job, LogRange, Sweep
+from ner_trainer.azure.job_arguments import Arguments
 from ner_trainer.azure.job_folder import CHECKPOINT_ROOT, JOB_FILE, settings_files, staged_inputs
-from ner_trainer.azure.job_yaml import Arguments, JobYaml, launch_config
+from ner_trainer.azure.job_yaml import JobYaml, launch_config
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "ner_trainer" / "sample"

@@ -13,18 +13,8 @@ from pathlib import Path
 import yaml
 
 from ner_trainer.azure.job import MODEL_OPTIONS, Job, is_remote
-from ner_trainer.azure.job_yaml import (
-    CONDA_FILE,
-    LAUNCH_CONFIG,
-    OUTPUT_OPTIONS,
-    Arguments,
-    JobYaml,
-    conda_file,
-    is_mltable,
-    launch_config,
-    requirements,
-    safe_name,
-)
+from ner_trainer.azure.job_arguments import OUTPUT_OPTIONS, Arguments, is_mltable, safe_name
+from ner_trainer.azure.job_yaml import CONDA_FILE, LAUNCH_CONFIG, JobYaml, conda_file, launch_config, requirements
 from ner_trainer.azure.node import SETTINGS_FILE, TABLE_FILE
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import counted, file_size, log, silenced

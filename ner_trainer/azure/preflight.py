@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ner_trainer.azure.job import CORRELATIONS, OBJECTIVES, Job, VmSize, is_remote, require_counts
-from ner_trainer.azure.job_yaml import is_mltable
+from ner_trainer.azure.job_arguments import is_mltable
 from ner_trainer.azure.node import TABLE_FILE
 from ner_trainer.config import TASKS, TEACHER_OPTIONS, PathLike, TrainConfig, options_in
 from ner_trainer.console import gib, log

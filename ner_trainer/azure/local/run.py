@@ -22,8 +22,9 @@ from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen
 from typing import Any
 
+from ner_trainer.azure.job_arguments import safe_name
 from ner_trainer.azure.job_folder import files_in
-from ner_trainer.azure.job_yaml import DOCTOR_COMMAND, safe_name
+from ner_trainer.azure.job_yaml import DOCTOR_COMMAND
 from ner_trainer.azure.local.parse import PLACEHOLDER, Objective, Step, read_steps
 from ner_trainer.config import REHEARSAL_VARIABLES, REHEARSING
 from ner_trainer.console import counted, gib, log
