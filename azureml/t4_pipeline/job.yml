@@ -96,6 +96,7 @@ jobs:
         path: ${{parent.inputs.test_file}}
       checked:
         type: uri_folder
+        mode: download
         path: ${{parent.jobs.check.outputs.checked}}
     outputs:
       model:
@@ -129,7 +130,7 @@ jobs:
     code: code
     command: >-
       python -m ner_trainer evaluate
-      '${{inputs.model}}/model'
+      '${{inputs.run}}/model'
       '${{inputs.test_file}}'
       --mixed_precision auto
       --json > '${{outputs.scores}}/scores.json'
@@ -138,10 +139,10 @@ jobs:
         type: uri_file
         mode: download
         path: ${{parent.inputs.test_file}}
-      model:
-        type: custom_model
+      run:
+        type: uri_folder
         mode: download
-        path: ${{parent.jobs.train.outputs.model}}
+        path: ${{parent.jobs.train.outputs.run}}
     outputs:
       scores:
         type: uri_folder

@@ -20,7 +20,7 @@ from ner_trainer.azure.job import HardwareOptions, Job, Sweep, option_names, par
 from ner_trainer.commands import given_datasets
 from ner_trainer.config import PathLike, TrainConfig, model_name, refuse_unknown_keywords
 from ner_trainer.console import counted, log, showing_messages
-from ner_trainer.errors import InputError, TrainingError, require_extra
+from ner_trainer.errors import GateFailed, InputError, TrainingError, require_extra
 from ner_trainer.manifest import refuse_unfinished
 
 if TYPE_CHECKING:
@@ -65,12 +65,13 @@ def azure_job(
     to a range on a log scale, as in "1e-5..1e-4".
     """
     from ner_trainer.azure.job_folder import check_folder_is_free, write_job
-    from ner_trainer.azure.preflight import check_job, warn_of_pitfalls
+    from ner_trainer.azure.preflight import check_baseline, check_job, warn_of_pitfalls
 
     refuse_unknown_keywords("azure_job", options, [*option_names(Job, Sweep), "overwrite", "sweep"])
     sweep_options = _without_none({name: options.pop(name, None) for name in option_names(Sweep)})
     job = Job(config, _make_sweep(config, sweep, sweep_options), **_without_none(options))
     check_folder_is_free(Path(out), overwrite=overwrite)
+    check_baseline(job)
     warn_of_pitfalls(job)
     if not (job.skip_checks or job.doctor):
         check_job(job)
@@ -136,6 +137,9 @@ def azure_rehearse(
     verdicts = rehearse(file, folder, inputs=stand_ins, **limits)
     for verdict in verdicts:
         print(*verdict.summary_lines(), sep="\n", flush=True)
+        if verdict.is_rejection:
+            cut_short = " --max_train_steps cut its training short, so the real job may pass." * bool(max_train_steps)
+            raise GateFailed(f"{verdict.fault}{cut_short}")
         if verdict.fault:
             raise TrainingError(verdict.fault)
     return [{"name": verdict.step, "metrics": verdict.metrics, "outputs": verdict.outputs} for verdict in verdicts]

@@ -7,7 +7,7 @@ sends the requests behind them through the SDK's private clients, which is why s
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -27,10 +27,20 @@ from azure.core.exceptions import (
     ServiceResponseError,
 )
 
-from ner_trainer.azure.job_yaml import MLFLOW_OUTPUT, MODEL_OUTPUT, REGISTER_TAG, RUN_OUTPUT, TRAINING_STEP, VM_SIZE_TAG
+from ner_trainer.azure.gate import REJECTED, describe_rejection
+from ner_trainer.azure.job_yaml import (
+    COMPARISON_OUTPUT,
+    GATE_STEP,
+    MLFLOW_OUTPUT,
+    MODEL_OUTPUT,
+    REGISTER_TAG,
+    RUN_OUTPUT,
+    TRAINING_STEP,
+    VM_SIZE_TAG,
+)
 from ner_trainer.config import PathLike
 from ner_trainer.console import log
-from ner_trainer.errors import InputError, NerTrainerError, TrainingError, first_line
+from ner_trainer.errors import GateFailed, InputError, NerTrainerError, TrainingError, first_line
 from ner_trainer.manifest import RUN_RECORD
 from ner_trainer.scratch import remove_abandoned_scratch, scratch_folder, uninterruptible
 from ner_trainer.storage import keep_to_owner
@@ -47,6 +57,7 @@ SHOWN_LOG = re.compile(
     r"azureml-logs/(?:20_image_build_log|70_driver_log(?:_0)?|hyperdrive)\.txt"
     r"|user_logs/std_log\D*0*\.txt|logs/azureml/executionlogs\.txt"
 )
+REJECTED_IN_ERROR = re.compile(rf"exit\w* (?:with )?(?:status )?code:? {REJECTED}\b")
 BEST_TRIAL = "best_child_run_id"
 
 QUOTA_ADVICE = "Request more under Quota in the Azure ML studio, or choose fewer nodes or another VM size."
@@ -65,8 +76,18 @@ STORAGE_ADVICE = {
 
 
 def follow_job(client: MLClient, name: str, download: PathLike | None) -> None:
-    """Show a job's log until it ends, register a sweep's winner, and download the model if that is asked for."""
-    job = _wait_for_job(client, name)
+    """Show a job's log until it ends, register a sweep's winner, and download the model if that is asked for.
+
+    A model that the job's gate has rejected is downloaded too, for its report, before the verdict is raised.
+    """
+    job, rejection = _wait_for_job(client, name)
+    if rejection:
+        if download is not None:
+            try:
+                _download_model(client, job, Path(download))
+            except TrainingError as error:  # the verdict decides the exit status
+                log.warning(str(error))
+        raise GateFailed(rejection)
     if job.type == "sweep":
         print(f"Best trial: {job.properties.get(BEST_TRIAL) or 'Azure names none'}", flush=True)
     try:
@@ -93,8 +114,8 @@ def check_download(job: Any, download: PathLike | None) -> None:
         raise InputError(f"{folder} exists and is not empty. Pass another --download.")
 
 
-def _wait_for_job(client: MLClient, name: str) -> Any:
-    """Show a job's log until it ends. Return the job if its status says that it completed, and else raise."""
+def _wait_for_job(client: MLClient, name: str) -> tuple[Any, str | None]:
+    """Show a job's log until it ends. Return the job, with the verdict if its gate failed. Raise any other failure."""
     hint = f"The job goes on. Follow it with `ner-trainer azure follow {name}`, or end it with `az ml job cancel`."
     follower = _LogFollower(client)
     try:
@@ -109,11 +130,39 @@ def _wait_for_job(client: MLClient, name: str) -> Any:
         raise
     except AzureError as error:
         raise TrainingError(f"Lost touch with Azure ({first_line(error)}). {hint}") from error
+    if status == "Failed" and (rejection := _find_rejection(client, job, follower.errors)):
+        return job, rejection
     if status != "Completed":
         message = " ".join(dict.fromkeys(follower.errors.values()))
         advice = JOB_QUOTA_ADVICE if "quota" in message.lower() else "Its logs are under Outputs + logs in the studio."
         raise TrainingError(" ".join(filter(None, (f"The job {name} ended as {status}.", message, advice))))
-    return job
+    return job, None
+
+
+def _find_rejection(client: MLClient, job: Any, errors: Mapping[str, str]) -> str | None:
+    """Return the verdict of a failed pipeline's gate, or None if it failed otherwise. `errors` are by run."""
+    if job.type != "pipeline" or COMPARISON_OUTPUT not in job.outputs:
+        return None
+    gate = None
+    try:
+        if not (gate := retrying(lambda: _find_step(client, job.name, GATE_STEP))):
+            return None
+        with scratch_folder() as folder:
+            address = retrying(lambda: _locate_output(client, job, job.name, COMPARISON_OUTPUT, GATE_STEP))
+            retrying(partial(_download_folder, client, address, folder))
+            if rejection := describe_rejection([folder]):
+                return rejection
+    except Exception as error:  # the SDK's errors share no other base
+        log.warning(f"The comparison cannot be read. {_storage_advice(error, 'Reader') or first_line(error)}")
+    if gate and REJECTED_IN_ERROR.search(errors.get(gate, "")):
+        return f"The new model did not pass the gate, so nothing is registered. See the output {COMPARISON_OUTPUT}."
+    return None
+
+
+def _find_step(client: MLClient, pipeline: str, title: str) -> str | None:
+    """Return the name under which a pipeline has run one of its steps, if it has."""
+    steps = client.jobs.list(parent_job_name=pipeline)
+    return next((str(step.name) for step in steps if step and step.display_name == title), None)
 
 
 def _status(job: Any) -> str:
@@ -248,7 +297,7 @@ def _download_model(client: MLClient, job: Any, folder: Path) -> None:
     except Exception as error:  # whatever it is, the model has been paid for
         advice = _storage_advice(error, "Reader")
         raise TrainingError(
-            f"The job completed, but the download failed{'. ' + advice if advice else f' ({first_line(error)}).'} "
+            f"The job has ended, but the download failed{'. ' + advice if advice else f' ({first_line(error)}).'} "
             f"The model is safe at {address}, and under the job's outputs in the studio. "
             f"To try again: ner-trainer azure follow {job.name} --download DIR"
         ) from error
@@ -272,14 +321,13 @@ def _download_folder(client: MLClient, address: str, folder: Path) -> bool:
     return bool(fetched)
 
 
-def _locate_output(client: MLClient, job: Any, name: str, output: str) -> str:
+def _locate_output(client: MLClient, job: Any, name: str, output: str, step: str = TRAINING_STEP) -> str:
     """Find an output where run history says that it is, and else where it is usually put."""
     with suppress(HttpResponseError):
         if listed := _listed_output_address(client, name, output):
             return listed
     if job.type == "pipeline":  # its outputs lie under the steps that wrote them
-        steps = client.jobs.list(parent_job_name=name)
-        name = next((str(step.name) for step in steps if step and step.display_name == TRAINING_STEP), name)
+        name = _find_step(client, name, step) or name
     store = client.datastores.get_default().name
     usual = f"azureml://datastores/{store}/paths/azureml/{name}/{output}"
     stated = str(getattr(job.outputs.get(output), "path", None) or usual)

@@ -15,7 +15,17 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
-from ner_trainer.config import ALIASES, Precision, Sharding, TrainConfig, types_allowed_by
+from ner_trainer.config import (
+    ALIASES,
+    Metric,
+    PathLike,
+    Precision,
+    Requirement,
+    Sharding,
+    TrainConfig,
+    model_name,
+    types_allowed_by,
+)
 from ner_trainer.errors import InputError
 from ner_trainer.launch import choose_sharding
 
@@ -24,7 +34,7 @@ Launcher = Literal["accelerate", "pytorch", "mpi"]
 ModelFormat = Literal["custom", "mlflow"]
 
 DEFAULT_CAPABILITY = 7.5  # for a GPU known only by its memory: fp16, which every current one has
-MODEL_OPTIONS = ("model_name_or_path", "teacher")
+MODEL_OPTIONS = ("model_name_or_path", "teacher", "baseline")
 TYPES_BY_OPTION = {declared.name: types_allowed_by(declared.type) for declared in fields(TrainConfig)}
 
 RESOURCE_NAME = r"[A-Za-z0-9][\w.-]*"
@@ -80,6 +90,8 @@ def is_job_input(name: str, value: object) -> bool:
         return is_remote(text) or text.startswith((".", "/", "~")) or Path(text).is_dir()
     if name == "label_names":  # any other value is the list itself
         return is_remote(text) or os.path.isfile(text)  # noqa: PTH113 (pathlib raises for a name that long)
+    if name == "split_from":
+        return text != "none"
     return os.PathLike in TYPES_BY_OPTION[name]
 
 
@@ -317,6 +329,11 @@ class Job(HardwareOptions):
     )
     identity: str | None = option(None, "Who reads the inputs and writes the outputs.", "user|managed[:CLIENT_ID]")
     pipeline: bool = option(False, "Write a pipeline of three steps: check, train, and evaluate on test_file.")
+    baseline: PathLike | None = option(
+        None, "With --pipeline: register the new model only if it passes `compare` against this one.", "MODEL"
+    )
+    require: Requirement | None = option(None, "What it must be, against the baseline. Default: better.")
+    metric: Metric | None = option(None, "The score that decides. Default: f1.")
     doctor: bool = option(
         False, "Run `doctor` in place of training: the same nodes, launcher and environment, no data."
     )
@@ -332,8 +349,10 @@ class Job(HardwareOptions):
         super().__post_init__()
         self.script = Path(self.script) if self.script else None
         self.script_arguments = tuple(map(str, self.script_arguments))
+        self.baseline = None if self.baseline is None else model_name(self.baseline)
         self._check_names()
         self._check_program()
+        self._check_gate()
         if self.environment is not None:
             parse_environment(self.environment)
         if self.sweep:
@@ -376,7 +395,7 @@ class Job(HardwareOptions):
         return choose_sharding(self.config.sharding, self.world_size)
 
     def _check_names(self) -> None:
-        """Refuse a name that Azure would not take, and a launcher or a format that does not exist."""
+        """Refuse a name that Azure would not take, and a choice that does not exist."""
         plain = "Azure's names have only letters, digits, - and _"
         versioned = f"{plain}, and a version follows a colon: ner-v2 or ner:2"
         identities = "Write user, managed, or managed:CLIENT_ID with the identity's client ID"
@@ -387,6 +406,8 @@ class Job(HardwareOptions):
             ("identity", self.identity, IDENTITY, identities),
             ("launcher", self.launcher, "|".join(get_args(Launcher)), "It takes accelerate, pytorch or mpi"),
             ("register_format", self.register_format, "|".join(get_args(ModelFormat)), "It takes custom or mlflow"),
+            ("require", self.require, "|".join(get_args(Requirement)), "It takes better or no_worse"),
+            ("metric", self.metric, "|".join(get_args(Metric)), "It takes f1, precision or recall"),
         ):
             if value is not None and not re.fullmatch(pattern, value, re.ASCII):
                 raise InputError(f"--{flag} cannot be {value!r}. {advice}.")
@@ -410,3 +431,17 @@ class Job(HardwareOptions):
             raise InputError("A job is either a pipeline or a sweep. Drop --pipeline or --sweep.")
         if self.pipeline and not (self.config.train_file and self.config.test_file):
             raise InputError("--pipeline checks --train_file and evaluates on --test_file. Pass both.")
+
+    def _check_gate(self) -> None:
+        """Refuse a --baseline that the job could not compare with, and the gate's options without one."""
+        if self.baseline is None:
+            if name := next((name for name in ("require", "metric") if getattr(self, name)), None):
+                raise InputError(f"--{name} is for a comparison. Add --baseline MODEL, or drop it.")
+        elif not str(self.baseline).strip():  # as from an unset variable, which must not turn the gate off
+            raise InputError("--baseline is empty. Give it a value, or drop it.")
+        elif not self.pipeline:
+            raise InputError("--baseline is compared in a step of a pipeline. Add --pipeline and --test_file.")
+        elif self.config.task != "ner":
+            raise InputError("--baseline is for --task ner, since `compare` takes no other models. Drop it.")
+        elif self.config.push_to_hub:
+            raise InputError("--push_to_hub would upload the model before it is compared with --baseline. Drop one.")

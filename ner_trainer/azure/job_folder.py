@@ -8,12 +8,14 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from ner_trainer.azure.job import MODEL_OPTIONS, Job, is_remote
-from ner_trainer.azure.job_arguments import OUTPUT_OPTIONS, Arguments, is_mltable, safe_name
+from ner_trainer.azure.job import Job, is_remote
+from ner_trainer.azure.job_arguments import MODEL_OF_A_RUN, OUTPUT_OPTIONS, Arguments, DataFolder, is_mltable, safe_name
 from ner_trainer.azure.job_yaml import CONDA_FILE, LAUNCH_CONFIG, JobYaml, conda_file, launch_config, requirements
 from ner_trainer.azure.node import SETTINGS_FILE, TABLE_FILE
 from ner_trainer.config import TrainConfig
@@ -23,7 +25,6 @@ from ner_trainer.data.inputs import files_of_split, unlabelled_files
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.manifest import Manifest, listed
 from ner_trainer.migrations import JOB_ENTRIES, is_job_without_manifest
-from ner_trainer.model_files import CARDS, list_model_files
 from ner_trainer.serving.bundle import AMLIGNORE, package_files, prefix_paths
 from ner_trainer.storage import Files, is_world_readable, keep_to_owner, refusing_unwritable, sha256_of
 
@@ -40,10 +41,11 @@ def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
         inputs, texts = staged_inputs(job, arguments), settings_files(job, arguments)
         script = {f"code/{safe_name(job.script)}": job.script} if job.script else {}
         files = {**{name: text.encode() for name, text in texts.items()}, **prefix_paths("code", package_files())}
-        files |= script | inputs
+        files |= {**script, **inputs}
         files[JOB_FILE] = JobYaml(job, arguments, _checkpoint_path(job, arguments, files)).render().encode()
 
-        private = {name for name, source in (script | inputs).items() if not is_world_readable([source])}
+        sources = {**script, **inputs}.items()
+        private = {name for name, source in sources if isinstance(source, bytes) or not is_world_readable([source])}
         if private:
             private.add(JOB_FILE)  # it has the files' names
         manifest, editable = Manifest.of(folder, "job"), {JOB_FILE, CONDA_FILE, *texts, *script}
@@ -54,6 +56,7 @@ def write_job(job: Job, folder: Path, *, overwrite: bool = False) -> Path:
             keep_to_owner(folder / "inputs")
         manifest.replace_all(files, editable=editable, private=private)
     _report_inputs(job, arguments, inputs, folder / "inputs")
+    _report_unknown_runs(job, arguments)
     return folder / JOB_FILE
 
 
@@ -121,56 +124,67 @@ def files_in(path: Path) -> list[Path]:
     return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
 
 
-def staged_inputs(job: Job, arguments: Arguments) -> dict[str, Path]:
+def staged_inputs(job: Job, arguments: Arguments) -> Files:
     """Return the files to copy, by their paths in the job's folder."""
     staged = dict(arguments.files)
-    for option, folder in arguments.folders.items():
-        files = _input_files(job, option, folder)
-        staged |= {f"inputs/{option}/{file.relative_to(folder).as_posix()}": file for file in files}
+    for name, folder in arguments.folders.items():
+        files = _input_files(job, folder)
+        staged |= {f"inputs/{name}/{file.relative_to(folder.root).as_posix()}": file for file in files}
+    _refuse_overlaps(arguments, staged)
     return staged
 
 
-def _report_inputs(job: Job, arguments: Arguments, staged: dict[str, Path], inputs_folder: Path) -> None:
+def _refuse_overlaps(arguments: Arguments, staged: Files) -> None:
+    """Refuse a file that two --train_file share. `train` reads it once, but cannot tell that two copies are one."""
+    input_of: dict[Path, str] = {}
+    for place, file in staged.items():
+        name = place.split("/")[1]
+        is_training = arguments.options[name] == "train_file"
+        if is_training and isinstance(file, Path) and input_of.setdefault(file.resolve(), name) != name:
+            raise InputError(f"--train_file reaches {file} twice, so the job would read it twice. Name it once.")
+
+
+def _report_inputs(job: Job, arguments: Arguments, staged: Files, inputs_folder: Path) -> None:
     """Say how many files each input uploads and how large they are, and which ones stay here."""
-    for option in arguments.inputs:
-        if not (inputs_folder / option).is_dir() or not (files := files_in(inputs_folder / option)):
+    for name, option in arguments.options.items():
+        if not (place := inputs_folder / name).is_dir() or not (files := files_in(place)):
             continue  # it is stored on Azure
         size = file_size(sum(file.stat().st_size for file in files))
-        log.info(f"--{option} will upload {counted(len(files), 'file')}, {size}, from {inputs_folder / option}")
-        names = (file.relative_to(inputs_folder.parent).as_posix() for file in files)
-        if added := [name for name in names if name not in staged]:
+        log.info(f"--{option} will upload {counted(len(files), 'file')}, {size}, from {place}")
+        paths = (file.relative_to(inputs_folder.parent).as_posix() for file in files)
+        if added := [path for path in paths if path not in staged]:
             log.warning(f"That includes what you have added there: {listed(added)}.")
-        if (folder := arguments.folders.get(option)) and option not in MODEL_OPTIONS:
-            unread = sorted(set(files_under(folder)).difference(staged.values(), files))
-            if unread_names := [str(file.relative_to(folder)) for file in unread]:
-                advice = f" If the script reads any, copy it into {inputs_folder / option}." if job.script else ""
+        if folder := arguments.folders.get(name):
+            unread = sorted(set(files_under(folder.root)).difference(staged.values(), files))
+            if unread_names := [str(file.relative_to(folder.root)) for file in unread]:
+                advice = f" If the script reads any, copy it into {place}." if job.script else ""
                 log.info(f"Not uploaded, since `train` does not read them: {listed(unread_names)}.{advice}")
 
 
-def _input_files(job: Job, option: str, folder: Path) -> list[Path]:
+def _report_unknown_runs(job: Job, arguments: Arguments) -> None:
+    """Say which models reach the nodes from Azure without their runs, so that the job cannot keep their splits."""
+    for option in () if job.config.split_from else ("model_name_or_path", "teacher"):
+        model = str(getattr(job.config, option))
+        if is_remote(model) and option in arguments.inputs and not MODEL_OF_A_RUN.fullmatch(model):
+            log.info(f"If ner_trainer trained {model}, pass its run as --split_from, to keep what that held out.")
+
+
+def _input_files(job: Job, folder: DataFolder) -> list[Path]:
     """List the files in an option's folder that the job reads."""
-    config = job.config
+    option, root = folder.option, folder.root
     try:
-        if option in MODEL_OPTIONS:
-            return _model_files(option, folder)
-        if is_mltable(getattr(config, option)):
-            return list(_mltable_files(folder))
+        if is_mltable(folder.given):
+            return list(_mltable_files(root))
         if option == "dataset_name":
-            return _dataset_files(folder, config.dataset_config_name)
+            return _dataset_files(root, job.config.dataset_config_name)
         if option == "unlabelled_file":
-            return unlabelled_files(folder)
-        return files_of_split(config, option.removesuffix("_file"))
+            return unlabelled_files(root)
+        alone: dict[str, Any] = {option: root}
+        return files_of_split(replace(job.config, **alone), option.removesuffix("_file"))
     except NoDataFiles:
-        if job.script and (files := files_under(folder)):  # nothing here is for `train`, so it is all for the script
+        if job.script and (files := files_under(root)):  # nothing here is for `train`, so it is all for the script
             return files
         raise
-
-
-def _model_files(option: str, folder: Path) -> list[Path]:
-    """List a model's own files, without its card."""
-    if "config.json" not in (files := list_model_files(folder)):
-        raise InputError(f"--{option} {folder} has no config.json. Name the folder of the model itself.")
-    return [path for name, path in files.items() if name not in CARDS]
 
 
 def _dataset_files(folder: Path, config_name: str | None) -> list[Path]:

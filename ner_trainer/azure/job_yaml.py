@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from ner_trainer.azure.job import Job, LogRange, Sweep, parse_environment
-from ner_trainer.azure.job_arguments import Arguments, placeholder, safe_name
+from ner_trainer.azure.job_arguments import LABELLED_OPTIONS, Arguments, local_baseline, placeholder, safe_name
 from ner_trainer.azure.node import MODEL_PREFIX, TABLE_PREFIX, VALUE_PREFIX
 from ner_trainer.config import OBJECTIVE_PREFIX, Precision, Sharding
 from ner_trainer.data.records import READ_OPTIONS
@@ -28,7 +28,8 @@ SCHEMAS = "https://azuremlschemas.azureedge.net/latest"
 LAUNCH_CONFIG = "accelerate.yaml"
 MODEL_OUTPUT, MLFLOW_OUTPUT = "model", "mlflow_model"  # these hold the model alone, since they may be registered
 RUN_OUTPUT = "run"  # all that `train` writes, with the splits and the report
-TRAINING_STEP = "train"
+COMPARISON_OUTPUT, COMPARISON_FILE = "comparison", "comparison.json"
+TRAINING_STEP, GATE_STEP = "train", "gate"
 VM_SIZE_TAG = "vm_size"  # `submit` holds the cluster to it
 REGISTER_TAG = "register"  # `submit` registers a sweep's winner under it
 NODE_COMMAND = "python -m ner_trainer.azure.node"
@@ -36,7 +37,7 @@ COPY_MODEL_COMMAND = "python -m ner_trainer.serving.model_output"
 JOB_NAME_FOLDER = "/${{name}}"
 TRIAL_FOLDER = "/$AZUREML_RUN_ID"  # Azure does not document whether ${{name}} is the trial's name or the sweep's
 ALLOCATOR_SETTINGS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # against fragmentation as shapes vary
-DOCTOR_COMMAND = "-m ner_trainer doctor"
+DOCTOR_COMMAND, COMPARE_COMMAND = "-m ner_trainer doctor", "-m ner_trainer compare"
 
 CONDA_FILE = "environment.yml"
 DEFAULT_PYTHON = "3.11"  # the one that constraints.txt is for
@@ -84,7 +85,7 @@ def requirements(job: Job, arguments: Arguments, *, mlflow: bool) -> list[str]:
         "mlflow": mlflow or job.sweep or "mlflow" in reported_to,
         "lora": job.config.lora_rank or (job.sweep and "lora_rank" in job.sweep.space),
         "deepspeed": job.sharding in ("zero2", "zero3"),
-        "onnx": job.config.teacher and is_exported(str(job.config.teacher)),
+        "onnx": any(is_exported(str(model)) for model in (job.config.teacher, local_baseline(job)) if model),
         "mltable": arguments.has_mltables,
     }
     declared, trackers = declared_requirements(), [name for name in TRACKER_PACKAGES if name in reported_to]
@@ -144,21 +145,31 @@ class JobYaml:
         return {"image": IMAGES[build_for(self.job.size.capability).cuda], "conda_file": CONDA_FILE}
 
     def _pipeline_job(self) -> Section:
-        """Return the body of a pipeline job with three steps: check, train and evaluate."""
+        """Return the body of a pipeline job: check, train and evaluate, and with a baseline, gate and release."""
         arguments, outputs = self.arguments, self._outputs() | {"scores": {"type": "uri_folder"}}
+        if self.job.baseline:
+            outputs[COMPARISON_OUTPUT] = {"type": "uri_folder", "mode": "rw_mount"}  # kept even if its step fails
         given = {name: _bind_to_parent(f"inputs.{name}", port) for name, port in arguments.inputs.items()}
         kept = {name: _bind_to_parent(f"outputs.{name}", port) for name, port in outputs.items()}
-        checked = _bind_to_parent("jobs.check.outputs.checked", {"type": "uri_folder"})
-        trained = _bind_to_parent(
-            f"jobs.{TRAINING_STEP}.outputs.{MODEL_OUTPUT}", {"type": "custom_model", "mode": "download"}
-        )
-        check = self._single_process_step(self._check_command(), given, {"checked": {"type": "uri_folder"}})
-        # Training reads nothing from `checked`, but a step waits only for the outputs that it takes.
-        train = self._training_step(given | {"checked": checked}, {name: kept[name] for name in self._outputs()})
-        evaluate = self._single_process_step(
-            self._evaluate_command(), given | {"model": trained}, {"scores": kept["scores"]}
-        )
-        steps = {"check": check, TRAINING_STEP: train, "evaluate": evaluate}
+        # Azure makes an asset of every output that is a model, even of a failed step. So under a gate these are plain
+        # folders, and a step that depends on the gate copies them.
+        held_back = [name for name in (MODEL_OUTPUT, MLFLOW_OUTPUT) if name in outputs and self.job.baseline]
+        trained = {name: kept[name] for name in self._outputs()}
+        trained |= {name: {"type": "uri_folder", "mode": "rw_mount"} for name in held_back}
+        for_training = {name: port for name, port in given.items() if name != "baseline"}
+        offered = given | _from_step(TRAINING_STEP, RUN_OUTPUT)  # in the run, the model has its fingerprints beside it
+        # A step waits only for the outputs that it takes, so each takes one of the step before, even if unread.
+        steps = {
+            "check": self._single_process_step(self._check_command(), given, {"checked": {"type": "uri_folder"}}),
+            TRAINING_STEP: self._training_step(for_training | _from_step("check", "checked"), trained),
+            "evaluate": self._single_process_step(self._evaluate_command(), offered, {"scores": kept["scores"]}),
+        }
+        if self.job.baseline:
+            steps[GATE_STEP] = self._single_process_step(
+                self._gate_command(), offered, {COMPARISON_OUTPUT: kept[COMPARISON_OUTPUT]}
+            )
+            steps[GATE_STEP]["inputs"] |= _from_step("evaluate", "scores")
+            steps["release"] = self._release_step({name: kept[name] for name in held_back})
         return {
             # Azure would reuse a step whose inputs have the same addresses, whatever is behind them now.
             "settings": {"default_compute": f"azureml:{self.job.compute or 'serverless'}", "force_rerun": True},
@@ -168,24 +179,48 @@ class JobYaml:
         }
 
     def _check_command(self) -> list[str]:
-        """Return the lines of the command with which a pipeline checks its data."""
-        paths = self.arguments.paths
-        return [
+        """Return the lines of the command with which a pipeline checks its data, and a baseline that is not here."""
+        arguments = self.arguments
+        command = [
             "python -m ner_trainer check",
-            *(paths[name] for name in ("train_file", "validation_file", "test_file") if name in paths),
-            *self.arguments.flags_for(READ_OPTIONS),
-            f"&& touch {placeholder('outputs.checked', '/passed')}",
+            *(word for option in LABELLED_OPTIONS for word in arguments.paths.get(option, ())),
+            *arguments.flags_for(READ_OPTIONS),
         ]
+        if self.job.baseline and not local_baseline(self.job):  # so that a wrong one costs no training
+            command += [f"&& {NODE_COMMAND}", "python -m ner_trainer evaluate", arguments.baseline, *self._test_words()]
+        return [*command, f"&& touch {placeholder('outputs.checked', '/passed')}"]
+
+    def _test_words(self) -> list[str]:
+        """Return the test file, and the flags with which any model is run on it."""
+        return [*self.arguments.paths["test_file"], *self.arguments.flags_for([*READ_OPTIONS, "mixed_precision"])]
 
     def _evaluate_command(self) -> list[str]:
         """Return the lines of the command with which a pipeline scores its model on the test file."""
         return [
             "python -m ner_trainer evaluate",
-            placeholder("inputs.model", "/model"),
-            self.arguments.paths["test_file"],
-            *self.arguments.flags_for([*READ_OPTIONS, "max_length", "mixed_precision"]),
+            placeholder(f"inputs.{RUN_OUTPUT}", "/model"),
+            *self._test_words(),
+            *self.arguments.flags_for(["max_length"]),
             f"--json > {placeholder('outputs.scores', '/scores.json')}",
         ]
+
+    def _gate_command(self) -> list[str]:
+        """Return the lines of the command that fails unless the model passes. Each model keeps its own max_length."""
+        return [
+            f"python {COMPARE_COMMAND}",
+            self.arguments.baseline,
+            placeholder(f"inputs.{RUN_OUTPUT}", "/model"),
+            *self._test_words(),
+            f"--require {self.job.require or 'better'}",
+            f"--metric {self.job.metric or 'f1'}",
+            f"--json > {placeholder(f'outputs.{COMPARISON_OUTPUT}', f'/{COMPARISON_FILE}')}",
+        ]
+
+    def _release_step(self, models: Section) -> Section:
+        """Return the step that waits for the gate, and then copies the trained models to these outputs."""
+        copies = (f"cp -R {placeholder(f'inputs.{name}', '/.')} {placeholder(f'outputs.{name}')}" for name in models)
+        inputs = _from_step(TRAINING_STEP, *models) | _from_step(GATE_STEP, COMPARISON_OUTPUT)
+        return self._step(["\n&& ".join(copies)], inputs, models)
 
     def _single_process_step(self, command: list[str], offered: Section, outputs: Section) -> Section:
         """Return a step of one process, which downloads only the inputs that its command names."""
@@ -300,6 +335,12 @@ def _search_distribution(values: tuple[Any, ...]) -> Section:
 def _bind_to_parent(reference: str, port: Section) -> Section:
     """Return a step's input or output that refers to one of the pipeline's, or of another step's."""
     return {key: port[key] for key in ("type", "mode") if key in port} | {"path": "${{parent." + reference + "}}"}
+
+
+def _from_step(step: str, *outputs: str) -> Section:
+    """Return the inputs by which a step takes these folders, which are outputs of another step."""
+    port = {"type": "uri_folder", "mode": "download"}
+    return {name: _bind_to_parent(f"jobs.{step}.outputs.{name}", port) for name in outputs}
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,6 +1,6 @@
 """What can be known before a job is written: that its local data reads, and that it fits its GPUs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from operator import attrgetter
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ner_trainer.azure.job import CORRELATIONS, OBJECTIVES, Job, VmSize, is_remote, require_counts
-from ner_trainer.azure.job_arguments import is_mltable
+from ner_trainer.azure.job_arguments import LABELLED_OPTIONS, is_mltable, local_baseline
 from ner_trainer.azure.node import TABLE_FILE
-from ner_trainer.config import TASKS, TEACHER_OPTIONS, PathLike, TrainConfig, options_in
+from ner_trainer.config import TEACHER_OPTIONS, PathLike, TrainConfig, options_in
 from ner_trainer.console import gib, log
 from ner_trainer.data.corpus import InMemory
-from ner_trainer.data.splits import SPLITS, load_splits
+from ner_trainer.data.splits import load_splits
 from ner_trainer.errors import InputError
 from ner_trainer.tasks import is_exported
 from ner_trainer.tasks.ner.head import resolve_head
@@ -65,6 +65,16 @@ def check_job(job: Job) -> None:
         _check_training(job, variant)
 
 
+def check_baseline(job: Job) -> None:
+    """Refuse a baseline that is no tagger. One on Azure, or on the hub under --skip_checks, is left to the job."""
+    if not job.baseline or is_remote(job.baseline):
+        return
+    from ner_trainer.commands.compare import require_tagger
+
+    if (folder := local_baseline(job)) or not job.skip_checks:
+        require_tagger(str(folder or job.baseline))
+
+
 def warn_of_pitfalls(job: Job) -> None:
     """Warn of a retired VM size, of an upload that will lack its token, and of an MLTable that will be ignored."""
     if retired_on := job.size.retired_on:
@@ -78,8 +88,8 @@ def warn_of_pitfalls(job: Job) -> None:
             "The nodes do not get your hub token, and job.yml is no place for one. Unless they have HF_TOKEN, the job "
             "fails before it trains. You can instead --download the model, and run `hf upload` on it."
         )
-    for split in SPLITS:
-        if (path := getattr(job.config, f"{split}_file")) and not is_remote(path) and Path(path, TABLE_FILE).is_file():
+    for path in (*job.config.train_files, job.config.validation_file, job.config.test_file):
+        if path and not is_remote(path) and Path(path, TABLE_FILE).is_file():
             log.warning(f"{path} is read as plain files. To apply its {TABLE_FILE}, name {Path(path, TABLE_FILE)}.")
 
 
@@ -95,12 +105,17 @@ def _check_objective(config: TrainConfig, objective: str | None) -> None:
 
 def _may_have_validation(config: TrainConfig) -> bool:
     """Tell whether training will have validation data. Data that cannot be read here is judged by its path."""
-    if not any(_only_the_job_reads(getattr(config, f"{split}_file")) for split in SPLITS):
+    if config.split_from not in (None, "none"):  # that run's validation data may be among this one's
+        return True
+    if not any(_only_the_job_reads(getattr(config, name)) for name in LABELLED_OPTIONS):
         return "validation" in load_splits(_with_resolved_head(config), {})
-    train = str(config.train_file or "")
-    is_folder = "/" in train and not Path(train).suffix if is_remote(train) else Path(train).is_dir()
-    may_hold_splits = config.dataset_name or is_folder or is_mltable(train)
+    may_hold_splits = config.dataset_name or any(map(_is_folder, config.train_files))
     return bool(config.validation_file or may_hold_splits or (config.holdout_fraction and not config.test_file))
+
+
+def _is_folder(path: str) -> bool:
+    """Tell whether a path or an address names a folder or an MLTable. An address is judged by its spelling."""
+    return is_mltable(path) or ("/" in path and not Path(path).suffix if is_remote(path) else Path(path).is_dir())
 
 
 def _check_training(job: Job, config: TrainConfig) -> None:
@@ -110,27 +125,27 @@ def _check_training(job: Job, config: TrainConfig) -> None:
     if job.script:
         log.info(f"The checks take the script to train --task {config.task}. For any other, pass --skip_checks.")
         try:
-            _check_files(config)
+            _check_files(job, config)
         except InputError as error:
             log.warning(f"Unless the script reads its data in its own way, it will fail: {error}")
             return
     if is_remote(config.model_name_or_path):
         log.warning("The model is stored on Azure, so its memory is not forecast. `ner-trainer plan` takes a copy.")
-    elif job.script and config.model_name_or_path == TASKS[config.task].default_model:
+    elif job.script and not config.states_model:
         log.info("The script chooses its model, so its memory is not forecast.")
     else:
         _check_memory(job, config)
         if config.train_file or config.dataset_name:
             return  # the forecast has read every split
     if not job.script:
-        _check_files(config)
+        _check_files(job, config)
 
 
-def _check_files(config: TrainConfig) -> None:
-    """Read each split's file by itself, which raises on a fault."""
-    for split in SPLITS:
-        if path := getattr(config, f"{split}_file"):
-            load_splits(_with_only_file(_with_resolved_head(config), path), {})
+def _check_files(job: Job, config: TrainConfig) -> None:
+    """Read each split's local files by themselves, which raises on a fault."""
+    training = [path for path in job.config.train_files if not _only_the_job_reads(path)]
+    for source in filter(None, (training, config.validation_file, config.test_file)):
+        load_splits(_with_only_file(_with_resolved_head(config), source), {})
 
 
 def _with_resolved_head(config: TrainConfig) -> TrainConfig:
@@ -139,15 +154,15 @@ def _with_resolved_head(config: TrainConfig) -> TrainConfig:
     return config if is_remote(model) else resolve_head(config, model)
 
 
-def _with_only_file(config: TrainConfig, path: PathLike) -> TrainConfig:
-    """Return a config that reads this file as its only data, and holds nothing out."""
+def _with_only_file(config: TrainConfig, source: PathLike | Sequence[PathLike]) -> TrainConfig:
+    """Return a config that reads this source as its only data, and holds nothing out."""
     others: dict[str, Any] = dict.fromkeys(("validation_file", "test_file", "dataset_name", "dataset_config_name"))
-    return replace(config, train_file=path, holdout_fraction=0, **others)
+    return replace(config, train_file=source, holdout_fraction=0, **others)
 
 
 def _only_the_job_reads(value: object) -> bool:
-    """Tell whether a value names data that cannot be read here: an address on Azure, or an MLTable."""
-    return is_remote(value) or is_mltable(value)
+    """Tell whether a value names any data that cannot be read here: an address on Azure, or an MLTable."""
+    return any(is_remote(path) or is_mltable(path) for path in (value if isinstance(value, tuple) else [value]))
 
 
 def _without_remote_data(config: TrainConfig) -> TrainConfig:
@@ -158,7 +173,10 @@ def _without_remote_data(config: TrainConfig) -> TrainConfig:
     if remote.keys() & TEACHER_OPTIONS:  # a config holds both or neither
         remote |= {name: None for name in TEACHER_OPTIONS if getattr(config, name)}
     if remote:
-        log.info(f"Not checked, since only the job can read it: {', '.join(f'--{name}' for name in remote)}.")
+        unread = {name: f"--{name}" for name in remote}
+        if "train_file" in remote and not all(map(_only_the_job_reads, config.train_files)):
+            unread["train_file"] = "part of --train_file"
+        log.info(f"Not checked, since only the job can read it: {', '.join(unread.values())}.")
         remote["holdout_fraction"] = 0  # what is left may look like training data alone, which the job's is not
     return replace(config, **remote)
 

@@ -158,9 +158,9 @@ def _check_assets(client: MLClient, job_file: Path) -> None:
     job = yaml.safe_load(job_file.read_bytes())
     if VM_SIZE_TAG not in (tags := job.get("tags") or {}):
         return
-    for option, port in (job.get("inputs") or {}).items():
+    for name, port in (job.get("inputs") or {}).items():
         if isinstance(port, dict) and port.get("type") in ASSET_SUFFIXES:
-            _check_asset_type(client, option, port["type"], str(port.get("path")))
+            _check_asset_type(client, re.sub(r"_\d+$", "", name), port["type"], str(port.get("path")))
     name, _, version = str(tags.get(REGISTER_TAG, "")).partition(":")
     outputs = [port for port in (job.get("outputs") or {}).values() if str((port or {}).get("type")).endswith("_model")]
     for model in [{"name": name, "version": version}, *outputs]:

@@ -12,13 +12,14 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.errors import InputError
 from ner_trainer.launch import RANK_VARIABLES
 from ner_trainer.manifest import RUN_RECORD, Manifest
+from ner_trainer.model_files import FINGERPRINTS_SUFFIX
 from ner_trainer.storage import PARTIAL, refusing_unwritable
 
 
 def write_model_output(run: Path, out: Path, *, nested: bool = False) -> None:
     """Copy the model that `train` saved in `run`, or with `nested` anywhere below it, to the same place in `out`.
 
-    Where there is no run of `train`, a script has saved its model in its own way, and all its files are copied.
+    Where there is no run of `train`, a script has saved its model in its own way, and all but fingerprints is copied.
     """
     from ner_trainer.engine.run_dir import RunRecord  # loads torch
 
@@ -29,7 +30,8 @@ def write_model_output(run: Path, out: Path, *, nested: bool = False) -> None:
         folder = (record.folder / "model").relative_to(run).as_posix()
         files |= {f"{folder}/{name}": content for name, content in record.shared_model().items()}
     if not records:
-        found = (path for path in sorted(run.rglob("*")) if path.is_file() and not path.name.endswith(PARTIAL))
+        left_out = (PARTIAL, FINGERPRINTS_SUFFIX)
+        found = (path for path in sorted(run.rglob("*")) if path.is_file() and not path.name.endswith(left_out))
         files = {path.relative_to(run).as_posix(): path for path in found}
     if files:
         # config.json comes last: without it, half a model does not load.

@@ -62,6 +62,7 @@ class FakeAzure(ThreadingHTTPServer):
         self.final_status, self.error, self.log, self.model_files = "Completed", None, "", {}
         self.lists_outputs = self.names_a_winner = True
         self.deployment_error = None
+        self.comparison = None  # what a pipeline's gate writes, if it runs
         self.trials_share_a_name = False  # Azure does not say whose name ${{name}} is in a sweep
         self.outage = lambda request: None  # gives a status for a request that fails, or HANG_UP or LOSE_THE_ANSWER
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

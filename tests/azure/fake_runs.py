@@ -82,7 +82,13 @@ def start_run(name, job, azure):
         check = Run("1c9e-guid", "check", "user_logs/std_log.txt", "Faults: none\n")
         error = azure.error and "Pipeline has failed child jobs."
         log = "logs/azureml/executionlogs.txt", "Submitting 1 runs\n"
-        return Run(name, name, *log, azure.final_status, error, train.outputs, [train, check])
+        if azure.comparison is None:
+            return Run(name, name, *log, azure.final_status, error, train.outputs, [train, check])
+        train.final_status, train.error = "Completed", None
+        gate = Run("5b2d-guid", "gate", "user_logs/std_log.txt", "Running A\n", **ending)
+        gate.outputs["comparison"] = train.outputs.pop("comparison")[0], f"azureml/{gate.name}/comparison"
+        azure.storage.blobs[f"data/azureml/{gate.name}/comparison/comparison.json"] = azure.comparison
+        return Run(name, name, *log, azure.final_status, error, train.outputs | gate.outputs, [gate, train, check])
     losers = dict.fromkeys(azure.model_files, b"a loser")
     trials = [
         training(f"{name}_{n}", f"trial_{n}", azure.model_files if n == 1 else losers, **ending) for n in (2, 1, 0)

@@ -343,7 +343,7 @@ def test_only_a_script_gets_a_registered_models_root(generate, tmp_path):
 def test_a_rehearsal_knows_which_output_is_registered(generate, tmp_path, train_file, kind):
     job_file = generate(register="ner", register_format="mlflow", **kind)
     steps, _ = read_steps(job_file, tmp_path, {"test_file": train_file} if kind else {}, None)
-    assert [step.registered for step in steps if step.distribution] == [{"mlflow_model"}]
+    assert [step.registered for step in steps if step.distribution] == [{"mlflow_model": "ner"}]
 
 
 def test_a_runs_folder_is_not_taken_for_its_model(generate, trained_model, tmp_path, capsys):

@@ -84,12 +84,12 @@ def test_the_example_pipeline_is_sent_with_its_steps_bound_and_the_linked_code(a
     [pipeline] = azure.created("jobs")
     steps = pipeline["jobs"]
     assert steps["train"]["inputs"]["checked"]["value"] == "${{parent.jobs.check.outputs.checked}}"
-    assert steps["evaluate"]["inputs"]["model"]["value"] == "${{parent.jobs.train.outputs.model}}"
+    assert steps["evaluate"]["inputs"]["run"]["value"] == "${{parent.jobs.train.outputs.run}}"
     assert pipeline["outputs"]["model"]["assetName"] == "ner-sample"
     components = [component["componentSpec"] for component in azure.created("components")]
     [evaluate] = [component for component in components if "scores" in component["outputs"]]
     assert {name: port["type"] for name, port in evaluate["inputs"].items()} == {
-        "model": "custom_model",
+        "run": "uri_folder",
         "test_file": "uri_file",
     }
     assert azure.storage.holds("code").keys() == code_files()

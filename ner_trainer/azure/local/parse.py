@@ -47,7 +47,7 @@ class Step:
     nodes: int
     copies_per_node: int
     in_pipeline: bool
-    registered: set[str]  # the outputs that Azure would make an asset of
+    registered: dict[str, str]  # the outputs that Azure would make an asset of, each with its name if it has one
     trial_values: str = ""  # a trial's values, as NAME=VALUE
 
     def __post_init__(self) -> None:
@@ -180,7 +180,7 @@ class _JobReader:
             nodes=int(resources.get("instance_count", 1)),
             copies_per_node=int(distribution.get("process_count_per_instance", 1)),
             in_pipeline=bool(prefix),
-            registered={key for key in outputs if self._is_registered(_ports(step, "outputs").get(key))},
+            registered=self._assets_of(step),
         )
 
     def _read_outputs(self, name: str, step: Section, component: Section) -> tuple[dict[str, Path], set[str]]:
@@ -198,11 +198,15 @@ class _JobReader:
             self.bound[f"parent.jobs.{name}.outputs.{key}"] = folders[key] / (key if key in files else "")
         return folders, files
 
-    def _is_registered(self, port: Any) -> bool:
-        """Tell whether Azure would make an asset of an output."""
-        if exposed := _binding(port):
-            port = _ports(self.job, "outputs").get(exposed.removeprefix("parent.outputs."))
-        return isinstance(port, dict) and ("name" in port or port.get("type") == "mlflow_model")
+    def _assets_of(self, step: Section) -> dict[str, str]:
+        """Return the outputs that Azure would make an asset of, each with its NAME[:VERSION], or "" if it has none."""
+        assets = {}
+        for key, port in _ports(step, "outputs").items():
+            if exposed := _binding(port):
+                port = _ports(self.job, "outputs").get(exposed.removeprefix("parent.outputs."))
+            if isinstance(port, dict) and ("name" in port or port.get("type") == "mlflow_model"):
+                assets[key] = ":".join(str(port[part]) for part in ("name", "version") if part in port)
+        return assets
 
     def _read_input(self, name: str, port: Any) -> Value:
         """Return an input's value: its stand-in, what it is bound to, a literal, or a local path."""

@@ -22,6 +22,7 @@ from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen
 from typing import Any
 
+from ner_trainer.azure.gate import REJECTED, describe_rejection
 from ner_trainer.azure.job_arguments import safe_name
 from ner_trainer.azure.job_folder import files_in
 from ner_trainer.azure.job_yaml import DOCTOR_COMMAND
@@ -62,6 +63,8 @@ class Verdict:
     fault: str | None
     trial_values: str = ""
     notes: list[str] = field(default_factory=list)
+    registered: Mapping[str, str] = field(default_factory=dict)  # by output, the name that Azure would give it
+    is_rejection: bool = False  # the step worked, and `fault` is a gate's verdict
 
     @property
     def training(self) -> dict[str, Any]:
@@ -70,7 +73,7 @@ class Verdict:
 
     def summary_lines(self) -> list[str]:
         """Return the lines that `azure rehearse` prints for this step."""
-        lines = [f"{self.step}: {'FAILED' if self.fault else 'passed'}"]
+        lines = [f"{self.step}: {'REJECTED' if self.is_rejection else 'FAILED' if self.fault else 'passed'}"]
         if self.trial_values:
             lines.append(f"  values: {self.trial_values}")
         if self.groups:
@@ -85,6 +88,7 @@ class Verdict:
             size = f"{sum(file.stat().st_size for file in files) / 2**20:,.1f} MiB"
             content = f"{counted(len(files), 'file')}, {size}, in {path}" if files else "NOTHING WAS WRITTEN"
             lines.append(f"  output {name}: {content}")
+        lines += [f"  Azure would register {output} as {name}" for output, name in self.registered.items()]
         return [*lines, f"  logs: {self.logs[0].parent}", *self.notes]
 
 
@@ -121,7 +125,7 @@ def _with_limits(step: Step, limits: Mapping[str, int | None]) -> Step:
     given = {name: str(value) for name, value in limits.items() if value}
     if step.code and job_needs_limits_as_flags(step.code, step.command):
         return replace(step, command=step.command + "".join(f" --{name} {value}" for name, value in given.items()))
-    if "max_train_steps" in given and "-m ner_trainer " not in step.command:
+    if "max_train_steps" in given and "-m ner_trainer " not in step.command and not step.command.startswith("cp "):
         variable = REHEARSAL_VARIABLES["max_train_steps"]
         log.info(f"Step {step.name} runs in full, unless it calls `train` or reads {variable}.")
     return replace(step, variables=step.variables | {REHEARSAL_VARIABLES[name]: value for name, value in given.items()})
@@ -325,12 +329,15 @@ def _judge(attempt: Attempt, outcome: Outcome, *, preempting: bool) -> Verdict:
         outputs["./outputs"] = history
     metrics = _find_metrics(outputs.values())
     groups = _group_sizes(outcome.logs, metrics)
+    if outcome.failure == (0, REJECTED) and (rejection := describe_rejection(outputs.values())):
+        return Verdict(step.name, groups, metrics, outputs, outcome.logs, rejection, is_rejection=True)
     fault = _exit_fault(outcome) or _world_fault(step, groups)
     is_main_step = not is_doctor and (step.distribution or not step.in_pipeline)
     if preempting and not fault and (is_main_step or groups or attempt.number > 1):
         fault = _resume_fault(attempt, metrics)
-    fault = fault or _output_fault(named_outputs, step.registered)
-    return Verdict(step.name, groups, metrics, outputs, outcome.logs, fault, step.trial_values)
+    fault = fault or _output_fault(named_outputs, set(step.registered))
+    registered = {output: name for output, name in step.registered.items() if name and not fault}
+    return Verdict(step.name, groups, metrics, outputs, outcome.logs, fault, step.trial_values, registered=registered)
 
 
 def _rank_trials(trials: list[Verdict], objective: Objective) -> list[Verdict]:
