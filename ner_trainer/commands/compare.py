@@ -62,7 +62,7 @@ def compare(
     with showing_messages():
         models = {side: model for side, system in systems.items() if (model := _as_model_name(system))}
         for model in models.values():
-            _require_tagger(model)
+            require_tagger(model)
             config = resolve_head(config, model)
         read_options = ReadOptions.of(config)
         corpus = read_labels(gold, read_options, "gold", gold_column, "the gold data")
@@ -107,7 +107,7 @@ def _as_model_name(system: Labelled) -> str | None:
     return None if os.path.exists(path) or _DATA_FILE_NAME.search(path) else path  # noqa: PTH110
 
 
-def _require_tagger(model: str) -> None:
+def require_tagger(model: str) -> None:
     """Refuse a model that has not been trained to find entities."""
     if (task := task_of(model)) != "ner":
         raise InputError(

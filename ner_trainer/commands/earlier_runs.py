@@ -41,7 +41,7 @@ class Lineage(NamedTuple):
 
 def find_lineage(config: TrainConfig) -> Lineage:
     """Find the fingerprints of a run's starting model, its teacher and --split_from, and say which split is kept."""
-    stated = [] if config.split_from in (None, NO_RUN) else [_read_split_from(str(config.split_from))]
+    stated = [] if config.split_from in (None, NO_RUN) else [read_split_from(str(config.split_from))]
     models = [str(model) for model in (config.model_name_or_path, config.teacher) if model]
     found = {model: fingerprints_of(model, stated) for model in models if saved_settings(read_config(model))}
     known = {model: its for model, its in found.items() if its}
@@ -65,6 +65,8 @@ def fingerprints_of(model: str, also: Iterable[Fingerprints] = ()) -> Fingerprin
     """Return the fingerprints of a model's run, from beside its folder or from among `also`, or None."""
     settings, folder = saved_settings(read_config(model)), Path(model).resolve()
     if DIGEST_KEY not in settings:
+        if settings and (beside := find_fingerprints(Path(model))):  # a job has made them, where the run's data was
+            return Fingerprints.read(beside[0])
         return _of_run_without_fingerprints(folder.parent) if settings and folder.name == "model" else None
     candidates = chain(also, map(Fingerprints.read, find_fingerprints(Path(model))))
     return next((found for found in candidates if found.digest == settings[DIGEST_KEY]), None)
@@ -93,7 +95,7 @@ def has_recorded_hashes(splits: Mapping[str, Dataset], recorded: Mapping[str, st
     )
 
 
-def _read_split_from(option: str) -> Fingerprints:
+def read_split_from(option: str) -> Fingerprints:
     """Read the fingerprints that --split_from names: a run's, a model's, or their file."""
     path = Path(os.path.expanduser(option))  # noqa: PTH111 (pathlib raises for an unknown user)
     run = path.parent if path.name == "model" else path
