@@ -73,6 +73,20 @@ class Calibration:
         probabilities = [round(curve.probability(value), DIGITS) for value in raw.tolist()]
         return replace(curve, support=support, operating_points=_make_operating_points(probabilities, right > 0))
 
+    def operating_point(self, min_precision: float, model: str) -> OperatingPoint:
+        """Return the point for --min_precision. It keeps no entity less probable than all the validated ones."""
+        point = choose_operating_point(self.operating_points, min_precision, model)
+        if point.threshold:
+            return point
+        # Earlier releases saved 0 in place of the least probability, which lies at or below the next threshold.
+        surest = point._replace(threshold=round(self.probability(1), DIGITS))
+        return min((other for other in self.operating_points if other.threshold), default=surest)
+
+    @property
+    def max_precision(self) -> float:
+        """Return the highest --min_precision of two decimals that the validation data bears out, or 0."""
+        return _reachable_precision(self.operating_points)
+
     def to_settings(self) -> dict[str, Any]:
         """Return the calibration as it is stored in config.json."""
         columns = dict(zip(OperatingPoint._fields, map(list, zip(*self.operating_points, strict=True)), strict=True))
@@ -133,11 +147,10 @@ def _fit_weights(features: NDArray[np.float64], right: NDArray[np.float64]) -> N
 
 
 def _make_operating_points(probabilities: Sequence[float], right: NDArray[np.bool_]) -> tuple[OperatingPoint, ...]:
-    """Choose thresholds that each keep about equally many more entities than the one before. The last keeps all."""
+    """Choose thresholds that each keep about equally many more entities than the one before, down to the least one."""
     values = np.array(probabilities)
     last_kept = np.ceil(np.linspace(0, len(values), MAX_OPERATING_POINTS + 1)[1:]).astype(int) - 1
     thresholds = sorted(set(np.sort(values)[::-1][last_kept].tolist()), reverse=True)
-    thresholds[-1] = 0.0
     return tuple(OperatingPoint(at, int((values >= at).sum()), int(right[values >= at].sum())) for at in thresholds)
 
 
@@ -154,12 +167,17 @@ def choose_operating_point(points: Sequence[OperatingPoint], min_precision: floa
         cause = "it reached that on so few entities that it may be chance"
     else:
         cause, fix = "no threshold reached that", "train a better model"
-    reachable = math.floor(100 * best.precision_lower_bound) / 100
+    reachable = _reachable_precision(points)
     lower = f"Ask for {reachable:g} or less" if reachable > 0 else "Drop --min_precision"
     raise InputError(
         f"The validation data of {model} does not bear out a precision of {min_precision:g}: {cause}. "
         f"Of its {best.kept:,} surest, {best.right:,} were right. {lower}, or {fix}."
     )
+
+
+def _reachable_precision(points: Sequence[OperatingPoint]) -> float:
+    """Return the highest lower bound on the precision among these points, rounded down to two decimals."""
+    return max(0, math.floor(100 * max(point.precision_lower_bound for point in points))) / 100
 
 
 def check_filter(threshold: float, min_precision: float | None) -> None:

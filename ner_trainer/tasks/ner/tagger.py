@@ -28,7 +28,7 @@ from ner_trainer.runtime.batching import (
     choose_max_length,
 )
 from ner_trainer.tasks import EXPORTED_AS, SavedModel, read_config, saved_settings, task_of
-from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, check_filter, choose_operating_point
+from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, check_filter
 from ner_trainer.tasks.ner.head import Codec, Prediction, WindowScores, head_of, labels_of
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
 from ner_trainer.tasks.ner.predictions import TextPrediction
@@ -303,7 +303,7 @@ def _operating_point_for(name: str, calibration: Calibration | None, min_precisi
             f"{name} {_NO_CALIBRATION}, so --min_precision has nothing to go by. Train it with validation data, or "
             "pass a --threshold, which `evaluate --threshold` tries on labelled data."
         )
-    return choose_operating_point(calibration.operating_points, min_precision, name)
+    return calibration.operating_point(min_precision, name)
 
 
 def _torch_runtime() -> type[Runtime]:

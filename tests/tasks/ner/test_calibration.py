@@ -86,8 +86,8 @@ def test_the_saved_operating_points_are_few_and_count_as_prediction_does():
         == calibration
     )
     assert 10 < len(calibration.operating_points) <= MAX_OPERATING_POINTS
-    assert calibration.operating_points[-1] == (0, 3000, right.sum())
     given = np.array([round(calibration.probability(value), 4) for value in raw])
+    assert calibration.operating_points[-1] == (given.min(), 3000, right.sum())
     assert all(
         (kept, hits) == ((given >= at).sum(), right[given >= at].sum())
         for at, kept, hits in calibration.operating_points
@@ -129,6 +129,31 @@ def test_a_chosen_threshold_seldom_gives_less_than_was_asked(count):
     assert len(outcomes) > 50
     assert sum(precision < 0.9 for precision in outcomes) <= 0.08 * 200
     assert np.mean(outcomes) < 0.95  # nor is it so cautious that it throws the recall away
+
+
+def test_a_precision_that_all_entities_reach_keeps_none_below_the_validated_ones():
+    calibration = Calibration.fit(((raw, True) for raw in np.linspace(0.9, 0.999, 100)), 100)
+    assert calibration.operating_point(0.95, "m") == (round(calibration.probability(0.9), 4), 100, 100)
+
+
+@pytest.mark.parametrize(
+    ("saved", "expected"),
+    [
+        ({"threshold": [0.99, 0.8, 0], "kept": [30, 51, 52], "right": [30, 51, 52]}, (0.8, 51, 51)),
+        ({"threshold": [0], "kept": [52], "right": [52]}, (1, 52, 52)),
+    ],
+)
+def test_the_threshold_0_of_an_earlier_release_gives_way_to_one_that_was_validated(saved, expected):
+    calibration = Calibration.from_settings({"calibration": SAVED | {"support": 52} | saved}, "m")
+    assert calibration.operating_point(0.95, "m") == expected
+
+
+def test_the_highest_precision_is_taken_and_the_next_is_refused():
+    calibration = Calibration(1, 1, 0, 24, (OperatingPoint(0.7, 24, 24),))
+    assert calibration.max_precision == 0.89
+    assert calibration.operating_point(0.89, "m").threshold == 0.7
+    with pytest.raises(InputError, match=r"Ask for 0\.89 or less"):
+        calibration.operating_point(0.9, "m")
 
 
 def test_the_threshold_with_most_recall_is_chosen_though_a_higher_one_fails():
