@@ -20,6 +20,7 @@ from ner_trainer.runtime.batching import batches_of
 
 MAX_BATCH_CHARACTERS = 2**18
 RECORD_OVERHEAD = 32  # in characters, so that a batch of empty texts ends too
+TRUNCATED = "truncated_texts"  # the key of an answer that lists those of its texts that were cut
 
 T = TypeVar("T")
 Output = dict[str, Any]  # one line of JSON
@@ -33,7 +34,7 @@ class AnsweringModel(ABC):
 
     @abstractmethod
     def answer(self, texts: Sequence[str], partners: Partners = None) -> list[Output]:
-        """Run the model on texts, and return an output object for each."""
+        """Run the model on texts, and return an output object for each. `mark_cut_texts` names any that were cut."""
 
     def warn_of_cut_texts(self) -> None:
         """Warn of the texts that were truncated since the last call. By default none ever are."""
@@ -91,6 +92,12 @@ def size_of_fields(fields: Mapping[str, Any]) -> int:
     return len(str(fields)) // 16
 
 
+def mark_cut_texts(output: Output, **is_cut: bool) -> Output:
+    """Return an answer with the keys of its texts that were cut, if any. A server's caller never sees the log."""
+    keys = [key for key, cut in is_cut.items() if cut]
+    return output | {TRUNCATED: keys} if keys else output
+
+
 def add_input_fields(output: Output, fields: Mapping[str, Any]) -> Output:
     """Add an input record's fields to an output in place, with `input_` before any name that is taken."""
     for name, value in fields.items():
@@ -98,7 +105,7 @@ def add_input_fields(output: Output, fields: Mapping[str, Any]) -> Output:
             continue
         if name == BY_MODEL and str(value).lower() in ("false", "0", "0.0"):  # it would vouch for the new labels too
             continue
-        while name in output:
+        while name in output or name == TRUNCATED:
             name = f"input_{name}"
         output[name] = value
     return output

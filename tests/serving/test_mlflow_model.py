@@ -233,3 +233,24 @@ def test_a_server_logs_its_device_and_refuses_the_cpu_where_a_gpu_is_required(mo
     for model in (TAGGER, ONNX):
         with pytest.raises(InputError, match="This deployment needs a GPU"):
             _load_pyfunc(str(model))
+
+
+LONG = "Ada left the city. " * 200
+
+
+def test_an_answer_names_the_texts_of_a_pair_that_were_cut(tmp_path):
+    texts, partners = ["Ada", LONG, "Ada", LONG, "Ada", LONG], [None, None, "Bo", "Bo", LONG, LONG]
+    found = [answer.get("truncated_texts") for answer in answers(EMBEDDER, tmp_path, text=texts, text_pair=partners)]
+    assert found == [None, ["text"], None, ["sentence1"], ["sentence2"], ["sentence1", "sentence2"]]
+
+
+def test_an_answer_names_a_source_that_was_cut_as_predict_does(tmp_path, capfd):
+    model, texts = save_tiny_seq2seq(tmp_path / "t5"), ["Ada", "", LONG]
+    found = answers(model, tmp_path, text=texts)
+    assert ["source" in answer.get("truncated_texts", ()) for answer in found] == [False, False, True]
+    assert found == predicted(model, [{"text": text} for text in texts], tmp_path, capfd)
+
+
+def test_an_inputs_own_field_is_not_taken_for_the_mark_of_a_cut(tmp_path, capfd):
+    [found] = predicted(EMBEDDER, [{"text": "Ada", "truncated_texts": ["text"]}], tmp_path, capfd)
+    assert found.keys() == {"text", "embedding", "input_truncated_texts"}

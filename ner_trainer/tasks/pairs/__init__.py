@@ -24,7 +24,7 @@ from ner_trainer.runtime.pretrained import load_config
 from ner_trainer.tasks import Identities, SavedModel, streams
 from ner_trainer.tasks.pairs.model import Embeddings, TextEncoder, build_encoder, embed_texts, has_pipeline
 from ner_trainer.tasks.pairs.task import PairExamples, PairsTask, parse_range, texts_by_pair
-from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, normalize_text
+from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, mark_cut_texts, normalize_text
 
 
 class PairPredictor(AnsweringModel, SavedModel):
@@ -45,19 +45,23 @@ class PairPredictor(AnsweringModel, SavedModel):
         """Score each text that has a partner by their cosine, and embed the others."""
         rows = list(zip(texts, partners or [None] * len(texts), strict=True))
         pairs = [(text, partner) for text, partner in rows if partner is not None]
-        cosines = iter(self.cosines(*zip(*pairs, strict=True)) if pairs else ())
-        embeddings = iter(self.embed([text for text, partner in rows if partner is None]))
-        return [
-            {"text": text, "embedding": next(embeddings).tolist()}
-            if partner is None
-            else {"sentence1": text, "sentence2": partner, "score": round(next(cosines), 4)}
-            for text, partner in rows
-        ]
+        scored = iter(self.score_pairs([text for text, _ in pairs], [partner for _, partner in pairs]))
+        embedded = zip(*self.embed([text for text, partner in rows if partner is None]), strict=True)
+        answers = []
+        for text, partner in rows:
+            if partner is None:
+                embedding, is_cut = next(embedded)
+                answers.append(mark_cut_texts({"text": text, "embedding": embedding.tolist()}, text=is_cut))
+            else:
+                cosine, first_is_cut, second_is_cut = next(scored)
+                answer = {"sentence1": text, "sentence2": partner, "score": round(cosine, 4)}
+                answers.append(mark_cut_texts(answer, sentence1=first_is_cut, sentence2=second_is_cut))
+        return answers
 
-    def embed(self, texts: Sequence[str]) -> Embeddings:
-        """Return a row for each text, of length 1 if the model normalises. Count the texts that are truncated."""
+    def embed(self, texts: Sequence[str]) -> tuple[Embeddings, list[bool]]:
+        """Return a row for each text, of length 1 if the model normalises, and whether each was cut. Count those."""
         if not texts:
-            return np.zeros((0, self.width), np.float32)
+            return np.zeros((0, self.width), np.float32), []
         ids, cut = self.encoder(list(map(normalize_text, texts)))
         self.texts_cut += sum(cut)
 
@@ -65,13 +69,14 @@ class PairPredictor(AnsweringModel, SavedModel):
             return self.runtime(self.encoder.collate([ids[index] for index in micro_batch.examples], RowShape()))
 
         sizes = np.array(list(map(len, ids)))
-        rows = predict_examples(embed_micro_batch, range(len(ids)), sizes, self.budget, self.runtime.device)
-        return _l2_normalize(np.stack(rows)) if self.encoder.pipeline.normalize else np.stack(rows)
+        rows = np.stack(predict_examples(embed_micro_batch, range(len(ids)), sizes, self.budget, self.runtime.device))
+        return _l2_normalize(rows) if self.encoder.pipeline.normalize else rows, cut
 
-    def cosines(self, first: Sequence[str], second: Sequence[str]) -> list[float]:
-        """Return the cosine of each text in `first` with the one at the same place in `second`."""
-        cosines: list[float] = np.multiply(*np.split(_l2_normalize(self.embed([*first, *second])), 2)).sum(-1).tolist()
-        return cosines
+    def score_pairs(self, first: Sequence[str], second: Sequence[str]) -> list[tuple[float, bool, bool]]:
+        """Return the cosine of each text in `first` with the one at its place in `second`, and whether each was cut."""
+        embeddings, cut = self.embed([*first, *second])
+        cosines = np.multiply(*np.split(_l2_normalize(embeddings), 2)).sum(-1).tolist()
+        return list(zip(cosines, cut[: len(first)], cut[len(first) :], strict=True))
 
     def predict(self, corpus: Dataset) -> tuple[PairExamples, list[Embeddings]]:
         """Encode a corpus, and return its examples with the unit embeddings of each one's texts."""
@@ -80,7 +85,8 @@ class PairPredictor(AnsweringModel, SavedModel):
         embeddings = np.zeros((*examples.present.shape, self.width), np.float32)
         for number, rows in enumerate(corpus.iter(ROWS_AT_ONCE)):
             part = slice(number * ROWS_AT_ONCE, (number + 1) * ROWS_AT_ONCE)
-            embeddings[part][examples.present[part]] = _l2_normalize(self.embed(list(chain(*texts_by_pair(rows)))))
+            found, _ = self.embed(list(chain(*texts_by_pair(rows))))
+            embeddings[part][examples.present[part]] = _l2_normalize(found)
         return examples, list(embeddings)
 
     def warn_of_cut_texts(self) -> None:
@@ -112,7 +118,7 @@ class Embedder:
 
     def __call__(self, text: str | Iterable[str]) -> Embeddings:
         """Return the float32 vector of one text, or a matrix with a row for each of several."""
-        embeddings = self._predictor.embed(_as_list_of_texts(text))
+        embeddings, _ = self._predictor.embed(_as_list_of_texts(text))
         with showing_messages():
             self._predictor.warn_of_cut_texts()
         return embeddings.squeeze(0) if isinstance(text, str) else embeddings
@@ -122,7 +128,7 @@ class Embedder:
         ones, others = _as_list_of_texts(first), _as_list_of_texts(second)
         if len(ones) != len(others):
             raise InputError(f"There are {counted(len(ones), 'first text')} and {len(others):,} second. Pass as many.")
-        cosines = self._predictor.cosines(ones, others)
+        cosines = [cosine for cosine, *_ in self._predictor.score_pairs(ones, others)]
         with showing_messages():
             self._predictor.warn_of_cut_texts()
         return cosines

@@ -19,7 +19,15 @@ from ner_trainer.runtime.batching import MAX_TOKEN_BUDGET, MicroBatch, ModelConf
 from ner_trainer.runtime.packing import Inputs, TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
 from ner_trainer.tasks import Identities, SavedModel, saved_column_options
-from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, answer_texts, normalize_text
+from ner_trainer.tasks.streams import (
+    AnsweringModel,
+    Output,
+    Partners,
+    Request,
+    answer_texts,
+    mark_cut_texts,
+    normalize_text,
+)
 from ner_trainer.tasks.text2text.model import Generation, TextCodec, is_seq2seq, lay_out_texts, loss_and_generation
 from ner_trainer.tasks.text2text.task import TextExamples, TextToTextTask, build_seq2seq, generation_sizes
 
@@ -46,7 +54,7 @@ class TextPredictor(AnsweringModel, SavedModel):
         """Return each text with the one that is generated from it, or with a blank if it is blank."""
         non_blank = [normalize_text(text).strip() for text in texts if text.strip()]
         generated = iter(self._generate(non_blank) if non_blank else ())
-        return [{"source": text, "prediction": next(generated) if text.strip() else ""} for text in texts]
+        return [{"source": text} | (next(generated) if text.strip() else {"prediction": ""}) for text in texts]
 
     def warn_of_cut_texts(self) -> None:
         for what, option, count in (
@@ -57,8 +65,8 @@ class TextPredictor(AnsweringModel, SavedModel):
                 log.warning(f"{what} at {self.codec.settings[option]} subwords (see --{option}): {count:,}")
         self.sources_cut = self.outputs_cut = 0
 
-    def _generate(self, texts: Sequence[str]) -> list[str]:
-        """Generate a text from each of these. Count the sources and the outputs that are truncated."""
+    def _generate(self, texts: Sequence[str]) -> list[Output]:
+        """Generate a prediction from each text. Mark and count the sources and the predictions that are truncated."""
         codec = self.codec
         sources, cut = codec.encode_sources(texts)
 
@@ -69,10 +77,14 @@ class TextPredictor(AnsweringModel, SavedModel):
 
         sizes = generation_sizes(codec, np.array(list(map(len, sources))))
         outputs = [generation.subwords for generation in self._generate_in_batches(collate, sizes)]
-        self.sources_cut += sum(cut)
         # An end token in the last place does not count, since some models are forced to end at the limit.
-        self.outputs_cut += sum(codec.markers.end not in ids[: codec.max_target_length - 1] for ids in outputs)
-        return codec.decode(outputs)
+        unfinished = [codec.markers.end not in ids[: codec.max_target_length - 1] for ids in outputs]
+        self.sources_cut += sum(cut)
+        self.outputs_cut += sum(unfinished)
+        return [
+            mark_cut_texts({"prediction": text}, source=source_is_cut, prediction=is_unfinished)
+            for text, source_is_cut, is_unfinished in zip(codec.decode(outputs), cut, unfinished, strict=True)
+        ]
 
     def _generate_in_batches(self, collate: Callable[[MicroBatch], Inputs], sizes: Sizes) -> list[Generation]:
         """Return each example's loss and generated subwords, from micro-batches that fit in memory."""

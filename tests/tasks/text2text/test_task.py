@@ -90,6 +90,7 @@ def test_predict_keeps_the_other_fields_and_counts_what_it_cuts(learnt, run, mon
     [found], said = run("predict", learnt.model_dir, "--text", LEARNT[0][0], "--max_target_length", 3, "--num_beams", 1)
     assert found["prediction"] not in ("", LEARNT[0][1])
     assert LEARNT[0][1].startswith(found["prediction"])
+    assert found["truncated_texts"] == ["prediction"]
     assert "Predictions cut at 3 subwords (see --max_target_length): 1" in said
 
 
