@@ -46,7 +46,7 @@ class RunState:
 
     validated_step: int = 0
     validations_without_gain: int = 0
-    best_step: int | None = None
+    best_step: int | None = None  # of the model that is kept; 0 is the starting model, which has no checkpoint
     best_scores: dict[str, Any] = field(default_factory=dict)
     ended_by_callback: bool = False
 
@@ -70,24 +70,39 @@ class RunState:
         self.recent_losses.clear()
         return self.losses[-1][1]
 
-    def record_validation(self, scores: dict[str, Any], monitor: str, greater_is_better: bool) -> None:
-        """Record this step's validation scores, and make it the best step if `monitor` is at its best.
+    def record_validation(self, scores: Scores, monitor: str, greater_is_better: bool, tolerance: float = 0) -> None:
+        """Record this step's validation scores, and decide whether its model is kept and whether it is a gain.
 
-        A tie goes to the later model, but counts as no gain. A score that is undefined is never the best.
+        It is kept if it is as good as the kept one, or within `tolerance` of the top score, but never if it is worse
+        than at step 0, or its score is undefined. A gain is a new top score. Step 0 does not count for that, so that
+        early stopping leaves a run the time to recover from a dip.
         """
-        defined = {name: value for name, value in scores.items() if _is_defined(value)}
         sign = 1 if greater_is_better else -1
-        found = sign * defined.get(monitor, math.nan)
-        best = sign * self.best_scores[monitor] if _is_defined(self.best_scores.get(monitor)) else -math.inf
-        self.validated_step = self.step
-        self.validations.append((self.step, defined))
-        self.validations_without_gain = 0 if found > best else self.validations_without_gain + 1
-        if found >= best:
+
+        def merit(of: Scores) -> float:
+            """Return the monitored score so that more is better, and an undefined one is the worst."""
+            return float(sign * of[monitor]) if _is_defined(of.get(monitor)) else -math.inf
+
+        found = merit(scores)
+        top = max((merit(earlier) for step, earlier in self.validations if step), default=-math.inf)
+        has_collapsed = greater_is_better and found <= 0
+        is_good_enough = found >= merit(self.best_scores) or (found >= top - tolerance and not has_collapsed)
+        if math.isfinite(found) and is_good_enough and found >= merit(self.starting_scores):
             self.best_step, self.best_scores = self.step, scores
+        if self.step:
+            self.validations_without_gain = 0 if found > top else self.validations_without_gain + 1
+        self.validated_step = self.step
+        self.validations.append((self.step, {name: value for name, value in scores.items() if _is_defined(value)}))
 
     def forget_best(self) -> None:
-        """Forget the best step and its scores, so that the next validation chooses afresh."""
-        self.validated_step, self.validations_without_gain, self.best_step, self.best_scores = 0, 0, None, {}
+        """Forget the kept model and its scores. Until a validation chooses another, any at step 0 takes its place."""
+        self.validated_step, self.validations_without_gain, self.best_scores = 0, 0, {}
+        self.best_step = 0 if self.starting_scores else None
+
+    @property
+    def starting_scores(self) -> dict[str, float]:
+        """Return the overall scores of step 0, or nothing if it was not validated."""
+        return next((scores for step, scores in self.validations if step == 0), {})
 
     @property
     def tokens_per_second(self) -> float:

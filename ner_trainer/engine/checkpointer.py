@@ -25,6 +25,7 @@ from ner_trainer.engine.identity import RunIdentity, describe_differences, ident
 from ner_trainer.engine.model import (
     build_trainable,
     merge_adapters,
+    persistent_buffers,
     refuse_changed_base,
     set_buffer,
     trainable_parameters,
@@ -46,6 +47,7 @@ MODEL_KINDS = (WEIGHT, BUFFER)
 class Checkpointer:
     """Writes and loads checkpoints and model/. Each best model is a checkpoint, so model/ can always be written again.
 
+    The starting model alone needs none, since it can be built again. So a run that fails early leaves its folder free.
     Writing goes on beside training, one save at a time. Public methods are collectives, unless they say otherwise.
     """
 
@@ -130,7 +132,11 @@ class Checkpointer:
 
     def load_best(self, state: RunState) -> None:
         """Load the weights of the best step, unless it is the current one."""
-        if state.best_step is not None and state.best_step != state.step:
+        if state.best_step is None or state.best_step == state.step:
+            return
+        if state.best_step == 0:
+            self._load_starting_model()
+        else:
             self._load(state.best_step, MODEL_KINDS)
 
     def publish(self, state: RunState, scores: dict[str, Scores]) -> None:
@@ -188,7 +194,8 @@ class Checkpointer:
         for checkpoint in list_checkpoints(self.output.checkpoints):
             if self._verify(checkpoint) and (record := checkpoint.state()):
                 state = RunState(**record["state"])
-                if state.best_step not in (None, state.step) and not self._verify(self._checkpoint_at(state.best_step)):
+                best = state.best_step
+                if best and best != state.step and not self._verify(self._checkpoint_at(best)):
                     log.warning("That was the best model so far, so the choice of the best starts again from here.")
                     state.forget_best()
                 return {**record, "state": asdict(state)}
@@ -207,6 +214,19 @@ class Checkpointer:
         for key, tensor in self.cluster.stream(checkpoint.tensors(kinds) if self.cluster.is_main else ()):
             self.replica.load_tensor(key, tensor)
 
+    def _load_starting_model(self) -> None:
+        """Build the starting model again on rank 0, and load its weights on every rank."""
+        tensors: list[tuple[str, Tensor]] = []
+
+        def build() -> None:
+            model = build_trainable(self.worker.task, self.config)
+            tensors.extend((f"{WEIGHT}/{name}", value.detach()) for name, value in trainable_parameters(model).items())
+            tensors.extend((f"{BUFFER}/{name}", model.get_buffer(name)) for name in persistent_buffers(model))
+
+        self.cluster.on_main(build)
+        for key, tensor in self.cluster.stream(tensors):
+            self.replica.load_tensor(key, tensor)
+
     def _prepare_model_write(self, step: int, scores: dict[str, Scores]) -> Callable[[], None]:
         """Return a job that writes model/ from a checkpoint, and that may run in another thread.
 
@@ -216,21 +236,13 @@ class Checkpointer:
 
     @torch.no_grad()
     def _write_model(self, model: PreTrainedModel, step: int, scores: dict[str, Scores]) -> None:
-        """Load a checkpoint into a fresh model and save that as model/: the same plain files under any sharding."""
-        parameters = trainable_parameters(model)
-        if any(not parameter.requires_grad for parameter in model.parameters()):  # those were read from the disk again
+        """Give a fresh model a step's weights and save that as model/: the same plain files under any sharding."""
+        if step == 0 or not all(weight.requires_grad for weight in model.parameters()):  # read from the disk again
             base = str(self.config.model_name_or_path)
             if not identify_model(base).items() <= self.identity.items():
                 raise TrainingError(f"{base} has changed during this run, which needs it. Put it back, and run again.")
-        checkpoint = self._open_checkpoint(step)
-        for key, tensor in checkpoint.tensors(MODEL_KINDS):
-            kind, _, name = key.partition("/")
-            if kind == BUFFER:
-                set_buffer(model, name, tensor)
-            else:
-                parameters.pop(name).copy_(tensor)
-        if parameters:
-            raise TrainingError(f"{checkpoint.folder} lacks weights of this model. Delete it, and run again.")
+        if step:
+            _copy_weights(self._open_checkpoint(step), model)
         merge_adapters(model)
         # Through a local folder, since transformers and safetensors rename what they write.
         with writing_to(self.output.model), scratch_folder() as scratch, quiet_transformers():
@@ -238,6 +250,19 @@ class Checkpointer:
             (scratch / "README.md").write_text(card, encoding="utf-8", errors="replace")
             self.worker.task.save_model(model, scratch)
             self.output.publish(scratch)
+
+
+def _copy_weights(checkpoint: Checkpoint, model: PreTrainedModel) -> None:
+    """Set a plain model's trained weights and its buffers from a checkpoint."""
+    parameters = trainable_parameters(model)
+    for key, tensor in checkpoint.tensors(MODEL_KINDS):
+        kind, _, name = key.partition("/")
+        if kind == BUFFER:
+            set_buffer(model, name, tensor)
+        else:
+            parameters.pop(name).copy_(tensor)
+    if parameters:
+        raise TrainingError(f"{checkpoint.folder} lacks weights of this model. Delete it, and run again.")
 
 
 def has_room_for(copy_bytes: int, processes_on_node: int) -> bool:

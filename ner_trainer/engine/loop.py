@@ -120,7 +120,8 @@ class Loop:
         """Run the remaining steps, and return once the last checkpoint is on the disk."""
         with catching_stop_signals() as stop_request, self.progress.displayed():
             self.replica.model.train()
-            self.validate_if_due()  # a run may have been stopped just before a validation
+            self.explain_tolerance()
+            self.validate_if_due()  # step 0, or the step of a run that was stopped just before a validation
             while not self.finished():
                 self.train_step(stop_request)
                 self.log_steps(self.queue.read(wait_for_latest=False))
@@ -134,6 +135,8 @@ class Loop:
             if self.state.ended_by_callback:
                 log.info(f"The callback ended training at step {self.state.step}.")
             self.checkpointer.wait()
+            if self.state.best_step == 0 and self.state.step:
+                self.keep_starting_model()
 
     def train_step(self, stop_request: StopRequest) -> None:
         """Queue the forward pass, the backward pass and the update of one global batch on the device."""
@@ -194,7 +197,7 @@ class Loop:
             self.queue.clear_save_vote()
 
     def validation_is_due(self) -> bool:
-        """Tell whether this step ends the run, an epoch, or --eval_steps."""
+        """Tell whether this step is 0, or ends the run, an epoch, or --eval_steps."""
         step = self.state.step
         is_last = step == self.total_steps or self.state.ended_by_callback
         return is_last or step % (self.config.eval_steps or self.batches.steps_per_epoch) == 0
@@ -203,7 +206,8 @@ class Loop:
         """Validate if it is time to. If the run ends with no best model, make the last one the best."""
         state = self.state
         scores: Scores = {}
-        if "validation" in self.task.splits and self.validation_is_due() and state.validated_step != state.step:
+        is_wanted = state.validated_step != state.step if state.step else self.task.starts_trained
+        if "validation" in self.task.splits and self.validation_is_due() and is_wanted:
             scores = self.validate()
         if self.finished() and state.best_step is None:
             if scores:
@@ -212,23 +216,45 @@ class Loop:
             self.checkpointer.save_best(state)
 
     def validate(self) -> Scores:
-        """Score the validation data, log the scores, and save the model if it is the best so far."""
+        """Score the validation data, log the scores, and save the model if it is the one to keep."""
         state, monitor = self.state, self.task.monitor
         scores = self.evaluate("validation").scores
         self.trackers.log("validation", scores, state.step)
-        state.record_validation(scores, monitor, self.task.greater_is_better)
+        state.record_validation(scores, monitor, self.task.greater_is_better, self.task.tolerance)
         best = format_score(state.best_scores.get(monitor))
-        best = f" (best: {best} at step {state.best_step})" if state.best_scores else ""
+        best = f" (kept: {best} at step {state.best_step})" if state.best_scores else ""
         log.info(f"Validation {monitor} at step {state.step}: {format_score(scores[monitor])}{best}")
         self.call_callback(state.step, scores)
         failure = self.sync_callback_result()  # before the save, which records a stop
-        if state.best_step == state.step:
+        if state.step and state.best_step == state.step:
             self.checkpointer.save_best(state)
         if failure is not None:
             raise failure
         if self.finished() and state.step < self.total_steps and not state.ended_by_callback:
             log.info(f"Stopping early: no gain in the last {state.validations_without_gain} validations.")
         return scores
+
+    def explain_tolerance(self) -> None:
+        """Say so if the validation data is too small to choose between close scores."""
+        if self.task.tolerance and "validation" in self.task.splits:
+            log.info(
+                f"The validation data is so small that a lead of {self.task.tolerance:.2g} in {self.task.monitor} may "
+                "be chance, so the latest model that is this close to the top score is kept. More would choose better."
+            )
+
+    def keep_starting_model(self) -> None:
+        """Warn that no later model was as good as the starting one. Score that again if a resume lost its scores."""
+        state, monitor = self.state, self.task.monitor
+        if not state.best_scores:
+            self.checkpointer.load_best(state)
+            state.best_scores = self.evaluate("validation").scores
+        log.warning(
+            "THE RUN ENDS WITH THE STARTING WEIGHTS, since no later model was as good. Their validation "
+            f"{monitor} is {format_score(state.best_scores[monitor])}, and the last step's is "
+            f"{format_score(state.validations[-1][1].get(monitor))}. To learn from this data, try a --learning_rate "
+            f"below {self.config.learning_rate:g}, a longer run or more data, and check that the training and "
+            "validation data are labelled alike."
+        )
 
     def evaluate(self, split: str) -> Evaluation:
         """Predict and score a split with the weights as they are now."""

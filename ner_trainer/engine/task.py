@@ -23,6 +23,9 @@ if TYPE_CHECKING:  # `tasks` imports this module to run an exported model too
     from ner_trainer.engine.distributed import Cluster
     from ner_trainer.runtime.packing import Inputs
 
+SMALL_VALIDATION = 200  # entities or records
+CHANCE_LEAD = 5  # a sign test cannot tell even five wins to none from chance
+
 Scores = dict[str, Any]
 
 
@@ -71,6 +74,8 @@ class Task(ABC):
     splits: Mapping[str, Examples]  # under "train", and perhaps "validation" and "test"
     monitor: str  # the key of the score that chooses the best model; that score is None where it is undefined
     greater_is_better: bool = True
+    starts_trained: bool = False  # whether the starting model can do the task, so that no worse one may be kept
+    tolerance: float = 0  # a later model is kept although its `monitor` is up to this much worse than the top score
     card: Card = Card("do a task of its user's own")
     packs: bool = False  # whether `collate` can put several examples in a row, for `packing.run_model`
     # For a task that packs rows in a way of its own: why this model cannot take them, or None.
@@ -123,6 +128,11 @@ class Task(ABC):
 def examples_of(task: Task, split: str) -> Examples:
     """Return a split for scoring or describing. For training data that is drawn each epoch, that is the original."""
     return (split == "train" and task.undrawn) or task.splits[split]
+
+
+def tolerance_for(count: int) -> float:
+    """Return the lead that may be chance, as a share of so many validation entities or records. It is 0 for many."""
+    return CHANCE_LEAD / count if 0 < count < SMALL_VALIDATION else 0.0
 
 
 def options_used(task: Task, config: TrainConfig, options: Mapping[str, Any]) -> dict[str, Any]:

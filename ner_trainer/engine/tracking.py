@@ -286,10 +286,10 @@ class MlflowRun:
 class TrainProgress:
     """What the callback of `train` is given after each step, and again after each validation."""
 
-    step: int  # from 1
+    step: int  # from 1; 0 for the validation of the starting model
     total_steps: int
     epoch: float  # 1.5 is halfway through the second
-    loss: float  # of that step's global batch; NaN for a validation with which a resumed run begins
+    loss: float  # of that step's global batch; NaN for a validation with which a run begins or resumes
     validation: dict[str, Any] | None  # the scores, as in metrics.json; None after a step
 
 

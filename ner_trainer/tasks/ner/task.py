@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ from ner_trainer.config import TrainConfig, parse_label_map
 from ner_trainer.console import counted, log
 from ner_trainer.data.corpus import count_entities, entities_in
 from ner_trainer.data.records import quoted
-from ner_trainer.data.spans import Overlap, labels_for, overlapping_pairs
-from ner_trainer.engine.task import Scores, Task
+from ner_trainer.data.spans import Overlap, labels_for, overlapping_pairs, parse_tag
+from ner_trainer.engine.task import Scores, Task, tolerance_for
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import choose_max_length
 from ner_trainer.runtime.packing import Inputs
@@ -63,6 +64,10 @@ class NerTask(Task):
         self.card = self.head.card(self.codec.labels)
 
         self.earlier_labels = labels_to_keep(self.base_model, self.model_config, kind)
+        earlier_types = _types_among(self.earlier_labels) if kind == "tags" else self.earlier_labels
+        self.starts_trained = not types.isdisjoint(earlier_types)
+        if "validation" in corpora:
+            self.tolerance = tolerance_for(count_entities(corpora["validation"]).total())
         set_labels(self.model_config, self.codec.labels)
         settings |= {"max_length": self.max_length, "context": config.context}
         if config.label_map:
@@ -167,6 +172,15 @@ def _choose_codec(
         return TagCodec(labels_for(types), multiline_types), {}
     log.info(f"As in the training data, entities may be {' or '.join(overlaps) or 'apart only'}.")
     return SpanCodec(types, overlaps, multiline_types), {"head": head, "overlaps": overlaps}
+
+
+def _types_among(tags: Sequence[str]) -> set[str]:
+    """Return the entity types of a saved head's tags."""
+    types = set()
+    for tag in tags:
+        with suppress(ValueError):  # such as LABEL_0
+            types.add(parse_tag(tag)[1])
+    return types
 
 
 def _log_rule(rule: SplittingRule) -> None:

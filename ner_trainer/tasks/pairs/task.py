@@ -27,7 +27,7 @@ from ner_trainer.data.cache import INT32_LIST, encode_cached, lengths_of
 from ner_trainer.data.columns import as_score
 from ner_trainer.data.corpus import column, content_hash
 from ner_trainer.data.records import Place, quoted
-from ner_trainer.engine.task import Card, Scores, Task
+from ner_trainer.engine.task import Card, Scores, Task, tolerance_for
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.devices import to_device
@@ -163,7 +163,7 @@ def _hash_subwords(subwords: list[int]) -> int:
 class PairsTask(Task):
     """Sentence pairs as the engine sees them."""
 
-    packs = saves_in_background = True
+    packs = saves_in_background = starts_trained = True
     splits: dict[str, PairExamples]
     card = Card("embed texts, so that similar ones have a high cosine", CARD_USAGE, CARD_METADATA)
 
@@ -192,6 +192,8 @@ class PairsTask(Task):
             log.info(f"{split.capitalize()} data: {examples.describe()}, {subwords}")
             examples.warn_of_cut_texts()
         self.monitor = "mrr" if self.splits.get("validation", self.splits["train"]).gold is None else "spearman"
+        if "validation" in corpora:  # it suits Spearman's too, which one pair at the wrong end lowers by about 6/n
+            self.tolerance = tolerance_for(len(corpora["validation"]))
         self._choose_loss(self.splits["train"])
 
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:

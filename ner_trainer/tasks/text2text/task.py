@@ -21,7 +21,7 @@ from ner_trainer.console import counted, log
 from ner_trainer.data.cache import INT32_LIST, encode_cached, lengths_of
 from ner_trainer.data.corpus import column, content_hash
 from ner_trainer.data.records import quoted
-from ner_trainer.engine.task import Card, Scores, Task
+from ner_trainer.engine.task import Card, Scores, Task, tolerance_for
 from ner_trainer.runtime.batching import MicroBatch, Sizes
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_config, load_weights, set_dropout
@@ -42,6 +42,7 @@ SIDES = ("source", "target")
 FLAGS = ("source_cut", "target_cut", "target_unknown")
 KV_CACHE_RATIO = 8  # in training, a subword takes at least the memory of so many in the KV cache
 T5_RATE_FACTOR = 3  # on the learning rate: T5 is usually fine-tuned to generate at 1e-4 to 3e-4
+LOSS_OF_A_MISTAKE = 4  # of a subword to which the model gives about 2%
 SEPARATORS = ",;."  # a new token for the line break starts near these marks
 CARD_METADATA = {"library_name": "transformers", "pipeline_tag": "text-generation"}
 CARD_USAGE = """
@@ -142,7 +143,7 @@ class TextToTextTask(Task):
     """Text to text as the engine sees it."""
 
     monitor, greater_is_better = "loss", False
-    saves_in_background = True
+    saves_in_background = starts_trained = True
     splits: dict[str, TextExamples]
     loss = staticmethod(summed_loss)
     predict = staticmethod(loss_and_generation)
@@ -175,6 +176,9 @@ class TextToTextTask(Task):
                 f"{examples.source_sizes.sum():,} subwords in sources and {examples.target_sizes.sum():,} in targets"
             )
             examples.warn_of_lost_text()
+        if validation := self.splits.get("validation"):  # a record is won or lost by one subword of its target
+            lengths = validation.target_sizes
+            self.tolerance = tolerance_for(len(lengths)) * LOSS_OF_A_MISTAKE / float(lengths.mean())
         first = corpora["train"][0]
         log.info(f"It learns to turn {quoted(codec.source_prefix + first['source'])} into {quoted(first['target'])}.")
         longest = int(self.splits["train"].source_sizes.max())
