@@ -228,6 +228,8 @@ class Loop:
         failure = self.sync_callback_result()  # before the save, which records a stop
         if state.step and state.best_step == state.step:
             self.checkpointer.save_best(state)
+        elif state.step and state.best_step == 0:  # or a run that is slow to pass its start would have no checkpoint
+            self.checkpointer.save(state, routine=True)
         if failure is not None:
             raise failure
         if self.finished() and state.step < self.total_steps and not state.ended_by_callback:

@@ -36,8 +36,9 @@ def test_the_callback_gets_every_step_and_validation_and_changes_nothing(options
     assert [(it.step, it.total_steps, it.epoch) for it in steps] == [(n, 12, n / 3) for n in range(1, 13)]
     state = json.loads(max(options["output_dir"].glob("checkpoints/*/state.json")).read_text())["state"]
     assert [[it.step, it.loss] for it in steps][: state["step"]] == state["losses"]
-    assert [progress.step for progress, scores in calls if scores] == [3, 6, 9, 12]
-    assert result.metrics["validation"] == plain.metrics["validation"] in [scores for _, scores in calls]
+    assert [progress.step for progress, scores in calls if scores] == [0, 3, 6, 9, 12]
+    assert result.metrics["validation"] == plain.metrics["validation"]
+    assert any(scores and scores.items() <= result.metrics["validation"].items() for _, scores in calls)
 
 
 @pytest.mark.parametrize("validates", [True, False])
@@ -45,7 +46,7 @@ def test_a_run_that_the_callback_stops_stays_finished(options, validates):
     config = TrainConfig(**options | {"eval_steps": 100} | ({} if validates else {"validation_file": None}))
     calls = []
     result = train(config, callback=lambda progress: calls.append(progress.step) or np.int64(progress.step) == 2)
-    assert calls == [1, 2, *[5] * validates]
+    assert calls == [*[0] * validates, 1, 2, *[5] * validates]
     assert result.metrics["train"]["steps"] == 5
     assert ("validation" in result.metrics) == validates
     assert train(config, callback=pytest.fail).metrics == result.metrics

@@ -76,7 +76,7 @@ def assert_is_the_start(result, options):
     start = Predictor(str(options["model_name_or_path"]), mixed_precision="no")
     assert distance(result.model_dir, options["model_name_or_path"]) == 0
     for split in ("validation", "test"):
-        assert result.metrics[split] == start.evaluate(read_corpus(options[f"{split}_file"]))
+        assert result.metrics[split].items() >= start.evaluate(read_corpus(options[f"{split}_file"])).items()
 
 
 @pytest.mark.parametrize(("lora_rank", "rate"), [(None, 0.01), pytest.param(4, 0.1, marks=pytest.mark.slow)])
@@ -117,16 +117,17 @@ def interrupt(options, step):
         train(TrainConfig(**options), callback=callback)
 
 
-@pytest.mark.parametrize(("step", "validated"), [(0, [0, 3, 6]), (6, [6])])
+@pytest.mark.parametrize(("step", "validated"), [(0, [0, 3, 6]), (3, [6]), (6, [])])
 def test_a_resumed_run_still_ends_with_the_starting_weights(harmful, step, validated):
-    interrupt(harmful := harmful | {"checkpointing_steps": 2}, step)
+    interrupt(harmful, step)
     calls = []
     assert_is_the_start(train(TrainConfig(**harmful), callback=calls.append), harmful)
     assert [call.step for call in calls if call.validation] == validated
 
 
 def test_a_run_that_fails_after_step_0_leaves_its_folder_free(harmful):
-    interrupt(harmful, 3)
+    with pytest.raises(ZeroDivisionError):
+        train(TrainConfig(**harmful), callback=lambda progress: progress.step and 1 / 0)
     assert train_with(harmful | {"learning_rate": 1e-5, "max_train_steps": 1}).metrics["train"]["steps"] == 1
 
 

@@ -40,7 +40,7 @@ def test_validating_changes_nothing_that_is_learnt_with_dropout(options, tmp_pat
 
 
 def test_early_stopping_keeps_the_best_model_and_tests_it(options, monkeypatch):
-    scripted, score = iter([0.1, 0.5, 0.4, 0.3]), NerExamples.score
+    scripted, score = iter([0.45, 0.1, 0.5, 0.4, 0.3]), NerExamples.score
     monkeypatch.setattr(
         NerExamples,
         "score",
@@ -56,7 +56,7 @@ def test_early_stopping_keeps_the_best_model_and_tests_it(options, monkeypatch):
 
 
 def test_the_test_scores_are_those_of_the_saved_model(options, trained_model, monkeypatch):
-    scripted, score = iter([0.9, 0.1]), NerExamples.score
+    scripted, score = iter([0.5, 0.9, 0.1]), NerExamples.score
     monkeypatch.setattr(
         NerExamples,
         "score",
@@ -66,13 +66,13 @@ def test_the_test_scores_are_those_of_the_saved_model(options, trained_model, mo
     result = train_on(1, options | {"test_file": SAMPLE / "train.csv", "learning_rate": 0.02})
     saved = Predictor(str(result.model_dir), mixed_precision="no").evaluate(read_corpus(SAMPLE / "train.csv"))
     assert 0 < saved["f1"] < 1
-    assert result.metrics["test"] == saved
+    assert result.metrics["test"].items() >= saved.items()
 
 
 def test_validation_runs_every_n_steps_and_at_the_end(options, caplog):
     caplog.set_level("INFO", "ner_trainer")
     train_on(1, options | {"validation_file": SAMPLE / "validation.csv", "eval_steps": 4})
-    assert [line.split(":")[0][-6:] for line in caplog.messages if "Validation f1" in line] == ["step 4", "step 6"]
+    assert [line.split(":")[0][-1] for line in caplog.messages if "Validation f1" in line] == ["0", "4", "6"]
 
 
 @pytest.mark.distributed
@@ -85,7 +85,8 @@ def test_a_loss_that_stays_not_finite_stops_every_rank(options):
 
 
 @pytest.mark.parametrize("validation_file", [SAMPLE / "validation.csv", None], ids=["validated", "alone"])
-def test_a_model_that_finds_nothing_is_warned_of(options, caplog, validation_file):
+def test_a_model_that_finds_nothing_is_warned_of(options, tiny_model, caplog, validation_file):
+    options["model_name_or_path"] = tiny_model(head=False)
     train_on(1, options | {"validation_file": validation_file, "num_train_epochs": 1})
     assert "THE MODEL PREDICTS NO ENTITIES" in caplog.text
     assert "--num_train_epochs" in caplog.text

@@ -61,7 +61,7 @@ def test_scores_that_a_tracker_missed_are_sent_again_at_the_end(options, tracker
 
     tracker.log = log
     train_on(1, options | {"report_to": "diary", "validation_file": SAMPLE / "validation.csv"})
-    assert [step for step, values in tracker.entries if "validation_f1" in values] == [3, 6]
+    assert [step for step, values in tracker.entries if "validation_f1" in values] == [0, 3, 6]
 
 
 def test_a_tracker_that_lags_skips_points_of_the_loss_and_no_score(options, tracker, monkeypatch, caplog):
@@ -77,7 +77,8 @@ def test_a_tracker_that_lags_skips_points_of_the_loss_and_no_score(options, trac
     splits = {"validation_file": SAMPLE / "validation.csv", "test_file": SAMPLE / "test.csv", "report_to": "diary"}
     train(TrainConfig(**options, **splits), callback=lambda progress: last_step.set() if progress.step == 6 else None)
     _, *sent = ((step, next(iter(values)).partition("_")[0]) for step, values in tracker.entries)
-    assert [entry for entry in sent if entry[1] != "train"] == [(3, "validation"), (6, "validation"), (6, "test")]
+    scores = [(0, "validation"), (3, "validation"), (6, "validation"), (6, "test")]
+    assert [entry for entry in sent if entry[1] != "train"] == scores
     assert (2, "train") not in sent
     assert "points of the training loss" in caplog.text
 
@@ -165,7 +166,7 @@ def test_a_slow_server_gets_every_point_of_a_fast_run(trial, caplog):
     options, server = trial
     metrics = train_on(1, options).metrics
     assert [step for step, _ in server.history("train_loss")] == list(range(1, 201))
-    assert [step for step, _ in server.history("validation_f1")] == [50, 100, 150, 200]
+    assert [step for step, _ in server.history("validation_f1")] == [0, 50, 100, 150, 200]
     assert server.history("test_f1") == [(200, metrics["test"]["f1"])]
     assert server.history("best_validation_f1") == [(200, metrics["validation"]["f1"])]
     assert "tracker" not in caplog.text
