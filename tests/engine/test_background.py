@@ -18,6 +18,7 @@ from ner_trainer.runtime import devices
 from ner_trainer.tasks.ner.task import NerTask
 from tests.support.faults import before_each_step
 from tests.support.ranks import outcomes_on, train_with
+from tests.support.sample import write_without_entities
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
 
 
@@ -141,8 +142,8 @@ def train_while_the_disk_fills(options):
 
 
 @pytest.mark.distributed
-def test_a_best_model_that_cannot_be_saved_stops_every_rank_a_step_later(options):
-    options |= {"validation_file": options["train_file"], "eval_steps": 4, "num_train_epochs": 4}
+def test_a_best_model_that_cannot_be_saved_stops_every_rank_a_step_later(options, tmp_path):
+    options |= {"validation_file": write_without_entities(tmp_path), "eval_steps": 4, "num_train_epochs": 4}
     for step, error in outcomes_on(2, train_while_the_disk_fills, options):
         assert step == 6
         assert "No space left on device" in error

@@ -21,7 +21,7 @@ from ner_trainer.engine.run import ROOMY_MARGIN
 from ner_trainer.errors import TrainingError
 from tests.support.faults import around_loss, before_each_step, current, out_of_memory, signal_at_step
 from tests.support.ranks import Ranks, outcomes_on, own_rank, train_on, train_with
-from tests.support.sample import SAMPLE
+from tests.support.sample import SAMPLE, write_without_entities
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance, reference_weights
 
 
@@ -125,8 +125,8 @@ def test_a_batch_size_from_per_device_options_is_multiplied_once(options):
 
 @pytest.mark.distributed
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_to_one_rank_saves_the_same_step_on_all(options, number):
-    options |= PLAIN_SGD | {"validation_file": options["train_file"]}
+def test_a_signal_to_one_rank_saves_the_same_step_on_all(options, number, tmp_path):
+    options |= PLAIN_SGD | {"validation_file": write_without_entities(tmp_path)}
     errors = outcomes_on(2, train_with, options, partial(signal_at_step, 1, number, rank=1))
     assert [str(error) for error in errors] == ["Stopped and saved at step 3. Run the same command to go on."] * 2
     result = train_on(1, options)
@@ -270,8 +270,8 @@ def test_a_full_disk_costs_a_routine_checkpoint_and_not_the_run(options):
 
 @pytest.mark.distributed
 @pytest.mark.parametrize("what", ["checkpoint", "model"])
-def test_a_full_disk_leaves_the_best_model_whole(options, unbroken, what):
-    options |= PLAIN_SGD | {"validation_file": options["train_file"]}
+def test_a_full_disk_leaves_the_best_model_whole(options, tmp_path, what):
+    options |= PLAIN_SGD | {"validation_file": write_without_entities(tmp_path)}
     for error in outcomes_on(2, train_with, options, partial(fill_the_disk_for, what, [6])):
         assert isinstance(error, TrainingError)
         assert "No space left on device" in str(error)

@@ -44,3 +44,8 @@ def planted_records():
 def write_json_lines(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def write_without_entities(folder):
+    """Write validation data on which all models tie, so that each later one is kept."""
+    return write_csv(folder / "no_entities.csv", [(["It", "rained"], ["O", "O"])])

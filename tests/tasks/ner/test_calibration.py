@@ -133,7 +133,8 @@ def test_a_chosen_threshold_seldom_gives_less_than_was_asked(count):
 
 def test_a_precision_that_all_entities_reach_keeps_none_below_the_validated_ones():
     calibration = Calibration.fit(((raw, True) for raw in np.linspace(0.9, 0.999, 100)), 100)
-    assert calibration.operating_point(0.95, "m") == (round(calibration.probability(0.9), 4), 100, 100)
+    least = round(calibration.probability(0.9), 4)
+    assert calibration.operating_points[-1] == (least, 100, 100) == calibration.operating_point(0.95, "m")
 
 
 @pytest.mark.parametrize(

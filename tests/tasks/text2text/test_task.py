@@ -163,7 +163,8 @@ def test_what_is_cut_or_cannot_be_written_is_counted(options, tmp_path, caplog):
 
 
 @pytest.mark.slow
-def test_it_stops_early_and_keeps_the_lowest_loss(options, tmp_path, caplog):
+def test_it_stops_early_and_keeps_the_lowest_loss(options, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("ner_trainer.engine.task.SMALL_VALIDATION", 0)
     caplog.set_level("INFO", "ner_trainer")
     options |= {"validation_file": write_texts(tmp_path / "dev.csv", sample_texts(8, "test")), "max_target_length": 6}
     result = train_with(options | {"num_train_epochs": 100, "early_stopping_patience": 2, "learning_rate": 0.1})
