@@ -149,7 +149,7 @@ def _score_tagger(
     predictions, analysis = predict_corpus(predictor, corpus), None
     if for_report:
         analysis = analyse(corpus, predictions, predictor.codec.types, train_data, choose, scorer)
-        analysis.is_calibrated = predictor.calibration is not None
+        analysis.calibration = predictor.calibration
     else:
         for text, prediction in predictions:
             scorer.add_text(text, choose(prediction))

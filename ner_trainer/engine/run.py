@@ -323,7 +323,8 @@ def _evaluate_for_report(loop: Loop) -> Evaluation | None:
 def _evaluate_best(loop: Loop, split: str) -> Evaluation:
     """Evaluate a split with the best weights, which must be loaded, unless the loop's latest evaluation did so."""
     if not (loop.latest and (loop.latest.split, loop.latest.step) == (split, loop.state.best_step)):
-        loop.latest = replace(loop.evaluate(split), step=loop.state.best_step or loop.state.step)
+        step = loop.state.step if loop.state.best_step is None else loop.state.best_step
+        loop.latest = replace(loop.evaluate(split), step=step)
     return loop.latest
 
 

@@ -149,7 +149,7 @@ def _analyse_predictions(task: Task, evaluation: Evaluation) -> Details:
 
     corpus, predictions = examples.corpus, examples.decode(evaluation.predictions)
     analysis = analyse(corpus, predictions, examples.codec.types, known, probabilities, ProbabilityScorer(corpus))
-    analysis.is_calibrated = task.calibration is not None
+    analysis.calibration = task.calibration
     return analysis
 
 
@@ -234,7 +234,7 @@ def write_report(path: Path, page: str, *, private: bool) -> None:
 def learning_curves(outcome: Outcome, monitor: str) -> list[Chart]:
     """Chart the training loss and each validation score. Each has its own chart, since their scales may differ."""
     steps = outcome.metrics["train"]["steps"]
-    x = Axis(0, steps, [tick for tick in _round_ticks(0, max(steps, 4)) if tick <= steps], X_EDGES)
+    x = Axis(0, max(steps, 1), [tick for tick in _round_ticks(0, max(steps, 4)) if tick <= steps], X_EDGES)
     charts = []
     if losses := [loss for _, loss in outcome.losses]:
         # On a linear axis, the first steps' loss would flatten all the rest.

@@ -18,7 +18,7 @@ from datasets import Dataset
 
 from ner_trainer.data.corpus import LabelledText, rows_in
 from ner_trainer.data.spans import Span, outermost, overlapping_pairs
-from ner_trainer.tasks.ner.calibration import Reliability
+from ner_trainer.tasks.ner.calibration import Calibration, Reliability
 from ner_trainer.tasks.ner.metrics import Intervals
 from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
@@ -146,7 +146,7 @@ class Analysis:
     sentences: int
     reliability: Reliability
     documents: int | None  # None unless the intervals resample them
-    is_calibrated: bool = False
+    calibration: Calibration | None = None
     correct: Counter[str] = field(default_factory=Counter)  # by type
     mistakes: Counter[str] = field(default_factory=Counter)  # by kind
     # The entities in mistakes, by kind and type. They are seqeval's false negatives and false positives.

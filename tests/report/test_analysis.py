@@ -140,4 +140,5 @@ def test_the_plots_show_how_often_each_probability_is_right(analysis_of, score_t
         "0.650: precision 0.750, recall 0.750",
     ]
     assert "has no calibration" in page
+    assert "--min_precision" not in page
     assert page.index('id="disputes"') < page.index("ner-trainer audit") < page.index('id="examples"')

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ner_trainer import TrainConfig, train
+from ner_trainer import InputError, TrainConfig, train
 from ner_trainer.commands.evaluate import evaluate
 from ner_trainer.console import format_score
 from ner_trainer.engine.checkpoint import Evaluation, Outcome
 from ner_trainer.report import X_EDGES, Y_EDGES, learning_curves, scores_report, training_report
+from ner_trainer.tasks.ner.tagger import check_filter_for
 from tests.support.sample import SAMPLE
 
 RUN = {
@@ -55,6 +56,10 @@ def test_the_plots_are_of_the_saved_calibration_and_say_that_it_was_fitted_there
     page = (options["output_dir"] / "report.html").read_text()
     assert charts_in(page)[-2:] == ["Precision against recall", "Reliability"]
     assert "fitted on this same data" in page
+    offered = float(re.search(r"--min_precision</code> takes up to ([\d.]+),", page)[1])
+    check_filter_for(str(model), 0, offered)
+    with pytest.raises(InputError, match="does not bear out"):
+        check_filter_for(str(model), 0, offered + 0.01)
     shown = float(re.search(r"calibration error is (\S+)\.\s", page)[1])
     assert shown == pytest.approx(evaluate(model, data, mixed_precision="no")["calibration_error"], abs=1e-4)
 
@@ -112,3 +117,12 @@ def test_a_long_curve_is_thinned_but_keeps_the_best_step():
     [chart] = learning_curves(Outcome({"train": {"steps": 10_000}}, [], validations, 777, None), "f1")
     assert len(chart.points) == pytest.approx(200, abs=2)
     assert {777, 10_000} <= dict(chart.points).keys()
+
+
+@pytest.mark.parametrize("steps", [0, 20])
+def test_the_report_says_that_the_starting_weights_were_kept(steps):
+    validations = [(0, {"f1": 0.8}), (20, {"f1": 0.7})][: 1 + bool(steps)]
+    outcome = Outcome({"train": RUN | {"steps": steps}, "validation": {"f1": 0.8}}, [], validations, 0, None)
+    page = training_report(SimpleNamespace(monitor="f1"), TrainConfig(), outcome)
+    assert "ended with its starting weights" in page
+    assert f'<path class="kept" d="M{X_EDGES[0]:.1f} ' in page
