@@ -14,10 +14,11 @@ from datasets import Dataset
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import TokenizersBackend
 
+from ner_trainer.commands.earlier_runs import find_lineage
 from ner_trainer.config import Sharding, TrainConfig, global_batch_size
 from ner_trainer.console import gib, log, silenced
 from ner_trainer.data.corpus import InMemory, store
-from ner_trainer.data.splits import load_splits
+from ner_trainer.data.splits import complete_splits, read_splits
 from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, with_safe_precision
 from ner_trainer.engine.scaling import Links, Scaling, estimate_scaling
 from ner_trainer.engine.task import Task
@@ -159,7 +160,7 @@ def _planned_inputs(
     if not _has_data(config, given):
         log.info("With no training data to measure, every example is taken to be --max_length long.")
         return config, {"train": _synthetic_corpus(config, global_batch_size(config, world_size))}
-    corpora = load_splits(config, given)
+    corpora = complete_splits(config, read_splits(config, given), find_lineage(config).split_from)
     if not config.teacher:  # a teacher's text is checked against the other splits
         corpora = {"train": corpora["train"]}
     return replace(config, model_name_or_path=choose_model(config, corpora)), corpora
