@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ner_trainer import Tagger, TrainConfig, read_corpus
+from ner_trainer import Tagger, TrainConfig, evaluate, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.commands.earlier_runs import find_training_data
 from ner_trainer.data.splits import load_splits
@@ -96,3 +96,21 @@ def test_an_old_split_is_found_among_the_checkpoints_of_a_job(saved, monkeypatch
     assert resumed_from("again") == saved["stopped_at"]
     assert main([*command, "other", "--model_name_or_path", str(tiny_model()), "--max_train_steps", "1"]) == 0
     assert json.loads(Path("other/run.json").read_text())["identity"]["split_seed"] == 42
+
+
+@pytest.mark.parametrize("saved", [FORMATS / "9"], ids="9", indirect=True)
+def test_fingerprints_still_know_their_text(saved):
+    assert evaluate("tagger", "stopped/splits/test.jsonl")["seen_in_training"] == saved["seen_in_test"]
+    assert evaluate("tagger", "train.jsonl")["seen_in_training"] == saved["seen_in_all"]
+    options = [
+        "--config",
+        "stopped/config.yaml",
+        "--split_from",
+        "tagger",
+        "--split_seed",
+        "1",
+        "--max_train_steps",
+        "1",
+    ]
+    assert main(["train", *options, "--output_dir", "later"]) == 0
+    assert Path("later/splits/test.jsonl").read_text() == Path("stopped/splits/test.jsonl").read_text()

@@ -94,7 +94,7 @@ def evaluate(
             score_rows = partial(cast(ScoredByRow, examples).score_rows, predictions)
             scores = examples.score(predictions) | describe_seen(seen, score_rows)
             details = sample_outputs(examples, predictions) if report else None
-        warn_if_seen(name, seen, TASKS[config.task].record, "That flatters it: judge it by the scores of the rest.")
+        warn_if_seen(name, seen, TASKS[config.task].record, "That flatters it: judge it only by the others.")
         if report:
             file = None if isinstance(data, InMemory) else os.fspath(data)
             limits = {"threshold": threshold, "min_precision": min_precision}

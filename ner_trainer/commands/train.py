@@ -185,7 +185,7 @@ def _with_fingerprints(
     record_settings(model_config, **saved_settings(model_config) | {DIGEST_KEY: fingerprints.digest})
     for split, rows in seen.items():
         noun = f"{split} {TASKS[config.task].record}"
-        warn_if_seen("This model", rows, noun, "The rest also get scores of their own.", verb="is")
+        warn_if_seen("This model", rows, noun, "Any others also get scores of their own.", verb="is")
 
     def describe(split: str, predictions: Sequence[Any]) -> Scores:
         """Count a split's rows that were trained on, and score the rest."""

@@ -342,4 +342,5 @@ def _training_metrics(loop: Loop, resumed_from_step: int) -> Metrics:
         "peak_memory_kind": kind,
         "oom_recoveries": loop.checkpointer.count_recoveries(state),
         "resumed_from_step": resumed_from_step,
+        "kept_step": state.best_step,
     }

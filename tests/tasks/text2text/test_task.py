@@ -60,7 +60,8 @@ def run(capsys):
 @pytest.mark.floors
 def test_the_run_and_evaluate_give_the_same_scores(learnt, run, tmp_path):
     scores = learnt.metrics["validation"]
-    assert scores == pytest.approx({"loss": 0, "bleu": 100, "rouge_l": 1, "exact_match": 1, "support": 3}, abs=0.1)
+    expected = {"loss": 0, "bleu": 100, "rouge_l": 1, "exact_match": 1, "support": 3}
+    assert scores == pytest.approx(expected | {"seen_in_training": 3, "unseen": None}, abs=0.1)
     file, report = write_texts(tmp_path / "a.csv", LEARNT), tmp_path / "report.html"
     [found], _ = run("evaluate", learnt.model_dir, file, "--json", "--mixed_precision", "no", "--report", report)
     assert found == pytest.approx(scores, abs=1e-4)
