@@ -29,7 +29,7 @@ OWNER_ONLY = 0o600
 # JSON allows these control characters unescaped, and a terminal obeys them: U+009B starts an escape sequence.
 _C1_CONTROL = re.compile(r"[\x7f-\x9f]")
 _encode_json = json.JSONEncoder(ensure_ascii=False, default=str).encode  # Parquet's fields may be dates
-FINGERPRINTS_OPENING = rb'(?s).{8}\{"reserved":.*"about":'  # the safetensors header of such a file
+FINGERPRINTS_OPENING = rb'(?s).{8}\{"about":.*"trained":'  # the safetensors header of such a file
 # What transformers and sentence-transformers load from a model's folder.
 MODEL_FILE = re.compile(
     r"""(?:\d_\w+/)?(?:

@@ -11,7 +11,7 @@ from typing import Any, get_args
 import numpy as np
 from datasets import Dataset
 
-from ner_trainer.commands.earlier_runs import seen_by
+from ner_trainer.commands.earlier_runs import fingerprints_of
 from ner_trainer.commands.evaluate import TAGGER_OPTIONS, Labelled, read_labels, warn_of_mismatched_types
 from ner_trainer.config import (
     TASKS,
@@ -32,6 +32,7 @@ from ner_trainer.tasks.ner.scoring import predict_corpus
 from ner_trainer.tasks.ner.tagger import Predictor
 
 METRIC_NAMES = {"f1": "F1", "precision": "precision", "recall": "recall"}
+MIN_GATE_ENTITIES = 20  # with fewer, any model would be no worse
 MIN_TOLERATED_DROP = 0.05  # under --require no_worse, where the data cannot show the drop to be real
 # No model on the hub has such a name, so a mistyped file is not looked for there.
 _DATA_FILE_NAME = re.compile(r"[*?[]|\.(?:jsonl?|[ct]sv|txt|conll\w*|iob\w?|bio\w*|parquet|arrow|xlsx|spacy|gz)$", re.I)
@@ -66,7 +67,8 @@ def compare(
             config = resolve_head(config, model)
         read_options = ReadOptions.of(config)
         corpus = read_labels(gold, read_options, "gold", gold_column, "the gold data")
-        seen = {side: seen_by(models[side], corpus) if side in models else None for side in systems}
+        known = {side: found for side, model in models.items() if (found := fingerprints_of(model))}
+        seen = {side: found.known_to_be_seen_in(corpus) for side, found in known.items()}
         unseen = _unseen_rows(corpus, seen)
         bootstrap = Bootstrap(np.zeros(unseen.sum(), np.int64)) if by_sentence else Bootstrap.of(corpus, unseen)
         tallies = {side: Tally(bootstrap) for side in systems}
@@ -80,7 +82,9 @@ def compare(
             _tally_model(model, config, corpus, unseen, tallies[side])
             gc.collect()  # free this model's weights before the next one loads
     figures = compare_tallies(tallies["A"], tallies["B"], metric)
-    counts = {side.lower(): None if rows is None else int(rows.sum()) for side, rows in seen.items()}
+    counts = {
+        side.lower(): int(seen[side].sum()) if side in known and known[side].is_complete else None for side in "AB"
+    }
     left_out = int((~unseen).sum())
     result = {**figures, "metric": metric, "seen_by": counts}
     if left_out:
@@ -89,8 +93,6 @@ def compare(
         result["seen_in_training"] = None if None in counts.values() else 0
     verdict = [_describe_comparison(result, bootstrap), *_describe_seen(result)]
     if require:
-        if not figures["support"]:
-            raise InputError("The gold data that neither model trained on has no entities to judge by. Label more.")
         failure = _why_not_better(result) if require == "better" else _why_worse(result)
         result["passed"] = not failure
         verdict.append(f"B fails --require {require}: {failure}." if failure else f"B passes --require {require}.")
@@ -118,12 +120,11 @@ def require_tagger(model: str) -> None:
         raise InputError(f"{model} has not been trained to tag words. Train it first, or name a model that has.")
 
 
-def _unseen_rows(corpus: Dataset, seen: Mapping[str, RowMask | None]) -> RowMask:
+def _unseen_rows(corpus: Dataset, seen: Mapping[str, RowMask]) -> RowMask:
     """Return the rows that neither model is known to have trained on, and refuse a corpus that has none."""
-    known = {side: rows for side, rows in seen.items() if rows is not None}
-    unseen = ~np.any([np.zeros(len(corpus), np.bool_), *known.values()], axis=0)
+    unseen = ~np.any([np.zeros(len(corpus), np.bool_), *seen.values()], axis=0)
     if not unseen.any():
-        counts = " and ".join(f"{side} on {int(rows.sum()):,}" for side, rows in known.items() if rows.any())
+        counts = " and ".join(f"{side} on {int(rows.sum()):,}" for side, rows in seen.items() if rows.any())
         raise InputError(
             f"Each of the gold data's {counted(len(corpus), 'sentence')} was trained on: {counts}. Compare on data "
             "that neither has seen, such as the splits/test.jsonl of a run that has the other as its --split_from."
@@ -146,10 +147,12 @@ def _why_not_better(comparison: dict[str, Any]) -> str | None:
 
 
 def _why_worse(comparison: dict[str, Any]) -> str | None:
-    """Return where B is worse than A, overall or on a type, or None if it is nowhere.
+    """Return where B is worse than A, overall or on a type, or why that cannot be told. Return None if it passes.
 
     A few documents can show hardly any difference to be real, so a large drop fails even where it is not.
     """
+    if comparison["support"] < MIN_GATE_ENTITIES:
+        return f"it takes {MIN_GATE_ENTITIES} gold entities to judge by, and there are {comparison['support']}"
     rows = [("overall", comparison), *((f"on {name}", row) for name, row in comparison["per_type"].items())]
     places = [
         f"{place} (by {format_score(drop)})"
@@ -165,9 +168,12 @@ def _describe_seen(comparison: dict[str, Any]) -> Iterator[str]:
     counts = {side.upper(): count for side, count in comparison["seen_by"].items()}
     if left_out := comparison["seen_in_training"]:
         by_side = " and ".join(f"{side} on {count:,}" for side, count in counts.items() if count)
-        yield f"It leaves out {counted(left_out, 'sentence')} that either trained on: {by_side}."
+        yield f"It leaves out {counted(left_out, 'sentence')} that either trained on" + (
+            f": {by_side}." if by_side else "."
+        )
     if unknown := " or ".join(side for side, count in counts.items() if count is None):
-        yield f"Whether {unknown} trained on this data is unknown, and that would flatter it."
+        data = "the rest" if left_out else "this data"
+        yield f"Whether {unknown} trained on {data} is unknown, and that would flatter it."
 
 
 def _describe_comparison(comparison: dict[str, Any], bootstrap: Bootstrap) -> str:

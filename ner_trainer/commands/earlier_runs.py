@@ -4,6 +4,7 @@ Releases up to 8d6dfc4 wrote no fingerprints. Those of their runs are made from 
 """
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -22,8 +23,8 @@ from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import complete_splits, hold_out_as_released, needs_hold_out, read_splits
 from ner_trainer.engine.run_dir import FINGERPRINTS_FILE, OPTIONS_FILE, RECORD_FILE, SPLIT_FILES
 from ner_trainer.errors import InputError
-from ner_trainer.model_files import find_fingerprints
-from ner_trainer.storage import is_world_readable, read_json
+from ner_trainer.model_files import find_fingerprints, find_model
+from ner_trainer.storage import FINGERPRINTS_OPENING, first_bytes, is_world_readable, read_json
 from ner_trainer.tasks import read_config, saved_settings
 from ner_trainer.tasks.ner.examples import as_words, hash_in_context
 
@@ -50,14 +51,15 @@ def find_lineage(config: TrainConfig) -> Lineage:
             f"What {model} was trained on is unknown, since {Path(model).name}.fingerprints is not beside it. If this "
             "data has any of that text, the scores will be too high. If you have its run, pass that as --split_from."
         )
-    sources = [str(config.split_from)] if stated else [] if config.split_from else list(known)
+    keeps_theirs = not config.split_from and config.holdout_fraction > 0  # 0 asks to train on everything
+    sources = [str(config.split_from)] if stated else list(known) if keeps_theirs else []
     for source in sources:
         log.info(f"What was held out or trained on for {source} keeps its side.")
     paths = [Path(source).expanduser() for source in {*sources, *known}]
     files = [file for path in paths for file in (path, path / FINGERPRINTS_FILE, *find_fingerprints(path))]
     files = [file for file in files if file.is_file()]
     parents = [its or Fingerprints(is_complete=False) for its in found.values()]
-    split_from = stated if config.split_from else list(known.values())
+    split_from = list(known.values()) if keeps_theirs else stated
     return Lineage(parents, split_from, bool(paths) and (len(files) < len(paths) or not is_world_readable(files)))
 
 
@@ -98,11 +100,14 @@ def has_recorded_hashes(splits: Mapping[str, Dataset], recorded: Mapping[str, st
 def read_split_from(option: str) -> Fingerprints:
     """Read the fingerprints that --split_from names: a run's, a model's, or their file."""
     path = Path(os.path.expanduser(option))  # noqa: PTH111 (pathlib raises for an unknown user)
-    run = path.parent if path.name == "model" else path
-    for file in (path, path / FINGERPRINTS_FILE):
-        if os.path.isfile(file):  # noqa: PTH113 (pathlib raises for a long name)
-            return Fingerprints.read(file)
-    found = fingerprints_of(str(path)) if os.path.isfile(path / "config.json") else _of_run_without_fingerprints(run)  # noqa: PTH113
+    if not os.path.exists(path):  # noqa: PTH110 (pathlib raises for a long name)
+        raise InputError(f"--split_from {option} does not exist. Name the --output_dir of an earlier run, or none.")
+    if (path / "config.json").is_file() or (path / "MLmodel").is_file():
+        found = fingerprints_of(str(find_model(path)))
+    elif re.match(FINGERPRINTS_OPENING, first_bytes(file := path if path.is_file() else path / FINGERPRINTS_FILE)):
+        found = Fingerprints.read(file)
+    else:
+        found = _of_run_without_fingerprints(path)
     if found is None:
         raise InputError(
             f"--split_from {option} does not say what a run held out and trained on. Name the --output_dir of a run of "

@@ -26,6 +26,7 @@ from ner_trainer.data.fingerprints import (
     RowMask,
     Side,
     Sides,
+    find_repeats,
     hash_text,
     is_among,
     normalised_texts,
@@ -63,6 +64,7 @@ class Frozen(NamedTuple):
 class Rows:
     """What the assignment needs to know of each row."""
 
+    corpus: Dataset
     texts: Hashes
     letters: NDArray[np.int32]  # characters other than spaces, which no relabelling changes
     entities: NDArray[np.uint16]
@@ -87,7 +89,7 @@ class Rows:
         has_documents = "document" in corpus.column_names
         documents = documents_of(corpus) if has_documents else np.full(len(corpus), NO_DOCUMENT, np.int32)
         document_hashes = _hash_documents(corpus, documents, hashes, seed)
-        return cls(hashes, np.asarray(letters), np.asarray(entities), is_gold, documents, document_hashes)
+        return cls(corpus, hashes, np.asarray(letters), np.asarray(entities), is_gold, documents, document_hashes)
 
     def size_of(self, rows: RowMask) -> int:
         """Count the letters of these rows."""
@@ -325,7 +327,7 @@ def _settle(sides: Sides, rows: Rows, frozen: Frozen) -> Sides:
 
     Of a sentence that documents share, only the copies in test are kept, or else those in validation. Joining the
     documents instead would let one stock phrase fuse the whole corpus. Where documents are mostly boilerplate, as
-    contracts are, training keeps its copies too, or it would have little left.
+    contracts are, validation and training keep their copies too, or they would have little left.
     """
     sides[sides == Side.UNASSIGNED] = Side.TRAIN
     was_in_training = (sides == Side.TRAIN) & frozen.was_trained_on
@@ -334,12 +336,11 @@ def _settle(sides: Sides, rows: Rows, frozen: Frozen) -> Sides:
             is_copy = rows.has_text_of(sides == side)
             sides[strays] = np.where(is_copy[strays], Side.LEFT_OUT, side)
     sides[np.isin(sides, HELD_OUT) & ~rows.is_gold] = Side.LEFT_OUT
-    is_in_test = rows.has_text_of(sides == Side.TEST)
-    sides[(sides == Side.VALIDATION) & is_in_test] = Side.LEFT_OUT
-    in_training = sides == Side.TRAIN
-    copies = in_training & ~was_in_training & (is_in_test | rows.has_text_of(sides == Side.VALIDATION))
-    if not _are_most_of(copies, in_training):
-        sides[copies] = Side.LEFT_OUT
+    in_validation, in_test = find_repeats(rows.corpus, [sides == side for side in HELD_OUT])
+    for side, copies in ((Side.VALIDATION, in_test), (Side.TRAIN, (in_validation | in_test) & ~was_in_training)):
+        copies &= (sides == side) & (frozen.sides != side)
+        if not _are_most_of(copies, sides == side):
+            sides[copies] = Side.LEFT_OUT
     return sides
 
 

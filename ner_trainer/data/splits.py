@@ -37,6 +37,7 @@ from ner_trainer.scratch import scratch_until_exit
 from ner_trainer.storage import json_line
 
 SPLITS = tuple(SPLIT_NAMES)
+MAX_SHARED_WITH_TRAINING = 0.25  # of the test sentences, without a warning of boilerplate
 SOURCE_ROW = "source_row"  # a held-out split's column of row numbers in the whole corpus, which shows the gaps
 
 Located = dict[str, tuple[list[Path] | InMemory, str]]  # by split: what to read, and what to call it
@@ -53,7 +54,7 @@ def complete_splits(
     """Add validation and test splits from the training data, if neither was given. `earlier` runs' sides are kept."""
     if needs_hold_out(config, corpora):
         return hold_out(corpora["train"], config, earlier)
-    if config.split_from and earlier and "train" in corpora:
+    if earlier and "train" in corpora:
         corpora = _withhold(corpora, earlier, TASKS[config.task].record)
     if "test" in corpora and "validation" not in corpora:
         log.warning("There is no validation data, so the last model is kept. For the best one, pass --validation_file.")
@@ -175,6 +176,8 @@ def _withhold(corpora: dict[str, Dataset], earlier: Sequence[Fingerprints], noun
     if not _can_be_scored(corpus, noun):
         return corpora
     masks = _masks_of(assign_sides(Rows.of(corpus, 0), 0, Frozen.of(corpus, earlier)).sides)
+    if masks["train"].all():
+        return corpora
     _require_training_rows(masks["train"], is_frozen=True)
     log.info(f"That run held out {counted(int((~masks['train']).sum()), noun)} of the training data, and so does this.")
     wanted = {split: mask for split, mask in masks.items() if mask.any() and (split == "train" or split not in corpora)}
@@ -269,14 +272,15 @@ def _unit_of(assignment: Assignment, rows: Rows, noun: str) -> str:
 
 
 def _warn_of_boilerplate(sides: Sides, rows: Rows) -> bool:
-    """Warn if training keeps copies of test sentences, and return whether it does."""
+    """Warn if training keeps copies of many test sentences, and return whether it does."""
     test = sides == Side.TEST
-    if shared := int((test & rows.has_text_of(sides == Side.TRAIN)).sum()):
+    shared = int((test & rows.has_text_of(sides == Side.TRAIN)).sum())
+    if are_many := bool(shared > MAX_SHARED_WITH_TRAINING * test.sum()):
         log.warning(
-            f"Most sentences recur across documents, so training keeps its copies, and has {shared:,} of "
+            f"Many sentences recur across documents, so training keeps its copies, and has {shared:,} of "
             f"{counted(int(test.sum()), 'test sentence')}. The scores hold only for text with the same boilerplate."
         )
-    return bool(shared)
+    return are_many
 
 
 def select_splits(corpus: Dataset, masks: Mapping[str, RowMask] | None) -> dict[str, Dataset]:

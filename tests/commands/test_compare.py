@@ -110,10 +110,10 @@ def test_no_worse_fails_a_large_drop_that_two_documents_cannot_show_to_be_real()
     assert (found["p_value"] > 0.05, found["passed"]) == (True, False)
 
 
-def test_a_gate_without_entities_is_refused():
-    nothing = pd.DataFrame({"tokens": [["Ada"]], "ner_tags": [["O"]]})
-    with pytest.raises(InputError, match="no entities to judge by"):
-        compare(nothing, nothing, nothing, require="no_worse")
+def test_no_model_passes_on_a_handful_of_entities():
+    found = compare(frame(9), frame(9), frame(9), require="no_worse")
+    assert not found["passed"]
+    assert found["verdict"].endswith("it takes 20 gold entities to judge by, and there are 18.")
 
 
 def test_a_model_equals_its_own_predictions_on_differently_split_text(trained_model, tmp_path, capsys):

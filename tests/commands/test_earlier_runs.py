@@ -9,7 +9,7 @@ import pytest
 
 from ner_trainer import InputError, TrainConfig, audit, compare, crossval, evaluate, export, read_corpus, train
 from ner_trainer.cli import main
-from ner_trainer.commands.earlier_runs import find_training_data
+from ner_trainer.commands.earlier_runs import find_training_data, read_split_from
 from tests.support.commands import ROOT
 from tests.support.ranks import train_on
 from tests.support.sample import SAMPLE, read_csv, sample_rows, write_csv
@@ -63,6 +63,14 @@ def test_a_later_run_keeps_the_split_under_another_seed(first, grown, tiny_model
     assert len(find_training_data(str(tmp_path / "out/model"))) < 160
     if option == "teacher":
         assert evaluate(tmp_path / "out/model", write_csv(tmp_path / "a.csv", ROWS[205:215]))["seen_in_training"] == 5
+
+
+def test_going_on_with_the_earlier_test_file_does_not_train_on_it_unless_all_is_asked_for(first, grown, tmp_path):
+    test = first / "splits/test.jsonl"
+    metrics = train(quick(first / "model", grown, tmp_path / "a", test_file=test)).metrics
+    assert metrics["test"]["seen_in_training"] == metrics["validation"]["seen_in_training"] == 0
+    metrics = train(quick(first / "model", grown, tmp_path / "b", test_file=test, holdout_fraction=0)).metrics
+    assert metrics["test"]["seen_in_training"] == len(texts(test))
 
 
 def test_without_the_split_what_the_starting_model_saw_is_counted(first, grown, tmp_path):
@@ -138,6 +146,10 @@ def test_going_on_from_a_model_without_its_run_says_that_nothing_is_known(first,
     copy = shutil.copytree(first / "model", tmp_path / "copy")
     assert train(quick(copy, grown, tmp_path / "a")).metrics["test"]["seen_in_training"] is None
     assert "pass that as --split_from" in caplog.text
+    assert evaluate(tmp_path / "a/model", grown)["seen_in_training"] is None  # its own training is only a part
+    found = compare(tmp_path / "a/model", grown, grown)
+    assert found["seen_by"]["a"] is None
+    assert found["seen_in_training"] == 160 - len(held_out(tmp_path / "a"))
     assert train(quick(copy, grown, tmp_path / "b", split_from=first)).metrics["test"]["seen_in_training"] == 0
 
 
@@ -147,6 +159,7 @@ def test_an_export_has_them_beside_it_too(trained_model, tmp_path, format):
     assert not list(out.rglob("*.fingerprints"))
     scores = evaluate(out / "model" if format == "mlflow" else out, SAMPLE / "train.csv")
     assert (scores["seen_in_training"], scores["unseen"]) == (400, None)
+    assert read_split_from(str(out)).digest == read_split_from(str(trained_model.parent)).digest
 
 
 def test_the_fingerprints_of_private_data_stay_private_in_later_runs(first, tmp_path, monkeypatch):
@@ -167,11 +180,11 @@ def test_a_run_may_keep_its_own_split_while_it_overwrites_itself(first, grown, t
 
 
 def test_split_from_must_name_a_run(grown, tiny_model, tmp_path):
-    for wrong in (tmp_path, tmp_path / "missing", tiny_model()):
+    for wrong in (tmp_path, grown, tiny_model()):
         with pytest.raises(InputError, match="does not say what a run held out"):
             train(quick(tiny_model(), grown, tmp_path / "out", split_from=wrong))
-    with pytest.raises(InputError, match="holds no fingerprints"):
-        train(quick(tiny_model(), grown, tmp_path / "out", split_from=grown))
+    with pytest.raises(InputError, match="missing does not exist"):
+        train(quick(tiny_model(), grown, tmp_path / "out", split_from=tmp_path / "missing"))
     assert not (tmp_path / "out").exists()
 
 

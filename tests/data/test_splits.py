@@ -369,6 +369,7 @@ def test_memory_grows_by_a_few_tens_of_bytes_a_row(tmp_path, monkeypatch, row):
     monkeypatch.setattr("ner_trainer.data.files.HEAD_ROWS", 50)
     monkeypatch.setattr("ner_trainer.data.corpus.ROWS_AT_ONCE", 50)
     monkeypatch.setattr("ner_trainer.data.splits.ROWS_AT_ONCE", 50)
+    monkeypatch.setattr("ner_trainer.data.fingerprints.ROWS_AT_ONCE", 50)
     task, header = ("ner", "doc_id,text,labels\n") if "B-X" in row else ("pairs", "anchor,positive\n")
 
     def peak(count):
