@@ -7,12 +7,12 @@ passed over or added, so in a large corpus a group's side depends on its own has
 
 from __future__ import annotations
 
+import os
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, repeat
 from operator import itemgetter
-from pathlib import PurePath, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -213,9 +213,14 @@ def _hash_documents(corpus: Dataset, documents: NDArray[np.int32], texts: Hashes
     for document, name, file, marked in zip(
         documents, document_names_in(corpus), column(corpus, "file"), is_marked, strict=False
     ):
-        if document != last and marked and name is not None and PurePosixPath(name).name != PurePath(file).stem:
+        if document != last and marked and name is not None and not _is_name_of_file(name, file):
             hashes[document], last = hash_text(f"named {name}", seed), document
     return hashes
+
+
+def _is_name_of_file(name: str, file: str) -> bool:
+    """Tell whether a document is named after its file, as brat's are. pathlib would intern every name."""
+    return name.rpartition("/")[2] == os.path.splitext(os.path.basename(file))[0]  # noqa: PTH119, PTH122
 
 
 def _hash_records(corpus: Dataset, seed: int) -> Hashes:

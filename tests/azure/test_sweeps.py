@@ -158,9 +158,10 @@ def test_an_objective_that_no_trial_has_is_a_fault(tmp_path):
 @pytest.mark.slow
 def test_a_generated_sweep_trains_its_trials_on_two_ranks_and_names_the_best(generate, guarded, trained_model):
     changes = {"model_name_or_path": trained_model, "validation_file": SAMPLE / "validation.csv", "warmup_ratio": 0}
-    job_file = guarded(generate("--sweep", "learning_rate=1e-6,1", gpus=2, launcher="pytorch", **changes))
+    changes["train_file"] = changes["validation_file"]  # so that two steps can beat the starting model
+    job_file = guarded(generate("--sweep", "learning_rate=3e-3,1", gpus=2, launcher="pytorch", **changes))
     trials = {trial.trial_values: trial for trial in rehearse(job_file, max_train_steps=2)}
-    gentle, wild = trials["learning_rate=1e-06"], trials["learning_rate=1.0"]
+    gentle, wild = trials["learning_rate=0.003"], trials["learning_rate=1.0"]
     assert [(trial.fault, trial.groups) for trial in trials.values()] == [(None, [2])] * 2
     score = json.loads(Path(gentle.outputs["run"], "metrics.json").read_text())["validation"]["f1"]
     assert score > wild.metrics["validation"]["f1"]

@@ -137,8 +137,8 @@ def test_a_poor_speedup_is_warned_of_and_the_advised_batch_size_raises_it(plan, 
     speedup, advice = speedup_and_advice("--batch_size", better)
     assert 2.5 <= speedup < 4
     assert not advice
-    few = ["--train_file", SAMPLE / "train.csv"]  # no batch is larger than its data
-    assert speedup_and_advice(*few, "--batch_size", 400) == (speedup_and_advice(*few, "--batch_size", 4096)[0], [])
+    job[job.index("--train_file") + 1] = SAMPLE / "train.csv"  # no batch is larger than its data
+    assert speedup_and_advice("--batch_size", 400) == (speedup_and_advice("--batch_size", 4096)[0], [])
 
 
 def test_without_data_the_estimate_is_called_a_best_case(tiny_model, capfd):

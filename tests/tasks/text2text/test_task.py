@@ -105,6 +105,7 @@ def test_columns_stated_against_their_names_are_not_swapped_later(options, run, 
         assert run("predict", result.model_dir, file, *stated)[0][0]["source"] == LEARNT[0][1]
     (tmp_path / "a.jsonl").write_text('{"translation": {"en": "Ada", "de": "Bo"}}')
     [found], _ = run("predict", result.model_dir, tmp_path / "a.jsonl", "--text_column_name", "translation.de")
+    found.pop("truncated_texts", None)  # a model that has hardly trained may never stop writing
     assert (found["source"], list(found)) == ("Bo", ["source", "prediction", "translation"])
 
 
