@@ -42,11 +42,6 @@ class SavedModel(Protocol):
     def predict(self, corpus: Dataset) -> tuple[Examples, list[Any]]:
         """Encode a corpus, and return its examples with a prediction for each."""
 
-    def evaluate(self, corpus: Dataset) -> Scores:
-        """Score the model's predictions for a labelled corpus."""
-        examples, predictions = self.predict(corpus)
-        return examples.score(predictions)
-
 
 class ScoredByRow(Examples, Protocol):
     """The examples of a task in this package, which can score a part of their corpus."""

@@ -11,7 +11,7 @@ from ner_trainer.data.spans import Span
 from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.ranks import outcomes_on
 from tests.support.sample import SAMPLE, sample_rows, write_csv
-from tests.support.scoring import score_spans
+from tests.support.scoring import score_spans, scores_of
 
 
 @pytest.fixture
@@ -36,21 +36,21 @@ def end_of_first_batch(path):
 )
 def test_a_truncated_file_is_made_again(cache, trained_model, tmp_path, size):
     data, predictor = write_csv(tmp_path / "data.csv", sample_rows("train") * 6), Predictor(str(trained_model))
-    scores = predictor.evaluate(read_corpus(data))
+    scores = scores_of(predictor, read_corpus(data))
     for path in cache.glob("*.arrow"):
         os.truncate(path, size(path))
-    assert predictor.evaluate(read_corpus(data)) == scores
+    assert scores_of(predictor, read_corpus(data)) == scores
 
 
 @pytest.mark.floors
 def test_a_corrupted_file_is_made_again(cache, trained_model):
     predictor = Predictor(str(trained_model))
-    scores = predictor.evaluate(read_corpus(SAMPLE / "train.csv"))
+    scores = scores_of(predictor, read_corpus(SAMPLE / "train.csv"))
     for path in cache.glob("*.arrow"):
         with path.open("r+b") as file:
             file.seek(4000)
             file.write(bytes(9000))
-    assert predictor.evaluate(read_corpus(SAMPLE / "train.csv")) == scores
+    assert scores_of(predictor, read_corpus(SAMPLE / "train.csv")) == scores
 
 
 @pytest.mark.floors
@@ -73,7 +73,7 @@ def with_small_files(limit, action, *arguments):
 
 
 def evaluate(model, data):
-    Predictor(str(model)).evaluate(read_corpus(data))
+    scores_of(Predictor(str(model)), read_corpus(data))
 
 
 @pytest.mark.parametrize("full_at", ["the corpus", "its subwords"])
@@ -96,7 +96,7 @@ def test_a_cache_that_cannot_be_made_is_refused_and_scoring_needs_none(monkeypat
 
 def test_a_cache_that_an_earlier_release_left_open_is_closed(cache, trained_model):
     cache.mkdir(parents=True, mode=0o755)
-    Predictor(str(trained_model)).evaluate(read_corpus(SAMPLE / "test.csv"))
+    scores_of(Predictor(str(trained_model)), read_corpus(SAMPLE / "test.csv"))
     assert {path.stat().st_mode & 0o077 for path in (cache, *cache.glob("*.arrow"))} == {0}
 
 

@@ -17,6 +17,7 @@ from tests.support.faults import signal_at_step
 from tests.support.pairs import sample_pairs, write_pairs
 from tests.support.ranks import outcomes_on, train_on, train_with
 from tests.support.sample import SAMPLE, sample_rows, write_csv
+from tests.support.scoring import scores_of
 from tests.support.texts import sample_texts, save_tiny_seq2seq, write_texts
 from tests.support.weights import distance
 
@@ -76,7 +77,7 @@ def assert_is_the_start(result, options):
     start = Predictor(str(options["model_name_or_path"]), mixed_precision="no")
     assert distance(result.model_dir, options["model_name_or_path"]) == 0
     for split in ("validation", "test"):
-        assert result.metrics[split].items() >= start.evaluate(read_corpus(options[f"{split}_file"])).items()
+        assert result.metrics[split].items() >= scores_of(start, read_corpus(options[f"{split}_file"])).items()
 
 
 @pytest.mark.parametrize(("lora_rank", "rate"), [(None, 0.01), pytest.param(4, 0.1, marks=pytest.mark.slow)])

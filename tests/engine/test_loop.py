@@ -12,6 +12,7 @@ from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 from tests.support.sample import SAMPLE
+from tests.support.scoring import scores_of
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
 
 
@@ -64,7 +65,7 @@ def test_the_test_scores_are_those_of_the_saved_model(options, trained_model, mo
     )
     options |= {"model_name_or_path": trained_model, "validation_file": SAMPLE / "test.csv"}
     result = train_on(1, options | {"test_file": SAMPLE / "train.csv", "learning_rate": 0.02})
-    saved = Predictor(str(result.model_dir), mixed_precision="no").evaluate(read_corpus(SAMPLE / "train.csv"))
+    saved = scores_of(Predictor(str(result.model_dir), mixed_precision="no"), read_corpus(SAMPLE / "train.csv"))
     assert 0 < saved["f1"] < 1
     assert result.metrics["test"].items() >= saved.items()
 

@@ -15,6 +15,7 @@ from tests.support.faults import around_loss, out_of_memory, signal_at_step
 from tests.support.models import download
 from tests.support.ranks import outcomes_on, train_on, train_with
 from tests.support.sample import SAMPLE
+from tests.support.scoring import scores_of
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance, reference_weights, weights_of
 
 pytestmark = pytest.mark.floors
@@ -103,7 +104,7 @@ def test_lora_is_merged_into_a_plain_model(options, tiny_model, family):
     assert {"classifier.weight", "classifier.bias"} < changed
     assert not any(part in name.lower() for name in changed for part in ("embed", "wte", "shared", "norm", "ln_"))
     assert not list(result.model_dir.glob("adapter*"))
-    saved = Predictor(str(result.model_dir), mixed_precision="no").evaluate(read_corpus(options["train_file"]))
+    saved = scores_of(Predictor(str(result.model_dir), mixed_precision="no"), read_corpus(options["train_file"]))
     assert saved | {"seen_in_training": 400, "unseen": None} == result.metrics["test"]
     assert saved["f1"] > 0
 

@@ -16,3 +16,9 @@ def whole_window(text):
     """Make one window that owns every word and every span of a `LabelledText` of words."""
     places = list(range(len(text.words)))
     return Window([0] * len(places), 0, places, places, *zip(*text.word_offsets, strict=True))
+
+
+def scores_of(model, corpus):
+    """Score a loaded model of any task on a labelled corpus."""
+    examples, predictions = model.predict(corpus)
+    return examples.score(predictions)

@@ -13,6 +13,7 @@ from ner_trainer.tasks.ner.onnx import OnnxRuntime
 from ner_trainer.tasks.ner.tagger import Predictor
 from tests.serving.support import TAGGER, files_of
 from tests.support.sample import SAMPLE, sample_rows
+from tests.support.scoring import scores_of
 
 TEXTS = [" ".join(words) for words, _ in sample_rows("train")[:50]]
 
@@ -64,7 +65,7 @@ def test_an_export_tags_and_scores_as_its_source(trained_model, tmp_path):
     expected, found = ([*chain(*Tagger.from_pretrained(m, mixed_precision="no")(texts))] for m in (source, out))
     assert len(found) > 50
     assert found == [pytest.approx(entity, abs=2e-4) for entity in expected]
-    assert Predictor(str(out)).evaluate(corpus) == Predictor(str(source), mixed_precision="no").evaluate(corpus)
+    assert scores_of(Predictor(str(out)), corpus) == scores_of(Predictor(str(source), mixed_precision="no"), corpus)
 
     with pytest.raises(InputError, match="exported model already"):
         export(str(out), tmp_path / "again")
@@ -82,7 +83,7 @@ def test_int8_is_smaller_and_nearly_as_good(trained_model, tmp_path):
 
     weights = onnx.load(tmp_path / "out" / "model.onnx").graph.initializer
     assert sum(len(w.raw_data) for w in weights) < (trained_model / "model.safetensors").stat().st_size / 1.5
-    assert Predictor(str(tmp_path / "out")).evaluate(read_corpus(SAMPLE / "train.csv"))["f1"] > 0.95
+    assert scores_of(Predictor(str(tmp_path / "out")), read_corpus(SAMPLE / "train.csv"))["f1"] > 0.95
     tagger = Tagger.from_pretrained(tmp_path / "out")
     assert tagger(TEXTS) == list(map(tagger, TEXTS))
 

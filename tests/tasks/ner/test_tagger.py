@@ -12,6 +12,7 @@ from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.models import FAMILIES
 from tests.support.sample import sample_rows, write_csv
+from tests.support.scoring import scores_of
 
 TEXT = "Mara Quillon flew to Eldermouth for the talks."
 
@@ -87,7 +88,7 @@ def test_windows_lose_no_gold_entity_and_unknown_types_count_as_missed(trained_m
     rows = sample_rows("train")[:40]
     words, tags = ([item for row in rows for item in row[side]] for side in (0, 1))
     corpus = read_corpus(write_csv(tmp_path / "long.csv", [(words, tags), (["Gull"], ["B-SHIP"])]))
-    scores = Predictor(str(trained_model), max_length=16).evaluate(corpus)
+    scores = scores_of(Predictor(str(trained_model), max_length=16), corpus)
     assert scores["support"] == sum(tag.startswith("B-") for tag in tags) + 1
     assert scores["f1"] > 0.3
     assert scores["per_type"]["SHIP"] == {"precision": 0, "recall": 0, "f1": 0, "support": 1}

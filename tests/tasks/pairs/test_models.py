@@ -19,6 +19,7 @@ from tests.support.commands import flags
 from tests.support.models import FAMILIES, download, family_parts
 from tests.support.pairs import sample_pairs, write_pairs
 from tests.support.ranks import train_with
+from tests.support.scoring import scores_of
 
 TEXTS = ["Ada met Bo in Oslo .", "No", "a much longer text , " * 30]
 FAMILY_MARKS = {"gpt2": pytest.mark.floors, "bert": pytest.mark.exhaustive}  # the other tests here train a BERT
@@ -139,7 +140,7 @@ def test_a_tiny_gpt_neo_with_local_attention_trains_and_loads_in_sentence_transf
         AutoModel.from_config(config).save_pretrained(folder := tmp_path / "neo")
     tokenizer.save_pretrained(folder)
     options |= {"model_name_or_path": folder, "max_length": 64, "test_file": options["train_file"]}
-    before = PairPredictor(str(folder), "cpu", 64, "no").evaluate(read_corpus(options["train_file"], task="pairs"))
+    before = scores_of(PairPredictor(str(folder), "cpu", 64, "no"), read_corpus(options["train_file"], task="pairs"))
     result = train_with(options | {"learning_rate": 3e-3, "num_train_epochs": 12})
     assert result.metrics["test"]["mrr"] > before["mrr"] + 0.1
     assert assert_same_embeddings(result.model_dir)[1].pooling_mode == "lasttoken"
@@ -149,7 +150,9 @@ def test_a_tiny_gpt_neo_with_local_attention_trains_and_loads_in_sentence_transf
 @pytest.mark.exhaustive
 def test_gpt_neo_learns_from_pairs(options):
     name = download("EleutherAI/gpt-neo-125m")
-    before = PairPredictor(name, "cpu", mixed_precision="no").evaluate(read_corpus(options["train_file"], task="pairs"))
+    before = scores_of(
+        PairPredictor(name, "cpu", mixed_precision="no"), read_corpus(options["train_file"], task="pairs")
+    )
     options |= {"model_name_or_path": name, "learning_rate": 1e-4, "batch_size": 8, "max_train_steps": 8}
     result = train_with(options | {"test_file": options["train_file"]})
     assert result.metrics["test"]["mrr"] > before["mrr"] + 0.1

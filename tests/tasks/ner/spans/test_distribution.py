@@ -19,6 +19,7 @@ from tests.support.faults import around_loss, failing_mid_backward, signal_at_st
 from tests.support.models import WORDS
 from tests.support.nested import nested_rows, read_spans, write_spans
 from tests.support.ranks import outcomes_on, train_on, train_with
+from tests.support.scoring import scores_of
 from tests.support.tensor_memory import measured_peak
 from tests.support.weights import PLAIN_SGD, assert_same_training, distance, weights_of
 
@@ -148,7 +149,7 @@ def test_lora_trains_the_whole_head_and_is_merged(options, span_model):
     assert {name for name in before if name.startswith("classifier")} < changed
     assert not any("embeddings" in name for name in changed)
     gold = read_corpus(options["train_file"], on_overlap="keep")
-    saved = Predictor(str(result.model_dir), mixed_precision="no").evaluate(gold)
+    saved = scores_of(Predictor(str(result.model_dir), mixed_precision="no"), gold)
     assert saved | {"seen_in_training": 33, "unseen": None} == result.metrics["test"]
 
 
