@@ -72,7 +72,7 @@ def test_split_from_uploads_the_fingerprints_alone(generate, earlier, named):
 @pytest.mark.parametrize("release", ["earlier", "older"])
 @pytest.mark.parametrize("option", ["split_from", "model_name_or_path", "teacher"])
 def test_the_node_finds_the_fingerprints_that_train_finds_here(generate, options, tmp_path, request, option, release):
-    given = {option: request.getfixturevalue(release) / "model"}
+    given = {option: request.getfixturevalue(release) / "model", "holdout_fraction": 0.1}
     given |= {"unlabelled_file": write_raw(tmp_path / "raw.txt")} if option == "teacher" else {}
     job_file, here = generate(**given), sides(TrainConfig(**options | given))
     assert here[1]

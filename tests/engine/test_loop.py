@@ -29,7 +29,7 @@ def test_metrics_describe_the_run(options, change, steps):
     assert found.pop("tokens_per_second") > 0
     assert found.pop("peak_memory_bytes") > 2**26
     expected = {"world_size": 1, "peak_memory_kind": "resident", "oom_recoveries": 0, "resumed_from_step": 0}
-    assert found == {"steps": steps, "waiting_share": 0, **expected}
+    assert found == {"steps": steps, "kept_step": steps, "waiting_share": 0, **expected}
 
 
 def test_validating_changes_nothing_that_is_learnt_with_dropout(options, tmp_path):
