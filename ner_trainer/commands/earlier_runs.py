@@ -20,7 +20,7 @@ from ner_trainer.console import log, silenced
 from ner_trainer.data.corpus import load_corpus
 from ner_trainer.data.fingerprints import Fingerprints, RowMask
 from ner_trainer.data.records import ReadOptions
-from ner_trainer.data.splits import complete_splits, hold_out_as_released, needs_hold_out, read_splits
+from ner_trainer.data.splits import complete_splits, read_splits, splits_as_released
 from ner_trainer.engine.run_dir import FINGERPRINTS_FILE, OPTIONS_FILE, RECORD_FILE, SPLIT_FILES
 from ner_trainer.errors import InputError
 from ner_trainer.model_files import find_fingerprints, find_model
@@ -167,7 +167,5 @@ def _possible_splits(config: TrainConfig, corpora: dict[str, Dataset], run: Path
     """Yield each way in which a run of this or an earlier release may have split its data."""
     if (run / FINGERPRINTS_FILE).exists():
         yield complete_splits(config, corpora, [Fingerprints.read(run / FINGERPRINTS_FILE)])
-    yield corpora
-    if needs_hold_out(config, corpora):
-        yield from hold_out_as_released(corpora["train"], config)
-        yield complete_splits(config, corpora)
+    yield from splits_as_released(config, corpora)
+    yield complete_splits(config, corpora)

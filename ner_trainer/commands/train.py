@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -17,20 +18,19 @@ from ner_trainer.commands.earlier_runs import DIGEST_KEY, NO_RUN, Lineage, find_
 from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_doubt, score_qualities, warn_if_seen
 from ner_trainer.commands.starting_model import earlier_commits, starting_model
 from ner_trainer.config import REHEARSAL_VARIABLES, TASKS, TrainConfig, inference_options
-from ner_trainer.console import log, showing_messages, silenced
+from ner_trainer.console import log, showing_messages
 from ner_trainer.data.corpus import InMemory, column
 from ner_trainer.data.fingerprints import Fingerprints, RowMask, describe_seen
 from ner_trainer.data.inputs import has_private_data
 from ner_trainer.data.splits import (
     SOURCE_ROW,
     complete_splits,
-    hold_out_as_released,
-    needs_hold_out,
     read_splits,
     select_rows,
     select_splits,
     split_into_folds,
     split_into_folds_as_released,
+    splits_as_released,
     write_split,
 )
 from ner_trainer.engine.distributed import Cluster, join_cluster
@@ -135,23 +135,37 @@ def _load_run_splits(
 
     A run that an earlier release began is recognised among `earlier` by the hashes of its data, and keeps its split.
     """
-    corpora = read_splits(config, given, begun=bool(earlier))
-    if earlier and needs_hold_out(config, corpora):
-        with silenced():
-            todays = complete_splits(config, corpora, lineage.split_from)
-        for parts in () if _run_with_split(todays, earlier, config) else hold_out_as_released(corpora["train"], config):
+    corpora, refusal = _read_run_data(config, given, may_resume=bool(earlier))
+    if earlier and config.split_from in (None, NO_RUN):  # no earlier release had that option
+        for parts in splits_as_released(config, corpora):
             if run := _run_with_split(parts, earlier, config):
-                log.info("An earlier release began this run, which keeps the split that it began with.")
+                log.info("This run keeps the split that it began with.")
                 return parts, _describe_held_out(config, parts, corpora, run.get("split_seed"))
+    if refusal:
+        raise refusal
     parts = complete_splits(config, corpora, lineage.split_from)
     return parts, _describe_held_out(config, parts, corpora, config.split_seed)
 
 
+def _read_run_data(
+    config: TrainConfig, given: Mapping[str, InMemory], *, may_resume: bool
+) -> tuple[dict[str, Dataset], InputError | None]:
+    """Read a run's data. Return it with the error, if any, that applies unless the run began on this very data.
+
+    Earlier releases took any labels for gold, and their runs must resume. A job that starts afresh is refused.
+    """
+    try:
+        return read_splits(config, given), None
+    except InputError as refusal:
+        if not may_resume:
+            raise
+        return read_splits(config, given, begun=True), refusal
+
+
 def _run_with_split(parts: Mapping[str, Dataset], runs: list[RunIdentity], config: TrainConfig) -> RunIdentity | None:
-    """Return the one of these runs that has just this validation and test data, if any."""
-    held_out = {split: parts[split] for split in SPLIT_FILES if split in parts}
-    runs = [run for run in runs if run.get("data", {}).keys() & SPLIT_FILES.keys() == held_out.keys()]
-    return next((run for run in runs if has_recorded_hashes(held_out, run.get("data", {}), config.context)), None)
+    """Return the one of these runs that has just this training, validation and test data, if any."""
+    runs = [run for run in runs if run.get("data", {}).keys() & SPLIT_FILES.keys() == parts.keys() - {"train"}]
+    return next((run for run in runs if has_recorded_hashes(parts, run.get("data", {}), config.context)), None)
 
 
 def _describe_held_out(
@@ -242,11 +256,13 @@ def cross_validate(config: TrainConfig, folds: int, given: Mapping[str, InMemory
     """Train and score each fold. Return the metrics, and whether this is rank 0."""
     _check_crossval_options(config, folds)
     with showing_messages(), join_cluster(config) as cluster, ExitStack() as stack:
-        earlier = _runs_to_resume(_fold_config(config, "fold-1"), cluster)
+        runs = (_runs_to_resume(_fold_config(config, f"fold-{number + 1}"), cluster) for number in range(folds))
+        begun = list(takewhile(bool, runs))
+        earlier = begun[0] if begun else []
         stack.enter_context(earlier_commits(config, earlier, cluster))
         config = cluster.local_main_first(lambda: resolve_head(config, str(config.model_name_or_path)))
         lineage = cluster.on_main(lambda: find_lineage(replace(config, split_from=NO_RUN)))
-        corpus, parts = cluster.local_main_first(lambda: _read_folds(config, folds, given, earlier))
+        corpus, parts = cluster.local_main_first(lambda: _read_folds(config, folds, given, begun))
         cluster.on_main(lambda: _check_crossval_folders(config, folds))
         config = stack.enter_context(starting_model(config, parts[0].splits, earlier, cluster))
         private = cluster.on_main(lambda: has_private_data(config, given.values()))
@@ -313,25 +329,35 @@ def _check_crossval_options(config: TrainConfig, folds: int) -> None:
 
 
 def _read_folds(
-    config: TrainConfig, folds: int, given: Mapping[str, InMemory], earlier: list[RunIdentity]
+    config: TrainConfig, folds: int, given: Mapping[str, InMemory], begun: list[list[RunIdentity]]
 ) -> tuple[Dataset, list[_Fold]]:
     """Read the training corpus, and return it with its folds. Given validation data serves every fold.
 
-    `earlier` are the runs that the first fold may resume. If an earlier release began one, its folds are kept.
+    `begun` has the runs that each fold may resume. If an earlier release began those, its folds are kept.
     """
-    corpora = read_splits(config, given, begun=bool(earlier))
+    corpora, refusal = _read_run_data(config, given, may_resume=bool(begun))
     if (corpus := corpora.pop("train", None)) is None:
         raise InputError("The folds are parts of labelled data, and there is none. Pass --train_file.")
     if corpora.pop("test", None) is not None:
         log.info("The test split is not used: each fold is tested on its own part of the training split.")
     if corpora:
         config = replace(config, holdout_fraction=0)
+
+    def count_resumed(masks: list[dict[str, RowMask]]) -> int:
+        """Count the folds that began on these rows. Two rules may agree on the first fold and differ on the next."""
+        return sum(
+            bool(_run_with_split(select_splits(corpus, its) | corpora, runs, config))
+            for its, runs in zip(masks, begun, strict=False)
+            if all(mask.any() for mask in its.values())
+        )
+
     rows, masks = split_into_folds(corpus, config, folds)
-    if earlier and not _run_with_split(select_splits(corpus, masks[0]) | corpora, earlier, config):
+    if (resumed := count_resumed(masks)) < len(begun):
         released = split_into_folds_as_released(corpus, config, folds)
-        has_rows = all(mask.any() for mask in released[0].values())
-        if has_rows and _run_with_split(select_splits(corpus, released[0]) | corpora, earlier, config):
+        if count_resumed(released) > resumed:
             rows, masks = [fold["test"] for fold in released], released
+        elif refusal and not resumed:
+            raise refusal
     return corpus, [_Fold(own, select_splits(corpus, its) | corpora) for own, its in zip(rows, masks, strict=True)]
 
 

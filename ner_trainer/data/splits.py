@@ -236,6 +236,14 @@ def split_into_folds(
     return [fold_of == fold for fold in range(folds)], masks
 
 
+def splits_as_released(config: TrainConfig, corpora: dict[str, Dataset]) -> Iterator[dict[str, Dataset]]:
+    """Yield the splits that each earlier release would have made of this data. None kept another run's split."""
+    if needs_hold_out(config, corpora):
+        yield from hold_out_as_released(corpora["train"], config)
+    else:
+        yield corpora
+
+
 def hold_out_as_released(corpus: Dataset, config: TrainConfig) -> Iterator[dict[str, Dataset]]:
     """Yield a corpus as each earlier release would have split it, so that their runs can resume."""
     if _can_be_scored(corpus, TASKS[config.task].record):
