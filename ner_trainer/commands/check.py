@@ -29,7 +29,6 @@ from ner_trainer.data.records import (
     ReadOptions,
     Record,
     Sentence,
-    printable,
     quoted,
 )
 from ner_trainer.data.segmentation import locate_words
@@ -111,10 +110,6 @@ def write_converted(
         count = _write_json_lines(records, draft) if suffix == ".jsonl" else _write_conll(records, draft)
         if reviewed:
             findings.forget(UNCORRECTED)
-        elif suffix == ".conll" and findings.get(UNCORRECTED):
-            findings.forget(UNCORRECTED)
-            detail = "CoNLL cannot mark them, so they will pass for gold. To keep the mark, write a .jsonl file"
-            findings.add("warning", UNCORRECTED, Place(printable(name)), detail)
         findings.raise_or_log(options.on_bad_rows)
     return count
 
@@ -201,7 +196,12 @@ def _write_conll(records: Iterable[Record], path: Path) -> int:
 
 
 def _check_fits_conll(sentence: Sentence) -> None:
-    """Refuse a sentence whose words or overlapping entities CoNLL cannot hold."""
+    """Refuse a sentence that CoNLL cannot hold: for a model's labels, for its words, or for overlapping entities."""
+    if sentence.by_model:
+        raise InputError(
+            f"{Place(sentence.file, sentence.line)}: these labels are a model's. CoNLL cannot mark them, so they would "
+            "pass for gold. Write a .jsonl file, or pass --reviewed to drop the mark."
+        )
     if DOCSTART in sentence.tokens or re.search(r"[\t\r\n]", "".join(sentence.tokens)):
         raise InputError(
             f"{Place(sentence.file, sentence.line)}: CoNLL cannot hold a word with a tab or a line break in it, "

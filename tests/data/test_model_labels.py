@@ -94,13 +94,15 @@ def test_reviewed_labels_are_not_marked(export, tmp_path):
     assert marks(write(tmp_path / "a.jsonl", map(export, NEW))) is None
 
 
-def test_convert_drops_the_mark_only_when_told_to_or_with_a_warning(tmp_path, caplog):
+def test_convert_drops_the_mark_only_when_told_to(tmp_path, caplog):
     file = write(tmp_path / "a.jsonl", NEW)
     assert main(["convert", str(file), str(tmp_path / "reviewed.jsonl"), "--reviewed"]) == 0
     assert marks(tmp_path / "reviewed.jsonl") is None
     assert "nobody has corrected" not in caplog.text
-    convert(file, tmp_path / "b.conll")
-    assert "CoNLL cannot mark them" in caplog.text
+    with pytest.raises(InputError, match=r"line 1: .*CoNLL cannot mark them.*--reviewed"):
+        convert(file, tmp_path / "b.conll")
+    assert not (tmp_path / "b.conll").exists()
+    assert convert(file, tmp_path / "b.conll", reviewed=True)["records"] == 3
     convert(file, tmp_path / "b.jsonl")
     assert marks(tmp_path / "b.jsonl") == [True] * 3
 
