@@ -31,6 +31,7 @@ DEFAULT_CONTEXT = 64  # as in FLERT
 DEFAULT_TARGET_LENGTH = 128  # as in transformers' scripts
 DEFAULT_ENCODER = "FacebookAI/roberta-base"
 MULTILINGUAL_ENCODER = "FacebookAI/xlm-roberta-base"  # takes the place of that default for text that is not English
+NO_RUN = "none"  # as --split_from
 COLUMN_OPTIONS = ("text_column_name", "label_column_name")
 TEACHER_OPTIONS = ("teacher", "unlabelled_file", "unlabelled_format", "unlabelled_encoding", "unlabelled_column_name")
 GENERATION_OPTIONS = ("source_prefix", "max_source_length", "max_target_length", "num_beams")
@@ -297,6 +298,11 @@ class TrainConfig:
     def states_model(self) -> bool:
         """Tell whether --model_name_or_path was given, even if as the name of the default."""
         return not isinstance(self.model_name_or_path, _DefaultModel)
+
+    @property
+    def states_earlier_run(self) -> bool:
+        """Tell whether --split_from names a run."""
+        return self.split_from not in (None, NO_RUN)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the options with the active MLflow run, since Spark's workers cannot see the driver's."""

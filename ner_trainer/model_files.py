@@ -13,6 +13,7 @@ GRAPH = "model.onnx"
 OTHER_FILE = re.compile(r"model\.onnx(\.data)?|README\.md|SOURCE\.md|LICEN[CS]E(\.\w+)?|NOTICE")
 PICKLED = re.compile(r".*\.bin(\.index\.json)?")
 FINGERPRINTS_SUFFIX = ".fingerprints"
+FINGERPRINTS_FILE = f"model{FINGERPRINTS_SUFFIX}"  # in a run's folder
 CARDS = ("README.md", "SOURCE.md")
 
 

@@ -138,8 +138,8 @@ def azure_rehearse(
     for verdict in verdicts:
         print(*verdict.summary_lines(), sep="\n", flush=True)
         if verdict.is_rejection:
-            cut_short = " --max_train_steps cut its training short, so the real job may pass." * bool(max_train_steps)
-            raise GateFailed(f"{verdict.fault}{cut_short}")
+            cut_short = " --max_train_steps cut its training short, so the real job may pass."
+            raise GateFailed(f"{verdict.fault}{cut_short if max_train_steps else ''}")
         if verdict.fault:
             raise TrainingError(verdict.fault)
     return [{"name": verdict.step, "metrics": verdict.metrics, "outputs": verdict.outputs} for verdict in verdicts]

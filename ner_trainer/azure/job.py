@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from ner_trainer.config import (
     ALIASES,
+    NO_RUN,
     Metric,
     PathLike,
     Precision,
@@ -91,7 +92,7 @@ def is_job_input(name: str, value: object) -> bool:
     if name == "label_names":  # any other value is the list itself
         return is_remote(text) or os.path.isfile(text)  # noqa: PTH113 (pathlib raises for a name that long)
     if name == "split_from":
-        return text != "none"
+        return text != NO_RUN
     return os.PathLike in TYPES_BY_OPTION[name]
 
 
@@ -332,7 +333,7 @@ class Job(HardwareOptions):
     baseline: PathLike | None = option(
         None, "With --pipeline: register the new model only if it passes `compare` against this one.", "MODEL"
     )
-    require: Requirement | None = option(None, "What it must be, against the baseline. Default: better.")
+    require: Requirement | None = option(None, "How the new model must compare with the baseline. Default: better.")
     metric: Metric | None = option(None, "The score that decides. Default: f1.")
     doctor: bool = option(
         False, "Run `doctor` in place of training: the same nodes, launcher and environment, no data."

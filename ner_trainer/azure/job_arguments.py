@@ -14,7 +14,14 @@ from ner_trainer.commands.doctor import OPTIONS as DOCTOR_OPTIONS
 from ner_trainer.data.inputs import with_files_beside
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.errors import InputError
-from ner_trainer.model_files import CARDS, FINGERPRINTS_SUFFIX, find_fingerprints, find_model, list_model_files
+from ner_trainer.model_files import (
+    CARDS,
+    FINGERPRINTS_FILE,
+    FINGERPRINTS_SUFFIX,
+    find_fingerprints,
+    find_model,
+    list_model_files,
+)
 from ner_trainer.storage import Files, read_json
 from ner_trainer.tasks import SETTINGS_KEY
 
@@ -24,7 +31,6 @@ REGISTRY_ASSET = r"azureml://registries/[\w.-]+/(?:models|data)/[\w.-]+/(?:versi
 ASSET = re.compile(rf"(azureml:[\w.-]+[:@][\w.-]+|{REGISTRY_ASSET})(/[\w./ -]*)?", re.ASCII)
 # Azure rewrites the command before a shell sees it, and does not say what it does with quotes, `$` or newlines.
 SAFE_IN_COMMAND = re.compile(r"(?!-)[\w .,:/@+=-]+", re.ASCII)
-FINGERPRINTS_FILE = f"model{FINGERPRINTS_SUFFIX}"
 BRAT_SUFFIXES = (".txt", ".ann")
 MODEL_OF_A_RUN = re.compile(r"(\w+://.+/run)/model/?")  # in a job's output `run`
 

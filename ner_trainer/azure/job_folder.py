@@ -163,7 +163,9 @@ def _report_inputs(job: Job, arguments: Arguments, staged: Files, inputs_folder:
 
 def _report_unknown_runs(job: Job, arguments: Arguments) -> None:
     """Say which models reach the nodes from Azure without their runs, so that the job cannot keep their splits."""
-    for option in () if job.config.split_from else ("model_name_or_path", "teacher"):
+    if job.config.split_from:
+        return
+    for option in ("model_name_or_path", "teacher"):
         model = str(getattr(job.config, option))
         if is_remote(model) and option in arguments.inputs and not MODEL_OF_A_RUN.fullmatch(model):
             log.info(f"If ner_trainer trained {model}, pass its run as --split_from, to keep what that held out.")

@@ -37,7 +37,7 @@ COPY_MODEL_COMMAND = "python -m ner_trainer.serving.model_output"
 JOB_NAME_FOLDER = "/${{name}}"
 TRIAL_FOLDER = "/$AZUREML_RUN_ID"  # Azure does not document whether ${{name}} is the trial's name or the sweep's
 ALLOCATOR_SETTINGS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}  # against fragmentation as shapes vary
-DOCTOR_COMMAND, COMPARE_COMMAND = "-m ner_trainer doctor", "-m ner_trainer compare"
+DOCTOR_COMMAND = "-m ner_trainer doctor"
 
 CONDA_FILE = "environment.yml"
 DEFAULT_PYTHON = "3.11"  # the one that constraints.txt is for
@@ -207,7 +207,7 @@ class JobYaml:
     def _gate_command(self) -> list[str]:
         """Return the lines of the command that fails unless the model passes. Each model keeps its own max_length."""
         return [
-            f"python {COMPARE_COMMAND}",
+            "python -m ner_trainer compare",
             self.arguments.baseline,
             placeholder(f"inputs.{RUN_OUTPUT}", "/model"),
             *self._test_words(),

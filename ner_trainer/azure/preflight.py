@@ -105,7 +105,7 @@ def _check_objective(config: TrainConfig, objective: str | None) -> None:
 
 def _may_have_validation(config: TrainConfig) -> bool:
     """Tell whether training will have validation data. Data that cannot be read here is judged by its path."""
-    if config.split_from not in (None, "none"):  # that run's validation data may be among this one's
+    if config.states_earlier_run:  # that run's validation data may be among this one's
         return True
     if not any(_only_the_job_reads(getattr(config, name)) for name in LABELLED_OPTIONS):
         return "validation" in load_splits(_with_resolved_head(config), {})

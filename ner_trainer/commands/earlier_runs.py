@@ -21,15 +21,14 @@ from ner_trainer.data.corpus import load_corpus
 from ner_trainer.data.fingerprints import Fingerprints, RowMask
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import complete_splits, read_splits, splits_as_released
-from ner_trainer.engine.run_dir import FINGERPRINTS_FILE, OPTIONS_FILE, RECORD_FILE, SPLIT_FILES
+from ner_trainer.engine.run_dir import OPTIONS_FILE, RECORD_FILE, SPLIT_FILES
 from ner_trainer.errors import InputError
-from ner_trainer.model_files import find_fingerprints, find_model
+from ner_trainer.model_files import FINGERPRINTS_FILE, find_fingerprints, find_model
 from ner_trainer.storage import FINGERPRINTS_OPENING, first_bytes, is_world_readable, read_json
 from ner_trainer.tasks import read_config, saved_settings
 from ner_trainer.tasks.ner.examples import as_words, hash_in_context
 
 DIGEST_KEY = "fingerprints"  # in a model's settings
-NO_RUN = "none"  # as --split_from
 
 
 class Lineage(NamedTuple):
@@ -42,7 +41,7 @@ class Lineage(NamedTuple):
 
 def find_lineage(config: TrainConfig) -> Lineage:
     """Find the fingerprints of a run's starting model, its teacher and --split_from, and say which split is kept."""
-    stated = [] if config.split_from in (None, NO_RUN) else [read_split_from(str(config.split_from))]
+    stated = [read_split_from(str(config.split_from))] if config.states_earlier_run else []
     models = [str(model) for model in (config.model_name_or_path, config.teacher) if model]
     found = {model: fingerprints_of(model, stated) for model in models if saved_settings(read_config(model))}
     known = {model: its for model, its in found.items() if its}

@@ -14,10 +14,10 @@ import numpy as np
 from datasets import Dataset
 
 from ner_trainer.commands import given_datasets
-from ner_trainer.commands.earlier_runs import DIGEST_KEY, NO_RUN, Lineage, find_lineage, has_recorded_hashes, seen_by
+from ner_trainer.commands.earlier_runs import DIGEST_KEY, Lineage, find_lineage, has_recorded_hashes, seen_by
 from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_doubt, score_qualities, warn_if_seen
 from ner_trainer.commands.starting_model import earlier_commits, starting_model
-from ner_trainer.config import REHEARSAL_VARIABLES, TASKS, TrainConfig, inference_options
+from ner_trainer.config import NO_RUN, REHEARSAL_VARIABLES, TASKS, TrainConfig, inference_options
 from ner_trainer.console import log, showing_messages
 from ner_trainer.data.corpus import InMemory, column
 from ner_trainer.data.fingerprints import Fingerprints, RowMask, describe_seen
@@ -136,7 +136,7 @@ def _load_run_splits(
     A run that an earlier release began is recognised among `earlier` by the hashes of its data, and keeps its split.
     """
     corpora, refusal = _read_run_data(config, given, may_resume=bool(earlier))
-    if earlier and config.split_from in (None, NO_RUN):  # no earlier release had that option
+    if earlier and not config.states_earlier_run:  # no earlier release had --split_from
         for parts in splits_as_released(config, corpora):
             if run := _run_with_split(parts, earlier, config):
                 log.info("This run keeps the split that it began with.")
@@ -322,7 +322,7 @@ def _check_crossval_options(config: TrainConfig, folds: int) -> None:
         raise InputError(f"--folds cannot be {folds!r}. It takes a whole number from 2 up, such as 5.")
     if config.test_file:
         raise InputError("Each fold is tested on its own part of the training data. Drop --test_file.")
-    if config.split_from not in (None, NO_RUN):
+    if config.states_earlier_run:
         raise InputError("Each record is tested in one fold and trained on in the others. Drop --split_from.")
     if config.push_to_hub:
         raise InputError("The folds' models are for measuring. Drop --push_to_hub, and upload a model from `train`.")

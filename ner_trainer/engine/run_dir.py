@@ -35,7 +35,7 @@ from ner_trainer.engine.identity import (
 from ner_trainer.errors import InputError, TrainingError
 from ner_trainer.manifest import RUN_RECORD, Manifest
 from ner_trainer.migrations import has_run_signature, upgrade_run_record
-from ner_trainer.model_files import FINGERPRINTS_SUFFIX, as_shared
+from ner_trainer.model_files import FINGERPRINTS_FILE, as_shared
 from ner_trainer.scratch import scratch_folder
 from ner_trainer.storage import (
     PARTIAL,
@@ -56,7 +56,6 @@ RECORD_FILE = RUN_RECORD
 OPTIONS_FILE = "config.yaml"
 METRICS_FILE = "metrics.json"
 REPORT_FILE = "report.html"
-FINGERPRINTS_FILE = "model" + FINGERPRINTS_SUFFIX
 CARD_FILE = "model/README.md"
 MODEL_CONFIG = "model/config.json"  # written last and deleted first: without it, half a model does not load
 SPLIT_FILES = {split: f"splits/{split}.jsonl" for split in ("validation", "test")}  # written, and never read
@@ -152,9 +151,11 @@ class OutputDir:
         """Refuse if an option names one of these files of the folder, which `cause` would delete or replace."""
         deleted = {path.resolve() for name in files for path in (self.root / name, (self.root / name).parent)}
         deleted.discard(self.root.resolve())
-        for name in PATH_OPTIONS:  # the new fingerprints include all that those of --split_from hold
+        for name in PATH_OPTIONS:
+            if not deleted or name == "split_from":  # the new fingerprints keep all that those of --split_from hold
+                continue
             values = self.config.train_files if name == "train_file" else [getattr(self.config, name)]
-            for value in filter(None, values) if deleted and name != "split_from" else ():
+            for value in filter(None, values):
                 path = os.path.expanduser(value)  # noqa: PTH111 (pathlib raises for an unknown user)
                 matches = glob.glob(path, recursive=True) if name.endswith("_file") else []  # noqa: PTH207
                 # A wide pattern also matches the rest of a run, which is skipped.
