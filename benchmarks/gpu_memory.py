@@ -45,8 +45,9 @@ def reference_peak(task, config):
         model = build_trainable(task, config, pretrained=False).train()
     tune_for_training(model, task, "cuda", "none")
 
+    @without_cudnn_attention()  # during backward too, where checkpointed layers run again
     def step():
-        with autocast(GPU, config.mixed_precision), without_cudnn_attention():
+        with autocast(GPU, config.mixed_precision):
             loss = task.loss(model, inputs)
         loss.backward()
 
