@@ -19,6 +19,8 @@ Precision = Literal["no", "fp16", "bf16"]
 Sharding = Literal["none", "optimizer", "fsdp", "zero2", "zero3"]
 Pooling = Literal["mean", "first", "last"]
 OnOverlap = Literal["error", "longest", "keep"]
+MissingTypes = Literal["auto", "unknown", "absent"]
+MissingLabels = Literal["error", "unknown", "absent"]
 Requirement = Literal["better", "no_worse"]  # this and the next are for `compare`
 Metric = Literal["f1", "precision", "recall"]
 
@@ -33,7 +35,13 @@ DEFAULT_ENCODER = "FacebookAI/roberta-base"
 MULTILINGUAL_ENCODER = "FacebookAI/xlm-roberta-base"  # takes the place of that default for text that is not English
 NO_RUN = "none"  # as --split_from
 COLUMN_OPTIONS = ("text_column_name", "label_column_name")
-TEACHER_OPTIONS = ("teacher", "unlabelled_file", "unlabelled_format", "unlabelled_encoding", "unlabelled_column_name")
+RAW_TEXT_OPTIONS = ("unlabelled_file", "unlabelled_format", "unlabelled_encoding", "unlabelled_column_name")
+INCOMPLETE_LABEL_OPTIONS = ("missing_types", "missing_labels", "keep_types", "partial_file", "terms")
+NER_OPTIONS = (
+    *("label_names", "label_map", "head", "context", "augment", "teacher"),
+    *RAW_TEXT_OPTIONS,
+    *INCOMPLETE_LABEL_OPTIONS,
+)
 GENERATION_OPTIONS = ("source_prefix", "max_source_length", "max_target_length", "num_beams")
 RUNNING_OPTIONS = ("max_length", "mixed_precision", "use_cpu")  # of every command that runs a saved model
 # How `azure rehearse` keeps a run short, whatever script calls `train`.
@@ -61,9 +69,7 @@ class _DefaultModel(str):
 
 # The one table of tasks. Each has a folder of its name in tasks/.
 TASKS = {
-    "ner": TaskEntry(
-        "tags entities", "sentence", ("label_names", "label_map", "head", "context", "augment", *TEACHER_OPTIONS)
-    ),
+    "ner": TaskEntry("tags entities", "sentence", NER_OPTIONS),
     "pairs": TaskEntry("embeds sentence pairs", "pair", ("score_range", "pooling", "normalize", "temperature")),
     "text2text": TaskEntry("writes one text from another", "example", GENERATION_OPTIONS, "google/flan-t5-base"),
 }
@@ -110,6 +116,14 @@ class TrainConfig:
     on_overlap: OnOverlap = option(
         "error", "data", "Of spans that overlap, keep the longest, or keep all, as a span head does in place of error."
     )
+    missing_types: MissingTypes = option(
+        "auto", "data",
+        "A type that a file lacks is unknown there, or absent; auto: unknown where chance does not explain the lack.",
+    )  # fmt: skip
+    missing_labels: MissingLabels = option(
+        "error", "data",
+        "Long stretches without a label, at the ends of files or documents, are unknown, or their entities are absent.",
+    )  # fmt: skip
     holdout_fraction: float = option(
         0.1, "data", "With training data alone, the share held out for validation, and again for test.",
         least=0, below=0.5,
@@ -121,7 +135,18 @@ class TrainConfig:
         "model or the teacher.",
     )  # fmt: skip
     teacher: PathLike | None = option(None, "data", "NER: a trained model whose scores for unlabelled_file are learnt.")
-    unlabelled_file: PathLike | None = option(None, "data", "Raw text for the teacher: whatever predict reads.")
+    keep_types: bool | None = option(
+        None, "data", "NER: the starting model fills in its own types where the data lacks them. false: drop them."
+    )
+    partial_file: PathLike | Sequence[PathLike] | None = option(
+        None, "data", "NER: sentences whose entities are right, and whose other words are unknown. Repeat it for more."
+    )
+    terms: PathLike | Sequence[PathLike] | None = option(
+        None, "data", "NER: a table of name,type or pattern,type, whose matches are entities. Repeat it for more."
+    )
+    unlabelled_file: PathLike | None = option(
+        None, "data", "Raw text for the teacher or the terms to label: whatever predict reads."
+    )
     unlabelled_format: str | None = option(None, "data", "Its format, as predict's --format. Default: told by content.")
     unlabelled_encoding: str | None = option(None, "data", "Its encoding. Default: detected.")
     unlabelled_column_name: str | None = option(None, "data", "Its column of texts. Default: found.")
@@ -277,9 +302,11 @@ class TrainConfig:
             hub_repo_name(self)
         if self.train_file and self.dataset_name:
             raise InputError("Both --train_file and --dataset_name are given. Pass one of them.")
-        given = [name for name in TEACHER_OPTIONS if getattr(self, name)]
-        if given and (lacking := [name for name in ("teacher", "unlabelled_file") if name not in given]):
-            raise InputError(f"--{given[0]} needs --{lacking[0]}. Add it, or drop the option.")
+        for name in ("teacher", *RAW_TEXT_OPTIONS):
+            if getattr(self, name) and not self.unlabelled_file:
+                raise InputError(f"--{name} needs --unlabelled_file. Add it, or drop the option.")
+        if self.unlabelled_file and not (self.teacher or self.terms):
+            raise InputError("--unlabelled_file needs --teacher or --terms to label it. Add one, or drop the option.")
         if self.dataset_config_name and not self.dataset_name:
             raise InputError("--dataset_config_name needs --dataset_name. Add it, or drop the option.")
         if self.batch_size and (self.per_device_train_batch_size or self.gradient_accumulation_steps):
@@ -291,8 +318,7 @@ class TrainConfig:
     @property
     def train_files(self) -> list[str]:
         """List the files, folders and globs that --train_file names."""
-        given = self.train_file or ()
-        return [os.fspath(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
+        return list_paths(self.train_file)
 
     @property
     def states_model(self) -> bool:
@@ -314,6 +340,11 @@ class TrainConfig:
 
     def __deepcopy__(self, memo: object) -> "TrainConfig":
         return self
+
+
+def list_paths(given: PathLike | Sequence[PathLike] | None) -> list[str]:
+    """List the values of an option that may be repeated."""
+    return [os.fspath(path) for path in ([given] if isinstance(given, str | os.PathLike) else given or ())]
 
 
 def types_allowed_by(hint: Any) -> list[Any]:

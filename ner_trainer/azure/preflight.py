@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ner_trainer.azure.job import CORRELATIONS, OBJECTIVES, Job, VmSize, is_remote, require_counts
 from ner_trainer.azure.job_arguments import LABELLED_OPTIONS, is_mltable, local_baseline
 from ner_trainer.azure.node import TABLE_FILE
-from ner_trainer.config import TEACHER_OPTIONS, PathLike, TrainConfig, options_in
+from ner_trainer.config import RAW_TEXT_OPTIONS, PathLike, TrainConfig, options_in
 from ner_trainer.console import gib, log
 from ner_trainer.data.corpus import InMemory
 from ner_trainer.data.splits import load_splits
@@ -170,8 +170,8 @@ def _without_remote_data(config: TrainConfig) -> TrainConfig:
     remote: dict[str, Any] = {
         name: None for name, value in options_in(config, "data").items() if _only_the_job_reads(value)
     }
-    if remote.keys() & TEACHER_OPTIONS:  # a config holds both or neither
-        remote |= {name: None for name in TEACHER_OPTIONS if getattr(config, name)}
+    if remote.keys() & {"teacher", *RAW_TEXT_OPTIONS}:  # a config holds both or neither
+        remote |= {name: None for name in ("teacher", *RAW_TEXT_OPTIONS) if getattr(config, name)}
     if remote:
         unread = {name: f"--{name}" for name in remote}
         if "train_file" in remote and not all(map(_only_the_job_reads, config.train_files)):

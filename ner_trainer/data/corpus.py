@@ -24,6 +24,7 @@ from ner_trainer.data.records import (
     AS_WRITTEN,
     BY_MODEL,
     ID_IS_INTEGER,
+    NOT_LABELLED,
     READ_OPTIONS,
     Findings,
     ReadOptions,
@@ -31,7 +32,7 @@ from ner_trainer.data.records import (
     RecordId,
 )
 from ner_trainer.data.segmentation import Offsets, locate_words
-from ner_trainer.data.spans import Span, to_char_spans, to_spans
+from ner_trainer.data.spans import ANY_TYPE, Span, merge_touching, to_char_spans, to_spans
 
 _TEXT, _TEXTS = pa.string(), pa.list_(pa.string())
 _CONTENT = {  # in the order in which they are hashed
@@ -46,6 +47,8 @@ _NULLABLE = {  # any row may lack these
     **dict.fromkeys((ID_IS_INTEGER, BY_MODEL), pa.bool_()),
     "text_start": pa.int64(),
     "char_spans": _SPANS,
+    "unlabelled": pa.list_(pa.list_(pa.int32())),
+    "unlabelled_types": _TEXTS,
 }
 _COLUMN_TYPES = {
     **_CONTENT,
@@ -67,8 +70,8 @@ def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
     """Read a file, folder, glob, data set or DataFrame to the columns `tokens`, `ner_tags` (IOB2) and `document`.
 
     The options are TrainConfig's `task`, `format`, `encoding`, `text_column_name`, `label_column_name`, `label_names`
-    (also a list), `label_map` (also a dict), `on_bad_rows` and `on_overlap`. Faults raise one InputError that lists
-    them, and repairs are logged.
+    (also a list), `label_map` (also a dict), `on_bad_rows`, `on_overlap`, `missing_types` and `missing_labels`. Faults
+    raise one InputError that lists them, and repairs are logged.
 
     With `on_overlap="keep"`, `spans` has every entity's first word, end and type, and the tags hold the outermost.
     Pairs have `sentence1` and whichever of `sentence2`, `score` (as written) and `negatives` the data holds. Text to
@@ -77,6 +80,8 @@ def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
     Where some `document` numbers only stand for a file or a run of short records, `in_document` is false for them.
     Raw text also has `text` and `text_start`, with which `train` and `evaluate` read it as they would read its file.
     Where some labels are a model's uncorrected output, `by_model` is true for those sentences.
+    Where labels are incomplete, `unlabelled` has the ranges of words that nobody labelled, and `unlabelled_types` the
+    types that nobody looked for. The tags are O there.
     """
     read_options = ReadOptions.of(config_from_keywords("read_corpus", options, READ_OPTIONS))
     with showing_messages():
@@ -151,6 +156,12 @@ def has_raw_text(corpus: Dataset) -> bool:
     return "text_start" in corpus.column_names and corpus.data.column("text_start").null_count < len(corpus)
 
 
+def is_incomplete(corpus: Dataset) -> bool:
+    """Tell whether any sentence of a corpus has words or types that nobody labelled."""
+    names = (name for name in NOT_LABELLED if name in corpus.column_names)
+    return any(corpus.data.column(name).null_count < len(corpus) for name in names)
+
+
 class LabelledText(NamedTuple):
     """One of the user's texts with its entities, by character: what a model reads, and what it is scored against."""
 
@@ -161,6 +172,8 @@ class LabelledText(NamedTuple):
     text_start: int = 0  # where `text` starts in the user's record, of which a split may hold only a part
     words: list[str] | None = None  # only where the data came as words
     word_offsets: list[Offsets] | None = None
+    # Where there may be entities that nobody labelled, of one type or of ANY_TYPE. Those of one type do not touch.
+    unknown: Sequence[Span] = ()
 
     def by_row(self, spans: Iterable[Span]) -> list[list[Span]]:
         """Divide spans among the text's rows, each to the row in which it starts."""
@@ -172,16 +185,30 @@ class LabelledText(NamedTuple):
 
 def rows_in(corpus: Dataset) -> Iterator[LabelledText]:
     """Yield each row of a corpus as a text. Words that came without one are joined by spaces."""
-    cells = (column_or_nones(corpus, name) for name in AS_WRITTEN)
+    cells = (column_or_nones(corpus, name) for name in (*AS_WRITTEN, *NOT_LABELLED))
     rows = zip(column(corpus, "tokens"), entities_in(corpus), *cells, strict=True)
-    for row, (words, spans, text, start, char_spans) in enumerate(rows):
+    for row, (words, spans, text, start, char_spans, ranges, types) in enumerate(rows):
         if start is not None:
-            yield LabelledText(text, [Span(**span) for span in char_spans], row, [0], start)
+            unknown = _unknown_spans(text, ranges and locate_words(words, text), ranges, types)
+            yield LabelledText(text, [Span(**span) for span in char_spans], row, [0], start, unknown=unknown)
             continue
         if not (offsets := text and locate_words(words, text)):
             ends = list(accumulate(len(word) + 1 for word in words))
             text, offsets = " ".join(words), [(start, end - 1) for start, end in pairwise([0, *ends])]
-        yield LabelledText(text, to_char_spans(spans, offsets), row, [0], 0, words, offsets)
+        unknown = _unknown_spans(text, offsets, ranges, types)
+        yield LabelledText(text, to_char_spans(spans, offsets), row, [0], 0, words, offsets, unknown)
+
+
+def _unknown_spans(
+    text: str, offsets: list[Offsets] | None, ranges: list[list[int]] | None, types: list[str] | None
+) -> list[Span]:
+    """Convert a row's unlabelled words and types to spans of its text. Those at its ends reach the next rows'."""
+    spans = [Span(0, len(text), name) for name in types or ()]
+    for first, end in ranges or ():
+        is_inside = offsets and end < len(offsets)
+        start = offsets[first][0] if offsets and first else 0
+        spans.append(Span(start, offsets[end - 1][1] if offsets and is_inside else len(text), ANY_TYPE))
+    return spans
 
 
 def texts_in(corpus: Dataset) -> Iterator[LabelledText]:
@@ -204,7 +231,9 @@ def _join_rows(rows: list[LabelledText]) -> LabelledText:
         return rows[0]
     starts = [row.text_start - rows[0].text_start for row in rows]
     entities = [span.shifted(start) for row, start in zip(rows, starts, strict=True) for span in row.entities]
-    return rows[0]._replace(text="".join(row.text for row in rows), entities=entities, row_starts=starts)
+    unknown = merge_touching(span.shifted(at) for row, at in zip(rows, starts, strict=True) for span in row.unknown)
+    text = "".join(row.text for row in rows)
+    return rows[0]._replace(text=text, entities=entities, row_starts=starts, unknown=unknown)
 
 
 def count_entities(corpus: Dataset) -> Counter[str]:
@@ -224,6 +253,9 @@ def content_hash(corpus: Dataset) -> str:
     if has_raw_text(corpus):
         for text in texts_in(corpus):
             digest.update(json.dumps([text.text, text.entities] if text.words is None else None).encode())
+    if is_incomplete(corpus):
+        for row in zip(*(column_or_nones(corpus, name) for name in NOT_LABELLED), strict=True):
+            digest.update(json.dumps(row).encode())
     return digest.hexdigest()
 
 

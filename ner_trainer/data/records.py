@@ -12,7 +12,16 @@ from typing import Literal, NamedTuple
 
 from typing_extensions import Self
 
-from ner_trainer.config import DEFAULT_TASK, TASKS, OnOverlap, TaskName, TrainConfig, parse_label_map
+from ner_trainer.config import (
+    DEFAULT_TASK,
+    TASKS,
+    MissingLabels,
+    MissingTypes,
+    OnOverlap,
+    TaskName,
+    TrainConfig,
+    parse_label_map,
+)
 from ner_trainer.console import counted, log
 from ner_trainer.data.spans import Span, to_spans
 from ner_trainer.errors import InputError
@@ -28,7 +37,7 @@ AS_WRITTEN = ("text", "text_start", "char_spans")
 
 # Splits, `predict`, `audit` and `suggest` state the version of their records under this key.
 VERSION_KEY, RECORD_VERSION = "ner_trainer_record", 1
-RESERVED_KEYS = ("unlabelled", "unlabelled_types")  # for the ranges of a text, and the types, that nobody labelled
+NOT_LABELLED = ("unlabelled", "unlabelled_types")  # the fields for the words, and the types, that nobody labelled
 
 Level = Literal["fault", "repair", "warning"]
 MAX_EXAMPLES_KEPT = 1000  # of each kind of finding
@@ -45,7 +54,10 @@ UNCORRECTED = "corpora with labels that nobody has corrected"
 UNREADABLE = "unreadable files"
 TWO_LABELLINGS = "sources that label the same documents differently"
 MODEL_AS_GOLD = "validation or test sets that a model labelled"
-UNSKIPPABLE = (UNREADABLE, TWO_LABELLINGS, MODEL_AS_GOLD)  # these faults are no one row's
+UNLABELLED_STRETCHES = "long stretches without a label"
+TYPES_NAMED_TWICE = "sources that name one type in two ways"
+# These faults are no one row's.
+UNSKIPPABLE = (UNREADABLE, TWO_LABELLINGS, MODEL_AS_GOLD, UNLABELLED_STRETCHES, TYPES_NAMED_TWICE)
 
 IF_REVIEWED = "If someone has reviewed them all, use the output of `ner-trainer convert FILE OUT.jsonl --reviewed`"
 
@@ -63,10 +75,13 @@ class ReadOptions:
     label_map: str | None = None
     on_bad_rows: Literal["error", "skip"] = "error"
     on_overlap: OnOverlap = "error"
+    missing_types: MissingTypes = "auto"
+    missing_labels: MissingLabels = "error"
 
     # These are set by the command, not by the user.
     role: Literal["training", "gold", "predicted"] = "training"
     column_flag: str = "--label_column_name"  # the flag that sets label_column_name for this file, for messages
+    as_released: bool = False  # take all labels for complete, as releases up to 8d6dfc4 did, to resume a run of theirs
 
     @cached_property
     def new_types(self) -> dict[str, str]:
@@ -125,6 +140,9 @@ class Sentence(NamedTuple):
     text_start: int | None = None  # where `text` starts in the user's record
     char_spans: list[Span] | None = None  # every entity, by the characters of `text`
     by_model: bool | None = None  # true where its labels are a model's uncorrected output, and else None
+    # These two are None where the labels are complete.
+    unlabelled: list[tuple[int, int]] | None = None  # the ranges of words that nobody labelled, outside all entities
+    unlabelled_types: list[str] | None = None  # the types, sorted, that nobody looked for in this sentence
     annotator: str | None = None  # where an export names one. It is for the checks, and is not stored
 
     @property
@@ -189,10 +207,8 @@ class BadRow(Exception):
 
 
 def require_known_record(record: dict[str, object]) -> None:
-    """Raise BadRow for a record that a later release wrote, or that says that a part of it is not labelled."""
-    if VERSION_KEY in record and (
-        record[VERSION_KEY] not in (None, RECORD_VERSION) or any(map(record.get, RESERVED_KEYS))
-    ):
+    """Raise BadRow for a record that a later release wrote."""
+    if record.get(VERSION_KEY) not in (None, RECORD_VERSION):
         raise BadRow("records of a later release", "this ner_trainer cannot read this record", "Upgrade ner_trainer")
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
+ANY_TYPE = ""  # in a span of text that nobody has labelled
 UNTYPED = "ENTITY"  # the type in a corpus that is tagged with B, I and O alone
 
 # BILOU's last and unit, and BMES's and BMEWO's middle and whole, are BIOES by other names.
@@ -118,6 +119,17 @@ def overlapping_pairs(spans: Iterable[Span]) -> Iterator[tuple[Span, Span, Overl
         unfinished = [earlier for earlier in unfinished if earlier.end > span.start]
         yield from ((earlier, span, kind) for earlier in unfinished if (kind := overlap_of(earlier, span)))
         unfinished.append(span)
+
+
+def merge_touching(spans: Iterable[Span]) -> list[Span]:
+    """Merge the spans of each type that overlap or touch. Return them by type, and then in text order."""
+    merged: list[Span] = []
+    for span in sorted(spans, key=lambda span: (span.type, span.start)):
+        if merged and merged[-1].type == span.type and span.start <= merged[-1].end:
+            merged[-1] = merged[-1]._replace(end=max(span.end, merged[-1].end))
+        else:
+            merged.append(span)
+    return merged
 
 
 def depths(spans: Iterable[Span]) -> dict[Span, int]:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice, repeat
 from pathlib import Path
@@ -29,8 +30,16 @@ from ner_trainer.data.discovery import SPLIT_NAMES, locate
 from ner_trainer.data.fingerprints import Fingerprints, RowMask, Side, Sides, hash_text, normalised_texts
 from ner_trainer.data.inputs import find_training_splits
 from ner_trainer.data.read import KINDS, read_records
-from ner_trainer.data.records import AS_WRITTEN, ID_IS_INTEGER, RECORD_VERSION, VERSION_KEY, Findings, ReadOptions
-from ner_trainer.data.spans import span_as_json
+from ner_trainer.data.records import (
+    AS_WRITTEN,
+    ID_IS_INTEGER,
+    NOT_LABELLED,
+    RECORD_VERSION,
+    VERSION_KEY,
+    Findings,
+    ReadOptions,
+)
+from ner_trainer.data.spans import ANY_TYPE, span_as_json
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.migrations import HashSplit, split_by_shuffle
 from ner_trainer.scratch import scratch_until_exit
@@ -71,7 +80,7 @@ def read_splits(config: TrainConfig, given: Mapping[str, InMemory], *, begun: bo
 
     A run that has `begun` cannot change its data, so labels that are no gold get it only a warning.
     """
-    options, findings = ReadOptions.of(config), Findings()
+    options, findings = replace(ReadOptions.of(config), as_released=begun), Findings()
     located = _locate_splits(config, given, options, findings)
     corpus_check, stored = CorpusCheck(findings, options), {}
     for split in filter(located.__contains__, SPLITS):
@@ -99,7 +108,7 @@ def _locate_splits(
         path = None if split == "train" else getattr(config, f"{split}_file")
         if path or split in given:
             located[split] = locate(path or given[split], f"the {split} set", options, findings, split)
-    if "train" not in located and not config.teacher:
+    if "train" not in located and not (config.unlabelled_file or config.partial_file):
         raise InputError("There is nothing to train on. Pass --train_file FILE or --dataset_name NAME.")
     return located
 
@@ -327,12 +336,14 @@ def write_split(corpus: Dataset, path: Path, label_map: str | None = None) -> No
                 deque(islice(numbered, len(text.row_starts) - 1), maxlen=0)  # its other sentences
                 row |= {"text": text.text, "entities": [span_as_json(span, text.text) for span in text.entities]}
                 row |= {"overlaps": True} if "spans" in row else {}
+                row["unlabelled"] = [[start, end] for start, end, name in text.unknown if name == ANY_TYPE]
                 left_out = ["tokens", "ner_tags", "spans"]
             else:
                 left_out = [name for name in AS_WRITTEN if row.get(name) is None]
                 if "spans" in row:
                     row["spans"] = [[span["start"], span["end"], span["type"]] for span in row["spans"]]
                     left_out.append("ner_tags")  # they hold only some of the spans
+            left_out += [name for name in NOT_LABELLED if not row.get(name)]
             row = {name: cell for name, cell in row.items() if name not in (*left_out, "char_spans", ID_IS_INTEGER)}
             # A split file is recognised by its first bytes, so these keys come first.
             origin = {"source_row": number, "file": None, "line": None}

@@ -14,7 +14,6 @@ from ner_trainer.data.formats.objects import only_objects
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import (
     BY_MODEL,
-    RESERVED_KEYS,
     VERSION_KEY,
     BadRow,
     Example,
@@ -36,7 +35,7 @@ SplitReader = Callable[[Row, Source], Callable[[Row, int], list[Any]]]  # given 
 
 _START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"source_row":\s*\d+,\s*"file":')
 _FIELDS = {*Sentence._fields, *Pair._fields, *Example._fields}
-_KEYS = {*_FIELDS, "entities", "overlaps", "label_map", VERSION_KEY, *RESERVED_KEYS}
+_KEYS = {*_FIELDS, "entities", "overlaps", "label_map", VERSION_KEY}
 _IOB2 = re.compile(r"[BI]-\S.*")
 
 
