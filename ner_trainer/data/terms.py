@@ -1,0 +1,233 @@
+"""Find the names and patterns of a list in raw text.
+
+Names and text are cut into words alike, and matched in one pass by an Aho-Corasick automaton. So the time grows with
+the text and not with the list, and the spaces between words and around punctuation do not matter.
+"""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import regex  # for its timeout, and since its \w includes accents and vowel signs
+
+from ner_trainer.config import parse_label_map
+from ner_trainer.console import counted, log
+from ner_trainer.data.records import MAX_EXAMPLES_SHOWN, quoted
+from ner_trainer.data.segmentation import INVISIBLE, UNSPACED
+from ner_trainer.data.spans import Span, outermost
+from ner_trainer.data.term_files import Term, read_terms
+from ner_trainer.errors import InputError
+
+# The time that one pattern may take on one text. An ordinary pattern needs under a fiftieth of it.
+PATTERN_SECONDS = 5.0
+PATTERN_SECONDS_PER_CHARACTER = 2e-5
+NO_TYPE = "O"  # of a match that is no entity, but still hides the shorter matches that it overlaps
+
+_LETTER = rf"[^\W{UNSPACED}]"
+# A run of letters and digits, or any other one character with its accents. A soft hyphen does not end a word.
+_WORD = regex.compile(rf"({_LETTER}+(?:\xad{_LETTER}+)*|[^\s\x1c-\x1f{INVISIBLE}]\p{{M}}*)")
+_INSIDE_A_WORD = "|".join(
+    (
+        rf"(?<={_LETTER}\xad?)\xad?{_LETTER}",
+        r"\p{M}",
+        r"(?<=\d)[.,]\d|(?<=\d[.,])\d",  # 3.5
+        r"(?<=n)['’]t\b|(?<=n['’])t\b|(?<=\bO)['’]\p{Lu}|(?<=\bO['’])\p{Lu}",  # Don't, O'Brien
+        r"(?<=\p{Lu})&\p{Lu}|(?<=\p{Lu}&)\p{Lu}",  # AT&T
+        r"(?<=\b\p{Lu})(?:\+\+|\#)",  # C++
+    )
+)
+_EDGE = f"(?-i:(?!{_INSIDE_A_WORD}))"
+_AT_EDGE = regex.compile(_EDGE)
+# Editors replace what was typed by these, so a list and a text often differ in them.
+_PLAIN_PUNCTUATION = str.maketrans("’‘ʼ“”‐‑‒–", "'''\"\"----", "\xad")
+
+
+class _Name(NamedTuple):
+    """One of the names that have the same words but for case."""
+
+    length: int  # in words
+    cased: tuple[tuple[int, str], ...]  # the number and the spelling of each word whose case must match
+    type: str
+
+
+class Terms:
+    """Names and regular expressions with their entity types, ready to be matched."""
+
+    def __init__(self, terms: Iterable[Term], label_map: str | None = None) -> None:
+        """Index the terms, with their types renamed or dropped by `label_map`."""
+        import ahocorasick  # type: ignore[import-not-found]
+
+        self._names = ahocorasick.Automaton()
+        self._patterns: dict[tuple[str, str], tuple[regex.Pattern[str], Term]] = {}
+        self._name_count = 0
+        self._ambiguous: dict[tuple[str, object], Term] = {}  # for each such name, the row that gave it a second type
+        self._warned_of_tie = False
+        new_types, spellings = parse_label_map(label_map), dict[str, Term]()
+        for term in terms:
+            if term.type in new_types:
+                term = term._replace(type=new_types[term.type])
+            if (first := spellings.setdefault(term.type.casefold(), term)).type != term.type:
+                raise InputError(
+                    f"{term.place}: the type {quoted(term.type)} is spelt {quoted(first.type)} in {first.place}. "
+                    "Spell them alike."
+                )
+            if term.is_pattern:
+                self._patterns.setdefault((term.text, term.type), (_compile(term), term))
+            else:
+                self._add_name(term, first.type)
+        self._names.make_automaton()
+        self.types: set[str] = {name.type for names in self._names.values() for name in names}
+        self.types = (self.types | {name for _, name in self._patterns}) - {NO_TYPE}
+        self._warn_of_ambiguous_names()
+
+    @classmethod
+    def read(cls, paths: Sequence[str], label_map: str | None = None) -> "Terms":
+        """Read one or more lists as one. Refuse them if they are faulty, or could match nothing."""
+        terms = cls(chain.from_iterable(map(read_terms, paths)), label_map)
+        if not terms.types:
+            raise InputError(
+                f"--terms {', '.join(paths)} leaves nothing to match: each term has two types, or the type O"
+                f"{' under --label_map' if label_map else ''}. Give a term one type."
+            )
+        return terms
+
+    def __len__(self) -> int:
+        """Count the different names and patterns that can give an entity."""
+        return self._name_count + sum(name != NO_TYPE for _, name in self._patterns)
+
+    def find(self, text: str) -> list[Span]:
+        """Return the matches in a text by character, in text order. Of those that overlap, the longest is kept."""
+        types: dict[tuple[int, int], str] = {}
+        for pattern, term in self._patterns.values():
+            for place in _find_pattern(pattern, term, text):
+                if types.setdefault(place, term.type) != term.type:
+                    types[place] = self._leave_out_tie(term)
+        types.update(self._find_names(text))  # a name says more about its words than a pattern does
+        return [span for span in _longest(Span(*place, name) for place, name in types.items()) if span.type != NO_TYPE]
+
+    def _add_name(self, term: Term, entity_type: str) -> None:
+        """Index a name. One that is already there under another type gets no type."""
+        if term.tokens:
+            words = [(word, is_cased) for token, is_cased in term.tokens for word in _split_name(token)]
+        else:
+            words = [(word, word != word.lower()) for word in _split_name(term.text)]
+        if all(unicodedata.category(word[0])[0] in "PC" for word, _ in words):
+            raise InputError(f"{term.place}: {quoted(term.text)} has no letter, digit or symbol. Delete the row.")
+        key = _fold(" ".join(word for word, _ in words))
+        cased = tuple((number, word) for number, (word, is_cased) in enumerate(words) if is_cased)
+        names: tuple[_Name, ...] = self._names.get(key, ())
+        if same := next((name for name in names if name.cased == cased), None):
+            if same.type == entity_type:
+                return
+            self._ambiguous.setdefault((key, cased), term)
+            self._name_count -= same.type != NO_TYPE
+            names, entity_type = tuple(name for name in names if name is not same), NO_TYPE
+        self._name_count += entity_type != NO_TYPE
+        self._names.add_word(key, (*names, _Name(len(words), cased, entity_type)))
+
+    def _find_names(self, text: str) -> Iterator[tuple[tuple[int, int], str]]:
+        """Yield the place and the type of every listed name in a text, also of those that overlap."""
+        if not len(self._names):
+            return
+        parts = _WORD.split(text)  # a gap, a word, a gap, and so on
+        edges = list(accumulate(map(len, parts)))
+        spaced = _normalise(" ".join(parts[1::2]))
+        del parts
+        words, folded = spaced.split(" "), _fold(spaced)
+        stop = position = 0  # the count of words up to this position in `folded`
+        for last, names in self._names.iter(folded):
+            stop, position = stop + folded.count(" ", position, last), last
+            first = stop - names[0].length
+            start, end = edges[2 * first], edges[2 * stop - 1]
+            fitting = [name for name in names if all(words[first + number] == word for number, word in name.cased)]
+            if fitting and _AT_EDGE.match(text, start) and _AT_EDGE.match(text, end):
+                # "Apple" is the company and not the fruit, if the list has both.
+                most = max(len(name.cased) for name in fitting)
+                types = {name.type for name in fitting if len(name.cased) == most}
+                yield (start, end), types.pop() if len(types) == 1 else NO_TYPE
+
+    def _warn_of_ambiguous_names(self) -> None:
+        """Say which names are listed under several types."""
+        if rows := list(self._ambiguous.values()):
+            shown = "; ".join(f"{quoted(term.text)} ({term.place})" for term in rows[:MAX_EXAMPLES_SHOWN])
+            log.warning(
+                f"Not matching {counted(len(rows), 'name')} with more than one type, since only the context can tell "
+                f"which is right: {shown}. To match such a name, list it under one type."
+            )
+
+    def _leave_out_tie(self, term: Term) -> str:
+        """Return the type of words that patterns of two types match, which is none. Warn of it the first time."""
+        if not self._warned_of_tie:
+            self._warned_of_tie = True
+            log.warning(
+                f"{term.place}: the pattern {quoted(term.text)} matches the same words as an earlier one of another "
+                "type. Such matches are left out. To keep them, narrow one of the patterns."
+            )
+        return NO_TYPE
+
+
+def _normalise(text: str) -> str:
+    """Return a text in NFC, with plain quotes and hyphens."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text).translate(_PLAIN_PUNCTUATION)
+
+
+def _split_name(name: str) -> list[str]:
+    """Cut a name into normalised words, exactly as a text is cut."""
+    return list(map(_normalise, _WORD.findall(name)))
+
+
+def _fold(spaced_words: str) -> str:
+    """Return words as the automaton reads them: without case, and between spaces so that only whole words match."""
+    return f" {spaced_words.replace('İ', 'i').casefold()} "  # casefold alone leaves a dot that no typed i has
+
+
+def _compile(term: Term) -> regex.Pattern[str]:
+    """Compile a pattern so that it starts and ends on word edges. Refuse one that is invalid or matches no text."""
+    try:
+        alone = regex.compile(term.text, cache_pattern=False)
+        end_of_comment = "\n" if alone.flags & regex.VERBOSE else ""
+        pattern = regex.compile(f"{_EDGE}(?:{term.text}{end_of_comment}){_EDGE}", regex.MULTILINE, cache_pattern=False)
+    except (regex.error, ValueError, KeyError, OverflowError, RecursionError) as error:
+        raise InputError(
+            f"{term.place}: {quoted(term.text)} is not a valid regular expression ({error}). Fix it. If the column "
+            "holds plain names, head it name."
+        ) from None
+    if any(start == end for probe in ("", "Aa 1.") for start, end in _run_pattern(alone, term, probe)):
+        raise InputError(
+            f"{term.place}: the pattern {quoted(term.text)} matches the empty string. Make it need a character, as "
+            "with + in place of *."
+        )
+    return pattern
+
+
+def _run_pattern(pattern: regex.Pattern[str], term: Term, text: str) -> list[tuple[int, int]]:
+    """Return the places of all of a pattern's matches. One that runs out of time is refused, and never cut short."""
+    seconds = PATTERN_SECONDS + PATTERN_SECONDS_PER_CHARACTER * len(text)
+    try:
+        return [match.span() for match in pattern.finditer(text, timeout=seconds)]
+    except (TimeoutError, MemoryError):
+        raise InputError(
+            f"{term.place}: the pattern {quoted(term.text)} is too slow, and was stopped on a text of "
+            f"{counted(len(text), 'character')}. Rewrite it so that it can match a text in only one way: a repeat "
+            "inside a repeat, as in (\\w+ ?)+, is the usual cause."
+        ) from None
+
+
+def _find_pattern(pattern: regex.Pattern[str], term: Term, text: str) -> Iterator[tuple[int, int]]:
+    """Yield the places of a pattern's matches, without any space at their ends."""
+    for start, end in _run_pattern(pattern, term, text):
+        if kept := text[start:end].lstrip():
+            yield end - len(kept), end - len(kept) + len(kept.rstrip())
+
+
+def _longest(spans: Iterable[Span]) -> Iterator[Span]:
+    """Yield what `outermost` keeps, a run of overlapping spans at a time, since it holds each character in a set."""
+    run, end = list[Span](), 0
+    for span in sorted(spans):
+        if span.start >= end:
+            yield from outermost(run) if len(run) > 1 else run
+            run = []
+        run.append(span)
+        end = max(end, span.end)
+    yield from outermost(run)
