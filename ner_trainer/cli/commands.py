@@ -223,7 +223,7 @@ def add_suggest_arguments(parser: Parser) -> None:
     parser.add_argument("--from_name", default=FROM_NAME, metavar="NAME", help="Its <Labels> tag. Default: label.")
     parser.add_argument("--to_name", default=TO_NAME, metavar="NAME", help="Its <Text> tag. Default: text.")
     _add_text_arguments(parser, document_help="a text a file")
-    parser.add_options(["encoding", "on_bad_rows", *RUNNING_OPTIONS])
+    parser.add_options(["terms", "encoding", "on_bad_rows", *RUNNING_OPTIONS])
 
 
 def run_suggest(arguments: Namespace) -> None:
@@ -264,7 +264,7 @@ def add_predict_arguments(parser: Parser) -> None:
         "Leave out the least probable entities, so that this share of the rest is right, by the validation data.",
     )
     parser.add_flag("pretty", "Show the texts with their entities highlighted, in place of JSON Lines.")
-    parser.add_options(["encoding", "on_bad_rows", "max_length", *GENERATION_OPTIONS, "mixed_precision", "use_cpu"])
+    parser.add_options(["terms", "encoding", "on_bad_rows", *GENERATION_OPTIONS, *RUNNING_OPTIONS])
 
 
 def run_predict(arguments: Namespace) -> None:

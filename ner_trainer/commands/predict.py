@@ -14,7 +14,11 @@ from ner_trainer.tasks import package_of, task_of
 from ner_trainer.tasks.ner.calibration import check_filter
 from ner_trainer.tasks.streams import Output, Request
 
-PREDICT_OPTIONS = ("format", "text_column_name", "encoding", "on_bad_rows", *GENERATION_OPTIONS, *RUNNING_OPTIONS)
+PREDICT_OPTIONS = (
+    *("format", "text_column_name", "encoding", "on_bad_rows", "terms"),
+    *GENERATION_OPTIONS,
+    *RUNNING_OPTIONS,
+)
 
 
 def predict(
@@ -29,6 +33,7 @@ def predict(
     """Run a model on texts, and return the objects that the command prints, one for each text and in their order.
 
     `data` is a path, a `Dataset`, a DataFrame or a list of texts. A string is a path: one text goes in `text`.
+    `terms` names one or more lists of names or patterns, whose matches are added to a tagger's entities.
     """
     if data is None and text is None:
         raise InputError("predict() has no text to read. Pass a path, a table or a list of texts, or text=.")

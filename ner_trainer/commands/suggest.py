@@ -49,7 +49,7 @@ from ner_trainer.tasks.streams import Output, Request, add_input_fields, in_batc
 if TYPE_CHECKING:  # an exported model runs without datasets and pandas
     from ner_trainer.data.corpus import InMemory
 
-OPTIONS = ("format", "text_column_name", "encoding", "on_bad_rows", *RUNNING_OPTIONS)
+OPTIONS = ("format", "text_column_name", "encoding", "on_bad_rows", "terms", *RUNNING_OPTIONS)
 EXCLUDE_OPTIONS = ReadOptions(on_overlap="keep")  # the command's reading options describe the pool alone
 FROM_NAME, TO_NAME = "label", "text"  # as in Label Studio's template for named entities
 DIGITS = 6  # of an uncertainty in the output
@@ -94,6 +94,7 @@ def suggest(
     `data` is as for `predict`. `exclude` is one or several paths or tables, labelled or not, whose texts are not to be
     chosen. It also takes earlier suggestions, a Series, and texts in a list of their own: `exclude=[texts]`.
     With `label_studio` they come as its tasks, for the labelling tag `from_name` on the text tag `to_name`.
+    `terms` names lists whose matches are added to the entities. They do not change which texts are chosen.
     """
     if data is None:
         raise InputError("suggest() has no text to read. Pass a path, a table or a list of texts.")
@@ -124,7 +125,8 @@ def select_texts(
     shortlist = Shortlist[Candidate](count)
     with Request(model, data, None, config).open_texts() as texts:
         excluded = ExcludedTexts(exclude, config.text_column_name)
-        for candidate in _score_texts(texts, Tagger.from_pretrained(model, **inference_options(config))):
+        tagger = Tagger.from_pretrained(model, terms=config.terms, **inference_options(config))
+        for candidate in _score_texts(texts, tagger):
             if shortlist.has_room_for(candidate.uncertainty) and not excluded.covers(candidate.source.text):
                 shortlist.offer(candidate, candidate.source.text, candidate.uncertainty)
     lines = list(map(_as_json_line, shortlist.best_first()))
@@ -145,6 +147,7 @@ def _score_texts(texts: Texts, tagger: Tagger) -> Iterator[Candidate]:
                     entities += found
                     log_probability += prediction.log_probability()
                 if words := _WORD.findall(batch[number].text.casefold()):
+                    entities = tagger._add_terms(batch[number].text, entities)
                     yield Candidate(batch[number], entities, compute_uncertainty(log_probability, words))
             advance(len(batch), batch[-1].line)
 

@@ -56,7 +56,10 @@ class Terms:
 
     def __init__(self, terms: Iterable[Term], label_map: str | None = None) -> None:
         """Index the terms, with their types renamed or dropped by `label_map`."""
-        import ahocorasick  # type: ignore[import-not-found]
+        try:
+            import ahocorasick  # type: ignore[import-not-found]
+        except ImportError:  # a machine that only runs an exported model may lack it
+            raise InputError("--terms needs a package that is not installed. Run: pip install pyahocorasick") from None
 
         self._names = ahocorasick.Automaton()
         self._patterns: dict[tuple[str, str], tuple[regex.Pattern[str], Term]] = {}

@@ -59,9 +59,10 @@ class Request(NamedTuple):
 
     def refuse_entity_options(self, purpose: str) -> None:
         """Refuse the options that only a tagger takes. `purpose` says what this model does instead."""
-        if self.pretty or self.threshold or self.min_precision:
+        if self.pretty or self.threshold or self.min_precision or self.config.terms:
             raise InputError(
-                f"{self.model} {purpose} and finds no entities. Drop --pretty, --threshold and --min_precision."
+                f"{self.model} {purpose} and finds no entities. "
+                "Drop --pretty, --threshold, --min_precision and --terms."
             )
 
     def open_texts(self, column: TextColumn | None = None) -> AbstractContextManager[Texts]:

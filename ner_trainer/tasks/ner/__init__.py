@@ -23,8 +23,9 @@ class AnsweringTagger(AnsweringModel):
     """Answers each text with its entities, in a form that reads back as training data."""
 
     def __init__(self, model: str, config: TrainConfig, threshold: float = 0, min_precision: float | None = None):
-        options = inference_options(config)
-        self.tagger = Tagger.from_pretrained(model, threshold=threshold, min_precision=min_precision, **options)
+        self.tagger = Tagger.from_pretrained(
+            model, threshold=threshold, min_precision=min_precision, terms=config.terms, **inference_options(config)
+        )
 
     def answer(self, texts: Sequence[str], partners: Partners = None) -> list[Output]:
         """Tag the texts, and return for each the object that `predict` prints."""

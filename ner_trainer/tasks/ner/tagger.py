@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice, tee
+from itertools import accumulate, islice, tee
 from typing import TYPE_CHECKING, Protocol, TypedDict, overload
 
 import numpy as np
 from typing_extensions import Self
 
-from ner_trainer.config import TASKS, PathLike
+from ner_trainer.config import TASKS, PathLike, TrainConfig, list_paths
 from ner_trainer.console import log, showing_messages
-from ner_trainer.data.spans import Span, parse_tag, split_prefix
+from ner_trainer.data.spans import Overlap, Span, in_text_order, overlapping_pairs, parse_tag, split_prefix
 from ner_trainer.data.tags import OUTSIDE_WORDS
+from ner_trainer.data.terms import Terms
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import (
     Arrays,
@@ -67,8 +68,21 @@ class Tagger:
     They come in the order of the text. Those of a span head may overlap, and each comes before those inside it.
     """
 
-    def __init__(self, predictor: Predictor, *, threshold: float = 0, min_precision: float | None = None) -> None:
+    def __init__(
+        self,
+        predictor: Predictor,
+        *,
+        threshold: float = 0,
+        min_precision: float | None = None,
+        terms: Terms | None = None,
+    ) -> None:
         self._predictor, self._filter = predictor, predictor.make_filter(threshold, min_precision)
+        self._terms = terms
+        if terms and (new_types := terms.types - predictor.codec.types):  # as when the list has PERSON for PER
+            log.info(
+                f"The terms add {', '.join(sorted(new_types))} to the model's own types: "
+                f"{', '.join(sorted(predictor.codec.types))}."
+            )
 
     @classmethod
     def from_pretrained(
@@ -77,6 +91,7 @@ class Tagger:
         *,
         threshold: float = 0,
         min_precision: float | None = None,
+        terms: PathLike | Sequence[PathLike] | None = None,
         device: str | None = None,
         max_length: int | None = None,
         mixed_precision: str = "auto",
@@ -85,11 +100,15 @@ class Tagger:
 
         Entities whose `score` is below `threshold` are left out. `min_precision` leaves them out by `probability`,
         below the lowest threshold at which the model's validation data bears that precision out.
+        `terms` names one or more lists of names or patterns, whose matches are added whatever the thresholds.
         """
         check_filter_for(os.fspath(model), threshold, min_precision)
+        paths = list_paths(TrainConfig(terms=terms).terms)  # which refuses anything but paths
+        with showing_messages():
+            listed = Terms.read(paths) if paths else None
         predictor = Predictor(os.fspath(model), device, max_length, mixed_precision)
         with showing_messages():
-            return cls(predictor, threshold=threshold, min_precision=min_precision)
+            return cls(predictor, threshold=threshold, min_precision=min_precision, terms=listed)
 
     @overload
     def __call__(self, text: str) -> list[Entity]: ...  # type: ignore[overload-overlap]
@@ -103,7 +122,7 @@ class Tagger:
         entities: list[list[Entity]] = [[] for _ in texts]
         for number, found, _ in self._tag_passages(texts):
             entities[number] += found
-        return entities
+        return list(map(self._add_terms, texts, entities))
 
     @overload
     def tag_words(self, words: Iterable[str]) -> list[Entity]: ...  # type: ignore[overload-overlap]
@@ -118,7 +137,23 @@ class Tagger:
         passages = (Passage.of_words(list(map(normalize_text, sentence))) for sentence in sentences if sentence)
         predictions = self._predictor.read(passages)
         entities = [self._entities(sentence, next(predictions), " ") if sentence else [] for sentence in sentences]
+        entities = list(map(self._add_terms, sentences, entities))
         return entities[0] if is_single else entities
+
+    def _add_terms(self, text: str | list[str], entities: list[Entity]) -> list[Entity]:
+        """Return the model's entities in a whole text, or in a list of words, joined by the matches of the terms."""
+        if not self._terms:
+            return entities
+        matches = self._terms.find(text) if isinstance(text, str) else _find_in_words(self._terms, text)
+        separator, codec = "" if isinstance(text, str) else " ", self._predictor.codec
+        found = {Span(entity["start"], entity["end"], entity["label"]): entity for entity in entities}
+        kept = _merge(found, matches, codec.overlaps if isinstance(codec, SpanCodec) else ())
+        for span in matches:
+            words = separator.join(text[span.start : span.end])
+            found[span] = Entity(
+                start=span.start, end=span.end, text=words, label=span.type, score=1.0, probability=1.0
+            )
+        return [found[span] for span in kept]
 
     def _tag_passages(self, texts: list[str]) -> Iterator[tuple[int, list[Entity], TextPrediction]]:
         """Yield each passage's text number, kept entities and prediction. A blank text has no passages."""
@@ -142,6 +177,35 @@ class Tagger:
             )
             for span, probability in self._filter(prediction).items()
         ]
+
+
+def _find_in_words(terms: Terms, words: list[str]) -> list[Span]:
+    """Return the matches in a list of words, as spans of words. One that starts or ends inside a word is left out."""
+    words = [word.strip() for word in words]
+    offsets = accumulate((len(word) + 1 for word in words), initial=0)
+    starting_at = {offset: number for number, offset in enumerate(offsets)}
+    return [
+        Span(starting_at[start], starting_at[end + 1], name)
+        for start, end, name in terms.find(" ".join(words))
+        if start in starting_at and end + 1 in starting_at
+    ]
+
+
+def _merge(predicted: Collection[Span], listed: Collection[Span], allowed: Collection[Overlap]) -> list[Span]:
+    """Join a model's entities and a list's matches in text order, with only the overlaps that are `allowed`.
+
+    A match gives way to a longer entity that holds all of it, and replaces any other that it may not overlap.
+    """
+    matches = set(listed)
+    spans, replaced, held = matches.union(predicted), set[Span](), list[tuple[Span, Span]]()
+    for first, second, kind in overlapping_pairs(spans):
+        if kind in allowed or (first in matches) == (second in matches):
+            continue
+        if kind == "nested" and second in matches:
+            held.append((first, second))
+        else:
+            replaced.add(second if first in matches else first)
+    return in_text_order(spans - replaced - {match for entity, match in held if entity not in replaced})
 
 
 class Runtime(Protocol):
