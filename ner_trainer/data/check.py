@@ -13,6 +13,7 @@ import numpy as np
 from ner_trainer.config import PathLike
 from ner_trainer.console import counted
 from ner_trainer.data.copies import Copies, Disagreement
+from ner_trainer.data.coverage import Coverage
 from ner_trainer.data.discovery import find_files, require_table, split_of_name
 from ner_trainer.data.read import KINDS, read_records
 from ner_trainer.data.records import (
@@ -44,12 +45,13 @@ class CorpusCheck:
     def __init__(self, findings: Findings, options: ReadOptions) -> None:
         self.findings, self.options = findings, options
         self.corpora: list[Statistics] = []
+        self.coverage = Coverage(options)
         self._copies = Copies()
 
     def watch(self, records: Iterable[Record], name: str, split: str | None) -> Iterator[Record]:
         """Yield one corpus's records unchanged, adding each to the statistics and the duplicate check."""
         self.corpora.append(statistics := KINDS[self.options.noun].statistics(name, split, self.findings))
-        for record in records:
+        for record in self.coverage.watch(records, is_held_out=split in HELD_OUT):
             statistics.files[record.file] += 1
             self._copies.add(record, statistics.add(record), len(self.corpora) - 1)
             yield record
@@ -59,7 +61,9 @@ class CorpusCheck:
         if not any(corpus.lengths for corpus in self.corpora):
             return
         training = next((corpus for corpus in self.corpora if corpus.split == "train"), self.corpora[0])
-        for corpus in self.corpora:
+        self.coverage.decide(self.findings)
+        for number, corpus in enumerate(self.corpora):
+            corpus.sources = self.coverage.sources(number)
             if corpus.by_model and corpus.split in HELD_OUT:
                 self.findings.add(level, MODEL_AS_GOLD, Place(corpus.name), _describe_model_labels(corpus))
         self._report_copies(training, level)

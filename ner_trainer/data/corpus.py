@@ -18,6 +18,7 @@ from pandas import DataFrame
 from ner_trainer.config import PathLike, config_from_keywords
 from ner_trainer.console import showing_messages
 from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
+from ner_trainer.data.coverage import Coverage
 from ner_trainer.data.discovery import locate
 from ner_trainer.data.read import read_records
 from ner_trainer.data.records import (
@@ -98,11 +99,28 @@ def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
 
 def load_corpus(source: PathLike | InMemory, options: ReadOptions, name: str = "the data set") -> Dataset:
     """Read a corpus with all its columns, and log the findings. Messages call data in memory `name`."""
-    findings = Findings()
+    findings, coverage = Findings(), Coverage(options)
     data, name = locate(source, name, options, findings)
-    stored = store(read_records(data, name, options, findings))
+    stored = store(coverage.watch(read_records(data, name, options, findings)))
+    coverage.decide(findings)
     findings.raise_or_log(options.on_bad_rows)
-    return Dataset.from_file(str(stored))
+    return open_marked(stored, coverage, 0)
+
+
+def open_marked(stored: Path, coverage: Coverage, number: int) -> Dataset:
+    """Open the corpus that `coverage` knows by this number, with the words and types that it found unlabelled."""
+    corpus = Dataset.from_file(str(stored))
+    if not coverage.has_marks(number):
+        return corpus
+    marks = coverage.marks(number, zip(*(column(corpus, name) for name in NOT_LABELLED), strict=True))
+
+    def marked(batch: pa.Table) -> pa.Table:
+        """Replace the marks of the next batch."""
+        for name, cells in zip(NOT_LABELLED, zip(*islice(marks, len(batch)), strict=True), strict=True):
+            batch = batch.set_column(batch.column_names.index(name), name, pa.array(cells, _COLUMN_TYPES[name]))
+        return batch
+
+    return Dataset.from_file(str(store_batches(map(marked, corpus.with_format("arrow").iter(ROWS_AT_ONCE)))))
 
 
 def store(records: Iterator[Record]) -> Path:

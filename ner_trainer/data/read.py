@@ -23,13 +23,7 @@ from ner_trainer.data.records import (
     printable,
 )
 from ner_trainer.data.source import Source
-from ner_trainer.data.statistics import (
-    ExampleStatistics,
-    PairStatistics,
-    SentenceStatistics,
-    Statistics,
-    UnlabelledTail,
-)
+from ner_trainer.data.statistics import ExampleStatistics, PairStatistics, SentenceStatistics, Statistics
 from ner_trainer.data.tags import warn_of_unused_mappings
 from ner_trainer.errors import InputError
 
@@ -133,7 +127,7 @@ def read_records(
     document, was_mapped, by_model = 0, False, 0
     first_by_model: Place | None = None
     for path in paths:
-        source, tail = Source(path, options, findings, document, names.get(Path(path))), UnlabelledTail()
+        source = Source(path, options, findings, document, names.get(Path(path)))
         faults_before, counts_before = findings.count("fault"), findings.counts_by_kind()
         valid, refusal = 0, ""
         try:
@@ -144,15 +138,12 @@ def read_records(
                 valid += 1
                 if isinstance(record, Sentence) and record.by_model:
                     by_model, first_by_model = by_model + 1, first_by_model or Place(record.file, record.line)
-                if record.source_row is None:  # a held-out split's end is not the end of an export
-                    tail.add(record)
-                    if first.source_row is not None:  # someone added this record to a held-out split
-                        record = record._replace(source_row=valid)
+                if record.source_row is None and first.source_row is not None:  # someone added it to a held-out split
+                    record = record._replace(source_row=valid)
                 yield record
         except InputError as error:
             refusal = str(error)
         mostly_failed = findings.count("fault") - faults_before + bool(refusal) > valid
-        tail.warn_if_unlabelled(source)
         if mostly_failed and options.noun == "sentence" and (dataset is not None or not has_specific_format(source)):
             if dataset is None and (unsupported := _unsupported_format(source)):
                 findings.roll_back(counts_before)  # its rows are not at fault

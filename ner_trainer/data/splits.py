@@ -23,6 +23,7 @@ from ner_trainer.data.corpus import (
     column,
     column_or_nones,
     ids_in,
+    open_marked,
     store,
     texts_in,
 )
@@ -89,7 +90,7 @@ def read_splits(config: TrainConfig, given: Mapping[str, InMemory], *, begun: bo
         stored[split] = store(corpus_check.watch(records, name, split))
     corpus_check.finish("warning" if begun else "fault")
     findings.raise_or_log(options.on_bad_rows)
-    return {split: Dataset.from_file(str(path)) for split, path in stored.items()}
+    return {split: open_marked(stored[split], corpus_check.coverage, number) for number, split in enumerate(stored)}
 
 
 def _locate_splits(

@@ -13,11 +13,9 @@ import regex
 from typing_extensions import Self
 
 from ner_trainer.console import counted
-from ner_trainer.data.records import Example, Findings, Pair, Place, Record, RecordId, Sentence, quoted
-from ner_trainer.data.source import Source
+from ner_trainer.data.records import Example, Findings, Pair, Place, Sentence, quoted
 from ner_trainer.data.spans import Span, depths, max_disjoint, outermost, overlapping_pairs, to_nonspace_offsets
 
-MIN_UNLABELLED_TAIL = 10  # records in a row
 MIN_ENTITIES_OF_A_TYPE = 10  # fewer get a warning
 MAX_USUAL_WORDS = 2000  # a longer sentence gets a warning
 # An entity may rightly end at a hyphen, a genitive's s or a Korean particle, or in TNFα, but seldom at a small letter.
@@ -86,6 +84,7 @@ class Statistics(ABC):
         self.types: Counter[str] = Counter()  # the entities of each
         self.nesting = Nesting()
         self.by_model = 0  # the records whose labels are a model's
+        self.sources: list[dict[str, Any]] = []  # its files, grouped by the types that are unknown in them
 
     @abstractmethod
     def add(self, record: Any) -> Keys:
@@ -107,6 +106,7 @@ class Statistics(ABC):
         median, p95, longest = np.percentile(self.lengths or [0], [50, 95, 100], method="higher").tolist()
         spread = {"median": median, "p95": p95, "longest": longest}
         fields = {"name": self.name, "split": self.split, "files": dict(self.files), **self.counts(), "lengths": spread}
+        fields |= {"sources": self.sources} if self.sources else {}
         return fields | ({"nesting": self.nesting.summary()} if self.nesting else {})
 
 
@@ -225,32 +225,3 @@ class ExampleStatistics(Statistics):
     def describe(self) -> list[str]:
         """Return the counts as phrases, such as "12 examples"."""
         return [counted(len(self.lengths), "example"), f"targets of up to {counted(self.longest_target, 'word')}"]
-
-
-class UnlabelledTail:
-    """The records without entities at the end of a file. Tools export what nobody has labelled yet in that way."""
-
-    def __init__(self) -> None:
-        self.records = self.labelled = 0
-        self.last_labelled = 0  # the number of the last record that has entities
-        self.line_after = 0  # of the record after that one
-        self.line = 0
-        self.id: RecordId | None = None
-
-    def add(self, record: Record) -> None:
-        """Count a record, and note whether it has entities."""
-        # A document's sentences share an id or a line, and count once. A JSON array may have all its records on line 1.
-        if (record.line != self.line or record.line == 1) and (record.id is None or record.id != self.id):
-            self.line, self.id, self.records = record.line, record.id, self.records + 1
-            if self.records == self.last_labelled + 1:
-                self.line_after = record.line
-        has_entities = isinstance(record, Sentence) and record.ner_tags.count("O") < len(record.ner_tags)
-        if has_entities and self.last_labelled < self.records:
-            self.labelled, self.last_labelled = self.labelled + 1, self.records
-
-    def warn_if_unlabelled(self, source: Source) -> None:
-        """Warn if the file ends in more records without entities than chance would explain."""
-        tail, usual_share = self.records - self.last_labelled, self.labelled / (self.last_labelled + 1)
-        if tail >= MIN_UNLABELLED_TAIL and (1 - usual_share) ** tail < 1e-4 and source.options.role != "predicted":
-            detail = f"the last {tail:,} records have no entities. If nobody has labelled them, remove them"
-            source.findings.add("warning", "files that end without labels", source.place(self.line_after), detail)
