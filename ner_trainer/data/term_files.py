@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from ner_trainer.console import counted, log
 from ner_trainer.data.files import Row, TextFile, is_json, read_values
 from ner_trainer.data.records import BadRow, printable, quoted, without_surrogates
-from ner_trainer.data.sheets import Table, csv_table, is_workbook, list_sheets
+from ner_trainer.data.sheets import FormattedValue, Table, csv_table, is_workbook, list_sheets
 from ner_trainer.errors import InputError
 
 # The headings of each column, the clearest first: "entity" and "label" head names in some lists and types in others.
@@ -106,7 +106,7 @@ def _find_header(head: list[Row]) -> _Columns | None:
     name, pattern = _find_column(cells, NAME_HEADINGS, type_column), _find_column(cells, PATTERN_HEADINGS)
     if name is None and pattern is None:
         # As in drug,type. But CLASS in Algebra,CLASS is a type, which is likely if another row has it too.
-        is_a_type = any(cells[type_column] in other for number, other in head if number != line)
+        is_a_type = any(cells[type_column] in other for _, other in head if other != cells)
         if len(cells) > 2 or is_a_type or (cells[type_column].isupper() and not cells[1 - type_column].isupper()):
             return None
         name = 1 - type_column
@@ -127,11 +127,13 @@ def _assume_columns(head: list[Row], file: str) -> _Columns:
     stands_out = bool(others) and all(map(str.isupper, others)) and rows[0][1].upper() not in others
     if (has_heading or stands_out) and not rows[0][1].isupper() and rows[0][1] not in others:
         raise InputError(f"{place}: {first} may be a header or a term. Head the columns name and type.")
-    is_reversed = all(map(str.isupper, names)) and not any(map(str.isupper, types)) and len(types) > len(names)
-    if is_reversed or len(types) > max(2 * len(names), 2) or len(types) > max(MAX_TYPES_WITHOUT_HEADER, len(rows) / 2):
-        raise InputError(f"{place}: the second column does not seem to hold types, as in {first}. {_ADD_HEADER}.")
     # Extra columns count only if all rows have them: in a few rows, they come from a separator inside a name.
-    return _Columns(0, None, 1, min(len(cells) for _, cells in head if len(cells) > 1))
+    width = min(len(cells) for _, cells in head if len(cells) > 1)
+    is_reversed = len(types) > len(names) and (all(map(str.isupper, names)) or len(types) > 2 * len(names))
+    is_a_name = is_reversed or (width > 2 and len(types) > len(rows) / 2)  # as in PER,Ada and in Smith,John,PER
+    if (is_a_name and not all(map(str.isupper, types))) or len(types) > max(MAX_TYPES_WITHOUT_HEADER, len(rows) / 2):
+        raise InputError(f"{place}: the second column does not seem to hold types, as in {first}. {_ADD_HEADER}.")
+    return _Columns(0, None, 1, width)
 
 
 def _read_table(table: Table, file: str) -> Iterator[Term]:
@@ -156,6 +158,11 @@ def _read_table(table: Table, file: str) -> Iterator[Term]:
             continue
         # Beside a pattern, a name only says what the pattern is for.
         term = _checked(Term(pattern or name, entity_type, file, line, is_pattern=bool(pattern)))
+        if not pattern and isinstance(cells[columns.name or 0], FormattedValue):  # Excel makes a date of the gene SEPT2
+            raise InputError(
+                f"{term.place}: the workbook holds {quoted(name)} as a date or a formatted number. Format the column "
+                "as text, and type the name again."
+            )
         if not header and _LIKE_A_PATTERN.search(name):
             raise InputError(f"{term.place}: {quoted(name)} may be a name or a regular expression. {_ADD_HEADER}.")
         yield term

@@ -19,7 +19,7 @@ from ner_trainer.data.spans import Span, outermost
 from ner_trainer.data.term_files import Term, read_terms
 from ner_trainer.errors import InputError
 
-# The time that one pattern may take on one text. An ordinary pattern needs under a fiftieth of it.
+# The time that one pattern may take on one text. An ordinary pattern needs a fiftieth of it, or less.
 PATTERN_SECONDS = 5.0
 PATTERN_SECONDS_PER_CHARACTER = 2e-5
 NO_TYPE = "O"  # of a match that is no entity, but still hides the shorter matches that it overlaps
