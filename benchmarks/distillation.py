@@ -16,7 +16,7 @@ from harness import ratios, spread
 
 import ner_trainer
 from ner_trainer.data.spans import to_iob2
-from ner_trainer.tasks.ner.distillation import find_leaks, read_unlabelled
+from ner_trainer.tasks.ner.raw_text import find_leaks, read_unlabelled
 from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.teacher import Teacher
 

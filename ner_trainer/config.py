@@ -307,6 +307,9 @@ class TrainConfig:
                 raise InputError(f"--{name} needs --unlabelled_file. Add it, or drop the option.")
         if self.unlabelled_file and not (self.teacher or self.terms):
             raise InputError("--unlabelled_file needs --teacher or --terms to label it. Add one, or drop the option.")
+        for name in ("keep_types", "partial_file", "terms") if self.teacher else ():
+            if getattr(self, name):
+                raise InputError(f"--{name} does not go with --teacher. Train the teacher with it, and then distil.")
         if self.dataset_config_name and not self.dataset_name:
             raise InputError("--dataset_config_name needs --dataset_name. Add it, or drop the option.")
         if self.batch_size and (self.per_device_train_batch_size or self.gradient_accumulation_steps):

@@ -22,11 +22,13 @@ from ner_trainer.config import (
     inference_options,
 )
 from ner_trainer.console import counted, format_score, log, showing_messages
+from ner_trainer.data.corpus import count_entities
 from ner_trainer.data.fingerprints import RowMask
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.errors import InputError
 from ner_trainer.tasks import read_config, task_of
 from ner_trainer.tasks.ner.head import head_of, resolve_head
+from ner_trainer.tasks.ner.incomplete import for_scoring, types_to_excuse
 from ner_trainer.tasks.ner.metrics import ALPHA, Bootstrap, Tally, align, by_sentence, compare_tallies
 from ner_trainer.tasks.ner.scoring import predict_corpus
 from ner_trainer.tasks.ner.tagger import Predictor
@@ -67,13 +69,19 @@ def compare(
             config = resolve_head(config, model)
         read_options = ReadOptions.of(config)
         corpus = read_labels(gold, read_options, "gold", gold_column, "the gold data")
+        predictions = {  # these are read first, so that their faults come before a model loads
+            side: read_labels(systems[side], read_options, "predicted", predicted_column, f"the data set {side}")
+            for side in sorted(systems.keys() - models.keys())
+        }
+        excused = [types_to_excuse(model, config) for model in models.values()]
+        excused += [set(count_entities(found)) for found in predictions.values() if config.missing_types == "unknown"]
+        corpus = for_scoring(corpus, set[str]().union(*excused), config, "gold")
         known = {side: found for side, model in models.items() if (found := fingerprints_of(model))}
         seen = {side: found.known_to_be_seen_in(corpus) for side, found in known.items()}
         unseen = _unseen_rows(corpus, seen)
         bootstrap = Bootstrap(np.zeros(unseen.sum(), np.int64)) if by_sentence else Bootstrap.of(corpus, unseen)
         tallies = {side: Tally(bootstrap) for side in systems}
-        for side in sorted(systems.keys() - models.keys()):  # first, so that their faults come before a model loads
-            predicted = read_labels(systems[side], read_options, "predicted", predicted_column, f"the data set {side}")
+        for side, predicted in predictions.items():
             warn_of_mismatched_types(corpus, predicted)
             for sentence in compress(align(corpus, predicted), unseen):
                 tallies[side].add(sentence.gold, sentence.predicted)

@@ -45,6 +45,7 @@ from ner_trainer.report import Details, check_report_path, sample_outputs, score
 from ner_trainer.report.errors import analyse
 from ner_trainer.tasks import ScoredByRow, package_of, saved_column_options, task_of
 from ner_trainer.tasks.ner.head import resolve_head
+from ner_trainer.tasks.ner.incomplete import for_scoring, types_to_excuse
 from ner_trainer.tasks.ner.metrics import Bootstrap, Scorer, align, score_texts
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer, predict_corpus
 from ner_trainer.tasks.ner.tagger import EntityFilter, Predictor, check_filter_for
@@ -80,6 +81,8 @@ def evaluate(
         config = _config_for_model(name, config, threshold, min_precision)
         # The files are read first, so that their faults come before the model loads.
         corpus = load_corpus(data, replace(ReadOptions.of(config).held_out, role="gold"))
+        if config.task == "ner":
+            corpus = for_scoring(corpus, types_to_excuse(name, config), config, "evaluation")
         private = bool(report) and is_private([data], ReadOptions.of(config))
         train_data = load_splits(replace(config, holdout_fraction=0), {})["train"] if config.train_file else None
         saved = package_of(config.task).load(name, config)
@@ -171,11 +174,13 @@ def score(
     **options: Any,
 ) -> Scores:
     """Score predictions against `gold`: the same text, however it is tokenized. It takes the reading options."""
-    read_options = ReadOptions.of(config_from_keywords("score", options, ENTITY_READ_OPTIONS))
+    read_options = ReadOptions.of(config := config_from_keywords("score", options, ENTITY_READ_OPTIONS))
     with showing_messages():
         corpus = read_labels(gold, read_options, "gold", gold_column, "the gold data")
         predictions = read_labels(predicted, read_options, "predicted", predicted_column, "the predicted data")
         warn_of_mismatched_types(corpus, predictions)
+        if config.missing_types == "unknown":
+            corpus = for_scoring(corpus, count_entities(predictions), config, "gold")
         scorer = Scorer(Bootstrap.of(corpus))
         for sentence in align(corpus, predictions):
             scorer.add(*sentence)
@@ -225,6 +230,7 @@ def stream_audit(model: str, data: PathLike | InMemory, config: TrainConfig) -> 
     with showing_messages():
         config = resolve_head(config, model)
         corpus = load_corpus(data, replace(ReadOptions.of(config), role="gold"))
+        corpus = for_scoring(corpus, types_to_excuse(model, config), config, "audited")
         predictor = Predictor(model, **inference_options(config))
         seen, qualities = seen_by(model, corpus), list(assess_labels(predictor, corpus))
         advice = "It has learnt their wrong labels too. To audit training data, run `ner-trainer crossval`."

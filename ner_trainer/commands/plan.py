@@ -159,9 +159,11 @@ def _planned_inputs(
     config = resolve_head(config, str(config.model_name_or_path))
     if not _has_data(config, given):
         log.info("With no training data to measure, every example is taken to be --max_length long.")
+        if config.task == "ner":  # made-up types say nothing of the model's own
+            config = replace(config, keep_types=bool(config.keep_types), missing_types="absent")
         return config, {"train": _synthetic_corpus(config, global_batch_size(config, world_size))}
     corpora = complete_splits(config, read_splits(config, given), find_lineage(config).split_from)
-    if not config.teacher:  # a teacher's text is checked against the other splits
+    if not _has_further_text(config):  # which is checked against the other splits
         corpora = {"train": corpora["train"]}
     return replace(config, model_name_or_path=choose_model(config, corpora)), corpora
 
@@ -180,7 +182,11 @@ def _task_builder(config: TrainConfig, corpora: Mapping[str, Dataset], has_data:
 
 
 def _has_data(config: TrainConfig, given: Mapping[str, InMemory]) -> bool:
-    return bool(config.train_file or config.dataset_name or config.teacher or given)
+    return bool(config.train_file or config.dataset_name or given) or _has_further_text(config)
+
+
+def _has_further_text(config: TrainConfig) -> bool:
+    return bool(config.unlabelled_file or config.partial_file or config.terms)
 
 
 def _synthetic_corpus(config: TrainConfig, count: int) -> Dataset:
@@ -200,7 +206,7 @@ def ensure_tokenizer(config: TrainConfig) -> Iterator[TrainConfig]:
         try:
             load_tokenizer(model)
         except InputError:
-            if config.train_file or config.dataset_name or config.teacher:
+            if _has_data(config, {}):
                 log.warning(
                     "The model's tokenizer cannot be loaded, so lengths are estimated from the counts of words."
                 )

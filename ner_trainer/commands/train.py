@@ -3,7 +3,7 @@
 import os
 import statistics
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -18,8 +18,8 @@ from ner_trainer.commands.earlier_runs import DIGEST_KEY, Lineage, find_lineage,
 from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_doubt, score_qualities, warn_if_seen
 from ner_trainer.commands.starting_model import earlier_commits, starting_model
 from ner_trainer.config import NO_RUN, REHEARSAL_VARIABLES, TASKS, TrainConfig, inference_options
-from ner_trainer.console import log, showing_messages
-from ner_trainer.data.corpus import InMemory, column
+from ner_trainer.console import log, showing_messages, silenced
+from ner_trainer.data.corpus import InMemory, column, is_incomplete
 from ner_trainer.data.fingerprints import Fingerprints, RowMask, describe_seen
 from ner_trainer.data.inputs import has_private_data
 from ner_trainer.data.splits import (
@@ -46,9 +46,9 @@ from ner_trainer.launch import JobContext
 from ner_trainer.report import training_report
 from ner_trainer.storage import json_bytes, json_line, refusing_unwritable, writing_to
 from ner_trainer.tasks import ScoredByRow, package_of, record_settings, saved_settings
-from ner_trainer.tasks.ner.distillation import DistillationTask
 from ner_trainer.tasks.ner.head import resolve_head
 from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.task import NerTask
 
 AUDIT = "audit.jsonl"
 
@@ -135,9 +135,9 @@ def _load_run_splits(
 
     A run that an earlier release began is recognised among `earlier` by the hashes of its data, and keeps its split.
     """
-    corpora, refusal = _read_run_data(config, given, may_resume=bool(earlier))
+    corpora, as_released, refusal = _read_run_data(config, given, may_resume=bool(earlier))
     if earlier and not config.states_earlier_run:  # no earlier release had --split_from
-        for parts in splits_as_released(config, corpora):
+        for parts in splits_as_released(config, as_released):
             if run := _run_with_split(parts, earlier, config):
                 log.info("This run keeps the split that it began with.")
                 return parts, _describe_held_out(config, parts, corpora, run.get("split_seed"))
@@ -149,17 +149,21 @@ def _load_run_splits(
 
 def _read_run_data(
     config: TrainConfig, given: Mapping[str, InMemory], *, may_resume: bool
-) -> tuple[dict[str, Dataset], InputError | None]:
-    """Read a run's data. Return it with the error, if any, that applies unless the run began on this very data.
+) -> tuple[dict[str, Dataset], dict[str, Dataset], InputError | None]:
+    """Read a run's data. Return it, the same as earlier releases read it, and any error that they did not raise.
 
-    Earlier releases took any labels for gold, and their runs must resume. A job that starts afresh is refused.
+    They took any labels for gold and for complete, and their runs must resume. A job that starts afresh is refused.
     """
     try:
-        return read_splits(config, given), None
+        corpora = read_splits(config, given)
     except InputError as refusal:
         if not may_resume:
             raise
-        return read_splits(config, given, begun=True), refusal
+        return (corpora := read_splits(config, given, begun=True)), corpora, refusal
+    if may_resume and any(map(is_incomplete, corpora.values())):
+        with suppress(InputError), silenced():
+            return corpora, read_splits(config, given, begun=True), None
+    return corpora, corpora, None
 
 
 def _run_with_split(parts: Mapping[str, Dataset], runs: list[RunIdentity], config: TrainConfig) -> RunIdentity | None:
@@ -190,7 +194,7 @@ def _with_fingerprints(
     def fingerprint() -> tuple[Fingerprints, dict[str, RowMask | None]]:
         """Return the fingerprints, and for each held-out split its rows that are trained on."""
         training = [corpora["train"]] if "train" in corpora else []
-        training += [task.unlabelled.examples.corpus] if isinstance(task, DistillationTask) else []
+        training += task.further_corpora if isinstance(task, NerTask) else []
         found = Fingerprints.of_run(training, corpora, lineage.parents, lineage.split_from)
         return found, {split: found.seen_in(corpora[split]) for split in SPLIT_FILES if split in corpora}
 
@@ -216,9 +220,9 @@ def _with_fingerprints(
 def _build_task(
     config: TrainConfig, corpora: Mapping[str, Dataset], earlier: list[RunIdentity], cluster: Cluster
 ) -> Task:
-    """Build the task, first on each node's main rank. Reading a teacher's text may outlast --ddp_timeout."""
+    """Build the task, first on each node's main rank. Reading raw text may outlast --ddp_timeout."""
     build = partial(package_of(config.task).build, config, corpora, earlier)
-    return cluster.local_main_first(build, heartbeat=bool(config.teacher))
+    return cluster.local_main_first(build, heartbeat=bool(config.unlabelled_file))
 
 
 def _run_engine(
@@ -335,30 +339,33 @@ def _read_folds(
 
     `begun` has the runs that each fold may resume. If an earlier release began those, its folds are kept.
     """
-    corpora, refusal = _read_run_data(config, given, may_resume=bool(begun))
-    if (corpus := corpora.pop("train", None)) is None:
+    corpora, as_released, refusal = _read_run_data(config, given, may_resume=bool(begun))
+    if "train" not in corpora:
         raise InputError("The folds are parts of labelled data, and there is none. Pass --train_file.")
-    if corpora.pop("test", None) is not None:
+    if "test" in corpora:
         log.info("The test split is not used: each fold is tested on its own part of the training split.")
-    if corpora:
+    if "validation" in corpora:
         config = replace(config, holdout_fraction=0)
 
-    def count_resumed(masks: list[dict[str, RowMask]]) -> int:
+    def splits_of(data: Mapping[str, Dataset], masks: Mapping[str, RowMask]) -> dict[str, Dataset]:
+        return select_splits(data["train"], masks) | {name: data[name] for name in data if name == "validation"}
+
+    def count_resumed(data: Mapping[str, Dataset], masks: list[dict[str, RowMask]]) -> int:
         """Count the folds that began on these rows. Two rules may agree on the first fold and differ on the next."""
         return sum(
-            bool(_run_with_split(select_splits(corpus, its) | corpora, runs, config))
+            bool(_run_with_split(splits_of(data, its), runs, config))
             for its, runs in zip(masks, begun, strict=False)
             if all(mask.any() for mask in its.values())
         )
 
-    rows, masks = split_into_folds(corpus, config, folds)
-    if (resumed := count_resumed(masks)) < len(begun):
-        released = split_into_folds_as_released(corpus, config, folds)
-        if count_resumed(released) > resumed:
-            rows, masks = [fold["test"] for fold in released], released
+    rows, masks = split_into_folds(corpora["train"], config, folds)
+    if (resumed := count_resumed(corpora, masks)) < len(begun):
+        released = split_into_folds_as_released(as_released["train"], config, folds)
+        if count_resumed(as_released, released) > resumed:
+            corpora, rows, masks = as_released, [fold["test"] for fold in released], released
         elif refusal and not resumed:
             raise refusal
-    return corpus, [_Fold(own, select_splits(corpus, its) | corpora) for own, its in zip(rows, masks, strict=True)]
+    return corpora["train"], [_Fold(own, splits_of(corpora, its)) for own, its in zip(rows, masks, strict=True)]
 
 
 def _fold_config(config: TrainConfig, fold: str) -> TrainConfig:

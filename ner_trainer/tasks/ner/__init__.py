@@ -37,18 +37,25 @@ load_answering_model = AnsweringTagger
 
 
 def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities = ()) -> Task:
-    """Build the task that trains a tagger, on labels or from a teacher."""
+    """Build the task that trains a tagger: on labels, on partial labels or from a teacher."""
     # These load torch, which an exported model runs without.
+    from ner_trainer.engine.identity import identify_data
     from ner_trainer.tasks.ner.distillation import DistillationTask
+    from ner_trainer.tasks.ner.earlier_types import refuse_dropping_types
+    from ner_trainer.tasks.ner.partial import PartialTask
     from ner_trainer.tasks.ner.task import NerTask
 
-    if (words := _words_of_earlier_run(config, corpora, earlier)) is None:
-        return (DistillationTask if config.teacher else NerTask)(config, corpora)
-    log.warning(
-        "This run began on the words of its data, as all runs did up to release 8d6dfc4, and stays so. Its own scores "
-        "may be too high: run `ner-trainer evaluate` on its model, or train anew in another --output_dir."
-    )
-    return DistillationTask(config, words, as_words=True) if config.teacher else NerTask(config, words)
+    if (words := _words_of_earlier_run(config, corpora, earlier)) is not None:
+        log.warning(
+            "This run began on the words of its data, as all runs did up to release 8d6dfc4, and stays so. Its own "
+            "scores may be too high: run `ner-trainer evaluate` on its model, or train anew in another --output_dir."
+        )
+        return DistillationTask(config, words, as_words=True) if config.teacher else NerTask(config, words)
+    kind = DistillationTask if config.teacher else PartialTask if config.partial_file or config.terms else NerTask
+    task = kind(config, corpora)
+    if not any(run.get("data") == identify_data(task) for run in earlier):  # a run that has begun has lost them
+        refuse_dropping_types(config, task.codec.types)
+    return task
 
 
 def _words_of_earlier_run(

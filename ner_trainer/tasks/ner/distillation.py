@@ -2,62 +2,40 @@
 
 from __future__ import annotations
 
-import math
-import os
-import re
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from datasets import Dataset
-from numpy.typing import NDArray
 
-from ner_trainer.config import REHEARSAL_VARIABLES, PathLike, TrainConfig
+from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import counted, format_score, log
 from ner_trainer.data.cache import lengths_of
-from ner_trainer.data.corpus import column, store, texts_in
-from ner_trainer.data.records import ReadOptions, Sentence, escape_surrogates, quoted, without_surrogates
-from ner_trainer.data.segmentation import split_sentences
+from ner_trainer.data.corpus import texts_in
 from ner_trainer.data.spans import Overlap, Span
 from ner_trainer.data.splits import select_rows
-from ner_trainer.data.unlabelled import open_texts, require_file
 from ner_trainer.engine.task import Scores, as_code
 from ner_trainer.errors import InputError
-from ner_trainer.migrations import pack_sentences
 from ner_trainer.runtime.devices import release_memory
 from ner_trainer.tasks.ner.examples import NerExamples, hash_in_context
 from ner_trainer.tasks.ner.metrics import rates, score_texts
 from ner_trainer.tasks.ner.mixture import ROW, LikelySpans, MixtureSource, row_positions
+from ner_trainer.tasks.ner.raw_text import find_leaks, read_unlabelled
 from ner_trainer.tasks.ner.scoring import predict_texts
 from ner_trainer.tasks.ner.splitting import SplittingRule
 from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.ner.teacher import Teacher, TeacherScorer
-from ner_trainer.tasks.streams import normalize_text
 
 if TYPE_CHECKING:
     from ner_trainer.engine.distributed import Cluster
 
-MIN_GOLD_SHARE = 0.2  # of an epoch's examples: the labelled ones are repeated until they have it
 MAX_HELD_OUT = 500  # unlabelled sentences, to compare the two models on where no labelled ones are held out
-
-# The reading options describe the labelled files, so the unlabelled one has these of its own.
-UNLABELLED_OPTIONS = {
-    "format": "unlabelled_format",
-    "encoding": "unlabelled_encoding",
-    "text_column_name": "unlabelled_column_name",
-}
-MAX_REHEARSAL_SENTENCES = 500  # where a rehearsal is cut short, so is the teacher's work
-MIN_LETTERS = 24  # a shorter sentence may occur inside another by chance
-_NO_LETTERS = re.compile(r"[\W_]+")
 
 RAW_HASH = "raw-"  # starts the text's hash in an identity, which tells it from the hash of an earlier release
 
@@ -148,12 +126,7 @@ class DistillationTask(NerTask):
             f"{counted(int(examples.sizes.sum()), 'subword')}. "
             f"Left out, since the validation or test data has them too: {self.left_out:,}."
         )
-        if "train" not in self.labelled:
-            return [self.unlabelled]
-        [gold] = super()._sources()
-        gold.repeats = math.ceil(MIN_GOLD_SHARE / (1 - MIN_GOLD_SHARE) * len(examples.sizes) / len(gold.examples.sizes))
-        log.info(f"An epoch has each labelled sentence {counted(gold.repeats, 'time')}.")
-        return [gold, self.unlabelled]
+        return self._with_labelled_data([self.unlabelled])
 
     def _hold_out_text(self) -> Dataset:
         """Hold out unlabelled sentences to compare the models on. Return them, or all the text if it is too short."""
@@ -164,99 +137,6 @@ class DistillationTask(NerTask):
             return self.text
         self.is_trained_on = ~is_copy
         return held
-
-
-def read_unlabelled(config: TrainConfig, rule: SplittingRule, *, as_words: bool = False) -> Dataset:
-    """Read --unlabelled_file as a corpus. Each text is a document, with a row for each example under the rule."""
-    file = str(config.unlabelled_file)
-    stated = {name: getattr(config, own) for name, own in UNLABELLED_OPTIONS.items()}
-    limit = MAX_REHEARSAL_SENTENCES if os.environ.get(REHEARSAL_VARIABLES["max_train_steps"]) else None
-
-    def sentences() -> Iterator[Sentence]:
-        """Yield the file's texts as sentences without entities, cut by the splitting rule."""
-        count = 0
-        with open_texts(file, replace(ReadOptions.of(config), **stated)) as texts:
-            for document, (text, _, line) in enumerate(texts.items):
-                for words, raw in _cut_into_words(text, rule) if as_words else _cut_into_rows(text, rule):
-                    count += 1
-                    yield Sentence(words, ["O"] * len(words), document, escape_surrogates(file), line, **raw)
-        if not count:
-            raise InputError(f"{file} holds no text. Pass another --unlabelled_file.")
-
-    log.info(f"Reading {file}.")
-    _require_unlabelled_file(file)
-    try:
-        return Dataset.from_file(str(store(islice(sentences(), limit))))
-    except InputError as error:  # it names the reading options, which have other names for this file
-        message = str(error)
-        for name, own in UNLABELLED_OPTIONS.items():
-            message = message.replace(f"--{name}", f"--{own}")
-        raise InputError(message) from None
-
-
-def _cut_into_rows(text: str, rule: SplittingRule) -> Iterator[tuple[list[str], dict[str, Any]]]:
-    """Yield each example's words, and the fields of its raw text. Together those are the whole text."""
-    examples = replace(rule, margins=False, edges=()).split(text)
-    start = 0
-    for example, following in pairwise(chain(examples, [None])):
-        end = following.offsets[0][0] if following else len(text)
-        assert example
-        raw = {"text": without_surrogates(text[start:end]), "text_start": start, "char_spans": [], "in_document": True}
-        yield list(example.words), raw
-        start = end
-
-
-def _cut_into_words(text: str, rule: SplittingRule) -> Iterator[tuple[list[str], dict[str, Any]]]:
-    """Yield each example's words as releases up to 8d6dfc4 cut them, without the raw text."""
-    sentences = (rule.recut(text, words) for words in split_sentences(text, cased=rule.cased))
-    for offsets in pack_sentences(sentences, rule.passage_words):
-        yield [normalize_text(text[start:end]) for start, end in offsets], {}
-
-
-def _require_unlabelled_file(file: str) -> None:
-    """Refuse a path that matches nothing. The reader's own refusal would suggest --text, which `train` lacks."""
-    try:
-        require_file(file)
-    except InputError:
-        if os.path.exists(os.path.expanduser(file)):  # noqa: PTH110, PTH111 (pathlib raises on a long name)
-            raise  # a pipe or a device
-        raise InputError(f"There is no file {quoted(file, 200)}. Check the path of --unlabelled_file.") from None
-
-
-def find_leaks(text: Dataset, corpora: Iterable[Dataset]) -> NDArray[np.bool_]:
-    """Tell for each sentence whether it is or contains a sentence of those corpora, by its letters in any case."""
-    whole = {letters for corpus in corpora for words in column(corpus, "tokens") for letters in _sentence_keys(words)}
-    by_start = defaultdict(list)
-    for letters in whole:
-        if len(letters) >= MIN_LETTERS:
-            by_start[letters[:MIN_LETTERS]].append(letters)
-
-    def is_known(words: Sequence[str]) -> bool:
-        """Look for a known sentence at every word, since raw text does not mark where a headline ends."""
-        parts = list(map(_letters, words))
-        letters = "".join(parts)
-        return (letters or "".join(words)) in whole or any(
-            letters.startswith(known, start)
-            for start in accumulate(map(len, parts), initial=0)
-            for known in by_start.get(letters[start : start + MIN_LETTERS], ())
-        )
-
-    if not whole:
-        return np.zeros(len(text), dtype=bool)
-    return np.fromiter(map(is_known, column(text, "tokens")), dtype=bool)
-
-
-def _sentence_keys(words: Sequence[str]) -> Iterator[str]:
-    """Yield the letters of an example, and of each long sentence in it, which raw text would have on its own."""
-    text = " ".join(words)
-    yield _letters(text) or "".join(words)
-    parts = (_letters(text[sentence[0][0] : sentence[-1][1]]) for sentence in split_sentences(text))
-    yield from (letters for letters in parts if len(letters) >= MIN_LETTERS)
-
-
-def _letters(text: str) -> str:
-    """Return the text's letters and digits, case-folded."""
-    return _NO_LETTERS.sub("", text.casefold())
 
 
 class _Measurement(NamedTuple):

@@ -101,14 +101,15 @@ class NerExamples:
         return arrays | self.codec.collate(windows, columns["targets"], arrays)
 
     def decode(self, scores: Sequence[WindowScores]) -> Iterator[tuple[LabelledText, TextPrediction]]:
-        """Decode the scores of all windows, and yield each text with its prediction."""
+        """Decode the scores of all windows, and yield each text with the prediction to score."""
         windows = (window for batch in self.windows.iter(ROWS_AT_ONCE) for window in _as_windows(batch.to_pydict()))
         bounds = self.passage_bounds()
         passages = ((list(islice(windows, end - start)), scores[start:end]) for start, end in pairwise(bounds.tolist()))
         counts = np.bincount(self.windows.data.column("row").to_numpy()[bounds[:-1]], minlength=len(self.corpus))
         for text in texts_in(self.corpus):
             own = islice(passages, counts[text.first_row])
-            yield text, TextPrediction([(passage, self.codec.read(passage, found)) for passage, found in own])
+            prediction = TextPrediction([(passage, self.codec.read(passage, found)) for passage, found in own])
+            yield text, prediction.for_scoring(text)
 
     def score(self, predictions: Sequence[WindowScores]) -> Scores:
         """Score against the corpus's own characters, so that no gold entity can be lost on the way to subwords."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
-from ner_trainer.data.spans import Span
+from ner_trainer.data.spans import Overlap, Span
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import Arrays, ModelConfig
 from ner_trainer.tasks import read_config, saved_settings
@@ -19,6 +19,10 @@ from ner_trainer.tasks.ner.windows import Window
 
 WordOutputs = NDArray[np.float32]  # the model's outputs for the words of one window
 WindowScores = NDArray[np.float32]  # as little of them as decoding needs, since a whole split's are kept
+
+# For each word of a window and each type, in sorted order: how far the word may be in such an entity that has no label.
+# It is 0 where the labels are complete, 1 where nothing is known, and in between for partial labels.
+Allowed = NDArray[np.float32]
 
 HEAD_FILE = "span_head.safetensors"
 # Scales the log-odds against a gold entity where the model sees none: it answers O to any name that it does not know.
@@ -55,8 +59,10 @@ class Codec(Protocol):
 
     labels: list[str]  # as in the model's config
     types: set[str]
+    overlaps: Collection[Overlap]  # the ways in which its entities may overlap
     multiline_types: Collection[str]  # the entities of other types end at a line break
     out_of_reach: str  # completes "N entities", for those that this head cannot predict
+    entity_bias: float  # added to the logits of entities in decoding. A saved model has it in its weights
 
     def targets(self, windows: Sequence[Window], spans: Sequence[Span]) -> tuple[list[list[int]], int]:
         """Encode a passage's entities, in text order. Return each window's targets, and how many are out of reach."""
@@ -65,9 +71,16 @@ class Codec(Protocol):
         """Return the arrays that the loss needs beside `arrays`, which `collate_windows` made of the same windows."""
 
     def collate_soft_targets(
-        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
+        self,
+        windows: Sequence[Window],
+        likely: Sequence[Mapping[Span, float]],
+        arrays: Arrays,
+        allowed: Allowed | None = None,
     ) -> Arrays:
-        """Collate soft targets. `likely` has, for each window, the probabilities of its passage's spans."""
+        """Collate soft targets. `likely` has, for each window, the probabilities of its passage's spans.
+
+        `allowed` is for incomplete labels, and has the words of all the windows.
+        """
 
     def summarise(self, outputs: WordOutputs) -> WindowScores:
         """Reduce the model's outputs for one window to the scores that `read` needs."""

@@ -19,13 +19,15 @@ from scipy.special import stdtr, stdtrit  # Student's t, and its inverse
 from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fscore_support
 
 from ner_trainer.console import counted
-from ner_trainer.data.corpus import NO_DOCUMENT, LabelledText, column, documents_of, entities_in
+from ner_trainer.data.corpus import NO_DOCUMENT, LabelledText, column, column_or_nones, documents_of, entities_in
 from ner_trainer.data.fingerprints import RowMask
+from ner_trainer.data.records import NOT_LABELLED
 from ner_trainer.data.segmentation import INVISIBLE
-from ner_trainer.data.spans import Span, overlapping_pairs, to_nonspace_offsets
+from ner_trainer.data.spans import ANY_TYPE, Span, overlapping_pairs, to_nonspace_offsets
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
 from ner_trainer.scratch import scratch_folder
+from ner_trainer.tasks.ner.predictions import scored_among
 
 Tags = list[list[str]]
 Counts = NDArray[np.float64]  # of correct, gold and predicted entities, along the first axis
@@ -113,7 +115,7 @@ def score_texts(
     """Score by character the predicted entities of each of a corpus's texts, in all rows or only in `rows`."""
     scorer = Scorer(Bootstrap.of(corpus, rows))
     for text, found in predicted:
-        for sentence in by_sentence(text, found, rows):
+        for sentence in by_sentence(text, scored_among(found, text.entities, text.unknown), rows):
             scorer.add(*sentence)
     return scorer.scores()
 
@@ -331,13 +333,13 @@ def align(gold: Dataset, predicted: Dataset) -> Iterator[AlignedSentence]:
     """
     others, waiting = enumerate(_as_letters(predicted)), deque[Span]()
     other_row, other, matched, end, reach = 0, "", 0, 0, 0
-    for row, (letters, spans) in enumerate(_as_letters(gold)):
+    for row, (letters, spans, unknown) in enumerate(_as_letters(gold)):
         done, end = 0, end + len(letters)
         while done < len(letters):
             if matched == len(other):
                 if (following := next(others, None)) is None:
                     raise _length_mismatch(gold, predicted)
-                (other_row, (other, other_spans)), matched = following, 0
+                (other_row, (other, other_spans, _)), matched = following, 0
                 waiting += other_spans
             size = min(len(letters) - done, len(other) - matched)
             if letters[done : done + size] != other[matched : matched + size]:
@@ -350,18 +352,23 @@ def align(gold: Dataset, predicted: Dataset) -> Iterator[AlignedSentence]:
         while waiting and (waiting[0].start < end or waiting[0].end == end):  # a word may have no letters
             found.append(waiting.popleft())
             reach = max(reach, found[-1].end)
-        yield AlignedSentence(spans, found, reach > end)
-    if matched < len(other) or any(letters for _, (letters, _) in others):
+        yield AlignedSentence(spans, scored_among(found, spans, unknown), reach > end)
+    if matched < len(other) or any(letters for _, (letters, *_) in others):
         raise _length_mismatch(gold, predicted)
 
 
-def _as_letters(corpus: Dataset) -> Iterator[tuple[str, list[Span]]]:
-    """Yield each sentence's letters, and its entities as spans of the whole corpus's letters."""
-    start = 0
-    for words, spans in zip(column(corpus, "tokens"), entities_in(corpus), strict=True):
+def _as_letters(corpus: Dataset) -> Iterator[tuple[str, list[Span], list[Span]]]:
+    """Yield each sentence's letters, and its entities and what is unknown as spans of the whole corpus's letters."""
+    start, unlabelled = 0, (column_or_nones(corpus, name) for name in NOT_LABELLED)
+    for words, spans, ranges, types in zip(column(corpus, "tokens"), entities_in(corpus), *unlabelled, strict=True):
         words = [word.translate(_WITHOUT_INVISIBLE) for word in words]
         letters = "".join("".join(words).split())
-        yield letters, [span.shifted(start) for span in to_nonspace_offsets(words, spans)] if spans else []
+        unknown = [Span(first, end, ANY_TYPE) for first, end in ranges or ()]
+        unknown += [Span(0, len(words), name) for name in types or ()]
+        spans, unknown = (
+            [span.shifted(start) for span in to_nonspace_offsets(words, its)] if its else [] for its in (spans, unknown)
+        )
+        yield letters, spans, unknown
         start += len(letters)
 
 

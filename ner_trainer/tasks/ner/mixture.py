@@ -1,4 +1,7 @@
-"""Training examples that are drawn anew each epoch, from several corpora and in several casings, with soft targets."""
+"""Training examples that are drawn anew each epoch, from several corpora and in several casings.
+
+Their targets are soft, and may leave words and types open.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,20 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from ner_trainer.data.corpus import LabelledText, entities_in, rows_in
-from ner_trainer.data.spans import Span, outermost
+from ner_trainer.data.corpus import LabelledText, entities_in, is_incomplete, rows_in
+from ner_trainer.data.spans import ANY_TYPE, Span, outermost
 from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.packing import Inputs, as_tensors
 from ner_trainer.tasks.ner.examples import NerExamples
+from ner_trainer.tasks.ner.head import Allowed
 from ner_trainer.tasks.ner.windows import Window, collate_windows
 
 Numbers = NDArray[np.int64]
@@ -62,6 +67,13 @@ class LikelySpans:
                 position += len(row.text)
 
         return cls(as_rows(rows(), types), types)
+
+    @classmethod
+    def unknown(cls, corpus: Dataset, types: Sequence[str]) -> LikelySpans:
+        """Make the spans in which a corpus may have entities of these types, or of ANY_TYPE, that nobody labelled."""
+        types = [*types, ANY_TYPE]
+        spans = ({span: 1.0 for span in row.unknown if span.type in types} for row in rows_in(corpus))
+        return cls(as_rows(zip(row_positions(corpus).tolist(), spans, repeat(()), strict=False), types), types)
 
     def likely_in(self, window: Window, position: int) -> Likely:
         """Return the likely spans of words that touch a window, whose text starts at `position`."""
@@ -117,6 +129,47 @@ class MixtureSource:
     targets: LikelySpans
     positions: Numbers  # of each row, in `targets`
     repeats: int = 1  # in an epoch
+    # The rest are for incomplete labels.
+    unknown: LikelySpans | None = None
+    allowed: Sequence[float] | None = None  # partial labels: for each type, how far every word may be in such an entity
+    filled_in: LikelySpans | None = None  # a model's entities, for where its types are unknown
+
+    @classmethod
+    def of(cls, examples: NerExamples) -> MixtureSource:
+        """Make a source of a labelled corpus, with its own labels as the targets."""
+        corpus, types = examples.corpus, sorted(examples.codec.types)
+        targets = LikelySpans.certain(corpus, types, flat=not examples.windower.for_spans)
+        unknown = LikelySpans.unknown(corpus, types) if is_incomplete(corpus) else None
+        return cls(examples, targets, row_positions(corpus), unknown=unknown)
+
+    @property
+    def is_incomplete(self) -> bool:
+        return self.unknown is not None or self.allowed is not None
+
+    def targets_in(self, window: Window, row: int) -> tuple[Likely, Allowed]:
+        """Return a window's likely spans, and the types that its words are allowed beside those."""
+        position, codec = int(self.positions[row]), self.examples.codec
+        likely, types = dict(self.targets.likely_in(window, position)), sorted(codec.types)
+        allowed = np.zeros((len(window.words), len(types)), dtype=np.float32)
+        if not self.is_incomplete:
+            return likely, allowed
+
+        def words_of(span: Span) -> slice:
+            return slice(max(0, span.start - window.first_word), span.end - window.first_word)
+
+        if self.allowed is not None:
+            allowed[:] = self.allowed
+        elif self.unknown:
+            for span in self.unknown.likely_in(window, position):
+                allowed[words_of(span), slice(None) if span.type == ANY_TYPE else types.index(span.type)] = 1
+        for span in () if codec.overlaps else likely:
+            allowed[words_of(span)] = 0
+        if self.filled_in:
+            for span, probability in self.filled_in.likely_in(window, position).items():
+                if allowed[words_of(span), types.index(span.type)].all():
+                    likely.setdefault(span, probability)
+            allowed[:, [name in self.filled_in.types for name in types]] = 0
+        return likely, allowed
 
 
 class _Variant(NamedTuple):
@@ -154,16 +207,17 @@ class Mixture:
     def collate(self, micro_batch: MicroBatch) -> Inputs:
         """Collate the windows that were drawn for these examples, with their soft targets."""
         chosen = np.array(micro_batch.examples)
-        drawn: dict[int, tuple[Window, Likely]] = {}
+        drawn: dict[int, tuple[Window, Likely, Allowed]] = {}
         for number in np.unique(self._variant[chosen]):
             source, examples, _ = self.variants[number]
             members = chosen[self._variant[chosen] == number]
             found = examples.windows_at(self._window[members].tolist())
             for example, (window, row) in zip(members, found, strict=True):
-                drawn[example] = window, source.targets.likely_in(window, int(source.positions[row]))
-        windows, targets = zip(*map(drawn.__getitem__, chosen), strict=True)
+                drawn[example] = window, *source.targets_in(window, row)
+        windows, targets, by_window = zip(*map(drawn.__getitem__, chosen), strict=True)
         arrays = collate_windows(windows, micro_batch, self.pad_id)
-        return as_tensors(arrays | self.codec.collate_soft_targets(windows, targets, arrays))
+        allowed = np.concatenate(by_window) if any(source.is_incomplete for source in self.sources) else None
+        return as_tensors(arrays | self.codec.collate_soft_targets(windows, targets, arrays, allowed))
 
     def score(self, predictions: Sequence[Any]) -> Scores:
         """Refuse to score: these examples change with the epoch."""

@@ -34,6 +34,9 @@ class Head(Protocol):
     def summed_loss(self, model: PreTrainedModel, inputs: Inputs) -> Tensor:
         """Return a micro-batch's loss, summed over its words."""
 
+    def add_entity_bias(self, model: PreTrainedModel, bias: float) -> None:
+        """Change the head's weights so that the logits of all entities are higher by `bias`."""
+
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
         """Write the model's config and weights to a folder."""
 

@@ -2,12 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from ner_trainer.data.spans import Span, in_text_order
+from ner_trainer.data.spans import ANY_TYPE, Span, in_text_order
 from ner_trainer.tasks.ner.head import Codec, Prediction
 from ner_trainer.tasks.ner.windows import Window, crosses_line
 
@@ -106,6 +106,21 @@ class OutOfReach:
             self.beyond_head += codec.targets(index.passages[passage], in_text_order(spans))[1]
 
 
+def scored_among(predicted: Iterable[Span], gold: Collection[Span], unknown: Iterable[Span]) -> list[Span]:
+    """Leave out the predicted entities that may be right or wrong, since nobody labelled their words or their type."""
+    by_type, right = defaultdict[str, list[Span]](list), set(gold)
+    for span in sorted(unknown):
+        by_type[span.type].append(span)
+
+    def lies_in(span: Span, ranges: list[Span]) -> bool:
+        at = bisect_right(ranges, span.start, key=lambda other: other.start)
+        return at > 0 and span.end <= ranges[at - 1].end
+
+    return [
+        it for it in predicted if it in right or not (lies_in(it, by_type[ANY_TYPE]) or lies_in(it, by_type[it.type]))
+    ]
+
+
 class TextDoubt(NamedTuple):
     """How much a model doubts a text's labels, from 0 to 1. Above a half, it disputes them."""
 
@@ -133,6 +148,14 @@ class TextPrediction:
             for passage, prediction in enumerate(self._predictions)
             for span, score in prediction.entities.items()
         }
+        self._unscored: list[Span] = []
+
+    def for_scoring(self, text: "LabelledText") -> "TextPrediction":
+        """Drop the entities that the text's labels cannot judge, and return this prediction."""
+        if text.unknown:
+            scored = {span: self.entities[span] for span in scored_among(self.entities, text.entities, text.unknown)}
+            self.entities, self._unscored = scored, [span for span in self.entities if span not in scored]
+        return self
 
     def probability(self, span: Span) -> float:
         """Return the uncalibrated probability that exactly this span is an entity, whether found or not."""
@@ -152,7 +175,8 @@ class TextPrediction:
         return sum(prediction.log_probability() for prediction in self._predictions)
 
     def doubt(self, gold: Sequence[Span]) -> TextDoubt:
-        """Rate how much the model prefers its own labels to `gold`."""
+        """Rate how much the model prefers its own labels to `gold`. Where nobody has labelled, its own are taken."""
+        gold = [*gold, *self._unscored]
         index, by_span, by_start = self.index, dict[Span, float](), list[tuple[int, float]]()
         for passage, spans in enumerate(index.cover_all(gold)):
             doubt = self._predictions[passage].doubt(spans)

@@ -48,9 +48,9 @@ def predict_texts(predictor: Predictor, corpus: Dataset) -> Iterator[tuple[Label
 
 
 def predict_corpus(predictor: Predictor, corpus: Dataset) -> Iterator[tuple[LabelledText, TextPrediction]]:
-    """Yield what `predict_texts` does, and then warn of the gold entities that the model could not have found."""
+    """Yield each text with the prediction to score, and then warn of the gold entities that were out of reach."""
     lost = OutOfReach()
     for text, prediction in predict_texts(predictor, corpus):
         lost.add(text, prediction.index, predictor.codec)
-        yield text, prediction
+        yield text, prediction.for_scoring(text)
     warn_of_ceiling("evaluation", corpus, predictor.codec, lost)

@@ -17,7 +17,7 @@ import numpy as np
 
 from ner_trainer.data.spans import Overlap, Span, in_text_order, overlap_of
 from ner_trainer.runtime.batching import Arrays
-from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, Doubt, WindowScores, WordOutputs
+from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, Allowed, Doubt, WindowScores, WordOutputs
 from ner_trainer.tasks.ner.windows import Window, crosses_line
 
 WIDTH = 64  # of a query or a key
@@ -65,6 +65,7 @@ class SpanCodec:
     """
 
     out_of_reach = "fit in no window. For them, raise --max_length"
+    entity_bias = 0.0
 
     def __init__(
         self, types: Sequence[str], overlaps: Collection[Overlap], multiline_types: Collection[str] = ()
@@ -101,7 +102,11 @@ class SpanCodec:
         return {**by_slot, "entities": np.concatenate(entities), "weights": weights, "inv_freq": ROPE_INV_FREQ}
 
     def collate_soft_targets(
-        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
+        self,
+        windows: Sequence[Window],
+        likely: Sequence[Mapping[Span, float]],
+        arrays: Arrays,
+        allowed: Allowed | None = None,
     ) -> Arrays:
         """Collate each window's likely spans as its entities, weighted by their probabilities."""
         targets, weights = [], []
@@ -109,7 +114,13 @@ class SpanCodec:
             owned = in_text_order(filter(window.owns, probabilities))
             targets += self.targets([window], owned)[0]
             weights += [probabilities[span] for span in owned]
-        return self.collate(windows, targets, arrays) | {"weights": np.array(weights, dtype=np.float32)}
+        collated = self.collate(windows, targets, arrays) | {"weights": np.array(weights, dtype=np.float32)}
+        if allowed is not None:
+            # A span passes over the slots of a word's further subwords, so those rule nothing out.
+            by_slot = np.ones((*arrays["input_ids"].shape, len(self.labels)), dtype=np.float32)
+            by_slot.reshape(-1, len(self.labels))[arrays["word_slots"]] = allowed
+            collated["allowed"] = by_slot
+        return collated
 
     def summarise(self, outputs: WordOutputs) -> WindowScores:
         """Return a row for each likely span: its first word, its type, its last word and its probability."""
@@ -130,12 +141,13 @@ class SpanCodec:
 
     def _candidates(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Iterator[tuple[Span, float]]:
         """Yield each likely span with its probability, as scored by the window that owns it."""
+        odds = math.exp(self.entity_bias)
         for window, rows in zip(windows, scores, strict=True):
             for first, label, last, probability in rows.tolist():
                 span = Span(int(first), int(last) + 1, self.labels[int(label)]).shifted(window.first_word)
                 is_allowed = span.type in self.multiline_types or not crosses_line(span, window.line_starts)
                 if is_allowed and window.owns(span):
-                    yield span, probability
+                    yield span, odds * probability / (1 + (odds - 1) * probability)
 
 
 class SpanPrediction:

@@ -86,10 +86,16 @@ def summed_loss(model: PreTrainedModel, inputs: Inputs) -> Tensor:
     if by_type.shape[-2] > TYPES_AT_ONCE:  # each group is computed again in backward, so only one is ever held
         group_loss = partial(checkpoint, group_loss, use_reentrant=False)
     losses = [
-        group_loss(keys, group, angles, owned, inputs["entities"], inputs["weights"], number * TYPES_AT_ONCE)
+        group_loss(keys, group, angles, owned, inputs, number * TYPES_AT_ONCE)
         for number, group in enumerate(torch.split(by_type, TYPES_AT_ONCE, -2))
     ]
     return torch.stack(losses).sum()
+
+
+@torch.no_grad()
+def add_entity_bias(model: PreTrainedModel, bias: float) -> None:
+    """Raise the logit of every span, through its last word's score for ending one."""
+    next(module for module in model.modules() if isinstance(module, SpanHead)).ends.bias.add_(bias)
 
 
 def save_model(model: PreTrainedModel, folder: Path) -> None:
@@ -105,16 +111,31 @@ def card(labels: Sequence[str]) -> Card:
 
 
 def _type_group_loss(
-    keys: Tensor, by_type: Tensor, angles: Tensor, owned: Tensor, entities: Tensor, weights: Tensor, first_type: int
+    keys: Tensor, by_type: Tensor, angles: Tensor, owned: Tensor, inputs: Inputs, first_type: int
 ) -> Tensor:
     """Sum the binary cross-entropy of the owned spans for one group of types, which starts at `first_type`."""
     with torch.autocast(keys.device.type, enabled=False):  # sums along a row need float32
         logits: Tensor = span_logits(keys, by_type, angles, torch)
-        row, first, label, last = entities.unbind(-1)
+        row, first, label, last = inputs["entities"].unbind(-1)
         types = first_type + torch.arange(by_type.shape[-2], device=keys.device)
-        gold = logits[row, first, :, last] * (label[:, None] == types) * weights[:, None]
-        ignored = (logits < MIN_TRAINED_LOGIT) | ~owned[:, :, None, :]
-        return nn.functional.softplus(logits.masked_fill(ignored, -torch.inf)).sum() - gold.sum()
+        is_gold, weights = label[:, None] == types, inputs["weights"][:, None]
+        gold = logits[row, first, :, last] * is_gold * weights
+        logits = logits.masked_fill((logits < MIN_TRAINED_LOGIT) | ~owned[:, :, None, :], -torch.inf)
+        loss = nn.functional.softplus(logits).sum() - gold.sum()
+        if "allowed" not in inputs:
+            return loss
+        # A span without a label has the probability 1 - p + allowed * p, in place of 1 - p.
+        allowed = _allowed_spans(inputs["allowed"][..., first_type : first_type + TYPES_AT_ONCE])
+        excused = nn.functional.softplus(logits + allowed)
+        return loss - excused.sum() + (excused[row, first, :, last] * is_gold * weights).sum()
+
+
+def _allowed_spans(by_word: Tensor) -> Tensor:
+    """Return the logarithm of how far each span is allowed: as its first word is, unless any word rules it out."""
+    rules_out = by_word == 0
+    so_far = rules_out.cumsum(1)
+    is_open = (so_far - rules_out.long())[..., None] == so_far.mT[:, None]
+    return torch.where(is_open, by_word.log()[..., None], -torch.inf)
 
 
 def _attach_span_head(model: PreTrainedModel) -> PreTrainedModel:

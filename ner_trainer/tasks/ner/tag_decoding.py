@@ -11,9 +11,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from ner_trainer.data.spans import Span, outermost, outermost_first, parse_tag, to_iob2, to_spans
+from ner_trainer.data.spans import Overlap, Span, outermost, outermost_first, parse_tag, to_iob2, to_spans
 from ner_trainer.runtime.batching import Arrays
-from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, Doubt, WindowScores, WordOutputs
+from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, Allowed, Doubt, WindowScores, WordOutputs
 from ner_trainer.tasks.ner.windows import Window
 
 WordScores = NDArray[np.float32]  # log-probabilities, words x labels
@@ -39,6 +39,8 @@ class TagCodec:
     """The `Codec` of a tagging head."""
 
     out_of_reach = "overlap a longer one, which tags cannot hold. For them, train with --head spans"
+    overlaps: Collection[Overlap] = ()
+    entity_bias = 0.0
 
     def __init__(
         self, labels: Sequence[str], multiline_types: Collection[str] = (), *, maybe_iob1: bool = False
@@ -59,11 +61,24 @@ class TagCodec:
         return {"labels": np.array([label for window in targets for label in window], dtype=np.int64)}
 
     def collate_soft_targets(
-        self, windows: Sequence[Window], likely: Sequence[Mapping[Span, float]], arrays: Arrays
+        self,
+        windows: Sequence[Window],
+        likely: Sequence[Mapping[Span, float]],
+        arrays: Arrays,
+        allowed: Allowed | None = None,
     ) -> Arrays:
-        """Return each word's tag probabilities from the teacher's spans, softened by a temperature."""
+        """Return each word's tag probabilities from the likely spans, softened by a temperature.
+
+        With `allowed`, the probability of O goes to a set of tags instead: O, and those of the allowed types.
+        """
         softened = np.concatenate(list(map(self._tag_probabilities, windows, likely))) ** (1 / TEMPERATURE)
-        return {"labels": (softened / softened.sum(-1, keepdims=True)).astype(np.float32)}
+        labels = (softened / softened.sum(-1, keepdims=True)).astype(np.float32)
+        if allowed is None:
+            return {"labels": labels}
+        in_set, is_outside = np.ones_like(labels), self.decoder.outside
+        for number, name in enumerate(sorted(self.types)):
+            in_set[:, self.decoder.of_type[name]] = allowed[:, number, None]
+        return {"labels": labels * ~is_outside, "allowed": in_set, "allowed_share": labels[:, is_outside].sum(-1)}
 
     def _tag_probabilities(self, window: Window, likely: Mapping[Span, float]) -> NDArray[np.float64]:
         """Turn the probabilities of spans into a distribution over tags for each word of the window.
@@ -92,6 +107,8 @@ class TagCodec:
     def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> TagPrediction:
         """Decode the scores of a passage's windows into its `Prediction`."""
         joined = np.concatenate(scores)
+        if self.entity_bias:
+            joined = self.summarise(joined + np.float32(self.entity_bias) * ~self.decoder.outside)
         # After a line break, what would continue an entity opens one. Only our own models, in IOB2, see line breaks.
         if line_starts := [word for window in windows for word in window.line_starts]:
             for name in self.types.difference(self.multiline_types):

@@ -55,8 +55,22 @@ def load_model(name: str, config: PreTrainedConfig, earlier_labels: Sequence[str
 
 
 def summed_loss(model: PreTrainedModel, inputs: Inputs) -> Tensor:
-    """Return the cross-entropy of a micro-batch's tags, summed over its words."""
-    return torch.nn.functional.cross_entropy(read_words(model, inputs), inputs["labels"], reduction="sum")
+    """Return the cross-entropy of a micro-batch's tags, summed over its words.
+
+    Where labels are incomplete, a word without one has a set of allowed tags, whose probabilities are summed.
+    """
+    logits = read_words(model, inputs)
+    loss = torch.nn.functional.cross_entropy(logits, inputs["labels"], reduction="sum")
+    if "allowed" not in inputs:
+        return loss
+    in_set = (logits.log_softmax(-1) + inputs["allowed"].log()).logsumexp(-1)
+    return loss - (inputs["allowed_share"] * in_set).sum()
+
+
+@torch.no_grad()
+def add_entity_bias(model: PreTrainedModel, bias: float) -> None:
+    """Raise the logit of every tag but O, by lowering that of O."""
+    classifier_of(model)[1].bias[labels_of(model.config).index("O")] -= bias
 
 
 def save_model(model: PreTrainedModel, folder: Path) -> None:

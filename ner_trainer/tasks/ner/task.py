@@ -1,6 +1,7 @@
 """Named-entity recognition as the engine sees it."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,11 +12,13 @@ from datasets import Dataset
 from torch import Tensor, device
 from transformers import PreTrainedModel
 
-from ner_trainer.config import TrainConfig, parse_label_map
+from ner_trainer.config import PathLike, TrainConfig, parse_label_map
 from ner_trainer.console import counted, log
-from ner_trainer.data.corpus import count_entities, entities_in
+from ner_trainer.data.corpus import count_entities, entities_in, is_incomplete
 from ner_trainer.data.records import quoted
 from ner_trainer.data.spans import Overlap, labels_for, overlapping_pairs, parse_tag
+from ner_trainer.data.splits import select_rows
+from ner_trainer.engine.distributed import Cluster
 from ner_trainer.engine.task import Scores, Task, tolerance_for
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import choose_max_length
@@ -23,9 +26,18 @@ from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_tokenizer, set_dropout
 from ner_trainer.tasks import record_settings, saved_settings
 from ner_trainer.tasks.ner.calibration import CALIBRATION, Calibration
+from ner_trainer.tasks.ner.earlier_types import EarlierTypes
 from ner_trainer.tasks.ner.examples import NerExamples, ceiling_of, find_neighbours
 from ner_trainer.tasks.ner.head import Codec, WindowScores, labels_to_keep
-from ner_trainer.tasks.ner.mixture import CASINGS, LikelySpans, Mixture, MixtureSource, row_positions
+from ner_trainer.tasks.ner.incomplete import (
+    LABELLED_APART,
+    for_scoring,
+    has_labelled_words,
+    mark_unknown,
+    refuse_only_entities,
+    unknown_types_in,
+)
+from ner_trainer.tasks.ner.mixture import CASINGS, Mixture, MixtureSource
 from ner_trainer.tasks.ner.model import import_head, load_ner_config, set_labels, word_outputs
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
 from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
@@ -35,6 +47,7 @@ from ner_trainer.tasks.ner.windows import Windower
 from ner_trainer.tasks.tokenizer_fit import explain_poor_fit
 
 SMALL_MODEL_LR_DECAY = 0.8  # measured with tags alone
+MIN_GOLD_SHARE = 0.2  # of an epoch's examples, beside a teacher's or partial labels
 
 
 class NerTask(Task):
@@ -44,6 +57,7 @@ class NerTask(Task):
     packs = saves_in_background = True
     splits: dict[str, NerExamples | Mixture]
     calibration: Calibration | None = None
+    sources: Sequence[MixtureSource] = ()  # where the training examples are a `Mixture`
 
     def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
         """Choose the head and its labels, and encode the corpora. No weights are loaded yet."""
@@ -51,6 +65,16 @@ class NerTask(Task):
         types, overlaps = self._entities_to_learn(gold)
         if not types:
             raise InputError("The training data has no entities: every tag is O. Check the file and its tag column.")
+        self.earlier_types = earlier = EarlierTypes(config, types)
+        if gold:
+            refuse_only_entities(gold)
+            gold = mark_unknown(gold, earlier.lacking)
+        open_types = unknown_types_in(gold) if gold else set()
+        corpora = {
+            split: gold if split == "train" else for_scoring(corpus, open_types | earlier.lacking, config, split)
+            for split, corpus in corpora.items()
+        }
+        types, overlaps = types | earlier.lacking, overlaps | earlier.overlaps
         self.head = import_head(kind)
         self.small_model_lr_decay = SMALL_MODEL_LR_DECAY if kind == "tags" else None
         self.base_model = str(config.model_name_or_path)
@@ -58,7 +82,7 @@ class NerTask(Task):
         self.tokenizer = load_tokenizer(self.base_model)
         self.max_length = choose_max_length(config.max_length, self.model_config, self.tokenizer)
         self.windower = windower = Windower(self.tokenizer, self.max_length, config.context, for_spans=kind == "spans")
-        self.rule = rule = self._splitting_rule(gold)
+        self.rule = rule = earlier.loosen(self._splitting_rule(gold))
         _log_rule(rule)
         self.codec, settings = _choose_codec(kind, sorted(types), sorted(overlaps), rule.multiline_types)
         self.card = self.head.card(self.codec.labels)
@@ -66,29 +90,40 @@ class NerTask(Task):
         self.earlier_labels = labels_to_keep(self.base_model, self.model_config, kind)
         earlier_types = _types_among(self.earlier_labels) if kind == "tags" else self.earlier_labels
         self.starts_trained = not types.isdisjoint(earlier_types)
+        self.other_inputs = earlier.identity
         if "validation" in corpora:
             self.tolerance = tolerance_for(count_entities(corpora["validation"]).total())
         set_labels(self.model_config, self.codec.labels)
         settings |= {"max_length": self.max_length, "context": config.context}
         if config.label_map:
             settings["label_map"] = parse_label_map(config.label_map)
+        if open_types := open_types | earlier.lacking:
+            settings[LABELLED_APART] = sorted(open_types)
         record_settings(self.model_config, **settings, splitting=asdict(rule))
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
 
-        self.labelled = {
-            split: NerExamples(split, corpus, rule, windower, self.codec) for split, corpus in corpora.items()
-        }
+        self.labelled = {split: self._encode(split, corpus) for split, corpus in corpora.items()}
         for examples in self.labelled.values():
             _log_split(examples)
         if config.context and gold:
             _check_documents_for_context(self.labelled["train"])
         self.splits = dict(self.labelled)
         casings = CASINGS if config.augment and _is_cased(windower, self.base_model) else {}
-        if casings or config.teacher:
-            mixture = Mixture(self._sources(), casings, config.seed)
+        if casings or config.unlabelled_file or config.partial_file or (gold and is_incomplete(gold)):
+            self.sources = self._sources()
+            mixture = Mixture(self.sources, casings, config.seed)
             self.splits["train"], self.draw_epoch = mixture, mixture.set_epoch
             self.undrawn = self.labelled.get("train")
+
+    @property
+    def further_corpora(self) -> list[Dataset]:
+        """List the corpora that are trained on beside the training split."""
+        return [source.examples.corpus for source in self.sources if source.examples.name != "train"]
+
+    def prepare_on_ranks(self, cluster: Cluster, checkpoint_dir: PathLike | None) -> None:
+        """Under --keep_types, have the starting model find its own types in the training data."""
+        self.earlier_types.fill_in(self.sources, cluster, checkpoint_dir)
 
     def build_model(self, *, pretrained: bool = True) -> PreTrainedModel:
         config = copy.deepcopy(self.model_config)
@@ -157,11 +192,25 @@ class NerTask(Task):
         assert gold
         return infer_rule(gold, self.windower)
 
+    def _encode(self, name: str, corpus: Dataset) -> NerExamples:
+        return NerExamples(name, corpus, self.rule, self.windower, self.codec)
+
     def _sources(self) -> list[MixtureSource]:
         """Return the corpora that a `Mixture` draws from: here, the labelled training data alone."""
         examples = self.labelled["train"]
-        targets = LikelySpans.certain(examples.corpus, sorted(self.codec.types), flat=not self.windower.for_spans)
-        return [MixtureSource(examples, targets, row_positions(examples.corpus))]
+        if not (has_labels := has_labelled_words(examples.corpus)).all():  # the others would only dilute each batch
+            log.info(f"Not trained on, since nobody labelled them: {counted(int((~has_labels).sum()), 'sentence')}.")
+            examples = self._encode("train", select_rows(examples.corpus, has_labels))
+        return [MixtureSource.of(examples)]
+
+    def _with_labelled_data(self, others: list[MixtureSource]) -> list[MixtureSource]:
+        """Put any labelled training data before these sources, repeated until it has its share of an epoch."""
+        if "train" not in self.labelled:
+            return others
+        [gold], count = NerTask._sources(self), sum(len(source.examples.sizes) for source in others)
+        gold.repeats = math.ceil(MIN_GOLD_SHARE / (1 - MIN_GOLD_SHARE) * count / len(gold.examples.sizes))
+        log.info(f"An epoch has each labelled sentence {counted(gold.repeats, 'time')}.")
+        return [gold, *others]
 
 
 def _choose_codec(

@@ -10,13 +10,13 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from datasets import Dataset
@@ -52,16 +52,16 @@ class Teacher:
     """What is known of a teacher without loading its weights: its types, its splitting rule and its hash."""
 
     def __init__(self, config: TrainConfig) -> None:
-        """Read the teacher's config, and apply --label_map to its types."""
-        self.name, self.precision = str(config.teacher), config.mixed_precision
+        """Read the config of --teacher, or else of the starting model, and apply --label_map to its types."""
+        self.name, self.precision = str(config.teacher or config.model_name_or_path), config.mixed_precision
+        self.role = "teacher" if config.teacher else "starting model"
         try:
             model_config = read_config(self.name)
             self.own_types = sorted(load_codec(self.name, model_config).types)
         except InputError as error:
-            raise InputError(f"--teacher cannot be used. {error}") from None
+            raise InputError(f"--{'teacher' if config.teacher else 'keep_types'} cannot be used. {error}") from None
         settings = saved_settings(model_config)
-        # Skip the part of the map that the teacher was trained with: applied twice, a swap would be undone.
-        new_types = dict(parse_label_map(config.label_map).items() - settings.get("label_map", {}).items())
+        new_types = label_map_for(settings, config)
         self.types = [new_types.get(name, name) for name in self.own_types]  # O for one that is dropped
         self.overlaps: list[Overlap] = settings.get("overlaps", [])
         rule = SplittingRule.from_settings(settings)
@@ -105,6 +105,11 @@ class Teacher:
                 f"The teacher finds {', '.join(extra)}, which the training data lacks, and the student will too. "
                 f"To leave a type out, pass --label_map {extra[0]}=O."
             )
+
+
+def label_map_for(settings: Mapping[str, Any], config: TrainConfig) -> dict[str, str]:
+    """Return --label_map less what a model was trained with. Applied twice, a swap would be undone."""
+    return dict(parse_label_map(config.label_map).items() - settings.get("label_map", {}).items())
 
 
 def _hash_model(name: str, revision: str | None) -> str:
@@ -155,7 +160,7 @@ class TeacherScorer:
         key = [CACHE_VERSION, teacher.model_hash, teacher.precision, *hashes]
         stem = f"teacher-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"
         shards = [_Shard(rows, stem, self.folders) for rows in sharded.shards()]
-        log.info(f"The teacher scores the {name} data: {counted(len(corpus), 'sentence')}.")
+        log.info(f"The {teacher.role} scores the {name} data: {counted(len(corpus), 'sentence')}.")
         with showing_progress(len(corpus)) if cluster.is_main else nullcontext() as advance:
             for start in range(0, len(shards), cluster.world_size):
                 group = shards[start : start + cluster.world_size]
