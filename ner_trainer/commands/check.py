@@ -19,9 +19,11 @@ from ner_trainer.data.read import KINDS, read_records
 from ner_trainer.data.records import (
     AS_WRITTEN,
     BY_MODEL,
+    NOT_LABELLED,
     PROVENANCE,
     READ_OPTIONS,
     UNCORRECTED,
+    UNKNOWN,
     Finding,
     Findings,
     Level,
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from ner_trainer.data.corpus import InMemory
 
 _BACKFILL_VALUES = {"document": "0", "in_document": "false"}  # as JSON, for the lines above the first document
+_NOT_CONTENT = {*PROVENANCE, *AS_WRITTEN, *NOT_LABELLED}
 
 
 def check(*data: "PathLike | InMemory", **options: Any) -> dict[str, Any]:
@@ -143,14 +146,14 @@ def _write_json_lines(records: Iterable[Record], path: Path) -> int:
 def _content_fields(record: Record) -> dict[str, Any]:
     """Return a record's text and labels as JSON fields, without where it came from."""
     fields = zip(record._fields, record, strict=True)
-    content = {name: value for name, value in fields if name not in (*PROVENANCE, *AS_WRITTEN) and value is not None}
+    content = {name: value for name, value in fields if name not in _NOT_CONTENT and value is not None}
     if "spans" in content:  # the tags hold only some of them
         del content["ner_tags"]
     return content
 
 
 def _optional_fields(record: Record) -> dict[str, Any]:
-    """Return the JSON fields that only some records have: an id, the raw text, the document and `by_model`."""
+    """Return the JSON fields that only some records have: an id, the raw text, the document, and marks of ours."""
     fields: dict[str, Any] = {} if record.id is None else {"id": record.id}
     if isinstance(record, Sentence):
         if record.text:
@@ -159,7 +162,7 @@ def _optional_fields(record: Record) -> dict[str, Any]:
         # A record of nothing but words and tags gets no document fields, unless its document has a name.
         if record.document_name or (fields and (record.document or record.in_document)):
             fields |= _document_fields(record)
-        fields |= {BY_MODEL: True} if record.by_model else {}
+        fields |= {name: mark for name in (BY_MODEL, *NOT_LABELLED) if (mark := getattr(record, name))}
     return fields
 
 
@@ -190,17 +193,25 @@ def _write_conll(records: Iterable[Record], path: Path) -> int:
             if sentence.document != document:
                 file.write(f"{DOCSTART}\tO\n\n")
                 document = sentence.document
-            file.write("\n".join(map("\t".join, zip(sentence.tokens, sentence.ner_tags, strict=True))) + "\n\n")
+            tags = sentence.ner_tags.copy()
+            for start, end in sentence.unlabelled or ():
+                tags[start:end] = [UNKNOWN] * (end - start)
+            file.write("\n".join(map("\t".join, zip(sentence.tokens, tags, strict=True))) + "\n\n")
             count += 1
     return count
 
 
 def _check_fits_conll(sentence: Sentence) -> None:
-    """Refuse a sentence that CoNLL cannot hold: for a model's labels, for its words, or for overlapping entities."""
+    """Refuse a sentence that CoNLL cannot hold: for a model's labels, unknown types, its words, or overlaps."""
     if sentence.by_model:
         raise InputError(
             f"{Place(sentence.file, sentence.line)}: these labels are a model's. CoNLL cannot mark them, so they would "
             "pass for gold. Write a .jsonl file, or pass --reviewed to drop the mark."
+        )
+    if sentence.unlabelled_types:
+        raise InputError(
+            f"{Place(sentence.file, sentence.line)}: nobody labelled {', '.join(sentence.unlabelled_types)} here. "
+            "CoNLL cannot say so, and its O would mean that there is no such entity. Write a .jsonl file instead."
         )
     if DOCSTART in sentence.tokens or re.search(r"[\t\r\n]", "".join(sentence.tokens)):
         raise InputError(

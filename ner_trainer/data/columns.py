@@ -16,9 +16,9 @@ from typing import Any
 import regex  # for possessive quantifiers, which re lacks before Python 3.11
 
 from ner_trainer.data.files import literal_in
-from ner_trainer.data.records import BadRow
+from ner_trainer.data.records import UNKNOWN, UNKNOWN_TAGS, BadRow
 from ner_trainer.data.spans import split_prefix
-from ner_trainer.data.tags import is_explicit_tag, is_integer, outside_tag
+from ner_trainer.data.tags import is_explicit_tag, is_integer, is_tag_or_unknown, outside_tag, without_unknown
 
 Columns = list[list[Any]]
 
@@ -44,7 +44,7 @@ ID_NAMES = (
 ANNOTATOR_NAMES = ("annotatorid", "annotator", "annotatedby", "labeler", "labeller", "coder", "rater", "workerid")
 OTHER_NAMES = (
     *("pos", "postag", "postags", "upos", "xpos", "chunk", "chunktags", "lemma", "id", "index", "documentname"),
-    "bymodel",
+    *("bymodel", "unlabelled", "unlabelledtypes"),
 )
 
 _CHUNK_TYPES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "UCP", "NC", "VC", "PC"}
@@ -52,6 +52,9 @@ _INDEX = re.compile(r"\s*\d+(?:[-.]\d+)?\s*")
 _ITEM = regex.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d++(?:\.\d+)?""", regex.DOTALL)
 # NumPy prints no commas, and `ast.literal_eval` would then join all the words into one.
 _PRINTED_LIST = regex.compile(rf"\s*[\[(]\s*(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])]\s*", regex.DOTALL)
+_GAPS = ("None", "null", "nan", "NaN", "<NA>")
+_TAG_ITEM = regex.compile(rf"-?\d++\.(?!\d)|{_ITEM.pattern}|{'|'.join(_GAPS)}", regex.DOTALL)  # NumPy's 1.0 is "1."
+_PRINTED_TAGS = regex.compile(rf"\s*\[\s*(?:(?:{_TAG_ITEM.pattern})[\s,]*+)*+\]\s*", regex.DOTALL)
 _PRINTED_SPANS = re.compile(r"""\s*(?:\[\s*(?:[\[(]\s*\d|\{\s*['"])|\{\s*['"]entities['"]\s*:)""")
 _NUMBER = regex.compile(r"[-+]?(?:\d+\.?\d*+|\.\d+)(?:e[-+]?\d+)?")
 _BOOLEANS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -77,9 +80,18 @@ def as_list(cell: Any) -> list[str] | None:
 
 
 def tags_in(cell: Any) -> list[str]:
-    """Return the tags in a cell: a list, a printed list, or text with spaces or commas between them."""
+    """Return the tags in a cell: a list, a printed list, or text with spaces or commas between them.
+
+    A null in a list becomes "?".
+    """
+    if isinstance(cell, list):
+        if set(map(type, cell)) <= {str}:
+            return cell
+        cell = [UNKNOWN if tag is None or (isinstance(tag, float) and math.isnan(tag)) else tag for tag in cell]
     if (listed := as_list(cell)) is not None:
         return listed
+    if isinstance(cell, str) and _PRINTED_TAGS.fullmatch(cell):
+        return [UNKNOWN if item in _GAPS else _unquote(item.rstrip(".")) for item in _TAG_ITEM.findall(cell)]
     return text_of(cell).strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
 
 
@@ -190,11 +202,18 @@ def sampled_tags_in(column: list[Any]) -> list[str]:
 
 
 def tag_share(column: list[Any]) -> float:
-    """Return the share of a column that is evidently tags or spans."""
-    if all(map(is_integer, sampled_tags_in(column))) and not any(map(holds_spans, column)):
+    """Return the share of a column that is evidently tags or spans.
+
+    Words may be "?" too, so it counts for a tag only where most of the column is unknown.
+    """
+    known = without_unknown(tags := sampled_tags_in(column))
+    if tags and not known:
+        return 1.0
+    if all(map(is_integer, known)) and not any(map(holds_spans, column)):
         return 0.0
-    outside = _outside_tag_in(column)
-    return sum(_tag_share_of_cell(cell, outside) for cell in column) / len(column)
+    outside, unknown = _outside_tag_in(column), 1 - len(known) / len(tags) if tags else 0.0
+    cells = [cell for cell in column if not unknown or without_unknown(sampled_tags(cell) or [""])]
+    return max(sum(_tag_share_of_cell(cell, outside) for cell in cells) / len(cells), unknown * (unknown > 0.5))
 
 
 def _outside_tag_in(column: list[Any]) -> str | None:
@@ -206,7 +225,7 @@ def _tag_share_of_cell(cell: Any, outside: str | None) -> float:
     """Return the share of a cell's items that are evidently tags, or 1 if it holds spans."""
     if cell in ([], "[]") or holds_spans(cell):
         return 1.0
-    tags = sampled_tags(cell) if "#" not in text_of(cell) else []
+    tags = without_unknown(sampled_tags(cell)) if "#" not in text_of(cell) else []
     return sum(tag in ("0", outside) or is_explicit_tag(tag) for tag in tags) / max(len(tags), 1)
 
 
@@ -238,13 +257,14 @@ def are_chunks(column: list[Any]) -> bool:
 
 def types_in(column: list[Any]) -> set[str]:
     """Return the entity types that a column's tags name."""
-    return {(split_prefix(tag) or ("", tag))[1] for tag in set(sampled_tags_in(column))} - {"", "0"}
+    return {(split_prefix(tag) or ("", tag))[1] for tag in set(sampled_tags_in(column))} - {"", "0", *UNKNOWN_TAGS}
 
 
 def _integer_column(columns: Columns) -> list[int]:
     """Return the last column, in a list, if it holds integers that may be tags."""
     tags = sampled_tags_in(columns[-1])
-    return [len(columns) - 1] if len(columns) > 1 and "0" in tags and all(map(is_integer, tags)) else []
+    are_tags = not {"0", *UNKNOWN_TAGS}.isdisjoint(tags) and all(map(is_integer, without_unknown(tags)))
+    return [len(columns) - 1] if len(columns) > 1 and are_tags else []
 
 
 def word_columns(columns: Columns, tags: int, among: list[int], *, by_place: bool) -> list[int]:
@@ -288,7 +308,7 @@ def usual_width(rows: list[list[Any]]) -> int:
 
 def are_all_tags(rows: list[list[Any]]) -> bool:
     """Tell whether rows hold tags and nothing else."""
-    return any(rows) and all(is_explicit_tag(piece) for cells in rows for piece in _pieces(cells))
+    return any(rows) and all(is_tag_or_unknown(piece) for cells in rows for piece in _pieces(cells))
 
 
 def is_raw_text(rows: list[list[Any]]) -> bool:
@@ -297,6 +317,11 @@ def is_raw_text(rows: list[list[Any]]) -> bool:
     is_even = len(rows) > 1 and len(set(lengths)) == 1  # as the columns of CoNLL are
     has_labels = any("O" in _pieces(cells) or any(map(holds_spans, cells)) for cells in rows)
     return sum(lengths) > 3 * len(rows) and not is_even and not has_labels
+
+
+def are_questions(rows: list[list[Any]], tags: list[Any]) -> bool:
+    """Tell whether rows are running text, whose question marks only look like the column `tags`."""
+    return UNKNOWN in tags and not _has_tags_or_spans(tags) and is_raw_text(rows)
 
 
 def _pieces(cells: list[Any]) -> list[str]:

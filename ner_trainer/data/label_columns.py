@@ -12,9 +12,9 @@ from typing import Any
 from ner_trainer.data import columns as cols
 from ner_trainer.data.char_spans import span_fields
 from ner_trainer.data.columns import holds_spans, is_empty, spans_in, text_of
-from ner_trainer.data.records import printable
+from ner_trainer.data.records import NOT_LABELLED, printable
 from ner_trainer.data.source import Source
-from ner_trainer.data.tags import is_integer
+from ner_trainer.data.tags import is_integer, without_unknown
 from ner_trainer.errors import InputError
 
 SUGGESTION = ".suggestion"  # ends the name of a column of predictions in Argilla
@@ -38,6 +38,8 @@ def label_columns(columns: cols.Columns, header: list[Any], source: Source) -> l
         return cols.find_columns(asked, header)
     if masks := cols.columns_named(header, ("privacymask",)):  # ai4privacy derives its other labels from these
         return masks
+    if any(name in NOT_LABELLED for name in header):  # printed, their ranges look like spans
+        columns = [["-"] * len(it) if name in NOT_LABELLED else it for name, it in zip(header, columns, strict=True)]
     possible = [
         n for n, column in enumerate(columns) if _may_hold_labels(column, cols.key(header[n]) if header else None)
     ]
@@ -138,7 +140,7 @@ def _may_hold_labels(column: list[Any], key: str | None) -> bool:
         return key is not None  # it may be filled further down
     if any(map(holds_spans, filled)):
         return any(map(holds_entities, filled))
-    tags = cols.sampled_tags_in(filled)
+    tags = without_unknown(cols.sampled_tags_in(filled))
     if _is_named_as_labels(key) and all(map(is_integer, tags)):
         return True
     # An id such as s_1 looks like a tag too, but has no O beside it.

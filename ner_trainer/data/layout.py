@@ -22,11 +22,11 @@ from ner_trainer.data.columns import (
 )
 from ner_trainer.data.files import HEAD_ROWS, Row
 from ner_trainer.data.label_columns import is_named_as_predictions, label_columns
-from ner_trainer.data.records import ID_IS_INTEGER, Place, RecordId, as_id, quoted
+from ner_trainer.data.records import ID_IS_INTEGER, UNKNOWN_TAGS, Place, RecordId, as_id, quoted
 from ner_trainer.data.segmentation import UNSPACED
 from ner_trainer.data.sheets import SEPARATORS, Table, csv_table, is_workbook, list_sheets
 from ner_trainer.data.source import Source
-from ner_trainer.data.tags import has_bare_types, is_explicit_tag, is_integer
+from ner_trainer.data.tags import has_bare_types, is_explicit_tag, is_integer, is_tag_or_unknown
 from ner_trainer.errors import InputError
 
 Layout = TypeVar("Layout")
@@ -188,6 +188,8 @@ def is_comment(cells: list[Any], width: int, tags: Container[str] = ()) -> bool:
         return len(first.split()) > 1 or "=" in first or not first.strip("#")
     if "=" in cells[1:3]:
         return True
+    if len(cells) == width and " " not in first and text_of(cells[-1]) in UNKNOWN_TAGS:
+        return False
     if re.match(r"#+ ", first):  # no word has a space there, so the tabs are the comment's own
         return not any(tag in tags or is_explicit_tag(tag) for tag in map(text_of, cells[1:]))
     tagged = any(
@@ -202,7 +204,7 @@ def sentence_header(head: list[Row], source: Source) -> Row:
     asked = [name for name in options if name and not re.fullmatch(r"[\d, ]+-?", name)]
 
     def has_tags(cells: list[Any]) -> bool:
-        return any(is_explicit_tag(text_of(cell).strip()) for cell in cells[1:])
+        return any(is_tag_or_unknown(text_of(cell).strip()) for cell in cells[1:])
 
     def is_header(row: Row) -> bool:
         """Tell whether a row names the columns of words and labels."""
@@ -233,7 +235,7 @@ def _guess_header(head: list[Row], layout: TableLayout) -> Row | None:
     for line, cells in head[:MAX_TITLE_ROWS]:
         cell = cells[layout.tags] if len(cells) > layout.tags else ""
         tags = cols.sampled_tags(cell)
-        if holds_spans(cell) or cell == "[]" or any(is_explicit_tag(tag) or is_integer(tag) for tag in tags):
+        if holds_spans(cell) or cell == "[]" or any(is_tag_or_unknown(tag) or is_integer(tag) for tag in tags):
             break
         if tags and len(cells) == layout.width and not is_comment(cells, layout.width):
             above = line, cells
@@ -259,7 +261,7 @@ def _find_columns(head: list[Row], header: list[Any], header_line: int, source: 
     columns = [[cells[number] if number < len(cells) else "" for cells in regular] for number in range(width)]
 
     tags, *other_labels = label_columns(columns, header, source) or [width]
-    if max([tags, *other_labels]) >= width:
+    if max([tags, *other_labels]) >= width or (not header and cols.are_questions(rows, columns[tags])):
         return None
     spans = any(map(holds_spans, columns[tags])) or all(cell in ([], "[]") for cell in columns[tags])
     if source.options.text_column_name:
@@ -359,7 +361,7 @@ def _is_sentence(words: Any, tags: Any) -> bool:
     if isinstance(words, list) or isinstance(tags, list) or text_of(tags).lstrip().startswith("["):
         return True
     several = cols.sampled_tags(tags)
-    evident = sum(is_explicit_tag(tag) or is_integer(tag) for tag in several)
+    evident = sum(is_tag_or_unknown(tag) or is_integer(tag) for tag in several)
     spaced = len(text_of(words).split())
     # Two pieces may be one tag, as in "B-spare part", and two words one name.
     return evident > 1 or spaced > 3 or (len(several) > 1 and spaced > 1)

@@ -6,7 +6,7 @@ On the way, offsets are converted to code points, the spans are checked, and --l
 import re
 import reprlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, pairwise, product
 from typing import Any
 
@@ -26,7 +26,7 @@ from ner_trainer.data.char_spans import (
 )
 from ner_trainer.data.records import OVERLAPPING_SPANS, OVERLAPS_DROPPED, SPLIT_WORDS, BadRow, Sentence, quoted
 from ner_trainer.data.segmentation import Offsets, split_sentences
-from ner_trainer.data.source import Source
+from ner_trainer.data.source import Source, require_within
 from ner_trainer.data.spans import Span
 from ner_trainer.data.tags import map_type
 
@@ -56,12 +56,14 @@ def read_spans(
     words: list[str] | None = None,
     word_offsets: list[Offsets] | None = None,
     is_raw: bool = True,
+    unlabelled: Sequence[Offsets] = (),
 ) -> list[Sentence]:
     """Convert one record's text and spans to sentences, or raise BadRow.
 
     `raw_spans` holds CharSpans, [start, end, type] lists, or objects with such keys. `words` are those that the record
     lists, which its spans may count. `word_offsets` are where the format itself cuts the text, and its offsets then
-    count code points. `is_raw` is false where a reader has made the text by joining those words.
+    count code points. `is_raw` is false where a reader has made the text by joining those words. `unlabelled` are
+    the ranges that nobody labelled, counted as the spans are. They never change the words or the sentences.
     """
     raw_text = text if isinstance(text, str) else None
     if style.counts_words and (words or text == []):
@@ -78,12 +80,19 @@ def read_spans(
         if not style.customary:
             source.add_repair(line, "texts whose spans count words" + ", with inclusive ends" * style.inclusive)
         spans = [span._replace(end=span.end + style.inclusive) for span in spans]
-        return _read_word_spans(words or text.split(), spans, style, source, line, raw_text)
-    return _read_character_spans(text, spans, style, source, line, word_offsets, is_raw)
+        unlabelled = [(start, end + style.inclusive) for start, end in unlabelled]
+        return _read_word_spans(words or text.split(), spans, style, source, line, raw_text, unlabelled)
+    return _read_character_spans(text, spans, style, source, line, word_offsets, is_raw, unlabelled)
 
 
 def _read_word_spans(
-    words: list[str], spans: list[CharSpan], style: SpanStyle, source: Source, line: int, raw_text: str | None
+    words: list[str],
+    spans: list[CharSpan],
+    style: SpanStyle,
+    source: Source,
+    line: int,
+    raw_text: str | None,
+    unlabelled: Sequence[Offsets],
 ) -> list[Sentence]:
     """Make a sentence from a list of words and spans that count those words."""
     text, starts = " ".join(words), [0, *accumulate(len(word) + 1 for word in words)]
@@ -93,7 +102,7 @@ def _read_word_spans(
     spans = [span._replace(start=starts[span.start], end=starts[span.end] - 1) for span in spans]
     found = _clean_spans(text, spans, style, source, line)
     entities = [Span(bisect_right(starts, span.start) - 1, bisect_left(starts, span.end), span.type) for span in found]
-    return source.sentence(words, entities, line, raw_text)
+    return source.sentence(words, entities, line, raw_text, unlabelled=unlabelled)
 
 
 def _read_character_spans(
@@ -104,12 +113,14 @@ def _read_character_spans(
     line: int,
     word_offsets: list[Offsets] | None,
     is_raw: bool,
+    unlabelled: Sequence[Offsets],
 ) -> list[Sentence]:
     """Make a sentence from a text and spans that count its characters, or several from a long text."""
     sentences = list(split_sentences(text))
     words = word_offsets or list(chain.from_iterable(sentences))
+    counting = (*(_UTF16 if style.utf16 else _CODE_POINTS), False)
     if spans and not (word_offsets or style.types_are_final):
-        spans = _to_code_points(text, words, spans, style, source, line)
+        spans, counting = _to_code_points(text, words, spans, style, source, line)
     spans = _clean_spans(text, spans, style, source, line)
     words = _cut_at_edges(text, words, spans, source, line)
 
@@ -117,10 +128,11 @@ def _read_character_spans(
     entities = [Span(bisect_left(starts, span.start), bisect_left(starts, span.end), span.type) for span in spans]
     tokens = [text[start:end] for start, end in words]
     offset = source.text_start or 0
+    unknown = _words_touched(text, words, unlabelled, *counting) if unlabelled else []
     if not is_raw:
-        return source.sentence(tokens, entities, line)
+        return source.sentence(tokens, entities, line, unlabelled=unknown)
     if len(words) <= (MAX_WORDS_KEPT_WHOLE if "\n" in text.strip() else MAX_WORDS_KEPT_WHOLE_ON_ONE_LINE):
-        return source.sentence(tokens, entities, line, text, offset)
+        return source.sentence(tokens, entities, line, text, offset, unknown)
 
     # The record is a document. Cut it at the start of each sentence that does not start inside an entity.
     inside = {word for entity in entities for word in range(entity.start + 1, entity.end)}
@@ -130,18 +142,35 @@ def _read_character_spans(
     for entity in entities:
         part = bisect_right(cuts, entity.start) - 1
         parts[part].append(entity.shifted(-cuts[part]))
+    unknown_parts: list[list[Offsets]] = [[] for _ in cuts]
+    for first, end in unknown:
+        for part in range(bisect_right(cuts, first) - 1, bisect_left(cuts, end)):
+            unknown_parts[part].append((max(first - cuts[part], 0), min(end, cuts[part + 1]) - cuts[part]))
     # Each sentence keeps the space after it, so that together they are the whole text.
     edges = [0, *(starts[cut] for cut in cuts[1:-1]), len(text)]
     was_in_document = source.in_document
     source.start_document(source.document_name)
     found = [
         sentence
-        for (start, end), part_entities, edge in zip(pairwise(cuts), parts, pairwise(edges), strict=False)
-        for sentence in source.sentence(tokens[start:end], part_entities, line, text[slice(*edge)], offset + edge[0])
+        for cut, part, edge, ranges in zip(pairwise(cuts), parts, pairwise(edges), unknown_parts, strict=False)
+        for sentence in source.sentence(tokens[slice(*cut)], part, line, text[slice(*edge)], offset + edge[0], ranges)
     ]
     source.start_document(source.document_name)
     source.in_document = was_in_document
     return found
+
+
+def _words_touched(
+    text: str, words: list[Offsets], ranges: Sequence[Offsets], unit: str, line_end: str, inclusive: bool
+) -> list[Offsets]:
+    """Convert ranges of a text, in the given way of counting, to ranges of the words that lie even partly in them."""
+    recounted = _recount(text, [CharSpan(*it, "") for it in ranges], unit, line_end)
+    beyond = [given for given, it in zip(ranges, recounted, strict=True) if it.end > len(text)]
+    require_within(beyond, len(text), "character", text)
+    starts, ends = [start for start, _ in words], [end for _, end in words]
+    filled = (it for it in recounted if it.start < it.end + inclusive)
+    found = ((bisect_right(ends, it.start), bisect_left(starts, it.end + inclusive)) for it in filled)
+    return [(first, end) for first, end in found if first < end]
 
 
 def _cut_at_edges(text: str, words: list[Offsets], spans: list[CharSpan], source: Source, line: int) -> list[Offsets]:
@@ -218,8 +247,12 @@ def _drop_overlaps(text: str, spans: list[CharSpan], source: Source, line: int, 
 
 def _to_code_points(
     text: str, words: list[Offsets], spans: list[CharSpan], style: SpanStyle, source: Source, line: int
-) -> list[CharSpan]:
-    """Convert offsets to exclusive code points: as all the spans' quotes prove, or else as the format declares."""
+) -> tuple[list[CharSpan], tuple[str, str, bool]]:
+    """Convert offsets to exclusive code points: as all the spans' quotes prove, or else as the format declares.
+
+    Also return how they were counted: the unit, the kind of line end, and whether ends are inclusive.
+    """
+    declared = _UTF16 if style.utf16 else _CODE_POINTS
     if all(span.quote for span in spans):
         for (line_end, unit), inclusive in product(product(_LINE_ENDS, _UNITS), (False, True)):
             found = [span._replace(end=span.end + inclusive) for span in _recount(text, spans, unit, line_end)]
@@ -229,8 +262,8 @@ def _to_code_points(
                 if found != spans:
                     way = unit + line_end + ", with inclusive ends" * inclusive
                     source.add_repair(line, f"texts with offsets counted in {way}", text)
-                return found
-    declared = _UTF16 if style.utf16 else _CODE_POINTS
+                is_as_declared = found == _recount(text, spans, *declared)
+                return found, (*declared, False) if is_as_declared else (unit, line_end, inclusive)
     if unquoted := [span for span in spans if span.text is None]:
         _refuse_other_counting(text, words, unquoted, declared, style, source, line)
     spans = [_with_missed_mention(text, span) for span in _recount(text, spans, *declared)]
@@ -243,7 +276,7 @@ def _to_code_points(
         if ends and all(ends):
             detail = f"each span of {quoted(text)} stops one letter before the end of a word"
             source.findings.add("warning", "texts whose ends may be inclusive", source.place(line), detail)
-    return spans
+    return spans, (*declared, False)
 
 
 def _refuse_other_counting(

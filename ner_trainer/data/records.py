@@ -38,6 +38,8 @@ AS_WRITTEN = ("text", "text_start", "char_spans")
 # Splits, `predict`, `audit` and `suggest` state the version of their records under this key.
 VERSION_KEY, RECORD_VERSION = "ner_trainer_record", 1
 NOT_LABELLED = ("unlabelled", "unlabelled_types")  # the fields for the words, and the types, that nobody labelled
+UNKNOWN = "?"  # the tag of a word that nobody labelled
+UNKNOWN_TAGS = frozenset((UNKNOWN, "-100", "-100.0"))
 
 Level = Literal["fault", "repair", "warning"]
 MAX_EXAMPLES_KEPT = 1000  # of each kind of finding

@@ -20,10 +20,12 @@ from ner_trainer.data.label_columns import (
 from ner_trainer.data.layout import DOCSTART, MetadataColumns, TableLayout, is_comment, read_comment
 from ner_trainer.data.model_labels import ModelLabels, has_predicted_span
 from ner_trainer.data.offsets import read_spans
-from ner_trainer.data.records import BadRow, Sentence, quoted
+from ner_trainer.data.records import UNKNOWN_TAGS, BadRow, Sentence, quoted
+from ner_trainer.data.segmentation import Offsets
 from ner_trainer.data.sheets import LINE_BREAK, FormattedValue
 from ner_trainer.data.source import Source
-from ner_trainer.data.tags import TagScheme, is_explicit_tag, is_integer
+from ner_trainer.data.tags import TAG_IT, TagScheme, is_explicit_tag, is_integer, without_unknown
+from ner_trainer.data.unknown import UnlabelledColumns
 from ner_trainer.errors import InputError
 
 Tags = dict[int, list[str]]  # of one sentence, by column
@@ -75,6 +77,7 @@ class RowReader:
         self.style = self._learn_span_style(line) if layout.row_holds == "spans" else SpanStyle()
         words = layout.head[layout.words]
         self.metadata = MetadataColumns(layout, source)
+        self.unlabelled = UnlabelledColumns(layout.header, source)
         is_conll = not (layout.header or self.scheme.bare)  # whose prefixes show that its rows are words
         self.has_only_names = layout.row_holds == "word" and not is_conll and self.scheme.has_only_names(layout.sample)
         self.has_language_prefixes = len(words) > 2 and all(_LANGUAGE_PREFIX.match(text_of(word)) for word in words)
@@ -118,12 +121,14 @@ class RowReader:
             return []
         _require_text(text, line)
         self.others.check_row(cells, line)
+        unlabelled = self.unlabelled.read(cells, line)
         if self.layout.row_holds == "spans":
             words = self._sample(cells).words if self.style.counts_words else None
             text = as_list(text) if self.has_printed_words else text
-            return read_spans(text, self.others.spans_of_row(cells), self.source, line, style=self.style, words=words)
-        tags = tags_in(labels)
-        return self.others.sentence(cols.words_in(text, len(tags)), tags, self.others.tags_of_row(cells), line)
+            spans = self.others.spans_of_row(cells)
+            return read_spans(text, spans, self.source, line, style=self.style, words=words, unlabelled=unlabelled)
+        tags, others = tags_in(labels), self.others.tags_of_row(cells)
+        return self.others.sentence(cols.words_in(text, len(tags)), tags, others, line, unlabelled)
 
     def _sample(self, cells: Sequence[Any]) -> SpanSample:
         """Return a row's text, its spans, and its list of words if it has one."""
@@ -201,7 +206,8 @@ class RowReader:
             self.source.add_repair(line, "sentences with a language's code dropped from each word", words[0])
             words = [word.partition(":")[2] for word in words]
         self.others.check_block(block)
-        return self.others.sentence(words, tags, self.others.tags_of_block(block), line)
+        unlabelled = self.unlabelled.read(block[0][1], line)
+        return self.others.sentence(words, tags, self.others.tags_of_block(block), line, unlabelled)
 
     def _refuse_swallowed_rows(self, block: list[Row]) -> None:
         """Raise if a pair of stray quotes has joined several rows into one word."""
@@ -222,7 +228,7 @@ class RowReader:
                 fitted = cells if len(cells) == self.layout.width else self._fit_to_width(cells, line)
                 if not (tag := fitted[self.layout.tags]).strip():
                     cause = f"{quoted(' '.join(cells).strip())} has no tag"
-                    raise BadRow("missing tags", cause, "Tag it, with O if it is no entity")
+                    raise BadRow("missing tags", cause, TAG_IT)
                 if tag not in self.scheme.known:
                     self.scheme.learn(tag)
                 rows.append((line, fitted))
@@ -241,6 +247,7 @@ class RowReader:
             return cells[:-extra]  # a note beside a sheet's table, which cannot have moved its cells
         pieces = cells[at : at + extra + 1]
         tagged = any(all(map(is_explicit_tag, tags)) for piece in pieces if (tags := sampled_tags(piece)))
+        ends_in_tag |= text_of(cells[-1]) in UNKNOWN_TAGS
         if self.separator is None or tagged or (self.separator == "\t" and not ends_in_tag):
             cause = f"{counted(len(cells), 'cell')} under {self.layout.width} columns in {quoted(' '.join(cells))}"
             raise BadRow("rows with too many cells", cause, "Remove the extra cell, or name its column in a header")
@@ -288,7 +295,8 @@ class OtherLabels:
         layout, column = self.layout, self.layout.head[at]
         if not any(map(holds_spans, column)) and (cells := list(filter(None, map(sampled_tags, column)))):
             is_class = layout.row_holds != "word" and max(map(len, cells)) == 1 and not isinstance(column[0], list)
-            if is_class or (all(is_integer(tags[0]) for tags in cells) and "O" not in label_names):
+            firsts = [tag for tags in cells for tag in without_unknown(tags)[:1]]
+            if is_class or (firsts and all(map(is_integer, firsts)) and "O" not in label_names):
                 return False
         from_model = self.source.options.role == "predicted" or are_scored(layout.head[layout.tags])
         return states_labels(column, key(layout.header[at]) if layout.header else None, empty_counts=from_model)
@@ -337,14 +345,20 @@ class OtherLabels:
                 _learn_tags(tags, block, scheme)
         return found
 
-    def sentence(self, words: list[str], tags: list[str], others: Tags, line: int) -> list[Sentence]:
-        """Make a sentence with the entities of the first column's `tags` and of the `others`."""
+    def sentence(
+        self, words: list[str], tags: list[str], others: Tags, line: int, unlabelled: Sequence[Offsets]
+    ) -> list[Sentence]:
+        """Make a sentence with the entities of the first column's `tags` and of the `others`.
+
+        A word that is unknown in any layer is unknown, unless it is in an entity.
+        """
         if not others:
-            return self.first.sentence(words, tags, line)
+            return self.first.sentence(words, tags, line, unlabelled)
         layers = [self.first.spans(words, tags, line)]
         layers += [self.schemes[at].spans(words, its, line) for at, its in others.items()]
-        spans = [span for layer in layers for span in layer]
-        return read_spans(None, spans, self.source, line, style=BY_WORD, words=words)
+        spans = [span for entities, _ in layers for span in entities]
+        unlabelled = [*unlabelled, *(word for _, unknown in layers for word in unknown)]
+        return read_spans(None, spans, self.source, line, style=BY_WORD, words=words, unlabelled=unlabelled)
 
 
 def _is_padded(column: list[Any]) -> bool:

@@ -2,13 +2,14 @@
 
 import copy
 import unicodedata
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import accumulate, islice
+from itertools import accumulate, compress, groupby, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ner_trainer.console import counted
 from ner_trainer.data.files import JsonValue, TextFile, is_json, read_values
 from ner_trainer.data.records import (
     BadRow,
@@ -23,11 +24,12 @@ from ner_trainer.data.records import (
     quoted,
     without_surrogates,
 )
-from ner_trainer.data.segmentation import INVISIBLE, locate_words
+from ner_trainer.data.segmentation import INVISIBLE, Offsets, locate_words
 from ner_trainer.data.spans import Span, in_text_order, outermost, to_char_spans, to_iob2
 from ner_trainer.errors import InputError
 
 MAX_DOCUMENTS_REMEMBERED = 50_000  # so that memory stays bounded where each row names a document of its own
+TO_THE_END = 2**62  # the end of a range that takes all the rest of a text, however that is counted
 
 Row = TypeVar("Row")
 Result = TypeVar("Result")
@@ -60,7 +62,8 @@ class Source:
         self.text_start: int | None = None  # for raw text: where `text` starts in the user's record
         self.by_model = False
         self.annotator: str | None = None
-        self.late_marks: dict[str, Any] = {}  # a row's `by_model` and version, where the first rows have no such keys
+        self.unlabelled_types: list[str] | None = None
+        self.late_marks: dict[str, Any] = {}  # a row's keys of ours, such as `by_model`, that the first rows lack
         self._document_numbers: dict[Hashable, int] = {}
 
     def silent_copy(self) -> "Source":
@@ -122,13 +125,21 @@ class Source:
                 self.add_fault(line, error)
 
     def sentence(
-        self, words: list[str], spans: list[Span], line: int, raw_text: str | None = None, start: int | None = None
+        self,
+        words: list[str],
+        spans: list[Span],
+        line: int,
+        raw_text: str | None = None,
+        start: int | None = None,
+        unlabelled: Sequence[Offsets] = (),
     ) -> list[Sentence]:
         """Return a list of one cleaned Sentence in the current document, or an empty list if no word is left.
 
         `spans` overlap only under --on_overlap keep. `raw_text` is the words as they were written. `start` is
-        given only for raw text, and is where `raw_text` starts in the user's record.
+        given only for raw text, and is where `raw_text` starts in the user's record. `unlabelled` are ranges of words,
+        which may overlap each other and the entities.
         """
+        ranges = _outside_entities(unlabelled, spans, words) if unlabelled else None
         raw_text, start = raw_text or self.text, self.text_start if start is None else start
         offsets = locate_words(words, raw_text) if raw_text and start is not None else None
         text = " ".join(words)
@@ -155,6 +166,8 @@ class Source:
             found = found._replace(text_start=start, char_spans=list(char_spans))
         if self.by_model or self.annotator:
             found = found._replace(by_model=self.by_model or None, annotator=self.annotator)
+        if (ranges or self.unlabelled_types) and self.options.role != "predicted":
+            found = found._replace(unlabelled=ranges or None, unlabelled_types=self.unlabelled_types or None)
         return [found]
 
     def normalise(self, words: list[str], text: str, line: int) -> list[str]:
@@ -194,6 +207,29 @@ class Source:
         """Return a TextFile that warns among the findings if its encoding has to be guessed."""
         warn = partial(self.findings.add, "warning", "files whose encoding was guessed", Place(printable(str(path))))
         return TextFile(path, self.options.encoding, warn)
+
+
+def require_within(unlabelled: Sequence[Offsets], length: int, unit: str, text: str) -> None:
+    """Raise BadRow if a range ends beyond a text of `length` words or characters, as when it counts the other."""
+    for start, end in unlabelled:
+        if length < end < TO_THE_END:
+            cause = f"the unlabelled range {start} to {end} ends beyond the {counted(length, unit)} of {quoted(text)}"
+            raise BadRow("invalid ranges", cause, f"Count {unit}s there, as this record's labels do")
+
+
+def _outside_entities(ranges: Sequence[Offsets], entities: list[Span], words: list[str]) -> list[Offsets]:
+    """Return the words that are in some range and in no entity, as sorted ranges that do not count blank words."""
+    require_within(ranges, len(words), "word", " ".join(words))
+    is_unknown = [False] * len(words)
+    for value, marked in ((True, ranges), (False, entities)):
+        for start, end, *_ in marked:
+            is_unknown[start:end] = [value] * (min(end, len(words)) - start)
+    found, start = [], 0
+    for value, run in groupby(compress(is_unknown, map(str.strip, words))):
+        end = start + len(list(run))
+        found += [(start, end)] * value
+        start = end
+    return found
 
 
 def _visible_part(span: Span, text: str) -> Span:

@@ -4,9 +4,11 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 
 from ner_trainer.console import counted
-from ner_trainer.data.records import BadRow, Findings, Place, ReadOptions, Sentence, quoted
+from ner_trainer.data.records import UNKNOWN, UNKNOWN_TAGS, BadRow, Findings, Place, ReadOptions, Sentence, quoted
+from ner_trainer.data.segmentation import Offsets
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import UNTYPED, Span, parse_tag, split_prefix, to_iob2, to_spans
 from ner_trainer.errors import InputError
@@ -18,6 +20,7 @@ _INTEGER = re.compile(r"-?[0-9]{1,9}(?:\.0)?")  # pandas makes floats of a colum
 _SEVERAL_TAGS = re.compile(r"[ ,;|#+](?:O$|[BI]-)")
 OUTSIDE_WORDS = ("other", "others", "none", "out", "outside", "nil")
 _MAX_TAGS = 10_000
+TAG_IT = "Tag it, with O if it is no entity, or with ? if nobody has labelled it"
 
 
 class TagScheme:
@@ -25,7 +28,16 @@ class TagScheme:
 
     def __init__(self, source: Source, sample: list[str], line: int) -> None:
         """Infer the scheme from `sample`, the tags of the first rows, which start at `line`."""
-        self.source = source
+        self.source, self.line = source, line
+        self.known: dict[str, str] = {}  # each tag as the file spells it, and normalised
+        self.has_unknown = False  # so far
+        self.dropped = {old for old, new in source.options.new_types.items() if new == "O"}
+        self._infer(sample)
+
+    def _infer(self, tags: list[str]) -> None:
+        """Infer from some tags whether they are integers, what stands for O, and which prefixes they have."""
+        source, line, sample = self.source, self.line, without_unknown(tags)
+        self.is_undecided = bool(tags) and not sample
         self.numbered = sum(map(is_integer, sample)) > 0.9 * len(sample) and not any(map(is_explicit_tag, sample))
         if self.numbered and not source.label_names:
             raise InputError(
@@ -35,27 +47,38 @@ class TagScheme:
         names = source.label_names if self.numbered else sample
         outside = None if self.numbered else outside_tag(sample)
         self.outside = None if outside in source.options.new_types else outside
-        self.dropped = {old for old, new in source.options.new_types.items() if new == "O"}
         self.bare = has_bare_types(tag for tag in names if tag != self.outside and tag not in self.dropped)
-        self.known: dict[str, str] = {}  # each tag as the file spells it, and normalised
+        prefixes = [(split_prefix(tag) or (tag,))[0] for tag in (names if self.numbered else tags)]
+        self.marks_ends = "E" in prefixes or "S" in prefixes
+        self.opens_with_i = not self.numbered and [*pairwise(prefixes)].count(("O", "I")) > prefixes.count("B")
+        self.opens_with_i |= self.numbered and "B" not in prefixes
 
-    def sentence(self, words: list[str], tags: list[str], line: int) -> list[Sentence]:
+    def sentence(
+        self, words: list[str], tags: list[str], line: int, unlabelled: Sequence[Offsets] = ()
+    ) -> list[Sentence]:
         """Make a sentence from words and their tags, with --label_map applied. See `Source.sentence`."""
-        spans = self.spans(words, tags, line)
+        spans, unknown = self.spans(words, tags, line)
         if self.source.options.new_types:
             renamed = (span._replace(type=map_type(span.type, self.source, line)) for span in spans)
             spans = [span for span in renamed if span.type != "O"]
-        return self.source.sentence(words, spans, line)
+        return self.source.sentence(words, spans, line, unlabelled=[*unlabelled, *unknown])
 
-    def spans(self, words: list[str], tags: list[str], line: int) -> list[Span]:
-        """Convert a sentence's tags to entities under the file's own types, or raise BadRow."""
+    def spans(self, words: list[str], tags: list[str], line: int) -> tuple[list[Span], list[Offsets]]:
+        """Convert a sentence's tags to entities under the file's own types, and unknown words. Or raise BadRow."""
         if len(words) != len(tags):
             cause = f"{counted(len(words), 'word')} but {counted(len(tags), 'tag')} ({quoted(' '.join(words))})"
             if not tags:
-                raise BadRow("missing tags", cause, "Tag every word, with O where there is no entity")
+                raise BadRow("missing tags", cause, "Tag every word, with O for no entity and ? for unknown")
             raise BadRow("more or fewer tags than words", cause)
         known = self.known
         spelt = [known.get(tag) or self.learn(tag) for tag in tags]
+        unknown: list[Offsets] = []
+        if self.has_unknown and UNKNOWN in spelt:
+            if self.source.options.role != "predicted":
+                spelt = self._without_cut_entities(words, spelt, line)
+            unknown = [(at, at + 1) for at, tag in enumerate(spelt) if tag == UNKNOWN]
+            tags = ["O" if ours == UNKNOWN else given for given, ours in zip(tags, spelt, strict=True)]
+            spelt = ["O" if tag == UNKNOWN else tag for tag in spelt]
         spans = to_spans(spelt)
         iob2 = to_iob2(spans, len(tags))
         if iob2 != (spelt if self.numbered else tags):
@@ -63,16 +86,41 @@ class TagScheme:
         if self.dropped:
             for tag in self.dropped.intersection(tags):  # they were read as O
                 map_type(tag, self.source, line)
-        return spans
+        return spans, unknown
+
+    def _without_cut_entities(self, words: list[str], spelt: list[str], line: int) -> list[str]:
+        """Tag as unknown each entity whose prefixes show that it runs on into unknown words."""
+        kept = spelt.copy()
+        spans = to_spans(["O" if tag == UNKNOWN else tag for tag in spelt])
+        for span, following in zip(spans, [*spans[1:], None], strict=False):
+            start, end, name = span
+            lacks_end = spelt[end : end + 1] == [UNKNOWN] and spelt[end - 1][0] in "BI"
+            if lacks_end and not self.marks_ends:  # B-PER ? is whole, unless an I-PER is the next to be known
+                goes_on = following and following.type == name and self._lacks_start(spelt, following.start)
+                lacks_end = bool(following and goes_on and "O" not in spelt[end : following.start])
+            if lacks_end or self._lacks_start(spelt, start):
+                kept[start:end] = [UNKNOWN] * (end - start)
+                kind = "entities read as unknown, since they start or end among unknown words"
+                self.source.add_repair(line, kind, " ".join(words[start:end]))
+        return kept
+
+    def _lacks_start(self, spelt: list[str], at: int) -> bool:
+        """Tell whether the tag at this position continues an entity from an unknown word."""
+        return at > 0 and spelt[at - 1] == UNKNOWN and spelt[at][0] in "IE" and not (self.bare or self.opens_with_i)
 
     def has_only_names(self, sample: list[str]) -> bool:
         """Tell whether each of these tags could be that of a whole name: none is O, and none continues an entity."""
-        if self.numbered or not {"0", self.outside, *self.dropped}.isdisjoint(sample):
+        if self.numbered or not {"0", self.outside, *self.dropped, *UNKNOWN_TAGS}.isdisjoint(sample):
             return False
         return all((split_prefix(tag) or (tag,))[0] not in ("O", "I", "E") for tag in sample)
 
     def learn(self, tag: str) -> str:
         """Normalise a tag that has not been seen yet, and remember it in `known`. Raise BadRow if it is invalid."""
+        if tag.strip() in UNKNOWN_TAGS:
+            self.known[tag], self.has_unknown = UNKNOWN, True
+            return UNKNOWN
+        if self.is_undecided and tag.strip():
+            self._infer([tag.strip()])
         normalised_tag = self._normalise(self._resolve_name(" ".join(tag.split())))
         if len(self.known) == _MAX_TAGS:
             raise InputError(
@@ -85,7 +133,7 @@ class TagScheme:
     def _resolve_name(self, tag: str) -> str:
         """Replace an integer tag by its name, and any stand-in for O by O."""
         if not tag:
-            raise BadRow("missing tags", "a word has no tag", "Tag it, with O if it is no entity")
+            raise BadRow("missing tags", "a word has no tag", TAG_IT)
         if not is_integer(tag):
             return "O" if tag == self.outside or tag in self.dropped else tag
         if self.numbered:
@@ -101,7 +149,8 @@ class TagScheme:
         try:
             prefix, entity_type = parse_tag(tag if tag.isprintable() else "")
         except ValueError:
-            raise BadRow("invalid tags", f"{quoted(tag)} is not a tag such as O or B-PER", "Fix the tag") from None
+            fix = "Fix the tag, or write ? if nobody has labelled the word"
+            raise BadRow("invalid tags", f"{quoted(tag)} is not a tag such as O or B-PER", fix) from None
         if prefix == "O":
             return "O"
         bare = not split_prefix(tag) and entity_type != UNTYPED
@@ -140,6 +189,16 @@ def is_integer(tag: str) -> bool:
     return bool(_INTEGER.fullmatch(tag))
 
 
+def without_unknown(tags: Iterable[str]) -> list[str]:
+    """Leave out the tags of words that nobody labelled, which show nothing of a file's scheme."""
+    return [tag for tag in tags if tag not in UNKNOWN_TAGS]
+
+
+def is_tag_or_unknown(tag: str) -> bool:
+    """Tell whether a text is clearly one tag, or marks an unknown word. A word may be "?" too."""
+    return tag in UNKNOWN_TAGS or is_explicit_tag(tag)
+
+
 def is_explicit_tag(tag: str) -> bool:
     """Tell whether a text is clearly one tag, such as O or B-PER: not a bare type, and not several tags."""
     return bool(split_prefix(tag)) and not _SEVERAL_TAGS.search(tag)
@@ -147,7 +206,7 @@ def is_explicit_tag(tag: str) -> bool:
 
 def has_bare_types(tags: Iterable[str]) -> bool | None:
     """Tell whether most of the tags other than O are types without a prefix. Return None if all are O."""
-    votes = [not split_prefix(tag) and len(tag) > 1 for tag in tags if tag not in ("O", "o", "0", "")]
+    votes = [not split_prefix(tag) and len(tag) > 1 for tag in tags if tag not in ("O", "o", "0", "", *UNKNOWN_TAGS)]
     return sum(votes) > len(votes) / 2 if votes else None
 
 
@@ -156,7 +215,7 @@ def outside_tag(tags: Sequence[str]) -> str | None:
 
     That is the commonest tag, if it is a word such as OTHER or nearly all the rest have prefixes.
     """
-    counts = Counter(filter(None, tags))
+    counts = Counter(filter(None, without_unknown(tags)))
     if not counts or counts.keys() & {"O", "o", "0"}:
         return None
     [(commonest, count)] = counts.most_common(1)

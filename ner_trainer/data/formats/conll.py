@@ -10,11 +10,11 @@ from ner_trainer.console import counted
 from ner_trainer.data.columns import are_chunks, find_columns, key, text_of, types_in
 from ner_trainer.data.files import HEAD_ROWS, Line, Row, blocks
 from ner_trainer.data.layout import DOCSTART, METADATA_COMMENT, find_layout, no_layout_error
-from ner_trainer.data.records import BadRow, Sentence, printable, quoted
+from ner_trainer.data.records import UNKNOWN, BadRow, Sentence, printable, quoted
 from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import split_prefix
-from ner_trainer.data.tags import is_explicit_tag
+from ner_trainer.data.tags import is_explicit_tag, without_unknown
 from ner_trainer.errors import InputError
 
 _WORD_OF_A_TYPE = re.compile(r"\(?[^\W\d][\w&/'),-]*|[&/]")  # no number, and no comment
@@ -94,8 +94,8 @@ def _join_spaced_types(rows: Iterator[Row], head: list[list[str]]) -> Iterator[R
 
     This applies where the tag is the last column, and not to a type whose first word is a type too.
     """
-    widths = Counter(len(cells) for cells in head if cells[-1] == "O")
-    if 2 * widths.total() <= sum("O" in cells[1:] for cells in head):
+    widths = Counter(len(cells) for cells in head if cells[-1] in ("O", UNKNOWN))
+    if 2 * widths.total() <= sum("O" in cells[1:] or cells[-1] == UNKNOWN for cells in head):
         return rows
     [(width, _)] = widths.most_common(1)
     one_word_types = {cells[-1][2:] for cells in head if len(cells) == width}
@@ -174,6 +174,7 @@ def _holds_tags(name: str, values: list[str]) -> bool:
         return True
     if name in ("LEMMA", "XPOS") or are_chunks(values):
         return False
+    values = without_unknown(values)
     is_tagged = key(name) == "name" or any(value[:2] in ("O", "B-", "I-", "S-", "U-") for value in values)
     return is_tagged and sum(map(is_explicit_tag, values)) > 0.9 * len(values)
 

@@ -28,6 +28,7 @@ from ner_trainer.data.records import (
 )
 from ner_trainer.data.source import Source
 from ner_trainer.data.tags import TagScheme
+from ner_trainer.data.unknown import read_unlabelled
 from ner_trainer.errors import InputError
 
 Row = dict[str, Any]
@@ -86,17 +87,19 @@ def sentence_reader(first: Row, source: Source) -> Callable[[Row, int], list[Sen
         text, start = row.get("text"), row.get("text_start")
         source.text = text if isinstance(text, str) else None
         source.text_start = start if type(start) is int and 0 <= start < 2**32 else None
+        unlabelled = read_unlabelled(row, source, line)
         if "entities" in row:
-            return read_spans(text, row["entities"], source, line, style=style._replace(counts_words=False))
+            by_character = style._replace(counts_words=False)
+            return read_spans(text, row["entities"], source, line, style=by_character, unlabelled=unlabelled)
         if (words := as_list(row.get("tokens"))) is None:
             raise BadRow("missing words", 'this record has no list under "tokens"')
         if "spans" in row:
-            return read_spans(words, row["spans"], source, line, style=style, words=words)
+            return read_spans(words, row["spans"], source, line, style=style, words=words, unlabelled=unlabelled)
         tags = tags_in(row.get("ner_tags"))
         # A type that came from spans may look like several tags, as "Vitamin B-12" does.
         scheme.known |= {
             tag: tag for tag in set(tags) - scheme.known.keys() if _IOB2.fullmatch(tag) and tag.isprintable()
         }
-        return scheme.sentence(words, tags, line)
+        return scheme.sentence(words, tags, line, unlabelled)
 
     return read_sentence

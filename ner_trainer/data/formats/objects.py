@@ -23,6 +23,7 @@ from ner_trainer.data.layout import MAX_COLUMNS, find_layout, no_layout_error
 from ner_trainer.data.records import (
     BY_MODEL,
     ID_IS_INTEGER,
+    NOT_LABELLED,
     VERSION_KEY,
     BadRow,
     Sentence,
@@ -32,7 +33,7 @@ from ner_trainer.data.records import (
 from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, outermost, to_iob2
-from ner_trainer.data.tags import is_explicit_tag, is_integer
+from ner_trainer.data.tags import is_integer, is_tag_or_unknown
 
 HEAD_RECORDS = 500
 CORPUS_COLUMNS = {"tokens", "ner_tags", "spans", "file", "line"}  # of `read_corpus`, where overlaps are kept
@@ -40,7 +41,7 @@ CORPUS_COLUMNS = {"tokens", "ner_tags", "spans", "file", "line"}  # of `read_cor
 _CONVERTED_KEYS = {*Sentence._fields, "word_offsets", ID_IS_INTEGER}
 _RESPONSES = ".responses"  # ends the name of a column of annotations in Argilla
 _STALE_KEYS = ("entities", "input_entities", "input_label")  # of `suggest`, which doccano's export still has
-_WORD_TAGS = regex.compile(rf"{OPENING}{STRING}(?:,{GAP}(?P<cell>{STRING}|\d++{GAP}))++,?{GAP}[\])]")
+_WORD_TAGS = regex.compile(rf"{OPENING}{STRING}(?:,{GAP}(?P<cell>{STRING}|(?:-?\d++|None|null){GAP}))++,?{GAP}[\])]")
 
 
 def is_json_objects(source: Source) -> bool:
@@ -67,7 +68,9 @@ def as_table(
 
     def later_rows() -> Iterator[Row]:
         """Yield the rows after the first ones, and report each key that the header lacks."""
-        late = [name for name in (BY_MODEL, VERSION_KEY) if name not in header]  # as where files were joined
+        late = [
+            name for name in (BY_MODEL, VERSION_KEY, *NOT_LABELLED) if name not in header
+        ]  # as where files were joined
         known = {*header, *late}
         for line, record in objects:
             source.late_marks = {name: record[name] for name in late if name in record}
@@ -300,7 +303,9 @@ def is_word_tags(source: Source) -> bool:
     if not (start := _WORD_TAGS.match(source.file.start)) or len(regex.sub(GAP, "", start["brackets"])) < 2:
         return False
     last = start["cell"].strip().strip("'\"")
-    return is_explicit_tag(last) or is_integer(last) or (last.isupper() and " " not in last)
+    return (
+        is_tag_or_unknown(last) or is_integer(last) or last in ("None", "null") or (last.isupper() and " " not in last)
+    )
 
 
 def read_word_tags(source: Source) -> Iterator[Sentence]:
