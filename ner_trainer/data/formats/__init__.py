@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ner_trainer.data.formats import annotation_tools as tools
-from ner_trainer.data.formats import conll, corpora, objects, spacy, tables, webanno
+from ner_trainer.data.formats import conll, corpora, mentions, objects, spacy, tables, webanno
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
@@ -22,10 +23,11 @@ class Format(NamedTuple):
     is_general: bool = False  # it takes any file of its shape, which may therefore be of another format or task
 
 
-ARROW = Format(("parquet", "arrow"), tables.is_arrow, tables.read_arrow, is_general=True)
+_read_arrow = partial(tables.read_arrow_file, read_values=mentions.read_any_objects)
+ARROW = Format(("parquet", "arrow"), tables.is_arrow, _read_arrow, is_general=True)
 XLSX = Format(("xlsx",), tables.is_xlsx, tables.read_xlsx, is_general=True)
 JSON = Format(
-    ("json", "jsonl", "doccano", "gliner", "spert"), objects.is_json_objects, objects.read_json_objects, is_general=True
+    ("json", "jsonl", "doccano", "gliner", "spert"), objects.is_json_objects, mentions.read_json, is_general=True
 )
 CSV = Format(("csv", "tsv"), tables.is_csv, tables.read_csv, is_general=True)
 
@@ -45,6 +47,7 @@ FORMATS = (
     Format(("spacy",), spacy.is_spacy_json, spacy.read_spacy_json),
     Format(("dataturks",), tools.is_dataturks, tools.read_dataturks),
     Format(("sagemaker",), tools.is_sagemaker, tools.read_sagemaker),
+    Format(("mentions", "gliner2", "langextract"), mentions.is_mentions, mentions.read_mentions),
     Format(("cluener",), corpora.is_cluener, corpora.read_cluener),
     Format(("dygie",), corpora.is_dygie, corpora.read_dygie),
     JSON,
