@@ -18,6 +18,7 @@ dependencies:
   - pandas>=1.5.3
   - protobuf>=4.21.1
   - psutil>=5.9
+  - pyahocorasick>=2.1
   - pyarrow>=18
   - pyyaml>=6
   - regex>=2025.10.22

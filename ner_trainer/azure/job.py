@@ -36,6 +36,7 @@ ModelFormat = Literal["custom", "mlflow"]
 
 DEFAULT_CAPABILITY = 7.5  # for a GPU known only by its memory: fp16, which every current one has
 MODEL_OPTIONS = ("model_name_or_path", "teacher", "baseline")
+TRAINING_SOURCES = ("train_file", "dataset_name", "partial_file", "unlabelled_file")
 TYPES_BY_OPTION = {declared.name: types_allowed_by(declared.type) for declared in fields(TrainConfig)}
 
 RESOURCE_NAME = r"[A-Za-z0-9][\w.-]*"
@@ -426,12 +427,27 @@ class Job(HardwareOptions):
                 raise InputError(f"There is no script {self.script}. Check the path.")
             if self.script.stem == "ner_trainer":
                 raise InputError(f"A script named {self.script.name} could not import ner_trainer. Rename it.")
-        elif not (self.config.train_file or self.config.dataset_name or self.config.teacher):
-            raise InputError("There is nothing to train on. Pass --train_file, --dataset_name or --script.")
+        else:
+            self._check_sources()
         if self.pipeline and self.sweep:
             raise InputError("A job is either a pipeline or a sweep. Drop --pipeline or --sweep.")
-        if self.pipeline and not (self.config.train_file and self.config.test_file):
+        has_labels = self.config.train_file or self.config.partial_file or self.config.terms
+        if self.pipeline and not (has_labels and self.config.test_file):
             raise InputError("--pipeline checks --train_file and evaluates on --test_file. Pass both.")
+
+    def _check_sources(self) -> None:
+        """Refuse a job that has nothing to train on, or lacks what incomplete labels need, wherever its data is."""
+        config = self.config
+        if config.terms and not config.unlabelled_file:
+            raise InputError("--terms needs --unlabelled_file, the text to find them in. Add it, or drop the option.")
+        if not any(getattr(config, name) for name in TRAINING_SOURCES):
+            raise InputError("There is nothing to train on. Pass --train_file, --dataset_name or --script.")
+        has_complete_labels = config.validation_file or config.train_file or config.dataset_name
+        if (config.partial_file or config.terms) and not has_complete_labels:
+            raise InputError(
+                f"--{'terms' if config.terms else 'partial_file'} needs completely labelled validation data. Label "
+                "every entity in 100 or more random sentences, and pass them as --validation_file."
+            )
 
     def _check_gate(self) -> None:
         """Refuse a --baseline that the job could not compare with, and the gate's options without one."""

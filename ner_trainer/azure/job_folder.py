@@ -135,13 +135,13 @@ def staged_inputs(job: Job, arguments: Arguments) -> Files:
 
 
 def _refuse_overlaps(arguments: Arguments, staged: Files) -> None:
-    """Refuse a file that two --train_file share. `train` reads it once, but cannot tell that two copies are one."""
-    input_of: dict[Path, str] = {}
+    """Refuse a file that an option reaches twice. `train` reads it once, but cannot tell that two copies are one."""
+    input_of: dict[tuple[str, Path], str] = {}
     for place, file in staged.items():
         name = place.split("/")[1]
-        is_training = arguments.options[name] == "train_file"
-        if is_training and isinstance(file, Path) and input_of.setdefault(file.resolve(), name) != name:
-            raise InputError(f"--train_file reaches {file} twice, so the job would read it twice. Name it once.")
+        option = arguments.options[name]
+        if isinstance(file, Path) and input_of.setdefault((option, file.resolve()), name) != name:
+            raise InputError(f"--{option} reaches {file} twice, so the job would read it twice. Name it once.")
 
 
 def _report_inputs(job: Job, arguments: Arguments, staged: Files, inputs_folder: Path) -> None:

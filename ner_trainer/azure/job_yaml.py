@@ -11,9 +11,9 @@ from typing import Any
 import yaml
 
 from ner_trainer.azure.job import Job, LogRange, Sweep, parse_environment
-from ner_trainer.azure.job_arguments import LABELLED_OPTIONS, Arguments, local_baseline, placeholder, safe_name
+from ner_trainer.azure.job_arguments import SPLIT_OPTIONS, Arguments, local_baseline, placeholder, safe_name
 from ner_trainer.azure.node import MODEL_PREFIX, TABLE_PREFIX, VALUE_PREFIX
-from ner_trainer.config import OBJECTIVE_PREFIX, Precision, Sharding
+from ner_trainer.config import INCOMPLETE_LABEL_OPTIONS, OBJECTIVE_PREFIX, Precision, Sharding
 from ner_trainer.data.records import READ_OPTIONS
 from ner_trainer.launch import EXPECTED_WORLD_SIZE, JOB_KIND, LOOPBACK, REQUIRE_GPU
 from ner_trainer.migrations import JOB_HEADER
@@ -183,9 +183,18 @@ class JobYaml:
         arguments = self.arguments
         command = [
             "python -m ner_trainer check",
-            *(word for option in LABELLED_OPTIONS for word in arguments.paths.get(option, ())),
+            *(word for option in SPLIT_OPTIONS for word in arguments.paths.get(option, ())),
             *arguments.flags_for(READ_OPTIONS),
         ]
+        if partial := arguments.paths.get("partial_file"):  # apart, since it is no fault that they lack labels
+            flags = arguments.flags_for([name for name in READ_OPTIONS if name not in INCOMPLETE_LABEL_OPTIONS])
+            command += [
+                f"&& {NODE_COMMAND}",
+                "python -m ner_trainer check",
+                *partial,
+                *flags,
+                "--missing_types absent --missing_labels absent",
+            ]
         if self.job.baseline and not local_baseline(self.job):  # so that a wrong one costs no training
             command += [f"&& {NODE_COMMAND}", "python -m ner_trainer evaluate", arguments.baseline, *self._test_words()]
         return [*command, f"&& touch {placeholder('outputs.checked', '/passed')}"]

@@ -3,17 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ner_trainer.azure.job import CORRELATIONS, OBJECTIVES, Job, VmSize, is_remote, require_counts
-from ner_trainer.azure.job_arguments import LABELLED_OPTIONS, is_mltable, local_baseline
+from ner_trainer.azure.job import CORRELATIONS, OBJECTIVES, TRAINING_SOURCES, Job, VmSize, is_remote, require_counts
+from ner_trainer.azure.job_arguments import LABELLED_OPTIONS, SPLIT_OPTIONS, is_mltable, local_baseline
 from ner_trainer.azure.node import TABLE_FILE
-from ner_trainer.config import RAW_TEXT_OPTIONS, PathLike, TrainConfig, options_in
+from ner_trainer.config import RAW_TEXT_OPTIONS, PathLike, TrainConfig, list_paths, options_in
 from ner_trainer.console import gib, log
-from ner_trainer.data.corpus import InMemory
+from ner_trainer.data.corpus import InMemory, load_corpus
+from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import load_splits
+from ner_trainer.data.term_files import read_terms
+from ner_trainer.data.terms import Terms
 from ner_trainer.errors import InputError
 from ner_trainer.tasks import is_exported
 from ner_trainer.tasks.ner.head import resolve_head
@@ -88,8 +92,8 @@ def warn_of_pitfalls(job: Job) -> None:
             "The nodes do not get your hub token, and job.yml is no place for one. Unless they have HF_TOKEN, the job "
             "fails before it trains. You can instead --download the model, and run `hf upload` on it."
         )
-    for path in (*job.config.train_files, job.config.validation_file, job.config.test_file):
-        if path and not is_remote(path) and Path(path, TABLE_FILE).is_file():
+    for path in (path for name in LABELLED_OPTIONS for path in list_paths(getattr(job.config, name))):
+        if not is_remote(path) and Path(path, TABLE_FILE).is_file():
             log.warning(f"{path} is read as plain files. To apply its {TABLE_FILE}, name {Path(path, TABLE_FILE)}.")
 
 
@@ -107,7 +111,7 @@ def _may_have_validation(config: TrainConfig) -> bool:
     """Tell whether training will have validation data. Data that cannot be read here is judged by its path."""
     if config.states_earlier_run:  # that run's validation data may be among this one's
         return True
-    if not any(_only_the_job_reads(getattr(config, name)) for name in LABELLED_OPTIONS):
+    if not any(_only_the_job_reads(getattr(config, name)) for name in SPLIT_OPTIONS):
         return "validation" in load_splits(_with_resolved_head(config), {})
     may_hold_splits = config.dataset_name or any(map(_is_folder, config.train_files))
     return bool(config.validation_file or may_hold_splits or (config.holdout_fraction and not config.test_file))
@@ -135,17 +139,27 @@ def _check_training(job: Job, config: TrainConfig) -> None:
         log.info("The script chooses its model, so its memory is not forecast.")
     else:
         _check_memory(job, config)
-        if config.train_file or config.dataset_name:
-            return  # the forecast has read every split
+        is_whole = (config.partial_file, config.terms) == (job.config.partial_file, job.config.terms)
+        if is_whole and (config.train_file or config.dataset_name):
+            return  # the forecast has read every file
     if not job.script:
         _check_files(job, config)
 
 
 def _check_files(job: Job, config: TrainConfig) -> None:
-    """Read each split's local files by themselves, which raises on a fault."""
-    training = [path for path in job.config.train_files if not _only_the_job_reads(path)]
-    for source in filter(None, (training, config.validation_file, config.test_file)):
-        load_splits(_with_only_file(_with_resolved_head(config), source), {})
+    """Read each option's local files by themselves, which raises on a fault."""
+    config = _with_resolved_head(config)
+    for source in filter(None, (_readable_here(job.config.train_file), config.validation_file, config.test_file)):
+        load_splits(_with_only_file(config, source), {})
+    for source in _readable_here(job.config.partial_file):
+        load_corpus(source, replace(ReadOptions.of(config), missing_types="absent", missing_labels="absent"))
+    if lists := _readable_here(job.config.terms):
+        Terms(chain.from_iterable(map(read_terms, lists)), config.label_map)  # which refuses a faulty list
+
+
+def _readable_here(given: PathLike | Sequence[PathLike] | None) -> list[str]:
+    """List those values of a repeatable option that name local files or folders."""
+    return [path for path in list_paths(given) if not _only_the_job_reads(path)]
 
 
 def _with_resolved_head(config: TrainConfig) -> TrainConfig:
@@ -170,14 +184,18 @@ def _without_remote_data(config: TrainConfig) -> TrainConfig:
     remote: dict[str, Any] = {
         name: None for name, value in options_in(config, "data").items() if _only_the_job_reads(value)
     }
-    if remote.keys() & {"teacher", *RAW_TEXT_OPTIONS}:  # a config holds both or neither
+    if not remote:
+        return config
+    if not config.teacher or remote.keys() & {"teacher", *RAW_TEXT_OPTIONS}:  # raw text needs something to label it
         remote |= {name: None for name in ("teacher", *RAW_TEXT_OPTIONS) if getattr(config, name)}
-    if remote:
-        unread = {name: f"--{name}" for name in remote}
-        if "train_file" in remote and not all(map(_only_the_job_reads, config.train_files)):
-            unread["train_file"] = "part of --train_file"
-        log.info(f"Not checked, since only the job can read it: {', '.join(unread.values())}.")
-        remote["holdout_fraction"] = 0  # what is left may look like training data alone, which the job's is not
+    are_mixed = {name for name in remote if isinstance(paths := getattr(config, name), tuple) and _readable_here(paths)}
+    unread = (f"{'part of ' * (name in are_mixed)}--{name}" for name in remote)
+    log.info(f"Not checked, since only the job can read it: {', '.join(unread)}.")
+    if config.task == "ner" and (config.partial_file or config.terms or remote.keys() & TRAINING_SOURCES):
+        remote["keep_types"] = False  # only all the training data shows which of the model's types it lacks
+    # What is left may look like training data alone, which the job's is not. Incomplete labels would then be refused
+    # for want of validation data, so `_check_files` reads them by themselves.
+    remote.update(holdout_fraction=0, partial_file=None, terms=None)
     return replace(config, **remote)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from ner_trainer.config import PathLike, TrainConfig
+from ner_trainer.config import PathLike, TrainConfig, list_paths
 from ner_trainer.console import log, silenced
 from ner_trainer.data.discovery import SPLIT_NAMES, choose_split, find_files
 from ner_trainer.data.formats import format_of
@@ -71,7 +71,7 @@ def _identity_of(file: Path) -> Path:
 
 
 def files_of_split(config: TrainConfig, split: str) -> list[Path]:
-    """List the files that a run reads for --train_file, --validation_file or --test_file."""
+    """List the files that a run reads for --train_file, --validation_file, --test_file or one --partial_file."""
     options = ReadOptions.of(config)
     if split != "train":
         source = getattr(config, f"{split}_file")
@@ -120,5 +120,7 @@ def has_private_data(config: TrainConfig, in_memory: Iterable[object]) -> bool:
         return True
     if config.unlabelled_file and not is_world_readable(unlabelled_files(config.unlabelled_file)):
         return True
-    paths = [*config.train_files, *filter(None, (config.validation_file, config.test_file))]
-    return is_private([*in_memory, *paths], ReadOptions.of(config))
+    if not is_world_readable(Path(os.path.expanduser(path)) for path in list_paths(config.terms)):  # noqa: PTH111
+        return True
+    labelled = (config.train_file, config.partial_file, config.validation_file, config.test_file)
+    return is_private([*in_memory, *chain(*map(list_paths, labelled))], ReadOptions.of(config))

@@ -21,7 +21,7 @@ import psutil
 import yaml
 from safetensors import SafetensorError, safe_open
 
-from ner_trainer.config import TrainConfig
+from ner_trainer.config import TrainConfig, list_paths
 from ner_trainer.console import log
 from ner_trainer.engine.checkpoint import list_checkpoints
 from ner_trainer.engine.identity import (
@@ -66,8 +66,8 @@ SECONDS_TO_YIELD = 2  # for the later of two runs that start together
 CLOCK_DRIFT = 2  # seconds; a process's start is worked out from the time of boot, which moves with the clock
 
 PATH_OPTIONS = (
-    "train_file", "validation_file", "test_file", "unlabelled_file", "dataset_name", "label_names",
-    "model_name_or_path", "teacher", "split_from",
+    "train_file", "validation_file", "test_file", "partial_file", "terms", "unlabelled_file", "dataset_name",
+    "label_names", "model_name_or_path", "teacher", "split_from",
 )  # fmt: skip
 
 
@@ -154,8 +154,7 @@ class OutputDir:
         for name in PATH_OPTIONS:
             if not deleted or name == "split_from":  # the new fingerprints keep all that those of --split_from hold
                 continue
-            values = self.config.train_files if name == "train_file" else [getattr(self.config, name)]
-            for value in filter(None, values):
+            for value in list_paths(getattr(self.config, name)):
                 path = os.path.expanduser(value)  # noqa: PTH111 (pathlib raises for an unknown user)
                 matches = glob.glob(path, recursive=True) if name.endswith("_file") else []  # noqa: PTH207
                 # A wide pattern also matches the rest of a run, which is skipped.

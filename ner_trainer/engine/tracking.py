@@ -79,6 +79,8 @@ def tracking(names: list[str], config: TrainConfig, part: str | None = None) -> 
     """Start the named trackers, and close them when the block ends. `part` names one of several runs, as a fold."""
     trackers = Trackers()
     options = {name: value for name, value in asdict(config).items() if value is not None}
+    # TensorBoard takes only numbers and text, so the values of a repeated option are joined.
+    options |= {name: ", ".join(value) for name, value in options.items() if isinstance(value, tuple)}
     for name in names:
         try:
             trackers.threads.append(_TrackerThread(name, _create_tracker(name, config, part), options))

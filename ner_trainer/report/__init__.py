@@ -24,7 +24,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from ner_trainer import __version__
-from ner_trainer.config import TrainConfig
+from ner_trainer.config import TrainConfig, list_paths
 from ner_trainer.console import counted, format_score, gib, log
 from ner_trainer.data.spans import Span
 from ner_trainer.engine.checkpoint import Evaluation, Outcome
@@ -111,10 +111,11 @@ def _render_training_report(task: Task, config: TrainConfig, outcome: Outcome) -
         scores.setdefault(evaluation.split, evaluation.scores)
         details = _analyse_predictions(task, evaluation)
     options = options_used(task, config, asdict(config))
+    sources = (config.train_file, config.dataset_name, config.partial_file, config.unlabelled_file, config.terms)
     return _render(
         details,
         model=config.model_name_or_path,
-        data=", ".join(config.train_files) or config.dataset_name or config.unlabelled_file,
+        data=", ".join(path for source in sources for path in list_paths(source)),
         scores=scores,
         split=evaluation.split if evaluation else None,
         monitor=task.monitor,

@@ -15,9 +15,11 @@ import regex
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from ner_trainer.config import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, TrainConfig
+from ner_trainer.config import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, TrainConfig, list_paths
 from ner_trainer.console import log, silenced
-from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.discovery import locate
+from ner_trainer.data.read import read_records
+from ner_trainer.data.records import Findings, ReadOptions, Sentence
 from ner_trainer.data.unlabelled import open_texts, require_file
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.runtime.pretrained import load_tokenizer, quiet_transformers
@@ -74,7 +76,9 @@ def choose_model(config: TrainConfig, corpora: Mapping[str, Dataset]) -> str:
         tokenizer = load_tokenizer(model)
     except InputError:  # the task reports it, and a plan does without
         return model
-    texts = sample_texts(corpora["train"]) if "train" in corpora else _sample_unlabelled(config)
+    texts = (
+        sample_texts(corpora["train"]) if "train" in corpora else _sample_partial(config) + _sample_unlabelled(config)
+    )
     if not (fit := measure_fit(tokenizer, texts)).is_poor:
         return model
     cause = f"The tokenizer of {model} {fit.describe()}"
@@ -120,8 +124,20 @@ def sample_texts(corpus: Dataset) -> list[str]:
     return [(cell if isinstance(cell, str) else " ".join(cell))[:MAX_CHARACTERS] for cell in cells]
 
 
+def _sample_partial(config: TrainConfig) -> list[str]:
+    """Return the starts of the first sentences of each --partial_file that can be read."""
+    options, findings, texts = ReadOptions.of(config), Findings(), list[str]()
+    for path in list_paths(config.partial_file):
+        with suppress(InputError):  # the task reads the file again, and reports on it
+            records = islice(read_records(*locate(path, path, options, findings), options, findings), MAX_ROWS)
+            texts += (" ".join(record.tokens)[:MAX_CHARACTERS] for record in records if isinstance(record, Sentence))
+    return texts
+
+
 def _sample_unlabelled(config: TrainConfig) -> list[str]:
-    """Return the starts of the first texts for the teacher, or nothing if they cannot be read."""
+    """Return the starts of the first texts of --unlabelled_file, or nothing if they cannot be read."""
+    if not config.unlabelled_file:
+        return []
     options = replace(
         ReadOptions.of(config),
         format=config.unlabelled_format,
