@@ -17,7 +17,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ner_trainer.console import counted, format_score, gib
-from ner_trainer.data.records import Findings, Level
+from ner_trainer.data.records import Findings, Level, printable
 from ner_trainer.data.spans import Span, in_text_order, overlapping_pairs
 from ner_trainer.storage import json_line
 
@@ -170,8 +170,19 @@ def print_check_report(findings: Findings, corpora: list[Statistics], *, overlap
         print(f"\n{corpus.name}: {', '.join(files + corpus.describe())}\n  Words in {corpus.measured}: {lengths}")
         if corpus.nesting:
             _print_nesting(corpus.nesting.summary(), "Overlaps" if overlaps_kept else "With --on_overlap keep")
+        if any(source["unlabelled_types"] for other in corpora for source in other.sources):
+            _print_sources(corpus.sources)
     if any(corpus.types for corpus in corpora):
         _print_plain(_entity_count_table(corpora))
+
+
+def _print_sources(sources: list[dict[str, Any]]) -> None:
+    """Print which types each group of a corpus's files labels, and which are unknown there."""
+    for source in sources:
+        types, unknown = (printable(", ".join(source[key])) for key in ("types", "unlabelled_types"))
+        first, *others = source["files"]
+        files = f"{first} and {counted(len(others), 'other file')}" if others else first
+        print(f"  In {files}: {types or 'no entities'}" + (unknown and f"; unknown: {unknown}"))
 
 
 def _print_nesting(nesting: dict[str, Any], title: str) -> None:

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import os
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, repeat
+from itertools import accumulate, compress, groupby, repeat
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -19,7 +20,16 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from ner_trainer.data.corpus import NO_DOCUMENT, column, document_names_in, documents_of, entities_in, has_raw_text
+from ner_trainer.data.corpus import (
+    NO_DOCUMENT,
+    column,
+    column_or_nones,
+    document_names_in,
+    documents_of,
+    entities_in,
+    has_raw_text,
+    is_incomplete,
+)
 from ner_trainer.data.fingerprints import (
     Fingerprints,
     Hashes,
@@ -31,7 +41,8 @@ from ner_trainer.data.fingerprints import (
     is_among,
     normalised_texts,
 )
-from ner_trainer.data.spans import to_nonspace_offsets
+from ner_trainer.data.records import NOT_LABELLED
+from ner_trainer.data.statistics import Labelling
 
 # A held-out side has between these multiples of the share of the text that was asked for.
 MIN_RATIO, MAX_RATIO = 0.7, 1.4
@@ -68,7 +79,7 @@ class Rows:
     texts: Hashes
     letters: NDArray[np.int32]  # characters other than spaces, which no relabelling changes
     entities: NDArray[np.uint16]
-    is_gold: RowMask  # false for a model's uncorrected labels, and for a text that is labelled in two ways
+    is_gold: RowMask  # false for a model's uncorrected labels, a text that is labelled in two ways, and one with none
     documents: NDArray[np.int32]
     document_hashes: Hashes  # by document
 
@@ -84,8 +95,12 @@ class Rows:
         hashes, is_gold = np.asarray(texts, np.uint64), np.ones(len(corpus), np.bool_)
         if "by_model" in corpus.column_names:
             is_gold = ~np.fromiter(map(bool, column(corpus, "by_model")), np.bool_, len(corpus))
-        is_gold &= ~is_among(hashes, _texts_with_several(hashes[is_gold], np.asarray(labels)[is_gold]))
+        disputed = _texts_with_several(hashes[is_gold], np.asarray(labels)[is_gold])
         del labels
+        if is_incomplete(corpus):
+            is_gold &= ~_is_unlabelled(corpus)
+            disputed = _contradicted(corpus, hashes, is_gold & is_among(hashes, disputed))
+        is_gold &= ~is_among(hashes, disputed)
         has_documents = "document" in corpus.column_names
         documents = documents_of(corpus) if has_documents else np.full(len(corpus), NO_DOCUMENT, np.int32)
         document_hashes = _hash_documents(corpus, documents, hashes, seed)
@@ -174,11 +189,31 @@ def assign_folds(rows: Rows, folds: int, fraction: float) -> tuple[NDArray[np.in
 def _labellings(corpus: Dataset) -> Iterator[tuple[int, object]]:
     """Yield each row's number of entities, and its labels in a form that its copies share if they agree."""
     if "tokens" in corpus.column_names:
-        for words, spans in zip(column(corpus, "tokens"), entities_in(corpus), strict=True):
-            yield len(spans), tuple(to_nonspace_offsets(words, spans) if spans else ())
+        yield from ((len(labelling.entities), labelling.entities) for labelling in _sentence_labellings(corpus))
     else:  # a source may rightly have several targets
         scores = column(corpus, "score") if "score" in corpus.column_names else repeat(None, len(corpus))
         yield from zip(repeat(0), scores)
+
+
+def _sentence_labellings(corpus: Dataset) -> Iterator[Labelling]:
+    marks = (column_or_nones(corpus, name) for name in NOT_LABELLED)
+    for words, spans, ranges, types in zip(column(corpus, "tokens"), entities_in(corpus), *marks, strict=True):
+        yield Labelling.of(words, spans, ranges or (), types or ())
+
+
+def _is_unlabelled(corpus: Dataset) -> RowMask:
+    """Tell for each sentence whether nobody labelled any word of it."""
+    rows = zip(column(corpus, "tokens"), column_or_nones(corpus, "unlabelled"), strict=True)
+    return np.fromiter((sum(end - start for start, end in ranges or ()) == len(words) for words, ranges in rows), bool)
+
+
+def _contradicted(corpus: Dataset, texts: Hashes, wanted: RowMask) -> Hashes:
+    """Return, sorted, the texts among the `wanted` rows of which one copy has an entity that another denies."""
+    copies = defaultdict(set)
+    for text, labelling in compress(zip(texts, _sentence_labellings(corpus), strict=True), wanted):
+        copies[text].add(labelling)
+    entities = {text: {span for copy in copies[text] for span in copy.entities} for text in copies}
+    return np.array(sorted(it for it in copies if any(copy.denies(entities[it]) for copy in copies[it])), np.uint64)
 
 
 def _texts_with_several(texts: Hashes, values: NDArray[np.integer]) -> Hashes:

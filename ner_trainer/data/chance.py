@@ -16,9 +16,11 @@ CLEAR = -math.log(1e-5)  # the surprise that chance does not explain
 LIKELY = -math.log(0.05)  # enough for a source that is already known to label other types
 MIN_BURSTS = 10  # fewer say too little about other texts
 MAX_REACH = 4  # a text counts as at most this many times the words that a type's rate comes from
-MARGIN = 2  # texts differ more than the estimate allows, so this many times the expected number may lack a type
+# Texts differ more than the estimates allow, so these multiples of the expected number may lack a type, or any label.
+TYPE_MARGIN, LABEL_MARGIN = 5, 2
 MIN_BATCH_SHARE = 0.1  # of the long texts. If as many lack a type, the short ones that lack it are of their batch
 LONG_END, UNUSUAL_END = 0.45, 0.2  # the shares of a document that count as evidence, and that are marked given that
+MIN_COPIES_OF_A_FORM = 3  # an end that as many texts have word for word is fixed text, which may well hold no entity
 MIN_SHARE_OF_DOCUMENTS = 0.25  # that must have such an end
 
 
@@ -62,13 +64,13 @@ class Rate(NamedTuple):
         return np.where(self.bursts >= MIN_BURSTS, surprise, 0)
 
 
-def find_batch(surprises: Numbers, lacks: Mask) -> tuple[float, Mask]:
+def find_batch(surprises: Numbers, lacks: Mask, margin: float = LABEL_MARGIN) -> tuple[float, Mask]:
     """Find the texts that lack something beyond chance. Return how surprising they are together, and which they are.
 
     Each run of the texts that are least likely to lack it is tested for more such texts than their chances add up to.
     """
     order = np.argsort(-surprises, kind="stable")
-    found, expected = lacks[order].cumsum(), MARGIN * np.exp(-surprises[order].clip(max=500)).cumsum()
+    found, expected = lacks[order].cumsum(), margin * np.exp(-surprises[order].clip(max=500)).cumsum()
     # This is Chernoff's bound on the tail of a Poisson count.
     together = np.where(found > expected, found * (np.log(found.clip(1) / expected) - 1) + expected, 0)
     if together.max(initial=0) < CLEAR:
@@ -119,4 +121,4 @@ def _find_folders(bursts: Numbers, words: Numbers, folders: Numbers) -> tuple[fl
 
 def _find_files(bursts: Numbers, words: Numbers) -> tuple[float, Mask]:
     """Find the files that lack a type beyond chance. Return the surprise, and the files."""
-    return find_batch(Rate.of_those_with_any(bursts, words).surprise(words), (bursts == 0) & (words > 0))
+    return find_batch(Rate.of_those_with_any(bursts, words).surprise(words), (bursts == 0) & (words > 0), TYPE_MARGIN)

@@ -46,7 +46,7 @@ class CorpusCheck:
         self.findings, self.options = findings, options
         self.corpora: list[Statistics] = []
         self.coverage = Coverage(options)
-        self._copies = Copies()
+        self._copies = Copies(self.coverage)
 
     def watch(self, records: Iterable[Record], name: str, split: str | None) -> Iterator[Record]:
         """Yield one corpus's records unchanged, adding each to the statistics and the duplicate check."""

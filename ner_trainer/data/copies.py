@@ -4,8 +4,9 @@ A source is a folder, a file, an annotator or a document. Boilerplate and retwee
 conflict, so two sources count only if they share much of their text.
 """
 
+import sys
 from array import array
-from bisect import bisect
+from bisect import bisect, bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ner_trainer.data.coverage import Coverage
 from ner_trainer.data.records import Place, Record, Sentence, quoted
-from ner_trainer.data.statistics import Keys
+from ner_trainer.data.spans import ANY_TYPE, Span
+from ner_trainer.data.statistics import Keys, Labelling
 
 MAX_COPIES = 5  # a text that occurs more often is boilerplate
 MIN_TEXTS, MIN_WORDS = 3, 50  # sources must share one or the other
@@ -54,9 +57,15 @@ class _Links(NamedTuple):
 
 
 class Copies:
-    """The hashes and places of records, in 32 bytes each so that millions fit."""
+    """The hashes and places of records, in 32 bytes each and 16 an entity, so that millions fit.
 
-    def __init__(self) -> None:
+    Two copies differ only in what both were labelled for, by their own marks and by those of `coverage`.
+    """
+
+    def __init__(self, coverage: Coverage) -> None:
+        self._coverage, self._has_marks = coverage, False
+        self._span_rows, self._spans = array("i"), array("i")  # a span is a start, an end and the number of a kind
+        self._kinds: dict[tuple[int, str], int] = {}  # a field of `Labelling`, and a type
         self._folded, self._exact, self._labels = array("q"), array("q"), array("I")
         self._lines, self._documents, self._annotators = array("I"), array("i"), array("i")
         self._annotator_numbers: dict[str, int] = {}
@@ -72,6 +81,8 @@ class Copies:
         self._exact.append(hash(keys.exact))
         digest = (1 + hash(keys.labels) % 2**27) * _COUNTS + keys.entities % _COUNTS
         self._labels.append(_NO_LABELS if keys.labels is None else digest)
+        if keys.labelling and any(keys.labelling):
+            self._add_spans(keys.labelling)
         self._lines.append(record.line)
         document = annotator = _NO_SOURCE
         if isinstance(record, Sentence):
@@ -80,6 +91,37 @@ class Copies:
                 annotator = self._annotator_numbers.setdefault(record.annotator, len(self._annotator_numbers))
         self._documents.append(document)
         self._annotators.append(annotator)
+
+    def _add_spans(self, labelling: Labelling) -> None:
+        """Keep the next row's labels, since which of its types are unknown is decided only at the end."""
+        entities, unlabelled, types = labelling
+        self._has_marks = self._has_marks or bool(unlabelled or types)
+        for field, spans in enumerate((entities, unlabelled, [Span(0, 0, name) for name in types])):
+            for start, end, name in spans:
+                self._span_rows.append(len(self._lines))
+                self._spans.extend((start, end, self._kinds.setdefault((field, name), len(self._kinds))))
+
+    def _differ(self, rows: Rows, others: Rows) -> Mask:
+        """Tell for each row whether its labels contradict those of the other row."""
+        labels, kinds = np.asarray(self._labels), list(self._kinds)
+        differs: Mask = labels[rows] != labels[others]
+        if self._has_marks or self._coverage.has_marks():
+            for at in np.flatnonzero(differs):
+                one, other = (self._labelling(int(row), kinds) for row in (rows[at], others[at]))
+                differs[at] = one.denies(other.entities) or other.denies(one.entities)
+        return differs
+
+    def _labelling(self, row: int, kinds: list[tuple[int, str]]) -> Labelling:
+        """Return a row's labels, with all that is unknown in it."""
+        entities, unlabelled, types = fields = list[Span](), list[Span](), list[Span]()
+        for at in range(bisect_left(self._span_rows, row), bisect(self._span_rows, row)):
+            start, end, kind = self._spans[3 * at : 3 * at + 3]
+            fields[kinds[kind][0]].append(Span(start, end, kinds[kind][1]))
+        stretches, missing = self._coverage.inferred(row)
+        for first, _ in stretches or ():  # its words are not kept, so it is taken to reach the nearest entity
+            before = Span(0, min((span.start for span in entities), default=sys.maxsize), ANY_TYPE)
+            unlabelled.append(Span(max(span.end for span in entities), sys.maxsize, ANY_TYPE) if first else before)
+        return Labelling(tuple(entities), tuple(unlabelled), (*(span.type for span in types), *(missing or ())))
 
     def place(self, row: int) -> Place:
         return Place(self._files[bisect(self._file_starts, row) - 1][1], self._lines[row])
@@ -101,11 +143,11 @@ class Copies:
         Only corpora with equal `scales` are compared. Letter case can make or unmake a name, as in "US" and "us", so
         copies that differ in case or line breaks conflict only if they have equally many entities.
         """
-        labels = np.asarray(self._labels)
+        labels, rows = np.asarray(self._labels), np.arange(len(self._labels), dtype=np.int32)
         earlier = self._first_labelled(self._folded, scales)
-        is_variant = (labels != labels[earlier]) & (labels % _COUNTS == labels[earlier] % _COUNTS)
+        is_variant = self._differ(rows, earlier) & (labels % _COUNTS == labels[earlier] % _COUNTS)
         exact = self._first_labelled(self._exact, scales)
-        np.copyto(earlier, exact, where=(differs := labels != labels[exact]))
+        np.copyto(earlier, exact, where=(differs := self._differ(rows, exact)))
         return ((int(row), int(earlier[row])) for row in np.flatnonzero(differs | is_variant))
 
     def disagreements(self, scales: Sequence[int], is_held_out: Sequence[bool], words: Rows) -> list[Disagreement]:
@@ -145,10 +187,10 @@ class Copies:
 
     def _links(self, texts: Rows) -> _Links:
         """Link each copy to the one before it, which keeps the work linear however often a text recurs."""
-        order, labels = np.argsort(texts, kind="stable").astype(np.int32), np.asarray(self._labels)
+        order = np.argsort(texts, kind="stable").astype(np.int32)
         repeats = np.flatnonzero(texts[order[1:]] == texts[order[:-1]])
         later, earlier = order[repeats + 1], order[repeats]
-        return _Links(later, earlier, labels[later] != labels[earlier])
+        return _Links(later, earlier, self._differ(later, earlier))
 
 
 def _compare_sources(

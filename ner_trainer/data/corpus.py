@@ -110,7 +110,7 @@ def load_corpus(source: PathLike | InMemory, options: ReadOptions, name: str = "
 def open_marked(stored: Path, coverage: Coverage, number: int) -> Dataset:
     """Open the corpus that `coverage` knows by this number, with the words and types that it found unlabelled."""
     corpus = Dataset.from_file(str(stored))
-    if not coverage.has_marks(number):
+    if not coverage.has_marks():
         return corpus
     marks = coverage.marks(number, zip(*(column(corpus, name) for name in NOT_LABELLED), strict=True))
 

@@ -74,6 +74,7 @@ class Coverage:
         self._first_rows: list[int] = []  # of each corpus
         self._starts, self._lines = array("q", [0]), array("I")  # by row
         self._label_starts, self._label_ends = array("i"), array("i")  # within each row
+        self._hashes = array("I")  # of the words outside those two
         self._documents, self._passages = array("i"), array("i")  # the rows that start one, or have several sentences
         self._positions, self._types = array("q"), array("i")  # by entity
         self._type_numbers: dict[str, int] = {}
@@ -108,10 +109,11 @@ class Coverage:
                 self._types.append(self._type_numbers.setdefault(span.type, len(self._type_numbers)))
         first = last = _NO_LABEL
         is_settled = sentence.unlabelled or unknown or sentence.by_model or sentence.source_row is not None
-        if is_settled or (entities and SENTENCE_ENDS.isdisjoint(words[:-2])):
+        if is_passage := not (is_settled or SENTENCE_ENDS.isdisjoint(words[:-2])):
+            self._passages.append(len(self._lines))
+        if is_settled or (entities and not is_passage):
             first, last = 0, length
         elif entities:
-            self._passages.append(len(self._lines))
             breaks = [0, *(at + 1 for at, word in enumerate(words[:-2]) if word in SENTENCE_ENDS), length]
             first = breaks[bisect(breaks, entities[0].start) - 1]
             last = breaks[bisect_left(breaks, max(span.end for span in entities))]
@@ -119,6 +121,7 @@ class Coverage:
         self._lines.append(sentence.line)
         self._label_starts.append(first)
         self._label_ends.append(last)
+        self._hashes.append(hash((*words[:first], *words[last:]) if last >= 0 else tuple(words)) % 2**32)
 
     def decide(self, findings: Findings) -> None:
         """Infer what is unlabelled once all corpora are read. Report it, or add a fault where the user must say."""
@@ -129,9 +132,9 @@ class Coverage:
             self._find_types()
             self._report_types(findings)
 
-    def has_marks(self, corpus: int) -> bool:
-        """Tell whether anything may have been inferred of the corpus with this number."""
-        return bool(self._stretch_starts) or any(file.missing for file in self.files if file.corpus == corpus)
+    def has_marks(self) -> bool:
+        """Tell whether anything was inferred."""
+        return bool(self._stretch_starts) or any(file.missing for file in self.files)
 
     def marks(self, corpus: int, given: Iterable[Marks]) -> Iterator[Marks]:
         """Yield the marks of each row of a corpus: those that it was `given`, and those inferred."""
@@ -219,7 +222,16 @@ class Coverage:
     def _ends_of(self, texts: _Texts) -> tuple[Numbers, list[tuple[Numbers, Numbers]]]:
         """Return the bursts in each text's labelled part, and the ranges before and after that part."""
         bursts = self._bursts(texts, texts.label_ends - texts.label_starts)
-        return bursts, [(texts.starts, texts.label_starts), (texts.label_ends, texts.ends)]
+        sides = (texts.starts, texts.label_starts), (texts.label_ends, texts.ends)
+        return bursts, [(starts, np.where(self._is_form(starts, ends), starts, ends)) for starts, ends in sides]
+
+    def _is_form(self, starts: Numbers, ends: Numbers) -> Mask:
+        """Tell for each range whether several of them have the same words, as the last clauses of a contract do."""
+        rows, sums = np.asarray(self._starts), np.cumsum(self._hashes, dtype=np.uint32)
+        first, last = (rows.searchsorted(starts, "right") - 1).clip(max=len(sums) - 1), rows.searchsorted(ends) - 1
+        hashes = np.where(starts < ends, sums[last] - sums[first] + np.asarray(self._hashes)[first], 0)
+        _, which, copies = np.unique(hashes, return_inverse=True, return_counts=True)
+        return copies[which] >= chance.MIN_COPIES_OF_A_FORM
 
     def _long_ends(self, texts: _Texts) -> Iterator[tuple[int, int]]:
         """Yield the ends without a label that are too long for their own text's rate of entities."""
@@ -314,7 +326,7 @@ class Coverage:
                 groups[printable(", ".join(file.missing))].append(file.name)
         if not groups:
             return
-        lacks = [f"{types} in {name_files(files)}" for types, files in groups.items()]
+        lacks = [f"{types} in {_name_files(files)}" for types, files in groups.items()]
         more = [f"others in {counted(len(lacks) - MAX_NAMED, 'more group')} of files"] if lacks[MAX_NAMED:] else []
         cause = "by --missing_types unknown" if self.options.missing_types == "unknown" else "beyond chance"
         message = (
@@ -339,7 +351,7 @@ class Coverage:
             is_missing = any(b in file.missing for a, b in ((usual, other), (other, usual)) for file in having[a])
             if (is_missing or _are_one_word(usual, other)) and not any(usual in file.types for file in having[other]):
                 new_names[other] = usual
-                files = (name_files([file.name for file in having[name]]) for name in (usual, other))
+                files = (_name_files([file.name for file in having[name]]) for name in (usual, other))
                 seen.append("{0} is in {2}, and {1} in {3}".format(*map(printable, (usual, other)), *files))
         if new_names:
             mapped = {old: new_names.get(new, new) for old, new in self.options.new_types.items()} | new_names
@@ -352,7 +364,7 @@ class Coverage:
         return bool(new_names)
 
 
-def name_files(names: Sequence[str]) -> str:
+def _name_files(names: Sequence[str]) -> str:
     """Name some files for a message, or count them and name the first."""
     if len(names) <= MAX_NAMED:
         return ", ".join(names)

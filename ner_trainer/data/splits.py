@@ -175,7 +175,7 @@ def hold_out(corpus: Dataset, config: TrainConfig, earlier: Sequence[Fingerprint
         + ". To train on all of it, pass --holdout_fraction 0."
     )
     if unfit := int((~rows.is_gold).sum()):
-        log.info(f"Never held out, for having a model's labels or two different ones: {counted(unfit, noun)}.")
+        log.info(f"Never held out, for having a model's labels, two different ones or none: {counted(unfit, noun)}.")
     _warn_of_boilerplate(assignment.sides, rows)
     return select_splits(corpus, masks)
 
@@ -211,7 +211,7 @@ def _warn_of_nothing_to_hold_out(rows: Rows, is_new: RowMask, noun: str) -> None
         log.warning(f"That run trained on {trained_on:,} of these {total}, {outcome}. Add new data, or a --test_file.")
     elif unfit := int((~rows.is_gold).sum()):
         log.warning(
-            f"{unfit:,} of these {total} have a model's uncorrected labels, or two different ones, {outcome}. "
+            f"{unfit:,} of these {total} have a model's uncorrected labels, two different ones or none, {outcome}. "
             "Add data that a person has labelled."
         )
     else:
@@ -229,7 +229,9 @@ def split_into_folds(
     if not _can_be_scored(corpus, noun):
         raise InputError("Single texts cannot be scored, so they cannot be cross-validated. Pass pairs.")
     if not (rows := Rows.of(corpus, config.split_seed)).is_gold.any():
-        raise InputError("All these labels are a model's or contradict each other, so no fold can be scored. Fix them.")
+        raise InputError(
+            "All these labels are a model's or contradict each other, or are unknown, so no fold can be scored. Fix them."
+        )
     fold_of, assignments = assign_folds(rows, folds, config.holdout_fraction)
     wanted = [split for split in SPLITS if split != "validation" or config.holdout_fraction]
     masks = [{split: _masks_of(fold.sides)[split] for split in wanted} for fold in assignments]

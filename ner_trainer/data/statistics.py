@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +14,15 @@ from typing_extensions import Self
 
 from ner_trainer.console import counted
 from ner_trainer.data.records import Example, Findings, Pair, Place, Sentence, quoted
-from ner_trainer.data.spans import Span, depths, max_disjoint, outermost, overlapping_pairs, to_nonspace_offsets
+from ner_trainer.data.spans import (
+    ANY_TYPE,
+    Span,
+    depths,
+    max_disjoint,
+    outermost,
+    overlapping_pairs,
+    to_nonspace_offsets,
+)
 
 MIN_ENTITIES_OF_A_TYPE = 10  # fewer get a warning
 MAX_USUAL_WORDS = 2000  # a longer sentence gets a warning
@@ -62,6 +70,33 @@ class Keys(NamedTuple):
     exact: Hashable  # its text, with all that may rightly change its labels
     labels: Hashable  # None if it has none, or only a model's
     entities: int = 0
+    labelling: "Labelling | None" = None  # of a sentence that has `labels`
+
+
+class Labelling(NamedTuple):
+    """What one copy of a sentence says of it. Offsets leave out spaces, since labels decide where raw text is cut."""
+
+    entities: tuple[Span, ...] = ()
+    unlabelled: tuple[Span, ...] = ()
+    unlabelled_types: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, words: list[str], spans: list[Span], ranges: Sequence[Sequence[int]], types: Sequence[str]) -> Self:
+        """Convert a sentence's entities, and its unlabelled ranges of words and types."""
+        unlabelled = [Span(start, end, ANY_TYPE) for start, end in ranges]
+        return cls(
+            tuple(to_nonspace_offsets(words, spans) if spans else ()),
+            tuple(to_nonspace_offsets(words, unlabelled) if unlabelled else ()),
+            tuple(types),
+        )
+
+    def denies(self, entities: Iterable[Span]) -> bool:
+        """Tell whether this copy lacks any of these entities, though it was labelled for that type and those words."""
+        return any(
+            span.type not in self.unlabelled_types
+            and not any(start < span.end and span.start < end for start, end, _ in self.unlabelled)
+            for span in set(entities).difference(self.entities)
+        )
 
 
 def _fold(text: str) -> str:
@@ -132,9 +167,11 @@ class SentenceStatistics(Statistics):
         lines = record.text.strip().splitlines() if record.text and record.char_spans is not None else []
         letters = "".join("".join(record.tokens).split())
         exact = letters, tuple(len("".join(line.split())) for line in lines[:-1])
-        labels = tuple(to_nonspace_offsets(record.tokens, entities) if entities else ())
-        self.by_model += bool(record.by_model)
-        return Keys(letters.casefold(), exact, None if record.by_model else labels, len(entities))
+        if record.by_model:
+            self.by_model += 1
+            return Keys(letters.casefold(), exact, None, len(entities))
+        labelling = Labelling.of(record.tokens, entities, record.unlabelled or (), record.unlabelled_types or ())
+        return Keys(letters.casefold(), exact, labelling.entities, len(entities), labelling)
 
     def counts(self) -> dict[str, Any]:
         """Return the numbers of documents, sentences, words and entities, and the entities by type."""
