@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, get_args
@@ -12,6 +12,7 @@ from ner_trainer.config import PathLike, config_from_keywords
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.check import CorpusCheck
 from ner_trainer.data.check import check as check_corpora
+from ner_trainer.data.coverage import Coverage
 from ner_trainer.data.discovery import locate
 from ner_trainer.data.inputs import is_private
 from ner_trainer.data.layout import DOCSTART
@@ -107,10 +108,17 @@ def write_converted(
             raise InputError(f"{target} is also an input, which would be lost. Write to another file.")
         if owner := folder_that_wrote(target):
             raise InputError(f"{target} is part of what ner_trainer wrote in {owner}. Write to another file.")
-        records = read_records(data, name, options, findings)
-        if reviewed:
-            records = (it._replace(by_model=None) if isinstance(it, Sentence) else it for it in records)
-        count = _write_json_lines(records, draft) if suffix == ".jsonl" else _write_conll(records, draft)
+
+        def read(findings: Findings) -> Iterator[Record]:
+            for record in read_records(data, name, options, findings):
+                yield record._replace(by_model=None) if reviewed and isinstance(record, Sentence) else record
+
+        write, coverage = _write_json_lines if suffix == ".jsonl" else _write_conll, Coverage(options)
+        count = write(coverage.watch(read(findings)), draft)
+        coverage.decide(findings)
+        # One file no longer shows which source lacks what, so it must say so itself.
+        if coverage.has_marks() and not findings.must_refuse(options.on_bad_rows):
+            write(coverage.mark(read(Findings())), draft)
         if reviewed:
             findings.forget(UNCORRECTED)
         findings.raise_or_log(options.on_bad_rows)
@@ -173,7 +181,7 @@ def _document_fields(sentence: Sentence) -> dict[str, Any]:
 def _backfill_keys(path: Path, first_lines: dict[str, int]) -> None:
     """Rewrite a JSON Lines file so that the lines above each key's first appearance have that key too."""
     with (
-        path.rename(path.with_name("uneven")).open(encoding="utf-8", newline="\n") as uneven,
+        path.replace(path.with_name("uneven")).open(encoding="utf-8", newline="\n") as uneven,
         _open_output(path) as file,
     ):
         for number, line in enumerate(islice(uneven, max(first_lines.values()))):

@@ -49,9 +49,9 @@ class TagScheme:
         self.outside = None if outside in source.options.new_types else outside
         self.bare = has_bare_types(tag for tag in names if tag != self.outside and tag not in self.dropped)
         prefixes = [(split_prefix(tag) or (tag,))[0] for tag in (names if self.numbered else tags)]
-        self.marks_ends = "E" in prefixes or "S" in prefixes
-        self.opens_with_i = not self.numbered and [*pairwise(prefixes)].count(("O", "I")) > prefixes.count("B")
-        self.opens_with_i |= self.numbered and "B" not in prefixes
+        self.marks_ends = not self.bare and ("E" in prefixes or "S" in prefixes)
+        opened_by_i = 1 if self.numbered else [*pairwise(prefixes)].count(("O", "I"))  # names show no neighbours
+        self.opens_with_i = opened_by_i > prefixes.count("B")  # as in IO and IOB1
 
     def sentence(
         self, words: list[str], tags: list[str], line: int, unlabelled: Sequence[Offsets] = ()

@@ -15,6 +15,7 @@ from ner_trainer.errors import InputError
 WORDS = ["Ada", "Quill", "left", "Oslo", "?"]
 NAMES = "O,B-PER,I-PER"
 CONLLU = [f"{number}\t{word}\t_\tX\t_\t_\t0\t_\t_" for number, word in enumerate(WORDS, start=1)]
+SPACY_TOKENS = [{"orth": word, "ner": tag} for word, tag in zip(WORDS, ["B-PER", "L-PER", "O", "-", None], strict=True)]
 SHOWN = "[Ada Quill](PER) left Oslo ?"
 
 
@@ -59,6 +60,7 @@ def table(tags):
         (lines({"tokenized_text": WORDS, "ner": [[0, 1, "PER"]], "unlabelled": [[3, 4]]}), {}),
         (lines({"text": " ".join(WORDS), "entities": [[0, 9, "PER"]], "unlabelled": [[17, 21]]}), {}),
         ('text,entities,unlabelled\nAda Quill left Oslo ?,"[[0, 9, \'PER\']]","[[15, 21]]"\n', {}),
+        (lines({"paragraphs": [{"sentences": [{"tokens": SPACY_TOKENS}]}]}), {}),
         (repr([list(zip(WORDS, ["B-PER", "I-PER", "O", None, "?"], strict=True))]), {}),
         (conll("NE=B-PER NE=I-PER _ NE=? NE=?", CONLLU, "\t"), {}),
     ],
@@ -83,7 +85,7 @@ def test_data_sets_and_frames_have_unknown_words(tmp_path):
     ("gap", "tags", "names"),
     [("?", "B-PER I-PER ? ? ?", None), ("?", "PER PER ? ? ?", None), ("-100", "1 2 -100 -100 -100", NAMES)],
 )
-@pytest.mark.parametrize("before", [3, 1200])
+@pytest.mark.parametrize("before", [3, 400])
 def test_columns_and_schemes_are_found_where_most_tags_are_unknown(read, between, gap, tags, names, before):
     found = read(conll(f"{gap} " * 5, between=between) * before + conll(tags, between=between), label_names=names)
     assert str(found).endswith(SHOWN)

@@ -21,11 +21,13 @@ from ner_trainer.data.char_spans import (
 from ner_trainer.data.columns import TEXT_NAMES, holds_spans, spans_in, text_of
 from ner_trainer.data.files import JsonValue
 from ner_trainer.data.formats.objects import objects_in, only_objects, read_objects
+from ner_trainer.data.formats.prodigy_answers import with_answers_merged
 from ner_trainer.data.label_columns import holds_entities, is_named_as_predictions, several_labels_error
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import VERSION_KEY, BadRow, Sentence, as_id, printable, quoted
+from ner_trainer.data.segmentation import Offsets
 from ner_trainer.data.sheets import csv_table
-from ner_trainer.data.source import Source
+from ner_trainer.data.source import TO_THE_END, Source
 from ner_trainer.errors import InputError
 
 _LABEL_STUDIO_CSV = re.compile(r'[^\n]*\bannotation_id"?([,\t])"?annotator\b.*?""labels""', re.DOTALL)
@@ -196,7 +198,8 @@ def read_prodigy(source: Source) -> Iterator[Sentence]:
 
     def accepted_tasks() -> Iterator[JsonValue]:
         """Yield the accepted tasks with their spans and ids, and record the others as left out."""
-        for line, task in only_objects(source.records(), source):
+        tasks = only_objects(source.records(), source)
+        for line, task in tasks if source.options.as_released else with_answers_merged(tasks, source):
             if task.get("answer", "accept") == "accept":
                 meta = task["meta"] if isinstance(task.get("meta"), dict) else {}
                 record_id = task.get("id", meta.get("id", task.get("_input_hash")))
@@ -322,10 +325,34 @@ def _read_azure_document(document: dict[str, Any], number: int, source: Source, 
         return []
     if (path := _azure_text_file(document, source)) is None:
         raise BadRow("missing texts", f"there is no text {quoted(str(location))}", "Put it beside the labels file")
-    spans = [label for region in objects_in(document, "entities") for label in objects_in(region, "labels")]
+    regions = objects_in(document, "entities")
+    spans = [label for region in regions for label in objects_in(region, "labels")]
+    unlabelled = [] if source.options.as_released else _outside_regions(regions)
     source.start_document(location.as_posix())
     source.id = source.document_name
-    return read_spans(source.read_text(path), spans, source, number, style=SpanStyle(utf16=utf16))
+    return read_spans(
+        source.read_text(path), spans, source, number, style=SpanStyle(utf16=utf16), unlabelled=unlabelled
+    )
+
+
+def _outside_regions(regions: list[dict[str, Any]]) -> list[Offsets]:
+    """Return the ranges of a document that lie in none of its regions, which are all that Azure trains on.
+
+    A region that states no bounds is the whole document.
+    """
+    bounds = []
+    for region in regions:
+        start, length = region.get("regionOffset") or 0, region.get("regionLength")
+        length = TO_THE_END if length is None else length
+        if not (type(start) is type(length) is int and min(start, length) >= 0):
+            cause = f"a region has the offset {reprlib.repr(start)} and the length {reprlib.repr(length)}"
+            raise BadRow("invalid ranges", cause, "Make regionOffset and regionLength whole numbers from 0 up")
+        bounds.append((start, start + length))
+    gaps, covered = [], 0
+    for start, end in [*sorted(bounds), (TO_THE_END, TO_THE_END)]:
+        gaps += [(covered, start)] * (covered < start)
+        covered = max(covered, end)
+    return gaps
 
 
 def _azure_text_file(document: dict[str, Any], source: Source) -> Path | None:

@@ -14,7 +14,7 @@ from ner_trainer.data.files import GAP, OPENING, STRING, JsonValue, read_literal
 from ner_trainer.data.formats.objects import HEAD_RECORDS, objects_in
 from ner_trainer.data.label_columns import several_labels_error
 from ner_trainer.data.offsets import read_spans
-from ner_trainer.data.records import BadRow, Sentence, as_id, quoted
+from ner_trainer.data.records import UNKNOWN, BadRow, Sentence, as_id, quoted
 from ner_trainer.data.source import Source
 from ner_trainer.data.tags import TagScheme
 from ner_trainer.errors import InputError, first_line
@@ -48,7 +48,9 @@ def _read_examples(records_of: Callable[[Source], Iterator[JsonValue]], source: 
     def read_tokens(sentence: dict[str, Any], line: int) -> list[Sentence]:
         """Read one sentence of version 2's tagged tokens."""
         tokens = objects_in(sentence, "tokens")
-        words, tags = ([text_of(token.get(key)) for token in tokens] for key in ("orth", "ner"))
+        words = [text_of(token.get("orth")) for token in tokens]
+        # spaCy's own mark for a word that nobody labelled is a dash.
+        tags = [UNKNOWN if (tag := token.get("ner", "")) in (None, "-") else text_of(tag) for token in tokens]
         return scheme.sentence(words, tags, line)
 
     def read_record(record: Any, line: int) -> list[Sentence]:
@@ -125,12 +127,11 @@ def read_docbin(source: Source) -> Iterator[Sentence]:
         if not any(document.has_annotation("ENT_IOB") if it == ENTS else it in document.spans for it in groups):
             source.add_repair(number, "documents that nobody has labelled left out", document.text)
             return []
-        if groups == [ENTS] and not document.has_annotation("ENT_IOB", require_complete=True):
-            cause = f"some words of {quoted(document.text)} are marked as unlabelled"
-            raise BadRow("missing tags", cause, 'Set its entities with default="outside"')
+        is_partial = groups == [ENTS] and not document.has_annotation("ENT_IOB", require_complete=True)
+        missing = [(word.idx, word.idx + len(word)) for word in document if not word.ent_iob] if is_partial else []
         spans = [span for group in groups for span in _docbin_spans(document, group)]
         words = [(word.idx, word.idx + len(word)) for word in document if not word.text.isspace()]
-        return read_spans(document.text, spans, source, number, style=DECLARED, word_offsets=words)
+        return read_spans(document.text, spans, source, number, style=DECLARED, word_offsets=words, unlabelled=missing)
 
     return source.read_each(documents(), read_document)
 

@@ -61,3 +61,13 @@ def test_groups_that_differ_must_be_chosen(read, docbin):
 def test_a_damaged_file_is_refused(read, docbin):
     with pytest.raises(InputError, match="no whole DocBin"):
         read(docbin({"ents": [ORG]})[:-9], "a.spacy")
+
+
+def test_words_that_are_marked_as_missing_are_unknown(read):
+    from spacy.tokens import Doc, DocBin, Span
+    from spacy.vocab import Vocab
+
+    document = Doc(Vocab(), WORDS)
+    document.set_ents([Span(document, *ORG)], outside=[document[:1]], default="missing")
+    found = read(DocBin(docs=[document]).to_bytes(), "a.spacy")
+    assert (found.entities, found.sentences[0].unlabelled) == ([(READ, [ORG])], [(4, 5)])
