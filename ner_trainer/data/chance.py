@@ -93,22 +93,26 @@ def find_missing_types(bursts: Numbers, words: Numbers, folders: Numbers) -> Mas
     `bursts` and `words` are by file and type. The clearest source is taken first, and tested for the other types as
     a whole, so that a file of another source which lacks one of those by chance is not taken for one of its own.
     """
-    missing, has_entities = np.zeros(bursts.shape, np.bool_), bursts.any(1, keepdims=True)
+    missing, has_entities = np.zeros(bursts.shape, np.bool_), bursts.sum(1) > 0
     lacks = (bursts == 0) & (words > 0)
     while True:
-        known = words * (has_entities & ~missing)
+        known = words * (has_entities[:, None] & ~missing)
         types = np.flatnonzero((lacks & (known > 0)).any(0))
         found = [(*_find_folders(bursts[:, it], known[:, it], folders), it) for it in types]
         if not any(surprise for surprise, *_ in found):
             found = [(*_find_files(bursts[:, it], known[:, it]), it) for it in types]
-        surprise, source, name = max(found, key=lambda it: it[0], default=(0, has_entities[:, 0], 0))
+        surprise, source, name = max(found, key=lambda it: it[0], default=(0, has_entities, 0))
         if not surprise:
-            return missing & lacks
+            break
         missing[source, name] = True
         for files in (source, bursts[:, name] > 0):  # those that have the type are a source as well
             inside, outside = known[files].sum(0), known[~files].sum(0)
             is_unlikely = surprise_of_none(inside, bursts[~files].sum(0), outside) >= LIKELY
             missing[files] |= is_unlikely & ~bursts[files].any(0)
+    for name in np.flatnonzero(missing.any(0)):  # a file without entities goes with the rest of its folder
+        agreeing = np.bincount(folders, has_entities & missing[:, name])
+        missing[:, name] |= ((agreeing > 0) & (agreeing == np.bincount(folders, has_entities)))[folders]
+    return np.asarray(missing & lacks)
 
 
 def _find_folders(bursts: Numbers, words: Numbers, folders: Numbers) -> tuple[float, Mask]:

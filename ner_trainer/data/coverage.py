@@ -176,6 +176,10 @@ class Coverage:
     def _file_of(self, row: int) -> File:
         return self.files[bisect(self.files, row, key=lambda file: file.first_row) - 1]
 
+    def _training_files(self) -> list[File]:
+        """List the files that are not held out, or all if there are no others."""
+        return [file for file in self.files if not file.is_held_out] or self.files
+
     def _folders(self) -> Numbers:
         """Give the files of one folder and corpus one number. pathlib would intern every name."""
         names = [f"{file.corpus} {os.path.dirname(file.name)}" for file in self.files]  # noqa: PTH120
@@ -299,8 +303,7 @@ class Coverage:
         texts = self._texts(np.array([file.first_row for file in self.files]))
         in_stretches = _covered(self._stretch_starts, self._stretch_ends, np.append(texts.starts, texts.ends[-1]))
         lengths, types = texts.ends - texts.starts - np.diff(in_stretches), np.asarray(self._types)
-        trained = [file for file in self.files if not file.is_held_out] or self.files
-        names = sorted({name for file in trained for name in file.types} & self._type_numbers.keys())
+        names = sorted({name for file in self._training_files() for name in file.types} & self._type_numbers.keys())
         if not names:
             return
         words = np.stack([lengths - [file.marked[name] for file in self.files] for name in names], 1).clip(0)
@@ -339,8 +342,8 @@ class Coverage:
     def _refuse_two_names(self, findings: Findings) -> bool:
         """Add a fault if training files name a type in two ways, and none has both. Return whether they do."""
         having = defaultdict(list)
-        for file in self.files:
-            for name in () if file.is_held_out else file.types:
+        for file in self._training_files():
+            for name in file.types:
                 having[name].append(file)
         counts, new_names, seen = np.bincount(self._types), dict[str, str](), []
         names = sorted(having.keys() & self._type_numbers, key=lambda name: (-counts[self._type_numbers[name]], name))

@@ -230,7 +230,7 @@ def split_into_folds(
         raise InputError("Single texts cannot be scored, so they cannot be cross-validated. Pass pairs.")
     if not (rows := Rows.of(corpus, config.split_seed)).is_gold.any():
         raise InputError(
-            "All these labels are a model's or contradict each other, or are unknown, so no fold can be scored. Fix them."
+            "All these labels are unknown, a model's or contradict each other, so no fold can be scored. Fix them."
         )
     fold_of, assignments = assign_folds(rows, folds, config.holdout_fraction)
     wanted = [split for split in SPLITS if split != "validation" or config.holdout_fraction]

@@ -180,7 +180,7 @@ def documents_sized(sizes, has_entities=lambda document: True):
         "ner_tags": [["B-X" if has_entities(document) else "O", "O"] for document, _ in rows],
         "document": [document for document, _ in rows],
     }
-    return load_corpus(datasets.Dataset.from_dict(columns), ReadOptions())
+    return load_corpus(datasets.Dataset.from_dict(columns), ReadOptions(missing_labels="absent"))
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,7 @@ def test_a_long_record_stays_with_the_file_that_is_its_document(tmp_path):
 def test_a_text_with_two_labellings_is_never_held_out():
     words = numbered(200) + numbered(60)
     columns = {"tokens": [[word] for word in words], "ner_tags": [["O"]] * 200 + [["B-X"]] * 60}
-    corpus = load_corpus(datasets.Dataset.from_dict(columns), ReadOptions())
+    corpus = load_corpus(datasets.Dataset.from_dict(columns), ReadOptions(missing_labels="absent"))
     conflicts = members({"all": corpus_of(numbered(60))})[0]
     train, *held_out = members(hold_out(corpus, TrainConfig()))
     assert conflicts <= train
@@ -361,7 +361,7 @@ def test_an_empty_fold_is_refused_before_any_fold_is_used():
 
 @pytest.mark.slow  # tracing every allocation takes seconds
 @pytest.mark.parametrize("row", ["d{0},w{0} left,B-X O\n", "a boat {0},a ship {0}\n"], ids=["ner", "pairs"])
-def test_memory_grows_by_a_few_tens_of_bytes_a_row(tmp_path, monkeypatch, row):
+def test_memory_grows_by_a_few_numbers_a_row(tmp_path, monkeypatch, row):
     # Small buffers, or they would hide the growth at sizes that are quick to test.
     monkeypatch.setattr("ner_trainer.data.files.CHUNK_SIZE", 1000)
     monkeypatch.setattr("ner_trainer.data.source.MAX_DOCUMENTS_REMEMBERED", 1000)
@@ -382,4 +382,5 @@ def test_memory_grows_by_a_few_tens_of_bytes_a_row(tmp_path, monkeypatch, row):
             tracemalloc.stop()
 
     peak(100)  # imports and caches
-    assert peak(12_000) - peak(2000) < 70 * 10_000
+    # Here each sentence is also a document and has an entity, and the search for missing labels counts all three.
+    assert peak(12_000) - peak(2000) < (160 if task == "ner" else 70) * 10_000
