@@ -232,7 +232,9 @@ def _tag_share_of_cell(cell: Any, outside: str | None) -> float:
 def tag_columns(columns: Columns) -> list[int]:
     """Return the columns that look like entity tags. More than one means that the user must choose."""
     shares = {number: share for number, column in enumerate(columns) if (share := tag_share(column)) >= MIN_TAG_SHARE}
-    if not shares:
+    # A column in which nothing is known holds the tags only where no other can.
+    is_any_known = any(without_unknown(sampled_tags_in(columns[number]) or [""]) for number in shares)
+    if not shares or (not is_any_known and _integer_column(columns)):
         return _integer_column(columns)
     not_chunks = [number for number in shares if not are_chunks(columns[number])] or [*shares]
     # Universal NER has remarks beside its tags, with a dash for none.

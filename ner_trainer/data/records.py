@@ -91,6 +91,11 @@ class ReadOptions:
         return parse_label_map(self.label_map)
 
     @property
+    def keeps_unknown(self) -> bool:
+        """Tell whether what nobody labelled is read as unknown, and not as no entity."""
+        return self.role != "predicted" and not self.as_released
+
+    @property
     def noun(self) -> str:
         """Return what the task calls one record: "sentence", "pair" or "example"."""
         return TASKS[self.task].record

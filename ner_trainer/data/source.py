@@ -166,7 +166,7 @@ class Source:
             found = found._replace(text_start=start, char_spans=list(char_spans))
         if self.by_model or self.annotator:
             found = found._replace(by_model=self.by_model or None, annotator=self.annotator)
-        if (ranges or self.unlabelled_types) and self.options.role != "predicted":
+        if (ranges or self.unlabelled_types) and self.options.keeps_unknown:
             found = found._replace(unlabelled=ranges or None, unlabelled_types=self.unlabelled_types or None)
         return [found]
 

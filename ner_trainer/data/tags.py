@@ -74,7 +74,7 @@ class TagScheme:
         spelt = [known.get(tag) or self.learn(tag) for tag in tags]
         unknown: list[Offsets] = []
         if self.has_unknown and UNKNOWN in spelt:
-            if self.source.options.role != "predicted":
+            if self.source.options.keeps_unknown:
                 spelt = self._without_cut_entities(words, spelt, line)
             unknown = [(at, at + 1) for at, tag in enumerate(spelt) if tag == UNKNOWN]
             tags = ["O" if ours == UNKNOWN else given for given, ours in zip(tags, spelt, strict=True)]
@@ -117,8 +117,8 @@ class TagScheme:
     def learn(self, tag: str) -> str:
         """Normalise a tag that has not been seen yet, and remember it in `known`. Raise BadRow if it is invalid."""
         if tag.strip() in UNKNOWN_TAGS:
-            self.known[tag], self.has_unknown = UNKNOWN, True
-            return UNKNOWN
+            self.known[tag], self.has_unknown = "O" if tag.strip() in self.dropped else UNKNOWN, True
+            return self.known[tag]
         if self.is_undecided and tag.strip():
             self._infer([tag.strip()])
         normalised_tag = self._normalise(self._resolve_name(" ".join(tag.split())))

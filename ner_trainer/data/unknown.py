@@ -25,7 +25,7 @@ class UnlabelledColumns:
     def read(self, cells: Sequence[Any], line: int) -> list[Offsets]:
         """Read a row as `read_unlabelled` does. In JSON its keys may be ones that the first rows lack."""
         self.source.unlabelled_types = None
-        if not (self.at or self.source.late_marks) or self.source.options.as_released:
+        if not self.at and not self.source.late_marks:
             return []
         record = self.source.late_marks | {name: cells[at] for name, at in self.at.items()}
         return read_unlabelled(record, self.source, line)
@@ -33,7 +33,7 @@ class UnlabelledColumns:
 
 def read_unlabelled(record: dict[str, Any], source: Source, line: int) -> list[Offsets]:
     """Set the source's unlabelled types from a record, and return its unlabelled ranges. Or raise BadRow."""
-    if source.options.role == "predicted":  # such keys were passed on from the gold data, and may count otherwise
+    if not source.options.keeps_unknown:  # in predictions such keys come from the gold data, and may count otherwise
         return []
     ranges, types = map(record.get, NOT_LABELLED)
     source.unlabelled_types = None if is_empty(types) else _parse_types(types, source, line)

@@ -61,6 +61,7 @@ def table(tags):
         (lines({"text": " ".join(WORDS), "entities": [[0, 9, "PER"]], "unlabelled": [[17, 21]]}), {}),
         ('text,entities,unlabelled\nAda Quill left Oslo ?,"[[0, 9, \'PER\']]","[[15, 21]]"\n', {}),
         (lines({"paragraphs": [{"sentences": [{"tokens": SPACY_TOKENS}]}]}), {}),
+        (lines([" ".join(WORDS), {"entities": [[0, 9, "PER"]], "unlabelled": [[15, 21]]}]), {}),
         (repr([list(zip(WORDS, ["B-PER", "I-PER", "O", None, "?"], strict=True))]), {}),
         (conll("NE=B-PER NE=I-PER _ NE=? NE=?", CONLLU, "\t"), {}),
     ],
@@ -97,6 +98,16 @@ def test_question_marks_that_are_words_are_no_tags(read):
     assert str(read(conll("1 0", ["Ada", "?"]) * 3, label_names=NAMES)).startswith("[Ada](PER) ?")
     with pytest.raises(InputError, match="raw text"):
         read("Where did Ada go ?\nWho is that over there ?\nWhy is it so ?\n")
+
+
+def test_a_column_of_question_marks_yields_to_integer_tags(read):
+    assert unknown(read(conll("1 2 0 0 0", between=" ? "), label_names=NAMES)) == [[]]
+
+
+@pytest.mark.parametrize("settings", [{"label_map": "?=O"}, {"as_released": True}])
+def test_the_mark_is_no_entity_by_the_label_map_and_for_a_run_of_an_earlier_release(read, settings):
+    found = read(conll("B-PER I-PER ? ? ?"), **settings)
+    assert (str(found), unknown(found)) == (SHOWN, [[]])
 
 
 def test_a_hash_sign_with_an_unknown_tag_is_a_word(read):

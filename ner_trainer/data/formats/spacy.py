@@ -17,6 +17,7 @@ from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import UNKNOWN, BadRow, Sentence, as_id, quoted
 from ner_trainer.data.source import Source
 from ner_trainer.data.tags import TagScheme
+from ner_trainer.data.unknown import read_unlabelled
 from ner_trainer.errors import InputError, first_line
 
 ENTITIES = "entities"  # the key of an example's entities
@@ -56,11 +57,12 @@ def _read_examples(records_of: Callable[[Source], Iterator[JsonValue]], source: 
     def read_record(record: Any, line: int) -> list[Sentence]:
         """Read one example, which is a text with its spans or a document of paragraphs."""
         if sample := _text_and_spans(record, chosen):
-            source.id = as_id(record[1].get("id")) if isinstance(record[1], dict) else None
+            fields = record[1] if isinstance(record[1], dict) else {}
+            source.id, unlabelled = as_id(fields.get("id")), read_unlabelled(fields, source, line)
             groups = {} if chosen else _span_groups(record)
             if others := [name for name in groups if name != ENTITIES and groups[name] not in ([], sample.spans)]:
                 raise several_labels_error(list(map(quoted, [ENTITIES, *others])), source, line, layers=True)
-            return read_spans(sample.text, sample.spans, source, line, style=style)
+            return read_spans(sample.text, sample.spans, source, line, style=style, unlabelled=unlabelled)
         match record:
             case None:  # as the NER Annotator writes
                 source.add_repair(line, "tasks that nobody has labelled left out")
