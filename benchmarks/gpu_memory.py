@@ -56,7 +56,7 @@ def reference_peak(task, config):
         if ON_GPU:
             step()  # the gradients, and cuBLAS's workspace
             return tensor_peak(step, GPU)[1]
-        with LiveBytes(give_fake_tensors(model, GPU)) as live:
+        with LiveBytes(give_fake_tensors(model, GPU), on_gpu=True) as live:
             step()
         return live.peak
 

@@ -19,7 +19,7 @@ from ner_trainer.data.terms import Terms
 from ner_trainer.tasks.ner.metrics import score_texts
 
 NAMES, DATES = {"PER", "ORG", "LOC"}, {"DATE"}
-KEPT_SHARE, LISTED_SHARE = 0.3, 1 / 3
+KEPT_SHARE = 0.3
 
 
 def write_lines(path, records):
@@ -37,20 +37,20 @@ def copy_with_types(files, types, folder):
         )
 
 
-def write_text_and_names(source, stem):
-    """Write a corpus as raw text, and names drawn at random from it until they make a third of its mentions."""
+def write_text_and_names(source, stem, share):
+    """Write a corpus as raw text, and names drawn at random from it until they make this share of its mentions."""
     texts = list(texts_in(load_corpus(source, ReadOptions())))
     write_lines(stem.with_suffix(".jsonl"), ({"text": text.text} for text in texts))
     counts = Counter((text.text[start:end], kind) for text in texts for start, end, kind in text.entities)
     names, mentions = {}, 0
     for name, kind in random.Random(0).sample(sorted(counts), len(counts)):
-        if mentions < LISTED_SHARE * counts.total() and name.lower() not in names:
+        if mentions < share * counts.total() and name.lower() not in names:
             names[name.lower()], mentions = (name, kind), mentions + counts[name, kind]
     with stem.with_suffix(".csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("name", "type"), *names.values()])
 
 
-def prepare(multileg, ncbi, data):
+def prepare(multileg, ncbi, data, listed_share):
     files = sorted((multileg / "train").glob("*.jsonl"))
     copy_with_types(files, NAMES | DATES, data / "all")
     copy_with_types(sorted((multileg / "test").glob("*.jsonl")), NAMES | DATES, data / "gold")
@@ -59,14 +59,14 @@ def prepare(multileg, ncbi, data):
         copy_with_types(half, types, data / "halves")
     copy_with_types(files[4::5], NAMES | DATES, data / "labelled")
     copy_with_types([file for file in files if file not in files[4::5]], NAMES | DATES, data / "rest")
-    write_text_and_names(data / "rest", data / "multileg")
+    write_text_and_names(data / "rest", data / "multileg", listed_share)
 
     chance, sentences = random.Random(0), []
     for row in ner_trainer.read_corpus(ncbi / "train.tsv"):
         kept = [span for span in to_spans(row["ner_tags"]) if chance.random() < KEPT_SHARE]
         sentences.append({"tokens": row["tokens"], "ner_tags": to_iob2(kept, len(row["tokens"]))})
     write_lines(data / "ncbi-few.jsonl", sentences)
-    write_text_and_names(ncbi / "train.tsv", data / "ncbi")
+    write_text_and_names(ncbi / "train.tsv", data / "ncbi", listed_share)
 
 
 def trials(ncbi, data, model_of):
@@ -123,11 +123,12 @@ def main():
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--head", default="tags")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--listed_share", type=float, default=1 / 3, help="Of the raw text's mentions.")
     parser.add_argument("--only", nargs="*", metavar="TRIAL")
     parser.add_argument("--no_test", action="store_true", help="Show only validation scores, to choose by.")
     given = parser.parse_args()
     if not (data := given.work / "data").exists():
-        prepare(given.multileg, given.ncbi, data)
+        prepare(given.multileg, given.ncbi, data, given.listed_share)
     for seed in given.seeds:
         folder = given.work / f"{given.head}-{seed}"
         for name, (options, test) in trials(given.ncbi, data, lambda name, at=folder: at / name / "model").items():

@@ -22,6 +22,7 @@ from ner_trainer.cli.printing import (
     print_json_lines,
     print_plan,
     print_scores,
+    print_terms_scores,
     stdout_to_stderr,
 )
 from ner_trainer.config import GENERATION_OPTIONS, RUNNING_OPTIONS, Metric, Requirement, TrainConfig
@@ -68,6 +69,8 @@ def run_train(arguments: Namespace) -> None:
         for split in ("validation", "test"):
             if split in result.metrics:
                 print_scores(result.metrics[split], split)
+        if "terms" in result.metrics:
+            print_terms_scores(result.metrics)
         if "distillation" in result.metrics:
             print_distillation(result.metrics["distillation"])
     log.info(f"The model is in {result.model_dir}")

@@ -126,6 +126,15 @@ def print_distillation(metrics: dict[str, Any]) -> None:
     print(f"  The student's F1 against the teacher: {format_score(metrics['agreement'])}")
 
 
+def print_terms_scores(metrics: dict[str, Any]) -> None:
+    """Print a table of the model's scores beside those of the terms alone."""
+    table = _number_table("", ("precision", "recall", "F1"))
+    for split, of_terms in metrics["terms"].items():
+        for name, scores in (("terms alone", of_terms), ("model", metrics[split])):
+            table.add_row(f"{split}, {name}", *(format_score(scores[key]) for key in ("precision", "recall", "f1")))
+    _print_plain(table)
+
+
 def print_folds(metrics: dict[str, Any]) -> None:
     """Print a table of each fold's scores, with their mean and standard deviation."""
     names = [name for name in metrics["folds"][0] if f"{name}_mean" in metrics]

@@ -14,7 +14,8 @@ from datasets import Dataset
 from ner_trainer.config import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, TrainConfig
 from ner_trainer.console import log, silenced
 from ner_trainer.engine.distributed import Cluster
-from ner_trainer.engine.identity import RunIdentity, identify_data
+from ner_trainer.engine.identity import RunIdentity
+from ner_trainer.engine.task import identify_data
 from ner_trainer.errors import InputError
 from ner_trainer.launch import JobContext
 from ner_trainer.runtime.pretrained import cached_commit, latest_commit, pinned

@@ -135,7 +135,8 @@ def spans_in(cell: Any) -> Any:
     """Return the list of spans in a cell, parsed if it is printed, and taken out of spaCy's {"entities": ...}."""
     # NumPy prints no commas between objects.
     spans = literal_in(re.sub(r"\}\s*\n\s*\{", "}, {", cell.strip())) if isinstance(cell, str) else cell
-    return spans.get("entities") if isinstance(spans, dict) else spans
+    spans = spans.get("entities") if isinstance(spans, dict) else spans
+    return None if isinstance(spans, dict) else spans  # such as mentions by type
 
 
 def is_empty(cell: Any) -> bool:

@@ -29,7 +29,7 @@ from ner_trainer.data.records import (
     printable,
 )
 from ner_trainer.data.segmentation import SENTENCE_ENDS
-from ner_trainer.data.tags import _are_alike
+from ner_trainer.data.tags import are_alike
 
 MISSING_TYPES, TAKEN_AS_UNLABELLED = "sources that lack a type", "stretches taken as unlabelled"
 MAX_NAMED = 3  # of the files of one source, and of the sources, in a message
@@ -310,7 +310,7 @@ class Coverage:
         # Held-out data that has a type under another name must score badly, and gets a warning of that.
         for other in self._type_numbers.keys() - set(names):
             has_other = [other in file.types for file in self.files]
-            words[np.ix_(has_other, [_are_alike(other, name) for name in names])] = 0
+            words[np.ix_(has_other, [are_alike(other, name) for name in names])] = 0
         bursts = np.stack(
             [self._bursts(texts, words[:, at], types == self._type_numbers[name]) for at, name in enumerate(names)], 1
         )
@@ -348,7 +348,7 @@ class Coverage:
         counts, new_names, seen = np.bincount(self._types), dict[str, str](), []
         names = sorted(having.keys() & self._type_numbers, key=lambda name: (-counts[self._type_numbers[name]], name))
         for usual, other in combinations(names, 2):
-            if other in new_names or usual in new_names or not _are_alike(usual, other):
+            if other in new_names or usual in new_names or not are_alike(usual, other):
                 continue
             # LOC and GPE, or PRO and PRODUCT, may be two types that no file happens to have together.
             is_missing = any(b in file.missing for a, b in ((usual, other), (other, usual)) for file in having[a])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ner_trainer.console import counted
-from ner_trainer.data.formats import format_of, has_specific_format, held_out, objects
+from ner_trainer.data.formats import format_of, has_specific_format, held_out, mentions
 from ner_trainer.data.formats.tables import ValueReader, read_dataset
 from ner_trainer.data.pairs import ExampleReader, PairReader
 from ner_trainer.data.records import (
@@ -78,7 +78,7 @@ class RecordKind(NamedTuple):
 KINDS = {
     "sentence": RecordKind(
         lambda source: format_of(source).read(source),
-        objects.read_objects,
+        mentions.read_any_objects,
         held_out.sentence_reader,
         SentenceStatistics,
         text_columns=("tokens",),

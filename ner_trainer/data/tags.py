@@ -251,13 +251,13 @@ def warn_of_unused_mappings(options: ReadOptions, findings: Findings, place: Pla
 
 def suggest_label_map(unknown: Collection[str], known: Collection[str]) -> str:
     """Return a sentence that advises --label_map, with the map itself if `unknown` types resemble `known` ones."""
-    matches = {name: [other for other in sorted(known) if _are_alike(name, other)] for name in sorted(unknown)}
+    matches = {name: [other for other in sorted(known) if are_alike(name, other)] for name in sorted(unknown)}
     if pairs := [f"{name}={found[0]}" for name, found in matches.items() if len(found) == 1]:
         return f"If only the names differ, pass --label_map {shlex.quote(','.join(pairs))}"
     return "To rename or drop them, pass --label_map OLD=NEW,OTHER=O"
 
 
-def _are_alike(*names: str) -> bool:
+def are_alike(*names: str) -> bool:
     """Tell whether two names probably mean the same entity type, as PER and Person do."""
     letters = ("".join(filter(str.isalnum, name.casefold())) for name in names)
     short, long = sorted((_SYNONYMS.get(name, name).replace("z", "s") for name in letters), key=len)

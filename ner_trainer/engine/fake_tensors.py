@@ -27,6 +27,9 @@ CPU = torch.device("cpu")
 IN_FLOAT32 = frozenset(
     {"layer_norm", "group_norm", "softmax", "log_softmax", "softplus", "pow", "exp", "log", "rsqrt", "sum", "cumsum"}
 )
+# To sum a tall matrix over its rows, as for a bias's gradient, CUDA stages partial sums. They take this much for each
+# element, up to about 1 MiB for each multiprocessor: here, of an H100.
+SUM_SCRATCH_PER_ELEMENT, MAX_SUM_SCRATCH, MIN_ROWS_STAGED = 8, 132 * 2**20, 1024
 
 
 def peak_bytes(model: PreTrainedModel, work: Callable[..., Tensor], inputs: Inputs, hardware: Hardware) -> int:
@@ -41,7 +44,7 @@ def peak_bytes(model: PreTrainedModel, work: Callable[..., Tensor], inputs: Inpu
         # Autocast would pass the meta device by.
         fixed = give_fake_tensors(model, CPU, None if autocasts else DTYPES[precision])
         inputs = {name: mode.from_tensor(tensor) for name, tensor in inputs.items()}
-        with LiveBytes(fixed) as live, _AsOnCuda() if on_gpu else nullcontext():
+        with LiveBytes(fixed, on_gpu=on_gpu) as live, _AsOnCuda() if on_gpu else nullcontext():
             with autocast(CPU, precision if autocasts else "no"):
                 loss = work(model, inputs).sum()
             loss.backward()
@@ -66,10 +69,11 @@ def give_fake_tensors(model: torch.nn.Module, device: torch.device, dtype: torch
 class LiveBytes(TorchDispatchMode):
     """Counts the bytes of the tensors that operations create, for as long as they live, and keeps the peak."""
 
-    def __init__(self, uncounted: Iterable[Tensor]) -> None:
+    def __init__(self, uncounted: Iterable[Tensor], *, on_gpu: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.known = weakref.WeakSet(tensor.untyped_storage() for tensor in uncounted)
         self.live = self.peak = 0
+        self.on_gpu = on_gpu
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -78,11 +82,17 @@ class LiveBytes(TorchDispatchMode):
                 self.known.add(storage)
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
+        if self.on_gpu and func is torch.ops.aten.sum.dim_IntList and _sums_many_rows(args[0], result):
+            self.peak = max(self.peak, self.live + min(SUM_SCRATCH_PER_ELEMENT * args[0].numel(), MAX_SUM_SCRATCH))
         return result
 
     def _add(self, size: int) -> None:
         self.live += size
         self.peak = max(self.peak, self.live)
+
+
+def _sums_many_rows(summed: Tensor, result: Tensor) -> bool:
+    return result.shape[-1:] == summed.shape[-1:] and summed.numel() >= MIN_ROWS_STAGED * result.numel()
 
 
 class _AsOnCuda(TorchFunctionMode):

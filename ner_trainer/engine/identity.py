@@ -16,7 +16,7 @@ from ner_trainer.config import (
 from ner_trainer.console import log
 from ner_trainer.engine.checkpoint import list_checkpoints
 from ner_trainer.engine.model import DERIVED_OPTIONS, with_defaults
-from ner_trainer.engine.task import Task
+from ner_trainer.engine.task import Task, identify_data
 from ner_trainer.migrations import sampled_model_hash, with_model_hash
 from ner_trainer.runtime.pretrained import pinned_commit
 from ner_trainer.storage import MODEL_FILE, file_sha256
@@ -41,11 +41,6 @@ def identify_run(config: TrainConfig, task: Task, world_size: int, split_seed: i
         "data": identify_data(task),
         **({} if split_seed is None else {"split_seed": split_seed}),
     }
-
-
-def identify_data(task: Task) -> dict[str, str]:
-    """Return the hashes of a task's splits and other inputs, by name."""
-    return {split: examples.content_hash for split, examples in task.splits.items()} | dict(task.other_inputs)
 
 
 def identify_model(name: str) -> RunIdentity:

@@ -130,6 +130,11 @@ def examples_of(task: Task, split: str) -> Examples:
     return (split == "train" and task.undrawn) or task.splits[split]
 
 
+def identify_data(task: Task) -> dict[str, str]:
+    """Return the hashes of a task's splits and other inputs, by name."""
+    return {split: examples.content_hash for split, examples in task.splits.items()} | dict(task.other_inputs)
+
+
 def tolerance_for(count: int) -> float:
     """Return the lead that may be chance, as a share of so many validation entities or records. It is 0 for many."""
     return CHANCE_LEAD / count if 0 < count < SMALL_VALIDATION else 0.0

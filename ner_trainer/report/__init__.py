@@ -120,6 +120,7 @@ def _render_training_report(task: Task, config: TrainConfig, outcome: Outcome) -
         split=evaluation.split if evaluation else None,
         monitor=task.monitor,
         run=outcome.metrics["train"],
+        terms=outcome.metrics.get("terms"),
         distillation=outcome.metrics.get("distillation"),
         best_step=outcome.best_step,
         charts=learning_curves(outcome, task.monitor),

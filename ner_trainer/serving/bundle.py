@@ -20,8 +20,8 @@ PYTHON = "{}.{}".format(*sys.version_info)
 # install_requires again, by name: a job exports from a bare copy of the package, with no setup.cfg and no metadata.
 ALWAYS_NEEDED = (
     *("accelerate", "chardet", "datasets", "evaluate", "huggingface_hub", "jinja2", "numpy", "openpyxl", "pandas"),
-    *("protobuf", "psutil", "pyarrow", "pyyaml", "regex", "rich", "rouge-score", "sacrebleu", "safetensors", "scipy"),
-    *("sentencepiece", "seqeval", "tokenizers", "torch", "transformers", "typing_extensions"),
+    *("protobuf", "psutil", "pyahocorasick", "pyarrow", "pyyaml", "regex", "rich", "rouge-score", "sacrebleu"),
+    *("safetensors", "scipy", "sentencepiece", "seqeval", "tokenizers", "torch", "transformers", "typing_extensions"),
 )
 # What serving imports. A server may install these each time that it starts, so it gets no others.
 SERVING_NEEDS = (

@@ -15,6 +15,7 @@ from ner_trainer.engine.loop import Loop
 from ner_trainer.launch import REQUIRE_GPU
 from tests.support.commands import flags
 from tests.support.faults import before_each_step, freeze_at_step, signal_at_step
+from tests.support.incomplete import partial_options
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
 from tests.support.ranks import Ranks, free_port, outcomes_on, torch_variables, train_on, train_with
 from tests.support.sample import SAMPLE, sample_rows, write_csv
@@ -77,6 +78,14 @@ def test_the_host_queues_a_step_without_waiting(options):
     options |= {"train_file": SAMPLE / "train.csv", "num_train_epochs": None, "max_train_steps": 3}
     result = train_on(1, options | {"mixed_precision": "fp16"}, forbid_waiting_for_the_device)
     assert result.metrics["train"]["steps"] == 3
+
+
+@pytest.mark.parametrize("head", ["tags", "spans"])
+def test_partial_labels_train_as_on_the_cpu(options, tmp_path, monkeypatch, head):
+    options |= PLAIN_SGD | partial_options(tmp_path) | {"head": head, "learning_rate": 0.1}
+    found = train_on(1, options).model_dir
+    monkeypatch.delenv(REQUIRE_GPU)
+    assert distance(found, train_on(1, options | {"use_cpu": True, "output_dir": tmp_path / "cpu"}).model_dir) < 1e-4
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
@@ -183,7 +192,9 @@ def test_compression_only_rounds_the_gradients(options, hook, error):
 
 
 @cuda_only
-def test_a_frozen_peer_is_explained_though_nccl_aborts(options):
+def test_a_frozen_peer_is_explained_though_nccl_aborts(options, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000")  # or torch waits a minute before it aborts
+    options |= {"ddp_timeout": 20}
     with Ranks(2, train_and_list_contexts, options, partial(freeze_at_step, 2), variables=as_if_on_two_hosts) as ranks:
         ranks.wait_until(lambda: "same command resumes" in ranks.log(0), while_running=False)
 

@@ -66,7 +66,7 @@ def signal_at_step(step, number=signal.SIGKILL, rank=None):
 def freeze_at_step(step):
     """Rank 1 stops, and the group's timeout is cut only then: from the start, a slow import would pass it.
 
-    torch 2.7's gloo ignores the cut, and waits out --ddp_timeout.
+    NCCL and torch 2.7's gloo ignore the cut, and wait out --ddp_timeout.
     """
 
     def freeze(loop):

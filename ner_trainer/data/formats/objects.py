@@ -49,11 +49,6 @@ def is_json_objects(source: Source) -> bool:
     return is_json(source.file)
 
 
-def read_json_objects(source: Source) -> Iterator[Sentence]:
-    """Read sentences from a file of JSON records."""
-    return read_objects(source.records(), {}, source)
-
-
 def as_table(
     records: Iterable[JsonValue], source: Source, on_late_key: Callable[[int, str, Any], None] = lambda *_: None
 ) -> tuple[list[str], list[Row], Iterable[Row]]:

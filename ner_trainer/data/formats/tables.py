@@ -96,11 +96,6 @@ def is_arrow(source: Source) -> bool:
     return source.file.magic.startswith(ARROW_MAGIC)
 
 
-def read_arrow(source: Source) -> Iterator[Sentence]:
-    """Read sentences from a Parquet or Arrow file."""
-    return read_arrow_file(source, read_objects)
-
-
 def read_arrow_file(source: Source, read_values: ValueReader[T]) -> Iterator[T]:
     """Stream the rows of a Parquet or Arrow file through `read_values`, with the features that were saved there."""
     try:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ner_trainer.config import TrainConfig, inference_options
 from ner_trainer.console import log
 from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY, Sentence
-from ner_trainer.engine.task import Task
+from ner_trainer.engine.task import Task, identify_data
 from ner_trainer.runtime.batching import ModelConfig
 from ner_trainer.tasks import Identities
 from ner_trainer.tasks.ner.head import head_of
@@ -39,7 +39,6 @@ load_answering_model = AnsweringTagger
 def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities = ()) -> Task:
     """Build the task that trains a tagger: on labels, on partial labels or from a teacher."""
     # These load torch, which an exported model runs without.
-    from ner_trainer.engine.identity import identify_data
     from ner_trainer.tasks.ner.distillation import DistillationTask
     from ner_trainer.tasks.ner.earlier_types import refuse_dropping_types
     from ner_trainer.tasks.ner.partial import PartialTask

@@ -1,14 +1,16 @@
 """What becomes of the starting model's types that the new data does not label: --keep_types."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import log
 from ner_trainer.data.spans import Overlap
-from ner_trainer.data.tags import _are_alike, suggest_label_map
-from ner_trainer.engine.distributed import Cluster
+from ner_trainer.data.tags import are_alike, suggest_label_map
 from ner_trainer.errors import InputError
 from ner_trainer.tasks import read_config, saved_settings
 from ner_trainer.tasks.ner.head import head_of
@@ -16,6 +18,9 @@ from ner_trainer.tasks.ner.mixture import MixtureSource
 from ner_trainer.tasks.ner.splitting import SplittingRule
 from ner_trainer.tasks.ner.tagger import load_codec
 from ner_trainer.tasks.ner.teacher import Teacher, TeacherScorer, label_map_for
+
+if TYPE_CHECKING:
+    from ner_trainer.engine.distributed import Cluster
 
 
 class EarlierTypes:
@@ -32,7 +37,7 @@ class EarlierTypes:
         own = set(self.model.types) - {"O"}
         self.lacking, self.overlaps = own - set(types), set(self.model.overlaps)
         self.identity = {"keep_types": ", ".join(sorted(own))}
-        renamed = {new for new in set(types) - own for old in self.lacking if _are_alike(old, new)}
+        renamed = {new for new in set(types) - own for old in self.lacking if are_alike(old, new)}
         if renamed and config.missing_types == "auto":
             raise InputError(
                 f"The training data has {', '.join(sorted(renamed))}, and the starting model "
@@ -70,7 +75,7 @@ def refuse_dropping_types(config: TrainConfig, types: Collection[str]) -> None:
     new_names = label_map_for(settings, config)
     if dropped := {new_names.get(old, old) for old in load_codec(name, model_config).types} - {"O", *types}:
         keep = "Use a teacher that finds them" if config.teacher else "Pass --keep_types true to keep them"
-        renamed = [new for new in types if any(_are_alike(old, new) for old in dropped)]
+        renamed = [new for new in types if any(are_alike(old, new) for old in dropped)]
         raise InputError(
             f"{name} finds {', '.join(sorted(dropped))}, which the training data lacks, so the new model would not. "
             f"{keep}, or --keep_types false to drop them."

@@ -132,6 +132,7 @@ class MixtureSource:
     # The rest are for incomplete labels.
     unknown: LikelySpans | None = None
     allowed: Sequence[float] | None = None  # partial labels: for each type, how far every word may be in such an entity
+    may_be_parts: bool = False  # whether an entity may be a part of a longer one, as "cancer" is of "breast cancer"
     filled_in: LikelySpans | None = None  # a model's entities, for where its types are unknown
 
     @classmethod
@@ -163,7 +164,7 @@ class MixtureSource:
             for span in self.unknown.likely_in(window, position):
                 allowed[words_of(span), slice(None) if span.type == ANY_TYPE else types.index(span.type)] = 1
         for span in () if codec.overlaps else likely:
-            allowed[words_of(span)] = 0
+            allowed[words_of(span), [name != span.type or not self.may_be_parts for name in types]] = 0
         if self.filled_in:
             for span, probability in self.filled_in.likely_in(window, position).items():
                 if allowed[words_of(span), types.index(span.type)].all():

@@ -33,11 +33,14 @@ from ner_trainer.tasks.ner.raw_text import find_leaks, label_by_terms
 from ner_trainer.tasks.ner.splitting import SplittingRule
 from ner_trainer.tasks.ner.task import NerTask
 
+# If a share c of the entities has a label, a word has none with the probability P(O) + (1 - c) P(entity). At the true
+# c, a model soon learns by heart which entities lack one, so the loss takes only this part of it.
 CAUTION = 0.5
 PRIOR_WORDS = 20  # a type with fewer words than this in the validation data mostly goes by the other types
 MAX_UNVALIDATED_SHARE = 0.1  # of a source's entities, whose types the validation data may lack
 COARSE_BIASES, FINER_STEPS = (0, -2, 2, -4, 4, 6), (1, 0.5)
 
+MATCHED_TEXT = "--unlabelled_file, as --terms labels it,"  # in messages
 HOW_TO_GET_VALIDATION = (
     "Label every entity in 100 or more sentences, taken at random from your text, and pass them as --validation_file"
 )
@@ -111,7 +114,8 @@ class PartialTask(NerTask):
         sources = []
         for name, corpus in self.partial.items():
             allowed = [1 - CAUTION * self.shares[name].get(kind, 0) for kind in sorted(self.codec.types)]
-            sources.append(replace(MixtureSource.of(self._encode("partial", corpus)), allowed=allowed))
+            source = MixtureSource.of(self._encode("partial", corpus))
+            sources.append(replace(source, allowed=allowed, may_be_parts=name == MATCHED_TEXT))
         return self._with_labelled_data(sources)
 
 
@@ -121,7 +125,7 @@ def _read_partial(config: TrainConfig, terms: Terms | None) -> Iterator[tuple[st
     for path in list_paths(config.partial_file):
         yield path, load_corpus(path, options)
     if terms:
-        yield f"{config.unlabelled_file}, as --terms labels it,", label_by_terms(config, terms)
+        yield MATCHED_TEXT, label_by_terms(config, terms)
 
 
 def _without_held_out(name: str, corpus: Dataset, held_out: Mapping[str, Dataset]) -> Dataset:

@@ -69,16 +69,22 @@ class TagCodec:
     ) -> Arrays:
         """Return each word's tag probabilities from the likely spans, softened by a temperature.
 
-        With `allowed`, the probability of O goes to a set of tags instead: O, and those of the allowed types.
+        With `allowed`, the probability of O goes to a set of tags instead: O, and those of the allowed types. An
+        entity's first word that is allowed its type may also continue a longer entity, and has the set of B- and I-.
         """
         softened = np.concatenate(list(map(self._tag_probabilities, windows, likely))) ** (1 / TEMPERATURE)
         labels = (softened / softened.sum(-1, keepdims=True)).astype(np.float32)
         if allowed is None:
             return {"labels": labels}
         in_set, is_outside = np.ones_like(labels), self.decoder.outside
+        share, labels = labels[:, is_outside].sum(-1), labels * ~is_outside
         for number, name in enumerate(sorted(self.types)):
             in_set[:, self.decoder.of_type[name]] = allowed[:, number, None]
-        return {"labels": labels * ~is_outside, "allowed": in_set, "allowed_share": labels[:, is_outside].sum(-1)}
+        for number, name in enumerate(sorted(self.types)):
+            may_continue = (labels[:, self._numbers[f"B-{name}"]] > 0) & (allowed[:, number] > 0)
+            in_set[may_continue] = np.isin(np.arange(len(self.labels)), self.decoder.of_type[name])
+            share[may_continue], labels[may_continue] = 1, 0
+        return {"labels": labels, "allowed": in_set, "allowed_share": share}
 
     def _tag_probabilities(self, window: Window, likely: Mapping[Span, float]) -> NDArray[np.float64]:
         """Turn the probabilities of spans into a distribution over tags for each word of the window.

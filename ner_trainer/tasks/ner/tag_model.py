@@ -12,6 +12,7 @@ from transformers import AutoModelForTokenClassification, PreTrainedConfig, PreT
 
 from ner_trainer.data.spans import parse_tag
 from ner_trainer.engine.task import Card, as_code
+from ner_trainer.errors import InputError
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_weights
 from ner_trainer.tasks.ner.head import labels_of
@@ -70,7 +71,9 @@ def summed_loss(model: PreTrainedModel, inputs: Inputs) -> Tensor:
 @torch.no_grad()
 def add_entity_bias(model: PreTrainedModel, bias: float) -> None:
     """Raise the logit of every tag but O, by lowering that of O."""
-    classifier_of(model)[1].bias[labels_of(model.config).index("O")] -= bias
+    if (biases := dict(classifier_of(model)[1].named_parameters()).get("bias")) is None:
+        raise InputError("This model's classifier has no bias, which partial labels need. Pass --head spans.")
+    biases[labels_of(model.config).index("O")] -= bias
 
 
 def save_model(model: PreTrainedModel, folder: Path) -> None:

@@ -1,12 +1,14 @@
 """Named-entity recognition as the engine sees it."""
 
+from __future__ import annotations
+
 import copy
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from datasets import Dataset
 from torch import Tensor, device
@@ -18,7 +20,6 @@ from ner_trainer.data.corpus import count_entities, entities_in, is_incomplete
 from ner_trainer.data.records import quoted
 from ner_trainer.data.spans import Overlap, labels_for, overlapping_pairs, parse_tag
 from ner_trainer.data.splits import select_rows
-from ner_trainer.engine.distributed import Cluster
 from ner_trainer.engine.task import Scores, Task, tolerance_for
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import choose_max_length
@@ -45,6 +46,9 @@ from ner_trainer.tasks.ner.splitting_inference import infer_rule
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from ner_trainer.tasks.ner.windows import Windower
 from ner_trainer.tasks.tokenizer_fit import explain_poor_fit
+
+if TYPE_CHECKING:
+    from ner_trainer.engine.distributed import Cluster
 
 SMALL_MODEL_LR_DECAY = 0.8  # measured with tags alone
 MIN_GOLD_SHARE = 0.2  # of an epoch's examples, beside a teacher's or partial labels

@@ -1,0 +1,108 @@
+"""Training from --partial_file and --terms, as a user does."""
+
+import json
+
+import pytest
+from transformers import pipeline
+
+import ner_trainer
+from ner_trainer import InputError, Tagger, TrainConfig, train
+from ner_trainer.cli import main
+from tests.support.commands import flags
+from tests.support.incomplete import partial_options, terms_options, with_types
+from tests.support.sample import SAMPLE, sample_rows, write_csv
+
+
+@pytest.fixture
+def learning(options, tiny_model):
+    return options | {"model_name_or_path": tiny_model(head=False), "num_train_epochs": 8, "batch_size": 32}
+
+
+@pytest.mark.parametrize("head", ["tags", "spans"])
+def test_partial_labels_beat_taking_the_rest_for_no_entity_and_the_saved_model_scores_alike(learning, tmp_path, head):
+    learning |= partial_options(tmp_path, 1000) | {"head": head, "test_file": SAMPLE / "test.csv"}
+    result = train(TrainConfig(**learning))
+    as_complete = {"train_file": learning["partial_file"], "partial_file": None, "output_dir": tmp_path / "naive"}
+    naive = train(TrainConfig(**learning | as_complete))
+    assert result.metrics["test"]["recall"] > naive.metrics["test"]["recall"] + 0.1
+    for split in ("validation", "test"):
+        saved = ner_trainer.evaluate(result.model_dir, SAMPLE / f"{split}.csv", mixed_precision="no")
+        assert saved["per_type"] == result.metrics[split]["per_type"]
+
+
+def test_the_bias_is_in_the_weights_that_transformers_loads(learning, tmp_path, caplog):
+    model = train(TrainConfig(**learning | partial_options(tmp_path, 1000))).model_dir
+    assert "is added to the logits" in caplog.text
+    assert "+0 is added" not in caplog.text
+    text = "Mara Quillon flew to Eldermouth"
+    theirs = pipeline("token-classification", str(model), aggregation_strategy="first")(text)
+    assert [(it["start"], it["end"]) for it in theirs] == [
+        (it["start"], it["end"]) for it in Tagger.from_pretrained(model)(text)
+    ]
+
+
+def test_the_score_of_the_terms_stands_beside_the_models(options, tmp_path, capsys):
+    options |= terms_options(tmp_path) | {
+        "test_file": write_csv(tmp_path / "t.csv", [(["Eve", "saw", "Al"], ["B-PER", "O", "B-PER"])])
+    }
+    options["terms"].write_text(options["terms"].read_text() + "Eve,PER\n")
+    assert not main(["train", *flags({name: value for name, value in options.items() if value is not None})])
+    scores = json.loads((tmp_path / "out" / "metrics.json").read_text())["terms"]["test"]
+    assert (scores["precision"], scores["recall"]) == (1, 0.5)
+    assert "test, terms alone" in capsys.readouterr().out
+    assert "0.6667 on the test data." in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_complete_data_gives_the_validation_data_and_held_out_text_is_not_trained_on(options, tmp_path, caplog):
+    options |= {"train_file": SAMPLE / "train.csv", "partial_file": SAMPLE / "train.csv", "holdout_fraction": 0.1}
+    result = train(TrainConfig(**options, max_train_steps=1))
+    assert result.metrics["test"]["seen_in_training"] == 0
+    assert "has them too: 0" not in caplog.text
+
+
+def test_partial_text_counts_as_trained_on(options, tmp_path):
+    options |= partial_options(tmp_path)
+    model = train(TrainConfig(**options)).model_dir
+    assert ner_trainer.evaluate(model, options["partial_file"])["seen_in_training"] == 33
+
+
+@pytest.mark.parametrize("name", ["terms", "partial_file"])
+def test_other_labels_are_another_run(options, tmp_path, name):
+    options |= terms_options(tmp_path) | partial_options(tmp_path) | {"max_train_steps": 1}
+    train(TrainConfig(**options))
+    options[name].write_text("".join(options[name].read_text().splitlines(keepends=True)[:-4]))
+    with pytest.raises(InputError, match="its partial data differs"):
+        train(TrainConfig(**options))
+
+
+@pytest.mark.parametrize("head", ["tags", "spans"])
+def test_plan_forecasts_partial_labels_and_terms(options, tmp_path, head, capsys):
+    options |= (
+        terms_options(tmp_path) | partial_options(tmp_path) | {"head": head, "instance_type": "Standard_NC4as_T4_v3"}
+    )
+    assert not main(["plan", "--json", *flags({name: value for name, value in options.items() if value is not None})])
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["fits"]
+    assert "rough" not in printed.err
+
+
+def test_refusals_name_the_cause_and_the_fix(options, tmp_path):
+    partial, terms, rows = partial_options(tmp_path), terms_options(tmp_path), sample_rows("validation")
+    (unmatched := tmp_path / "unmatched.csv").write_text("name,type\nNobody Here,PER\n")
+    renamed = [(words, [tag.replace("PER", "PERSON") for tag in tags]) for words, tags in rows]
+    answers = [(words, ["?" if tag == "O" else tag for tag in tags]) for words, tags in rows]
+    for change, message in [
+        (partial | {"validation_file": None}, "needs completely labelled validation data.*100 or more sentences"),
+        (terms | {"unlabelled_file": None}, "--terms needs --unlabelled_file"),
+        (terms | {"terms": None}, "needs --teacher or --terms"),
+        (terms | {"teacher": "any"}, "does not go with --teacher"),
+        (terms | {"terms": unmatched}, "has no entities"),
+        (partial | {"partial_file": SAMPLE / "validation.csv"}, "also stands in the validation or test data"),
+        (partial | {"validation_file": write_csv(tmp_path / "a.csv", renamed)}, "--label_map PER=PERSON"),
+        (partial | {"validation_file": write_csv(tmp_path / "b.csv", with_types(rows, "LOC"))}, "has ORG, PER, and no"),
+        (partial | {"validation_file": write_csv(tmp_path / "c.csv", answers)}, "no completely labelled sentence"),
+        ({"train_file": tmp_path / "c.csv"}, "find entities everywhere. Pass such data as --partial_file"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            train(TrainConfig(**options | change))
+    assert not options["output_dir"].exists()
