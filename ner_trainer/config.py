@@ -194,7 +194,8 @@ class TrainConfig:
     num_beams: int | None = option(None, "training", "Text to text: beams in generation. Default: 1.", least=1)
     num_train_epochs: float | None = option(
         None, "training",
-        f"Passes over the data. Default: {DEFAULT_EPOCHS}, or enough for {MIN_STEPS} steps, up to {MAX_EPOCHS}.",
+        f"Passes over the data. Default: {DEFAULT_EPOCHS}, or enough for {MIN_STEPS} steps, up to {MAX_EPOCHS}; twice "
+        "that for partial labels.",
         above=0,
     )  # fmt: skip
     max_train_steps: int | None = option(None, "training", "Optimizer steps, in place of num_train_epochs.", least=1)

@@ -204,7 +204,7 @@ def learning_rate_schedule(config: TrainConfig, total_steps: int) -> Callable[[i
 def with_defaults(config: TrainConfig, task: Task, world_size: int) -> TrainConfig:
     """Fill in the options whose defaults depend on the size of the model and of the data."""
     steps_per_epoch = math.ceil(len(task.splits["train"].sizes) / global_batch_size(config, world_size))
-    epochs = min(max(DEFAULT_EPOCHS, math.ceil(MIN_STEPS / steps_per_epoch)), MAX_EPOCHS)
+    epochs = min(task.epochs_factor * max(DEFAULT_EPOCHS, math.ceil(MIN_STEPS / steps_per_epoch)), MAX_EPOCHS)
     # Whoever counts epochs, or validations without a gain, expects one each epoch.
     is_counted = config.num_train_epochs or config.max_train_steps or config.early_stopping_patience
     epochs_apart = 1 if is_counted else math.ceil(epochs / MAX_VALIDATIONS)

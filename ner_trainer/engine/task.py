@@ -87,6 +87,7 @@ class Task(ABC):
     draw_epoch: Callable[[int], None] | None = None
     undrawn: Examples | None = None  # with that: the training data as it was given, which alone can be scored
     other_inputs: Mapping[str, str] = {}  # hashes by name; a resume is refused when one has changed
+    epochs_factor: int = 1  # on the default number of epochs
     learning_rate_factor: float = 1  # on the default rate, which suits encoders
     max_learning_rate: float = math.inf  # of the default, before LoRA's factor
     small_model_lr_decay: float | None = None  # the default --layer_lr_decay of a small model at its default rate

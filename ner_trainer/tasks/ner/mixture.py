@@ -164,7 +164,10 @@ class MixtureSource:
             for span in self.unknown.likely_in(window, position):
                 allowed[words_of(span), slice(None) if span.type == ANY_TYPE else types.index(span.type)] = 1
         for span in () if codec.overlaps else likely:
-            allowed[words_of(span), [name != span.type or not self.may_be_parts for name in types]] = 0
+            is_own = np.array(types) == span.type
+            allowed[words_of(span), ~is_own if self.may_be_parts else slice(None)] = 0
+            if self.allowed is not None and not self.may_be_parts:  # its edges are right, and teach where entities end
+                allowed[words_of(span._replace(start=span.start - 1, end=span.end + 1)), is_own] = 0
         if self.filled_in:
             for span, probability in self.filled_in.likely_in(window, position).items():
                 if allowed[words_of(span), types.index(span.type)].all():

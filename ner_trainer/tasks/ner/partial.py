@@ -30,6 +30,7 @@ from ner_trainer.tasks.ner.head import WindowScores
 from ner_trainer.tasks.ner.metrics import rates, score_texts
 from ner_trainer.tasks.ner.mixture import MixtureSource
 from ner_trainer.tasks.ner.raw_text import find_leaks, label_by_terms
+from ner_trainer.tasks.ner.span_decoding import MIN_LOGIT
 from ner_trainer.tasks.ner.splitting import SplittingRule
 from ner_trainer.tasks.ner.task import NerTask
 
@@ -38,7 +39,8 @@ from ner_trainer.tasks.ner.task import NerTask
 CAUTION = 0.5
 PRIOR_WORDS = 20  # a type with fewer words than this in the validation data mostly goes by the other types
 MAX_UNVALIDATED_SHARE = 0.1  # of a source's entities, whose types the validation data may lack
-COARSE_BIASES, FINER_STEPS = (0, -2, 2, -4, 4, 6), (1, 0.5)
+COARSE_BIASES, FINER_STEPS = (0, -2, 2, -4, 4), (1, 0.5)
+MAX_BIAS = -MIN_LOGIT  # a span head keeps no span that a larger one would make an entity
 
 MATCHED_TEXT = "--unlabelled_file, as --terms labels it,"  # in messages
 HOW_TO_GET_VALIDATION = (
@@ -49,6 +51,7 @@ HOW_TO_GET_VALIDATION = (
 class PartialTask(NerTask):
     """Trains on sentences whose entities are right and whose other words are unknown, beside any complete ones."""
 
+    epochs_factor = 2  # each epoch has few entities to learn from
     saves_in_background = False  # the next validation changes the bias that is saved
 
     def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
@@ -198,5 +201,5 @@ def fit_entity_bias(examples: NerExamples, predictions: Sequence[WindowScores]) 
 
     best: float = max(COARSE_BIASES, key=f1_with)
     for step in FINER_STEPS:
-        best = max((best, best - step, best + step), key=f1_with)
+        best = max((best, best - step, min(best + step, MAX_BIAS)), key=f1_with)
     examples.codec.entity_bias = best

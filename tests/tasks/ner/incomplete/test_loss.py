@@ -128,8 +128,9 @@ def test_a_word_of_partial_data_may_be_an_entity_as_far_as_labels_are_missing(op
         options | {"train_file": None, "partial_file": partial, "validation_file": complete}
     )
     opens, _, outside = outputs.softmax(-1).T
-    # Half of the entities have a label, and the loss takes half of that share.
-    assert loss == pytest.approx(-(opens[0].log() + (outside + 0.75 * (1 - outside))[1:].log().sum()).item(), rel=1e-5)
+    # Half of the entities have a label, and the loss takes half of that share. The entity's neighbour is outside it.
+    expected = opens[0].log() + outside[1].log() + (outside + 0.75 * (1 - outside))[2:].log().sum()
+    assert loss == pytest.approx(-expected.item(), rel=1e-5)
 
 
 def test_a_terms_match_may_be_the_end_of_a_longer_entity(options, tmp_path):

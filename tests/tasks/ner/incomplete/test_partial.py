@@ -1,6 +1,7 @@
 """Training from --partial_file and --terms, as a user does."""
 
 import json
+import re
 
 import pytest
 from transformers import pipeline
@@ -21,6 +22,7 @@ def learning(options, tiny_model):
 @pytest.mark.parametrize("head", ["tags", "spans"])
 def test_partial_labels_beat_taking_the_rest_for_no_entity_and_the_saved_model_scores_alike(learning, tmp_path, head):
     learning |= partial_options(tmp_path, 1000) | {"head": head, "test_file": SAMPLE / "test.csv"}
+    learning |= {"num_train_epochs": 8 if head == "tags" else 20}
     result = train(TrainConfig(**learning))
     as_complete = {"train_file": learning["partial_file"], "partial_file": None, "output_dir": tmp_path / "naive"}
     naive = train(TrainConfig(**learning | as_complete))
@@ -31,9 +33,9 @@ def test_partial_labels_beat_taking_the_rest_for_no_entity_and_the_saved_model_s
 
 
 def test_the_bias_is_in_the_weights_that_transformers_loads(learning, tmp_path, caplog):
+    caplog.set_level("INFO", "ner_trainer")
     model = train(TrainConfig(**learning | partial_options(tmp_path, 1000))).model_dir
-    assert "is added to the logits" in caplog.text
-    assert "+0 is added" not in caplog.text
+    assert float(re.search(r"(\S+) is added to the logits", caplog.text)[1]) != 0
     text = "Mara Quillon flew to Eldermouth"
     theirs = pipeline("token-classification", str(model), aggregation_strategy="first")(text)
     assert [(it["start"], it["end"]) for it in theirs] == [
@@ -54,10 +56,11 @@ def test_the_score_of_the_terms_stands_beside_the_models(options, tmp_path, caps
 
 
 def test_complete_data_gives_the_validation_data_and_held_out_text_is_not_trained_on(options, tmp_path, caplog):
+    caplog.set_level("INFO", "ner_trainer")
     options |= {"train_file": SAMPLE / "train.csv", "partial_file": SAMPLE / "train.csv", "holdout_fraction": 0.1}
     result = train(TrainConfig(**options, max_train_steps=1))
     assert result.metrics["test"]["seen_in_training"] == 0
-    assert "has them too: 0" not in caplog.text
+    assert int(re.search(r"has them too: (\d+)", caplog.text)[1]) > 40
 
 
 def test_partial_text_counts_as_trained_on(options, tmp_path):
@@ -77,9 +80,7 @@ def test_other_labels_are_another_run(options, tmp_path, name):
 
 @pytest.mark.parametrize("head", ["tags", "spans"])
 def test_plan_forecasts_partial_labels_and_terms(options, tmp_path, head, capsys):
-    options |= (
-        terms_options(tmp_path) | partial_options(tmp_path) | {"head": head, "instance_type": "Standard_NC4as_T4_v3"}
-    )
+    options |= terms_options(tmp_path) | partial_options(tmp_path) | {"head": head, "vm_size": "Standard_NC4as_T4_v3"}
     assert not main(["plan", "--json", *flags({name: value for name, value in options.items() if value is not None})])
     printed = capsys.readouterr()
     assert json.loads(printed.out)["fits"]

@@ -22,7 +22,7 @@ def continuing(request, tiny_model, tmp_path_factory):
 
 
 def test_a_new_type_is_learnt_and_the_old_ones_are_kept(continuing, tmp_path):
-    validation = write_csv(tmp_path / "places.csv", with_types(ROWS[:60], "LOC"))
+    validation = write_csv(tmp_path / "places.csv", with_types(sample_rows("validation"), "LOC"))
     result = train(TrainConfig(**continuing, keep_types=True, validation_file=validation, output_dir=tmp_path / "out"))
     by_type = ner_trainer.evaluate(result.model_dir, SAMPLE / "train.csv")["per_type"]
     assert min(by_type[name]["f1"] for name in ("PER", "ORG", "LOC")) > 0.85
