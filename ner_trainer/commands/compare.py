@@ -73,9 +73,10 @@ def compare(
             side: read_labels(systems[side], read_options, "predicted", predicted_column, f"the data set {side}")
             for side in sorted(systems.keys() - models.keys())
         }
-        excused = [types_to_excuse(model, config) for model in models.values()]
-        excused += [set(count_entities(found)) for found in predictions.values() if config.missing_types == "unknown"]
-        corpus = for_scoring(corpus, set[str]().union(*excused), config, "gold")
+        excused = {name: rate for model in models.values() for name, rate in types_to_excuse(model, config).items()}
+        if config.missing_types == "unknown":
+            excused = {name: 0.0 for found in predictions.values() for name in count_entities(found)} | excused
+        corpus = for_scoring(corpus, excused, config, "gold")
         known = {side: found for side, model in models.items() if (found := fingerprints_of(model))}
         seen = {side: found.known_to_be_seen_in(corpus) for side, found in known.items()}
         unseen = _unseen_rows(corpus, seen)

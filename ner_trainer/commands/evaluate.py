@@ -157,6 +157,11 @@ def _score_tagger(
         for text, prediction in predictions:
             scorer.add_text(text, choose(prediction))
     scores = scorer.scores() | describe_seen(seen, lambda _: cast(Scorer, scorer.unseen).scores())
+    if lacking := [name for name, row in scores["per_type"].items() if scores["support"] and not row["support"]]:
+        log.info(
+            f"The evaluation data has no {', '.join(lacking)}, so all that the model finds of that counts as wrong. "
+            "If nobody labelled it, pass --missing_types unknown."
+        )
     if scores["support"] and not scorer.reliability.bins():
         log.warning(
             f"THE MODEL PREDICTS NO ENTITIES in the evaluation data, which has {scores['support']:,}. "
@@ -180,7 +185,7 @@ def score(
         predictions = read_labels(predicted, read_options, "predicted", predicted_column, "the predicted data")
         warn_of_mismatched_types(corpus, predictions)
         if config.missing_types == "unknown":
-            corpus = for_scoring(corpus, count_entities(predictions), config, "gold")
+            corpus = for_scoring(corpus, dict.fromkeys(count_entities(predictions), 0), config, "gold")
         scorer = Scorer(Bootstrap.of(corpus))
         for sentence in align(corpus, predictions):
             scorer.add(*sentence)

@@ -13,6 +13,7 @@ from datasets import Dataset
 
 from ner_trainer.config import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, TrainConfig
 from ner_trainer.console import log, silenced
+from ner_trainer.data.fingerprints import Fingerprints
 from ner_trainer.engine.distributed import Cluster
 from ner_trainer.engine.identity import RunIdentity
 from ner_trainer.engine.task import identify_data
@@ -39,13 +40,17 @@ def earlier_commits(
 
 @contextmanager
 def starting_model(
-    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Sequence[RunIdentity], cluster: Cluster
+    config: TrainConfig,
+    corpora: Mapping[str, Dataset],
+    earlier: Sequence[RunIdentity],
+    cluster: Cluster,
+    split_from: Sequence[Fingerprints] = (),
 ) -> Iterator[TrainConfig]:
     """Yield the options with the model to train, and pin the hub's models inside the block. A collective."""
 
     def decide() -> tuple[str, dict[str, str]]:
         """Return the model and the commits. The other options stay each rank's own, as their paths may differ."""
-        if not (start := _resumed_start(config, corpora, earlier)):
+        if not (start := _resumed_start(config, corpora, earlier, split_from)):
             start = _Start(replace(config, model_name_or_path=choose_model(config, corpora)), {})
         return str(start.config.model_name_or_path), _with_latest_commits(start)
 
@@ -73,7 +78,10 @@ def _with_latest_commits(start: _Start) -> dict[str, str]:
 
 
 def _resumed_start(
-    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Sequence[RunIdentity]
+    config: TrainConfig,
+    corpora: Mapping[str, Dataset],
+    earlier: Sequence[RunIdentity],
+    split_from: Sequence[Fingerprints],
 ) -> _Start | None:
     """Return the start of the earlier run that this one resumes, or None if there is none."""
     if not (earlier and (_hub_models(config) or may_replace_model(config))):
@@ -84,7 +92,7 @@ def _resumed_start(
     starts = [_start_of(config, run) for run in earlier]
     for start in (start for number, start in enumerate(starts) if start not in starts[:number]):
         with suppress(InputError), silenced(), pinned(start.commits):  # a new start meets the same fault, or is refused
-            data = identify_data(package_of(config.task).build(start.config, corpora, earlier))
+            data = identify_data(package_of(config.task).build(start.config, corpora, earlier, split_from))
             if any(run.get("data") == data for run, other in zip(earlier, starts, strict=True) if other == start):
                 return start
     return None

@@ -47,6 +47,7 @@ from ner_trainer.report import training_report
 from ner_trainer.storage import json_bytes, json_line, refusing_unwritable, writing_to
 from ner_trainer.tasks import ScoredByRow, package_of, record_settings, saved_settings
 from ner_trainer.tasks.ner.head import resolve_head
+from ner_trainer.tasks.ner.incomplete import for_scoring, types_to_excuse
 from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.task import NerTask
 
@@ -103,8 +104,8 @@ def run_training(
             config = cluster.local_main_first(lambda: resolve_head(config, str(config.model_name_or_path)))
             lineage = cluster.on_main(lambda: find_lineage(config))
             corpora, held_out = cluster.local_main_first(lambda: _load_run_splits(config, given, earlier, lineage))
-            config = stack.enter_context(starting_model(config, corpora, earlier, cluster))
-            task = _build_task(config, corpora, earlier, cluster)
+            config = stack.enter_context(starting_model(config, corpora, earlier, cluster, lineage.split_from))
+            task = _build_task(config, corpora, earlier, lineage, cluster)
             held_out = _with_fingerprints(held_out, task, config, corpora, lineage, cluster)
             private = cluster.on_main(lambda: has_private_data(config, given.values()))
         repo_id = cluster.on_main(lambda: prepare_repo(config))  # only now, so that bad data leaves no empty one
@@ -218,10 +219,10 @@ def _with_fingerprints(
 
 
 def _build_task(
-    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: list[RunIdentity], cluster: Cluster
+    config: TrainConfig, corpora: Mapping[str, Dataset], earlier: list[RunIdentity], lineage: Lineage, cluster: Cluster
 ) -> Task:
     """Build the task, first on each node's main rank. Reading raw text may outlast --ddp_timeout."""
-    build = partial(package_of(config.task).build, config, corpora, earlier)
+    build = partial(package_of(config.task).build, config, corpora, earlier, lineage.split_from)
     return cluster.local_main_first(build, heartbeat=bool(config.unlabelled_file))
 
 
@@ -302,7 +303,9 @@ class _OutOfFold:
 
     def add(self, model: Path, fold: _Fold, config: TrainConfig) -> None:
         """Record how much a fold's model doubts each sentence's labels, and whether it trained on the sentence."""
-        part, predictor = select_rows(self.corpus, fold.rows), Predictor(str(model), **inference_options(config))
+        with silenced():  # the fold's run has said which types are not scored
+            corpus = for_scoring(self.corpus, types_to_excuse(str(model), config), config, "training")
+        part, predictor = select_rows(corpus, fold.rows), Predictor(str(model), **inference_options(config))
         self.qualities.update(zip(column(part, SOURCE_ROW), assess_labels(predictor, part), strict=True))
         self.is_tested[list(column(fold.splits["test"], SOURCE_ROW))] = True
         if (seen := seen_by(str(model), part)) is not None:
@@ -381,7 +384,7 @@ def _train_fold(
     """Train and test a model on one fold's splits, in the subfolder named `fold`."""
     config = _fold_config(config, fold)
     hardware = inspect_hardware(config, cluster)
-    task = _build_task(config, corpora, _runs_to_resume(config, cluster), cluster)
+    task = _build_task(config, corpora, _runs_to_resume(config, cluster), lineage, cluster)
     held_out = _with_fingerprints(HeldOut(), task, config, corpora, lineage, cluster)
     return _run_engine(task, config, cluster, hardware, held_out, fold=fold, private=private)
 

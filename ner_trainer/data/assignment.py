@@ -24,6 +24,7 @@ from ner_trainer.data.corpus import (
     NO_DOCUMENT,
     column,
     column_or_nones,
+    count_labelled_words,
     document_names_in,
     documents_of,
     entities_in,
@@ -98,7 +99,9 @@ class Rows:
         disputed = _texts_with_several(hashes[is_gold], np.asarray(labels)[is_gold])
         del labels
         if is_incomplete(corpus):
-            is_gold &= ~_is_unlabelled(corpus)
+            has_labels = count_labelled_words(corpus) > 0
+            is_gold &= has_labels
+            np.asarray(letters)[~has_labels] = 0  # or a document with a short labelled part would count as too large
             disputed = _contradicted(corpus, hashes, is_gold & is_among(hashes, disputed))
         is_gold &= ~is_among(hashes, disputed)
         has_documents = "document" in corpus.column_names
@@ -199,12 +202,6 @@ def _sentence_labellings(corpus: Dataset) -> Iterator[Labelling]:
     marks = (column_or_nones(corpus, name) for name in NOT_LABELLED)
     for words, spans, ranges, types in zip(column(corpus, "tokens"), entities_in(corpus), *marks, strict=True):
         yield Labelling.of(words, spans, ranges or (), types or ())
-
-
-def _is_unlabelled(corpus: Dataset) -> RowMask:
-    """Tell for each sentence whether nobody labelled any word of it."""
-    rows = zip(column(corpus, "tokens"), column_or_nones(corpus, "unlabelled"), strict=True)
-    return np.fromiter((sum(end - start for start, end in ranges or ()) == len(words) for words, ranges in rows), bool)
 
 
 def _contradicted(corpus: Dataset, texts: Hashes, wanted: RowMask) -> Hashes:

@@ -17,7 +17,7 @@ from pandas import DataFrame
 
 from ner_trainer.config import PathLike, config_from_keywords
 from ner_trainer.console import showing_messages
-from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
+from ner_trainer.data.cache import ROWS_AT_ONCE, lengths_of, store_batches
 from ner_trainer.data.coverage import Coverage
 from ner_trainer.data.discovery import locate
 from ner_trainer.data.read import read_records
@@ -178,6 +178,12 @@ def is_incomplete(corpus: Dataset) -> bool:
     """Tell whether any sentence of a corpus has words or types that nobody labelled."""
     names = (name for name in NOT_LABELLED if name in corpus.column_names)
     return any(corpus.data.column(name).null_count < len(corpus) for name in names)
+
+
+def count_labelled_words(corpus: Dataset) -> NDArray[np.int64]:
+    """Count each sentence's words, less those that nobody labelled."""
+    unlabelled = (sum(end - first for first, end in ranges or ()) for ranges in column_or_nones(corpus, "unlabelled"))
+    return np.asarray(lengths_of(corpus, "tokens") - np.fromiter(unlabelled, np.int64, len(corpus)))
 
 
 class LabelledText(NamedTuple):

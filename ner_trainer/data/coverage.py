@@ -316,8 +316,22 @@ class Coverage:
         )
         is_auto = self.options.missing_types == "auto"
         missing = chance.find_missing_types(bursts, words, self._folders()) if is_auto else words > 0
+        missing |= self._in_other_batches(names) & (words > 0)
         for file, row in zip(self.files, missing, strict=True):
             file.missing = [names[at] for at in np.flatnonzero(row) if names[at] not in file.types]
+
+    def _in_other_batches(self, names: list[str]) -> Mask:
+        """Tell for each file and type whether the type is another batch's. Batches that share no type need no test."""
+        batches: list[set[str]] = []
+        for types in {frozenset(file.types) for file in self.files if file.types}:
+            sharing = [batch for batch in batches if batch & types]
+            batches = [*(batch for batch in batches if not batch & types), set(types).union(*sharing)]
+        counts = dict(zip(self._type_numbers, np.bincount(self._types).tolist(), strict=True))
+        batches = [batch for batch in batches if sum(counts.get(name, 0) for name in batch) >= chance.MIN_BURSTS]
+        batch_of = {name: number for number, batch in enumerate(batches) for name in batch}
+        own = np.array([batch_of.get(min(file.types, default=""), -1) for file in self.files])[:, None]
+        other = np.array([batch_of.get(name, -1) for name in names])
+        return np.asarray((own >= 0) & (other >= 0) & (own != other))
 
     def _report_types(self, findings: Findings) -> None:
         """Say which types are unknown in which files, or refuse two names for what seems to be one type."""

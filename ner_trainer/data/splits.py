@@ -41,6 +41,7 @@ from ner_trainer.data.records import (
     ReadOptions,
 )
 from ner_trainer.data.spans import ANY_TYPE, span_as_json
+from ner_trainer.data.tags import UNUSED_TYPES
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.migrations import HashSplit, split_by_shuffle
 from ner_trainer.scratch import scratch_until_exit
@@ -89,6 +90,8 @@ def read_splits(config: TrainConfig, given: Mapping[str, InMemory], *, begun: bo
         records = read_records(data, name, options if split == "train" else options.held_out, findings)
         stored[split] = store(corpus_check.watch(records, name, split))
     corpus_check.finish("warning" if begun else "fault")
+    if config.partial_file or config.terms or config.keep_types:  # --label_map may be meant for those
+        findings.forget(UNUSED_TYPES)
     findings.raise_or_log(options.on_bad_rows)
     return {split: open_marked(stored[split], corpus_check.coverage, number) for number, split in enumerate(stored)}
 

@@ -148,6 +148,7 @@ class Statistics(ABC):
 class SentenceStatistics(Statistics):
     measured, duplicate_key_name = "a sentence", "words"
     documents = 0
+    unlabelled_words = 0  # that the data itself marks
     inside_words = 0  # the entities of raw text that start or end before a small letter of a word
 
     def add(self, record: Sentence) -> Keys:
@@ -155,6 +156,7 @@ class SentenceStatistics(Statistics):
         self.documents = max(self.documents, record.document + 1)
         self.lengths.append(length := len(record.tokens))
         self.tags.update(record.ner_tags)
+        self.unlabelled_words += sum(end - first for first, end in record.unlabelled) if record.unlabelled else 0
         for span in (entities := record.entities):
             self.types[span.type] += 1
         for span in record.char_spans or ():
@@ -176,13 +178,14 @@ class SentenceStatistics(Statistics):
     def counts(self) -> dict[str, Any]:
         """Return the numbers of documents, sentences, words and entities, and the entities by type."""
         sizes = {"documents": self.documents, "sentences": len(self.lengths), "words": sum(self.lengths)}
-        return {**sizes, "entities": self.types.total(), "types": dict(sorted(self.types.items()))} | (
-            {"by_model": self.by_model} if self.by_model else {}
-        )
+        optional = {"by_model": self.by_model, "unlabelled_words": self.unlabelled_words}
+        sizes |= {"entities": self.types.total()}
+        return {**sizes, "types": dict(sorted(self.types.items()))} | {name: it for name, it in optional.items() if it}
 
     def describe(self) -> list[str]:
         """Return the counts as phrases, such as "12 sentences"."""
         sizes = list(map(counted, self.counts().values(), ("document", "sentence", "word", "entity")))
+        sizes += [f"{counted(self.unlabelled_words, 'word')} that nobody labelled"] if self.unlabelled_words else []
         return sizes + ([f"{counted(self.by_model, 'sentence')} labelled by a model"] if self.by_model else [])
 
     def warn_across_corpora(self, corpora: Sequence[Self]) -> None:

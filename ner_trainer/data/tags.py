@@ -13,7 +13,7 @@ from ner_trainer.data.source import Source
 from ner_trainer.data.spans import UNTYPED, Span, parse_tag, split_prefix, to_iob2, to_spans
 from ner_trainer.errors import InputError
 
-_UNUSED_TYPES = "types in --label_map that the data lacks"
+UNUSED_TYPES = "types in --label_map that the data lacks"
 _SYNONYMS = {"corporation": "org", "company": "org", "place": "loc", "gpe": "loc", "people": "per"}
 
 _INTEGER = re.compile(r"-?[0-9]{1,9}(?:\.0)?")  # pandas makes floats of a column that has gaps
@@ -74,6 +74,7 @@ class TagScheme:
         spelt = [known.get(tag) or self.learn(tag) for tag in tags]
         unknown: list[Offsets] = []
         if self.has_unknown and UNKNOWN in spelt:
+            _refuse_subwords(words, tags)
             if self.source.options.keeps_unknown:
                 spelt = self._without_cut_entities(words, spelt, line)
             unknown = [(at, at + 1) for at, tag in enumerate(spelt) if tag == UNKNOWN]
@@ -176,6 +177,13 @@ class TagScheme:
         self.source.add_repair(line, kind)
 
 
+def _refuse_subwords(words: list[str], tags: list[str]) -> None:
+    """Raise BadRow for a tokenizer's output, where -100 marks the rest of a word. Entities would lose their ends."""
+    for word, tag in zip(words, tags, strict=True):
+        if tag.startswith("-100") and (word in ("[CLS]", "<s>") or (word.startswith("##") and word[2:].isalnum())):
+            raise BadRow("subwords", f"{quoted(word)} is a tokenizer's, with the tag -100", "Give whole words")
+
+
 def label_name(number: int, source: Source) -> str:
     """Return the name of an integer tag, or raise BadRow if it has none."""
     if not 0 <= number < len(source.label_names):
@@ -243,9 +251,9 @@ def warn_of_unused_mappings(options: ReadOptions, findings: Findings, place: Pla
     Predictions get no warning, since a map is usually there to give the gold data their types.
     """
     unused = [old for old, new in options.new_types.items() if not findings.get(_mapping_kind(old, new))]
-    if unused and options.role != "predicted" and not findings.get(_UNUSED_TYPES):
+    if unused and options.role != "predicted" and not findings.get(UNUSED_TYPES):
         findings.add(
-            "warning", _UNUSED_TYPES, place, f"{', '.join(map(quoted, unused))}. Write each as `check` lists it"
+            "warning", UNUSED_TYPES, place, f"{', '.join(map(quoted, unused))}. Write each as `check` lists it"
         )
 
 

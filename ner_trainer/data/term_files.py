@@ -127,6 +127,8 @@ def _assume_columns(head: list[Row], file: str) -> _Columns:
     stands_out = bool(others) and all(map(str.isupper, others)) and rows[0][1].upper() not in others
     if (has_heading or stands_out) and not rows[0][1].isupper() and rows[0][1] not in others:
         raise InputError(f"{place}: {first} may be a header or a term. Head the columns name and type.")
+    if all(map(str.isupper, rows[0])) and others and not any(map(str.isupper, others)):
+        raise InputError(f"{place}: {first} seems to head a column for each type. Write a name and its type a row.")
     # Extra columns count only if all rows have them: in a few rows, they come from a separator inside a name.
     width = min(len(cells) for _, cells in head if len(cells) > 1)
     is_reversed = len(types) > len(names) and (all(map(str.isupper, names)) or len(types) > 2 * len(names))

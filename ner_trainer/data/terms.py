@@ -27,17 +27,17 @@ NO_TYPE = "O"  # of a match that is no entity, but still hides the shorter match
 _LETTER = rf"[^\W{UNSPACED}]"
 # A run of letters and digits, or any other one character with its accents. A soft hyphen does not end a word.
 _WORD = regex.compile(rf"({_LETTER}+(?:\xad{_LETTER}+)*|[^\s\x1c-\x1f{INVISIBLE}]\p{{M}}*)")
-_INSIDE_A_WORD = "|".join(
+INSIDE_A_WORD = "|".join(
     (
         rf"(?<={_LETTER}\xad?)\xad?{_LETTER}",
         r"\p{M}",
-        r"(?<=\d)[.,]\d|(?<=\d[.,])\d",  # 3.5
+        r"(?<=\d)[.,:]\d|(?<=\d[.,:])\d",  # 3.5
         r"(?<=n)['’]t\b|(?<=n['’])t\b|(?<=\bO)['’]\p{Lu}|(?<=\bO['’])\p{Lu}",  # Don't, O'Brien
         r"(?<=\p{Lu})&\p{Lu}|(?<=\p{Lu}&)\p{Lu}",  # AT&T
         r"(?<=\b\p{Lu})(?:\+\+|\#)",  # C++
     )
 )
-_EDGE = f"(?-i:(?!{_INSIDE_A_WORD}))"
+_EDGE = f"(?-i:(?!{INSIDE_A_WORD}))"
 _AT_EDGE = regex.compile(_EDGE)
 # Editors replace what was typed by these, so a list and a text often differ in them.
 _PLAIN_PUNCTUATION = str.maketrans("’‘ʼ“”‐‑‒–", "'''\"\"----", "\xad")

@@ -26,7 +26,7 @@ from ner_trainer.tasks.streams import AnsweringModel, Output, Request
 if TYPE_CHECKING:  # an exported model runs without it
     from datasets import Dataset
 
-    from ner_trainer.data.fingerprints import RowMask
+    from ner_trainer.data.fingerprints import Fingerprints, RowMask
 
 SETTINGS_KEY = "ner_trainer"
 FORMAT_VERSION = 3
@@ -54,10 +54,17 @@ class ScoredByRow(Examples, Protocol):
 class TaskPackage(Protocol):
     """The functions in a task's `__init__.py`, through which the commands and the servers reach it."""
 
-    def build(self, config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities = ()) -> Task:
+    def build(
+        self,
+        config: TrainConfig,
+        corpora: Mapping[str, Dataset],
+        earlier: Identities = (),
+        split_from: Sequence[Fingerprints] = (),
+    ) -> Task:
         """Build the `Task` that `train` and `plan` give to the engine.
 
         If it resumes one of the `earlier` runs, which an older release began, it reads the data as that release did.
+        Partial labels are not trained on where a run of `split_from` held their text out.
         """
 
     def dummy_records(self, config: TrainConfig, words: list[str]) -> list[Record]:

@@ -59,7 +59,7 @@ def test_files_and_runs_of_short_records_are_not_resampled_as_documents(tmp_path
     short = [{"text": "Ada left", "label": [[0, 3, "PER"]]}] * 100
     missed = [{"text": "Ada left", "label": []}] * 20 + short[20:]
     gold, worse = (pd.DataFrame([*rows, long, *short]) for rows in (short, missed))
-    assert compare(worse, gold, gold)["p_value"] < 0.001
+    assert compare(worse, gold, gold, missing_labels="absent")["p_value"] < 0.001
 
 
 def test_a_model_is_judged_only_by_what_it_did_not_train_on(trained_model, tmp_path):

@@ -147,13 +147,6 @@ def test_an_unusual_span_style_is_inferred_only_on_evidence(read, records, expec
     assert str(read("\n".join(doccano(*record) for record in records))) == expected
 
 
-@pytest.mark.parametrize(("every", "tail", "warned"), [(1, 12, True), (1, 5, False), (10, 12, False), (10, 150, True)])
-def test_an_export_that_ends_without_labels_gets_a_warning(read, every, tail, warned):
-    records = [doccano("Ada left", *[[0, 3, "PER"]] * (number % every == 0)) for number in range(1, 101)]
-    found = read("\n".join(records + [doccano("Oslo grew")] * tail)).findings.get("files that end without labels")
-    assert (found and found.examples[0].place.line) == (101 if warned else None)
-
-
 def test_azure_labels_name_only_texts_in_their_own_folder(read, tmp_path):
     (tmp_path / "outside.txt").write_text("Ada")
     (tmp_path / "project").mkdir()

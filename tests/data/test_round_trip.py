@@ -73,7 +73,7 @@ def test_ids_documents_and_raw_text_come_back(read_path, tmp_path_factory, on_ov
     assert [it._replace(file="", line=0) for it in after.sentences] == [
         it._replace(file="", line=0) for it in before.sentences
     ]
-    assert {*after.warnings, *after.repairs} <= {"files that end without labels"}
+    assert not {*after.warnings, *after.repairs}
 
     lines = list(map(json.loads, target.read_bytes().splitlines()))
     assert len({frozenset(line) for line in lines}) == 1

@@ -63,7 +63,7 @@ def test_every_source_counts_as_an_input():
 def test_a_run_records_and_protects_every_file(trained_model, tmp_path, capfd):
     files = ["--train_file", "raw.jsonl", "--train_file", "a"]
     run = ["--model_name_or_path", str(trained_model), "--max_train_steps", "1", "--output_dir", "out"]
-    assert main(["train", *files, *run]) == 0
+    assert main(["train", *files, *run, "--keep_types", "false"]) == 0
     saved = yaml.safe_load(Path("out/config.yaml").read_text())
     assert saved["train_file"] == [str(tmp_path / "raw.jsonl"), str(tmp_path / "a")]
     assert "raw.jsonl, a" in Path("out/report.html").read_text()

@@ -137,6 +137,7 @@ def test_spacy_patterns_keep_their_rules_of_case(read):
         (json_lines(("A", [{"TEXT": {"REGEX": "a"}}])), "line 1: the token"),
         (json_lines((None, "a")), "line 1: .a. has no type"),
         (json_lines(("A", [])), "line 1: there is no pattern"),
+        ("PER,ORG\nAda,Acme Ltd.\nEve,Marlin\n", "line 1: .* seems to head a column for each type"),
         (json_lines(("A", "a")) + '{"label": \n', "line 2: invalid JSON"),
     ],
 )

@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 from datasets import ClassLabel, Dataset, Features, Sequence, Value
 
-from ner_trainer import convert, read_corpus
+from ner_trainer import TrainConfig, check, convert, read_corpus
 from ner_trainer.data.corpus import content_hash, load_corpus
 from ner_trainer.data.records import ReadOptions
-from ner_trainer.data.splits import write_split
+from ner_trainer.data.splits import load_splits, write_split
 from ner_trainer.errors import InputError
 
 WORDS = ["Ada", "Quill", "left", "Oslo", "?"]
@@ -259,3 +259,20 @@ def test_conll_holds_unknown_words_and_refuses_unknown_types(tmp_path):
     path.write_text(lines(*CORPORA["words"]))
     with pytest.raises(InputError, match=r"line 2: nobody labelled LOC, ORG.*\.jsonl"):
         convert(path, tmp_path / "out.conll")
+
+
+def test_a_tokenizers_output_is_refused_since_its_entities_would_lose_their_ends():
+    pieces = {"tokens": [["Ada", "left"], ["Qui", "##llon", "left"]], "ner_tags": [[1, 0], [1, -100, 0]]}
+    with pytest.raises(InputError, match='"##llon" is a tokenizer\'s'):
+        read_corpus(Dataset.from_dict(pieces), label_names="O,B-PER,I-PER")
+
+
+def test_documents_with_a_short_labelled_part_are_held_out_whole(tmp_path):
+    def document(number):
+        labelled = (f"Ada\tB-PER\nsaw\tO\n{number}x{line}\tO\n\n" for line in range(4))
+        return "-DOCSTART-\tO\n\n" + "".join([*labelled, *(f"Then\t?\n{number}y{line}\t?\n\n" for line in range(60))])
+
+    (path := tmp_path / "a.conll").write_text("".join(map(document, range(20))))
+    splits = load_splits(TrainConfig(train_file=path), {})
+    assert set(splits["test"]["document"]).isdisjoint(splits["train"]["document"])
+    assert check(path)["corpora"][0]["unlabelled_words"] == 2400

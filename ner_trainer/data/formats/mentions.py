@@ -21,9 +21,10 @@ from ner_trainer.data.files import JsonValue, literal_in
 from ner_trainer.data.formats.objects import read_objects
 from ner_trainer.data.label_columns import holds_entities, several_labels_error
 from ner_trainer.data.records import BY_MODEL, BadRow, Sentence, quoted
-from ner_trainer.data.segmentation import UNSPACED, Offsets
+from ner_trainer.data.segmentation import Offsets
 from ner_trainer.data.sheets import SEPARATORS, csv_table
 from ner_trainer.data.source import Source
+from ner_trainer.data.terms import INSIDE_A_WORD
 
 NOT_IN_TEXT = "mentions that are not in their text"
 MAX_VOTES = 100  # of the records with labels, from which a file's form is told
@@ -34,9 +35,7 @@ _GLINER2_OTHER_TASKS = {"classifications", "json_structures", "relations"}
 _LABEL_NAMES = (*cols.TAG_NAMES, "mentions", "namedentities", _LANGEXTRACT, *_GLINER2)
 _OFFSET_KEY = re.compile(r"start|begin|offset|position|^end|end$|^stop$|^span$", re.IGNORECASE)
 _PRINTED = re.compile(r"""\s*(?:\{|\[\s*[\[({\]])""")  # an object, or a list that is not one of words or tags
-# This matches at a position that is no word's edge. A hyphen is an edge, as in "Oslo-based".
-_LETTER = rf"(?![{UNSPACED}])[\w\p{{M}}]"
-_INSIDE_WORD = regex.compile(rf"(?<={_LETTER}){_LETTER}|\p{{M}}|(?<=\d)[.,:]\d|(?<=\d[.,:])\d|(?<=n)['’]t\b")
+_INSIDE_WORD = regex.compile(INSIDE_A_WORD)
 _PARTICLE = regex.compile(r"[\uac00-\ud7af]")  # a Korean name ends before the particle in its word
 
 

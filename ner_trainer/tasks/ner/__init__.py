@@ -18,6 +18,8 @@ from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request,
 if TYPE_CHECKING:
     from datasets import Dataset
 
+    from ner_trainer.data.fingerprints import Fingerprints
+
 
 class AnsweringTagger(AnsweringModel):
     """Answers each text with its entities, in a form that reads back as training data."""
@@ -36,11 +38,15 @@ class AnsweringTagger(AnsweringModel):
 load_answering_model = AnsweringTagger
 
 
-def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities = ()) -> Task:
+def build(
+    config: TrainConfig,
+    corpora: Mapping[str, Dataset],
+    earlier: Identities = (),
+    split_from: Sequence[Fingerprints] = (),
+) -> Task:
     """Build the task that trains a tagger: on labels, on partial labels or from a teacher."""
     # These load torch, which an exported model runs without.
     from ner_trainer.tasks.ner.distillation import DistillationTask
-    from ner_trainer.tasks.ner.earlier_types import refuse_dropping_types
     from ner_trainer.tasks.ner.partial import PartialTask
     from ner_trainer.tasks.ner.task import NerTask
 
@@ -50,10 +56,12 @@ def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identiti
             "scores may be too high: run `ner-trainer evaluate` on its model, or train anew in another --output_dir."
         )
         return DistillationTask(config, words, as_words=True) if config.teacher else NerTask(config, words)
-    kind = DistillationTask if config.teacher else PartialTask if config.partial_file or config.terms else NerTask
-    task = kind(config, corpora)
+    if config.partial_file or config.terms:
+        task: NerTask = PartialTask(config, corpora, split_from)
+    else:
+        task = (DistillationTask if config.teacher else NerTask)(config, corpora)
     if not any(run.get("data") == identify_data(task) for run in earlier):  # a run that has begun has lost them
-        refuse_dropping_types(config, task.codec.types)
+        task.earlier_types.refuse_loss()
     return task
 
 

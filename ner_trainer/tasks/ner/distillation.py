@@ -63,6 +63,7 @@ class DistillationTask(NerTask):
             )
         self.compared_on, self.compared = next(iter(held_out.items()), None) or ("unlabelled", self._hold_out_text())
         self.teacher_f1: float | None = None
+        self.further_types = frozenset(self.teacher.types) - {"O"}
         super().__init__(config, corpora)
         text_hash = hash_in_context(self.unlabelled.examples.corpus, config.context or self.teacher.context)
         self.other_inputs = {
@@ -109,7 +110,7 @@ class DistillationTask(NerTask):
         self.teacher.check_types(types)
         if self.teacher.overlaps and self.config.head != "spans":
             log.warning("The teacher's entities may overlap, and tags learn the outermost. For all, pass --head spans.")
-        return set(self.teacher.types) - {"O"}, overlaps | set(self.teacher.overlaps)
+        return set(self.further_types), overlaps | set(self.teacher.overlaps)
 
     def _splitting_rule(self, gold: Dataset | None) -> SplittingRule:
         """Return the rule that cuts raw text: the labelled data's, or else the teacher's."""

@@ -11,13 +11,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 from torch import device
 from transformers import PreTrainedModel
 
 from ner_trainer.config import TrainConfig, list_paths
 from ner_trainer.console import counted, format_score, log
+from ner_trainer.data.assignment import HELD_OUT, Frozen
 from ner_trainer.data.corpus import column, column_or_nones, count_entities, entities_in, load_corpus, texts_in
+from ner_trainer.data.fingerprints import Fingerprints
 from ner_trainer.data.records import NOT_LABELLED, ReadOptions
 from ner_trainer.data.spans import Overlap
 from ner_trainer.data.splits import select_rows
@@ -54,8 +57,10 @@ class PartialTask(NerTask):
     epochs_factor = 2  # each epoch has few entities to learn from
     saves_in_background = False  # the next validation changes the bias that is saved
 
-    def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
-        """Read the partial labels, and leave out the sentences that are also held out."""
+    def __init__(
+        self, config: TrainConfig, corpora: Mapping[str, Dataset], split_from: Sequence[Fingerprints] = ()
+    ) -> None:
+        """Read the partial labels, and leave out the sentences that this run or those of `split_from` hold out."""
         if config.terms and not config.unlabelled_file:
             raise InputError("--terms needs --unlabelled_file, the text to find them in. Add it, or drop the option.")
         if "validation" not in corpora:
@@ -66,11 +71,13 @@ class PartialTask(NerTask):
         self.terms = Terms.read(list_paths(config.terms), config.label_map) if config.terms else None
         held_out = {split: corpora[split] for split in ("validation", "test") if split in corpora}
         self.partial = {
-            name: _without_held_out(name, corpus, held_out) for name, corpus in _read_partial(config, self.terms)
+            name: _without_held_out(name, corpus, held_out, split_from)
+            for name, corpus in _read_partial(config, self.terms)
         }
         self.shares = {
             name: labelled_shares(name, corpus, corpora["validation"]) for name, corpus in self.partial.items()
         }
+        self.further_types = frozenset(kind for shares in self.shares.values() for kind in shares)
         super().__init__(config, corpora)
         hashes = [hash_in_context(corpus, config.context) for corpus in self.partial.values()]
         self.other_inputs = {**self.other_inputs, "partial": " ".join(hashes)}
@@ -131,9 +138,11 @@ def _read_partial(config: TrainConfig, terms: Terms | None) -> Iterator[tuple[st
         yield MATCHED_TEXT, label_by_terms(config, terms)
 
 
-def _without_held_out(name: str, corpus: Dataset, held_out: Mapping[str, Dataset]) -> Dataset:
-    """Leave out the sentences that the validation or test data has too, and refuse a rest without entities."""
-    is_held_out = find_leaks(corpus, held_out.values())
+def _without_held_out(
+    name: str, corpus: Dataset, held_out: Mapping[str, Dataset], split_from: Sequence[Fingerprints]
+) -> Dataset:
+    """Leave out the sentences that are held out, here or by earlier runs, and refuse a rest without entities."""
+    is_held_out = find_leaks(corpus, held_out.values()) | np.isin(Frozen.of(corpus, split_from).sides, HELD_OUT)
     if is_held_out.all():
         raise InputError(f"All of {name} also stands in the validation or test data, and must not be trained on.")
     corpus = select_rows(corpus, ~is_held_out) if is_held_out.any() else corpus
@@ -142,7 +151,7 @@ def _without_held_out(name: str, corpus: Dataset, held_out: Mapping[str, Dataset
     listing = ", ".join(f"{kind} {count:,}" for kind, count in sorted(counts.items()))
     log.info(
         f"{name} has {counted(len(corpus), 'sentence')}; {listing}. "
-        f"Left out, since the validation or test data has them too: {int(is_held_out.sum()):,}."
+        f"Left out, since validation or test data has them too: {int(is_held_out.sum()):,}."
     )
     return corpus
 

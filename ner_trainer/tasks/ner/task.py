@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from ner_trainer.config import PathLike, TrainConfig, parse_label_map
 from ner_trainer.console import counted, log
-from ner_trainer.data.corpus import count_entities, entities_in, is_incomplete
+from ner_trainer.data.corpus import count_entities, count_labelled_words, entities_in, is_incomplete
 from ner_trainer.data.records import quoted
 from ner_trainer.data.spans import Overlap, labels_for, overlapping_pairs, parse_tag
 from ner_trainer.data.splits import select_rows
@@ -31,9 +31,10 @@ from ner_trainer.tasks.ner.earlier_types import EarlierTypes
 from ner_trainer.tasks.ner.examples import NerExamples, ceiling_of, find_neighbours
 from ner_trainer.tasks.ner.head import Codec, WindowScores, labels_to_keep
 from ner_trainer.tasks.ner.incomplete import (
+    ENTITY_RATES,
     LABELLED_APART,
+    entity_rates,
     for_scoring,
-    has_labelled_words,
     mark_unknown,
     refuse_only_entities,
     unknown_types_in,
@@ -61,6 +62,7 @@ class NerTask(Task):
     packs = saves_in_background = True
     splits: dict[str, NerExamples | Mixture]
     calibration: Calibration | None = None
+    further_types: frozenset[str] = frozenset()  # those of a teacher or of partial labels
     sources: Sequence[MixtureSource] = ()  # where the training examples are a `Mixture`
 
     def __init__(self, config: TrainConfig, corpora: Mapping[str, Dataset]) -> None:
@@ -69,16 +71,9 @@ class NerTask(Task):
         types, overlaps = self._entities_to_learn(gold)
         if not types:
             raise InputError("The training data has no entities: every tag is O. Check the file and its tag column.")
-        self.earlier_types = earlier = EarlierTypes(config, types)
-        if gold:
-            refuse_only_entities(gold)
-            gold = mark_unknown(gold, earlier.lacking)
-        open_types = unknown_types_in(gold) if gold else set()
-        corpora = {
-            split: gold if split == "train" else for_scoring(corpus, open_types | earlier.lacking, config, split)
-            for split, corpus in corpora.items()
-        }
-        types, overlaps = types | earlier.lacking, overlaps | earlier.overlaps
+        self.earlier_types = earlier = EarlierTypes(config, types, gold, self.further_types)
+        types, overlaps = types | earlier.kept.keys(), overlaps | earlier.overlaps
+        corpora, of_types = self._mark_unknown_types(config, corpora)
         self.head = import_head(kind)
         self.small_model_lr_decay = SMALL_MODEL_LR_DECAY if kind == "tags" else None
         self.base_model = str(config.model_name_or_path)
@@ -101,9 +96,7 @@ class NerTask(Task):
         settings |= {"max_length": self.max_length, "context": config.context}
         if config.label_map:
             settings["label_map"] = parse_label_map(config.label_map)
-        if open_types := open_types | earlier.lacking:
-            settings[LABELLED_APART] = sorted(open_types)
-        record_settings(self.model_config, **settings, splitting=asdict(rule))
+        record_settings(self.model_config, **settings, **of_types, splitting=asdict(rule))
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
 
@@ -114,7 +107,7 @@ class NerTask(Task):
             _check_documents_for_context(self.labelled["train"])
         self.splits = dict(self.labelled)
         casings = CASINGS if config.augment and _is_cased(windower, self.base_model) else {}
-        if casings or config.unlabelled_file or config.partial_file or (gold and is_incomplete(gold)):
+        if casings or config.unlabelled_file or config.partial_file or (gold and is_incomplete(corpora["train"])):
             self.sources = self._sources()
             mixture = Mixture(self.sources, casings, config.seed)
             self.splits["train"], self.draw_epoch = mixture, mixture.set_epoch
@@ -196,13 +189,39 @@ class NerTask(Task):
         assert gold
         return infer_rule(gold, self.windower)
 
+    def _mark_unknown_types(
+        self, config: TrainConfig, corpora: Mapping[str, Dataset]
+    ) -> tuple[dict[str, Dataset], dict[str, Any]]:
+        """Mark in each split the types that only the starting model or partial labels have.
+
+        Return the splits, and the settings by which later commands tell the same of other data.
+        """
+        corpora, kept = dict(corpora), self.earlier_types.kept
+        rates = dict(kept)
+        apart = {*kept, *self.earlier_types.types} if kept else set[str]()
+        if gold := corpora.get("train"):
+            refuse_only_entities(gold)
+            rates = dict(entity_rates(gold)) | rates
+            is_marked = not config.teacher and config.missing_types != "absent"
+            if only_partial := self.further_types - count_entities(gold).keys() if is_marked else set():
+                log.warning(
+                    f"Only the partial labels have {', '.join(sorted(only_partial))}, so that is taken as unlabelled "
+                    "in the other training data. If that holds no such entities, pass --missing_types absent."
+                )
+            corpora["train"] = mark_unknown(gold, {*kept, *only_partial})
+            apart |= unknown_types_in(corpora["train"])
+        for split in sorted(corpora.keys() - {"train"}):
+            corpora[split] = for_scoring(corpora[split], {name: rates.get(name, 0) for name in apart}, config, split)
+        settings = {ENTITY_RATES: dict(sorted(rates.items())), LABELLED_APART: sorted(apart)}
+        return corpora, {name: value for name, value in settings.items() if value}
+
     def _encode(self, name: str, corpus: Dataset) -> NerExamples:
         return NerExamples(name, corpus, self.rule, self.windower, self.codec)
 
     def _sources(self) -> list[MixtureSource]:
         """Return the corpora that a `Mixture` draws from: here, the labelled training data alone."""
         examples = self.labelled["train"]
-        if not (has_labels := has_labelled_words(examples.corpus)).all():  # the others would only dilute each batch
+        if not (has_labels := count_labelled_words(examples.corpus) > 0).all():  # the rest would dilute each batch
             log.info(f"Not trained on, since nobody labelled them: {counted(int((~has_labels).sum()), 'sentence')}.")
             examples = self._encode("train", select_rows(examples.corpus, has_labels))
         return [MixtureSource.of(examples)]

@@ -15,6 +15,7 @@ from typing_extensions import Self
 from ner_trainer.config import PathLike, TrainConfig, inference_options
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.cache import ROWS_AT_ONCE
+from ner_trainer.data.fingerprints import Fingerprints
 from ner_trainer.data.records import Pair, ReadOptions
 from ner_trainer.data.unlabelled import read_text_pairs
 from ner_trainer.errors import InputError
@@ -146,7 +147,12 @@ def load(model: str, config: TrainConfig) -> PairPredictor:
 load_answering_model = load
 
 
-def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities = ()) -> PairsTask:
+def build(
+    config: TrainConfig,
+    corpora: Mapping[str, Dataset],
+    earlier: Identities = (),
+    split_from: Sequence[Fingerprints] = (),
+) -> PairsTask:
     """Build the task. Every release has read pairs alike."""
     return PairsTask(config, corpora)
 

@@ -12,6 +12,7 @@ from ner_trainer.config import DEFAULT_TARGET_LENGTH, TrainConfig, inference_opt
 from ner_trainer.console import log
 from ner_trainer.data.columns import key
 from ner_trainer.data.corpus import content_hash
+from ner_trainer.data.fingerprints import Fingerprints
 from ner_trainer.data.pairs import SOURCE_NAMES
 from ner_trainer.data.records import Example
 from ner_trainer.data.unlabelled import TextColumn
@@ -95,7 +96,12 @@ class TextPredictor(AnsweringModel, SavedModel):
 load = load_answering_model = TextPredictor
 
 
-def build(config: TrainConfig, corpora: Mapping[str, Dataset], earlier: Identities = ()) -> TextToTextTask:
+def build(
+    config: TrainConfig,
+    corpora: Mapping[str, Dataset],
+    earlier: Identities = (),
+    split_from: Sequence[Fingerprints] = (),
+) -> TextToTextTask:
     """Build the task. Add no token for line breaks if one of the `earlier` identities is of this run without one."""
     hashes = {split: content_hash(corpus) for split, corpus in corpora.items()} if earlier else {}
     return TextToTextTask(config, corpora, line_breaks=all(run.get("data") != hashes for run in earlier))

@@ -63,6 +63,29 @@ def test_complete_data_gives_the_validation_data_and_held_out_text_is_not_traine
     assert int(re.search(r"has them too: (\d+)", caplog.text)[1]) > 40
 
 
+def test_what_an_earlier_run_held_out_is_not_trained_on(options, tmp_path):
+    earlier = options | {
+        "train_file": SAMPLE / "train.csv",
+        "holdout_fraction": 0.1,
+        "output_dir": tmp_path / "earlier",
+    }
+    train(TrainConfig(**earlier, max_train_steps=1))
+    options |= partial_options(tmp_path, 1000) | {"split_from": tmp_path / "earlier", "max_train_steps": 1}
+    model = train(TrainConfig(**options)).model_dir
+    assert ner_trainer.evaluate(model, tmp_path / "earlier" / "splits" / "test.jsonl")["seen_in_training"] == 0
+
+
+def test_a_type_that_only_the_partial_labels_have_is_unknown_in_the_other_data(learning, tmp_path):
+    rows = sample_rows("train")
+    learning |= partial_options(tmp_path) | {
+        "train_file": write_csv(tmp_path / "a.csv", with_types(rows, "PER", "ORG"))
+    }
+    write_csv(learning["partial_file"], with_types(rows[::2], "LOC"))
+    model = train(TrainConfig(**learning)).model_dir
+    assert json.loads((model / "config.json").read_text())["ner_trainer"]["labelled_apart"] == ["LOC"]
+    assert ner_trainer.evaluate(model, SAMPLE / "train.csv")["per_type"]["LOC"]["recall"] > 0.8
+
+
 def test_partial_text_counts_as_trained_on(options, tmp_path):
     options |= partial_options(tmp_path)
     model = train(TrainConfig(**options)).model_dir

@@ -34,9 +34,34 @@ def test_a_new_type_is_learnt_and_the_old_ones_are_kept(continuing, tmp_path):
     }
 
 
+def test_stray_labels_of_the_old_types_do_not_count_as_labelling_them(continuing, tmp_path):
+    rows = [*ROWS[:4], *with_types(ROWS[4:], "LOC")]
+    assert {"B-PER", "B-ORG"} <= {tag for _, tags in rows for tag in tags}
+    options = continuing | {"train_file": write_csv(tmp_path / "strays.csv", rows), "output_dir": tmp_path / "out"}
+    with pytest.raises(InputError, match="ORG, PER, of which the training data has none or hardly any"):
+        train(TrainConfig(**options))
+    model = train(TrainConfig(**options | {"num_train_epochs": 4}, keep_types=True)).model_dir
+    assert ner_trainer.evaluate(model, SAMPLE / "train.csv")["per_type"]["PER"]["f1"] > 0.85
+    # Nor is the new type wrong in the old data.
+    old = write_csv(tmp_path / "old.csv", with_types(ROWS, "PER", "ORG"))
+    assert ner_trainer.evaluate(model, old)["per_type"].keys() == {"PER", "ORG"}
+
+
+def test_cross_validation_does_not_count_the_kept_types_as_wrong(options, trained_model, tmp_path):
+    options |= {"train_file": write_csv(tmp_path / "a.csv", with_types(ROWS[:60], "LOC")), "keep_types": True}
+    options |= {"model_name_or_path": trained_model, "max_train_steps": 1, "learning_rate": 1e-6}
+    assert ner_trainer.crossval(TrainConfig(**options), folds=2)["pooled"]["per_type"].keys() == {"LOC"}
+
+
+def test_small_batches_that_share_no_type_lack_each_others(tmp_path):
+    write_csv(tmp_path / "a.csv", with_types(ROWS[:20], "PER", "ORG"))
+    write_csv(tmp_path / "b.csv", with_types(ROWS[20:42], "LOC"))
+    assert set(map(tuple, ner_trainer.read_corpus(tmp_path)["unlabelled_types"])) == {("LOC",), ("ORG", "PER")}
+
+
 def test_dropping_types_takes_the_users_word(continuing, tmp_path):
     options = continuing | {"max_train_steps": 1, "output_dir": tmp_path / "out"}
-    with pytest.raises(InputError, match=r"finds ORG, PER, which the training data lacks.*--keep_types false"):
+    with pytest.raises(InputError, match=r"finds ORG, PER, of which the training data has none.*--keep_types false"):
         train(TrainConfig(**options))
     model = train(TrainConfig(**options, keep_types=False)).model_dir
     assert "PER" not in (model / "config.json").read_text()
