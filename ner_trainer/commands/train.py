@@ -155,6 +155,7 @@ def _read_run_data(
 
     They took any labels for gold and for complete, and their runs must resume. A job that starts afresh is refused.
     """
+    may_resume &= "unknown" not in (config.missing_types, config.missing_labels)  # no earlier release could be told so
     try:
         corpora = read_splits(config, given)
     except InputError as refusal:

@@ -65,6 +65,7 @@ def test_the_json_report_has_the_statistics_repairs_and_warnings(run):
         "name": "train.txt",
         "split": "train",
         "files": {"train.txt": 12},
+        "sources": [{"files": ["train.txt"], "types": ["LOC", "PER", "per"], "unlabelled_types": []}],
         "documents": 1,
         "sentences": 12,
         "words": 22,

@@ -21,6 +21,7 @@ def derived(model_config=MINI, examples=10_000, **options):
     splits = {"train": SimpleNamespace(sizes=range(examples))}
     task = SimpleNamespace(
         splits=splits,
+        epochs_factor=1,
         learning_rate_factor=1,
         max_learning_rate=1,
         small_model_lr_decay=0.8,

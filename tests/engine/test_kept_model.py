@@ -177,7 +177,7 @@ def build(options, task="ner"):
 )
 def test_a_tagger_starts_trained_if_its_head_keeps_a_type(harmful, tmp_path, types, changes, expected):
     file = write_csv(tmp_path / "new.csv", [(["Ada", "left"], [f"B-{name}", "O"]) for name in types])
-    assert build(harmful | changes | {"train_file": file}).starts_trained == expected
+    assert build(harmful | changes | {"train_file": file, "keep_types": False}).starts_trained == expected
 
 
 def test_an_encoder_without_a_head_is_not_validated_at_step_0(harmful, tiny_model):

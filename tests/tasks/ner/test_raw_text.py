@@ -252,10 +252,9 @@ def test_a_held_out_split_has_the_users_text_and_scores_as_the_run_did(tiny_mode
     assert_scores(ner_trainer.evaluate(result.model_dir, split, **FP32), expected)
 
 
-@pytest.mark.parametrize("later", [{"ner_trainer_record": 2}, {"ner_trainer_record": 1, "unlabelled": [[0, 3]]}])
-def test_a_record_of_a_later_release_is_refused(tmp_path, later):
+def test_a_record_of_a_later_release_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"line 1: .* Upgrade ner_trainer"):
-        read_corpus(write(tmp_path / "a.jsonl", [make_records(0, 1)[0] | later]))
+        read_corpus(write(tmp_path / "a.jsonl", [make_records(0, 1)[0] | {"ner_trainer_record": 2}]))
 
 
 def test_a_model_whose_outside_tag_has_another_name_finds_the_same_entities(trained_model, tmp_path):

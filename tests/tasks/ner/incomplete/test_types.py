@@ -55,7 +55,7 @@ def test_cross_validation_does_not_count_the_kept_types_as_wrong(options, traine
 
 def test_small_batches_that_share_no_type_lack_each_others(tmp_path):
     write_csv(tmp_path / "a.csv", with_types(ROWS[:20], "PER", "ORG"))
-    write_csv(tmp_path / "b.csv", with_types(ROWS[20:42], "LOC"))
+    write_csv(tmp_path / "b.csv", with_types(ROWS[20:50], "LOC"))
     assert set(map(tuple, ner_trainer.read_corpus(tmp_path)["unlabelled_types"])) == {("LOC",), ("ORG", "PER")}
 
 
@@ -89,6 +89,16 @@ def test_one_pass_for_each_type_teaches_all_of_them(options, tiny_model, tmp_pat
     files = [write_csv(tmp_path / f"{name}.csv", with_types(ROWS, name)) for name in ("PER", "ORG", "LOC")]
     options |= {"train_file": files, "model_name_or_path": tiny_model(head=False), "num_train_epochs": 4, "head": head}
     assert ner_trainer.evaluate(train(TrainConfig(**options)).model_dir, SAMPLE / "train.csv")["f1"] > 0.85
+
+
+def test_a_run_that_took_its_labels_for_complete_resumes_unless_the_options_say_otherwise(options, tmp_path):
+    batches = {"PER": ROWS[:200], "ORG": ROWS[200:]}
+    files = [write_csv(tmp_path / f"{name}.csv", with_types(rows, name)) for name, rows in batches.items()]
+    options |= {"train_file": files, "max_train_steps": 1}
+    as_released = train(TrainConfig(**options, missing_types="absent"))
+    assert train(TrainConfig(**options)).metrics == as_released.metrics
+    with pytest.raises(InputError, match="its train data differs"):
+        train(TrainConfig(**options, missing_types="unknown"))
 
 
 def test_what_nobody_labelled_is_neither_scored_nor_doubted(trained_model, tmp_path):

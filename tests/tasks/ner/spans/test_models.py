@@ -128,7 +128,7 @@ def test_training_on_keeps_the_head_and_each_types_rows(options, span_model, tmp
     ]
     options |= {"train_file": write_spans(tmp_path / "new.jsonl", rows), "model_name_or_path": span_model}
     options |= {"head": None, "test_file": options["train_file"], "optim": "sgd", "learning_rate": 1e-9}
-    scores = train(TrainConfig(**options)).metrics["test"]["per_type"]
+    scores = train(TrainConfig(**options, keep_types=False)).metrics["test"]["per_type"]
     assert "keeps ORG, PER, SURNAME; adds AAA; drops (the training data has none) LOC, PLACE, TAIL" in caplog.text
     assert scores.pop("AAA")["recall"] == 0
     assert min(row["f1"] for row in scores.values()) > 0.9
@@ -136,7 +136,7 @@ def test_training_on_keeps_the_head_and_each_types_rows(options, span_model, tmp
 
 def test_a_stated_head_replaces_the_models_own(options, span_model, train_file, caplog):
     options |= {"model_name_or_path": span_model, "train_file": train_file, "head": "tags", "max_train_steps": 1}
-    config = saved_config(train(TrainConfig(**options)).model_dir)
+    config = saved_config(train(TrainConfig(**options, keep_types=False)).model_dir)
     assert (config["architectures"], config["ner_trainer"]["format_version"]) == (["BertForTokenClassification"], 3)
     assert "has a head for spans, so its encoder gets a new one for tags" in caplog.text
 

@@ -22,7 +22,7 @@ def head_of(folder):
 def test_added_types_leave_the_rows_of_the_others(trained_model, options, tmp_path, caplog):
     options |= {"train_file": write_csv(tmp_path / "new.csv", ROWS), "model_name_or_path": trained_model}
     caplog.set_level("INFO", "ner_trainer")
-    model = train(TrainConfig(**options | {"learning_rate": 1e-9})).model_dir
+    model = train(TrainConfig(**options | {"learning_rate": 1e-9}, keep_types=False)).model_dir
     labels = json.loads((model / "config.json").read_text())["label2id"]
     assert len(labels) == len(LABELS)  # so the old head would have fitted as it was
     old, new = head_of(trained_model), head_of(model)
