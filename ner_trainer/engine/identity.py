@@ -76,7 +76,8 @@ def describe_differences(earlier: RunIdentity, now: RunIdentity) -> list[str]:
         return ["it is a cross-validation"]
     data = earlier.get("data", {})
     changed = [name for name in {**data, **now["data"]} if data.get(name) != now["data"].get(name)]
-    found = ["its teacher differs" if name == "teacher" else f"its {name} data differs" for name in changed]
+    options = {"teacher": "teacher", "keep_types": "--keep_types"}
+    found = [f"its {options.get(name, f'{name} data')} differs" for name in changed]
     seeds = earlier.get("split_seed"), now.get("split_seed")
     if found and None not in seeds and seeds[0] != seeds[1]:
         found = [f"its --split_seed is {seeds[0]}, not {seeds[1]}"]

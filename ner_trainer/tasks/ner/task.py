@@ -88,7 +88,9 @@ class NerTask(Task):
 
         self.earlier_labels = labels_to_keep(self.base_model, self.model_config, kind)
         earlier_types = _types_among(self.earlier_labels) if kind == "tags" else self.earlier_labels
-        self.starts_trained = not types.isdisjoint(earlier_types)
+        unscored = unknown_types_in(corpora["validation"]) if "validation" in corpora else set()
+        # Validation data that cannot score a new type would favour the starting model, which lacks it.
+        self.starts_trained = not types.isdisjoint(earlier_types) and unscored <= set(earlier_types)
         self.other_inputs = earlier.identity
         if "validation" in corpora:
             self.tolerance = tolerance_for(count_entities(corpora["validation"]).total())
