@@ -141,6 +141,8 @@ def _load_run_splits(
         for parts in splits_as_released(config, as_released):
             if run := _run_with_split(parts, earlier, config):
                 log.info("This run keeps the split that it began with.")
+                if as_released is not corpora:
+                    log.warning("It began by taking its labels for complete, and stays so, whatever is said above.")
                 return parts, _describe_held_out(config, parts, corpora, run.get("split_seed"))
     if refusal:
         raise refusal

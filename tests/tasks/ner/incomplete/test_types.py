@@ -35,7 +35,7 @@ def test_a_new_type_is_learnt_and_the_old_ones_are_kept(continuing, tmp_path):
 
 
 def test_the_old_validation_data_does_not_bring_back_the_model_without_the_new_type(continuing, tmp_path):
-    options = {"validation_file": write_csv(tmp_path / "old.csv", with_types(ROWS[:60], "PER", "ORG"))}
+    options = {"validation_file": write_csv(tmp_path / "old.csv", with_types(sample_rows("validation"), "PER", "ORG"))}
     options |= {"keep_types": True, "max_train_steps": 2, "learning_rate": 0.1, "output_dir": tmp_path / "out"}
     assert train(TrainConfig(**continuing | options)).metrics["train"]["kept_step"] == 2
 
