@@ -12,7 +12,6 @@ from ner_trainer import InputError, TrainConfig, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.commands.plan import planned_task
 from ner_trainer.engine import run as engine_run
-from ner_trainer.engine.fake_tensors import LiveBytes
 from ner_trainer.engine.memory_estimate import Forecaster, Hardware
 from tests.support.commands import ROOT, flags, require
 from tests.support.models import FAMILIES, download
@@ -270,6 +269,8 @@ def test_a_process_that_has_planned_can_still_fork_one_that_trains(tiny_model):
 @pytest.mark.parametrize(("rows", "scratch"), [(1000, 0), (1431, 8 * 1431 * 1024), (100_000, 132 * 2**20)])
 def test_a_gpu_needs_scratch_memory_to_sum_many_rows(rows, scratch):
     """An H100 took 11.5 MiB to sum 1,431 rows of 1,024."""
+    from ner_trainer.engine.fake_tensors import LiveBytes  # another test needs this module to start without it
+
     gradient = torch.empty(rows, 1024, dtype=torch.bfloat16, device="meta")
     with LiveBytes([gradient], on_gpu=True) as live:
         total = gradient.sum([0])
