@@ -36,6 +36,9 @@ MULTILINGUAL_ENCODER = "FacebookAI/xlm-roberta-base"  # takes the place of that 
 NO_RUN = "none"  # as --split_from
 COLUMN_OPTIONS = ("text_column_name", "label_column_name")
 RAW_TEXT_OPTIONS = ("unlabelled_file", "unlabelled_format", "unlabelled_encoding", "unlabelled_column_name")
+HOW_TO_GET_VALIDATION = (
+    "Label every entity in 100 or more sentences, taken at random from your text, and pass them as --validation_file"
+)
 INCOMPLETE_LABEL_OPTIONS = ("missing_types", "missing_labels", "keep_types", "partial_file", "terms")
 NER_OPTIONS = (
     *("label_names", "label_map", "head", "context", "augment", "teacher"),
@@ -194,8 +197,8 @@ class TrainConfig:
     num_beams: int | None = option(None, "training", "Text to text: beams in generation. Default: 1.", least=1)
     num_train_epochs: float | None = option(
         None, "training",
-        f"Passes over the data. Default: {DEFAULT_EPOCHS}, or enough for {MIN_STEPS} steps, up to {MAX_EPOCHS}; twice "
-        "that for partial labels.",
+        f"Passes over the data. Default: {DEFAULT_EPOCHS}, or enough for {MIN_STEPS} steps, doubled for partial "
+        f"labels; at most {MAX_EPOCHS}.",
         above=0,
     )  # fmt: skip
     max_train_steps: int | None = option(None, "training", "Optimizer steps, in place of num_train_epochs.", least=1)
@@ -325,6 +328,11 @@ class TrainConfig:
         return list_paths(self.train_file)
 
     @property
+    def has_further_text(self) -> bool:
+        """Tell whether any option asks to train on text that is in none of the splits."""
+        return bool(self.unlabelled_file or self.partial_file or self.terms)
+
+    @property
     def states_model(self) -> bool:
         """Tell whether --model_name_or_path was given, even if as the name of the default."""
         return not isinstance(self.model_name_or_path, _DefaultModel)
@@ -431,6 +439,17 @@ def parse_label_map(option: str | None) -> dict[str, str]:
         if new_types.setdefault(old, new[0]) != new[0]:
             raise InputError(f"--label_map gives {old!r} two new names. Keep one.")
     return new_types
+
+
+def check_partial_labels(config: TrainConfig, *, has_validation: bool) -> None:
+    """Refuse --terms without text to find them in, and either kind of partial labels without validation data."""
+    if config.terms and not config.unlabelled_file:
+        raise InputError("--terms needs --unlabelled_file, the text to find them in. Add it, or drop the option.")
+    if (config.partial_file or config.terms) and not has_validation:
+        raise InputError(
+            f"--{'terms' if config.terms else 'partial_file'} needs completely labelled validation data, which "
+            f"shows how many entities there really are. {HOW_TO_GET_VALIDATION}."
+        )
 
 
 def hub_repo_name(config: TrainConfig) -> str:

@@ -24,6 +24,7 @@ from ner_trainer.config import (
     Requirement,
     Sharding,
     TrainConfig,
+    check_partial_labels,
     model_name,
     types_allowed_by,
 )
@@ -438,16 +439,10 @@ class Job(HardwareOptions):
     def _check_sources(self) -> None:
         """Refuse a job that has nothing to train on, or lacks what incomplete labels need, wherever its data is."""
         config = self.config
-        if config.terms and not config.unlabelled_file:
-            raise InputError("--terms needs --unlabelled_file, the text to find them in. Add it, or drop the option.")
+        has_complete_labels = bool(config.validation_file or config.train_file or config.dataset_name)
+        check_partial_labels(config, has_validation=has_complete_labels)
         if not any(getattr(config, name) for name in TRAINING_SOURCES):
             raise InputError("There is nothing to train on. Pass --train_file, --dataset_name or --script.")
-        has_complete_labels = config.validation_file or config.train_file or config.dataset_name
-        if (config.partial_file or config.terms) and not has_complete_labels:
-            raise InputError(
-                f"--{'terms' if config.terms else 'partial_file'} needs completely labelled validation data. Label "
-                "every entity in 100 or more random sentences, and pass them as --validation_file."
-            )
 
     def _check_gate(self) -> None:
         """Refuse a --baseline that the job could not compare with, and the gate's options without one."""

@@ -135,7 +135,7 @@ def staged_inputs(job: Job, arguments: Arguments) -> Files:
 
 
 def _refuse_overlaps(arguments: Arguments, staged: Files) -> None:
-    """Refuse a file that an option reaches twice. `train` reads it once, but cannot tell that two copies are one."""
+    """Refuse a file that an option reaches twice. The job would get two copies, and cannot tell that they are one."""
     input_of: dict[tuple[str, Path], str] = {}
     for place, file in staged.items():
         name = place.split("/")[1]

@@ -152,7 +152,7 @@ def _check_files(job: Job, config: TrainConfig) -> None:
     for source in filter(None, (_readable_here(job.config.train_file), config.validation_file, config.test_file)):
         load_splits(_with_only_file(config, source), {})
     for source in _readable_here(job.config.partial_file):
-        load_corpus(source, replace(ReadOptions.of(config), missing_types="absent", missing_labels="absent"))
+        load_corpus(source, ReadOptions.of(config).partial)
     if lists := _readable_here(job.config.terms):
         Terms(chain.from_iterable(map(read_terms, lists)), config.label_map)  # which refuses a faulty list
 

@@ -161,7 +161,7 @@ def _content_fields(record: Record) -> dict[str, Any]:
 
 
 def _optional_fields(record: Record) -> dict[str, Any]:
-    """Return the JSON fields that only some records have: an id, the raw text, the document, and marks of ours."""
+    """Return the JSON fields that only some records have: id, raw text, document, and notes on the labels."""
     fields: dict[str, Any] = {} if record.id is None else {"id": record.id}
     if isinstance(record, Sentence):
         if record.text:

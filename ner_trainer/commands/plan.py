@@ -163,7 +163,7 @@ def _planned_inputs(
             config = replace(config, keep_types=bool(config.keep_types), missing_types="absent")
         return config, {"train": _synthetic_corpus(config, global_batch_size(config, world_size))}
     corpora = complete_splits(config, read_splits(config, given), find_lineage(config).split_from)
-    if not _has_further_text(config):  # which is checked against the other splits
+    if not config.has_further_text:  # only such text needs the held-out splits, to leave their sentences out
         corpora = {"train": corpora["train"]}
     return replace(config, model_name_or_path=choose_model(config, corpora)), corpora
 
@@ -182,11 +182,7 @@ def _task_builder(config: TrainConfig, corpora: Mapping[str, Dataset], has_data:
 
 
 def _has_data(config: TrainConfig, given: Mapping[str, InMemory]) -> bool:
-    return bool(config.train_file or config.dataset_name or given) or _has_further_text(config)
-
-
-def _has_further_text(config: TrainConfig) -> bool:
-    return bool(config.unlabelled_file or config.partial_file or config.terms)
+    return bool(config.train_file or config.dataset_name or given) or config.has_further_text
 
 
 def _synthetic_corpus(config: TrainConfig, count: int) -> Dataset:

@@ -142,7 +142,10 @@ def _load_run_splits(
             if run := _run_with_split(parts, earlier, config):
                 log.info("This run keeps the split that it began with.")
                 if as_released is not corpora:
-                    log.warning("It began by taking its labels for complete, and stays so, whatever is said above.")
+                    log.warning(
+                        "This run began with all its labels taken as complete, and goes on that way. "
+                        "Any message above about unlabelled types or text does not apply to it."
+                    )
                 return parts, _describe_held_out(config, parts, corpora, run.get("split_seed"))
     if refusal:
         raise refusal

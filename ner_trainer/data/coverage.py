@@ -67,9 +67,8 @@ class Coverage:
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
-        is_inferred = options.role != "predicted" and not options.as_released
-        self._finds_types = is_inferred and options.missing_types != "absent"
-        self._finds_stretches = is_inferred and options.missing_labels != "absent"
+        self._finds_types = options.keeps_unknown and options.missing_types != "absent"
+        self._finds_stretches = options.keeps_unknown and options.missing_labels != "absent"
         self.files: list[File] = []
         self._first_rows: list[int] = []  # of each corpus
         self._starts, self._lines = array("q", [0]), array("I")  # by row

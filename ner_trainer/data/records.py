@@ -113,6 +113,11 @@ class ReadOptions:
             self, text_column_name=columns, format=None if self.format in ("lines", "document") else self.format
         )
 
+    @property
+    def partial(self) -> Self:
+        """Return the options for --partial_file. Any of its words may lack a label, so no gaps are looked for."""
+        return replace(self, missing_types="absent", missing_labels="absent")
+
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
         """Take the reading options from a config. A span head keeps overlaps that would otherwise be errors."""

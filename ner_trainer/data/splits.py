@@ -112,7 +112,7 @@ def _locate_splits(
         path = None if split == "train" else getattr(config, f"{split}_file")
         if path or split in given:
             located[split] = locate(path or given[split], f"the {split} set", options, findings, split)
-    if "train" not in located and not (config.unlabelled_file or config.partial_file or config.terms):
+    if "train" not in located and not config.has_further_text:
         raise InputError("There is nothing to train on. Pass --train_file FILE or --dataset_name NAME.")
     return located
 

@@ -63,9 +63,8 @@ def as_table(
 
     def later_rows() -> Iterator[Row]:
         """Yield the rows after the first ones, and report each key that the header lacks."""
-        late = [
-            name for name in (BY_MODEL, VERSION_KEY, *NOT_LABELLED) if name not in header
-        ]  # as where files were joined
+        # Where files were joined, these keys may first appear after the rows that gave the header.
+        late = [name for name in (BY_MODEL, VERSION_KEY, *NOT_LABELLED) if name not in header]
         known = {*header, *late}
         for line, record in objects:
             source.late_marks = {name: record[name] for name in late if name in record}

@@ -60,7 +60,8 @@ def build(
         task: NerTask = PartialTask(config, corpora, split_from)
     else:
         task = (DistillationTask if config.teacher else NerTask)(config, corpora)
-    if not any(run.get("data") == identify_data(task) for run in earlier):  # a run that has begun has lost them
+    # A run that resumes dropped the starting model's types when it began, so a refusal would save nothing.
+    if not any(run.get("data") == identify_data(task) for run in earlier):
         task.earlier_types.refuse_loss()
     return task
 

@@ -16,7 +16,7 @@ from datasets import Dataset
 from torch import device
 from transformers import PreTrainedModel
 
-from ner_trainer.config import TrainConfig, list_paths
+from ner_trainer.config import HOW_TO_GET_VALIDATION, TrainConfig, check_partial_labels, list_paths
 from ner_trainer.console import counted, format_score, log
 from ner_trainer.data.assignment import HELD_OUT, Frozen
 from ner_trainer.data.corpus import column, column_or_nones, count_entities, entities_in, load_corpus, texts_in
@@ -38,17 +38,14 @@ from ner_trainer.tasks.ner.splitting import SplittingRule
 from ner_trainer.tasks.ner.task import NerTask
 
 # If a share c of the entities has a label, a word has none with the probability P(O) + (1 - c) P(entity). At the true
-# c, a model soon learns by heart which entities lack one, so the loss takes only this part of it.
-CAUTION = 0.5
+# c, a model soon learns by heart which entities lack one, so the loss multiplies c by this.
+SHARE_FACTOR = 0.5
 PRIOR_WORDS = 20  # a type with fewer words than this in the validation data mostly goes by the other types
 MAX_UNVALIDATED_SHARE = 0.1  # of a source's entities, whose types the validation data may lack
 COARSE_BIASES, FINER_STEPS = (0, -2, 2, -4, 4), (1, 0.5)
 MAX_BIAS = -MIN_LOGIT  # a span head keeps no span that a larger one would make an entity
 
 MATCHED_TEXT = "--unlabelled_file, as --terms labels it,"  # in messages
-HOW_TO_GET_VALIDATION = (
-    "Label every entity in 100 or more sentences, taken at random from your text, and pass them as --validation_file"
-)
 
 
 class PartialTask(NerTask):
@@ -61,13 +58,7 @@ class PartialTask(NerTask):
         self, config: TrainConfig, corpora: Mapping[str, Dataset], split_from: Sequence[Fingerprints] = ()
     ) -> None:
         """Read the partial labels, and leave out the sentences that this run or those of `split_from` hold out."""
-        if config.terms and not config.unlabelled_file:
-            raise InputError("--terms needs --unlabelled_file, the text to find them in. Add it, or drop the option.")
-        if "validation" not in corpora:
-            raise InputError(
-                f"--{'terms' if config.terms else 'partial_file'} needs completely labelled validation data, which "
-                f"shows how many entities there really are. {HOW_TO_GET_VALIDATION}."
-            )
+        check_partial_labels(config, has_validation="validation" in corpora)
         self.terms = Terms.read(list_paths(config.terms), config.label_map) if config.terms else None
         held_out = {split: corpora[split] for split in ("validation", "test") if split in corpora}
         self.partial = {
@@ -123,7 +114,7 @@ class PartialTask(NerTask):
         """Return any complete data, and the partial data with how far each type is allowed where it has no label."""
         sources = []
         for name, corpus in self.partial.items():
-            allowed = [1 - CAUTION * self.shares[name].get(kind, 0) for kind in sorted(self.codec.types)]
+            allowed = [1 - SHARE_FACTOR * self.shares[name].get(kind, 0) for kind in sorted(self.codec.types)]
             source = MixtureSource.of(self._encode("partial", corpus))
             sources.append(replace(source, allowed=allowed, may_be_parts=name == MATCHED_TEXT))
         return self._with_labelled_data(sources)
@@ -131,9 +122,8 @@ class PartialTask(NerTask):
 
 def _read_partial(config: TrainConfig, terms: Terms | None) -> Iterator[tuple[str, Dataset]]:
     """Yield each corpus of partial labels, with its name for messages."""
-    options = replace(ReadOptions.of(config), missing_types="absent", missing_labels="absent")  # all of it is unknown
     for path in list_paths(config.partial_file):
-        yield path, load_corpus(path, options)
+        yield path, load_corpus(path, ReadOptions.of(config).partial)
     if terms:
         yield MATCHED_TEXT, label_by_terms(config, terms)
 

@@ -145,9 +145,9 @@ class Tagger:
         if not self._terms:
             return entities
         matches = self._terms.find(text) if isinstance(text, str) else _find_in_words(self._terms, text)
-        separator, codec = "" if isinstance(text, str) else " ", self._predictor.codec
+        separator = "" if isinstance(text, str) else " "
         found = {Span(entity["start"], entity["end"], entity["label"]): entity for entity in entities}
-        kept = _merge(found, matches, codec.overlaps if isinstance(codec, SpanCodec) else ())
+        kept = _merge(found, matches, self._predictor.codec.overlaps)
         for span in matches:
             words = separator.join(text[span.start : span.end])
             found[span] = Entity(

@@ -73,7 +73,7 @@ class NerTask(Task):
             raise InputError("The training data has no entities: every tag is O. Check the file and its tag column.")
         self.earlier_types = earlier = EarlierTypes(config, types, gold, self.further_types)
         types, overlaps = types | earlier.kept.keys(), overlaps | earlier.overlaps
-        corpora, of_types = self._mark_unknown_types(config, corpora)
+        corpora, type_settings = self._mark_unknown_types(config, corpora)
         self.head = import_head(kind)
         self.small_model_lr_decay = SMALL_MODEL_LR_DECAY if kind == "tags" else None
         self.base_model = str(config.model_name_or_path)
@@ -98,7 +98,7 @@ class NerTask(Task):
         settings |= {"max_length": self.max_length, "context": config.context}
         if config.label_map:
             settings["label_map"] = parse_label_map(config.label_map)
-        record_settings(self.model_config, **settings, **of_types, splitting=asdict(rule))
+        record_settings(self.model_config, **settings, **type_settings, splitting=asdict(rule))
         if config.dropout is not None:
             set_dropout(self.model_config, config.dropout)
 
@@ -109,7 +109,7 @@ class NerTask(Task):
             _check_documents_for_context(self.labelled["train"])
         self.splits = dict(self.labelled)
         casings = CASINGS if config.augment and _is_cased(windower, self.base_model) else {}
-        if casings or config.unlabelled_file or config.partial_file or (gold and is_incomplete(corpora["train"])):
+        if casings or config.has_further_text or (gold and is_incomplete(corpora["train"])):
             self.sources = self._sources()
             mixture = Mixture(self.sources, casings, config.seed)
             self.splits["train"], self.draw_epoch = mixture, mixture.set_epoch
@@ -204,8 +204,10 @@ class NerTask(Task):
         if gold := corpora.get("train"):
             refuse_only_entities(gold)
             rates = dict(entity_rates(gold)) | rates
-            is_marked = not config.teacher and config.missing_types != "absent"
-            if only_partial := self.further_types - count_entities(gold).keys() if is_marked else set():
+            only_partial = frozenset[str]()
+            if self.further_types and not config.teacher and config.missing_types != "absent":
+                only_partial = self.further_types.difference(count_entities(gold))
+            if only_partial:
                 log.warning(
                     f"Only the partial labels have {', '.join(sorted(only_partial))}, so that is taken as unlabelled "
                     "in the other training data. If that holds no such entities, pass --missing_types absent."
