@@ -211,7 +211,7 @@ def run_audit(arguments: Namespace) -> None:
 
 
 def add_suggest_arguments(parser: Parser) -> None:
-    from ner_trainer.commands.suggest import FROM_NAME, TO_NAME
+    from ner_trainer.commands.picks import FROM_NAME, TO_NAME
 
     parser.add_argument("model", help="A trained or exported model's folder, or a model's name on the hub.")
     parser.add_argument("file", nargs="?", help="Unlabelled texts, as for `predict`. Default: standard input.")

@@ -8,7 +8,8 @@ from itertools import combinations
 
 import pytest
 
-from ner_trainer.commands.suggest import MinHashIndex, Shortlist, compute_uncertainty, minhash
+from ner_trainer.commands.exclusion import MinHashIndex, minhash
+from ner_trainer.commands.suggest import Shortlist, compute_uncertainty
 
 ENGLISH = "Mara Quillon didn't fly to Eldermouth on 3 May for the trade talks, her office said."
 CHINESE = "王小明昨天从北京飞往上海参加一年一度的国际贸易会议并且发表了讲话"
