@@ -21,6 +21,8 @@ if TYPE_CHECKING:  # "x as x" tells type checkers that the name is public
     from ner_trainer.commands.evaluate import score as score
     from ner_trainer.commands.export import export as export
     from ner_trainer.commands.predict import predict as predict
+    from ner_trainer.commands.review import review as review
+    from ner_trainer.commands.sample import sample as sample
     from ner_trainer.commands.suggest import suggest as suggest
     from ner_trainer.commands.train import TrainResult as TrainResult
     from ner_trainer.commands.train import crossval as crossval
@@ -44,6 +46,8 @@ _PUBLIC_NAMES = {
     "commands.evaluate": ["audit", "evaluate", "score"],
     "commands.export": ["export"],
     "commands.predict": ["predict"],
+    "commands.review": ["review"],
+    "commands.sample": ["sample"],
     "commands.suggest": ["suggest"],
     "commands.train": ["TrainResult", "crossval", "train"],
     "config": ["TrainConfig"],

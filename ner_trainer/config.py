@@ -41,7 +41,7 @@ HOW_TO_GET_VALIDATION = (
 )
 INCOMPLETE_LABEL_OPTIONS = ("missing_types", "missing_labels", "keep_types", "partial_file", "terms")
 NER_OPTIONS = (
-    *("label_names", "label_map", "head", "context", "augment", "teacher"),
+    *("label_names", "label_map", "corrections", "head", "context", "augment", "teacher"),
     *RAW_TEXT_OPTIONS,
     *INCOMPLETE_LABEL_OPTIONS,
 )
@@ -127,6 +127,9 @@ class TrainConfig:
         "error", "data",
         "Long stretches without a label, at the ends of files or documents, are unknown, or their entities are absent.",
     )  # fmt: skip
+    corrections: PathLike | Sequence[PathLike] | None = option(
+        None, "data", "NER: the right labels of some texts, as the review page saves them. Repeat it for more."
+    )
     holdout_fraction: float = option(
         0.1, "data", "With training data alone, the share held out for validation, and again for test.",
         least=0, below=0.5,

@@ -3,6 +3,7 @@
 What a run writes needs no rename or lock, which mounts lack.
 """
 
+import base64
 import hashlib
 import json
 import os
@@ -196,6 +197,11 @@ def first_bytes(path: Path) -> bytes:
 def sha256_of(content: Path | bytes) -> str:
     """Return the SHA-256 of a file or of bytes, in hexadecimal."""
     return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else file_sha256(content).hex()
+
+
+def csp_hash(text: str) -> str:
+    """Return the hash by which a Content-Security-Policy allows an inline style or script."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 def file_sha256(path: Path) -> bytes:

@@ -118,3 +118,14 @@ def trained_model(tiny_model):
         use_cpu=True,
     )
     return train(config).model_dir
+
+
+@pytest.fixture
+def browser(tmp_path):
+    """Chromium, which saves its downloads in tmp_path/downloads."""
+    from tests.support.browser import open_chromium
+
+    if not (opened := open_chromium(tmp_path / "downloads")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the Debian packages chromium and chromium-driver")
+    with opened:
+        yield opened

@@ -28,6 +28,7 @@ from ner_trainer.tasks import SETTINGS_KEY
 OUTPUT_OPTIONS = ("output_dir", "checkpoint_dir")  # these become named outputs
 SPLIT_OPTIONS = ("train_file", "validation_file", "test_file")
 LABELLED_OPTIONS = (*SPLIT_OPTIONS, "partial_file")
+FILE_OPTIONS = ("terms", "corrections")  # these take no folder
 REGISTRY_ASSET = r"azureml://registries/[\w.-]+/(?:models|data)/[\w.-]+/(?:versions|labels)/[\w.-]+"
 ASSET = re.compile(rf"(azureml:[\w.-]+[:@][\w.-]+|{REGISTRY_ASSET})(/[\w./ -]*)?", re.ASCII)
 # Azure rewrites the command before a shell sees it, and does not say what it does with quotes, `$` or newlines.
@@ -135,8 +136,8 @@ class Arguments:
         """Declare an input for each of an option's values, as train_file and train_file_2. Return their words."""
         words = self.paths[option] = []
         for number, value in enumerate(values, 1):
-            if option == "terms" and (is_mltable(value) or value.endswith("/") or os.path.isdir(value)):  # noqa: PTH112
-                raise InputError(f"--terms {value} is a folder or an MLTable. Pass --terms for each file in it.")
+            if option in FILE_OPTIONS and (is_mltable(value) or value.endswith("/") or os.path.isdir(value)):  # noqa: PTH112
+                raise InputError(f"--{option} {value} is a folder or an MLTable. Pass --{option} for each file in it.")
             name = option if number == 1 else f"{option}_{number}"
             self.options[name] = option
             words.append((self._add_remote_input if is_remote(value) else self._add_local_input)(name, value))

@@ -23,7 +23,9 @@ COMMANDS = {
     "compare": "Say whether one model, or one file of predictions, is really better than another.",
     "crossval": "Train and score on each of several folds, and rank the training labels by doubt.",
     "audit": "Rank labelled sentences by how much a model doubts their labels.",
+    "sample": "Draw a random sample of unlabelled texts to label.",
     "suggest": "Pick the unlabelled texts that are most worth labelling.",
+    "review": "Write one offline page on which to label texts, or to correct their labels.",
     "predict": "Find the entities in raw text, or score pairs of texts.",
     "check": "List the faults and the statistics of labelled files.",
     "convert": "Rewrite a labelled file as JSON Lines or CoNLL.",
@@ -33,7 +35,7 @@ COMMANDS = {
     "azure": "Write, rehearse and submit Azure ML jobs and endpoints.",
 }
 DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-MODEL_COMMANDS = ("train", "evaluate", "compare", "crossval", "audit", "suggest", "predict")  # those that run a model
+MODEL_COMMANDS = ("train", "evaluate", "compare", "crossval", "audit", "sample", "suggest", "predict")  # they run one
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,8 +7,10 @@ and a bad option are answered at once, `doctor` starts in a broken install, and 
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import ner_trainer
 from ner_trainer.cli.parsing import Parser, config_for_a_model, config_from, keywords_for, keywords_of
@@ -210,10 +212,37 @@ def run_audit(arguments: Namespace) -> None:
         print_json_lines([finding])
 
 
+def add_sample_arguments(parser: Parser) -> None:
+    from ner_trainer.commands.sample import DEFAULT_SEED
+
+    _add_picking_arguments(parser)
+    parser.add_argument("--model", help="A model whose entities are filled in, so that there is less to label.")
+    parser.add_argument("--seed", type=int, default=DEFAULT_SEED, metavar="N", help=f"Default: {DEFAULT_SEED}.")
+
+
+def run_sample(arguments: Namespace) -> None:
+    """Print a random sample of texts to label."""
+    from ner_trainer.commands.sample import draw_sample
+
+    _print_picks(partial(draw_sample, seed=arguments.seed), arguments)
+
+
 def add_suggest_arguments(parser: Parser) -> None:
+    parser.add_argument("model", help="A trained or exported model's folder, or a model's name on the hub.")
+    _add_picking_arguments(parser)
+
+
+def run_suggest(arguments: Namespace) -> None:
+    """Print the texts that are most worth labelling."""
+    from ner_trainer.commands.suggest import select_texts
+
+    _print_picks(select_texts, arguments)
+
+
+def _add_picking_arguments(parser: Parser) -> None:
+    """Add the arguments that `sample` and `suggest` share."""
     from ner_trainer.commands.picks import FROM_NAME, TO_NAME
 
-    parser.add_argument("model", help="A trained or exported model's folder, or a model's name on the hub.")
     parser.add_argument("file", nargs="?", help="Unlabelled texts, as for `predict`. Default: standard input.")
     parser.add_argument("--count", type=int, required=True, metavar="N", help="How many texts to pick.")
     parser.add_argument(
@@ -222,26 +251,39 @@ def add_suggest_arguments(parser: Parser) -> None:
         metavar="FILE",
         help="A file or folder, labelled or not, whose texts and their near-copies are not picked. May be repeated.",
     )
-    parser.add_flag("label_studio", "Print Label Studio's tasks. Default: JSON Lines, which doccano imports.")
+    parser.add_flag("label_studio", "Print Label Studio's tasks. Default: JSON Lines, for review or doccano.")
     parser.add_argument("--from_name", default=FROM_NAME, metavar="NAME", help="Its <Labels> tag. Default: label.")
     parser.add_argument("--to_name", default=TO_NAME, metavar="NAME", help="Its <Text> tag. Default: text.")
     _add_text_arguments(parser, document_help="a text a file")
     parser.add_options(["terms", "encoding", "on_bad_rows", *RUNNING_OPTIONS])
 
 
-def run_suggest(arguments: Namespace) -> None:
-    """Print the texts that are most worth labelling, as JSON Lines or as Label Studio's tasks."""
-    from ner_trainer.commands.suggest import select_texts
+def _print_picks(pick: Callable[..., list[dict[str, Any]]], arguments: Namespace) -> None:
+    """Have `sample` or `suggest` pick texts, and print them as JSON Lines or as Label Studio's tasks."""
+    from ner_trainer.commands.suggest import label_studio_tags
 
     file = None if arguments.file == "-" else arguments.file
-    form = arguments.label_studio, arguments.from_name, arguments.to_name
-    chosen = select_texts(arguments.model, file, config_from(arguments), arguments.count, arguments.exclude, *form)
-    if arguments.label_studio:  # Label Studio imports one JSON list, and not JSON Lines
+    tags = label_studio_tags(arguments.label_studio, arguments.from_name, arguments.to_name)
+    chosen = pick(arguments.model, file, config_from(arguments), arguments.count, arguments.exclude, tags)
+    if tags:  # Label Studio imports one JSON list, and not JSON Lines
         tasks = ",\n".join(map(json_line, chosen))
         sys.stdout.buffer.write(f"[\n{tasks}\n]\n".encode(errors="backslashreplace"))
         sys.stdout.buffer.flush()
     else:
         print_json_lines(chosen)
+
+
+def add_review_arguments(parser: Parser) -> None:
+    parser.add_argument("file", help="What sample, suggest, predict or audit printed, or - for standard input.")
+    parser.add_argument("--out", required=True, metavar="PAGE", help="The page to write. Its name ends in .html.")
+    parser.add_argument("--types", metavar="A,B", help="The types to offer, before any others that the file has.")
+
+
+def run_review(arguments: Namespace) -> None:
+    """Write the page on which texts are labelled or corrected."""
+    from ner_trainer.commands.review import write_page
+
+    write_page(None if arguments.file == "-" else arguments.file, arguments.out, arguments.types)
 
 
 def _add_text_arguments(parser: Parser, document_help: str) -> None:
@@ -399,7 +441,9 @@ HANDLERS = {
     "compare": (add_compare_arguments, run_compare),
     "crossval": (add_crossval_arguments, run_crossval),
     "audit": (add_audit_arguments, run_audit),
+    "sample": (add_sample_arguments, run_sample),
     "suggest": (add_suggest_arguments, run_suggest),
+    "review": (add_review_arguments, run_review),
     "predict": (add_predict_arguments, run_predict),
     "check": (add_check_arguments, run_check),
     "convert": (add_convert_arguments, run_convert),

@@ -8,10 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, get_args
 
-from ner_trainer.config import PathLike, config_from_keywords
+from ner_trainer.config import PathLike, config_from_keywords, list_paths
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.check import CorpusCheck
 from ner_trainer.data.check import check as check_corpora
+from ner_trainer.data.corrections import Corrections
 from ner_trainer.data.coverage import Coverage
 from ner_trainer.data.discovery import locate
 from ner_trainer.data.inputs import is_private
@@ -102,7 +103,10 @@ def write_converted(
         raise InputError(f"CoNLL cannot hold {options.noun}s. End the name of {target} in {' or '.join(suffixes)}.")
     findings = Findings()
     data, name = locate(source, "the data set", options, findings)
-    inputs = [*(data if isinstance(data, list) else ()), *filter(os.path.isfile, [options.label_names or ""])]
+    inputs = [
+        *(data if isinstance(data, list) else ()),
+        *filter(os.path.isfile, [options.label_names or "", *map(os.path.expanduser, list_paths(options.corrections))]),
+    ]
     with whole_or_absent(target, private=is_private([source], options)) as draft:
         if target.exists() and any(map(target.samefile, inputs)):
             raise InputError(f"{target} is also an input, which would be lost. Write to another file.")
@@ -110,8 +114,10 @@ def write_converted(
             raise InputError(f"{target} is part of what ner_trainer wrote in {owner}. Write to another file.")
 
         def read(findings: Findings) -> Iterator[Record]:
-            for record in read_records(data, name, options, findings):
+            """Yield the records to be written, with their corrections."""
+            for record in read_records(data, name, options, findings, corrections := Corrections(options)):
                 yield record._replace(by_model=None) if reviewed and isinstance(record, Sentence) else record
+            corrections.report(findings)
 
         write, coverage = _write_json_lines if suffix == ".jsonl" else _write_conll, Coverage(options)
         count = write(coverage.watch(read(findings)), draft)

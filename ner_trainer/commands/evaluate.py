@@ -20,6 +20,7 @@ from ner_trainer.config import (
     TrainConfig,
     config_from_keywords,
     inference_options,
+    list_paths,
     model_name,
 )
 from ner_trainer.console import counted, format_score, log, showing_messages
@@ -30,13 +31,14 @@ from ner_trainer.data.corpus import (
     count_entities,
     ids_in,
     load_corpus,
+    reviewed_rows,
     rows_in,
     texts_in,
 )
 from ner_trainer.data.fingerprints import RowMask, describe_seen
 from ner_trainer.data.inputs import is_private
 from ner_trainer.data.records import ENTITY_READ_OPTIONS, READ_OPTIONS, RECORD_VERSION, VERSION_KEY, ReadOptions
-from ner_trainer.data.spans import Span, span_as_json
+from ner_trainer.data.spans import ANY_TYPE, Span, outermost, span_as_json
 from ner_trainer.data.splits import load_splits
 from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.engine.task import Scores
@@ -74,7 +76,7 @@ def evaluate(
     config, name = config_from_keywords("evaluate", options, EVALUATE_OPTIONS), model_name(model)
     if report:
         report = Path(os.path.expanduser(report))  # noqa: PTH111
-        check_report_path(report, [data, *config.train_files, config.label_names])
+        check_report_path(report, [data, *config.train_files, *list_paths(config.corrections), config.label_names])
     elif config.train_file:
         raise InputError("--train_file is only read for the report. Add --report FILE, or drop it.")
     with showing_messages():
@@ -220,6 +222,7 @@ class LabelQuality(NamedTuple):
 
     doubt: float
     predicted: dict[Span, tuple[str, float, float]]  # in the user's record, with each one's text, score and probability
+    unjudged: list[Span]  # the gold entities there that the model could not have given, for their type or an overlap
 
 
 def audit(model: PathLike, data: PathLike | InMemory, **options: Any) -> list[Output]:
@@ -252,11 +255,12 @@ def assess_labels(predictor: Predictor, corpus: Dataset) -> Iterator[LabelQualit
     for text, prediction in predict_corpus(predictor, corpus):
         scores, probabilities = prediction.entities, predictor.probabilities(prediction)
         doubts = prediction.doubt(text.entities).worst_by_row(text.row_starts)
-        for doubt, spans in zip(doubts, text.by_row(scores), strict=True):
+        within_reach = text.entities if predictor.codec.overlaps else outermost(text.entities)
+        unjudged = set(text.entities) - {span for span in within_reach if span.type in predictor.codec.types}
+        for doubt, spans, skipped in zip(doubts, text.by_row(scores), text.by_row(unjudged), strict=True):
             figures = ((text.text[span.start : span.end], scores[span], probabilities[span]) for span in spans)
-            yield LabelQuality(
-                doubt, dict(zip((span.shifted(text.text_start) for span in spans), figures, strict=True))
-            )
+            predicted = dict(zip((span.shifted(text.text_start) for span in spans), figures, strict=True))
+            yield LabelQuality(doubt, predicted, [span.shifted(text.text_start) for span in skipped])
 
 
 def score_qualities(corpus: Dataset, qualities: Sequence[LabelQuality], rows: RowMask) -> Scores:
@@ -271,8 +275,12 @@ def score_qualities(corpus: Dataset, qualities: Sequence[LabelQuality], rows: Ro
 
 
 def rank_by_doubt(corpus: Dataset, qualities: Sequence[LabelQuality], seen: RowMask | None) -> Iterator[Output]:
-    """Yield an audit entry for each sentence, with its file, line and id, the most doubtful first."""
-    order = np.argsort([-quality.doubt for quality in qualities], kind="stable").tolist()
+    """Yield an audit entry for each sentence that no correction settles, the most doubtful first."""
+    if (is_reviewed := reviewed_rows(corpus)).any():
+        log.info(f"The audit leaves out {counted(int(is_reviewed.sum()), 'sentence')} that the corrections cover.")
+    ranking = np.argsort([-quality.doubt for quality in qualities], kind="stable")
+    if not (order := ranking[~is_reviewed[ranking]].tolist()):
+        return
     rows = corpus.select(order, keep_in_memory=True)
     places = zip(column(rows, "file"), column(rows, "line"), ids_in(rows), strict=True)
     for number, (file, line, record_id), row in zip(order, places, rows_in(rows), strict=True):
@@ -289,7 +297,15 @@ def rank_by_doubt(corpus: Dataset, qualities: Sequence[LabelQuality], seen: RowM
 
 def _audit_entry(row: LabelledText, quality: LabelQuality) -> Output:
     """Return a sentence's text, doubt, and gold and predicted entities. Offsets count the user's whole record."""
-    gold = [span_as_json(span, row.text, row.text_start) for span in row.entities]
+    gold = [
+        span_as_json(span, row.text, row.text_start)
+        | ({"judged": False} if span.shifted(row.text_start) in quality.unjudged else {})
+        for span in row.entities
+    ]
+    gaps = {
+        "unlabelled": [[row.text_start + at for at in span[:2]] for span in row.unknown if span.type == ANY_TYPE],
+        "unlabelled_types": [span.type for span in row.unknown if span.type != ANY_TYPE],
+    }
     predicted = [
         {
             "start": start,
@@ -302,4 +318,5 @@ def _audit_entry(row: LabelledText, quality: LabelQuality) -> Output:
         for (start, end, name), (text, score, likely) in quality.predicted.items()
     ]
     place = {"text": row.text, "text_start": row.text_start}
-    return place | {"doubt": round(quality.doubt, 6), "gold": gold, "predicted": predicted}
+    labels = {"doubt": round(quality.doubt, 6), "gold": gold, "predicted": predicted}
+    return place | labels | {name: gap for name, gap in gaps.items() if gap}

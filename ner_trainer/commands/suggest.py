@@ -11,7 +11,9 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from itertools import groupby
 from numbers import Integral
 from operator import itemgetter
@@ -28,13 +30,13 @@ from ner_trainer.config import (
     model_name,
 )
 from ner_trainer.console import counted, log, showing_messages
-from ner_trainer.data.records import quoted
+from ner_trainer.data.records import ReadOptions, quoted
 from ner_trainer.data.segmentation import UNSPACED
-from ner_trainer.data.unlabelled import Texts
+from ner_trainer.data.unlabelled import Texts, open_texts
 from ner_trainer.errors import InputError
 from ner_trainer.storage import json_line
 from ner_trainer.tasks.ner.tagger import Tagger
-from ner_trainer.tasks.streams import Output, Request, in_batches, showing_progress, size_of_fields
+from ner_trainer.tasks.streams import Output, in_batches, showing_progress, size_of_fields
 
 if TYPE_CHECKING:  # an exported model runs without datasets and pandas
     from ner_trainer.data.corpus import InMemory
@@ -66,46 +68,62 @@ def suggest(
     """
     if data is None:
         raise InputError("suggest() has no text to read. Pass a path, a table or a list of texts.")
-    data = os.fspath(data) if isinstance(data, os.PathLike) else data
     config = config_from_keywords("suggest", options, OPTIONS)
+    tags = label_studio_tags(label_studio, from_name, to_name)
     with showing_messages():
-        chosen = select_texts(model_name(model), data, config, count, exclude, label_studio, from_name, to_name)
-    return [json.loads(json_line(output)) for output in chosen]  # so a date is a string here too
+        return as_printed(select_texts(model_name(model), data, config, count, exclude, tags))
+
+
+def as_printed(outputs: list[Output]) -> list[Output]:
+    """Return outputs as the command's reader would get them, so that a date is a string here too."""
+    return [json.loads(json_line(output)) for output in outputs]
 
 
 def select_texts(
-    model: str,
-    data: Any,
-    config: TrainConfig,
-    count: int,
-    exclude: Any,
-    label_studio: bool,
-    from_name: str,
-    to_name: str,
+    model: str, data: Any, config: TrainConfig, count: int, exclude: Any, tags: LabelStudioTags | None
 ) -> list[Output]:
     """Pick and format the texts that `suggest` returns. With no `data`, read the pool from standard input."""
-    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-        raise InputError(f"--count cannot be {count!r}. It takes a whole number from 1.")
-    if not label_studio and (from_name, to_name) != (FROM_NAME, TO_NAME):
-        raise InputError("--from_name and --to_name name tags of Label Studio. Add --label_studio, or drop them.")
-    if isinstance(data, str) and not (glob.has_magic(data) or os.path.exists(os.path.expanduser(data))):  # noqa: PTH110, PTH111
-        raise InputError(f"There is no file {quoted(data, 200)}. Check the path.")  # `predict` would advise --text
-    shortlist = Shortlist[Pick](count)
-    with Request(model, data, None, config).open_texts() as texts:
+    shortlist = Shortlist[Pick](require_count(count))
+    with open_pool(data, config) as texts:
         excluded = ExcludedTexts(exclude, config.text_column_name)
         tagger = Tagger.from_pretrained(model, terms=config.terms, **inference_options(config))
-        for candidate in _score_texts(texts, tagger):
-            if shortlist.has_room_for(candidate.uncertainty) and not excluded.covers(candidate.source.text):
-                shortlist.offer(candidate, candidate.source.text, candidate.uncertainty)
+        for candidate in tag_with_uncertainty(texts, tagger):
+            text, uncertainty = candidate.source.text, candidate.uncertainty or 0.0
+            if shortlist.has_room_for(uncertainty) and not excluded.covers(text):
+                shortlist.offer(candidate, text, uncertainty)
     lines = shortlist.best_first()
     if len(lines) < count:
         log.warning(
             f"Found only {counted(len(lines), 'text')}, apart from any that are blank, near-copies or excluded."
         )
-    return format_picks(lines, LabelStudioTags(from_name, to_name) if label_studio else None)
+    return format_picks(lines, tags)
 
 
-def _score_texts(texts: Texts, tagger: Tagger) -> Iterator[Pick]:
+def require_count(count: object) -> int:
+    """Return the number of texts to pick, or refuse it."""
+    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+        raise InputError(f"--count cannot be {count!r}. It takes a whole number from 1.")
+    return int(count)
+
+
+def label_studio_tags(label_studio: bool, from_name: str, to_name: str) -> LabelStudioTags | None:
+    """Return the tags that Label Studio's tasks are for, or None if JSON Lines are wanted."""
+    if not label_studio and (from_name, to_name) != (FROM_NAME, TO_NAME):
+        raise InputError("--from_name and --to_name name tags of Label Studio. Add --label_studio, or drop them.")
+    return LabelStudioTags(from_name, to_name) if label_studio else None
+
+
+def open_pool(data: Any, config: TrainConfig) -> AbstractContextManager[Texts]:
+    """Open the texts to pick from, or standard input if `data` is None. Unlike `predict`, never advise --text."""
+    if data is None and sys.stdin.isatty():
+        raise InputError("There is no text to read. Pass a file, or pipe text in.")
+    data = os.fspath(data) if isinstance(data, os.PathLike) else data
+    if isinstance(data, str) and not (glob.has_magic(data) or os.path.exists(os.path.expanduser(data))):  # noqa: PTH110, PTH111
+        raise InputError(f"There is no file {quoted(data, 200)}. Check the path.")
+    return open_texts(data, ReadOptions.of(config))
+
+
+def tag_with_uncertainty(texts: Texts, tagger: Tagger) -> Iterator[Pick]:
     """Tag the texts in batches, and yield each that has a letter or a digit with its entities and uncertainty."""
     with showing_progress(texts.lines) as advance:
         for batch in in_batches(texts.items, lambda item: len(item.text) + size_of_fields(item.fields)):

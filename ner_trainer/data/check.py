@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 from ner_trainer.config import PathLike
 from ner_trainer.console import counted
 from ner_trainer.data.copies import Copies, Disagreement
+from ner_trainer.data.corrections import Corrections
 from ner_trainer.data.coverage import Coverage
 from ner_trainer.data.discovery import find_files, require_table, split_of_name
 from ner_trainer.data.read import KINDS, read_records
@@ -45,11 +46,13 @@ class CorpusCheck:
     def __init__(self, findings: Findings, options: ReadOptions) -> None:
         self.findings, self.options = findings, options
         self.corpora: list[Statistics] = []
-        self.coverage = Coverage(options)
+        self.coverage, self.corrections = Coverage(options), Corrections(options)
         self._copies = Copies(self.coverage)
 
-    def watch(self, records: Iterable[Record], name: str, split: str | None) -> Iterator[Record]:
-        """Yield one corpus's records unchanged, adding each to the statistics and the duplicate check."""
+    def read(self, data: "list[Path] | InMemory", name: str, split: str | None) -> Iterator[Record]:
+        """Yield one corpus's records, adding each to the statistics and the duplicate check."""
+        options = self.options.held_out if split in HELD_OUT else self.options
+        records = read_records(data, name, options, self.findings, self.corrections)
         self.corpora.append(statistics := KINDS[self.options.noun].statistics(name, split, self.findings))
         for record in self.coverage.watch(records, is_held_out=split in HELD_OUT):
             statistics.files[record.file] += 1
@@ -62,6 +65,7 @@ class CorpusCheck:
             return
         training = next((corpus for corpus in self.corpora if corpus.split == "train"), self.corpora[0])
         self.coverage.decide(self.findings)
+        self.corrections.report(self.findings)
         for number, corpus in enumerate(self.corpora):
             corpus.sources = self.coverage.sources(number)
             if corpus.by_model and corpus.split in HELD_OUT:
@@ -129,8 +133,7 @@ def check(sources: "Sequence[PathLike | InMemory]", options: ReadOptions) -> Cor
             corpora.append((printable(name), split or split_of_name(Path(Path(source).name)), files))
     # The training data goes first, so that a leak is reported where it should be removed.
     for name, split, data in sorted(corpora, key=lambda corpus: corpus[1] != "train"):
-        records = read_records(data, name, options if split in (None, "train") else options.held_out, findings)
-        deque(corpus_check.watch(records, name, split), maxlen=0)
+        deque(corpus_check.read(data, name, split), maxlen=0)
     corpus_check.finish()
     if options.on_overlap != "keep" and (findings.get(OVERLAPPING_SPANS) or findings.get(OVERLAPS_DROPPED)):
         # The user needs the number of overlaps to choose what to do, so read again with them kept.

@@ -18,6 +18,7 @@ from pandas import DataFrame
 from ner_trainer.config import PathLike, config_from_keywords
 from ner_trainer.console import showing_messages
 from ner_trainer.data.cache import ROWS_AT_ONCE, lengths_of, store_batches
+from ner_trainer.data.corrections import Corrections
 from ner_trainer.data.coverage import Coverage
 from ner_trainer.data.discovery import locate
 from ner_trainer.data.read import read_records
@@ -26,7 +27,9 @@ from ner_trainer.data.records import (
     BY_MODEL,
     ID_IS_INTEGER,
     NOT_LABELLED,
+    NOT_STORED,
     READ_OPTIONS,
+    REVIEWED,
     Findings,
     ReadOptions,
     Record,
@@ -45,7 +48,7 @@ _CONTENT = {  # in the order in which they are hashed
 _SPANS = pa.list_(pa.struct({"start": pa.int32(), "end": pa.int32(), "type": _TEXT}))
 _NULLABLE = {  # any row may lack these
     **dict.fromkeys(("id", "document_name", "text"), _TEXT),
-    **dict.fromkeys((ID_IS_INTEGER, BY_MODEL), pa.bool_()),
+    **dict.fromkeys((ID_IS_INTEGER, BY_MODEL, REVIEWED), pa.bool_()),
     "text_start": pa.int64(),
     "char_spans": _SPANS,
     "unlabelled": pa.list_(pa.list_(pa.int32())),
@@ -71,8 +74,8 @@ def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
     """Read a file, folder, glob, data set or DataFrame to the columns `tokens`, `ner_tags` (IOB2) and `document`.
 
     The options are TrainConfig's `task`, `format`, `encoding`, `text_column_name`, `label_column_name`, `label_names`
-    (also a list), `label_map` (also a dict), `on_bad_rows`, `on_overlap`, `missing_types` and `missing_labels`. Faults
-    raise one InputError that lists them, and repairs are logged.
+    (also a list), `label_map` (also a dict), `on_bad_rows`, `on_overlap`, `missing_types`, `missing_labels` and
+    `corrections`. Faults raise one InputError that lists them, and repairs are logged.
 
     With `on_overlap="keep"`, `spans` has every entity's first word, end and type, and the tags hold the outermost.
     Pairs have `sentence1` and whichever of `sentence2`, `score` (as written) and `negatives` the data holds. Text to
@@ -88,7 +91,7 @@ def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
     with showing_messages():
         corpus = load_corpus(source, read_options)
     names = [name for name in _NULLABLE if name in corpus.column_names]
-    hidden = ["char_spans"] if has_raw_text(corpus) else AS_WRITTEN
+    hidden = [REVIEWED, *(["char_spans"] if has_raw_text(corpus) else AS_WRITTEN)]
     unused = [name for name in names if name in hidden or corpus.data.column(name).null_count == len(corpus)]
     if "document" in corpus.column_names and (
         all(column(corpus, "in_document")) or not any(column(corpus, "document"))
@@ -99,10 +102,11 @@ def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
 
 def load_corpus(source: PathLike | InMemory, options: ReadOptions, name: str = "the data set") -> Dataset:
     """Read a corpus with all its columns, and log the findings. Messages call data in memory `name`."""
-    findings, coverage = Findings(), Coverage(options)
+    findings, coverage, corrections = Findings(), Coverage(options), Corrections(options)
     data, name = locate(source, name, options, findings)
-    stored = store(coverage.watch(read_records(data, name, options, findings)))
+    stored = store(coverage.watch(read_records(data, name, options, findings, corrections)))
     coverage.decide(findings)
+    corrections.report(findings)
     findings.raise_or_log(options.on_bad_rows)
     return open_marked(stored, coverage, 0)
 
@@ -131,7 +135,7 @@ def store(records: Iterator[Record]) -> Path:
         names: list[str] = []
         while rows := list(islice(records, ROWS_AT_ONCE)):
             columns: dict[str, Sequence[Any]] = dict(zip(rows[0]._fields, zip(*rows, strict=True), strict=True))
-            columns.pop("annotator", None)
+            columns = {name: cells for name, cells in columns.items() if name not in NOT_STORED}
             columns[ID_IS_INTEGER] = [isinstance(record_id, int) or None for record_id in columns["id"]]
             columns["id"] = [None if record_id is None else str(record_id) for record_id in columns["id"]]
             names = names or [name for name, cells in columns.items() if name in _NULLABLE or cells[0] is not None]
@@ -178,6 +182,11 @@ def is_incomplete(corpus: Dataset) -> bool:
     """Tell whether any sentence of a corpus has words or types that nobody labelled."""
     names = (name for name in NOT_LABELLED if name in corpus.column_names)
     return any(corpus.data.column(name).null_count < len(corpus) for name in names)
+
+
+def reviewed_rows(corpus: Dataset) -> NDArray[np.bool_]:
+    """Tell for each row whether corrections have confirmed or replaced all its labels."""
+    return np.fromiter(map(bool, column_or_nones(corpus, REVIEWED)), np.bool_, len(corpus))
 
 
 def count_labelled_words(corpus: Dataset) -> NDArray[np.int64]:

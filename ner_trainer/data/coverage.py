@@ -99,6 +99,11 @@ class Coverage:
         """Note a sentence's length, its entities, and which part of it someone has evidently read."""
         words, entities, start = sentence.tokens, sentence.entities, self._starts[-1]
         length = len(words) - sum(end - first for first, end in sentence.unlabelled or ())
+        # A correction shows nothing of how the rest of its file was labelled. So only the types that the data gave
+        # the sentence count, and a sentence without any neither lengthens an unlabelled stretch nor ends it.
+        if is_corrected := sentence.uncorrected_types is not None:
+            entities = [span for span in entities if span.type in (sentence.uncorrected_types or ())]
+            length *= bool(entities)
         for name in (unknown := sentence.unlabelled_types or ()):
             file.marked[name] += length
         for span in entities:
@@ -108,7 +113,8 @@ class Coverage:
                 self._types.append(self._type_numbers.setdefault(span.type, len(self._type_numbers)))
         first = last = _NO_LABEL
         is_settled = sentence.unlabelled or unknown or sentence.by_model or sentence.source_row is not None
-        if is_passage := not (is_settled or SENTENCE_ENDS.isdisjoint(words[:-2])):
+        is_settled = bool(entities) if is_corrected else is_settled
+        if is_passage := not (is_settled or is_corrected or SENTENCE_ENDS.isdisjoint(words[:-2])):
             self._passages.append(len(self._lines))
         if is_settled or (entities and not is_passage):
             first, last = 0, length
@@ -147,7 +153,7 @@ class Coverage:
         start, end = self._starts[row : row + 2]
         near = slice(bisect(self._stretch_ends, start), bisect_left(self._stretch_starts, end))
         pairs = zip(self._stretch_starts[near], self._stretch_ends[near], strict=True)
-        ranges = [(max(first, start) - start, min(last, end) - start) for first, last in pairs]
+        ranges = [(max(first, start) - start, min(last, end) - start) for first, last in pairs if start < end]
         return ranges or None, self._file_of(row).missing or None
 
     def mark(self, records: Iterable[Record]) -> Iterator[Record]:
@@ -289,7 +295,8 @@ class Coverage:
             )
         seen = f"{sizes.sum():,} of {counted(self._starts[-1], 'word')} have no label {where}."
         if self.options.missing_labels == "unknown":
-            _warn(findings, TAKEN_AS_UNLABELLED, start, f"{seen} They are neither learnt nor scored.")
+            message = f"{seen} They are neither learnt nor scored."
+            findings.add("warning", TAKEN_AS_UNLABELLED, start, message, is_whole_message=True)
             return
         advice = (
             "Chance does not explain that. If nobody has labelled them, pass --missing_labels unknown, and they are "
@@ -350,7 +357,7 @@ class Coverage:
             f"learnt nor scored as absent: {'; '.join(lacks[:MAX_NAMED] + more)}. If those files do hold no such "
             "entities, pass --missing_types absent."
         )
-        _warn(findings, MISSING_TYPES, Place(next(iter(groups.values()))[0]), message)
+        findings.add("warning", MISSING_TYPES, Place(next(iter(groups.values()))[0]), message, is_whole_message=True)
 
     def _refuse_two_names(self, findings: Findings) -> bool:
         """Add a fault if training files name a type in two ways, and none has both. Return whether they do."""
@@ -407,10 +414,3 @@ def _are_one_word(*names: str) -> bool:
     """Tell whether two types are surely one word, as ORG and Organisation are."""
     short, long = sorted(("".join(filter(str.isalnum, name.casefold())) for name in names), key=len)
     return short == long or (long in _FULL_NAMES and long[:3] == short[:3])
-
-
-def _warn(findings: Findings, kind: str, place: Place, message: str) -> None:
-    """Add a warning that is shown as it stands."""
-    findings.add("warning", kind, place, message)
-    if finding := findings.get(kind):
-        finding.examples[-1] = finding.examples[-1]._replace(is_whole_message=True)

@@ -105,6 +105,8 @@ def with_files_beside(files: list[Path], options: ReadOptions) -> list[Path]:
 
 def is_private(sources: Iterable[object], options: ReadOptions) -> bool:
     """Tell whether labelled data is private: it is in memory, or not every user can read all its files."""
+    if not is_world_readable(Path(os.path.expanduser(path)) for path in list_paths(options.corrections)):  # noqa: PTH111
+        return True
     for source in sources:
         if not isinstance(source, str | os.PathLike):
             return True

@@ -100,7 +100,7 @@ def _read_word_spans(
         if not span.start < span.end <= len(words):
             raise BadRow("invalid spans", f"{quoted(text)} has no words {span.start} to {span.end}", "Fix the span")
     spans = [span._replace(start=starts[span.start], end=starts[span.end] - 1) for span in spans]
-    found = _clean_spans(text, spans, style, source, line)
+    found = clean_spans(text, spans, style, source, line)
     entities = [Span(bisect_right(starts, span.start) - 1, bisect_left(starts, span.end), span.type) for span in found]
     return source.sentence(words, entities, line, raw_text, unlabelled=unlabelled)
 
@@ -121,8 +121,8 @@ def _read_character_spans(
     counting = (*(_UTF16 if style.utf16 else _CODE_POINTS), False)
     if spans and not (word_offsets or style.types_are_final):
         spans, counting = _to_code_points(text, words, spans, style, source, line)
-    spans = _clean_spans(text, spans, style, source, line)
-    words = _cut_at_edges(text, words, spans, source, line)
+    spans = clean_spans(text, spans, style, source, line)
+    words = cut_at_edges(text, words, spans, source, line)
 
     starts = [start for start, _ in words]
     entities = [Span(bisect_left(starts, span.start), bisect_left(starts, span.end), span.type) for span in spans]
@@ -173,7 +173,7 @@ def _words_touched(
     return [(first, end) for first, end in found if first < end]
 
 
-def _cut_at_edges(text: str, words: list[Offsets], spans: list[CharSpan], source: Source, line: int) -> list[Offsets]:
+def cut_at_edges(text: str, words: list[Offsets], spans: list[CharSpan], source: Source, line: int) -> list[Offsets]:
     """Split the words inside which a span starts or ends."""
     edges = sorted({edge for span in spans for edge in (span.start, span.end)}.difference(*words))
     if not edges:
@@ -186,7 +186,7 @@ def _cut_at_edges(text: str, words: list[Offsets], spans: list[CharSpan], source
     return pieces
 
 
-def _clean_spans(text: str, spans: list[CharSpan], style: SpanStyle, source: Source, line: int) -> list[CharSpan]:
+def clean_spans(text: str, spans: list[CharSpan], style: SpanStyle, source: Source, line: int) -> list[CharSpan]:
     """Return a text's entities: valid, under their final types, and without overlaps unless those are kept."""
     faults: list[BadRow] = []
     spans = _drop_invalid(text, spans, source, line, faults)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ner_trainer.console import counted
+from ner_trainer.data.corrections import Corrections
 from ner_trainer.data.formats import format_of, has_specific_format, held_out, mentions
 from ner_trainer.data.formats.tables import ValueReader, read_dataset
 from ner_trainer.data.pairs import ExampleReader, PairReader
@@ -114,7 +115,11 @@ class CorpusFiles(list[Path]):
 
 
 def read_records(
-    data: "list[Path] | InMemory", name: str, options: ReadOptions, findings: Findings
+    data: "list[Path] | InMemory",
+    name: str,
+    options: ReadOptions,
+    findings: Findings,
+    corrections: Corrections | None = None,
 ) -> Iterator[Record]:
     """Yield the valid records of one corpus, and add its faults to `findings`.
 
@@ -131,7 +136,8 @@ def read_records(
         faults_before, counts_before = findings.count("fault"), findings.counts_by_kind()
         valid, refusal = 0, ""
         try:
-            for record in _read_source(source, dataset):
+            records = _read_source(source, dataset)
+            for record in corrections.apply(records) if corrections else records:
                 first = first or record
                 if not valid:
                     _require_same_fields(first, record)

@@ -31,8 +31,13 @@ RecordId = int | str
 ID_IS_INTEGER = "id_is_integer"
 # This column is true where a record's labels are a model's, and nobody has corrected them.
 BY_MODEL = "by_model"
+REVIEWED = "reviewed"  # this one is true where --corrections has confirmed or replaced all of a sentence's labels
+NOT_STORED = ("annotator", "uncorrected_types")  # the fields that only the checks need
 # The fields that say where a record came from, and how it was written. Its other fields are its content.
-PROVENANCE = ("document", "file", "line", "id", "source_row", "document_name", "in_document", BY_MODEL, "annotator")
+PROVENANCE = (
+    *("document", "file", "line", "id", "source_row", "document_name", "in_document"),
+    *(BY_MODEL, REVIEWED, *NOT_STORED),
+)
 AS_WRITTEN = ("text", "text_start", "char_spans")
 
 # Splits, `predict`, `audit` and `suggest` state the version of their records under this key.
@@ -44,7 +49,7 @@ UNKNOWN_TAGS = frozenset((UNKNOWN, "-100", "-100.0"))
 Level = Literal["fault", "repair", "warning"]
 MAX_EXAMPLES_KEPT = 1000  # of each kind of finding
 MAX_EXAMPLES_SHOWN = 5
-MAX_FILES_NAMED = 30
+MAX_NAMED = 30  # of the files or corrections that were not used
 
 # Kinds of finding that code looks for. A kind is also the heading under which the user sees it.
 SKIPPED_FILES = "files passed over"
@@ -58,6 +63,7 @@ TWO_LABELLINGS = "sources that label the same documents differently"
 MODEL_AS_GOLD = "validation or test sets that a model labelled"
 UNLABELLED_STRETCHES = "long stretches without a label"
 TYPES_NAMED_TWICE = "sources that name one type in two ways"
+UNPLACED_CORRECTIONS = "corrections whose text is not in this data"
 # These faults are no one row's.
 UNSKIPPABLE = (UNREADABLE, TWO_LABELLINGS, MODEL_AS_GOLD, UNLABELLED_STRETCHES, TYPES_NAMED_TWICE)
 
@@ -79,10 +85,12 @@ class ReadOptions:
     on_overlap: OnOverlap = "error"
     missing_types: MissingTypes = "auto"
     missing_labels: MissingLabels = "error"
+    corrections: str | tuple[str, ...] | None = None
 
     # These are set by the command, not by the user.
     role: Literal["training", "gold", "predicted"] = "training"
     column_flag: str = "--label_column_name"  # the flag that sets label_column_name for this file, for messages
+    reports_corrections: bool = True  # false for data whose corrections are counted along with those of other data
     as_released: bool = False  # take all labels for complete, as releases up to 8d6dfc4 did, to resume a run of theirs
 
     @cached_property
@@ -116,7 +124,7 @@ class ReadOptions:
     @property
     def partial(self) -> Self:
         """Return the options for --partial_file. Any of its words may lack a label, so no gaps are looked for."""
-        return replace(self, missing_types="absent", missing_labels="absent")
+        return replace(self, missing_types="absent", missing_labels="absent", reports_corrections=False)
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
@@ -155,7 +163,9 @@ class Sentence(NamedTuple):
     # These two are None where the labels are complete.
     unlabelled: list[tuple[int, int]] | None = None  # the ranges of words that nobody labelled, outside all entities
     unlabelled_types: list[str] | None = None  # the types, sorted, that nobody looked for in this sentence
-    annotator: str | None = None  # where an export names one. It is for the checks, and is not stored
+    annotator: str | None = None  # where an export names one
+    reviewed: bool | None = None  # true where corrections cover all of it, and else None
+    uncorrected_types: list[str] | None = None  # where a correction covers any of it: the types that the data gave it
 
     @property
     def entities(self) -> list[Span]:
@@ -259,20 +269,20 @@ class Finding:
     def listing(self) -> Iterator[str]:
         """Yield the lines that show this finding: a heading with the count, then a few examples."""
         yield f"{self.kind[0].upper()}{self.kind[1:]}: {self.count:,}"
-        shown = MAX_FILES_NAMED if self.lists_files else 1 if self.level == "repair" else MAX_EXAMPLES_SHOWN
+        shown = MAX_NAMED if self.names_each else 1 if self.level == "repair" else MAX_EXAMPLES_SHOWN
         for example in self.examples[:shown]:
             yield f"  {example}. {example.fix}." if example.fix else f"  {example}"
         if self.count > shown > 1:
             yield f"  and {self.count - shown:,} more"
 
     @property
-    def lists_files(self) -> bool:
-        """Tell whether this finding is about files that were not read, each of which is named to the user."""
-        return self.kind in (SKIPPED_FILES, EXCLUDED_FILES)
+    def names_each(self) -> bool:
+        """Tell whether this finding is about files or corrections that were not used, each of which is named."""
+        return self.kind in (SKIPPED_FILES, EXCLUDED_FILES, UNPLACED_CORRECTIONS)
 
     def summarise(self, opening: str) -> str:
-        """Return a log message with the count and the first example, or with every file if it lists files."""
-        if self.lists_files:
+        """Return a log message with the count and the first example, or with all if it names each."""
+        if self.names_each:
             return "\n".join(self.listing())
         if self.examples[0].is_whole_message:
             return str(self.examples[0])
@@ -285,14 +295,16 @@ class Findings:
     def __init__(self) -> None:
         self._by_kind: dict[str, Finding] = {}
 
-    def add(self, level: Level, kind: str, place: Place, detail: str = "", fix: str = "") -> None:
+    def add(
+        self, level: Level, kind: str, place: Place, detail: str = "", fix: str = "", *, is_whole_message: bool = False
+    ) -> None:
         """Count one finding, and keep its details if it is among the first of its kind."""
         if kind not in self._by_kind:
             self._by_kind[kind] = Finding(level, kind)
         finding = self._by_kind[kind]
         finding.count += 1
         if finding.count <= MAX_EXAMPLES_KEPT:
-            finding.examples.append(Occurrence(place, detail, fix, is_whole_message=kind in UNSKIPPABLE))
+            finding.examples.append(Occurrence(place, detail, fix, is_whole_message or kind in UNSKIPPABLE))
 
     def get(self, kind: str) -> Finding | None:
         """Return the finding of this kind, if there is one."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice, repeat
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from ner_trainer.config import TASKS, TrainConfig, parse_label_map
+from ner_trainer.config import TASKS, TrainConfig, list_paths, parse_label_map
 from ner_trainer.console import counted, log
 from ner_trainer.data.assignment import HELD_OUT, Assignment, Frozen, Rows, assign_folds, assign_sides
 from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
@@ -36,6 +37,7 @@ from ner_trainer.data.records import (
     ID_IS_INTEGER,
     NOT_LABELLED,
     RECORD_VERSION,
+    REVIEWED,
     VERSION_KEY,
     Findings,
     ReadOptions,
@@ -86,9 +88,11 @@ def read_splits(config: TrainConfig, given: Mapping[str, InMemory], *, begun: bo
     located = _locate_splits(config, given, options, findings)
     corpus_check, stored = CorpusCheck(findings, options), {}
     for split in filter(located.__contains__, SPLITS):
-        data, name = located[split]
-        records = read_records(data, name, options if split == "train" else options.held_out, findings)
-        stored[split] = store(corpus_check.watch(records, name, split))
+        stored[split] = store(corpus_check.read(*located[split], split))
+    for path in list_paths(config.partial_file) if config.corrections else ():
+        with suppress(InputError):  # the task reads it again. Here it only shows which corrections have a place
+            data, name = locate(path, path, options.partial, Findings())
+            deque(read_records(data, name, options.partial, Findings(), corpus_check.corrections), maxlen=0)
     corpus_check.finish("warning" if begun else "fault")
     if config.partial_file or config.terms or config.keep_types:  # --label_map may be meant for those
         findings.forget(UNUSED_TYPES)
@@ -350,7 +354,11 @@ def write_split(corpus: Dataset, path: Path, label_map: str | None = None) -> No
                     row["spans"] = [[span["start"], span["end"], span["type"]] for span in row["spans"]]
                     left_out.append("ner_tags")  # they hold only some of the spans
             left_out += [name for name in NOT_LABELLED if not row.get(name)]
-            row = {name: cell for name, cell in row.items() if name not in (*left_out, "char_spans", ID_IS_INTEGER)}
+            row = {
+                name: cell
+                for name, cell in row.items()
+                if name not in (*left_out, "char_spans", ID_IS_INTEGER, REVIEWED)
+            }
             # A split file is recognised by its first bytes, so these keys come first.
             origin = {"source_row": number, "file": None, "line": None}
             file.write(json_line(origin | row | {"id": record_id, VERSION_KEY: RECORD_VERSION} | applied) + "\n")

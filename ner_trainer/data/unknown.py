@@ -36,16 +36,16 @@ def read_unlabelled(record: dict[str, Any], source: Source, line: int) -> list[O
     if not source.options.keeps_unknown:  # in predictions such keys come from the gold data, and may count otherwise
         return []
     ranges, types = map(record.get, NOT_LABELLED)
-    source.unlabelled_types = None if is_empty(types) else _parse_types(types, source, line)
+    source.unlabelled_types = None if is_empty(types) else parse_types(types, source, line, "unlabelled_types")
     return [] if is_empty(ranges) else _parse_ranges(ranges)
 
 
-def _parse_types(cell: Any, source: Source, line: int) -> list[str]:
+def parse_types(cell: Any, source: Source, line: int, key: str) -> list[str]:
     """Return the types in a list, which may be printed, under their names in --label_map."""
     listed = cell if isinstance(cell, list) else as_list(cell)
     names = [" ".join(name.split()) if isinstance(name, str) else "" for name in listed or [""]]
     if not all(name and name.isprintable() for name in names):
-        cause = f'"unlabelled_types" is {reprlib.repr(cell)}, which is no list of types'
+        cause = f'"{key}" is {reprlib.repr(cell)}, which is no list of types'
         raise BadRow("invalid records", cause, 'Write it as ["PER", "LOC"]')
     return sorted({map_type(name, source, line) for name in names} - {"O"})
 

@@ -67,7 +67,7 @@ CLOCK_DRIFT = 2  # seconds; a process's start is worked out from the time of boo
 
 PATH_OPTIONS = (
     "train_file", "validation_file", "test_file", "partial_file", "terms", "unlabelled_file", "dataset_name",
-    "label_names", "model_name_or_path", "teacher", "split_from",
+    "label_names", "corrections", "model_name_or_path", "teacher", "split_from",
 )  # fmt: skip
 
 

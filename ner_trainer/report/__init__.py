@@ -4,8 +4,6 @@ Every task gets its scores, learning curves and options. A tagger also gets an e
 a sample of its outputs. Users' text is escaped, and the page's policy allows only its own style and script.
 """
 
-import base64
-import hashlib
 import html
 import math
 import os
@@ -31,7 +29,7 @@ from ner_trainer.engine.checkpoint import Evaluation, Outcome
 from ner_trainer.engine.task import Examples, Scores, Task, examples_of, options_used
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.report.errors import KINDS, Analysis, analyse, truncate
-from ner_trainer.storage import first_bytes, refusing_unwritable, whole_or_absent
+from ner_trainer.storage import csp_hash, first_bytes, refusing_unwritable, whole_or_absent
 from ner_trainer.tasks.ner.examples import NerExamples
 from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
@@ -191,7 +189,7 @@ def _load_template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=format_score, counted=counted, gib=gib, digest=_csp_hash)
+    environment.filters.update(number=format_score, counted=counted, gib=gib, digest=csp_hash)
     environment.tests["score"] = lambda value: value is None or isinstance(value, Real)
     folder = files(__package__) / "templates"
     style, script = ((folder / name).read_text(encoding="utf-8") for name in ("style.css", "filter.js"))
@@ -199,11 +197,6 @@ def _load_template() -> Template:
     unit_axes = [Axis(0, 1, [0, 0.2, 0.4, 0.6, 0.8, 1], edges) for edges in (X_EDGES, Y_EDGES)]
     environment.globals.update(unit_axes=unit_axes, downsample=downsample)
     return environment.get_template("page.html")
-
-
-def _csp_hash(text: str) -> str:
-    """Return the hash by which a Content-Security-Policy allows an inline style or script."""
-    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 def check_report_path(path: Path, inputs: Iterable[object]) -> None:

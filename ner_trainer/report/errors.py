@@ -6,6 +6,7 @@ It takes one pass over the predictions, in bounded memory.
 import heapq
 import os
 import random
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from ner_trainer.data.corpus import LabelledText, rows_in
+from ner_trainer.data.corpus import LabelledText, reviewed_rows, rows_in
 from ner_trainer.data.spans import Span, outermost, overlapping_pairs
 from ner_trainer.tasks.ner.calibration import Calibration, Reliability
 from ner_trainer.tasks.ner.metrics import Intervals
@@ -125,7 +126,7 @@ class Case(NamedTuple):
     mistake: Mistake
     excerpt: Excerpt
     doubt: float  # of the gold labels there, as `audit` measures it
-    disputed: bool  # the model knows the gold types, and it is the model that differs, not a threshold
+    disputed: bool  # the model knows the gold types, no threshold makes it differ, and no correction settles it
     covered: bool  # it is a missed entity, whose text the model gave to another
     sampling_key: float  # random; the cases with the lowest are shown
 
@@ -205,7 +206,7 @@ def analyse(
     analysis = Analysis(len(corpus), scorer.reliability, bootstrap.documents if bootstrap.by_document else None)
     cases: list[Case] = []
     familiarity, nesting = Counter[tuple[str, bool, bool]](), Counter[tuple[str, bool, bool]]()
-    predicts_overlaps, next_key = False, random.Random(0).random
+    predicts_overlaps, next_key, is_reviewed = False, random.Random(0).random, reviewed_rows(corpus)
     for text, prediction in predictions:
         gold, predicted = text.entities, choose(prediction)
         scorer.add_text(text, predicted)
@@ -222,6 +223,7 @@ def analyse(
             analysis.count(mistake)
             characters = range(mistake.start, mistake.end)
             disputed = all(span.type in types for span in mistake.gold) and left_out.isdisjoint(characters)
+            disputed &= not is_reviewed[text.first_row + bisect_right(text.row_starts, mistake.start) - 1]
             covered = mistake.kind == MISSED and not claimed.isdisjoint(characters)
             doubt = max(doubts.get(span, 0.0) for span in mistake.gold + mistake.predicted)
             excerpt = _make_excerpt(text.text, mistake)

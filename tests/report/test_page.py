@@ -1,8 +1,6 @@
 """Users' text stays text, and the filter works in a real browser."""
 
-import os
 import re
-import shutil
 
 import pytest
 
@@ -10,16 +8,6 @@ from ner_trainer.report import scores_report
 
 SCRIPT = "<script>document.title='ran'</script>"
 ODD_TYPE = "\"'><img/src=x/onerror=document.title='ran'>"
-CHROMIUM_FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
 
 
 @pytest.fixture(scope="module")
@@ -28,23 +16,6 @@ def page(analysis_of, score_tags):
     gold = [["B-PER", "O"], ["B-PER", "I-PER"], [f"B-{ODD_TYPE}", "O"], ["O", "O"], ["B-LOC", "O"]]
     predicted = [["O", "O"], ["B-PER", "O"], ["B-PER", "O"], ["B-PER", "O"], ["O", "O"]]
     return scores_report(SCRIPT, SCRIPT, score_tags(gold, predicted), analysis_of(gold, predicted, words=words))
-
-
-@pytest.fixture
-def browser(monkeypatch):
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the Debian packages chromium and chromium-driver")
-    monkeypatch.setenv("SE_OFFLINE", "true")
-    monkeypatch.setenv("SE_AVOID_STATS", "true")
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    options.arguments.extend(CHROMIUM_FLAGS + ["--no-sandbox"] * (os.geteuid() == 0))  # root cannot have one
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        opened.set_window_size(1280, 900)
-        yield opened
 
 
 def test_users_text_is_escaped(page, rows_of):

@@ -145,14 +145,9 @@ class Tagger:
         if not self._terms:
             return entities
         matches = self._terms.find(text) if isinstance(text, str) else _find_in_words(self._terms, text)
-        separator = "" if isinstance(text, str) else " "
         found = {Span(entity["start"], entity["end"], entity["label"]): entity for entity in entities}
         kept = _merge(found, matches, self._predictor.codec.overlaps)
-        for span in matches:
-            words = separator.join(text[span.start : span.end])
-            found[span] = Entity(
-                start=span.start, end=span.end, text=words, label=span.type, score=1.0, probability=1.0
-            )
+        found |= {span: entity_of_term(span, text) for span in matches}
         return [found[span] for span in kept]
 
     def _tag_passages(self, texts: list[str]) -> Iterator[tuple[int, list[Entity], TextPrediction]]:
@@ -177,6 +172,12 @@ class Tagger:
             )
             for span, probability in self._filter(prediction).items()
         ]
+
+
+def entity_of_term(match: Span, text: str | list[str]) -> Entity:
+    """Return the entity for a match of a list of terms, in a text or in a list of words."""
+    words = ("" if isinstance(text, str) else " ").join(text[match.start : match.end])
+    return Entity(start=match.start, end=match.end, text=words, label=match.type, score=1.0, probability=1.0)
 
 
 def _find_in_words(terms: Terms, words: list[str]) -> list[Span]:
