@@ -33,7 +33,8 @@ from ner_trainer.errors import InputError
 if TYPE_CHECKING:  # an exported model runs without datasets and pandas
     pass
 
-EXCLUDE_OPTIONS = ReadOptions(on_overlap="keep")  # the command's reading options describe the pool alone
+# The command's reading options describe the pool alone. Only the texts count, so any labels pass, checked or not.
+EXCLUDE_OPTIONS = ReadOptions(on_overlap="keep", as_released=True)
 
 HASHES = 240  # few enough to count in a byte
 MIN_SIMILARITY = 0.5  # the share of hashes on which near-duplicates agree

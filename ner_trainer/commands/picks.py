@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ner_trainer.data.formats.objects import doccano_labels
+from ner_trainer.data.files import as_json
+from ner_trainer.data.formats.objects import SUGGESTED, doccano_labels
 from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY
 from ner_trainer.data.unlabelled import Text
 from ner_trainer.tasks.ner.tagger import Entity
@@ -10,6 +11,11 @@ from ner_trainer.tasks.streams import Output, add_input_fields
 
 FROM_NAME, TO_NAME = "label", "text"  # as in Label Studio's template for named entities
 DIGITS = 6  # of an uncertainty in the output
+# The tools use these names themselves. An input field that had one would fail the import, or spoil the export.
+_RESERVED_NAMES = (
+    *("data", "filename", "upload_name", "example_uuid", "cls", "Comments", "relations"),  # doccano
+    *("annotation_id", "annotator"),  # Label Studio
+)
 
 
 class Pick(NamedTuple):
@@ -29,17 +35,31 @@ class LabelStudioTags(NamedTuple):
 
 def format_picks(picks: list[Pick], label_studio: LabelStudioTags | None) -> list[Output]:
     """Format picks as JSON lines, or as Label Studio's tasks."""
-    lines = list(map(_as_json_line, picks))
-    return [_as_label_studio_task(line, label_studio) for line in lines] if label_studio else lines
+    reserved = [*_RESERVED_NAMES, *(label_studio or ())[:1]]
+    lines = [_as_json_line(pick, reserved) for pick in picks]
+    return [_as_label_studio_task(line, label_studio) for line in lines] if label_studio else _fill_gaps(lines)
 
 
-def _as_json_line(pick: Pick) -> Output:
-    """Format a pick as `predict` does, with its uncertainty, and its entities again under `label` for doccano."""
+def _as_json_line(pick: Pick, reserved: list[str]) -> Output:
+    """Format a pick as `predict` does, with its uncertainty, and its entities again for doccano.
+
+    doccano edits `label` and drops `entities`, so only the copy under `suggested` shows later what was changed.
+    """
     text, entities = pick.source.text, pick.entities
-    line = {"text": text, "entities": entities, "uncertainty": pick.uncertainty and round(pick.uncertainty, DIGITS)}
-    return add_input_fields(
-        {**line, "label": doccano_labels(text, entities), VERSION_KEY: RECORD_VERSION}, pick.source.fields
-    )
+    uncertainty = pick.uncertainty and round(pick.uncertainty, DIGITS)
+    line: Output = {"text": text, "entities": entities, "uncertainty": uncertainty}
+    line |= {name: doccano_labels(text, entities) for name in ("label", SUGGESTED)} | {VERSION_KEY: RECORD_VERSION}
+    with_fields = add_input_fields(dict.fromkeys(reserved) | line, pick.source.fields)
+    return line | {name: value for name, value in with_fields.items() if name not in reserved}
+
+
+def _fill_gaps(lines: list[Output]) -> list[Output]:
+    """Give all lines the same keys. doccano makes NaN of a missing key or a null among numbers, and imports nothing."""
+    gaps: dict[str, str | None] = {name: None for line in lines for name in line}
+    gaps |= {name: "" for line in lines for name, value in line.items() if type(as_json(value)) in (int, float)}
+    return [
+        {name: gap if as_json(line.get(name)) is None else line[name] for name, gap in gaps.items()} for line in lines
+    ]
 
 
 def _as_label_studio_task(line: Output, tags: LabelStudioTags) -> Output:
@@ -55,5 +75,5 @@ def _as_label_studio_task(line: Output, tags: LabelStudioTags) -> Output:
         for number, found in enumerate(line["entities"], 1)
     ]
     score = {} if line["uncertainty"] is None else {"score": round(1 - line["uncertainty"], DIGITS)}
-    data = {name: value for name, value in line.items() if name not in ("entities", "label", VERSION_KEY)}
+    data = {name: value for name, value in line.items() if name not in ("entities", "label", SUGGESTED, VERSION_KEY)}
     return {"data": data, "predictions": [{"model_version": "ner_trainer", **score, "result": regions}]}

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from ner_trainer.config import PathLike
 from ner_trainer.data.files import TextFile
-from ner_trainer.data.formats import annotation_tools, format_of
+from ner_trainer.data.formats import annotation_tools, doccano, format_of
 from ner_trainer.data.formats.held_out import is_split_file
 from ner_trainer.data.read import KINDS, CorpusFiles, read_records, reads_as
 from ner_trainer.data.records import EXCLUDED_FILES, SKIPPED_FILES, BadRow, Findings, Place, ReadOptions, printable
@@ -118,6 +118,8 @@ def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> di
         by_split[split].append(file)
     for found in by_split.values():
         _refuse_copies(found, root, options)
+        if not options.as_released:
+            _refuse_doccano_members(found)
     if by_split["train"]:
         for file in by_split.pop(None):
             detail = "its name says neither train, dev nor test, as those beside it do"
@@ -333,7 +335,25 @@ def _why_not_data(file: Path, given: Path, options: ReadOptions) -> str | None:
         return "it is INCEpTION's copy from before any labelling"
     if _LISTS.fullmatch(file.name) and not reads_as(str(file), options):
         return "it is named as notes are, and does not read as data"
-    return _why_not_input(file, given)
+    reason = _why_not_input(file, given)
+    with suppress(InputError):  # a damaged zip is passed over, as any other is
+        if reason == _OTHER_SUFFIX and file.suffix.lower() == ".zip" and doccano.list_members(TextFile(file, None)):
+            return None
+    return reason
+
+
+def _refuse_doccano_members(files: list[Path]) -> None:
+    """Raise an InputError if two of doccano's files start with the same text, as those of its unpacked zip do."""
+    first: dict[str, Path] = {}
+    for file in (file for file in files if file.suffix.lower() in (".jsonl", ".zip")):
+        key = None
+        with suppress(InputError):  # it is reported when the file is read
+            key = doccano.first_text(TextFile(file, "utf-8"))
+        if key and first.setdefault(key, file) != file:
+            raise InputError(
+                printable(f"{first[key]} and {file} are doccano's exports of the same texts, which must not be mixed. ")
+                + "Keep only the latest zip, as it came."
+            )
 
 
 def _refuse_copies(files: list[Path], root: Path, options: ReadOptions) -> None:

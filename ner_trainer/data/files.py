@@ -11,6 +11,7 @@ import math
 import re
 import sys
 import warnings
+import zipfile
 import zlib
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, partial
 from itertools import chain, groupby, islice, repeat
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 import chardet
 import regex  # for possessive quantifiers, which re lacks before Python 3.11
@@ -37,6 +38,7 @@ MAX_COMPRESSION_RATIO = 200
 UNPACKED_ALLOWANCE = 512 * 2**20  # bytes that a file may unpack to, whatever its ratio
 HEAD_ROWS = 2000
 ARROW_MAGIC = (b"PAR1\x15", b"\xff\xff\xff\xff")  # of Parquet, and of a stream
+ZIP_MAGIC = b"PK\x03\x04"
 
 SAMPLE_BYTES = 16 * 2**10  # as many as chardet scores
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
@@ -51,7 +53,7 @@ _LINE = re.compile(r"[^\r\n]+(?:\r{0,2}\n|\r)?|\r{0,2}\n|\r")
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _NOT_DATA = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs install` and `git lfs pull`",
-    b"PK\x03\x04": "is a zip archive. Unpack it, and pass the folder",
+    ZIP_MAGIC: "is a zip archive. Only doccano's export is read so, as labelled data. Unpack it, and pass the folder",
     b"\xd0\xcf\x11\xe0": "is an old or password-protected Office file. Save it as .xlsx or .csv",
     b"%PDF-": "is a PDF. Export the labelled data from the tool that made it",
     b"<!doctype html": "is a web page, not the data. Download the raw file",
@@ -107,7 +109,7 @@ class TextFile:
     @property
     def is_binary(self) -> bool:
         """Tell whether it is neither text nor a table, whatever its name says."""
-        if self.magic.startswith(b"PK\x03\x04"):
+        if self.magic.startswith(ZIP_MAGIC):
             return self.path.suffix.lower() != ".xlsx"
         if self.magic.startswith(ARROW_MAGIC):
             return False
@@ -184,7 +186,7 @@ class TextFile:
         return b"  " + sample if sample[:2].isalnum() else sample
 
     @contextmanager
-    def _open_bytes(self, *, check_size: bool = True) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    def _open_bytes(self, *, check_size: bool = True) -> Iterator[IO[bytes] | gzip.GzipFile]:
         """Open the file, unpacking it if it is gzip. Failures to read it become `InputError`."""
         try:
             with self.path.open("rb") as file:
@@ -231,6 +233,22 @@ class TextFile:
 
     def _read_chunks(self, text: TextIO) -> Iterator[str]:
         return iter(partial(text.read, CHUNK_SIZE), "")
+
+
+class ZipMember(TextFile):
+    """One file of UTF-8 in a zip archive, whose unpacked size the caller has checked. Nothing is written to disk."""
+
+    def __init__(self, archive: Path, name: str) -> None:
+        super().__init__(archive, "utf-8")
+        self.name = name
+
+    @contextmanager
+    def _open_bytes(self, *, check_size: bool = True) -> Iterator[IO[bytes]]:
+        try:
+            with zipfile.ZipFile(self.path) as archive, archive.open(self.name) as file:
+                yield file
+        except (EOFError, OSError, RuntimeError, zlib.error, zipfile.BadZipFile) as error:  # the third for a password
+            raise InputError(f"{self.path} cannot be unpacked: {first_line(error)}. Export it again.") from None
 
 
 class StandardInput(TextFile):

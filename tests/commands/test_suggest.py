@@ -131,7 +131,8 @@ def test_doccano_gets_its_own_offsets_and_its_export_reads_as_corrected(command,
     assert [(units[2 * start : 2 * end].decode("utf-16-le"), name) for start, end, name in line["label"]] == suggested
     assert entities_read_from(file) == [(words.replace(" ", ""), name) for words, name in suggested]
 
-    # It exports every field that it was given, and so the model's entities too.
+    file = tmp_path / "approved.jsonl"
+    del line["entities"]  # doccano exports every other field that it was given
     for label, expected in (([[11, 15, "PET"]], [("Mara", "PET")]), ([], [])):
         file.write_text(json.dumps({"id": 1, **line, "label": label, "Comments": []}))
         assert entities_read_from(file) == expected
@@ -206,7 +207,7 @@ def test_other_labels_and_exports_are_not_called_uncorrected(trained_model, tmp_
     assert entities_read_from(file, label_column_name="labels") == [("Mara", "PET")]
     del line["labels"]
     [task] = suggest(trained_model, [TEXT], count=1, label_studio=True)
-    accepted = {"id": 1, **line, "Comments": []}
+    accepted, file = {"id": 1, **line, "Comments": []}, tmp_path / "approved.jsonl"
     for records in ([accepted], [line, line | {"label": []}], [{"id": 1, **task, "annotations": task["predictions"]}]):
         file.write_text(json.dumps(records))
         assert entities_read_from(file)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ner_trainer.data.formats import annotation_tools as tools
-from ner_trainer.data.formats import conll, corpora, mentions, objects, spacy, tables, webanno
+from ner_trainer.data.formats import conll, corpora, doccano, mentions, objects, spacy, tables, webanno
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
@@ -37,6 +37,7 @@ FORMATS = (
     XLSX,
     Format(("docbin",), spacy.is_docbin, spacy.read_docbin),
     Format(("brat",), tools.is_brat, tools.read_brat, tools.brat_files),
+    Format(("doccano",), doccano.is_doccano, doccano.read_doccano, is_general=True),
     Format(("webanno", "inception"), webanno.is_webanno, webanno.read_webanno),
     Format(("pubtator",), corpora.is_pubtator, corpora.read_pubtator),
     Format(("spacy_tuples",), spacy.is_spacy_tuples, spacy.read_spacy_tuples),
@@ -63,7 +64,7 @@ def format_of(source: Source, among: Sequence[Format] = FORMATS) -> Format:
     for candidate in among:
         if asked in candidate.names or (asked == "auto" and (candidate is among[-1] or candidate.recognises(source))):
             return candidate
-    known = ", ".join(name for candidate in among for name in candidate.names)
+    known = ", ".join(dict.fromkeys(name for candidate in among for name in candidate.names))
     raise InputError(f"--format cannot be {source.options.format!r}. It takes one of {known}.")
 
 

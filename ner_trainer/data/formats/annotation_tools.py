@@ -5,7 +5,7 @@ import re
 import reprlib
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby, islice, pairwise
+from itertools import filterfalse, groupby, islice, pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,7 +20,7 @@ from ner_trainer.data.char_spans import (
 )
 from ner_trainer.data.columns import TEXT_NAMES, holds_spans, spans_in, text_of
 from ner_trainer.data.files import JsonValue
-from ner_trainer.data.formats.objects import objects_in, only_objects, read_objects
+from ner_trainer.data.formats.objects import objects_in, only_objects, read_objects, refuse_unlabelled_pick
 from ner_trainer.data.formats.prodigy_answers import with_answers_merged
 from ner_trainer.data.label_columns import holds_entities, is_named_as_predictions, several_labels_error
 from ner_trainer.data.offsets import read_spans
@@ -59,6 +59,8 @@ def read_label_studio(source: Source) -> Iterator[Sentence]:
     def read_task(records: list[dict[str, Any]], line: int) -> list[Sentence]:
         """Convert a task to sentences, or raise BadRow if its annotations disagree."""
         text = _task_text(records[0], source.options.text_column_name)
+        if _is_suggested_task(records[0]):
+            refuse_unlabelled_pick(records[0]["data"], source)
         if not (annotations := _annotations(records, source, line)):
             source.add_repair(line, "tasks that nobody has labelled left out", text_of(text))
             return []
@@ -74,7 +76,8 @@ def read_label_studio(source: Source) -> Iterator[Sentence]:
         readings = [read_spans(text, spans, source, line, style=style) for spans in annotations]
         if len({str([(sentence.tokens, sentence.entities) for sentence in reading]) for reading in readings}) > 1:
             cause = f"{len(readings)} annotations disagree on {quoted(text)}"
-            raise BadRow("tasks labelled in several ways", cause, "Mark one as the ground truth, and export as JSON")
+            fix = "Delete the wrong ones, or mark one as the ground truth and export as JSON"
+            raise BadRow("tasks labelled in several ways", cause, fix)
         return readings[0]
 
     asked, trial = source.options.label_column_name, source.silent_copy()
@@ -95,7 +98,7 @@ def _tasks(source: Source) -> Iterator[tuple[int, list[dict[str, Any]]]]:
     def task_of(row: tuple[int, dict[str, Any]]) -> object:
         """Return what the records of one task have in common. In joined exports, an id alone is not enough."""
         shared = [row[1].get(name) for name in ("id", source.options.text_column_name or "", *TEXT_NAMES)]
-        return shared if "annotation_id" in row[1] and shared[0] else object()
+        return shared if "annotation_id" in row[1] and shared[0] is not None else object()
 
     for _, group in groupby(only_objects(_label_studio_records(source), source), task_of):
         lines, task = zip(*group, strict=True)
@@ -152,10 +155,30 @@ def _task_text(task: dict[str, Any], asked: str | None) -> Any:
 def _annotations(records: list[dict[str, Any]], source: Source, line: int) -> list[list[Any]]:
     """Return the spans of each annotation of a Label Studio task: of the ground truth alone, if there is one."""
     if not isinstance(records[0].get("data"), dict):
-        return [spans for record in records for spans in _spans_of_min_task(record, source, line)]
+        return [spans for it in _without_copies(records, source) for spans in _spans_of_min_task(it, source, line)]
     kept = [annotation for annotation in _task_annotations(records[0]) if not annotation.get("was_cancelled")]
-    kept = [annotation for annotation in kept if annotation.get("ground_truth")] or kept
+    kept = [annotation for annotation in kept if annotation.get("ground_truth")] or _without_copies(kept, source)
     return [_spans_of_results(objects_in(annotation, "result"), source) for annotation in kept]
+
+
+def _without_copies(annotations: list[dict[str, Any]], source: Source) -> list[dict[str, Any]]:
+    """Drop the annotations that Label Studio copied from predictions, or raise BadRow if a task has no others.
+
+    Such a copy has no `lead_time` until someone updates it. JSON-MIN and CSV name no parent, but show our picks' key.
+    """
+
+    def is_copy(annotation: dict[str, Any]) -> bool:
+        is_of_a_pick = "uncertainty" in annotation and annotation.get("annotation_id")
+        return annotation.get("lead_time", 0) in (None, "") and bool(
+            annotation.get("parent_prediction") or is_of_a_pick
+        )
+
+    if source.options.role == "predicted" or source.options.as_released:
+        return annotations
+    if not (kept := list(filterfalse(is_copy, annotations))) and annotations:
+        cause = 'nobody has submitted this annotation, as after "Create Annotations From Predictions"'
+        raise BadRow("predictions copied to annotations", cause, "Delete it in Label Studio, and label its task")
+    return kept
 
 
 def _spans_of_results(results: list[dict[str, Any]], source: Source) -> list[Any]:

@@ -34,13 +34,16 @@ from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, outermost, to_iob2
 from ner_trainer.data.tags import is_integer, is_tag_or_unknown
+from ner_trainer.errors import InputError
 
 HEAD_RECORDS = 500
 CORPUS_COLUMNS = {"tokens", "ner_tags", "spans", "file", "line"}  # of `read_corpus`, where overlaps are kept
+SUGGESTED = "suggested"  # the key of a pick's `label` as we wrote it, which doccano passes on unchanged
 
 _CONVERTED_KEYS = {*Sentence._fields, "word_offsets", ID_IS_INTEGER}
 _RESPONSES = ".responses"  # ends the name of a column of annotations in Argilla
-_STALE_KEYS = ("entities", "input_entities", "input_label")  # of `suggest`, which doccano's export still has
+_INPUT_LABELS = ("input_entities", "input_label", "input_suggested")  # that a pick's text came with
+_STALE_KEYS = ("entities", SUGGESTED, *_INPUT_LABELS)
 _WORD_TAGS = regex.compile(rf"{OPENING}{STRING}(?:,{GAP}(?P<cell>{STRING}|(?:-?\d++|None|null){GAP}))++,?{GAP}[\])]")
 
 
@@ -129,7 +132,7 @@ def _as_declared(source: Source, record: Any, line: int) -> list[JsonValue]:
 
 def _are_converted(head: list[JsonValue]) -> bool:
     """Tell whether `convert` or `read_corpus` gave these records with their text, so that any spans count words."""
-    return all(
+    return bool(head) and all(
         isinstance(record, dict)
         and {"tokens", "text"} <= record.keys() <= _CONVERTED_KEYS
         and not record.keys().isdisjoint(("word_offsets", "text_start"))
@@ -183,12 +186,25 @@ def _without_suggestions(records: Iterable[JsonValue], source: Source) -> Iterat
                 mark = (
                     {BY_MODEL: is_untouched and record.get(BY_MODEL) is not False} if asked in (None, "label") else {}
                 )
+                if mark.get(BY_MODEL):
+                    refuse_unlabelled_pick(record, source)
                 yield line, _without(record, *_STALE_KEYS, "label") | {wanted: record[wanted]} | mark
+            case {"uncertainty": _, "Comments": _} if asked not in _INPUT_LABELS:  # doccano has dropped `entities`
+                yield line, _without(record, *_INPUT_LABELS)
             case {"entities": [{"score": _}, *_], "label": []} if role != "predicted" and not asked:
                 # Someone may have deleted the model's entities, or nobody may have looked at them.
                 raise several_labels_error(['"entities"', '"label"'], source, line)
             case _:
                 yield line, record
+
+
+def refuse_unlabelled_pick(fields: dict[str, Any], source: Source) -> None:
+    """Raise an InputError for an untouched pick that no model has read, since its words would pass for no entities."""
+    if fields["uncertainty"] is None and source.options.role != "predicted" and not source.options.as_released:
+        raise InputError(
+            f"{source.name} has texts that were picked for labelling, and that nobody has labelled yet. Label them "
+            f"first, with `ner-trainer review {source.name} --out PAGE`, or in doccano or Label Studio."
+        )
 
 
 def _with_untouched_flag(records: Iterator[JsonValue]) -> Iterator[tuple[int, Any, bool]]:
