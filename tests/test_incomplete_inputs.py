@@ -1,4 +1,4 @@
-"""--partial_file and --terms are a run's inputs like any other: private, never deleted, and a sample of its text."""
+"""--partial_file, --terms and --corrections are inputs like any other: private, never deleted, and read as text."""
 
 from unittest.mock import Mock
 
@@ -13,7 +13,7 @@ from tests.support.languages import NOT_ENGLISH
 from tests.support.sample import write_csv
 from tests.test_privacy import plant, work  # noqa: F401
 
-repeatable = pytest.mark.parametrize("option", ["partial_file", "terms"])
+repeatable = pytest.mark.parametrize("option", ["partial_file", "terms", "corrections"])
 
 
 @repeatable

@@ -14,6 +14,7 @@ from ner_trainer.azure.node import TABLE_FILE
 from ner_trainer.config import RAW_TEXT_OPTIONS, PathLike, TrainConfig, list_paths, options_in
 from ner_trainer.console import gib, log
 from ner_trainer.data.corpus import InMemory, load_corpus
+from ner_trainer.data.corrections import Corrections
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import load_splits
 from ner_trainer.data.term_files import read_terms
@@ -149,6 +150,7 @@ def _check_training(job: Job, config: TrainConfig) -> None:
 def _check_files(job: Job, config: TrainConfig) -> None:
     """Read each option's local files by themselves, which raises on a fault."""
     config = _with_resolved_head(config)
+    Corrections(ReadOptions.of(config))  # which refuses a faulty file, even if all the data is on Azure
     for source in filter(None, (_readable_here(job.config.train_file), config.validation_file, config.test_file)):
         load_splits(_with_only_file(config, source), {})
     for source in _readable_here(job.config.partial_file):

@@ -222,7 +222,7 @@ class LabelQuality(NamedTuple):
 
     doubt: float
     predicted: dict[Span, tuple[str, float, float]]  # in the user's record, with each one's text, score and probability
-    unjudged: list[Span]  # the gold entities there that the model could not have given, for their type or an overlap
+    unjudged: Sequence[Span] = ()  # the gold entities there that the model cannot give, for their type or an overlap
 
 
 def audit(model: PathLike, data: PathLike | InMemory, **options: Any) -> list[Output]:

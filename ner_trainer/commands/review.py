@@ -49,6 +49,7 @@ from ner_trainer.storage import (
 MAX_TEXTS, MAX_CHARACTERS, MAX_CHARACTERS_OF_A_TEXT, MAX_ENTITIES = 10_000, 10_000_000, 100_000, 100_000
 REVIEW_PAGE = re.compile(rb'(?s)\s*<!doctype html>.{0,200}<meta name="generator" content="ner_trainer review">')
 
+_PLACE = {"file": "", "line": "line ", "id": "id "}  # the keys that say where a text is from, and their words
 _WHAT_IT_TAKES = "`review` takes the JSON Lines of sample, suggest, predict or audit"
 
 
@@ -200,9 +201,7 @@ def _parse(record: Any, source: Source, line: int) -> list[Item]:
         model=model,
         unlabelled=[(max(first - start, 0), min(end - start, len(text))) for first, end in gaps],
         unlabelled_types=source.unlabelled_types or [],
-        place=", ".join(
-            f"{name} {record[name]}" for name in ("file", "line", "id") if record.get(name) not in (None, "")
-        ),
+        place=", ".join(f"{word}{record[key]}" for key, word in _PLACE.items() if record.get(key) not in (None, "")),
         fields=json_line(fields),
     )
     return [item]

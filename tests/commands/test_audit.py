@@ -1,9 +1,10 @@
 import json
+import re
 
 import pandas as pd
 import pytest
 
-from ner_trainer import InputError, audit
+from ner_trainer import InputError, audit, evaluate
 from ner_trainer.cli import main
 from tests.support.sample import planted_records, write_json_lines
 
@@ -67,3 +68,27 @@ def test_a_type_that_the_model_lacks_is_not_doubted(trained_model, planted):
 def test_a_misspelt_option_is_refused(trained_model, planted):
     with pytest.raises(InputError, match=r"audit\(\) has no option labelmap. Did you mean label_map"):
         audit(trained_model, planted[0], labelmap="A=B")
+
+
+def test_what_corrections_confirm_or_replace_is_not_raised_again(trained_model, planted, findings, tmp_path):
+    kept, taken = findings[:2]
+    verdicts = [
+        {"text": it["text"], "entities": [[e["start"], e["end"], e["label"]] for e in it[side]]}
+        for it, side in ((kept, "gold"), (taken, "predicted"))
+    ]
+    corrections = write_json_lines(tmp_path / "reviewed.jsonl", verdicts)
+    rest = [it for it in findings if it["text"] not in (kept["text"], taken["text"])]
+    assert audit(trained_model, planted[0], corrections=corrections, use_cpu=True) == rest
+    assert audit(trained_model, corrections, corrections=corrections, use_cpu=True) == []
+    pages = []
+    for options in ({}, {"corrections": corrections}):
+        evaluate(trained_model, planted[0], report=tmp_path / "report.html", use_cpu=True, **options)
+        pages.append(re.search(r'(?s)id="disputes".*?</table>', (tmp_path / "report.html").read_text())[0])
+    assert [f":{kept['line']}<" in page for page in pages] == [True, False]
+
+
+def test_an_entry_says_what_the_model_could_not_judge_and_what_nobody_labelled(trained_model):
+    record = {"text": "Ada left Oslo in May", "entities": [[0, 3, "PER"], [17, 20, "DATE"]], "unlabelled": [[9, 13]]}
+    [entry] = audit(trained_model, pd.DataFrame([record | {"unlabelled_types": ["ORG"]}]), use_cpu=True)
+    assert [entity.get("judged") for entity in entry["gold"]] == [None, False]
+    assert (entry["unlabelled"], entry["unlabelled_types"]) == ([[9, 13]], ["ORG"])

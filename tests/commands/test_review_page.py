@@ -1,11 +1,19 @@
 """The review page in Chromium."""
 
+import json
+import re
+import shlex
+from contextlib import redirect_stdout
+
 import pytest
 
 from ner_trainer import audit, read_corpus, review, sample
-from ner_trainer.data.corpus import load_corpus, texts_in
+from ner_trainer.cli import main
+from ner_trainer.data.corpus import count_entities, load_corpus, texts_in
 from ner_trainer.data.records import ReadOptions
-from tests.support.sample import planted_records, write_json_lines
+from ner_trainer.data.spans import to_spans
+from tests.support.commands import ROOT
+from tests.support.sample import planted_records, sample_rows, write_json_lines
 
 pytestmark = pytest.mark.slow
 Keys = pytest.importorskip("selenium.webdriver").Keys
@@ -179,7 +187,7 @@ def test_one_key_corrects_an_audited_label_and_the_next_audit_is_rid_of_it(open_
     findings = audit(trained_model, data, use_cpu=True)
     page = open_page(findings, types=None)
     assert page.marks("#model mark") == [(it["text"], it["label"]) for it in findings[0]["predicted"]]
-    assert page.marks("#model mark.disputed")
+    assert page.marks("#model mark.disputed")[0][0] in page.find("#changes").text
     page.press("mbk", "m" * (len(wrong) - 1))  # the first is taken back, and so confirmed as it was
     file, saved = page.save()
     assert {record["id"] for record in saved} == wrong
@@ -200,3 +208,45 @@ def test_a_sample_of_long_documents_keeps_its_documents(open_page, tmp_path):
     assert {words[tags.index("B-PER")] for words, tags in zip(corpus["tokens"], corpus["ner_tags"], strict=True)} == {
         "Ada"
     }
+
+
+def test_the_manual_leads_from_raw_text_to_a_corrected_model(browser, tiny_model, tmp_path, monkeypatch):
+    from tests.support.review_page import ReviewPage
+
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "labelling.md").read_text(), re.DOTALL)
+    quick = ["--model_name_or_path", str(tiny_model()), "--learning_rate", "1e-2", "--max_train_steps", "10"]
+
+    def run_next_block():
+        for line in blocks.pop(0).splitlines():
+            command, _, output = line.partition(" > ")
+            with (tmp_path / (output or "printed")).open("w") as file, redirect_stdout(file):
+                assert main(shlex.split(command)[1:] + quick * ("--train_file" in command)) == 0
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "documents").mkdir()
+    tags_of = {" ".join(words): tags for words, tags in sample_rows("train")[:40]}
+    for number, text in enumerate(tags_of):
+        (tmp_path / "documents" / f"{number}.txt").write_text(text)
+    run_next_block()
+    page = ReviewPage(browser, "first.html", tmp_path / "downloads")
+    for _ in tags_of:
+        for start, end, name in to_spans(tags_of[page.text]):
+            page.select(" ".join(page.text.split()[start:end]))
+            page.press(str(["PER", "ORG", "LOC"].index(name) + 1))
+        page.press(Keys.ENTER)
+    file, _ = page.save()
+    assert count_entities(read_corpus(file)).total() == sum(len(to_spans(tags)) for tags in tags_of.values())
+    file = file.rename(file.name)
+    run_next_block()
+    assert json.loads((tmp_path / "out" / "metrics.json").read_text())["test"]["support"] > 0
+
+    (tmp_path / "data").mkdir()
+    file.rename("data/labels.jsonl")
+    run_next_block()
+    page = ReviewPage(browser, "audit.html", tmp_path / "downloads")
+    page.press("k")
+    file, _ = page.save()
+    file.rename(file.name)
+    run_next_block()
+    assert (tmp_path / "corrected" / "model").is_dir()
+    assert not blocks

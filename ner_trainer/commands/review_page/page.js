@@ -195,11 +195,24 @@ function draw(box, entities, rivals) {
   box.replaceChildren(root);
 }
 
+/** Name the entities that `others` lacks. In a long text, the disputes would otherwise have to be searched for. */
+function listChanges(verb, entities, others) {
+  const names = entities.filter(lacks(others)).flatMap(([start, end, type], at) => [
+    at ? ", " : `The model ${verb} `,
+    element("strong", {}, element("bdi", {}, items[current].text.slice(start, end))),
+    element("small", {}, ` ${type}`),
+  ]);
+  return names.length ? [...names, ". "] : [];
+}
+
 function show() {
   const { model, place = "", unlabelled, unlabelled_types: unknown } = itemAt(current), entities = entitiesOf(current);
   draw(textBox, entities, model);
-  if (model) draw(byId("model"), model, entities);
-  for (const id of ["dispute", "keep", "take"]) byId(id).hidden = !model;
+  if (model) {
+    draw(byId("model"), model, entities);
+    byId("changes").replaceChildren(...listChanges("adds", model, entities), ...listChanges("drops", entities, model));
+  }
+  for (const id of ["changes", "dispute", "keep", "take"]) byId(id).hidden = !model;
   byId("accept").classList.toggle("primary", !model);
   byId("position").value = current + 1;
   byId("reviewed").checked = isReviewed(current);
