@@ -139,7 +139,7 @@ class Source:
         given only for raw text, and is where `raw_text` starts in the user's record. `unlabelled` are ranges of words,
         which may overlap each other and the entities.
         """
-        ranges = _outside_entities(unlabelled, spans, words) if unlabelled else None
+        ranges = outside_entities(unlabelled, spans, words) if unlabelled else None
         raw_text, start = raw_text or self.text, self.text_start if start is None else start
         offsets = locate_words(words, raw_text) if raw_text and start is not None else None
         text = " ".join(words)
@@ -217,7 +217,7 @@ def require_within(unlabelled: Sequence[Offsets], length: int, unit: str, text: 
             raise BadRow("invalid ranges", cause, f"Count {unit}s there, as this record's labels do")
 
 
-def _outside_entities(ranges: Sequence[Offsets], entities: list[Span], words: list[str]) -> list[Offsets]:
+def outside_entities(ranges: Sequence[Offsets], entities: list[Span], words: list[str]) -> list[Offsets]:
     """Return the words that are in some range and in no entity, as sorted ranges that do not count blank words."""
     require_within(ranges, len(words), "word", " ".join(words))
     is_unknown = [False] * len(words)

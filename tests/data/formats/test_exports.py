@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -81,19 +82,47 @@ def test_a_zip_keeps_the_ids_and_the_suggestions(renamed):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"),
-    [("shared-all", 5), ("shared-only", 2), ("separate-all", 8), ("sample-all", 2), ("earlier-release", 2)],
+    ("name", "gold", "unsure"), [("shared-all", 3, 5), ("shared-only", 3, 2), ("sample-all", 1, 2)]
 )
-def test_texts_that_nobody_may_have_reached_are_refused(entities, name, count):
-    with pytest.raises(InputError, match=rf"has {count} texts with no labels but.*only approved.*approved\.zip"):
-        entities(DOCCANO / f"{name}.zip", on_bad_rows="skip")
+def test_picks_that_nobody_may_have_reached_are_no_gold(read_path, name, gold, unsure):
+    sentences = read_path(DOCCANO / f"{name}.zip").sentences
+    assert sorted(bool(it.by_model) for it in sentences) == [False] * gold + [True] * unsure
+    for it in sentences:  # without a model, not even a guess says that they have no entities
+        unknown = sum(end - start for start, end in it.unlabelled or ())
+        assert unknown == (it.ner_tags.count("O") if it.by_model and name == "sample-all" else 0)
 
 
-@pytest.mark.parametrize("name", ["unapproved.zip", "not_approved.zip", "approved/export.zip"])
-def test_other_names_state_no_approval(entities, renamed, tmp_path, name):
+@pytest.mark.parametrize(
+    ("corrected", "is_refused"),
+    [([], True), (range(0, 50, 2), True), (range(0, 94, 2), True), (range(0, 100, 9), True), (range(0, 98, 2), False)],
+)
+def test_an_export_that_looks_unfinished_is_refused(read_path, tmp_path, corrected, is_refused):
+    pick = {"uncertainty": 0.5, "suggested": [[0, 3, "PER"]], "Comments": []}
+    records = [
+        {
+            "id": at,
+            "text": f"Ada left Oslo {at}",
+            "label": [[0, 3, "PER"], *[[9, 13, "LOC"]] * (at in corrected)],
+            **pick,
+        }
+        for at in range(100)
+    ]
+    with pytest.raises(InputError, match=r"looks unfinished.*only approved") if is_refused else nullcontext():
+        read_path(zipped(tmp_path / "export.zip", {"all.jsonl": as_lines(records)}), on_bad_rows="skip")
+    assert not any(
+        it.by_model for it in read_path((tmp_path / "export.zip").rename(tmp_path / "approved.zip")).sentences
+    )
+
+
+@pytest.mark.parametrize("name", ["export.zip", "unapproved.zip", "not_approved.zip", "approved/export.zip"])
+def test_every_members_copy_of_every_text_is_refused(entities, renamed, tmp_path, name):
     (tmp_path / "approved").mkdir()
-    with pytest.raises(InputError, match="nobody reached it"):
-        entities(renamed("shared-all.zip", name))
+    with pytest.raises(InputError, match="every text in each member's file"):
+        entities(renamed("separate-all.zip", name))
+
+
+def test_an_export_of_an_earlier_releases_picks_is_read_as_before(entities):
+    assert len(entities(DOCCANO / "earlier-release.zip")) == 2
 
 
 def test_an_export_needs_no_name_if_every_text_has_a_new_span(entities):
@@ -102,14 +131,14 @@ def test_an_export_needs_no_name_if_every_text_has_a_new_span(entities):
 
 def test_a_renamed_or_deleted_type_shows_no_work_on_a_text(entities, tmp_path):
     records = [it | {"label": [[*it["suggested"][0][:2], "NAME"]]} for it in records_in("shared-all.zip")[:2]]
-    with pytest.raises(InputError, match="has 2 texts"):
+    with pytest.raises(InputError, match="2 of the 2 texts"):
         entities(zipped(tmp_path / "export.zip", {"all.jsonl": as_lines(records)}))
 
 
-def test_a_project_without_our_picks_may_have_unreached_texts_too(entities, tmp_path):
-    records = [{key: it[key] for key in ("id", "text", "label", "Comments")} for it in records_in("shared-all.zip")]
-    with pytest.raises(InputError, match="has 1 text with"):
-        entities(zipped(tmp_path / "export.zip", {"all.jsonl": as_lines(records)}))
+@pytest.mark.parametrize("keys", [("id", "text", "label", "Comments"), ("id", "text", "label")])
+def test_a_project_without_our_picks_is_read_under_any_name(entities, tmp_path, keys):
+    records = [{key: it[key] for key in keys} for it in records_in("shared-only.zip")]
+    assert entities(zipped(tmp_path / "export.zip", {"admin.jsonl": as_lines(records)})) == SHARED
 
 
 def test_each_members_approved_texts_are_read_once(entities):
@@ -140,9 +169,8 @@ def test_an_unpacked_export_is_held_to_the_same_rules(entities, tmp_path):
     folder = unpacked("separate-all.zip", tmp_path / "separate")
     with pytest.raises(InputError, match=r"admin.jsonl and .*anna.jsonl are doccano's exports of the same texts"):
         entities(folder)
-    for member in ("admin.jsonl", "anna.jsonl"):
-        with pytest.raises(InputError, match=r"nobody reached it.*approved\.jsonl"):
-            entities(folder / member)
+    with pytest.raises(InputError, match="looks unfinished"):  # the importer's file has the untouched guesses
+        entities(folder / "admin.jsonl")
     assert len(entities(folder / "admin.jsonl", as_released=True)) == 8  # so that an earlier release's run resumes
     shared = unpacked("shared-only.zip", tmp_path / "shared")
     assert entities((shared / "all.jsonl").rename(shared / "approved.jsonl")) == SHARED
