@@ -24,6 +24,7 @@ home = Path(ner_trainer.__file__).parent
 assert home.is_relative_to(sys.prefix), home
 result = train(TrainConfig(train_file=home / "sample" / "test.csv", model_name_or_path=sys.argv[1], use_cpu=True))
 assert isinstance(Tagger.from_pretrained(result.model_dir)("Ada lived in London."), list)
+ner_trainer.review(ner_trainer.sample(["Ada lived in London."], count=1), "page.html", types="PER")
 """
 
 

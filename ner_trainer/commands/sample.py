@@ -127,7 +127,8 @@ def split_passages(text: str) -> Iterator[Offsets]:
     start = end = words = 0
     for first, last, length in parts:
         ends_paragraph = words >= MIN_PASSAGE_WORDS and "\n" in text[end:first] and not is_short
-        if words and (ends_paragraph or words + length > MAX_PASSAGE_WORDS):
+        is_inside_name = first == end and text[end - 1] == "."  # as in initials with a non-breaking hyphen
+        if words and not is_inside_name and (ends_paragraph or words + length > MAX_PASSAGE_WORDS):
             yield start, end
             words = 0
         start, end, words = start if words else first, last, words + length

@@ -55,6 +55,8 @@ def test_passages_cover_a_text_and_end_with_its_sentences():
         assert all(it.startswith("Start") and it.endswith(".") for it in passages)
         assert all(len(WORD.findall(it)) <= 128 or it.count(".") == 1 for it in passages)
         assert len(passages) == 1 or sum(lengths) > 128
+    initials = "Some " * 125 + "J.\u2011F. Berg left."
+    assert list(split_passages(initials)) == [(0, len(initials))]
     for endless in ("word " * 2000, "a row of a log\n" * 400, "山" * 2000):
         sizes = [len(WORD.findall(endless[start:end])) for start, end in split_passages(endless)]
         assert (sum(sizes), max(sizes) <= MAX_SENTENCE_WORDS) == (2000, True)
