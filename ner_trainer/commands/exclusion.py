@@ -86,7 +86,7 @@ class MinHashIndex:
 
 
 class ExcludedTexts:
-    """The texts that `--exclude` names, indexed whole and by sentence, since labelled data is read as sentences."""
+    """The texts that `--exclude` names, indexed whole, by sentence and by line, since the pool may be cut otherwise."""
 
     def __init__(self, sources: Any, text_column: str | None) -> None:
         self._signatures, self._is_empty = MinHashIndex(), True
@@ -95,18 +95,20 @@ class ExcludedTexts:
             is_labelled = not isinstance(data, list) and reads_as(path, EXCLUDE_OPTIONS, table)
             count = 0
             for text in _read_labelled(data, name) if is_labelled else _read_unlabelled(data, name, text_column):
-                for part in {text, *_inner_sentences(text)}:
+                for part in {text, *_inner_sentences(text), *_inner_lines(text)}:
                     self._signatures.put(minhash(part))
                 count, self._is_empty = count + 1, False
             log.info(f"Excluding {counted(count, 'labelled sentence' if is_labelled else 'text')} of {name}.")
 
     def covers(self, text: str) -> bool:
-        """Tell whether a text, or the sentences that make up most of it, are near-duplicates of excluded text."""
+        """Tell whether a text, or most of it by sentences or by lines, is a near-duplicate of excluded text."""
         if self._is_empty:
             return False
         if self._has_duplicate(text):
             return True
-        return sum(map(len, filter(self._has_duplicate, _inner_sentences(text)))) > len(text) / 2
+        # A heading or a list of names is one sentence of many lines, and a wrapped sentence is too.
+        divided = (_inner_sentences(text), _inner_lines(text))
+        return any(sum(map(len, filter(self._has_duplicate, parts))) > sum(map(len, parts)) / 2 for parts in divided)
 
     def _has_duplicate(self, text: str) -> bool:
         """Tell whether any one excluded text or sentence is a near-duplicate of this text."""
@@ -117,6 +119,12 @@ def _inner_sentences(text: str) -> list[str]:
     """Split a text into its sentences. Return an empty list if it has only one."""
     sentences = [text[words[0][0] : words[-1][1]] for words in split_sentences(text, cased=not text.islower())]
     return sentences if len(sentences) > 1 else []
+
+
+def _inner_lines(text: str) -> list[str]:
+    """Split a text into its lines, and those into their sentences. Return an empty list if it has only one line."""
+    lines = list(filter(str.strip, text.split("\n")))
+    return [part for line in lines for part in _inner_sentences(line) or [line]] if len(lines) > 1 else []
 
 
 def _flatten_sources(sources: Any, *, is_inner: bool = False) -> Iterator[tuple[Any, str]]:
@@ -176,7 +184,7 @@ def _read_labelled(data: Any, name: str) -> Iterator[str]:
     findings = Findings()
     for record in read_records([data] if isinstance(data, Path) else data, name, EXCLUDE_OPTIONS, findings):
         assert isinstance(record, Sentence)
-        yield " ".join(record.tokens)
+        yield record.text or " ".join(record.tokens)
     if findings.must_refuse("skip"):
         findings.raise_or_log("skip")
     if faults := findings.count("fault"):  # repairs to labels do not affect the text

@@ -6,6 +6,7 @@ The page is in review_page/. It saves JSON Lines that are both labelled data and
 import json
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -17,7 +18,7 @@ from ner_trainer.config import PathLike
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.char_spans import as_object, parse_spans, trim_spaces, why_invalid
 from ner_trainer.data.columns import DOCUMENT_NAMES, ID_NAMES, columns_named
-from ner_trainer.data.corrections import letters_of
+from ner_trainer.data.corrections import REVIEWED_TYPES, letters_of
 from ner_trainer.data.files import JsonValue, StandardInput, as_json
 from ner_trainer.data.records import (
     BY_MODEL,
@@ -33,7 +34,7 @@ from ner_trainer.data.records import (
 from ner_trainer.data.segmentation import Offsets
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, in_text_order, overlap_of
-from ner_trainer.data.unknown import read_unlabelled
+from ner_trainer.data.unknown import parse_types, read_unlabelled
 from ner_trainer.errors import InputError
 from ner_trainer.storage import (
     csp_hash,
@@ -49,6 +50,7 @@ from ner_trainer.storage import (
 MAX_TEXTS, MAX_CHARACTERS, MAX_CHARACTERS_OF_A_TEXT, MAX_ENTITIES = 10_000, 10_000_000, 100_000, 100_000
 REVIEW_PAGE = re.compile(rb'(?s)\s*<!doctype html>.{0,200}<meta name="generator" content="ner_trainer review">')
 
+_NO_TYPE = re.compile(r"^[Oo]$|^[BI]-[A-Z]|;")
 _PLACE = {"file": "", "line": "line ", "id": "id "}  # the keys that say where a text is from, and their words
 _WHAT_IT_TAKES = "`review` takes the JSON Lines of sample, suggest, predict or audit"
 
@@ -61,8 +63,10 @@ class Item(NamedTuple):
     model: list[Span] | None  # in an audit, what the model would have in their place
     unlabelled: list[Offsets]
     unlabelled_types: list[str]
+    reviewed_types: list[str] | None  # only in a file that the page has saved
     place: str
     fields: str  # a JSON object of further keys for the saved line. As text, since JavaScript would round a long id
+    other_copies: int = 0  # in an audit, the copies of this text that have other labels
 
 
 def review(
@@ -89,12 +93,11 @@ def write_page(data: Any, out: PathLike, types: str | Sequence[str] | None) -> d
     items, found = _read_items(records, source)
     if not (offered := list(dict.fromkeys([*asked, *sorted(found)]))):
         raise InputError(f"{source.name} has no entities to show which types there are. Name them: --types PER,LOC.")
-    for name in (name for name in asked if name not in found):
-        if other := next(
-            (other for other in found if other.casefold() == name.casefold() and other not in asked), None
-        ):
+    spellings = {name.casefold(): name for name in found.difference(asked)}
+    for name in asked:
+        if name not in found and (other := spellings.get(name.casefold())):
             raise InputError(f"--types has {quoted(name)}, and {source.name} has {quoted(other)}. Spell them alike.")
-    page = _render(items, offered, target.stem)
+    page = _render(items, offered, target)
     is_private = not (isinstance(data, str | os.PathLike) and is_world_readable([source.file.path]))
     with whole_or_absent(target, private=is_private) as draft:
         draft.write_bytes(page.encode(errors="replace"))
@@ -108,10 +111,9 @@ def _parse_types(types: str | Sequence[str] | None) -> list[str]:
     """Parse --types, and refuse what no reader would take for a type."""
     listed = types.split(",") if isinstance(types, str) else types or ()
     names = [" ".join(str(name).split()) for name in listed if str(name).strip()]
-    if wrong := [
-        name for name in names if name in ("O", "o") or re.match("[BI]-[A-Z]", name) or not name.isprintable()
-    ]:
-        raise InputError(f"--types cannot hold {quoted(wrong[0])}. It takes types, not tags: PER,LOC.")
+    for name in names:
+        if _NO_TYPE.search(name) or not name.isprintable():
+            raise InputError(f"--types cannot hold {quoted(name)}. It takes types, not tags, between commas: PER,LOC.")
     return names
 
 
@@ -146,12 +148,17 @@ def _open_records(data: Any) -> tuple[Source, Iterator[JsonValue]]:
 def _read_items(records: Iterator[JsonValue], source: Source) -> tuple[list[Item], set[str]]:
     """Read the texts that need a review, and all the types in the data. Refuse a fault, or more than a page holds."""
     items: dict[str, Item] = {}  # by letters, since a correction holds for every copy of its text
+    labellings: defaultdict[int, Counter[int]] = defaultdict(Counter)  # of each text in an audit, both by hash
     types: set[str] = set()
     count = characters = entities = undisputed = 0
     for item in source.read_each(records, lambda record, line: _parse(record, source, line)):
         if source.findings.count("fault"):
             break
         types.update(span.type for span in (*item.entities, *(item.model or ())))
+        types.update(item.reviewed_types or ())
+        letters = letters_of(item.text)
+        if item.model is not None:
+            labellings[hash(letters)][_hash_labels(item)] += 1
         if item.model == item.entities:
             undisputed += 1
             continue
@@ -161,7 +168,8 @@ def _read_items(records: Iterator[JsonValue], source: Source) -> tuple[list[Item
                 f"{source.name} has more than a page holds: {MAX_TEXTS:,} texts, {MAX_CHARACTERS:,} characters or "
                 f"{MAX_ENTITIES:,} entities. Review a part of it, such as what `head -n {count - 1}` gives."
             )
-        items.setdefault(letters_of(item.text), item)
+        if letters not in items or item.reviewed_types is not None:  # as in corrections, the last verdict holds
+            items[letters] = item
     if faults := source.findings.of("fault"):
         raise InputError(f"{faults[0].examples[0]}. {faults[0].examples[0].fix}.")
     if not items:
@@ -171,7 +179,14 @@ def _read_items(records: Iterator[JsonValue], source: Source) -> tuple[list[Item
         log.info(f"Left out, since the model agrees with their labels: {counted(undisputed, 'sentence')}.")
     if count > len(items):
         log.info(f"Left out, since the page has the same text: {counted(count - len(items), 'text')}.")
+    for letters, item in items.items():
+        if copies := labellings.get(hash(letters)):
+            items[letters] = item._replace(other_copies=copies.total() - copies[_hash_labels(item)])
     return list(items.values()), types
+
+
+def _hash_labels(item: Item) -> int:
+    return hash(tuple((letters_of(item.text[start:end]), name) for start, end, name in item.entities))
 
 
 def _parse(record: Any, source: Source, line: int) -> list[Item]:
@@ -192,7 +207,7 @@ def _parse(record: Any, source: Source, line: int) -> list[Item]:
     # Beside a model's entities, these keys come from its input, and are about other labels.
     has_own_labels = model is not None or record.get(BY_MODEL) is False or "source_row" in record
     gaps = read_unlabelled(record if has_own_labels else {}, source, line)
-    names = list(record)
+    names, reviewed = list(record), record.get(REVIEWED_TYPES) if record.get(BY_MODEL) is False else None
     kept = {*(names[at] for at in columns_named(names, (*ID_NAMES, *DOCUMENT_NAMES))), "in_document", "document_name"}
     fields = {name: record[name] for name in names if name in kept} | {BY_MODEL: False, VERSION_KEY: RECORD_VERSION}
     item = Item(
@@ -201,6 +216,7 @@ def _parse(record: Any, source: Source, line: int) -> list[Item]:
         model=model,
         unlabelled=[(max(first - start, 0), min(end - start, len(text))) for first, end in gaps],
         unlabelled_types=source.unlabelled_types or [],
+        reviewed_types=None if reviewed is None else parse_types(reviewed, source, line, REVIEWED_TYPES),
         place=", ".join(f"{word}{record[key]}" for key, word in _PLACE.items() if record.get(key) not in (None, "")),
         fields=json_line(fields),
     )
@@ -230,21 +246,30 @@ def _audit_proposal(gold: list[Any], predicted: list[Any], text: str, start: int
     return in_text_order({*unjudged, *(it for it in found if not any(overlap_of(it, other) for other in foreign))})
 
 
-def _render(items: list[Item], types: list[str], name: str) -> str:
+def _render(items: list[Item], types: list[str], target: Path) -> str:
     """Fill the page's template. Users' text is only ever JSON in it, and its policy allows just its own script."""
     template, style, script = (
         (files(__package__) / "review_page" / f"page.{suffix}").read_text(encoding="utf-8")
         for suffix in ("html", "css", "js")
     )
+    # The browser keeps the work by the page's place and each text's content. So it survives writing the page again,
+    # with more texts or more types.
     content = {
-        # The browser keeps the work under this id, so it survives writing the page again, also with more types.
-        "id": sha256_of(json.dumps([item[:3] for item in items]).encode())[:24],
+        "id": _short_hash(str(target.resolve())),
         "types": types,
-        "typesId": sha256_of(json.dumps(sorted(types)).encode())[:8],
-        "saveAs": f"{name}.reviewed.jsonl",
-        "items": [{key: value for key, value in item._asdict().items() if value or key == "model"} for item in items],
+        "typesId": _short_hash(sorted(types)),
+        "saveAs": f"{target.stem}.reviewed.jsonl",
+        "items": [
+            {name: value for name, value in item._asdict().items() if value or name == "model"}
+            | {"key": _short_hash([item.text, item.entities])}
+            for item in items
+        ],
     }
     environment = Environment(autoescape=True, undefined=StrictUndefined)
     environment.filters["digest"] = csp_hash
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(template).render(name=name, content=content, style=style, script=script)
+    return environment.from_string(template).render(name=target.stem, content=content, style=style, script=script)
+
+
+def _short_hash(value: Any) -> str:
+    return sha256_of(json.dumps(value).encode())[:12]

@@ -26,7 +26,7 @@ from ner_trainer.commands.suggest import (
 from ner_trainer.config import PathLike, TrainConfig, config_from_keywords, inference_options, list_paths, model_name
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.columns import DOCUMENT_NAMES, columns_named
-from ner_trainer.data.corrections import letters_of
+from ner_trainer.data.corrections import WRAPPED_LINE, letters_of
 from ner_trainer.data.offsets import MAX_WORDS_KEPT_WHOLE
 from ner_trainer.data.segmentation import Offsets, split_sentences
 from ner_trainer.data.terms import Terms
@@ -100,6 +100,11 @@ def draw_sample(
         drawn = _with_origin(_draw(_passages_in(texts), count, int(seed), excluded))
     if len(drawn) < count:
         log.warning(f"Found only {counted(len(drawn), 'text')}, apart from any that are blank, copies or excluded.")
+    fragments = sum(bool(WRAPPED_LINE.fullmatch(it.text)) and it.text[0].islower() and not it.fields for it in drawn)
+    if fragments > len(drawn) / 3 and not config.format:
+        log.warning(
+            "Many of these texts seem to be lines of wrapped prose. For whole passages, pass --format document."
+        )
     if tagger:
         return format_picks(list(tag_with_uncertainty(Texts(iter(drawn)), tagger)), tags)
     matches = ([entity_of_term(span, it.text) for span in terms.find(it.text)] if terms else [] for it in drawn)
@@ -137,10 +142,22 @@ def split_passages(text: str) -> Iterator[Offsets]:
 
 
 def _shorten(sentence: list[Offsets], text: str) -> Iterator[list[Offsets]]:
-    """Yield a sentence whole. Divide one that is longer than a passage at its line breaks, as a list or a log needs."""
-    first = 0
-    for at in range(1, len(sentence)) if len(sentence) > MAX_PASSAGE_WORDS else ():
-        if "\n" in text[sentence[at - 1][1] : sentence[at][0]] or at - first == MAX_SENTENCE_WORDS:
+    """Yield a sentence whole. Divide one that is longer than a passage at its line breaks, as a list or a log needs.
+
+    Where the lines seem to be wrapped, a break may lie inside a name, and is taken only as a last resort.
+    """
+    if len(sentence) <= MAX_PASSAGE_WORDS:
+        yield sentence
+        return
+    earliest = max(sentence[0][0] - 200, 0)  # a longer line was not wrapped, wherever it starts
+    first, line_start = 0, max(text.rfind("\n", earliest, sentence[0][0]) + 1, earliest)
+    for at in range(1, len(sentence)):
+        (_, end), (start, _), words = sentence[at - 1], sentence[at], at - first
+        is_cut = words == MAX_SENTENCE_WORDS
+        if "\n" in text[end:start]:
+            is_cut = words > MAX_SENTENCE_WORDS - MIN_PASSAGE_WORDS or not WRAPPED_LINE.fullmatch(text, line_start, end)
+            line_start = start
+        if is_cut:
             yield sentence[first:at]
             first = at
     yield sentence[first:]

@@ -93,11 +93,13 @@ class CorpusCheck:
     def _describe(self, found: Disagreement) -> str:
         """Say where two sources disagree, and what to do."""
         first, second = (self._copies.describe(row) for row in (found.first, found.second))
-        average = ", or average their scores" if self.options.noun == "pair" else ""
+        others = {"pair": ", or average their scores", "sentence": ", or pass a review page's file as --corrections"}
+        otherwise = others.get(self.options.noun, "")
         return (
             f"Two sources label the same {counted(found.shared, self.options.noun)}, {found.conflicts:,} of them "
             f"differently, as at {first} and {second}. Keep one labelling of each: delete the shared records from one "
-            f"source, the older one if the other corrects it{average}. `ner-trainer check --json` lists the conflicts."
+            f"source, the older one if the other corrects it{otherwise}. "
+            "`ner-trainer check --json` lists the conflicts."
         )
 
 

@@ -21,6 +21,7 @@ from ner_trainer.data.model_labels import has_predicted_span
 from ner_trainer.data.offsets import clean_spans, cut_at_edges
 from ner_trainer.data.records import (
     BY_MODEL,
+    OVERLAPPING_SPANS,
     UNPLACED_CORRECTIONS,
     BadRow,
     Findings,
@@ -44,7 +45,7 @@ MIN_WORDS_ANYWHERE, MIN_WORDS_OF_A_SENTENCE = 12, 5
 INDEXED_LETTERS = 24  # of each correction. An automaton of whole texts would take 50 bytes for each letter
 
 _NO_LETTER = re.compile(rf"[\s{INVISIBLE}]+")
-_WRAPPED_LINE = re.compile(r"[^\n]{50,130}[^\W\d]\s*|[^\n]{50,130},\s*")  # its sentence may go on in the next line
+WRAPPED_LINE = re.compile(r"[^\n]{50,130}[\w,]\s*")  # such a line's sentence may go on in the next
 _SHAPE = 'Write it as {"text": "Ada left.", "entities": [[0, 3, "PER"]]}, as the page of `ner-trainer review` does'
 
 
@@ -102,7 +103,7 @@ class Corrections:
         self._superseded = 0
         self._placed: set[int] = set()
         self._changing: set[int] = set()  # those that differ from the data's own labels
-        self._changed_sentences = 0
+        self._changed: list[tuple[Place, str]] = []  # the sentences whose labels changed, each with its start
         self._data_tags: set[str] = set()
         for path in list_paths(options.corrections) if options.role != "predicted" else ():
             for letters, correction in _read_file(path, options, len(self._by_letters) + self._superseded):
@@ -129,12 +130,14 @@ class Corrections:
         place, changing = Place(printable(list_paths(self.options.corrections)[0])), len(self._changing)
         summary = (
             f"Applied {len(self._placed):,} of {counted(len(self._by_letters), 'correction')}. Of those, {changing:,} "
-            f"changed labels, in {counted(self._changed_sentences, 'sentence')}, and {len(self._placed) - changing:,} "
+            f"changed labels, in {counted(len(self._changed), 'sentence')}, and {len(self._placed) - changing:,} "
             "confirmed them."
         )
         if self._superseded:
             summary += f" Replaced by a later line for the same text: {self._superseded:,}."
         findings.add("repair", "data with corrections", place, summary, is_whole_message=True)
+        for changed in self._changed:
+            findings.add("repair", "sentences whose labels a correction changed", *changed)
         known_types = {tag[2:] for tag in self._data_tags}
         for correction in sorted(self._by_letters.values()):
             if correction.number not in self._placed:
@@ -164,7 +167,8 @@ class Corrections:
                     self._placed.add(correction.number)
                     self._changing.update([correction.number] * has_changed)
             for sentence, has_changed in passage.sentences():
-                self._changed_sentences += has_changed
+                if has_changed:
+                    self._changed.append((Place(sentence.file, sentence.line), quoted(_text_of(sentence).strip())))
                 yield sentence
         yield from rows[done:]
 
@@ -179,7 +183,7 @@ class Corrections:
                     continue
                 if length < len(letters):
                     edges = edges or _find_edges(text, bounds)
-                    if not {start, start + length} <= (edges.words if found.fits_anywhere else edges.sentences):
+                    if not edges.fit(start, start + length, anywhere=found.fits_anywhere):
                         continue
                 matches.append(Match(start, found))
         return matches
@@ -192,12 +196,17 @@ def _read_file(path: str, options: ReadOptions, first_number: int) -> list[tuple
     # An audit shows types under their new names, so those are not renamed again.
     renamed = (f"{old}={new}" for old, new in options.new_types.items() if old not in options.new_types.values())
     source = Source(name, ReadOptions(label_map=",".join(renamed), on_overlap=options.on_overlap), Findings())
+    if source.file.path.suffix.lower() in (".html", ".htm"):
+        raise InputError(f"--corrections {source.name} is a page. Press S on it, and pass the file that it downloads.")
     if source.first_record is None and source.file.start.strip():
         raise InputError(f"--corrections {source.name} is not JSON Lines. {_SHAPE}.")
     found = list(source.read_each(source.records(), lambda record, line: [_parse(record, source, line)]))
     if faults := source.findings.of("fault"):
         first, others = faults[0].examples[0], source.findings.count("fault") - 1
-        raise InputError(f"{first}. {first.fix}." + f" There are {others:,} more faulty lines." * (others > 0))
+        on_the_page = ", or delete one on the page and save again" * (faults[0].kind == OVERLAPPING_SPANS)
+        raise InputError(
+            f"{first}. {first.fix}{on_the_page}." + f" There are {others:,} more faulty lines." * (others > 0)
+        )
     return [(letters, it._replace(number=number)) for number, (letters, it) in enumerate(found, first_number)]
 
 
@@ -259,15 +268,24 @@ class _Edges(NamedTuple):
     """Where a correction may start and end in a text, in letters."""
 
     words: set[int]
-    sentences: set[int]  # and lines
+    breaks: set[int]  # of rows and sentences, and of lines that were not wrapped
+    lines: set[Offsets]  # those that are not the end of a wrapped sentence
+
+    def fit(self, start: int, end: int, *, anywhere: bool) -> bool:
+        """Tell whether a range is whole sentences or lines, or just whole words if it may stand `anywhere`."""
+        return {start, end} <= (self.words if anywhere else self.breaks) or (start, end) in self.lines
 
 
 def _find_edges(text: str, row_bounds: list[int]) -> _Edges:
     """Find the edges of a text's words, and those of its rows, sentences and lines."""
     before, sentences = _letters_before(text), list(split_sentences(text, cased=False))
-    lines = (line for line in re.finditer(r"[^\n]*\n", text) if not _WRAPPED_LINE.fullmatch(line[0]))
-    breaks = {*row_bounds, *(before[words[0][0]] for words in sentences), *(before[line.end()] for line in lines)}
-    return _Edges(breaks | {before[start] for words in sentences for start, _ in words}, breaks)
+    breaks, lines, is_wrapped = {*row_bounds, *(before[words[0][0]] for words in sentences)}, set(), False
+    for line in re.finditer(r"[^\n]*\n?", text):
+        if not (is_wrapped and line[0].rstrip()[-1:] in SENTENCE_ENDS):
+            lines.add((before[line.start()], before[line.end()]))
+        if not (is_wrapped := bool(WRAPPED_LINE.fullmatch(line[0]))):
+            breaks.add(before[line.end()])
+    return _Edges(breaks | {before[start] for words in sentences for start, _ in words}, breaks, lines)
 
 
 def _group_by_rows(matches: list[Match], bounds: list[int]) -> list[tuple[int, int, list[Match]]]:

@@ -14,7 +14,7 @@ from itertools import chain, islice, product, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ner_trainer.config import PathLike
+from ner_trainer.config import PathLike, list_paths
 from ner_trainer.data.files import TextFile
 from ner_trainer.data.formats import annotation_tools, doccano, format_of
 from ner_trainer.data.formats.held_out import is_split_file
@@ -331,6 +331,8 @@ def _why_not_text(file: Path, given: Path) -> str | None:
 
 def _why_not_data(file: Path, given: Path, options: ReadOptions) -> str | None:
     """Return the reason why a file holds no labelled data, or None if it may."""
+    if os.path.realpath(file) in (os.path.realpath(os.path.expanduser(it)) for it in list_paths(options.corrections)):
+        return "it is the file of --corrections. To read it as data too, name it by itself"
     if file.name == "INITIAL_CAS.tsv":
         return "it is INCEpTION's copy from before any labelling"
     if _LISTS.fullmatch(file.name) and not reads_as(str(file), options):

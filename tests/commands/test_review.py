@@ -73,6 +73,7 @@ def test_the_page_asks_for_nothing_from_elsewhere(page):
         ([{"text": "Ada", "entities": []}], None, "--types PER,LOC"),
         ([ADA], "per", "Spell them alike"),
         ([ADA], "B-PER", "not tags"),
+        ([ADA], "PER;LOC", "between commas"),
         ([ADA, {"text": "Bo", "label": []}], None, 'item 2: this record has no "text" with its "entities"'),
         ([ADA | {"Comments": []}], None, "takes the JSON Lines of sample"),
         ([ADA | {"text": "A"}], None, "item 1: the span 0 to 3 ends beyond"),

@@ -54,9 +54,9 @@ def test_saved_offsets_count_code_points_in_any_script(open_page):
     ]
     page = open_page([text for text, _, _ in cases])
     for _, covered, entity in cases:
-        page.select(covered)
+        page.select(covered.replace("\r", " "))  # as the page shows it
         page.press("1")
-        assert page.marks() == [(entity, "PER")]
+        assert page.marks() == [(entity.replace("\r", " "), "PER")]
         page.press(Keys.ENTER)
     file, saved = page.save()
     expected = [record_of(text, (entity, "PER")) for text, _, entity in cases]
@@ -72,7 +72,7 @@ def test_label_correct_undo_reload_and_save(open_page, browser):
     assert not page.warns_on_closing
     page.select("Ada Quill")
     page.press("1")  # the longer name replaces the shorter
-    page.find("#text mark[data-type=ORG]").click()
+    page.find("#text mark:has([data-type=ORG])").click()
     page.press("2")
     page.select("ef")
     page.press(Keys.BACKSPACE)
@@ -112,7 +112,10 @@ def test_everything_works_from_the_keyboard(open_page):
     page = open_page(texts)
     page.press(Keys.RIGHT * 2)
     page.press(Keys.RIGHT * 2, holding=[Keys.SHIFT])
-    page.press("3", Keys.RIGHT, Keys.LEFT, "2")  # a type inside another nests
+    page.press("3", Keys.RIGHT, Keys.LEFT, "2")
+    assert page.marks() == [("England", "LOC")]
+    assert "replaced “Bank of England”" in page.find("#status").text
+    page.press("zx", Keys.TAB, Keys.RIGHT, Keys.LEFT, "2")  # and now it nests
     page.press(Keys.HOME, Keys.DOWN, Keys.RIGHT, "3", "1")  # a second key retypes
     page.press(Keys.END)
     page.press(Keys.RIGHT, holding=[Keys.ALT])
@@ -176,9 +179,55 @@ def test_a_type_that_is_added_later_is_unknown_in_what_was_reviewed_before(open_
     page.press(Keys.RIGHT, "1", Keys.ENTER)
     page = open_page(["Ada left Oslo.", "Bo left Bergen."], types=["LOC", "PER"])
     page.press(Keys.RIGHT, "2", Keys.RIGHT * 2, "1", Keys.ENTER)
-    corpus = read_corpus(page.save()[0])
+    assert (page.text, page.find("#count").text) == ("Ada left Oslo.", "1 of 2 reviewed, 2 unsaved")
+    assert "reviewed without LOC" in page.find("#note").text
+    file, saved = page.save()
+    corpus = read_corpus(file)
     assert list(corpus["ner_tags"]) == [["B-PER", "O", "O", "O"], ["B-PER", "O", "B-LOC", "O"]]
     assert list(corpus["unlabelled_types"]) == [["LOC"], None]
+
+    page = open_page(saved, types=None)
+    assert (page.text, page.find("#count").text, page.warns_on_closing) == ("Ada left Oslo.", "1 of 2 reviewed", False)
+    page.press(Keys.RIGHT * 3, "1", Keys.ENTER)
+    corpus = read_corpus(page.save()[0])
+    assert list(corpus["ner_tags"]) == [["B-PER", "O", "B-LOC", "O"]] * 2
+    assert "unlabelled_types" not in corpus.column_names
+
+
+def test_work_survives_a_larger_sample_and_storage_that_other_pages_have_filled(open_page, browser):
+    page = open_page(["Ada left.", "Bo came."])
+    fill = """
+    for (let at = 0, size = 2 ** 20; size; at++) {
+      try { localStorage[`ner_trainer.old.${at}`] = `{"saved":true}${" ".repeat(size)}`; } catch { size >>= 1; }
+    }"""
+    browser.execute_script("localStorage['ner_trainer.old.unsaved'] = '{}';" + fill)
+    page.press(Keys.RIGHT, "1", Keys.ENTER)
+    page = open_page(["Cy sang.", "Ada left.", "Bo came."])
+    assert (page.text, page.find("#no-storage").is_displayed()) == ("Bo came.", False)
+    assert [record["entities"] for record in page.save()[1]] == [[[0, 3, "PER"]]]
+    assert browser.execute_script("return localStorage['ner_trainer.old.unsaved']") == "{}"
+
+
+def test_keep_mine_keeps_edits_and_the_page_tells_of_other_copies(open_page):
+    entry = {"text": "Jordan met Ann", "text_start": 0, "gold": [[0, 6, "LOC"]]}
+    entry["predicted"] = [[0, 6, "PER"], [11, 14, "PER"]]
+    page = open_page([entry, entry | {"gold": entry["predicted"]}])
+    assert "other labels (copies: 1)" in page.find("#note").text
+    page.press(Keys.TAB, "1")
+    page.find("#model mark.disputed").click()
+    page.press("k")
+    assert page.save()[1][0]["entities"] == entry["predicted"]
+
+
+def test_a_triple_click_takes_one_line_and_a_number_leads_to_a_text(open_page, browser):
+    page = open_page(["First.", "V. Berg\r\nP. Lind\r\nRegistrar\r\nPresident"])
+    page.find("#position").send_keys(Keys.BACKSPACE, "2", Keys.ENTER)
+    (x, y), _ = page.edges_of("Lind")
+    for kind in ("mousePressed", "mouseReleased"):
+        click = {"type": kind, "x": x, "y": y, "button": "left", "clickCount": 3}
+        browser.execute_cdp_cmd("Input.dispatchMouseEvent", click)
+    page.press("1")
+    assert page.marks() == [("P. Lind", "PER")]
 
 
 def test_one_key_corrects_an_audited_label_and_the_next_audit_is_rid_of_it(open_page, trained_model, tmp_path):

@@ -3,6 +3,7 @@ import json
 import random
 import subprocess
 import sys
+import textwrap
 import tracemalloc
 from collections import Counter
 
@@ -112,3 +113,22 @@ def test_sampling_and_reviewing_load_no_torch():
     code = "import sys, ner_trainer as n; n.sample(['A'], count=1), n.review; print({'torch'} & {*sys.modules})"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "set()\n", done.stderr
+
+
+@pytest.mark.parametrize("excluded_whole", [False, True])
+def test_lines_and_the_passages_that_they_make_up_exclude_each_other(excluded_whole):
+    lines = [
+        "Applicant: Mara Quillon",
+        "represented by T. Brevik, lawyer",
+        "Judges: Olga Renn and Karl Ebb",
+        "Registrar",
+    ]
+    pool, excluded = (lines, ["\r\n".join(lines)])[:: 1 if excluded_whole else -1]
+    assert texts_of(sample([*pool, POOL[0]], count=9, exclude=[excluded])) == [POOL[0]]
+
+
+def test_a_wrapped_sentence_is_not_cut_and_wrapped_lines_get_advice(caplog):
+    wrapped = textwrap.fill(" ".join(f"the Union number {number} of" for number in range(50)), 72) + "."
+    assert list(split_passages(wrapped)) == [(0, len(wrapped))]
+    sample(wrapped.splitlines(), count=10)
+    assert "pass --format document" in caplog.text

@@ -1,6 +1,7 @@
 import json
 import logging
 import random
+import re
 import unicodedata
 
 import pandas as pd
@@ -55,6 +56,7 @@ def test_a_correction_holds_for_every_copy_and_is_counted(correct, caplog):
     assert entities(corpus) == [[("Ada", "PER")], [("Bo", "PER")], [("Ada", "PER")], [("Oslo", "LOC")]]
     assert reviewed_rows(corpus).tolist() == [True, True, True, False]
     assert "Applied 2 of 3 corrections. Of those, 1 changed labels, in 2 sentences, and 1 confirmed" in caplog.text
+    assert re.search(r'a correction changed: 2, the first at \S*data.jsonl, line 1: "Ada left."', caplog.text)
     assert "Replaced by a later line for the same text: 1" in caplog.text
     assert 'corrections.jsonl, line 4: "Cy is elsewhere."' in caplog.text
 
@@ -76,6 +78,7 @@ def test_spaces_line_ends_accents_and_the_division_into_words_play_no_part(corre
         ("It rained. Ada left. Bo came. It snowed.", "[Ada|PER] left. [Bo|PER] came.", ["Ada", "Bo"]),
         ("Heading Ada Quill has left the room. It snowed.", "[Ada Quill|PER] has left the room.", ["Ada Quill"]),
         ("It rained. See Acme. Holdings left.", "See [Acme. Holdings|PER] left.", ["Acme. Holdings"]),
+        ("It rained.\nThe court heard both of the parties at great length\n(Ada)\nNo", "([Ada|PER])", ["Ada"]),
         # These are the same letters in another text.
         ("It rained. [Paris|PER] Hilton left.", "Paris", ["Paris"]),
         ("It rained. So [Ada|PER] left.", "Ada left.", ["Ada"]),
@@ -183,7 +186,7 @@ def test_types_are_renamed_as_the_data_is_but_never_twice(correct, caplog):
         ({"text": " ", "entities": []}, "a correction needs"),
         ({"text": "Ada", "entities": [[0, 9, "PER"]]}, "line 2: the span 0 to 9 ends beyond"),
         ({"text": "Ada", "entities": [[0, 3]]}, "is not a span"),
-        (labelled("[Ada [Quill|A]|B]"), "--on_overlap keep"),
+        (labelled("[Ada [Quill|A]|B]"), "--on_overlap keep.*or delete one on the page"),
         (labelled("Ada", reviewed_types="PER"), '"reviewed_types" is'),
         (labelled("Ada", ner_trainer_record=2), "Upgrade"),
         (labelled("Ada", uncertainty=None), "nobody has reviewed them"),
@@ -224,3 +227,8 @@ def test_check_convert_and_score_take_corrections_and_predictions_get_none(tmp_p
     with pytest.raises(InputError, match="is also an input"):
         convert(train, file, corrections=file)
     assert score(train, train, corrections=file)["f1"] == 0.5
+
+
+def test_the_corrections_are_no_data_for_lying_in_its_folder(correct, tmp_path):
+    write_json_lines(tmp_path / "export.jsonl", [labelled("[Ada|LOC] left")])
+    assert entities(correct(tmp_path, "[Ada|PER] left", "[Bo|PER] came")) == [[("Ada", "PER")]]

@@ -43,17 +43,21 @@ class ReviewPage:
             actions.key_up(modifier)
         actions.perform()
 
+    def edges_of(self, piece):
+        return self.browser.execute_script(EDGES, piece)
+
     def select(self, piece):
         """Drag the mouse over the first occurrence of a piece of the text."""
         self.press(Keys.ESCAPE)  # a drag that starts inside a selection would move it
-        start, end = self.browser.execute_script(EDGES, piece)
+        start, end = self.edges_of(piece)
         actions = ActionChains(self.browser, duration=0)
         actions.w3c_actions.pointer_action.move_to_location(*start).pointer_down().move_to_location(*end).pointer_up()
         actions.perform()
 
     def marks(self, selector="#text mark"):
         """The text and the type of each entity on show."""
-        script = "return [...document.querySelectorAll(arguments[0])].map((it) => [it.textContent, it.dataset.type])"
+        describe = "(it) => [it.textContent, it.querySelector(':scope > .tag')?.dataset.type]"
+        script = f"return [...document.querySelectorAll(arguments[0])].map({describe})"
         return list(map(tuple, self.browser.execute_script(script, selector)))
 
     @property

@@ -5,7 +5,7 @@
 const byId = (id) => document.getElementById(id);
 const { id: pageId, types, typesId, saveAs, items } = JSON.parse(byId("content").textContent);
 const textBox = byId("text");
-const TYPE_KEYS = "1234567890qwetuiopadfghjlxcv"; // less the letters of COMMANDS
+const TYPE_KEYS = "1234567890qwetuiopadfghjlcv"; // less the letters of COMMANDS
 
 // ---- Offsets and words
 
@@ -46,6 +46,7 @@ const overlap = (one, other) => one[0] < other[1] && other[0] < one[1];
 const holds = (outer, inner) => outer[0] <= inner[0] && inner[1] <= outer[1];
 const same = (one, other) => JSON.stringify(one) === JSON.stringify(other);
 const sorted = (entities) => entities.toSorted((a, b) => a[0] - b[0] || b[1] - a[1] || (a[2] < b[2] ? -1 : 1));
+const anyOverlap = (inOrder = []) => inOrder.some((entity, at) => at && overlap(entity, inOrder[at - 1]));
 const lacks = (entities) => {
   const known = new Set(entities.map(String));
   return (entity) => !known.has(String(entity));
@@ -73,13 +74,25 @@ function itemAt(index) {
 // ---- The work, and keeping it. Other local pages can read this storage, so it gets offsets and types but no text.
 
 const STORAGE_PREFIX = `ner_trainer.${pageId}.`;
-const kept = new Map(); // by a text's index: {entities, reviewed, saved}. `reviewed` is the id of the types on offer then
+// By a text's key: {entities, reviewed, saved}. `reviewed` is the id of the types that were on offer then, or else
+// GIVEN for a text that came reviewed, in a file that a page had saved.
+const kept = new Map(), GIVEN = "given";
 const undoable = [], redoable = [];
+const taken = new Set(); // the texts whose last change was to take the model's labels
 
 function keep(key, value) {
-  kept.set(String(key), value);
+  kept.set(key, value);
+  const store = () => localStorage.setItem(STORAGE_PREFIX + key, JSON.stringify(value));
   try {
-    localStorage.setItem(STORAGE_PREFIX + key, JSON.stringify(value));
+    try {
+      store();
+    } catch { // it is full, so forget what other pages have saved to files
+      for (const [other, json] of Object.entries(localStorage)) {
+        const isOtherPage = other.startsWith("ner_trainer.") && !other.startsWith(STORAGE_PREFIX);
+        if (isOtherPage && json.includes('"saved":true')) localStorage.removeItem(other);
+      }
+      store();
+    }
   } catch {
     byId("no-storage").hidden = false;
   }
@@ -89,17 +102,33 @@ function recall(key, json) {
   if (key?.startsWith(STORAGE_PREFIX) && json) kept.set(key.slice(STORAGE_PREFIX.length), JSON.parse(json));
 }
 
-const workOn = (index) => kept.get(String(index)) ?? {};
+const workOn = (index) => kept.get(items[index].key) ?? (items[index].reviewed_types ? { reviewed: GIVEN, saved: true } : {});
 const entitiesOf = (index) => workOn(index).entities ?? itemAt(index).entities;
 const indices = () => [...items.keys()];
 const isReviewed = (index) => Boolean(workOn(index).reviewed);
 const isUnfinished = (index) => !isReviewed(index) && Boolean(workOn(index).entities);
 const isUnsaved = (index) => isReviewed(index) !== Boolean(workOn(index).saved) || workOn(index).saved === "outdated";
 
+function reviewedTypes(index) {
+  const { reviewed } = workOn(index);
+  return (reviewed === GIVEN ? items[index].reviewed_types : kept.get(`types.${reviewed}`)) ?? types;
+}
+
+/** List the types that were added to the page after a text was reviewed. */
+const outstanding = (index) => (workOn(index).reviewed === typesId ? [] : types.filter(lacks(reviewedTypes(index))));
+const isDone = (index) => isReviewed(index) && !outstanding(index).length;
+
+/** List the types that the data leaves unknown in a text. In a saved file, reviewing the text again settles them. */
+function unknownTypes(index) {
+  const { unlabelled_types: unknown = [], reviewed_types: isFromSavedFile } = items[index];
+  return isFromSavedFile ? unknown.filter(lacks(types)) : unknown;
+}
+
 /** Set a text's entities and whether it is reviewed. Entities that are as the page had them are not stored. */
 function setWork(index, entities, reviewed) {
   const saved = workOn(index).saved && "outdated";
-  keep(index, { entities: same(entities, itemAt(index).entities) ? undefined : entities, reviewed, saved });
+  taken.delete(index);
+  keep(items[index].key, { entities: same(entities, itemAt(index).entities) ? undefined : entities, reviewed, saved });
 }
 
 /** Change the current text so that it can be undone. */
@@ -122,14 +151,12 @@ function restore(from, to) {
 
 /** Format a reviewed text as a line of the saved file. */
 function savedLine(index) {
-  const { text, unlabelled, unlabelled_types: unknown = [], fields } = items[index];
-  const offsets = pointOffsets(text), offered = kept.get(`types.${workOn(index).reviewed}`) ?? types;
-  // A type that was added to the page after this text was reviewed has not been looked for in it.
-  const missing = [...new Set([...unknown, ...types.filter((type) => !offered.includes(type))])];
+  const { text, unlabelled, fields } = items[index], offsets = pointOffsets(text);
+  const missing = [...new Set([...unknownTypes(index), ...outstanding(index)])];
   const line = {
     text,
     entities: recount(entitiesOf(index), (units) => offsets.get(units)),
-    reviewed_types: offered.filter((type) => !missing.includes(type)),
+    reviewed_types: reviewedTypes(index).filter(lacks(missing)),
     unlabelled,
     unlabelled_types: missing.length ? missing : undefined,
   };
@@ -143,7 +170,7 @@ function save() {
   link.href = URL.createObjectURL(new Blob(reviewed.map(savedLine), { type: "application/jsonl" }));
   link.download = saveAs;
   link.click();
-  for (const index of indices().filter(isUnsaved)) keep(index, { ...workOn(index), saved: isReviewed(index) });
+  for (const index of indices().filter(isUnsaved)) keep(items[index].key, { ...workOn(index), saved: isReviewed(index) });
   showProgress();
   say(`Downloaded ${counted(reviewed.length)} as ${saveAs}.${describeUnfinished()}`);
 }
@@ -164,12 +191,21 @@ function element(tag, properties, ...children) {
   return made;
 }
 
+/** Make the tag that shows an entity's type. It has no text, so it never shifts the offsets of a selection. */
+function tagOf([, , type]) {
+  const tag = element("span", { className: "tag" });
+  tag.dataset.type = type;
+  return tag;
+}
+
 /** Fill a box with a text and a <mark> for each entity. One that crosses another is drawn in pieces. */
 function draw(box, entities, rivals) {
   const { text, unlabelled } = itemAt(current), isDisputed = rivals ? lacks(rivals) : () => false;
   const missed = rivals?.filter((rival) => !entities.some((entity) => overlap(entity, rival))) ?? [];
   const ranges = [[0, text.length], ...entities, ...missed, ...unlabelled];
   const edges = [...new Set(ranges.flatMap(([start, end]) => [start, end]))].sort((a, b) => a - b);
+  // A browser breaks no line at a lone CR, and selects across CRLF. Each stand-in is as long, so the offsets hold.
+  const shown = text.replace(/\r(?![\r\n])/g, "\n").replaceAll("\r", " ");
   const root = document.createDocumentFragment(), open = [];
   let active = [], next = 0;
   for (let at = 1; at < edges.length; at++) {
@@ -185,12 +221,11 @@ function draw(box, entities, rivals) {
       (open.at(-1) ?? root).append(mark);
       open.push(mark);
     }
-    for (const mark of open) if (entityOf.get(mark)[1] === piece[1]) mark.dataset.type = entityOf.get(mark)[2];
-    // A browser breaks no line at a lone CR. LF is as long, so the offsets hold.
-    const words = text.slice(...piece).replace(/\r(?![\r\n])/g, "\n");
+    const words = shown.slice(...piece);
     const kinds = Object.entries({ missed, unlabelled }).filter(([, spans]) => spans.some((span) => holds(span, piece)));
     const className = kinds.map(([name]) => name).join(" ");
     (open.at(-1) ?? root).append(className ? element("span", { className }, words) : words);
+    for (const mark of open.filter((mark) => entityOf.get(mark)[1] === piece[1])) mark.append(tagOf(entityOf.get(mark)));
   }
   box.replaceChildren(root);
 }
@@ -206,7 +241,8 @@ function listChanges(verb, entities, others) {
 }
 
 function show() {
-  const { model, place = "", unlabelled, unlabelled_types: unknown } = itemAt(current), entities = entitiesOf(current);
+  const { model, place = "", unlabelled, other_copies: copies } = itemAt(current);
+  const entities = entitiesOf(current), unknown = unknownTypes(current);
   draw(textBox, entities, model);
   if (model) {
     draw(byId("model"), model, entities);
@@ -217,18 +253,19 @@ function show() {
   byId("position").value = current + 1;
   byId("reviewed").checked = isReviewed(current);
   byId("place").textContent = place;
-  const hasOverlaps = entities.some((entity, at) => at && overlap(entity, entities[at - 1]));
   byId("note").textContent = [
     unlabelled.length && "Nobody has labelled the words in italics. They stay unknown, but for entities that you add.",
-    unknown && `Nobody has looked for ${unknown.join(", ")} here, and that stays unknown.`,
-    hasOverlaps && "Some entities overlap here. To learn both, train with --head spans.",
+    unknown.length && `Nobody has looked for ${unknown.join(", ")} here, and that stays unknown.`,
+    outstanding(current).length && `This text was reviewed without ${outstanding(current).join(", ")}. Look for that too, and press Enter.`,
+    copies && `The data also has this text with other labels (copies: ${copies}). Your verdict replaces those too. To leave them, press N.`,
+    anyOverlap(entities) && "Some entities overlap here. To learn both, train with --head spans.",
   ].filter(Boolean).join(" ");
   showProgress();
   choose(null);
 }
 
 function showProgress() {
-  const done = indices().filter(isReviewed).length, unsaved = indices().filter(isUnsaved).length;
+  const done = indices().filter(isDone).length, unsaved = indices().filter(isUnsaved).length;
   Object.assign(byId("progress"), { max: items.length, value: done });
   const total = items.length.toLocaleString("en"), rest = unsaved ? `, ${unsaved.toLocaleString("en")} unsaved` : "";
   byId("count").textContent = `${done.toLocaleString("en")} of ${total} reviewed${rest}`;
@@ -256,9 +293,14 @@ function goTo(index) {
     units = segment(items[index].text);
     document.querySelector("main").scrollTop = 0;
   }
-  keep("position", index);
+  keep("position", items[index].key);
   show();
   textBox.focus({ preventScroll: true });
+}
+
+function goToTyped() {
+  const index = byId("position").value - 1;
+  goTo(items[index] ? index : current);
 }
 
 // ---- Selecting
@@ -355,25 +397,28 @@ function move(key, extend, byCharacter) {
 
 // ---- Editing
 
-/** Add an entity. It nests with those of other types, and replaces any other that it overlaps. */
-function add(entity, { replacing = null, alone = false } = {}) {
-  const nests = (other) => holds(other, entity) !== holds(entity, other) && (other[2] !== entity[2] || byId("nests").checked);
-  const stays = (other) => !same(other, entity) && (replacing ? !same(other, replacing) : !overlap(other, entity) || (!alone && nests(other)));
-  change({ entities: [...entitiesOf(current).filter(stays), entity] });
+/** Add an entity, in place of each other that overlaps it and that `mayStay` rejects. Return those. */
+function add(entity, mayStay) {
+  const replaced = entitiesOf(current).filter((other) => same(other, entity) || (overlap(other, entity) && !mayStay(other)));
+  change({ entities: [...entitiesOf(current).filter(lacks(replaced)), entity] });
   show();
   choose(entity);
   textBox.focus({ preventScroll: true });
+  return replaced;
 }
 
 /** Give a type to the selection or else to the chosen entity. Unless `exact`, the selection grows to whole words. */
 function label(type, exact) {
   const range = selected();
   if (!range || range[0] === range[1]) {
-    return chosen ? add([chosen[0], chosen[1], type], { replacing: chosen }) : say("Select some words first.");
+    return chosen ? add([chosen[0], chosen[1], type], lacks([chosen])) : say("Select some words first.");
   }
   const isByCharacter = cursor?.byCharacter && same(cursor.range, range);
   const snapped = snap(range, exact || isByCharacter ? units.characters : units.words);
-  snapped ? add([...snapped, type]) : say("Select some words first.");
+  if (!snapped) return say("Select some words first.");
+  const isNested = (other) => holds(other, snapped) !== holds(snapped, other);
+  const [lost] = add([...snapped, type], (other) => byId("nest").checked && isNested(other)).filter(isNested);
+  if (lost) say(`That replaced “${items[current].text.slice(lost[0], lost[1])}” (${lost[2]}). To keep both, press Z and then X, and mark it again.`, false);
 }
 
 /** Delete the chosen entity, or those inside the selection, or else the innermost that it touches. */
@@ -394,20 +439,33 @@ function remove() {
 function accept(entities) {
   if (!entities) return;
   change({ entities, reviewed: typesId });
-  const waiting = indices().filter((index) => !isReviewed(index));
+  const waiting = indices().filter((index) => !isDone(index));
   goTo(waiting.find((index) => index > current) ?? waiting[0] ?? current);
 }
 
-/** Accept the labels as they stand. After taking the model's, go back to those of the data. */
+/** Accept the labels as they stand. Straight after taking the model's, go back to those of the data. */
 function keepMine() {
   const { model, entities } = itemAt(current);
-  accept(model && (same(entitiesOf(current), model) ? entities : entitiesOf(current)));
+  accept(model && (taken.has(current) ? entities : entitiesOf(current)));
+}
+
+function takeTheModels() {
+  const index = current;
+  accept(itemAt(index).model);
+  taken.add(index);
+}
+
+function toggleNesting() {
+  keep("nest", !(kept.get("nest") ?? hasOverlaps));
+  byId("nest").checked = kept.get("nest");
+  textBox.focus({ preventScroll: true });
 }
 
 const ACTIONS = {
   accept: () => accept(entitiesOf(current)),
   keep: keepMine,
-  take: () => accept(itemAt(current).model),
+  take: takeTheModels,
+  nest: toggleNesting,
   reviewed: () => (change({ reviewed: !isReviewed(current) && typesId }), goTo(current)),
   undo: () => restore(undoable, redoable),
   redo: () => restore(redoable, undoable),
@@ -418,7 +476,7 @@ const ACTIONS = {
 };
 const COMMANDS = {
   enter: "accept", k: "keep", m: "take", r: "reviewed", z: "undo", y: "redo", s: "save",
-  b: "previous", n: "next", backspace: "remove", delete: "remove",
+  x: "nest", b: "previous", n: "next", backspace: "remove", delete: "remove",
 };
 const MAY_REPEAT = ["previous", "next", "undo", "redo"]; // a key that is held down must not pass unread texts as reviewed
 
@@ -432,8 +490,10 @@ function keyOf({ key, code }) {
 function press(event) {
   const key = keyOf(event), { shiftKey, altKey, target } = event, control = event.ctrlKey || event.metaKey;
   const isOnText = target === textBox || target === document.body;
-  if (target === byId("position") || (key === "enter" && !isOnText && target.type !== "checkbox")) return false;
-  if (/^(arrow\w+|home|end)$/.test(key) && !event.metaKey) move(event.key, shiftKey, altKey || control);
+  const isOnPosition = target === byId("position"), leaves = ["enter", "escape"].includes(key);
+  if (isOnPosition ? !leaves : key === "enter" && !isOnText && target.type !== "checkbox") return false;
+  if (isOnPosition) goToTyped();
+  else if (/^(arrow\w+|home|end)$/.test(key) && !event.metaKey) move(event.key, shiftKey, altKey || control);
   else if (control && !["z", "y", "s"].includes(key)) return false;
   else if (key === "tab") return isOnText && chooseNext(shiftKey ? -1 : 1);
   else if (key === "escape") (getSelection().removeAllRanges(), choose(null), textBox.focus({ preventScroll: true }));
@@ -460,17 +520,16 @@ textBox.addEventListener("click", ({ target }) => {
   choose(getSelection().isCollapsed ? entityOf.get(target.closest("mark")) ?? null : null);
 });
 byId("model").addEventListener("click", ({ target }) => {
-  const entity = entityOf.get(target.closest("mark")), isModels = (other) => !lacks(itemAt(current).model)(other);
-  if (entity) add(entity, { alone: !entitiesOf(current).some((other) => overlap(other, entity) && isModels(other)) });
+  const entity = entityOf.get(target.closest("mark"));
+  if (entity) add(entity, (other) => !lacks(itemAt(current).model)(other));
 });
-byId("position").addEventListener("change", ({ target }) => goTo(items[target.value - 1] ? target.value - 1 : current));
-byId("nests").addEventListener("change", ({ target }) => keep("nests", target.checked));
+byId("position").addEventListener("change", goToTyped);
 addEventListener("beforeunload", (event) => {
   if (indices().some((index) => isUnsaved(index) || isUnfinished(index))) event.preventDefault();
 });
 addEventListener("storage", ({ key, newValue }) => { // the same page, in another tab
   recall(key, newValue);
-  key === STORAGE_PREFIX + current ? show() : showProgress();
+  key === STORAGE_PREFIX + items[current].key ? show() : showProgress();
 });
 
 try {
@@ -479,9 +538,9 @@ try {
   byId("no-storage").hidden = false;
 }
 keep(`types.${typesId}`, types);
-const nestsOneType = ({ entities = [] }) => entities.some((it, at) => at && it[2] === entities[at - 1][2] && overlap(it, entities[at - 1]));
-byId("nests").checked = kept.get("nests") ?? items.some(nestsOneType);
+const hasOverlaps = items.some(({ entities, model }) => anyOverlap(entities) || anyOverlap(model ?? []));
+byId("nest").checked = kept.get("nest") ?? hasOverlaps;
 byId("position").max = items.length;
 byId("total").textContent = items.length.toLocaleString("en");
 byId("help").open = !indices().some(isReviewed);
-goTo(kept.get("position") ?? 0);
+goTo(Math.max(0, items.findIndex(({ key }) => key === kept.get("position"))));
