@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ner_trainer import Tagger, TrainConfig, evaluate, read_corpus
+from ner_trainer import Tagger, TrainConfig, evaluate, read_corpus, review
 from ner_trainer.cli import main
 from ner_trainer.commands.earlier_runs import find_training_data
 from ner_trainer.data.splits import load_splits
@@ -114,3 +114,13 @@ def test_fingerprints_still_know_their_text(saved):
     ]
     assert main(["train", *options, "--output_dir", "later"]) == 0
     assert Path("later/splits/test.jsonl").read_text() == Path("stopped/splits/test.jsonl").read_text()
+
+
+def test_what_the_review_page_saved_is_data_and_corrections_and_opens_again(tmp_path):
+    saved = FORMATS / "review-1" / "audit.reviewed.jsonl"
+    corpus = read_corpus(saved)
+    assert list(corpus["ner_tags"]) == [["O", "B-PER", "O", "O", "B-LOC", "O"], ["B-PER", "O", "O", "O", "B-DATE"]]
+    assert (list(corpus["unlabelled_types"]), list(corpus["unlabelled"])) == ([["DATE"], None], [None, [[2, 3]]])
+    (data := tmp_path / "data.csv").write_text("text,labels\nAda left Bergen in May,B-LOC O B-LOC O O\n")
+    assert read_corpus(data, corrections=saved)["ner_tags"][0] == ["B-PER", "O", "B-LOC", "O", "B-DATE"]
+    assert review(saved, tmp_path / "page.html")["texts"] == 2

@@ -128,7 +128,7 @@ def test_lines_and_the_passages_that_they_make_up_exclude_each_other(excluded_wh
 
 
 def test_a_wrapped_sentence_is_not_cut_and_wrapped_lines_get_advice(caplog):
-    wrapped = textwrap.fill(" ".join(f"the Union number {number} of" for number in range(50)), 72) + "."
+    wrapped = textwrap.fill(" ".join(f"the union number n{number} of" for number in range(50)), 72) + "."
     assert list(split_passages(wrapped)) == [(0, len(wrapped))]
     sample(wrapped.splitlines(), count=10)
     assert "pass --format document" in caplog.text
