@@ -52,6 +52,8 @@ def test_the_public_names_exist_and_importing_loads_no_torch():
         "plan",
         "predict",
         "read_corpus",
+        "review",
+        "sample",
         "score",
         "suggest",
         "train",
