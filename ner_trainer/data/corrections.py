@@ -15,7 +15,7 @@ from itertools import accumulate, chain, filterfalse, pairwise
 from typing import Any, NamedTuple
 
 from ner_trainer.config import list_paths
-from ner_trainer.console import counted
+from ner_trainer.console import counted, log
 from ner_trainer.data.char_spans import DECLARED, CharSpan, parse_spans
 from ner_trainer.data.model_labels import has_predicted_span
 from ner_trainer.data.offsets import clean_spans, cut_at_edges
@@ -207,6 +207,8 @@ def _read_file(path: str, options: ReadOptions, first_number: int) -> list[tuple
         raise InputError(
             f"{first}. {first.fix}{on_the_page}." + f" There are {others:,} more faulty lines." * (others > 0)
         )
+    if not found:
+        log.warning(f"--corrections {source.name} is empty, so it corrects nothing.")
     return [(letters, it._replace(number=number)) for number, (letters, it) in enumerate(found, first_number)]
 
 

@@ -198,7 +198,7 @@ def test_a_faulty_correction_is_refused_and_cannot_be_skipped(correct, record, m
         correct(["Ada"], "Ada", record, on_bad_rows="skip")
 
 
-def test_the_file_may_be_saved_by_any_editor_and_must_exist(tmp_path):
+def test_the_file_may_be_saved_by_any_editor_and_must_exist(tmp_path, caplog):
     data, file = pd.DataFrame([labelled("[Zoé|LOC] left")]), tmp_path / "fixes.json"
     for encoding in ("utf-8-sig", "utf-16"):
         file.write_text(
@@ -207,6 +207,9 @@ def test_the_file_may_be_saved_by_any_editor_and_must_exist(tmp_path):
         assert read_corpus(data, corrections=file)["ner_tags"][0] == ["B-PER", "O"]
     with pytest.raises(InputError, match="is no file"):
         read_corpus(data, corrections=[file, tmp_path])
+    file.write_text("")
+    read_corpus(data, corrections=file)
+    assert "is empty, so it corrects nothing" in caplog.text
     file.write_text("text,entities\n")
     with pytest.raises(InputError, match="is not JSON Lines"):
         read_corpus(data, corrections=file)
