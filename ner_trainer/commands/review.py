@@ -248,9 +248,9 @@ def _audit_proposal(gold: list[Any], predicted: list[Any], text: str, start: int
 
 def _render(items: list[Item], types: list[str], target: Path) -> str:
     """Fill the page's template. Users' text is only ever JSON in it, and its policy allows just its own script."""
-    template, style, script = (
-        (files(__package__) / "review_page" / f"page.{suffix}").read_text(encoding="utf-8")
-        for suffix in ("html", "css", "js")
+    template, style, *scripts = (
+        (files(__package__) / "review_page" / name).read_text(encoding="utf-8")
+        for name in ("page.html", "page.css", "work.js", "view.js", "editing.js")
     )
     # The browser keeps the work by the page's place and each text's content. So it survives writing the page again,
     # with more texts or more types.
@@ -268,7 +268,9 @@ def _render(items: list[Item], types: list[str], target: Path) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined)
     environment.filters["digest"] = csp_hash
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.from_string(template).render(name=target.stem, content=content, style=style, script=script)
+    return environment.from_string(template).render(
+        name=target.stem, content=content, style=style, script="".join(scripts)
+    )
 
 
 def _short_hash(value: Any) -> str:
