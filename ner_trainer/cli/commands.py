@@ -260,7 +260,7 @@ def _add_picking_arguments(parser: Parser) -> None:
 
 def _print_picks(pick: Callable[..., list[dict[str, Any]]], arguments: Namespace) -> None:
     """Have `sample` or `suggest` pick texts, and print them as JSON Lines or as Label Studio's tasks."""
-    from ner_trainer.commands.suggest import label_studio_tags
+    from ner_trainer.commands.picks import label_studio_tags
 
     file = None if arguments.file == "-" else arguments.file
     tags = label_studio_tags(arguments.label_studio, arguments.from_name, arguments.to_name)

@@ -14,14 +14,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain, filterfalse, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ner_trainer.config import (
-    PathLike,
-)
+from ner_trainer.config import PathLike
 from ner_trainer.console import counted, log
 from ner_trainer.data.discovery import find_files, require_table
 from ner_trainer.data.read import read_records, reads_as
@@ -29,9 +27,6 @@ from ner_trainer.data.records import Findings, ReadOptions, Sentence, printable
 from ner_trainer.data.segmentation import split_sentences
 from ner_trainer.data.unlabelled import open_texts
 from ner_trainer.errors import InputError
-
-if TYPE_CHECKING:  # an exported model runs without datasets and pandas
-    pass
 
 # The command's reading options describe the pool alone. Only the texts count, so any labels pass, checked or not.
 EXCLUDE_OPTIONS = ReadOptions(on_overlap="keep", as_released=True)

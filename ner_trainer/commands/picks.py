@@ -1,11 +1,20 @@
-"""The texts that `sample` and `suggest` pick, in the forms that `review`, doccano and Label Studio take."""
+"""What `sample` and `suggest` share: their arguments, and the forms of their picks that annotation tools take."""
 
-from typing import NamedTuple
+import glob
+import json
+import os
+import sys
+from contextlib import AbstractContextManager
+from numbers import Integral
+from typing import Any, NamedTuple
 
+from ner_trainer.config import TrainConfig
 from ner_trainer.data.files import as_json
 from ner_trainer.data.formats.objects import SUGGESTED, doccano_labels
-from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY
-from ner_trainer.data.unlabelled import Text
+from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY, ReadOptions, quoted
+from ner_trainer.data.unlabelled import Text, Texts, open_texts
+from ner_trainer.errors import InputError
+from ner_trainer.storage import json_line
 from ner_trainer.tasks.ner.tagger import Entity
 from ner_trainer.tasks.streams import Output, add_input_fields
 
@@ -31,6 +40,35 @@ class LabelStudioTags(NamedTuple):
 
     from_name: str
     to_name: str
+
+
+def require_count(count: object) -> int:
+    """Return the number of texts to pick, or refuse it."""
+    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+        raise InputError(f"--count cannot be {count!r}. It takes a whole number from 1.")
+    return int(count)
+
+
+def label_studio_tags(label_studio: bool, from_name: str, to_name: str) -> LabelStudioTags | None:
+    """Return the tags that Label Studio's tasks are for, or None if JSON Lines are wanted."""
+    if not label_studio and (from_name, to_name) != (FROM_NAME, TO_NAME):
+        raise InputError("--from_name and --to_name name tags of Label Studio. Add --label_studio, or drop them.")
+    return LabelStudioTags(from_name, to_name) if label_studio else None
+
+
+def open_pool(data: Any, config: TrainConfig) -> AbstractContextManager[Texts]:
+    """Open the texts to pick from, or standard input if `data` is None. Unlike `predict`, never advise --text."""
+    if data is None and sys.stdin.isatty():
+        raise InputError("There is no text to read. Pass a file, or pipe text in.")
+    data = os.fspath(data) if isinstance(data, os.PathLike) else data
+    if isinstance(data, str) and not (glob.has_magic(data) or os.path.exists(os.path.expanduser(data))):  # noqa: PTH110, PTH111
+        raise InputError(f"There is no file {quoted(data, 200)}. Check the path.")
+    return open_texts(data, ReadOptions.of(config))
+
+
+def as_printed(outputs: list[Output]) -> list[Output]:
+    """Return outputs as the command's reader would get them, so that a date is a string here too."""
+    return [json.loads(json_line(output)) for output in outputs]
 
 
 def format_picks(picks: list[Pick], label_studio: LabelStudioTags | None) -> list[Output]:

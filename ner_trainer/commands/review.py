@@ -87,7 +87,7 @@ def review(
 
 def write_page(data: Any, out: PathLike, types: str | Sequence[str] | None) -> dict[str, Any]:
     """Write the page, whole or not at all, and describe it. With no `data`, read standard input."""
-    target, asked = Path(os.path.expanduser(out)), _parse_types(types)  # noqa: PTH111 (pathlib raises for ~user)
+    target, asked = Path(os.path.expanduser(out)), _parse_types_option(types)  # noqa: PTH111 (pathlib raises for ~user)
     _check_target(target)
     source, records = _open_records(data)
     items, found = _read_items(records, source)
@@ -107,7 +107,7 @@ def write_page(data: Any, out: PathLike, types: str | Sequence[str] | None) -> d
     return {"output": str(target), "texts": len(items), "types": offered}
 
 
-def _parse_types(types: str | Sequence[str] | None) -> list[str]:
+def _parse_types_option(types: str | Sequence[str] | None) -> list[str]:
     """Parse --types, and refuse what no reader would take for a type."""
     listed = types.split(",") if isinstance(types, str) else types or ()
     names = [" ".join(str(name).split()) for name in listed if str(name).strip()]

@@ -14,15 +14,18 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ner_trainer.commands.exclusion import ExcludedTexts
-from ner_trainer.commands.picks import FROM_NAME, TO_NAME, LabelStudioTags, Pick, format_picks
-from ner_trainer.commands.suggest import (
-    OPTIONS,
+from ner_trainer.commands.picks import (
+    FROM_NAME,
+    TO_NAME,
+    LabelStudioTags,
+    Pick,
     as_printed,
+    format_picks,
     label_studio_tags,
     open_pool,
     require_count,
-    tag_with_uncertainty,
 )
+from ner_trainer.commands.suggest import OPTIONS, tag_with_uncertainty
 from ner_trainer.config import PathLike, TrainConfig, config_from_keywords, inference_options, list_paths, model_name
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.columns import DOCUMENT_NAMES, columns_named
@@ -39,7 +42,7 @@ if TYPE_CHECKING:  # an exported model runs without datasets and pandas
     from ner_trainer.data.corpus import InMemory
 
 DEFAULT_SEED = 42
-# A passage ends at the first line break after the least words, or else before the sentence that would exceed the most.
+# Once a passage has the minimum, it ends at a line break. It also ends before a sentence that would exceed the maximum.
 MIN_PASSAGE_WORDS, MAX_PASSAGE_WORDS = 40, MAX_WORDS_KEPT_WHOLE
 MAX_SENTENCE_WORDS = 400  # a longer one, as in text without punctuation, is cut between any two words
 
@@ -100,15 +103,21 @@ def draw_sample(
         drawn = _with_origin(_draw(_passages_in(texts), count, int(seed), excluded))
     if len(drawn) < count:
         log.warning(f"Found only {counted(len(drawn), 'text')}, apart from any that are blank, copies or excluded.")
-    fragments = sum(bool(WRAPPED_LINE.fullmatch(it.text)) and it.text[0].islower() and not it.fields for it in drawn)
-    if fragments > len(drawn) / 3 and not config.format:
-        log.warning(
-            "Many of these texts seem to be lines of wrapped prose. For whole passages, pass --format document."
-        )
+    if not config.format:
+        _warn_of_wrapped_lines(drawn)
     if tagger:
         return format_picks(list(tag_with_uncertainty(Texts(iter(drawn)), tagger)), tags)
     matches = ([entity_of_term(span, it.text) for span in terms.find(it.text)] if terms else [] for it in drawn)
     return format_picks([Pick(text, entities, None) for text, entities in zip(drawn, matches, strict=True)], tags)
+
+
+def _warn_of_wrapped_lines(drawn: list[Text]) -> None:
+    """Warn if a file of hard-wrapped prose seems to have been read as a text a line."""
+    fragments = sum(bool(WRAPPED_LINE.fullmatch(it.text)) and it.text[0].islower() and not it.fields for it in drawn)
+    if fragments > len(drawn) / 3:
+        log.warning(
+            "Many of these texts seem to be lines of wrapped prose. For whole passages, pass --format document."
+        )
 
 
 def _passages_in(texts: Texts) -> Iterator[Passage]:
@@ -180,7 +189,7 @@ def _draw(passages: Iterable[Passage], count: int, seed: int, excluded: Excluded
 
 
 def _with_origin(passages: list[Passage]) -> list[Text]:
-    """Add to the fields where each passage starts and which text it is of, so that a split keeps those together."""
+    """Add each passage's offset and document to its fields, so that a split keeps a document's passages together."""
     if all(passage.start is None for passage in passages):
         return [passage.source for passage in passages]
     texts = []

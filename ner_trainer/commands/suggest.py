@@ -5,22 +5,26 @@ Texts are ranked by the model's uncertainty. Near-duplicates, of one another or 
 
 from __future__ import annotations
 
-import glob
 import heapq
-import json
 import math
-import os
 import re
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
 from itertools import groupby
-from numbers import Integral
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ner_trainer.commands.exclusion import ExcludedTexts, MinHashIndex, minhash
-from ner_trainer.commands.picks import FROM_NAME, TO_NAME, LabelStudioTags, Pick, format_picks
+from ner_trainer.commands.picks import (
+    FROM_NAME,
+    TO_NAME,
+    LabelStudioTags,
+    Pick,
+    as_printed,
+    format_picks,
+    label_studio_tags,
+    open_pool,
+    require_count,
+)
 from ner_trainer.config import (
     RUNNING_OPTIONS,
     PathLike,
@@ -30,11 +34,9 @@ from ner_trainer.config import (
     model_name,
 )
 from ner_trainer.console import counted, log, showing_messages
-from ner_trainer.data.records import ReadOptions, quoted
 from ner_trainer.data.segmentation import UNSPACED
-from ner_trainer.data.unlabelled import Texts, open_texts
+from ner_trainer.data.unlabelled import Texts
 from ner_trainer.errors import InputError
-from ner_trainer.storage import json_line
 from ner_trainer.tasks.ner.tagger import Tagger
 from ner_trainer.tasks.streams import Output, in_batches, showing_progress, size_of_fields
 
@@ -74,11 +76,6 @@ def suggest(
         return as_printed(select_texts(model_name(model), data, config, count, exclude, tags))
 
 
-def as_printed(outputs: list[Output]) -> list[Output]:
-    """Return outputs as the command's reader would get them, so that a date is a string here too."""
-    return [json.loads(json_line(output)) for output in outputs]
-
-
 def select_texts(
     model: str, data: Any, config: TrainConfig, count: int, exclude: Any, tags: LabelStudioTags | None
 ) -> list[Output]:
@@ -97,30 +94,6 @@ def select_texts(
             f"Found only {counted(len(lines), 'text')}, apart from any that are blank, near-copies or excluded."
         )
     return format_picks(lines, tags)
-
-
-def require_count(count: object) -> int:
-    """Return the number of texts to pick, or refuse it."""
-    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-        raise InputError(f"--count cannot be {count!r}. It takes a whole number from 1.")
-    return int(count)
-
-
-def label_studio_tags(label_studio: bool, from_name: str, to_name: str) -> LabelStudioTags | None:
-    """Return the tags that Label Studio's tasks are for, or None if JSON Lines are wanted."""
-    if not label_studio and (from_name, to_name) != (FROM_NAME, TO_NAME):
-        raise InputError("--from_name and --to_name name tags of Label Studio. Add --label_studio, or drop them.")
-    return LabelStudioTags(from_name, to_name) if label_studio else None
-
-
-def open_pool(data: Any, config: TrainConfig) -> AbstractContextManager[Texts]:
-    """Open the texts to pick from, or standard input if `data` is None. Unlike `predict`, never advise --text."""
-    if data is None and sys.stdin.isatty():
-        raise InputError("There is no text to read. Pass a file, or pipe text in.")
-    data = os.fspath(data) if isinstance(data, os.PathLike) else data
-    if isinstance(data, str) and not (glob.has_magic(data) or os.path.exists(os.path.expanduser(data))):  # noqa: PTH110, PTH111
-        raise InputError(f"There is no file {quoted(data, 200)}. Check the path.")
-    return open_texts(data, ReadOptions.of(config))
 
 
 def tag_with_uncertainty(texts: Texts, tagger: Tagger) -> Iterator[Pick]:

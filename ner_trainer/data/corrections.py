@@ -73,7 +73,7 @@ class Correction(NamedTuple):
     unlabelled: list[Offsets]  # where it says nothing
     reviewed_types: list[str] | None
     unlabelled_types: list[str]
-    fits_anywhere: bool  # and not only as whole sentences or lines
+    fits_anywhere: bool  # it is long enough to be found between any two words
     place: Place
     quote: str
 
@@ -105,10 +105,10 @@ class Corrections:
         self._changing: set[int] = set()  # those that differ from the data's own labels
         self._changed: list[tuple[Place, str]] = []  # the sentences whose labels changed, each with its start
         self._data_tags: set[str] = set()
-        for path in list_paths(options.corrections) if options.role != "predicted" else ():
-            for letters, correction in _read_file(path, options, len(self._by_letters) + self._superseded):
-                self._superseded += letters in self._by_letters
-                self._by_letters[letters] = correction
+        paths = list_paths(options.corrections) if options.role != "predicted" else []
+        for number, (letters, correction) in enumerate(chain(*(_read_file(path, options) for path in paths))):
+            self._superseded += letters in self._by_letters
+            self._by_letters[letters] = correction._replace(number=number)
         if self._by_letters:
             import ahocorasick  # type: ignore[import-not-found]  # a machine that only predicts may lack it
 
@@ -163,9 +163,11 @@ class Corrections:
             yield from rows[done:first]
             passage, done = _Passage(rows[first:end], self.options), end
             for start, correction in sorted(matches, key=lambda match: match.correction.number):
-                if (has_changed := passage.apply(Match(start - bounds[first], correction))) is not None:
+                has_changed = passage.apply(Match(start - bounds[first], correction))
+                if has_changed is not None:
                     self._placed.add(correction.number)
-                    self._changing.update([correction.number] * has_changed)
+                if has_changed:
+                    self._changing.add(correction.number)
             for sentence, has_changed in passage.sentences():
                 if has_changed:
                     self._changed.append((Place(sentence.file, sentence.line), quoted(_text_of(sentence).strip())))
@@ -189,7 +191,7 @@ class Corrections:
         return matches
 
 
-def _read_file(path: str, options: ReadOptions, first_number: int) -> list[tuple[str, Correction]]:
+def _read_file(path: str, options: ReadOptions) -> list[tuple[str, Correction]]:
     """Read a file of corrections, each with its letters. A fault cannot be skipped, since a wrong label would stay."""
     if not os.path.isfile(name := os.path.expanduser(path)):  # noqa: PTH111, PTH113 (pathlib raises for odd names)
         raise InputError(f"--corrections {printable(path)} is no file. Name each file that the review page saved.")
@@ -209,7 +211,7 @@ def _read_file(path: str, options: ReadOptions, first_number: int) -> list[tuple
         )
     if not found:
         log.warning(f"--corrections {source.name} is empty, so it corrects nothing.")
-    return [(letters, it._replace(number=number)) for number, (letters, it) in enumerate(found, first_number)]
+    return found
 
 
 def _parse(record: Any, source: Source, line: int) -> tuple[str, Correction]:

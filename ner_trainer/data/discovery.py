@@ -331,7 +331,8 @@ def _why_not_text(file: Path, given: Path) -> str | None:
 
 def _why_not_data(file: Path, given: Path, options: ReadOptions) -> str | None:
     """Return the reason why a file holds no labelled data, or None if it may."""
-    if os.path.realpath(file) in (os.path.realpath(os.path.expanduser(it)) for it in list_paths(options.corrections)):
+    corrections = map(os.path.expanduser, list_paths(options.corrections))
+    if any(os.path.realpath(file) == os.path.realpath(path) for path in corrections):
         return "it is the file of --corrections. To read it as data too, name it by itself"
     if file.name == "INITIAL_CAS.tsv":
         return "it is INCEpTION's copy from before any labelling"

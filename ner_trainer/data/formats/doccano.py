@@ -23,7 +23,7 @@ from ner_trainer.data.sheets import is_workbook
 from ner_trainer.data.source import Source, outside_entities
 from ner_trainer.errors import InputError
 
-# An export is taken for unfinished if fewer of its texts show work, or if its last ones lack it by a smaller chance.
+# An export is unfinished if too few of its texts show work, or if chance cannot explain why the last ones show none.
 MIN_SHARE_WITH_WORK, MIN_CHANCE_OF_ITS_END = 0.2, 0.02
 
 _HOW_TO_APPROVE = 'Export with "Export only approved documents" ticked, and say so with "approved" in the file\'s name'
