@@ -79,7 +79,8 @@ class Correction(NamedTuple):
 
     def speaks_for(self, entity_type: str) -> bool:
         """Tell whether whoever made this correction looked for entities of this type."""
-        return entity_type not in self.unlabelled_types and entity_type in (self.reviewed_types or [entity_type])
+        is_reviewed = self.reviewed_types is None or entity_type in self.reviewed_types
+        return is_reviewed and entity_type not in self.unlabelled_types
 
 
 class Match(NamedTuple):
@@ -104,7 +105,6 @@ class Corrections:
         self._placed: set[int] = set()
         self._changing: set[int] = set()  # those that differ from the data's own labels
         self._changed: list[tuple[Place, str]] = []  # the sentences whose labels changed, each with its start
-        self._data_tags: set[str] = set()
         paths = list_paths(options.corrections) if options.role != "predicted" else []
         for number, (letters, correction) in enumerate(chain(*(_read_file(path, options) for path in paths))):
             self._superseded += letters in self._by_letters
@@ -138,23 +138,12 @@ class Corrections:
         findings.add("repair", "data with corrections", place, summary, is_whole_message=True)
         for changed in self._changed:
             findings.add("repair", "sentences whose labels a correction changed", *changed)
-        known_types = {tag[2:] for tag in self._data_tags}
         for correction in sorted(self._by_letters.values()):
             if correction.number not in self._placed:
                 findings.add("warning", UNPLACED_CORRECTIONS, correction.place, correction.quote)
-                continue
-            for name in sorted({span.type for span in correction.entities} - known_types):
-                known_types.add(name)
-                detail = (
-                    f"{quoted(name)}, which all other text is taken to have none of. If the data names it otherwise, "
-                    "pass --label_map. To add a type, pass this file as a --train_file too"
-                )
-                findings.add("warning", "types that only corrections have", correction.place, detail)
 
     def _correct_text(self, rows: list[Sentence]) -> Iterator[Sentence]:
         """Yield the sentences of one text, with the corrections that stand in it."""
-        for row in rows:
-            self._data_tags.update(row.ner_tags, (f"B-{span.type}" for span in row.spans or ()))
         texts = list(map(_text_of, rows))
         letters = list(map(letters_of, texts))
         bounds = list(accumulate(map(len, letters), initial=0))  # the letters before each row

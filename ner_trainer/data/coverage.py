@@ -27,6 +27,7 @@ from ner_trainer.data.records import (
     Record,
     Sentence,
     printable,
+    quoted,
 )
 from ner_trainer.data.segmentation import SENTENCE_ENDS
 from ner_trainer.data.tags import are_alike
@@ -79,6 +80,10 @@ class Coverage:
         self._type_numbers: dict[str, int] = {}
         self._stretch_starts: list[int] = []
         self._stretch_ends: list[int] = []
+        self._uncorrected_types: set[str] = set()  # that the data gave to sentences which corrections cover
+        self._corrected_rows: dict[str, list[int]] = defaultdict(list)  # by type, the row of each entity in those
+        self._reviewed_rows: set[int] = set()
+        self._added_types: list[str] = []  # only corrections have these, and they are unknown in all other rows
 
     def watch(self, records: Iterable[Record], *, is_held_out: bool = False) -> Iterator[Record]:
         """Yield one corpus's records unchanged, and note where their labels are."""
@@ -102,6 +107,7 @@ class Coverage:
         # A correction shows nothing of how the rest of its file was labelled. So only the types that the data gave
         # the sentence count, and a sentence without any neither lengthens an unlabelled stretch nor ends it.
         if is_corrected := sentence.uncorrected_types is not None:
+            self._note_correction(sentence)
             entities = [span for span in entities if span.type in (sentence.uncorrected_types or ())]
             length *= bool(entities)
         for name in (unknown := sentence.unlabelled_types or ()):
@@ -128,6 +134,14 @@ class Coverage:
         self._label_ends.append(last)
         self._hashes.append(hash((*words[:first], *words[last:]) if last >= 0 else tuple(words)) % 2**32)
 
+    def _note_correction(self, sentence: Sentence) -> None:
+        """Note a corrected sentence's types, before and after. It is to be the next row."""
+        self._uncorrected_types.update(sentence.uncorrected_types or ())
+        for span in sentence.entities:
+            self._corrected_rows[span.type].append(len(self._lines))
+        if sentence.reviewed:
+            self._reviewed_rows.add(len(self._lines))
+
     def decide(self, findings: Findings) -> None:
         """Infer what is unlabelled once all corpora are read. Report it, or add a fault where the user must say."""
         if self._positions and self._finds_stretches:
@@ -136,10 +150,12 @@ class Coverage:
         if self._positions and self._finds_types and len(self.files) > 1:
             self._find_types()
             self._report_types(findings)
+        if self._finds_types:
+            self._find_added_types(findings)
 
     def has_marks(self) -> bool:
         """Tell whether anything was inferred."""
-        return bool(self._stretch_starts) or any(file.missing for file in self.files)
+        return bool(self._stretch_starts or self._added_types) or any(file.missing for file in self.files)
 
     def marks(self, corpus: int, given: Iterable[Marks]) -> Iterator[Marks]:
         """Yield the marks of each row of a corpus: those that it was `given`, and those inferred."""
@@ -154,7 +170,8 @@ class Coverage:
         near = slice(bisect(self._stretch_ends, start), bisect_left(self._stretch_starts, end))
         pairs = zip(self._stretch_starts[near], self._stretch_ends[near], strict=True)
         ranges = [(max(first, start) - start, min(last, end) - start) for first, last in pairs if start < end]
-        return ranges or None, self._file_of(row).missing or None
+        added = [] if row in self._reviewed_rows else self._added_types
+        return ranges or None, [*self._file_of(row).missing, *added] or None
 
     def mark(self, records: Iterable[Record]) -> Iterator[Record]:
         """Yield the records of the first corpus, read once more, with the inferred marks."""
@@ -325,6 +342,20 @@ class Coverage:
         missing |= self._in_other_batches(names) & (words > 0)
         for file, row in zip(self.files, missing, strict=True):
             file.missing = [names[at] for at in np.flatnonzero(row) if names[at] not in file.types]
+
+    def _find_added_types(self, findings: Findings) -> None:
+        """Take the types that only corrections have as unknown elsewhere, unless chance may explain their absence."""
+        known = self._uncorrected_types.union(*(file.types for file in self.files))
+        for name in sorted(self._corrected_rows.keys() - known):
+            rows = self._corrected_rows[name]
+            if len(rows) >= chance.MIN_BURSTS or self.options.missing_types == "unknown":
+                self._added_types.append(name)
+                outcome = "is neither learnt nor scored in other text. If that has none, pass --missing_types absent"
+            else:
+                outcome = "all other text is taken to have none of. If it may have some, pass --missing_types unknown"
+            detail = f"{quoted(name)}, which {outcome}. If the data names it otherwise, pass --label_map"
+            place = Place(self._file_of(rows[0]).name, self._lines[rows[0]])
+            findings.add("warning", "types that only corrections have", place, detail)
 
     def _in_other_batches(self, names: list[str]) -> Mask:
         """Tell for each file and type whether the type is another batch's. Batches that share no type need no test."""

@@ -69,3 +69,10 @@ def test_a_correction_of_partial_labels_is_counted_once(options, tmp_path, caplo
     options |= {"train_file": None, "partial_file": data.pop("train_file"), "validation_file": validation}
     train(TrainConfig(**options | data, max_train_steps=1))
     assert caplog.text.count("Applied") == caplog.text.count("Applied 4 of 4 corrections") == 1
+
+
+def test_a_run_learns_a_type_that_only_corrections_have(options, tmp_path):
+    rows = [(words, [*tags[:-1], "B-END"]) for words, tags in sample_rows("train")[:12]]
+    corrections = write_json_lines(tmp_path / "reviewed.jsonl", [as_correction(*row) for row in rows])
+    model = train(TrainConfig(**options, corrections=corrections, max_train_steps=1)).model_dir
+    assert "B-END" in json.loads((model / "config.json").read_text())["label2id"]

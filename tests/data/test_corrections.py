@@ -235,3 +235,19 @@ def test_check_convert_and_score_take_corrections_and_predictions_get_none(tmp_p
 def test_the_corrections_are_no_data_for_lying_in_its_folder(correct, tmp_path):
     write_json_lines(tmp_path / "export.jsonl", [labelled("[Ada|LOC] left")])
     assert entities(correct(tmp_path, "[Ada|PER] left", "[Bo|PER] came")) == [[("Ada", "PER")]]
+
+
+@pytest.mark.parametrize(
+    ("count", "missing_types", "is_unknown"),
+    [(20, "auto", True), (20, "absent", False), (1, "auto", False), (1, "unknown", True)],
+)
+def test_a_type_that_corrections_add_is_unknown_in_the_other_text(correct, count, missing_types, is_unknown):
+    data = [f"[Ada|PER] took aspirin {day}" for day in range(100)]
+    corrections = [f"[Ada|PER] took [aspirin|DRUG] {day}" for day in range(count)]
+    corpus = correct(data, *corrections, missing_types=missing_types)
+    assert list(corpus["unlabelled_types"]) == [None] * count + [["DRUG"] if is_unknown else None] * (100 - count)
+
+
+def test_a_correction_whose_types_are_all_dropped_erases_nothing(correct):
+    correction = labelled("Ada [left|VERB]", reviewed_types=["VERB"])
+    assert entities(correct(["[Ada|PER] left"], correction, label_map="VERB=O")) == [[("Ada", "PER")]]
