@@ -61,7 +61,7 @@ $(VENV)/installed-dev: $(VENV)/installed
 	touch $@
 
 $(VENV)/installed-all: $(VENV)/installed-dev
-	$(PIP) --editable ".[azure,deepspeed,endpoint,mlflow,onnx,spacy]" ipykernel nbclient pyspark
+	$(PIP) --editable ".[azure,deepspeed,endpoint,mlflow,onnx,presidio,spacy]" ipykernel nbclient pyspark
 	touch $@
 
 $(VENV)/installed-mltable: $(VENV)/installed-dev
