@@ -110,6 +110,11 @@ class Tagger:
         with showing_messages():
             return cls(predictor, threshold=threshold, min_precision=min_precision, terms=listed)
 
+    @property
+    def types(self) -> frozenset[str]:
+        """Return the entity types that this tagger can give: the model's, and those of its terms."""
+        return frozenset(self._predictor.codec.types).union(self._terms.types if self._terms else ())
+
     @overload
     def __call__(self, text: str) -> list[Entity]: ...  # type: ignore[overload-overlap]
     @overload
