@@ -57,7 +57,7 @@ $(VENV)/installed: setup.cfg constraints.txt
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(PIP) --editable ".[dev,azure,lora]"
+	$(PIP) --editable ".[dev,azure,documents,lora]"
 	touch $@
 
 $(VENV)/installed-all: $(VENV)/installed-dev
@@ -71,5 +71,5 @@ $(VENV)/installed-mltable: $(VENV)/installed-dev
 
 $(FLOORS)/installed: setup.cfg constraints-floors.txt
 	$(FLOORS_PYTHON) -m venv $(FLOORS)
-	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints-floors.txt --editable ".[test,azure,lora]"
+	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints-floors.txt --editable ".[test,azure,documents,lora]"
 	touch $@

@@ -1,0 +1,29 @@
+"""What counts as a document, how large one may be, and how a parser refuses one."""
+
+from ner_trainer.errors import InputError
+
+MAX_BYTES = 50 * 2**20
+MAX_UNPACKED_BYTES = 200 * 2**20  # of a .docx
+MAX_CHARACTERS = 5_000_000
+MAX_SECONDS = 60
+MAX_MEMORY = 2**30  # the worker's resident bytes
+MAX_DEPTH = 5  # of attachments inside attachments
+MAX_LOGO_BYTES = 32 * 2**10  # a larger picture in a mail may be a screenshot or a scan
+
+KINDS = {
+    **dict.fromkeys((".md", ".markdown"), "text"),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
+    **dict.fromkeys((".docx", ".docm"), "docx"),
+    ".eml": "mail",
+    ".pdf": "pdf",
+}
+
+# Each of these follows the file's name in a message.
+DAMAGED = "is cut short or damaged, or is not what its name says. Fetch or save it again"
+ENCRYPTED = "is encrypted. Save a copy that needs no password or key"
+NOT_TEXT = "is not text: it is encrypted, damaged, or not what its name says. Save it again as UTF-8"
+TOO_LONG = f"has more than {MAX_CHARACTERS:,} characters. Split it"
+
+
+class Unreadable(InputError):
+    """A document cannot be read whole. The message lacks its subject, which the caller knows, and quotes no content."""

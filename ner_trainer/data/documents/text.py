@@ -1,0 +1,158 @@
+"""Turn the bytes of plain text and HTML into text, with the standard library."""
+
+import codecs
+import io
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from html.parser import HTMLParser
+from pathlib import Path
+from typing import IO
+
+from ner_trainer.data.documents.limits import DAMAGED, ENCRYPTED, NOT_TEXT, Unreadable
+from ner_trainer.data.files import TextFile
+
+# Mail programs and web pages name the first, and write the second.
+_SUPERSETS = {"iso8859-1": "cp1252", "gb2312": "gb18030", "gbk": "gb18030", "euc_kr": "cp949", "shift_jis": "cp932"}
+_BINARY = re.compile(r"[\x00-\x08\x0e-\x19]")
+_ARMOURED = re.compile(r"^-----BEGIN (?:PGP MESSAGE|AGE ENCRYPTED FILE)-----\s*$", re.MULTILINE)
+_TYPOGRAPHY = str.maketrans(
+    {
+        **{ligature: unicodedata.normalize("NFKC", ligature) for ligature in "ﬀﬁﬂﬃﬄﬅﬆ"},
+        **dict.fromkeys("\xa0\u2007\u202f", " "),
+        **dict.fromkeys("\u2010\u2011", "-"),
+        "\xad": "",
+    }
+)
+
+_DECLARED_CHARSET = re.compile(rb"""<(?:meta[^<>]+charset|\?xml[^<>]+encoding)\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
+_NOT_SHOWN = ("script", "style", "xml")  # Word keeps its settings in the last
+_LINE_BREAKS = {  # how many stand on either side of an element
+    **dict.fromkeys(("p", "h1", "h2", "h3", "h4", "h5", "h6", "blockquote", "pre", "table", "title", "hr"), 2),
+    **dict.fromkeys(("div", "ul", "ol", "li", "dl", "dt", "dd", "tr", "td", "th", "caption", "address", "center"), 1),
+    **dict.fromkeys(("article", "aside", "footer", "header", "main", "nav", "section", "figure", "figcaption"), 1),
+    **dict.fromkeys(("form", "fieldset", "legend", "input", "button", "option", "textarea", "details", "summary"), 1),
+    **dict.fromkeys(("body", "dialog", "noscript", "template", "text"), 1),
+}
+_UNTYPED_INPUTS = ("hidden", "password", "checkbox", "radio", "submit", "reset", "button", "image")
+
+
+def check_is_text(text: str) -> None:
+    """Refuse decoded bytes that are binary, or that hold an encrypted message."""
+    if _BINARY.search(text):
+        raise Unreadable(NOT_TEXT)
+    if _ARMOURED.search(text):
+        raise Unreadable(ENCRYPTED)
+
+
+def tidy(text: str) -> str:
+    """Undo typography that would hide a name from a model or a list of terms, and drop spare blank space."""
+    lines = "\n".join(line.rstrip() for line in text.translate(_TYPOGRAPHY).splitlines())
+    return re.sub(r"\n{3,}", "\n\n", lines).strip()
+
+
+class _Bytes(TextFile):
+    """Bytes in memory, whose encoding is detected as a file's is."""
+
+    def __init__(self, data: bytes, encoding: str | None) -> None:
+        super().__init__(Path(), encoding, warn=lambda guess: None)
+        self.data = data
+
+    @contextmanager
+    def _open_bytes(self, *, check_size: bool = True) -> Iterator[IO[bytes]]:
+        yield io.BytesIO(self.data)
+
+
+class Decoder:
+    """Decodes the texts of one document, and notes the encodings that it had to guess."""
+
+    def __init__(self, encoding: str | None) -> None:
+        self.encoding = encoding
+        self.guesses: list[str] = []
+
+    def decode(self, data: bytes, declared: str | None) -> str:
+        """Decode bytes by their BOM, as UTF-8, by the declared charset, or else by the stated or detected encoding."""
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            declared = "utf-16"
+        elif not data.isascii():  # ASCII bytes may be ISO-2022-JP
+            with suppress(UnicodeError):  # hardly any other text is valid UTF-8, while labels are often wrong
+                return data.decode("utf-8-sig")
+        with suppress(LookupError, UnicodeError):
+            name = codecs.lookup(declared or "ascii").name
+            return data.decode(_SUPERSETS.get(name, name))
+        file = _Bytes(data, self.encoding)
+        if not self.encoding and file.is_binary:
+            raise Unreadable(NOT_TEXT)
+        if not self.encoding and file.encoding not in self.guesses:
+            self.guesses.append(file.encoding)
+        try:
+            return data.decode(file.encoding)
+        except UnicodeError:
+            raise Unreadable(
+                f"has bytes that are not {file.encoding}. Fetch it again, or pass its --encoding"
+            ) from None
+
+
+def read_html(data: bytes, decoder: Decoder, charset: str | None = None, *, is_file: bool = True) -> str:
+    """Return the text of a page. One that `is_file`, unlike the body of a mail, must be complete and have text."""
+    if not charset and (declared := _DECLARED_CHARSET.search(data)):
+        charset = declared[1].decode().lower().replace("utf-16", "utf-8")  # UTF-16 would not have matched
+    check_is_text(markup := decoder.decode(data, charset))
+    page = _Page()
+    page.feed(markup + "\n")
+    if page.rawdata.startswith("<") or page.hidden_by:  # it ends inside a tag, a comment or a script
+        raise Unreadable(DAMAGED)
+    page.close()
+    if is_file and page.is_open:
+        raise Unreadable("is cut short: it has no </html>. Fetch it again, or add that tag if nothing is missing")
+    if is_file and page.has_pictures and not page.has_body_text:
+        raise Unreadable("has pictures and no text. Run OCR on them, or leave the file out")
+    return re.sub(r"(?<=\n) +", "", "".join(page.pieces))
+
+
+class _Page(HTMLParser):
+    """Collects a page's text, with the line breaks that a browser would show and each table cell on its own line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pieces: list[str] = []
+        self.hidden_by: str | None = None
+        self.is_open = self.has_pictures = self.has_body_text = False
+        self._in_title = self._is_preformatted = False
+        self._breaks = 0  # those that the next text must follow
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self._pass_tag(tag, opens=True)
+        self.is_open |= tag == "html"
+        self.has_pictures |= tag == "img"
+        if tag == "br":
+            self._breaks += 1
+        elif tag == "input" and (dict(attrs).get("type") or "").lower() not in _UNTYPED_INPUTS:
+            self.handle_data(dict(attrs).get("value") or "")
+            self._pass_tag(tag, opens=False)
+
+    def handle_endtag(self, tag: str) -> None:
+        self._pass_tag(tag, opens=False)
+        self.is_open &= tag not in ("html", "body")
+
+    def handle_data(self, data: str) -> None:
+        """Add text. Outside <pre>, a run of blank space is one space, even across tags."""
+        if not self._is_preformatted:
+            data = re.sub(r"[ \t\r\n\f]+", " ", data)
+            if self._breaks or not self.pieces or self.pieces[-1].endswith(" "):
+                data = data.lstrip(" ")
+        if data and not self.hidden_by:
+            self.pieces.append("\n" * self._breaks + data)
+            self._breaks = 0
+            self.has_body_text |= not (self._in_title or data.isspace())
+
+    def _pass_tag(self, tag: str, *, opens: bool) -> None:
+        """Note what an element's start or end means for the text after it."""
+        self._breaks = max(self._breaks, _LINE_BREAKS.get(tag, 0))
+        if tag in _NOT_SHOWN and self.hidden_by in (None, tag):
+            self.hidden_by = tag if opens else None
+        elif tag in ("pre", "textarea"):
+            self._is_preformatted = opens
+        elif tag == "title":
+            self._in_title = opens
