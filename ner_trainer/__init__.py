@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # "x as x" tells type checkers that the name is public
     from ner_trainer.commands.evaluate import score as score
     from ner_trainer.commands.export import export as export
     from ner_trainer.commands.predict import predict as predict
+    from ner_trainer.commands.redact import redact as redact
     from ner_trainer.commands.review import review as review
     from ner_trainer.commands.sample import sample as sample
     from ner_trainer.commands.suggest import suggest as suggest
@@ -32,6 +33,7 @@ if TYPE_CHECKING:  # "x as x" tells type checkers that the name is public
     from ner_trainer.engine.tracking import TrainProgress as TrainProgress
     from ner_trainer.errors import InputError as InputError
     from ner_trainer.errors import NerTrainerError as NerTrainerError
+    from ner_trainer.serving.presidio import PresidioRecognizer as PresidioRecognizer
     from ner_trainer.tasks.ner.tagger import Tagger as Tagger
     from ner_trainer.tasks.pairs import Embedder as Embedder
 
@@ -46,6 +48,7 @@ _PUBLIC_NAMES = {
     "commands.evaluate": ["audit", "evaluate", "score"],
     "commands.export": ["export"],
     "commands.predict": ["predict"],
+    "commands.redact": ["redact"],
     "commands.review": ["review"],
     "commands.sample": ["sample"],
     "commands.suggest": ["suggest"],
@@ -54,6 +57,7 @@ _PUBLIC_NAMES = {
     "data.corpus": ["read_corpus"],
     "engine.tracking": ["TrainProgress"],
     "errors": ["InputError", "NerTrainerError"],
+    "serving.presidio": ["PresidioRecognizer"],
     "tasks.ner.tagger": ["Tagger"],
     "tasks.pairs": ["Embedder"],
 }
