@@ -1,17 +1,21 @@
 """Read a mail: its headers, one reading of its body, and its attachments."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from email import errors, message_from_bytes
 from email.header import decode_header
 from email.message import Message
 from typing import cast
 
-from ner_trainer.data.documents.limits import DAMAGED, ENCRYPTED, MAX_LOGO_BYTES, Unreadable
+from ner_trainer.data.documents.limits import (
+    DAMAGED,
+    ENCRYPTED,
+    MAX_LOGO_BYTES,
+    ONLY_PICTURES,
+    ReadAttachment,
+    Unreadable,
+)
 from ner_trainer.data.documents.text import Decoder, check_is_text, read_html
-
-# From an attachment's name, bytes, content type and charset to its text.
-ReadAttachment = Callable[[str, bytes, str, str | None], str]
 
 _HEADER = re.compile(r"(?:resent-)?(?:from|sender|to|cc|bcc|reply-to|date|subject)|organization", re.IGNORECASE)
 _BODIES = ("text/plain", "text/html")
@@ -44,7 +48,7 @@ class _Mail:
             raise Unreadable(DAMAGED)
         content = self._read_part(message)
         if not content.strip() and any(part.get_content_maintype() == "image" for part in message.walk()):
-            raise Unreadable("has pictures and no text. Run OCR on them, or leave the file out")
+            raise Unreadable(ONLY_PICTURES)
         return "\n".join([*headers, "", content])
 
     def _decode_header(self, value: str, charset: str | None) -> str:
@@ -80,7 +84,8 @@ class _Mail:
 
     def _choose_reading(self, alternatives: list[Message]) -> Iterator[str]:
         """Yield the last and richest reading that is no stub, and whatever is not a body, such as an invitation."""
-        readings, others = [""], []
+        readings = [""]
+        others: list[str] = []
         for part in alternatives:
             is_body = part.is_multipart() or (part.get_content_type() in _BODIES and not part.get_filename())
             (readings if is_body else others).append(self._read_part(part))

@@ -1,29 +1,203 @@
 """Read a PDF.
 
-PDFium finds the characters and where they stand, but hides damage. pypdf finds that, and reads what is not on a page.
+PDFium finds the characters and where they stand, but skips damage silently. pypdf looks for that, and reads the forms,
+annotations and embedded files.
 """
 
 import io
+import math
 import re
-import unicodedata
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+import zlib
+from collections.abc import Iterator
+from contextlib import closing
+from ctypes import c_double
 from typing import Any
 
-import pypdf
 import pypdfium2
+from pypdf import PdfReader
+from pypdf.filters import ASCII85Decode
+from pypdf.generic import EmbeddedFile, IndirectObject, NameObject, StreamObject, create_string_object
 from pypdfium2 import raw
 
-from ner_trainer.data.documents.limits import DAMAGED, ENCRYPTED, Unreadable
+from ner_trainer.data.documents import limits
+from ner_trainer.data.documents.limits import DAMAGED, ENCRYPTED, ReadAttachment, Unreadable
+from ner_trainer.data.documents.paragraphs import Line, join_lines
+
+Box = tuple[float, float, float, float]  # left, bottom, right and top
+
+MAX_STAMP_CHARACTERS = 100  # a scanner or a fax adds about so many to a page that is otherwise a picture
+
+_WORD = re.compile(r"[^\s\xad]+\xad?")
+_UNKNOWN = "\ufffd"
+# Control codes and private characters, which a font gives in place of letters that it cannot name.
+_NO_LETTER = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffe\uffff]")
+# One that stands alone is a bullet or a symbol.
+_GARBLED = re.compile(rf"{_UNKNOWN}(?: ?{_UNKNOWN}){{3}}|[^\W\d]{{2}}{_UNKNOWN}|[^\W\d]{_UNKNOWN}+[^\W\d]")
 
 
-def read_pdf(data: bytes, read_attachment: Callable[[str, bytes, str, str | None], str]) -> str:
-    """Return the text of a PDF."""
+def read_pdf(data: bytes, read_attachment: ReadAttachment) -> str:
+    """Return the text of a PDF's pages, and then of its form, its annotations and its embedded files."""
     try:
         document = pypdfium2.PdfDocument(data)
     except pypdfium2.PdfiumError as error:
-        raise Unreadable(
-            ENCRYPTED if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY) else DAMAGED
-        ) from None
-    return "\n\n".join(page.get_textpage().get_text_range() for page in document)
+        is_locked = error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
+        raise Unreadable(ENCRYPTED if is_locked else DAMAGED) from None
+    with closing(document):
+        # A file that is cut inside a later revision would open as the one before.
+        is_cut = re.search(rb"obj|xref", data.rpartition(b"%%EOF")[2])
+        if is_cut or not raw.FPDF_DocumentHasValidCrossReferenceTable(document):
+            raise Unreadable(DAMAGED)
+        if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
+            raise Unreadable("is an XFA form, whose pages are not in the file. Print it to a new PDF")
+        reader = PdfReader(io.BytesIO(data))
+        if len(reader.pages) != len(document):
+            raise Unreadable(DAMAGED)
+        _check_pages(reader)
+        text = join_lines(list(_read_pages(document)))
+    return "\n\n".join([text, *_read_extras(reader, read_attachment)])
+
+
+def _check_pages(reader: PdfReader) -> None:
+    """Refuse the file if any content or font of a page is missing or corrupt."""
+    reader.strict = True  # only from here on, since sound files often have harmless faults elsewhere
+    waiting: list[Any] = [page.get(key) for page in reader.pages for key in ("/Contents", "/Resources")]
+    seen, room = set(), limits.MAX_UNPACKED_BYTES
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, IndirectObject) and item not in seen:
+            seen.add(item)
+            waiting.append(item.get_object())
+        elif isinstance(item, list):
+            waiting += item
+        elif isinstance(item, dict) and item.get("/Subtype") != "/Image":
+            waiting += [value for key, value in item.items() if key not in ("/Parent", "/PieceInfo", "/Metadata")]
+            room -= _unpacked_size(item, room) if isinstance(item, StreamObject) else 0
+    reader.strict = False
+
+
+def _unpacked_size(stream: StreamObject, room: int) -> int:
+    """Count a stream's bytes with zlib itself, since both libraries ignore a wrong checksum or a missing end."""
+    filters: Any = stream.get("/Filter", [])
+    packed = StreamObject.get_data(stream)  # as stored, but decrypted
+    for name in [filters] if isinstance(filters, str) else filters:
+        if name == "/ASCII85Decode":
+            packed = ASCII85Decode.decode(packed)
+        elif name == "/FlateDecode" and packed:
+            packed = (unpacker := zlib.decompressobj()).decompress(packed, room + 1)
+            if len(packed) > room:
+                raise Unreadable(limits.UNPACKS_TOO_FAR)
+            if not unpacker.eof:
+                raise Unreadable(DAMAGED)
+        else:
+            break
+    return min(len(packed), room)
+
+
+def _read_pages(document: Any) -> Iterator[Line]:
+    """Yield the lines of every page, and refuse a page whose text cannot be had."""
+    characters = 0
+    for number, page in enumerate(document, start=1):
+        with closing(page):
+            text_page = page.get_textpage()
+            if (characters := characters + text_page.count_chars()) > limits.MAX_CHARACTERS:
+                raise Unreadable(limits.TOO_LONG)
+            lines = list(_read_lines(text_page, number))
+            text = " ".join(line.text for line in lines)
+            if _GARBLED.search(text):
+                raise Unreadable(f"has a font on page {number} that does not say which letters it shows. Run OCR on it")
+            if _is_scan(page, text):
+                raise Unreadable(f"has a picture in place of text on page {number}. Run OCR on it, or remove the page")
+        yield from lines
+
+
+def _is_scan(page: Any, text: str) -> bool:
+    """Tell whether a page shows something but has no text, or is mostly a picture with a stamp on it."""
+    if len(text) > MAX_STAMP_CHARACTERS:
+        return False
+    if not text:  # letters may also be drawn as outlines
+        picture = page.render(scale=500 / max(page.get_size()), grayscale=True, draw_annots=False)
+        pixels = bytes(picture.buffer)
+        return (
+            len({value for row in range(0, len(pixels), picture.stride) for value in pixels[row : row + picture.width]})
+            > 1
+        )
+    area = 0.0
+    for image in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
+        matrix, form = image.get_matrix(), image.container
+        while form:
+            matrix, form = matrix.multiply(form.get_matrix()), form.container
+        area += abs(matrix.a * matrix.d - matrix.b * matrix.c)
+    return bool(area > page.get_width() * page.get_height() / 2)
+
+
+def _read_lines(text_page: Any, page: int) -> Iterator[Line]:
+    """Yield a page's lines in the order of its content. A wide gap, as between the cells of a table, ends a line."""
+    text = "".join(_character(text_page.raw, index) for index in range(text_page.count_chars()))
+    page_box, line, after = text_page.page.get_bbox(), None, 0
+    for match in _WORD.finditer(text):
+        word = _place_word(text_page, match, page, page_box)
+        if line and line.is_beside(word, has_space=not raw.FPDFText_IsGenerated(text_page, after)):
+            line.extend(word, touches=match.start() == after)
+        else:
+            yield from filter(None, [line])
+            line = word
+        after = match.end()
+    yield from filter(None, [line])
+
+
+def _place_word(text_page: Any, word: re.Match[str], page: int, page_box: Box) -> Line:
+    """Measure a word along its own direction of writing, since a page may be turned."""
+    matrix, x, y = raw.FS_MATRIX(), c_double(), c_double()
+    raw.FPDFText_GetMatrix(text_page, word.start(), matrix)
+    raw.FPDFText_GetCharOrigin(text_page, word.start(), x, y)
+    size = abs(raw.FPDFText_GetFontSize(text_page, word.start())) * math.hypot(matrix.c, matrix.d)
+    angle = math.atan2(matrix.b, matrix.a)
+    cos, sin = math.cos(angle), math.sin(angle)
+
+    def extent(*boxes: Box) -> tuple[float, float]:
+        ends = [box[across] * cos + box[up] * sin for box in boxes for across in (0, 2) for up in (1, 3)]
+        return min(ends), max(ends)
+
+    left, right = extent(*(text_page.get_charbox(index, loose=True) for index in (word.start(), word.end() - 1)))
+    edge, far_edge = extent(page_box)
+    text = word[0].encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # PDFium may give surrogate pairs
+    baseline = y.value * cos - x.value * sin
+    return Line(text, page, far_edge - edge, left - edge, right - edge, baseline, size or 1, right - left)
+
+
+def _character(text_page: Any, index: int) -> str:
+    """Return one character. PDFium's text of a whole page leaves some out, so its indexes would not fit the boxes."""
+    character = chr(raw.FPDFText_GetUnicode(text_page, index))
+    if character == "\x02" and raw.FPDFText_IsHyphen(text_page, index):  # with no line break after it
+        return "\xad"
+    is_unknown = _NO_LETTER.match(character) or raw.FPDFText_HasUnicodeMapError(text_page, index)
+    return _UNKNOWN if is_unknown else character
+
+
+def _read_extras(reader: PdfReader, read_attachment: ReadAttachment) -> Iterator[str]:
+    """Yield the text of each filled field, annotation and embedded file."""
+    notes = [annotation.get_object() for page in reader.pages for annotation in page.annotations or ()]
+    if None in notes:  # one is missing
+        raise Unreadable(DAMAGED)
+    notes = [note for note in notes if isinstance(note, dict)]
+    # Joining PDFs often loses the form, and leaves its fields on the pages.
+    widgets = [it for note in notes if note.get("/Subtype") == "/Widget" for it in (note, note.get("/Parent")) if it]
+    fields = [field.get_object() for field in (*(reader.get_fields() or {}).values(), *widgets)]
+    values = dict.fromkeys((_as_text(field.get("/T")), _as_text(field.get("/V"))) for field in fields)
+    yield from (f"{name}: {value}" for name, value in values if value)
+    yield from (_as_text(note.get("/Contents")) for note in notes if note.get("/Subtype") not in ("/Link", "/Popup"))
+    files = [*reader.attachment_list, *(EmbeddedFile("", note["/FS"]) for note in notes if "/FS" in note)]
+    for file in files:
+        yield read_attachment(file.alternative_name or file.name, file.content, "", None)
+
+
+def _as_text(value: Any) -> str:
+    """Return the text of a string or a stream, or of the choices in a list. A signature or a tick has none."""
+    value = value.get_object() if isinstance(value, IndirectObject) else value
+    if isinstance(value, list):
+        return ", ".join(map(_as_text, value))
+    if isinstance(value, StreamObject):
+        value = create_string_object(value.get_data())
+    if isinstance(value, bytes):
+        value = value.decode()
+    return value if isinstance(value, str) and not isinstance(value, NameObject) else ""

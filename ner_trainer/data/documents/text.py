@@ -10,12 +10,13 @@ from html.parser import HTMLParser
 from pathlib import Path
 from typing import IO
 
-from ner_trainer.data.documents.limits import DAMAGED, ENCRYPTED, NOT_TEXT, Unreadable
+from ner_trainer.data.documents.limits import DAMAGED, ENCRYPTED, NOT_TEXT, ONLY_PICTURES, Unreadable
 from ner_trainer.data.files import TextFile
 
 # Mail programs and web pages name the first, and write the second.
 _SUPERSETS = {"iso8859-1": "cp1252", "gb2312": "gb18030", "gbk": "gb18030", "euc_kr": "cp949", "shift_jis": "cp932"}
-_BINARY = re.compile(r"[\x00-\x08\x0e-\x19]")
+_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _ARMOURED = re.compile(r"^-----BEGIN (?:PGP MESSAGE|AGE ENCRYPTED FILE)-----\s*$", re.MULTILINE)
 _TYPOGRAPHY = str.maketrans(
     {
@@ -40,7 +41,8 @@ _UNTYPED_INPUTS = ("hidden", "password", "checkbox", "radio", "submit", "reset",
 
 def check_is_text(text: str) -> None:
     """Refuse decoded bytes that are binary, or that hold an encrypted message."""
-    if _BINARY.search(text):
+    # One random byte in twelve is a control code. A download that broke off may leave zeros.
+    if "\0" * 4 in text or _CONTROL.subn("", text)[1] > len(text) / 50:
         raise Unreadable(NOT_TEXT)
     if _ARMOURED.search(text):
         raise Unreadable(ENCRYPTED)
@@ -72,19 +74,19 @@ class Decoder:
         self.guesses: list[str] = []
 
     def decode(self, data: bytes, declared: str | None) -> str:
-        """Decode bytes by their BOM, as UTF-8, by the declared charset, or else by the stated or detected encoding."""
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            declared = "utf-16"
-        elif not data.isascii():  # ASCII bytes may be ISO-2022-JP
-            with suppress(UnicodeError):  # hardly any other text is valid UTF-8, while labels are often wrong
-                return data.decode("utf-8-sig")
-        with suppress(LookupError, UnicodeError):
-            name = codecs.lookup(declared or "ascii").name
-            return data.decode(_SUPERSETS.get(name, name))
+        """Decode bytes by their BOM or their declared charset, or else by the stated or the detected encoding."""
+        name = "ascii"
+        with suppress(LookupError):
+            name = codecs.lookup(declared or name).name
+        name = next((marked for mark, marked in _MARKS.items() if data.startswith(mark)), _SUPERSETS.get(name, name))
+        # These two labels are often a program's default, and hardly any text in cp1252 is also valid UTF-8.
+        for encoding in ("utf-8", name) if name in ("ascii", "cp1252") else (name,):
+            with suppress(LookupError, UnicodeError):
+                return data.decode(encoding)
         file = _Bytes(data, self.encoding)
         if not self.encoding and file.is_binary:
             raise Unreadable(NOT_TEXT)
-        if not self.encoding and file.encoding not in self.guesses:
+        if not self.encoding and file.encoding not in ("utf-8", *self.guesses):
             self.guesses.append(file.encoding)
         try:
             return data.decode(file.encoding)
@@ -107,7 +109,7 @@ def read_html(data: bytes, decoder: Decoder, charset: str | None = None, *, is_f
     if is_file and page.is_open:
         raise Unreadable("is cut short: it has no </html>. Fetch it again, or add that tag if nothing is missing")
     if is_file and page.has_pictures and not page.has_body_text:
-        raise Unreadable("has pictures and no text. Run OCR on them, or leave the file out")
+        raise Unreadable(ONLY_PICTURES)
     return re.sub(r"(?<=\n) +", "", "".join(page.pieces))
 
 

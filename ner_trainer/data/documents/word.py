@@ -6,33 +6,34 @@ the text is taken from each part's XML.
 
 import io
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
 from docx.opc.oxml import parse_xml
 from docx.opc.pkgreader import PackageReader
 
-from ner_trainer.data.documents.limits import DAMAGED, ENCRYPTED, MAX_UNPACKED_BYTES, Unreadable
+from ner_trainer.data.documents import limits
+from ner_trainer.data.documents.limits import DAMAGED, ENCRYPTED, ONLY_PICTURES, ReadAttachment, Unreadable
 
 _OLE_MAGIC = b"\xd0\xcf\x11\xe0"
 # Parts, by the last word of their relationship. Those with text are read in this order.
-_WITH_TEXT = ("header", "officeDocument", "diagramData", "footnotes", "endnotes", "comments", "footer")
+_WITH_TEXT = ("header", "officeDocument", "diagramData", "chart", "footnotes", "endnotes", "comments", "footer")
 _EMBEDDED = ("aFChunk", "oleObject", "package")
 _CHARACTERS = {"br": "\n", "cr": "\n", "tab": "\t", "ptab": "\t", "noBreakHyphen": "-"}
 # Deleted text would run into its replacement. Properties list tab stops, and ruby spells a word a second time.
 _SKIPPED = ("del", "moveFrom", "pPr", "rt")
 
 
-def read_docx(data: bytes, read_attachment: Callable[[str, bytes, str, str | None], str]) -> str:
+def read_docx(data: bytes, read_attachment: ReadAttachment) -> str:
     """Return the text of a Word file, with its tracked changes accepted, and that of the files embedded in it."""
     if data.startswith(_OLE_MAGIC):
         raise Unreadable(f"{ENCRYPTED}. If it is an old .doc, save it as .docx")
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if any(member.flag_bits & 1 for member in archive.infolist()):
             raise Unreadable(ENCRYPTED)
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise Unreadable(f"unpacks to more than {MAX_UNPACKED_BYTES >> 20} MiB. Split it, or save it as text")
+        if sum(member.file_size for member in archive.infolist()) > limits.MAX_UNPACKED_BYTES:
+            raise Unreadable(limits.UNPACKS_TOO_FAR)
     texts: dict[str, list[str]] = {role: [] for role in _WITH_TEXT + _EMBEDDED}
     has_pictures = False
     for name, content_type, relationship, blob in PackageReader.from_file(io.BytesIO(data)).iter_sparts():
@@ -47,7 +48,7 @@ def read_docx(data: bytes, read_attachment: Callable[[str, bytes, str, str | Non
     if not texts["officeDocument"]:
         raise Unreadable(DAMAGED)
     if has_pictures and not "".join(texts["officeDocument"] + texts["aFChunk"]).strip():
-        raise Unreadable("has pictures and no text. Run OCR on them, or leave the file out")
+        raise Unreadable(ONLY_PICTURES)
     # A first page and the others often have the same header.
     return "\n\n".join(text for of_role in texts.values() for text in dict.fromkeys(of_role))
 
@@ -65,6 +66,8 @@ def _read_element(element: Any, boxes: list[str]) -> Iterator[str]:
         tag = child.tag.rpartition("}")[2]
         if tag == "t":
             yield child.text or ""
+        elif tag == "v":  # a chart's label or value
+            yield f"{child.text or ''}\n"
         elif tag in _CHARACTERS:
             yield _CHARACTERS[tag]
         elif tag == "p":

@@ -3,6 +3,7 @@
 import faulthandler
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -22,13 +23,15 @@ from ner_trainer.data.records import quoted
 from ner_trainer.errors import InputError, require_extra
 
 _LIBRARIES = {"docx": ("docx",), "pdf": ("pypdfium2", "pypdf", "cryptography")}
-_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".log", ".ics", ".vcf", ".xml")
-_CONTENT_TYPES = {
+# The kinds of attachments, by suffix or else by content type. JSON, RTF and the like are text too, but escape letters.
+_ATTACHMENTS = {
+    **KINDS,
+    **dict.fromkeys((".txt", ".csv", ".tsv", ".log", "text/plain", "text/csv", "text/rfc822-headers"), "text"),
+    **dict.fromkeys((".ics", "text/calendar"), "calendar"),
     "application/pdf": "pdf",
     "application/vnd.openxmlformats-officedocument.wordprocessingml.document": "docx",
     "message/rfc822": "mail",
     "text/html": "html",
-    "text/rtf": None,  # its markup would split and escape the names
 }
 
 
@@ -104,13 +107,14 @@ class _Document:
             case "html":
                 return read_html(data, self.decoder, charset)
         check_is_text(text := self.decoder.decode(data, charset))
+        if kind == "calendar":  # it folds its lines in the middle of words, and escapes line breaks and commas
+            text = re.sub(r"\r?\n[ \t]", "", text)
+            return re.sub(r"\\(.)", lambda escape: "\n" if escape[1] in "nN" else escape[1], text)
         return text
 
     def _read_attachment(self, name: str, data: bytes, content_type: str, charset: str | None) -> str:
         """Return an attachment's text under a line that names it, or refuse the whole document."""
-        suffix = PurePath(name).suffix.lower()
-        is_text = suffix in _TEXT_SUFFIXES or content_type.startswith("text/")
-        kind = KINDS.get(suffix) or _CONTENT_TYPES.get(content_type, "text" if is_text else None)
+        kind = _ATTACHMENTS.get(PurePath(name).suffix.lower()) or _ATTACHMENTS.get(content_type)
         try:
             if kind is None:
                 raise Unreadable("is of a kind that is not read. Remove it, or replace it with its text")
