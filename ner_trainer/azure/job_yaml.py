@@ -87,6 +87,7 @@ def requirements(job: Job, arguments: Arguments, *, mlflow: bool) -> list[str]:
         "deepspeed": job.sharding in ("zero2", "zero3"),
         "onnx": any(is_exported(str(model)) for model in (job.config.teacher, local_baseline(job)) if model),
         "mltable": arguments.has_mltables,
+        "documents": job.config.unlabelled_file,  # what a folder on Azure holds cannot be known here
     }
     declared, trackers = declared_requirements(), [name for name in TRACKER_PACKAGES if name in reported_to]
     return [line for extra, needed in extras.items() if needed for line in declared[extra]] + trackers

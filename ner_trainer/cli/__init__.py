@@ -27,6 +27,7 @@ COMMANDS = {
     "suggest": "Pick the unlabelled texts that are most worth labelling.",
     "review": "Write one offline page on which to label texts, or to correct their labels.",
     "predict": "Find the entities in raw text, or score pairs of texts.",
+    "redact": "Mask the entities in documents and tables, and write them to a new folder.",
     "check": "List the faults and the statistics of labelled files.",
     "convert": "Rewrite a labelled file as JSON Lines or CoNLL.",
     "plan": "Forecast the memory that a run needs on a GPU or an Azure VM size.",
@@ -35,7 +36,8 @@ COMMANDS = {
     "azure": "Write, rehearse and submit Azure ML jobs and endpoints.",
 }
 DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-MODEL_COMMANDS = ("train", "evaluate", "compare", "crossval", "audit", "sample", "suggest", "predict")  # they run one
+# These run a model.
+MODEL_COMMANDS = ("train", "evaluate", "compare", "crossval", "audit", "sample", "suggest", "predict", "redact")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

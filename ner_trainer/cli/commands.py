@@ -22,6 +22,7 @@ from ner_trainer.cli.printing import (
     print_highlighted,
     print_json,
     print_json_lines,
+    print_masked,
     print_plan,
     print_scores,
     print_terms_scores,
@@ -97,13 +98,14 @@ def add_evaluate_arguments(parser: Parser) -> None:
         help="The model's training data, for the report's recall on seen and unseen names. Default: that of its run.",
     )
     _add_threshold_arguments(parser, "Leave out the entities that `predict --min_precision` does.")
+    parser.add_argument("--types", metavar="A,B", help="Score only these types, as `redact --types` masks only those.")
     parser.add_options([*READ_OPTIONS, *GENERATION_OPTIONS, *RUNNING_OPTIONS])
 
 
 def run_evaluate(arguments: Namespace) -> None:
     """Score a model on a labelled file, and print the scores."""
     options = keywords_of(arguments, config_for_a_model(arguments))
-    limits = {"threshold": arguments.threshold, "min_precision": arguments.min_precision}
+    limits = {name: getattr(arguments, name) for name in ("threshold", "min_precision", "min_recall", "types")}
     scores = ner_trainer.evaluate(arguments.model, arguments.file, report=arguments.report, **limits, **options)
     if arguments.json:
         print_json(scores)
@@ -112,11 +114,17 @@ def run_evaluate(arguments: Namespace) -> None:
 
 
 def _add_threshold_arguments(parser: Parser, min_precision_help: str) -> None:
-    """Add --threshold and --min_precision, which leave out the entities that a model is least sure of."""
+    """Add --threshold and --min_precision, which leave out the least sure entities, and --min_recall."""
     parser.add_argument(
         "--threshold", type=float, default=0.0, metavar="X", help="Leave out entities that score below this, 0 to 1."
     )
     parser.add_argument("--min_precision", type=float, metavar="X", help=min_precision_help)
+    _add_min_recall(parser)
+
+
+def _add_min_recall(parser: Parser) -> None:
+    help = "Add less likely words to the entities, so that this share of mentions is covered, by the validation data."
+    parser.add_argument("--min_recall", type=float, metavar="X", help=help)
 
 
 def add_score_arguments(parser: Parser) -> None:
@@ -286,11 +294,13 @@ def run_review(arguments: Namespace) -> None:
     write_page(None if arguments.file == "-" else arguments.file, arguments.out, arguments.types)
 
 
-def _add_text_arguments(parser: Parser, document_help: str) -> None:
+def _add_text_arguments(
+    parser: Parser, document_help: str, default_help: str = "a table, JSON or a document if it is one, else lines"
+) -> None:
     """Add --format and --text_column_name, which say how unlabelled text is read."""
     from ner_trainer.data.unlabelled import FORMATS
 
-    help = f"lines: a text a line; document: {document_help}. Default: a table or JSON if it is, else lines."
+    help = f"lines: a text a line; document: {document_help}. Default: {default_help}."
     parser.add_argument("--format", choices=FORMATS, help=help)
     parser.add_argument("--text_column_name", metavar="TEXT", help="The column or key of the texts. Default: found.")
 
@@ -300,7 +310,7 @@ def add_predict_arguments(parser: Parser) -> None:
     parser.add_argument(
         "file",
         nargs="?",
-        help="Text, a table, JSON Lines, Parquet or a folder. Default: standard input. A pairs model also takes pairs.",
+        help="Text, a document, a table or a folder. Default: standard input. A pairs model also takes pairs.",
     )
     parser.add_argument("--text", help="One text, in place of a file.")
     _add_text_arguments(parser, document_help="all of it is one text")
@@ -319,10 +329,32 @@ def run_predict(arguments: Namespace) -> None:
     from ner_trainer.tasks.streams import Request
 
     file = None if arguments.file == "-" and arguments.text is None else arguments.file
-    limits = arguments.threshold, arguments.min_precision
+    limits = arguments.threshold, arguments.min_precision, arguments.min_recall
     show = print_highlighted if arguments.pretty else print_json_lines
     for batch in stream_predictions(Request(arguments.model, file, arguments.text, config, *limits, arguments.pretty)):
         show(batch)
+
+
+def add_redact_arguments(parser: Parser) -> None:
+    parser.add_argument("model", help="A trained or exported model's folder, or a model's name on the hub.")
+    parser.add_argument("file", help="A document, a table, or a folder or glob of them.")
+    parser.add_argument("--out", required=True, metavar="DIR", help="The folder to write. It must be new or empty.")
+    parser.add_argument("--types", metavar="A,B", help="Mask only these types. Default: all.")
+    _add_min_recall(parser)
+    parser.add_flag("numbered", "Write [PER_1] and [PER_2] for [PER], with one number for one name in a document.")
+    parser.add_flag("number_files", "Name the files 1.txt, 2.txt and so on, since their own names may hold names.")
+    parser.add_argument("--key_file", metavar="FILE", help="Write here, outside DIR, which file got which number.")
+    parser.add_flag("json", "Print the counts as JSON.")
+    _add_text_arguments(parser, document_help="a text a file", default_help="by each file's suffix")
+    parser.add_options(["terms", "encoding", *RUNNING_OPTIONS])
+
+
+def run_redact(arguments: Namespace) -> None:
+    """Mask documents and tables, and print how many entities of each type were masked."""
+    options = keywords_of(arguments, config_from(arguments))
+    options |= {name: getattr(arguments, name) for name in ("types", "min_recall", "numbered", "number_files")}
+    counts = ner_trainer.redact(arguments.model, arguments.file, arguments.out, key_file=arguments.key_file, **options)
+    (print_json if arguments.json else print_masked)(counts)
 
 
 def add_check_arguments(parser: Parser) -> None:
@@ -445,6 +477,7 @@ HANDLERS = {
     "suggest": (add_suggest_arguments, run_suggest),
     "review": (add_review_arguments, run_review),
     "predict": (add_predict_arguments, run_predict),
+    "redact": (add_redact_arguments, run_redact),
     "check": (add_check_arguments, run_check),
     "convert": (add_convert_arguments, run_convert),
     "plan": (add_plan_arguments, run_plan),

@@ -98,8 +98,20 @@ def _print_score_table(scores: dict[str, Any], title: str) -> None:
     if "f1_interval" in scores:  # a run that an earlier release finished has none
         print("  95% interval of F1: {} to {}".format(*map(format_score, scores["f1_interval"])))
         print("  By overlap: precision {}, recall {}, F1 {}".format(*map(format_score, scores["overlap"].values())))
+    if leaks := scores.get("leaks"):
+        shares = ", ".join(f"{format_score(share)} of {unit}" for unit, share in leaks.items())
+        print(f"  Leaks if masked: {shares}")
     if "calibration_error" in scores:
         print(f"  Calibration error: {format_score(scores['calibration_error'])}")
+
+
+def print_masked(counts: dict[str, Any]) -> None:
+    """Print a table of how many places `redact` has masked, by type."""
+    table = _number_table(Column("type", overflow="fold"), ["masked"])
+    for name, count in counts["masked"].items():
+        table.add_row(name, format_score(count))
+    table.add_row("all", format_score(sum(counts["masked"].values())), style="bold")
+    _print_plain(table)
 
 
 def print_comparison(comparison: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """`evaluate`, `score` and `audit`: a model, or its predictions, against labelled data."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -45,12 +45,13 @@ from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
 from ner_trainer.report import Details, check_report_path, sample_outputs, scores_report, write_report
 from ner_trainer.report.errors import analyse
-from ner_trainer.tasks import ScoredByRow, package_of, saved_column_options, task_of
+from ner_trainer.tasks import ScoredByRow, package_of, read_config, saved_column_options, task_of
+from ner_trainer.tasks.ner.calibration import RecallFit
 from ner_trainer.tasks.ner.head import resolve_head
 from ner_trainer.tasks.ner.incomplete import for_scoring, types_to_excuse
 from ner_trainer.tasks.ner.metrics import Bootstrap, Scorer, align, score_texts
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer, predict_corpus
-from ner_trainer.tasks.ner.tagger import EntityFilter, Predictor, check_filter_for
+from ner_trainer.tasks.ner.tagger import EntityFilter, Predictor, check_filter_for, choose_types, load_codec
 from ner_trainer.tasks.streams import Output
 
 EVALUATE_OPTIONS = [*READ_OPTIONS, *GENERATION_OPTIONS, *RUNNING_OPTIONS, "train_file"]
@@ -67,11 +68,14 @@ def evaluate(
     report: PathLike | None = None,
     threshold: float = 0,
     min_precision: float | None = None,
+    min_recall: float | None = None,
+    types: str | Sequence[str] | None = None,
     **options: Any,
 ) -> Scores:
     """Score a model on a file, folder, data set or DataFrame. `report` names an HTML file to write too.
 
-    `threshold` and `min_precision` leave out entities as in `predict`. The other options are the command's.
+    `threshold`, `min_precision` and `min_recall` choose the entities as in `predict`. With `types`, only entities of
+    those count, as only they are masked by `redact`. The other options are the command's.
     """
     config, name = config_from_keywords("evaluate", options, EVALUATE_OPTIONS), model_name(model)
     if report:
@@ -79,8 +83,17 @@ def evaluate(
         check_report_path(report, [data, *config.train_files, *list_paths(config.corrections), config.label_names])
     elif config.train_file:
         raise InputError("--train_file is only read for the report. Add --report FILE, or drop it.")
+    limits: dict[str, Any] = {"threshold": threshold, "min_precision": min_precision, "min_recall": min_recall}
     with showing_messages():
-        config = _config_for_model(name, config, threshold, min_precision)
+        config, chosen = _config_for_model(name, config), None
+        if config.task == "ner":
+            chosen = None if types is None else choose_types(types, load_codec(name, read_config(name)).types)
+            check_filter_for(name, **limits, types=chosen)
+        elif threshold or (min_precision, min_recall, types) != (None, None, None):
+            raise InputError(
+                f"{name} {TASKS[config.task].purpose} and finds no entities. "
+                "Drop --threshold, --min_precision, --min_recall and --types."
+            )
         # The files are read first, so that their faults come before the model loads.
         corpus = load_corpus(data, replace(ReadOptions.of(config).held_out, role="gold"))
         if config.task == "ner":
@@ -90,10 +103,12 @@ def evaluate(
         saved = package_of(config.task).load(name, config)
         seen = seen_by(name, corpus)
         if isinstance(saved, Predictor):
-            choose = saved.make_filter(threshold, min_precision)
+            choose, cutoff = saved.make_filter(threshold, min_precision), saved.cutoff_for(min_recall, chosen)
             if report and not train_data:
                 train_data = find_training_data(name)
-            scores, details = _score_tagger(saved, corpus, choose, seen, train_data, for_report=bool(report))
+            scores, details = _score_tagger(
+                saved, corpus, choose, cutoff, chosen, seen, train_data, for_report=bool(report)
+            )
         else:
             examples, predictions = saved.predict(corpus)
             score_rows = partial(cast(ScoredByRow, examples).score_rows, predictions)
@@ -102,7 +117,7 @@ def evaluate(
         warn_if_seen(name, seen, TASKS[config.task].record, "That flatters it: judge it only by the others.")
         if report:
             file = None if isinstance(data, InMemory) else os.fspath(data)
-            limits = {"threshold": threshold, "min_precision": min_precision}
+            limits["types"] = chosen and ",".join(sorted(chosen))
             write_report(Path(report), scores_report(name, file, scores, details, limits), private=private)
     return scores
 
@@ -114,15 +129,9 @@ def warn_if_seen(model: str, seen: RowMask | None, noun: str, advice: str, verb:
         report(f"{model} {verb} trained on {int(seen.sum()):,} of these {counted(len(seen), noun)}. {advice}")
 
 
-def _config_for_model(model: str, config: TrainConfig, threshold: float, min_precision: float | None) -> TrainConfig:
-    """Fill in the task, head and columns from a saved model, and refuse thresholds that it cannot apply."""
+def _config_for_model(model: str, config: TrainConfig) -> TrainConfig:
+    """Fill in the task, head and columns from a saved model."""
     config = resolve_head(replace(config, task=task_of(model, config)), model)
-    if config.task == "ner":
-        check_filter_for(model, threshold, min_precision)
-    elif threshold or min_precision is not None:
-        raise InputError(
-            f"{model} {TASKS[config.task].purpose} and finds no entities. Drop --threshold and --min_precision."
-        )
     return config if config.text_column_name or config.label_column_name else _with_training_columns(model, config)
 
 
@@ -144,6 +153,8 @@ def _score_tagger(
     predictor: Predictor,
     corpus: Dataset,
     choose: EntityFilter,
+    cutoff: float,
+    types: Collection[str] | None,
     seen: RowMask | None,
     train_data: Dataset | None,
     *,
@@ -151,13 +162,15 @@ def _score_tagger(
 ) -> tuple[Scores, Details]:
     """Run an NER model on a corpus and return its scores, with an analysis of its errors if `for_report`."""
     scorer = ProbabilityScorer(corpus, ~seen if seen is not None and seen.any() else None)
-    predictions, analysis = predict_corpus(predictor, corpus), None
+    predictions, analysis = predict_corpus(predictor, corpus, cutoff, types), None
     if for_report:
-        analysis = analyse(corpus, predictions, predictor.codec.types, train_data, choose, scorer)
+        analysis = analyse(corpus, predictions, predictor.codec.types, train_data, choose, scorer, types)
         analysis.calibration = predictor.calibration
+        if fit := RecallFit.from_settings(predictor.settings, predictor.name):
+            analysis.max_recall = fit.max_recall(types)
     else:
         for text, prediction in predictions:
-            scorer.add_text(text, choose(prediction))
+            scorer.add_entities(text, choose(prediction.with_unscored()))
     scores = scorer.scores() | describe_seen(seen, lambda _: cast(Scorer, scorer.unseen).scores())
     if lacking := [name for name, row in scores["per_type"].items() if scores["support"] and not row["support"]]:
         log.info(

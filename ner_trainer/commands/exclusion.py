@@ -10,7 +10,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import chain, filterfalse, islice
 from pathlib import Path
@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 
 from ner_trainer.config import PathLike
 from ner_trainer.console import counted, log
-from ner_trainer.data.discovery import find_files, require_table
+from ner_trainer.data.discovery import NoDataFiles, find_files, find_texts, is_unread_document, require_table
+from ner_trainer.data.documents import DocumentReader, is_document
 from ner_trainer.data.read import read_records, reads_as
 from ner_trainer.data.records import Findings, ReadOptions, Sentence, printable
 from ner_trainer.data.segmentation import split_sentences
@@ -85,15 +86,29 @@ class ExcludedTexts:
 
     def __init__(self, sources: Any, text_column: str | None) -> None:
         self._signatures, self._is_empty = MinHashIndex(), True
-        for data, name in _flatten_sources(sources):
-            path, table = (str(data), None) if isinstance(data, Path) else (name, data)
-            is_labelled = not isinstance(data, list) and reads_as(path, EXCLUDE_OPTIONS, table)
-            count = 0
-            for text in _read_labelled(data, name) if is_labelled else _read_unlabelled(data, name, text_column):
-                for part in {text, *_inner_sentences(text), *_inner_lines(text)}:
-                    self._signatures.put(minhash(part))
-                count, self._is_empty = count + 1, False
-            log.info(f"Excluding {counted(count, 'labelled sentence' if is_labelled else 'text')} of {name}.")
+        documents = 0
+        with DocumentReader(None) as reader:
+            for data, name in _flatten_sources(sources):
+                path, table = (str(data), None) if isinstance(data, Path) else (name, data)
+                if isinstance(data, Path) and is_document(data):
+                    documents += self._add([reader.read(data)])
+                elif not isinstance(data, list) and reads_as(path, EXCLUDE_OPTIONS, table):
+                    count = self._add(_read_labelled(data, name))
+                    log.info(f"Excluding {counted(count, 'labelled sentence')} of {name}.")
+                else:
+                    count = self._add(_read_unlabelled(data, name, text_column))
+                    log.info(f"Excluding {counted(count, 'text')} of {name}.")
+        if documents:
+            log.info(f"Excluding {counted(documents, 'document')}.")
+
+    def _add(self, texts: Iterable[str]) -> int:
+        """Index these texts, and return their number."""
+        count = 0
+        for text in texts:
+            for part in {text, *_inner_sentences(text), *_inner_lines(text)}:
+                self._signatures.put(minhash(part))
+            count, self._is_empty = count + 1, False
+        return count
 
     def covers(self, text: str) -> bool:
         """Tell whether a text, or most of it by sentences or by lines, is a near-duplicate of excluded text."""
@@ -146,16 +161,21 @@ def _flatten_sources(sources: Any, *, is_inner: bool = False) -> Iterator[tuple[
 
 
 def _list_excluded_files(path: PathLike) -> list[Path]:
-    """List the data files of all splits in a file, folder or glob that `exclude` names."""
-    findings = Findings()
+    """List the documents, and the data files of all splits, in a file, folder or glob that `exclude` names."""
+    findings, documents = Findings(), list[Path]()
+    with suppress(InputError):  # `find_files` says the same
+        texts = find_texts(path, Findings(), documents=True)
+        documents = [file for file in texts if is_document(file) or is_unread_document(file)]
     try:
-        files = list(chain(*find_files(path, EXCLUDE_OPTIONS, findings).values()))
+        files = list(chain(*find_files(path, EXCLUDE_OPTIONS, findings, set(documents)).values()))
     except InputError as error:
+        if documents and isinstance(error, NoDataFiles):
+            return documents
         if isinstance(path, str) and not (_LIKE_A_PATH.fullmatch(path) or os.path.exists(path)):  # noqa: PTH110
             raise InputError(f"{error} From Python, texts go in a list of their own: exclude=[texts].") from None
         raise
     findings.raise_or_log("skip")
-    return files
+    return list(dict.fromkeys([*files, *documents]))
 
 
 def _is_table(item: Any) -> bool:

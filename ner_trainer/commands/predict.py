@@ -28,6 +28,7 @@ def predict(
     text: str | None = None,
     threshold: float = 0,
     min_precision: float | None = None,
+    min_recall: float | None = None,
     **options: Any,
 ) -> list[Output]:
     """Run a model on texts, and return the objects that the command prints, one for each text and in their order.
@@ -41,14 +42,15 @@ def predict(
         raise InputError(f"text= takes one string, not {type(text).__name__}. Pass several texts as data=.")
     config = config_from_keywords("predict", options, PREDICT_OPTIONS)
     with showing_messages():
-        batches = stream_predictions(Request(model_name(model), data, text, config, threshold, min_precision))
+        request = Request(model_name(model), data, text, config, threshold, min_precision, min_recall)
+        batches = stream_predictions(request)
         # Through JSON, so that a date is a string here as it is in the command's output.
         return [json.loads(json_line(output)) for batch in batches for output in batch]
 
 
 def stream_predictions(request: Request) -> Iterator[list[Output]]:
     """Return the outputs for a request, a batch at a time. Bad options are refused before the model is read."""
-    check_filter(request.threshold, request.min_precision)
+    check_filter(**request.limits)
     if request.data is not None and request.text is not None:
         raise InputError("Both a file and --text are given. Pass one of them.")
     if isinstance(request.data, str | os.PathLike):

@@ -7,7 +7,7 @@ import glob
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from functools import cache
 from itertools import chain, islice, product, takewhile
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ner_trainer.config import PathLike, list_paths
+from ner_trainer.data.documents import is_document
 from ner_trainer.data.files import TextFile
 from ner_trainer.data.formats import annotation_tools, doccano, format_of
 from ner_trainer.data.formats.held_out import is_split_file
@@ -54,6 +55,8 @@ _LISTS = re.compile(
     r"(?:(?:readme|licen[cs]e)[-_][^.]*|authors|sources?|labels|classes|tags|vocab|requirements)(?:\.txt)?",
     re.IGNORECASE,
 )
+_OTHER_DOCUMENTS = re.compile(r"\.(?:doc|rtf|od[tp]|pages|pptx?|msg|mbox|pst|mht(?:ml)?|tiff?)", re.IGNORECASE)
+_FILE_MANAGERS = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini", re.IGNORECASE)
 _OUTPUT_SUFFIXES = (".safetensors", ".onnx", ".onnx.data", ".pt", ".scores", "mlflow.db", PARTIAL)
 _CACHED = re.compile(r"(?:cache-\w+|[0-9a-f]{32})\.(?:arrow|sha256)")
 _PROGRAM_FOLDER = re.compile(r"step-\d{8,}|wandb|mlruns|__pycache__")
@@ -95,13 +98,18 @@ def choose_split(source: PathLike, by_split: dict[str | None, list[Path]], split
     raise InputError(f"{source} holds files of different splits ({listing}), which must not be joined. Name one.")
 
 
-def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> dict[str | None, list[Path]]:
-    """List the data files of a file, folder or glob, by the split that their names declare or else under None."""
+def find_files(
+    source: PathLike, options: ReadOptions, findings: Findings, taken: Set[Path] = frozenset()
+) -> dict[str | None, list[Path]]:
+    """List the data files of a file, folder or glob, by the split that their names declare or else under None.
+
+    Files that the caller has `taken` are neither listed nor reported.
+    """
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return {None: [path]}
     skipped: dict[Path, str] = {}
-    listed = _list_files(path, skipped)
+    listed = [file for file in _list_files(path, skipped) if file not in taken]
     skipped |= {file: reason for file in listed if (reason := _why_not_data(file, path, options))}
     others, is_alone = [file for file in listed if skipped.get(file) == _OTHER_SUFFIX], set(listed) <= set(skipped)
     for file in others:  # such as WNUT's emerging.test.annotated, or spaCy's tuples in a .py file
@@ -132,15 +140,42 @@ def find_files(source: PathLike, options: ReadOptions, findings: Findings) -> di
     }
 
 
-def find_texts(source: PathLike, findings: Findings) -> list[Path]:
-    """List the files of unlabelled text in a folder or glob, sorted by name."""
+def find_texts(source: PathLike, findings: Findings, *, documents: bool) -> list[Path]:
+    """List the files of unlabelled text in a folder or glob, sorted by name.
+
+    `documents` are listed too if they are wanted, even those of a kind that will be refused when it is read.
+    """
     path = Path(os.path.expanduser(source))
     skipped: dict[Path, str] = {}
     listed = _list_files(path, skipped)
-    skipped |= {file: reason for file in listed if (reason := _why_not_text(file, path))}
+    skipped |= {file: reason for file in listed if (reason := _why_not_text(file, path, documents))}
     files = _require_files(path, "texts", listed, skipped)
     _report_skipped(skipped, findings)
     return files
+
+
+def find_every_file(source: PathLike) -> tuple[dict[Path, Path], dict[Path, str]]:
+    """List all the files of a file, folder or glob, each with its path below where the search starts.
+
+    Also return what the search cannot take, with the reason. Only the files that a file manager keeps for itself are
+    in neither.
+    """
+    path = Path(os.path.expanduser(source))
+    if os.path.isfile(path):
+        return {path: Path(path.name)}, {}
+    skipped: dict[Path, str] = {}
+    files = {file: file.relative_to(_root(path)) for file in _list_files(path, skipped)}
+    return (
+        {file: name for file, name in files.items() if not _FILE_MANAGERS.fullmatch(file.name)},
+        {file: why for file, why in sorted(skipped.items()) if not _FILE_MANAGERS.fullmatch(file.name)},
+    )
+
+
+def is_unread_document(file: Path) -> bool:
+    """Tell whether a file is named as a document that no reader takes: of another kind, or gzipped."""
+    return bool(_OTHER_DOCUMENTS.fullmatch(_unzipped(file).suffix)) or (
+        is_document(_unzipped(file)) and not is_document(file)
+    )
 
 
 def files_under(folder: Path) -> list[Path]:
@@ -312,9 +347,12 @@ def _unzipped(file: Path) -> Path:
     return file.with_suffix("") if file.suffix.lower() == ".gz" else file
 
 
-def _why_not_text(file: Path, given: Path) -> str | None:
+def _why_not_text(file: Path, given: Path, documents: bool) -> str | None:
     """Return the reason why a file holds no unlabelled text, or None if it may."""
-    if reason := _why_not_input(file, given):
+    reason = _why_not_input(file, given)
+    if documents and reason in (None, _OTHER_SUFFIX) and (is_document(file) or is_unread_document(file)):
+        return "it is a run's report" if file.name == "report.html" and _is_run(file.parent) else None
+    if reason:
         return reason
     if file.suffix.lower() == ".ann":
         return "it holds brat's labels"

@@ -42,7 +42,7 @@ class Table:
 
 def list_sheets(file: TextFile) -> list[Table]:
     """Return a workbook's visible sheets."""
-    with _open_workbook(file) as book:
+    with open_workbook(file) as book:
         names = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
     return [Table(partial(_sheet_rows, file, name), sheet=name) for name in names]
 
@@ -149,7 +149,7 @@ def _quote_is_a_word(line: str, parsed: list[str], separator: str) -> bool:
 
 
 @contextmanager
-def _open_workbook(file: TextFile) -> Iterator[Any]:
+def open_workbook(file: TextFile) -> Iterator[Any]:
     """Open a workbook for reading. Any failure, also while it is read, becomes an `InputError`."""
     import openpyxl
 
@@ -165,7 +165,7 @@ def _open_workbook(file: TextFile) -> Iterator[Any]:
 
 def _sheet_rows(file: TextFile, name: str) -> Iterator[Row]:
     """Yield a worksheet's rows as text, each with its number."""
-    with _open_workbook(file) as book:
+    with open_workbook(file) as book:
         book[name].reset_dimensions()  # some programs record a wrong size
         for number, cells in enumerate(book[name].iter_rows(), start=1):
             yield number, _without_blank_end([_cell_text(cell.value, cell.number_format) for cell in cells])

@@ -7,7 +7,7 @@ the text and not with the list, and the spaces between words and around punctuat
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import regex  # for its timeout, and since its \w includes accents and vowel signs
 
@@ -15,7 +15,7 @@ from ner_trainer.config import parse_label_map
 from ner_trainer.console import counted, log
 from ner_trainer.data.records import MAX_EXAMPLES_SHOWN, quoted
 from ner_trainer.data.segmentation import INVISIBLE, UNSPACED
-from ner_trainer.data.spans import Span, outermost
+from ner_trainer.data.spans import Span, outermost, overlapping_pairs
 from ner_trainer.data.term_files import Term, read_terms
 from ner_trainer.errors import InputError
 
@@ -51,17 +51,21 @@ class _Name(NamedTuple):
     type: str
 
 
+def new_automaton(needed_by: str) -> Any:
+    """Return an empty Aho-Corasick automaton, or explain that its package is missing."""
+    try:
+        import ahocorasick  # type: ignore[import-not-found]
+    except ImportError:  # a machine that only runs an exported model may lack it
+        raise InputError(f"{needed_by} needs a package that is not installed. Run: pip install pyahocorasick") from None
+    return ahocorasick.Automaton()
+
+
 class Terms:
     """Names and regular expressions with their entity types, ready to be matched."""
 
     def __init__(self, terms: Iterable[Term], label_map: str | None = None) -> None:
         """Index the terms, with their types renamed or dropped by `label_map`."""
-        try:
-            import ahocorasick  # type: ignore[import-not-found]
-        except ImportError:  # a machine that only runs an exported model may lack it
-            raise InputError("--terms needs a package that is not installed. Run: pip install pyahocorasick") from None
-
-        self._names = ahocorasick.Automaton()
+        self._names = new_automaton("--terms")
         self._patterns: dict[tuple[str, str], tuple[regex.Pattern[str], Term]] = {}
         self._name_count = 0
         self._ambiguous: dict[tuple[str, object], Term] = {}  # for each such name, the row that gave it a second type
@@ -95,19 +99,40 @@ class Terms:
             )
         return terms
 
+    @classmethod
+    def read_by_type(cls, paths: Sequence[str]) -> dict[str, "Terms"]:
+        """Read lists as one `Terms` for each type, so that a name under two types is matched under both."""
+        by_type: dict[str, list[Term]] = {}
+        for term in chain.from_iterable(map(read_terms, paths)):
+            by_type.setdefault(term.type, []).append(term)
+        exceptions = by_type.pop(NO_TYPE, [])
+        if not by_type:
+            raise InputError(f"--terms {', '.join(paths)} leaves nothing to match: each term has the type O.")
+        return {name: cls([*terms, *exceptions]) for name, terms in by_type.items()}
+
     def __len__(self) -> int:
         """Count the different names and patterns that can give an entity."""
         return self._name_count + sum(name != NO_TYPE for _, name in self._patterns)
 
     def find(self, text: str) -> list[Span]:
         """Return the matches in a text by character, in text order. Of those that overlap, the longest is kept."""
+        return [span for span in _longest(self._matches(text)) if span.type != NO_TYPE]
+
+    def find_all(self, text: str) -> list[Span]:
+        """Return the matches in a text, also those that overlap. Only one inside a match of type O is left out."""
+        pairs = overlapping_pairs(matches := self._matches(text))
+        hidden = {inner for outer, inner, kind in pairs if kind == "nested" and outer.type == NO_TYPE}
+        return [span for span in matches if span.type != NO_TYPE and span not in hidden]
+
+    def _matches(self, text: str) -> list[Span]:
+        """Return every place that a pattern or a name matches, with its type, which may be none."""
         types: dict[tuple[int, int], str] = {}
         for pattern, term in self._patterns.values():
             for place in _find_pattern(pattern, term, text):
                 if types.setdefault(place, term.type) != term.type:
                     types[place] = self._leave_out_tie(term)
         types.update(self._find_names(text))  # a name says more about its words than a pattern does
-        return [span for span in _longest(Span(*place, name) for place, name in types.items()) if span.type != NO_TYPE]
+        return [Span(*place, name) for place, name in types.items()]
 
     def _add_name(self, term: Term, entity_type: str) -> None:
         """Index a name. One that is already there under another type gets no type."""
@@ -135,7 +160,7 @@ class Terms:
             return
         parts = _WORD.split(text)  # a gap, a word, a gap, and so on
         edges = list(accumulate(map(len, parts)))
-        spaced = _normalise(" ".join(parts[1::2]))
+        spaced = normalise(" ".join(parts[1::2]))
         del parts
         words, folded = spaced.split(" "), _fold(spaced)
         stop = position = 0  # the count of words up to this position in `folded`
@@ -170,14 +195,14 @@ class Terms:
         return NO_TYPE
 
 
-def _normalise(text: str) -> str:
+def normalise(text: str) -> str:
     """Return a text in NFC, with plain quotes and hyphens."""
     return text if text.isascii() else unicodedata.normalize("NFC", text).translate(_PLAIN_PUNCTUATION)
 
 
 def _split_name(name: str) -> list[str]:
     """Cut a name into normalised words, exactly as a text is cut."""
-    return list(map(_normalise, _WORD.findall(name)))
+    return list(map(normalise, _WORD.findall(name)))
 
 
 def _fold(spaced_words: str) -> str:

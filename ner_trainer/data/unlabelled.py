@@ -1,6 +1,6 @@
 """Stream unlabelled texts, or pairs of them, with their other fields.
 
-They come from standard input, a file, a folder, a glob or memory, as plain text, a table, JSON or Parquet.
+They come from standard input, a file, a folder, a glob or memory, as plain text, a document, a table, JSON or Parquet.
 """
 
 # os.path answers "no" for a text in place of a name, which is too long for pathlib.
@@ -8,6 +8,7 @@ They come from standard input, a file, a folder, a glob or memory, as plain text
 
 import csv
 import glob
+import io
 import os
 import re
 import reprlib
@@ -25,14 +26,15 @@ from typing import Any, NamedTuple, TypeAlias
 from ner_trainer.config import PathLike
 from ner_trainer.console import counted, log, silenced
 from ner_trainer.data.columns import TEXT_NAMES, columns_named, distinct_names, find_column, key
-from ner_trainer.data.discovery import find_texts
+from ner_trainer.data.discovery import find_texts, is_unread_document
+from ner_trainer.data.documents import DocumentReader, is_document
 from ner_trainer.data.files import ARROW_MAGIC, JsonValue, Row, StandardInput, TextFile, as_json, is_json, read_values
 from ner_trainer.data.formats.tables import ROWS_AT_ONCE, count_rows, read_arrow_file
 from ner_trainer.data.layout import MAX_TITLE_ROWS, ColumnFinder, find_header, list_cells, open_table
 from ner_trainer.data.pairs import NO_SCORES, UnlabelledPairReader
 from ner_trainer.data.records import BadRow, Findings, Pair, ReadOptions, escape_surrogates, printable, quoted
 from ner_trainer.data.rows import below_header
-from ner_trainer.data.sheets import SEPARATORS, is_workbook
+from ner_trainer.data.sheets import SEPARATORS, Table, is_workbook
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 from ner_trainer.scratch import scratch_folder
@@ -43,6 +45,10 @@ Unlabelled: TypeAlias = PathLike | Iterable[Any]
 _TABLES = ("csv", "tsv", "xlsx")
 _READ_TWICE = (*_TABLES, "parquet")  # a separator and quoting are found in a first pass, and Parquet starts at its end
 FORMATS = ("lines", "document", "jsonl", *_READ_TWICE)
+
+_FOR_DOCUMENTS = (None, "lines", "document")  # under any other format, a file is a table whatever its name
+
+UNREAD_DOCUMENT = "is a kind of document that cannot be read. Save it as .txt, .md, .eml, .html, .docx or .pdf."
 
 _SNIFFED_CHARACTERS = 100_000  # of a file that may be a table. `csv` allows that many in a cell
 _IN_MEMORY = "the data"  # its name in messages
@@ -73,7 +79,16 @@ class Texts(NamedTuple):
     lines: int | None = None  # in all, where that is known in advance
 
 
-class _TextReader:
+class TextTable(NamedTuple):
+    """A CSV or TSV file or a sheet, with its column of texts."""
+
+    table: Table
+    header: list[str]
+    column: int
+    rows: Iterator[Row]  # those below the header that are not blank. None has more cells than it
+
+
+class TextReader:
     """Reads the texts of one file, or of data in memory.
 
     Its `name` is added to `faulty_files` when a record is left out. `siblings` are the files of its folder or glob.
@@ -93,6 +108,29 @@ class _TextReader:
         # Elsewhere than in SageMaker's manifests, "source" may say where a text came from.
         self.column = column or (TextColumn((*TEXT_NAMES, "source")) if name.endswith(".manifest") else TextColumn())
         self.wanted = options.text_column_name or next(iter(self.column.names), "")
+
+    def takes_as_document(self, path: Path) -> bool:
+        """Tell whether a file is for `read_document`. A stated format lets other kinds pass as plain text."""
+        if is_unread_document(path):
+            return not self.options.format
+        return is_document(path) and self.options.format in _FOR_DOCUMENTS
+
+    def read_document(self, path: Path, documents: DocumentReader) -> Iterator[Text]:
+        """Yield a document's text, or its lines under --format lines. It is one record, if it is faulty."""
+        try:
+            if is_unread_document(path):
+                raise InputError(f"{self.name} {UNREAD_DOCUMENT}")
+            text = documents.read(path)
+        except InputError as error:
+            if self.options.on_bad_rows == "error":
+                advice = " To leave out the documents that cannot be read, pass --on_bad_rows skip."
+                raise InputError(f"{error}{advice if self.siblings else ''}") from None
+            log.warning(f"{error} It is left out.")
+            self.faulty_files.add(self.name)
+            return
+        lines = (line.rstrip("\n") for line in io.StringIO(text, newline=None))
+        for number, part in enumerate(lines if self.options.format == "lines" else [text], start=1):
+            yield Text(part, {}, number)
 
     def detect_format(self, file: TextFile, plain: str = "lines") -> str:
         """Return the stated format, or else the one that the file's suffix or start shows, or else `plain`."""
@@ -125,7 +163,7 @@ class _TextReader:
         if file_format in _TABLES:
             return self._read_table(file)
         if file_format == "jsonl":
-            return self.read_records(read_values(file, self._report_fault))
+            return self.read_records(read_values(file, self.report_fault))
         if file_format == "parquet":
             self.unit = "row"
             rows = read_arrow_file(self._as_source(file), lambda rows, *_: rows)
@@ -149,11 +187,11 @@ class _TextReader:
                 continue
             if not isinstance(record, dict):
                 wanted = "a string" if in_memory else "a JSON object"
-                self._report_fault(line, BadRow("invalid records", f"{reprlib.repr(record)} is not {wanted}"))
+                self.report_fault(line, BadRow("invalid records", f"{reprlib.repr(record)} is not {wanted}"))
                 continue
             if isinstance(within := record.get(outer), dict) and inner in within:  # as in translation.en
                 record[f"{outer}.{inner}"] = within[inner]
-            text_key = self._text_key(record, line) if text_key is None else text_key
+            text_key = self.text_key(record, line) if text_key is None else text_key
             text = record.pop(text_key, False)
             if is_split := text_key in ("text", "tokens") and list(record)[:3] == ["source_row", "file", "line"]:
                 # Its labels would be confused with the predictions. Only some of its records may have a text.
@@ -165,9 +203,9 @@ class _TextReader:
                 yield Text(text or "", record, line)
             else:
                 cause = f"this record has no string under {quoted(text_key)}"
-                self._report_fault(line, BadRow("invalid records", cause))
+                self.report_fault(line, BadRow("invalid records", cause))
 
-    def _text_key(self, record: dict[str, Any], line: int) -> str:
+    def text_key(self, record: dict[str, Any], line: int) -> str:
         """Return the key of a record's text, or "tokens" where it has only words, as in a run's splits."""
         names, asked = list(record), self.options.text_column_name
         column = 0 if self.unit == "row" and len(names) == 1 and not asked else self._text_column(names)
@@ -175,7 +213,7 @@ class _TextReader:
         if not (has_text or asked) and _are_words(record.get("tokens")):
             return "tokens"
         if column is None:
-            raise self._no_column_error(line, names)
+            raise self.no_column_error(line, names)
         return names[column]
 
     def _warn_of_tags(self, file: TextFile) -> None:
@@ -191,26 +229,35 @@ class _TextReader:
 
     def _read_table(self, file: TextFile) -> Iterator[Text]:
         """Yield the text and the other cells of each row of a CSV or TSV file or a workbook."""
-
-        def no_column_error(head: list[Row], _: Source) -> InputError:
-            if not is_workbook(file):
-                self._warn_of_tags(file)
-            return self._no_column_error(*next(iter(head), (1, [])))
-
-        finder = ColumnFinder(self._find_header, self._find_layout, no_column_error, content="texts")
-        table, (header_line, header, column) = open_table(source := self._as_source(file), finder)
+        _, header, column, rows = self.open_table(file)
         names = distinct_names(header)
-        for line, cells in below_header(table.rows(), header, header_line, source):
-            if not cells:
-                continue
-            if len(names) == 1:  # nothing is divided, so a separator is part of the text
-                cells = [(table.separator or ",").join(cells)]
-            if len(cells) > len(names):
-                cause = f"{counted(len(cells), 'cell')} under {len(names)} columns in {quoted(' '.join(cells))}"
-                self._report_fault(line, BadRow("rows with too many cells", cause, "Put the text in double quotes"))
-                continue
+        for line, cells in rows:
             fields = dict(zip_longest(names, cells, fillvalue=""))
             yield Text(fields.pop(names[column]), fields, line)
+
+    def open_table(self, file: TextFile) -> TextTable:
+        """Find the header and the column of texts in a CSV or TSV file or a workbook, and stream the rows below."""
+
+        def explain(head: list[Row], _: Source) -> InputError:
+            if not is_workbook(file):
+                self._warn_of_tags(file)
+            return self.no_column_error(*next(iter(head), (1, [])))
+
+        finder = ColumnFinder(self._find_header, self._find_layout, explain, content="texts")
+        table, (header_line, header, column) = open_table(source := self._as_source(file), finder)
+        rows = below_header(table.rows(), header, header_line, source)
+        return TextTable(table, header, column, self._fitting_rows(rows, len(header), table.separator))
+
+    def _fitting_rows(self, rows: Iterable[Row], width: int, separator: str | None) -> Iterator[Row]:
+        """Yield the rows that are not blank, and report those with more cells than the header."""
+        for line, cells in rows:
+            if cells and width == 1:  # nothing is divided, so a separator is part of the text
+                cells = [(separator or ",").join(cells)]
+            if len(cells) > width:
+                cause = f"{counted(len(cells), 'cell')} under {width} columns in {quoted(' '.join(cells))}"
+                self.report_fault(line, BadRow("rows with too many cells", cause, "Put the text in double quotes"))
+            elif cells:
+                yield line, cells
 
     def _find_header(self, head: list[Row], source: Source) -> Row:
         """Find the row that names the column of texts: the first row, or else the first that has several cells."""
@@ -241,7 +288,7 @@ class _TextReader:
         column = find_column(asked, names) if asked else next(iter(found), None)
         return column if column is not None and column < len(names) else None
 
-    def _no_column_error(self, line: int, names: list[str]) -> InputError:
+    def no_column_error(self, line: int, names: list[str]) -> InputError:
         """Build the error for a header or a record that has no column of texts."""
         cause = f"found no column {quoted(self.wanted)}" if self.wanted else "nothing tells the column of texts"
         otherwise = ", or pass --format lines if each line is a text" if self.unit == "line" else ""
@@ -252,7 +299,7 @@ class _TextReader:
             f"Name it with --text_column_name{otherwise}."
         )
 
-    def _report_fault(self, line: int, error: BadRow) -> None:
+    def report_fault(self, line: int, error: BadRow) -> None:
         """Raise for a faulty record, or warn that it is left out under --on_bad_rows skip."""
         message = f"{self.name}, {self.unit} {line}: {error.cause}."
         if self.options.on_bad_rows == "error":
@@ -279,13 +326,13 @@ def open_texts(data: Unlabelled | None, options: ReadOptions, column: TextColumn
     """Open `data`, or standard input if it is None, as a stream of texts.
 
     The first text is read at once, so that a wrong file is refused early. In a folder or glob, each text has the field
-    `file`, and a file of plain text is one text unless a format is stated.
+    `file`, and a file of plain text is one text unless a format is stated. A document always is.
     """
-    if options.format not in (None, *FORMATS):
-        raise InputError(f"--format cannot be {options.format!r} for texts. It takes one of {', '.join(FORMATS)}.")
+    check_format(options.format)
     faulty_files: set[str] = set()
-    reader = partial(_TextReader, options=options, column=column, faulty_files=faulty_files)
+    reader = partial(TextReader, options=options, column=column, faulty_files=faulty_files)
     with ExitStack() as stack:
+        documents = stack.enter_context(DocumentReader(options.encoding))
         if data is None and options.format in _READ_TWICE:
             saved = Path(stack.enter_context(_saved_standard_input()))
             texts = _read_file(TextFile(saved, options.encoding), reader("standard input"))
@@ -296,8 +343,10 @@ def open_texts(data: Unlabelled | None, options: ReadOptions, column: TextColumn
         elif not isinstance(data, str | os.PathLike):
             items = reader(_IN_MEMORY, unit="row").read_records(_rows_in_memory(data), in_memory=True)
             texts = Texts(items, len(data) if isinstance(data, Sized) else None)
-        elif files := list_text_files(data):
-            texts = Texts(_read_files(files, options, reader))
+        elif files := list_text_files(data, documents=options.format in _FOR_DOCUMENTS):
+            texts = Texts(_read_files(files, options, reader, documents))
+        elif reader(str(data)).takes_as_document(Path(data)):
+            texts = Texts(reader(str(data)).read_document(Path(data).expanduser(), documents))
         else:
             texts = _read_file(TextFile(Path(data).expanduser(), options.encoding), reader(str(data)))
         if not (first := list(islice(texts.items, 1))) and faulty_files:
@@ -305,7 +354,13 @@ def open_texts(data: Unlabelled | None, options: ReadOptions, column: TextColumn
         yield texts._replace(items=chain(first, texts.items))
 
 
-def _read_file(file: TextFile, reader: _TextReader) -> Texts:
+def check_format(name: str | None) -> None:
+    """Refuse a --format that is not one of texts."""
+    if name not in (None, *FORMATS):
+        raise InputError(f"--format cannot be {name!r} for texts. It takes one of {', '.join(FORMATS)}.")
+
+
+def _read_file(file: TextFile, reader: TextReader) -> Texts:
     """Stream one file's texts, and count its lines or rows where that can be done."""
     items = reader.read(file, file_format := reader.detect_format(file))
     if file_format == "parquet":
@@ -314,11 +369,15 @@ def _read_file(file: TextFile, reader: _TextReader) -> Texts:
     return Texts(items, None if file_format == "document" or is_workbook(file) else sum(1 for _ in file.lines()))
 
 
-def _read_files(paths: list[Path], options: ReadOptions, reader: Callable[..., _TextReader]) -> Iterator[Text]:
+def _read_files(
+    paths: list[Path], options: ReadOptions, reader: Callable[..., TextReader], documents: DocumentReader
+) -> Iterator[Text]:
     """Yield the texts of several files, each with the field `file`."""
 
     def texts_of(path: Path) -> Iterator[Text]:
         file, its_reader = TextFile(path, options.encoding), reader(printable(str(path)), siblings=paths)
+        if its_reader.takes_as_document(path):
+            return its_reader.read_document(path, documents)
         return its_reader.read(file, its_reader.detect_format(file, "document"))
 
     with silenced():  # a wrong file is refused before any work is done
@@ -362,7 +421,7 @@ def _read_pairs(
         yield from UnlabelledPairReader().read_values(
             source.read_each(_rows_in_memory(data), _pair_as_record), {}, source
         )
-    elif files := list_text_files(data):
+    elif files := list_text_files(data, documents=False):
         for path in files:
             rows = UnlabelledPairReader().read_file(Source(str(path), options, findings))
             yield from ((pair, _with_file(path, fields)) for pair, fields in rows)
@@ -404,12 +463,12 @@ def require_file(path: PathLike) -> None:
     raise InputError(f"There is no file {quoted(str(path), 200)}. Check the path, or pass a text with --text.")
 
 
-def list_text_files(path: PathLike) -> list[Path]:
+def list_text_files(path: PathLike, *, documents: bool = True) -> list[Path]:
     """List the files of texts in a folder or a glob. For the path of one file, return an empty list."""
     require_file(path)
     if os.path.isfile(os.path.expanduser(path)):
         return []
-    files = find_texts(path, findings := Findings())
+    files = find_texts(path, findings := Findings(), documents=documents)
     findings.raise_or_log("error")
     return files
 

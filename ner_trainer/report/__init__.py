@@ -127,9 +127,9 @@ def _render_training_report(task: Task, config: TrainConfig, outcome: Outcome) -
 
 
 def scores_report(
-    model: str, file: str | None, scores: Scores, details: Details = None, limits: Mapping[str, float | None] = {}
+    model: str, file: str | None, scores: Scores, details: Details = None, limits: Mapping[str, object] = {}
 ) -> str:
-    """Return the report of `evaluate`, for any task. `limits` has the options that leave out entities."""
+    """Return the report of `evaluate`, for any task. `limits` has the options that choose the entities."""
     by_split, given = {"evaluation": scores}, {name: value for name, value in limits.items() if value}
     return _render(details, model=model, data=file, scores=by_split, split="evaluation", limits=given)
 
@@ -150,6 +150,7 @@ def _analyse_predictions(task: Task, evaluation: Evaluation) -> Details:
     corpus, predictions = examples.corpus, examples.decode(evaluation.predictions)
     analysis = analyse(corpus, predictions, examples.codec.types, known, probabilities, ProbabilityScorer(corpus))
     analysis.calibration = task.calibration
+    analysis.max_recall = task.recall_fit.max_recall() if task.recall_fit else None
     return analysis
 
 
@@ -195,7 +196,7 @@ def _load_template() -> Template:
     style, script = ((folder / name).read_text(encoding="utf-8") for name in ("style.css", "filter.js"))
     environment.globals.update(style=style, script=script, version=__version__, kinds=KINDS)
     unit_axes = [Axis(0, 1, [0, 0.2, 0.4, 0.6, 0.8, 1], edges) for edges in (X_EDGES, Y_EDGES)]
-    environment.globals.update(unit_axes=unit_axes, downsample=downsample)
+    environment.globals.update(unit_axes=unit_axes, downsample=downsample, share_axis=_share_axis)
     return environment.get_template("page.html")
 
 
@@ -251,6 +252,12 @@ def _linear_axis(values: list[float]) -> Axis:
     low, high = min(values), max(values)
     ticks = _round_ticks(low, low + (abs(low) / 10 or 1) if math.isclose(low, high, rel_tol=1e-4) else high)
     return Axis(ticks[0], ticks[-1], ticks, Y_EDGES)
+
+
+def _share_axis(highest: float, *, across: bool) -> Axis:
+    """Make an axis for shares from 0 to at least `highest`, which is vertical unless `across`."""
+    ticks = _round_ticks(0, max(highest, 0.01))
+    return Axis(0, ticks[-1], ticks, X_EDGES if across else Y_EDGES)
 
 
 def _log_axis(values: list[float]) -> Axis:

@@ -20,6 +20,7 @@ from datasets import Dataset
 from ner_trainer.data.corpus import LabelledText, reviewed_rows, rows_in
 from ner_trainer.data.spans import Span, outermost, overlapping_pairs
 from ner_trainer.tasks.ner.calibration import Calibration, Reliability
+from ner_trainer.tasks.ner.leaks import LeakCurve, LeakPoint, leaked_mentions
 from ner_trainer.tasks.ner.metrics import Intervals
 from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
@@ -161,6 +162,10 @@ class Analysis:
     nesting: Counter[tuple[str, bool, bool]] | None = None
     examples: list[Quotation] = field(default_factory=list)
     disputes: list[Quotation] = field(default_factory=list)
+    leaked: list[Quotation] = field(default_factory=list)  # the first gold mentions that masking would leave visible
+    leaked_count: int = 0
+    leak_curve: list[LeakPoint] = field(default_factory=list)
+    max_recall: float | None = None  # that --min_recall takes. None if the model has no fit
 
     def count(self, mistake: Mistake) -> None:
         """Add a mistake and its entities to the counts."""
@@ -197,19 +202,27 @@ def analyse(
     training: Dataset | None,
     choose: EntityFilter,
     scorer: ProbabilityScorer,
+    chosen_types: Collection[str] | None = None,
 ) -> Analysis:
     """Count and sample a tagger's mistakes, from each text with its prediction, and feed `scorer` on the way.
 
     `types` are those that the model knows, and `choose` picks the entities of a prediction that count.
+    `chosen_types` are the only ones that the texts and the predictions have, if --types has left out others.
     """
     bootstrap, known = scorer.tally.bootstrap, None if training is None else _KnownNames(training)
     analysis = Analysis(len(corpus), scorer.reliability, bootstrap.documents if bootstrap.by_document else None)
     cases: list[Case] = []
     familiarity, nesting = Counter[tuple[str, bool, bool]](), Counter[tuple[str, bool, bool]]()
     predicts_overlaps, next_key, is_reviewed = False, random.Random(0).random, reviewed_rows(corpus)
+    curve, leaked = LeakCurve(chosen_types), list[Case]()
     for text, prediction in predictions:
-        gold, predicted = text.entities, choose(prediction)
-        scorer.add_text(text, predicted)
+        gold, masked = text.entities, choose(prediction.with_unscored())
+        predicted = scorer.add_entities(text, masked)
+        curve.add(text, prediction)
+        for mention in leaked_mentions(text, masked):
+            analysis.leaked_count += 1
+            if len(leaked) < MAX_EXAMPLES:
+                leaked.append(_leak_case(text, mention, masked))
         analysis.correct.update(span.type for span in gold if span in predicted)
         if known:
             familiarity.update((span.type, known.contains(text.text, span), span in predicted) for span in gold)
@@ -237,9 +250,17 @@ def analyse(
     analysis.familiarity = familiarity if known else None
     # A flat model must miss one of two entities that overlap, which says nothing against the label.
     examples, disputes = sorted(_sample_cases(cases)), _surest_disputes(cases, covered=predicts_overlaps)
-    quoted = _quote_cases(corpus, {*examples, *disputes})
+    quoted = _quote_cases(corpus, {*examples, *disputes, *leaked})
     analysis.examples, analysis.disputes = ([quoted[case] for case in shown] for shown in (examples, disputes))
+    analysis.leaked, analysis.leak_curve = [quoted[case] for case in leaked], curve.points()
     return analysis
+
+
+def _leak_case(text: LabelledText, mention: Span, masked: Iterable[Span]) -> Case:
+    """Describe a leaked mention, with the entities that cover a part of it."""
+    parts = tuple(span for span in masked if span.start < mention.end and mention.start < span.end)
+    mistake = Mistake(mention.start, mention.end, (mention,), parts)
+    return Case(text.first_row, mistake, _make_excerpt(text.text, mistake), 0, False, False, 0)
 
 
 def _characters_of(spans: Iterable[Span]) -> set[int]:

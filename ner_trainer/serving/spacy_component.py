@@ -112,10 +112,12 @@ def make_tagger(
     mixed_precision: str = "auto",
     threshold: float = 0.0,
     min_precision: float | None = None,
+    min_recall: float | None = None,
 ) -> TaggerComponent:
     """Build the component for spaCy's factory. Saved pipelines and setup.cfg name this function."""
     runtime = {"device": device, "max_length": max_length, "mixed_precision": mixed_precision}
-    return TaggerComponent(name, model, overwrite_ents, threshold=threshold, min_precision=min_precision, **runtime)
+    limits = {"threshold": threshold, "min_precision": min_precision, "min_recall": min_recall}
+    return TaggerComponent(name, model, overwrite_ents, **limits, **runtime)
 
 
 Language.factory(

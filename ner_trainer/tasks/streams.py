@@ -50,7 +50,13 @@ class Request(NamedTuple):
     config: TrainConfig
     threshold: float = 0
     min_precision: float | None = None
+    min_recall: float | None = None
     pretty: bool = False
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """Return the options that decide which entities a tagger gives."""
+        return {"threshold": self.threshold, "min_precision": self.min_precision, "min_recall": self.min_recall}
 
     def require_input(self) -> None:
         """Refuse a request with no file and no text when nothing is piped in either."""
@@ -59,10 +65,10 @@ class Request(NamedTuple):
 
     def refuse_entity_options(self, purpose: str) -> None:
         """Refuse the options that only a tagger takes. `purpose` says what this model does instead."""
-        if self.pretty or self.threshold or self.min_precision or self.config.terms:
+        if self.pretty or any(self.limits.values()) or self.config.terms:
             raise InputError(
                 f"{self.model} {purpose} and finds no entities. "
-                "Drop --pretty, --threshold, --min_precision and --terms."
+                "Drop --pretty, --threshold, --min_precision, --min_recall and --terms."
             )
 
     def open_texts(self, column: TextColumn | None = None) -> AbstractContextManager[Texts]:

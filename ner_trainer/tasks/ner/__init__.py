@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ner_trainer.config import TrainConfig, inference_options
 from ner_trainer.console import log
@@ -24,10 +24,9 @@ if TYPE_CHECKING:
 class AnsweringTagger(AnsweringModel):
     """Answers each text with its entities, in a form that reads back as training data."""
 
-    def __init__(self, model: str, config: TrainConfig, threshold: float = 0, min_precision: float | None = None):
-        self.tagger = Tagger.from_pretrained(
-            model, threshold=threshold, min_precision=min_precision, terms=config.terms, **inference_options(config)
-        )
+    def __init__(self, model: str, config: TrainConfig, **limits: Any) -> None:
+        """Load the model. `limits` are a `Tagger`'s threshold, precision or recall."""
+        self.tagger = Tagger.from_pretrained(model, terms=config.terms, **limits, **inference_options(config))
 
     def answer(self, texts: Sequence[str], partners: Partners = None) -> list[Output]:
         """Tag the texts, and return for each the object that `predict` prints."""
@@ -101,5 +100,4 @@ def recognises(model: str, config: ModelConfig) -> bool:
 def predict(request: Request) -> Iterator[list[Output]]:
     """Yield the request's texts with their entities, a batch at a time."""
     with request.open_texts() as texts:
-        model = AnsweringTagger(request.model, request.config, request.threshold, request.min_precision)
-        yield from answer_texts(texts, model)
+        yield from answer_texts(texts, AnsweringTagger(request.model, request.config, **request.limits))

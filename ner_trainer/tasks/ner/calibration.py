@@ -1,11 +1,13 @@
 """Calibration: from a model's own probability of a span to the share of such entities that are right.
 
-It also finds the threshold that gives a wanted precision, and measures how well probabilities hold.
+It also finds the threshold that gives a wanted precision and the cutoff that gives a wanted recall, and measures how
+well probabilities hold.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ from typing_extensions import Self
 from ner_trainer.console import counted
 from ner_trainer.errors import InputError
 
-CALIBRATION = "calibration"  # the key in a model's settings
+CALIBRATION, RECALL_FIT = "calibration", "recall_fit"  # keys in a model's settings
 _SCALAR_FIELDS = ("low_slope", "high_slope", "intercept", "support")
 DIGITS = 4  # of scores and probabilities as they are given out, and so as thresholds see them
 EPSILON = 1e-6  # probabilities are kept this far from 0 and 1, which is about what float32 resolves
@@ -38,9 +40,23 @@ class OperatingPoint(NamedTuple):
 
     @property
     def precision_lower_bound(self) -> float:
-        """Return Wilson's lower bound on the precision. The plain share overstates it, having chosen the threshold."""
-        margin = Z_SCORE * math.sqrt(self.right * (self.kept - self.right) / self.kept + Z_SCORE**2 / 4)
-        return (self.right + Z_SCORE**2 / 2 - margin) / (self.kept + Z_SCORE**2)
+        return _lower_bound(self.right, self.kept)
+
+
+def _lower_bound(count: int, total: int) -> float:
+    """Return Wilson's lower bound on a share. The plain share overstates it, having chosen the threshold."""
+    margin = Z_SCORE * math.sqrt(count * (total - count) / max(total, 1) + Z_SCORE**2 / 4)
+    return (count + Z_SCORE**2 / 2 - margin) / (total + Z_SCORE**2)
+
+
+def _count_needed(share: float) -> int:
+    """Return how many cases it takes to bear out this share, even if none of them fails."""
+    return math.ceil(Z_SCORE**2 * share / (1 - share))
+
+
+def _round_down(share: float) -> float:
+    """Round a share down to the two decimals in which a message offers it."""
+    return max(0, math.floor(100 * share)) / 100
 
 
 @dataclass(frozen=True)
@@ -159,7 +175,7 @@ def choose_operating_point(points: Sequence[OperatingPoint], min_precision: floa
     if enough := [point for point in points if point.precision_lower_bound >= min_precision]:
         return min(enough)
     best = max(points, key=lambda point: point.precision_lower_bound)
-    needed = math.ceil(Z_SCORE**2 * min_precision / (1 - min_precision))
+    needed = _count_needed(min_precision)
     fix = "train with more validation data"
     if (predicted := max(point.kept for point in points)) < needed:
         cause = f"it predicted only {counted(predicted, 'entity')} there, and it takes {needed:,} to show that"
@@ -177,20 +193,99 @@ def choose_operating_point(points: Sequence[OperatingPoint], min_precision: floa
 
 def _reachable_precision(points: Sequence[OperatingPoint]) -> float:
     """Return the highest lower bound on the precision among these points, rounded down to two decimals."""
-    return max(0, math.floor(100 * max(point.precision_lower_bound for point in points))) / 100
+    return _round_down(max(point.precision_lower_bound for point in points))
 
 
-def check_filter(threshold: float, min_precision: float | None) -> None:
-    """Refuse a --threshold or --min_precision that is out of range, or both together."""
+class RecallPoint(NamedTuple):
+    """A cutoff on the words' probabilities of being in an entity, and what it gave on the validation data."""
+
+    cutoff: float
+    found: int  # the gold mentions that were covered
+    mentions: int
+    precision: float  # of the entities of all types
+    over_masked: float  # the share of the other text that lay in those
+
+
+@dataclass(frozen=True)
+class RecallFit:
+    """What the validation data showed at some cutoffs, from the best reading down. Each list has a value for each."""
+
+    cutoffs: list[float]
+    precision: list[float]
+    over_masked: list[float]
+    found: list[int]  # the gold mentions that entities of any type covered
+    found_by_type: dict[str, list[int]]  # those of each type that entities of that type alone covered
+    mentions_by_type: dict[str, int]
+
+    def points(self, types: Collection[str] | None = None) -> list[RecallPoint]:
+        """List what each cutoff covered. For some `types` that is a lower bound, since they also cover each other."""
+        names = [name for name in self.mentions_by_type if types is None or name in types]
+        by_type = [sum(self.found_by_type[name][at] for name in names) for at in range(len(self.cutoffs))]
+        rows = zip(
+            self.cutoffs, self.found if types is None else by_type, self.precision, self.over_masked, strict=True
+        )
+        mentions = sum(self.mentions_by_type[name] for name in names)
+        return [RecallPoint(cutoff, found, mentions, *costs) for cutoff, found, *costs in rows]
+
+    def max_recall(self, types: Collection[str] | None = None) -> float:
+        """Return the highest --min_recall of two decimals that the validation data bears out, or 0."""
+        last = self.points(types)[-1]
+        return _round_down(_lower_bound(last.found, last.mentions))
+
+    def operating_point(self, min_recall: float, types: Collection[str] | None, model: str) -> RecallPoint:
+        """Return the point that adds least among those that reach `min_recall`, or raise and say why none does."""
+        points = self.points(types)
+        if enough := [point for point in points if _lower_bound(point.found, point.mentions) >= min_recall]:
+            return enough[0]
+        (_, found, mentions, *_), needed = points[-1], _count_needed(min_recall)
+        cause, fix = f"at most {found:,} of its {mentions:,} mentions were covered", "train with more validation data"
+        if mentions < needed:
+            cause = f"it has only {counted(mentions, 'mention')}, and it takes {needed:,} to show that"
+        elif found >= min_recall * mentions:
+            cause += ", which may be chance"
+        else:
+            fix = "train a better model"
+        lower = f"Ask for {reachable:g} or less" if (reachable := self.max_recall(types)) else "Drop --min_recall"
+        chosen = "" if types is None else f" for {', '.join(sorted(types))}"
+        raise InputError(
+            f"The validation data of {model} does not bear out a recall of {min_recall:g}{chosen}: {cause}. "
+            f"{lower}, or {fix}."
+        )
+
+    def to_settings(self) -> dict[str, Any]:
+        """Return the fit as it is stored in config.json."""
+        return asdict(self)
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], model: str) -> Self | None:
+        """Read a saved model's fit, or None if it has none. Refuse a damaged one."""
+        if (saved := settings.get(RECALL_FIT)) is None:
+            return None
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            fit = cls(**saved)
+            points = chain(fit.points(), *(fit.points([name]) for name in fit.mentions_by_type))
+            if fit.cutoffs and all(
+                0 <= found <= mentions and 0 < cutoff <= 1 and all(0 <= cost <= 1 for cost in costs)
+                for cutoff, found, mentions, *costs in points
+            ):
+                return fit
+        raise InputError(
+            f'The "{RECALL_FIT}" in the config.json of {model} is not in the form that training writes. Copy that '
+            "file again, or delete this key to use the model without --min_recall."
+        )
+
+
+def check_filter(threshold: float, min_precision: float | None, min_recall: float | None = None) -> None:
+    """Refuse a --threshold, --min_precision or --min_recall that is out of range, or two of them together."""
     if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
         raise InputError(f"--threshold is {_format_value(threshold)}, but scores run from 0 to 1. Try 0.9.")
-    if min_precision is None:
-        return
-    if not (isinstance(min_precision, Real) and 0 < min_precision < 1):
-        raise InputError(
-            f"--min_precision is {_format_value(min_precision)}, but must be above 0 and below 1. Try 0.9."
-        )
-    if threshold:
+    for option, share in (("--min_precision", min_precision), ("--min_recall", min_recall)):
+        if not (share is None or (isinstance(share, Real) and 0 < share < 1)):
+            raise InputError(f"{option} is {_format_value(share)}, but must be above 0 and below 1. Try 0.9.")
+    if min_recall and (threshold or min_precision):
+        other = "--threshold" if threshold else "--min_precision"
+        raise InputError(f"--min_recall adds entities, and {other} would leave them out again. Pass one of the two.")
+    if min_precision and threshold:
         raise InputError("--min_precision picks a threshold itself. Pass either it or --threshold.")
 
 

@@ -113,11 +113,12 @@ class NerExamples:
 
     def score(self, predictions: Sequence[WindowScores]) -> Scores:
         """Score against the corpus's own characters, so that no gold entity can be lost on the way to subwords."""
-        return score_texts(self.corpus, ((text, found.entities) for text, found in self.decode(predictions)))
+        return self.score_rows(predictions, None)
 
-    def score_rows(self, predictions: Sequence[WindowScores], rows: RowMask) -> Scores:
-        """Score only these rows of the corpus."""
-        return score_texts(self.corpus, ((text, found.entities) for text, found in self.decode(predictions)), rows)
+    def score_rows(self, predictions: Sequence[WindowScores], rows: RowMask | None) -> Scores:
+        """Score only these rows of the corpus, or all of them for None."""
+        predicted = ((text, found.with_unscored().entities) for text, found in self.decode(predictions))
+        return score_texts(self.corpus, predicted, rows)
 
     def warn_of_ceiling(self) -> None:
         """Warn of this split's gold entities that the model cannot predict."""

@@ -40,12 +40,16 @@ class Prediction(Protocol):
     """A model's decoded output for one passage. Its spans count words."""
 
     entities: dict[Span, float]  # in text order, with their scores
+    types: set[str]  # all that the model knows
 
     def probability(self, span: Span) -> float:
         """Return the uncalibrated probability that exactly this span is an entity, whether found or not."""
 
     def likely_spans(self) -> Mapping[Span, float]:
         """Return every span whose `probability` is not negligible, with that probability."""
+
+    def word_probabilities(self) -> NDArray[np.float32]:
+        """Return for each word and each type, in sorted order, the probability that it lies in such an entity."""
 
     def log_probability(self) -> float:
         """Return the log-probability that all of it is right: every entity, and that there is no other."""

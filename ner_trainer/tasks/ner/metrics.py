@@ -27,6 +27,7 @@ from ner_trainer.data.spans import ANY_TYPE, Span, overlapping_pairs, to_nonspac
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
 from ner_trainer.scratch import scratch_folder
+from ner_trainer.tasks.ner.leaks import Leaks
 from ner_trainer.tasks.ner.predictions import scored_among
 
 Tags = list[list[str]]
@@ -109,14 +110,33 @@ class Scorer:
         self._references, self._predictions = [], []
 
 
+class TextScorer(Scorer):
+    """Scores a corpus's texts, in all rows or only in `rows`, and counts what masking their entities would leak."""
+
+    def __init__(self, corpus: Dataset, rows: RowMask | None = None) -> None:
+        super().__init__(Bootstrap.of(corpus, rows))
+        self.leaks, self._rows = Leaks(corpus, rows), rows
+
+    def add_text(self, text: LabelledText, predicted: Collection[Span]) -> list[Span]:
+        """Count the next text with all its predicted entities. Return those that its labels can judge."""
+        scored = scored_among(predicted, text.entities, text.unknown)
+        for sentence in by_sentence(text, scored, self._rows):
+            self.add(*sentence)
+        self.leaks.add(text, predicted, scored)
+        return scored
+
+    def scores(self) -> Scores:
+        """Return the entity scores, with the leaks."""
+        return super().scores() | self.leaks.scores()
+
+
 def score_texts(
-    corpus: Dataset, predicted: Iterable[tuple[LabelledText, Iterable[Span]]], rows: RowMask | None = None
+    corpus: Dataset, predicted: Iterable[tuple[LabelledText, Collection[Span]]], rows: RowMask | None = None
 ) -> Scores:
     """Score by character the predicted entities of each of a corpus's texts, in all rows or only in `rows`."""
-    scorer = Scorer(Bootstrap.of(corpus, rows))
+    scorer = TextScorer(corpus, rows)
     for text, found in predicted:
-        for sentence in by_sentence(text, scored_among(found, text.entities, text.unknown), rows):
-            scorer.add(*sentence)
+        scorer.add_text(text, found)
     return scorer.scores()
 
 

@@ -2,17 +2,23 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from ner_trainer.data.spans import ANY_TYPE, Span, in_text_order
+import numpy as np
+from numpy.typing import NDArray
+
+from ner_trainer.data.spans import ANY_TYPE, Span, in_text_order, outermost
 from ner_trainer.tasks.ner.head import Codec, Prediction
 from ner_trainer.tasks.ner.windows import Window, crosses_line
 
 if TYPE_CHECKING:  # an exported model runs without datasets
     from ner_trainer.data.corpus import LabelledText
+
+BEST_READING = 1.0  # the cutoff that adds no word to the entities
 
 
 class WordIndex:
@@ -36,9 +42,13 @@ class WordIndex:
         first = self.bounds[passage]
         return Span(self.starts[first + span.start], self.ends[first + span.end - 1], span.type)
 
+    def touched_by(self, span: Span) -> slice:
+        """Return the text's words that a span of characters touches."""
+        return slice(bisect_right(self.ends, span.start), bisect_left(self.starts, span.end))
+
     def cover(self, span: Span) -> Iterator[tuple[int, Span]]:
         """Yield each passage that a span of characters touches, with the words that it touches there."""
-        start, stop = bisect_right(self.ends, span.start), bisect_left(self.starts, span.end)
+        start, stop, _ = self.touched_by(span).indices(len(self.starts))
         while start < stop:
             passage = bisect_right(self.bounds, start) - 1
             end = min(stop, self.bounds[passage + 1])
@@ -148,14 +158,61 @@ class TextPrediction:
             for passage, prediction in enumerate(self._predictions)
             for span, score in prediction.entities.items()
         }
-        self._unscored: list[Span] = []
+        self._unscored: dict[Span, float] = {}
+
+    def widened(self, cutoff: float, types: Collection[str] | None = None) -> "TextPrediction":
+        """Return this prediction with every word in an entity whose probability of being in one reaches `cutoff`.
+
+        With `types`, it is as if the model knew no others.
+        """
+        if cutoff == BEST_READING and types is None:
+            return self
+        wider = copy(self)
+        wider.entities, wider._unscored = {}, {}
+        for passage, prediction in enumerate(self._predictions):
+            entities = _of_types(prediction.entities, types)
+            if cutoff < BEST_READING:
+                names, probabilities = self._word_probabilities(passage, types)
+                line_starts = {word for window in self.index.passages[passage] for word in window.line_starts}
+                entities = _add_likely_words(entities, names, probabilities, cutoff, line_starts)
+            wider.entities |= {self.index.to_characters(passage, span): score for span, score in entities.items()}
+        return wider
+
+    def word_cutoffs(self, types: Collection[str] | None = None) -> NDArray[np.float32]:
+        """Return for each word of the index the highest cutoff at which `widened` has it in an entity."""
+        cutoffs = np.zeros(len(self.index.starts), dtype=np.float32)
+        for passage, prediction in enumerate(self._predictions):
+            own = cutoffs[self.index.bounds[passage] : self.index.bounds[passage + 1]]
+            own[:] = np.minimum(self._word_probabilities(passage, types)[1].sum(-1), np.float32(0.999))
+            for span in _of_types(prediction.entities, types):
+                own[span.start : span.end] = BEST_READING
+        return cutoffs
+
+    def _word_probabilities(self, passage: int, types: Collection[str] | None) -> tuple[list[str], NDArray[np.float32]]:
+        """Return those of the model's types that are among `types`, and their probabilities at a passage's words."""
+        names = sorted(self._predictions[passage].types)
+        columns = [number for number, name in enumerate(names) if types is None or name in types]
+        return [names[number] for number in columns], self._by_word[passage][:, columns]
+
+    @cached_property
+    def _by_word(self) -> list[NDArray[np.float32]]:
+        return [prediction.word_probabilities() for prediction in self._predictions]
 
     def for_scoring(self, text: "LabelledText") -> "TextPrediction":
         """Drop the entities that the text's labels cannot judge, and return this prediction."""
         if text.unknown:
             scored = {span: self.entities[span] for span in scored_among(self.entities, text.entities, text.unknown)}
-            self.entities, self._unscored = scored, [span for span in self.entities if span not in scored]
+            self._unscored = {span: score for span, score in self.entities.items() if span not in scored}
+            self.entities = scored
         return self
+
+    def with_unscored(self) -> "TextPrediction":
+        """Return this prediction as it was before `for_scoring`. What is not scored still hides text when masked."""
+        if not self._unscored:
+            return self
+        whole = copy(self)
+        whole.entities, whole._unscored = self.entities | self._unscored, {}
+        return whole
 
     def probability(self, span: Span) -> float:
         """Return the uncalibrated probability that exactly this span is an entity, whether found or not."""
@@ -189,3 +246,44 @@ class TextPrediction:
                 covering = [index.to_characters(*found) for found in index.cover(span)]
                 by_span[span] = max((max(by_span.get(it, 0), self.probability(it)) for it in covering), default=0.0)
         return TextDoubt(by_span, by_start + [(span.start, value) for span, value in by_span.items()])
+
+
+def _of_types(entities: dict[Span, float], types: Collection[str] | None) -> dict[Span, float]:
+    """Return the entities of these types, or all of them for None."""
+    return entities if types is None else {span: score for span, score in entities.items() if span.type in types}
+
+
+def _add_likely_words(
+    entities: Mapping[Span, float],
+    types: Sequence[str],
+    probabilities: NDArray[np.float32],
+    cutoff: float,
+    line_starts: Collection[int],
+) -> dict[Span, float]:
+    """Add to a passage's entities the other words whose `probabilities`, summed over `types`, reach the cutoff.
+
+    Each run of such words on one line takes its likeliest type. It extends an entity of that type which it touches, and
+    else is an entity itself. It never joins two, since that would make one entity of a list of names.
+    """
+    is_added = probabilities.sum(-1) >= np.float32(cutoff)
+    for span in entities:
+        is_added[span.start : span.end] = False
+    runs: list[list[int]] = []
+    for word in np.flatnonzero(is_added).tolist():
+        if runs and runs[-1][1] == word and word not in line_starts:
+            runs[-1][1] += 1
+        else:
+            runs.append([word, word + 1])
+
+    scores, outer = dict(entities), outermost(entities) if runs else []
+    ending_at = {(span.end, span.type): span for span in outer if span.end not in line_starts}
+    starting_at = {(span.start, span.type): span for span in outer if span.start not in line_starts}
+    for start, end in runs:
+        name = types[column := int(probabilities[start:end].sum(0).argmax())]
+        if touched := ending_at.get((start, name)) or starting_at.get((end, name)):
+            del scores[touched]
+            start, end = min(start, touched.start), max(end, touched.end)
+            if (end, name) in ending_at:  # the next run may extend it on its other side
+                ending_at[end, name] = Span(start, end, name)
+        scores[Span(start, end, name)] = float(probabilities[start:end, column].mean())
+    return {span: scores[span] for span in in_text_order(scores)}

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ner_trainer.data.spans import Overlap, Span, in_text_order, overlap_of
 from ner_trainer.runtime.batching import Arrays
@@ -26,7 +27,8 @@ TYPES_AT_ONCE = 8  # so that the square of a window is never in memory for all t
 ROPE_INV_FREQ = 10_000 ** -np.linspace(0, 1, WIDTH // 2, endpoint=False, dtype=np.float32)  # radians per word
 
 THRESHOLD = 0.5
-MIN_LOGIT = -5.0  # a less likely span is dropped
+MIN_LOGIT = -5.0  # a less likely span is no candidate
+MIN_FAINT_LOGIT = -10.0  # down to here it still counts towards its words' probabilities, for --min_recall
 BLOCK = 64  # words; a span is checked for overlaps only against those in its own blocks
 MAX_CANDIDATES_PER_WORD = 8  # so that a model that has learnt nothing cannot fill the memory
 
@@ -130,17 +132,18 @@ class SpanCodec:
             logits = span_logits(
                 keys, by_type[:, first_type : first_type + TYPES_AT_ONCE], words[:, None] * ROPE_INV_FREQ, np
             )
-            first, label, last = likely = np.nonzero((logits > MIN_LOGIT) & (words[:, None, None] <= words))
+            first, label, last = likely = np.nonzero((logits > MIN_FAINT_LOGIT) & (words[:, None, None] <= words))
             groups.append(np.column_stack([first, first_type + label, last, 1 / (1 + np.exp(-logits[likely]))]))
         rows = np.concatenate(groups, dtype=np.float32)
         return rows[np.argsort(-rows[:, -1], kind="stable")[: MAX_CANDIDATES_PER_WORD * len(words)]]
 
     def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> SpanPrediction:
         """Decode the scores of a passage's windows into its `Prediction`."""
-        return SpanPrediction(dict(self._candidates(windows, scores)), self, windows)
+        likely = [rows[rows[:, -1] > 1 / (1 + math.exp(-MIN_LOGIT))] for rows in scores]
+        return SpanPrediction(dict(self.spans_in(windows, likely)), self, windows, scores)
 
-    def _candidates(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Iterator[tuple[Span, float]]:
-        """Yield each likely span with its probability, as scored by the window that owns it."""
+    def spans_in(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Iterator[tuple[Span, float]]:
+        """Yield each span among the scores with its probability, as scored by the window that owns it."""
         odds = math.exp(self.entity_bias)
         for window, rows in zip(windows, scores, strict=True):
             for first, label, last, probability in rows.tolist():
@@ -153,8 +156,18 @@ class SpanCodec:
 class SpanPrediction:
     """The `Prediction` of a span head. An entity's score is its span's probability."""
 
-    def __init__(self, candidates: dict[Span, float], codec: SpanCodec, windows: Sequence[Window]) -> None:
-        """Keep the likeliest spans first, each unless it overlaps a kept one in a way that the codec rules out."""
+    def __init__(
+        self,
+        candidates: dict[Span, float],
+        codec: SpanCodec,
+        windows: Sequence[Window],
+        scores: Sequence[WindowScores] = (),
+    ) -> None:
+        """Keep the likeliest spans first, each unless it overlaps a kept one in a way that the codec rules out.
+
+        The windows' `scores` also hold the spans that are too unlikely to be candidates.
+        """
+        self._codec, self._scores = codec, scores
         self.candidates, self.windows, self.types, allowed = candidates, windows, codec.types, {None, *codec.overlaps}
         kept: defaultdict[int, set[Span]] = defaultdict(set)  # by block of words, since a passage may be a document
         for span in sorted(candidates, key=candidates.__getitem__, reverse=True):
@@ -171,6 +184,14 @@ class SpanPrediction:
 
     def likely_spans(self) -> dict[Span, float]:
         return self.candidates
+
+    def word_probabilities(self) -> NDArray[np.float32]:
+        spans = self._codec.spans_in(self.windows, self._scores) if self._scores else self.candidates.items()
+        columns = {name: number for number, name in enumerate(sorted(self.types))}
+        sums = np.zeros((self.windows[-1].words.stop, len(columns)), dtype=np.float32)
+        for span, probability in spans:
+            sums[span.start : span.end, columns[span.type]] += probability
+        return np.minimum(sums, 1)
 
     def log_probability(self) -> float:
         chosen = [likely if span in self.entities else 1 - likely for span, likely in self.candidates.items()]

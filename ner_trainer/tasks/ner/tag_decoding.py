@@ -129,7 +129,7 @@ class TagPrediction:
 
     def __init__(self, scores: WordScores, decoder: Decoder) -> None:
         self.scores, self._decoder, path = scores, decoder, decoder.path(scores)
-        self._chosen = scores[np.arange(len(path)), path]
+        self.types, self._chosen = decoder.types, scores[np.arange(len(path)), path]
         spans = to_spans([decoder.labels[label] for label in path])
         self.entities = {span: float(np.exp(self._chosen[span.start : span.end]).mean()) for span in spans}
 
@@ -138,6 +138,9 @@ class TagPrediction:
 
     def likely_spans(self) -> dict[Span, float]:
         return self._lattice.spans_above(MIN_PROBABILITY)
+
+    def word_probabilities(self) -> NDArray[np.float32]:
+        return np.asarray(np.exp(self.scores) @ self._decoder.type_of_label, dtype=np.float32)
 
     def log_probability(self) -> float:
         return float(self._chosen.sum())
@@ -204,6 +207,7 @@ class Decoder:
         names = np.array([name for _, name in tags])
         self.of_type = {name: np.flatnonzero(names == name) for name in self.types}
         self.outside = names == ""
+        self.type_of_label = names[:, None] == np.array(sorted(self.types), dtype=str)  # labels x sorted types
 
         unfinished = defaultdict(list)
         for number, (prefix, name) in enumerate(tags):
@@ -287,12 +291,11 @@ class Lattice:
         """
         decoder, words, backward = self._decoder, self._words, self._backward
         (apart, joined), types, free = decoder.transitions, sorted(decoder.types), np.ones((1, len(decoder.labels)))
-        of_type = np.array([np.isin(np.arange(len(apart)), decoder.of_type[name]) for name in types]).T
         closing = np.concatenate([(words * backward)[1:] @ apart.T, free])
         mass = words * np.concatenate([free, self._forward[:-1] @ apart]) * ~decoder.outside
         firsts, lasts, found = np.arange(len(words)), np.arange(len(words)), {}
         while len(firsts):
-            ended = (mass * closing[lasts]) @ of_type
+            ended = (mass * closing[lasts]) @ decoder.type_of_label
             for row, kind in zip(*np.nonzero(ended > min_probability), strict=True):
                 found[Span(int(firsts[row]), int(lasts[row]) + 1, types[kind])] = min(float(ended[row, kind]), 1.0)
             grows = ((mass * backward[lasts]).sum(-1) > min_probability) & (lasts + 1 < len(words))

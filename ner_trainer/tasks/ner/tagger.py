@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, islice, tee
-from typing import TYPE_CHECKING, Protocol, TypedDict, overload
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict, overload
 
 import numpy as np
 from typing_extensions import Self
@@ -29,10 +29,10 @@ from ner_trainer.runtime.batching import (
     choose_max_length,
 )
 from ner_trainer.tasks import EXPORTED_AS, SavedModel, read_config, saved_settings, task_of
-from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, check_filter
+from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, RecallFit, RecallPoint, check_filter
 from ner_trainer.tasks.ner.head import Codec, Prediction, WindowScores, head_of, labels_of
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
-from ner_trainer.tasks.ner.predictions import TextPrediction
+from ner_trainer.tasks.ner.predictions import BEST_READING, TextPrediction
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
 from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
 from ner_trainer.tasks.ner.tag_decoding import PROBES, SCHEMES, TAG_SCHEME, TagCodec, is_iob2
@@ -74,10 +74,11 @@ class Tagger:
         *,
         threshold: float = 0,
         min_precision: float | None = None,
+        min_recall: float | None = None,
         terms: Terms | None = None,
     ) -> None:
         self._predictor, self._filter = predictor, predictor.make_filter(threshold, min_precision)
-        self._terms = terms
+        self._terms, self._cutoff = terms, predictor.cutoff_for(min_recall) if min_recall else BEST_READING
         if terms and (new_types := terms.types - predictor.codec.types):  # as when the list has PERSON for PER
             log.info(
                 f"The terms add {', '.join(sorted(new_types))} to the model's own types: "
@@ -91,6 +92,7 @@ class Tagger:
         *,
         threshold: float = 0,
         min_precision: float | None = None,
+        min_recall: float | None = None,
         terms: PathLike | Sequence[PathLike] | None = None,
         device: str | None = None,
         max_length: int | None = None,
@@ -99,16 +101,17 @@ class Tagger:
         """Load a folder, an exported folder or a hub model. Splitting, windows and context are as in training.
 
         Entities whose `score` is below `threshold` are left out. `min_precision` leaves them out by `probability`,
-        below the lowest threshold at which the model's validation data bears that precision out.
+        below the lowest threshold at which the model's validation data bears that precision out. `min_recall` adds less
+        likely words to the entities, until that data bears out that this share of its mentions is covered.
         `terms` names one or more lists of names or patterns, whose matches are added whatever the thresholds.
         """
-        check_filter_for(os.fspath(model), threshold, min_precision)
+        check_filter_for(os.fspath(model), threshold, min_precision, min_recall)
         paths = list_paths(TrainConfig(terms=terms).terms)  # which refuses anything but paths
         with showing_messages():
             listed = Terms.read(paths) if paths else None
         predictor = Predictor(os.fspath(model), device, max_length, mixed_precision)
         with showing_messages():
-            return cls(predictor, threshold=threshold, min_precision=min_precision, terms=listed)
+            return cls(predictor, threshold=threshold, min_precision=min_precision, min_recall=min_recall, terms=listed)
 
     @property
     def types(self) -> frozenset[str]:
@@ -157,15 +160,12 @@ class Tagger:
 
     def _tag_passages(self, texts: list[str]) -> Iterator[tuple[int, list[Entity], TextPrediction]]:
         """Yield each passage's text number, kept entities and prediction. A blank text has no passages."""
-        # Streamed, so that a long text is never in memory as words or subwords all at once.
-        split = self._predictor.splitting.split
-        numbers, passages = tee((number, passage) for number, text in enumerate(texts) for passage in split(text))
-        predictions = self._predictor.read(passage for _, passage in passages)
-        for (number, _), prediction in zip(numbers, predictions, strict=True):
+        for number, prediction in self._predictor.read_texts(texts):
             yield number, self._entities(texts[number], prediction, ""), prediction
 
     def _entities(self, text: Sequence[str], prediction: TextPrediction, separator: str) -> list[Entity]:
         """Return a prediction's kept entities in a text, which is a string or a list of words."""
+        prediction = prediction.widened(self._cutoff)
         return [
             Entity(
                 start=span.start,
@@ -253,6 +253,13 @@ class Predictor(SavedModel):
         """Predict each passage, as a stream."""
         return (TextPrediction([decoded]) for decoded in self.decode(self.windower(passages)))
 
+    def read_texts(self, texts: Iterable[str]) -> Iterator[tuple[int, TextPrediction]]:
+        """Cut raw texts into passages, and yield the prediction for each with the number of its text."""
+        # Streamed, so that a long text is never in memory as words or subwords all at once.
+        split = self.splitting.split
+        numbers, passages = tee((number, passage) for number, text in enumerate(texts) for passage in split(text))
+        return zip((number for number, _ in numbers), self.read(passage for _, passage in passages), strict=True)
+
     def decode(self, passages: Iterable[list[Window]]) -> Iterator[tuple[list[Window], Prediction]]:
         """Run the model on the windows of each passage, as a stream. Yield them with what they decode to."""
         for batch in batches_of(passages, lambda windows: sum(len(w.input_ids) for w in windows), SUBWORDS_AT_ONCE):
@@ -292,6 +299,28 @@ class Predictor(SavedModel):
                 f"recall {right / max(self.calibration.support, 1):.3f}. Expect as much only on text like that."
             )
         return partial(self._filter, threshold, cutoff)
+
+    def cutoff_for(self, min_recall: float | None, types: Collection[str] | None = None) -> float:
+        """Return the cutoff for `TextPrediction.widened` that gives this recall, and log what it costs."""
+        if min_recall is None:
+            return BEST_READING
+        best, point = _recall_points_for(self.name, self.settings, min_recall, types)
+        covered = f"{point.found / point.mentions:.3f} of the mentions ({point.found:,} of {point.mentions:,})"
+        if point == best:
+            outcome = f"nothing is added: on the validation data, the model's entities covered {covered}."
+        else:
+            outcome = (
+                f"words with a probability of at least {point.cutoff:g} are added to the entities. On the validation "
+                f"data that covered {covered}, in place of {best.found / best.mentions:.3f}. "
+            )
+            outcome += (
+                f"Precision went from {best.precision:.3f} to {point.precision:.3f}, and the share of other text in "
+                f"entities from {best.over_masked:.1%} to {point.over_masked:.1%}."
+                if types is None
+                else "`evaluate` with the same --types and --min_recall shows what that costs in precision."
+            )
+        log.info(f"For a recall of {min_recall:g} or more, {outcome} Expect as much only on text like that.")
+        return point.cutoff
 
     def _filter(self, min_score: float, min_probability: float, prediction: TextPrediction) -> dict[Span, float]:
         """Return the entities that reach both minimums, with their probabilities."""
@@ -359,9 +388,17 @@ def _read_tags(name: str, config: ModelConfig) -> list[str]:
     return ["O" if tag in outside else tag for tag in tags]
 
 
-def check_filter_for(name: str, threshold: float, min_precision: float | None) -> None:
-    """Refuse a threshold or a precision that `Predictor.make_filter` would refuse, without loading the weights."""
-    check_filter(threshold, min_precision)
+def check_filter_for(
+    name: str,
+    threshold: float,
+    min_precision: float | None,
+    min_recall: float | None = None,
+    types: Collection[str] | None = None,
+) -> None:
+    """Refuse a threshold, a precision or a recall that the `Predictor` would refuse, without loading the weights."""
+    check_filter(threshold, min_precision, min_recall)
+    if min_recall is not None:
+        _recall_points_for(name, saved_settings(read_config(name)), min_recall, types)
     if min_precision is not None:
         _operating_point_for(name, Calibration.from_settings(saved_settings(read_config(name)), name), min_precision)
 
@@ -374,6 +411,30 @@ def _operating_point_for(name: str, calibration: Calibration | None, min_precisi
             "pass a --threshold, which `evaluate --threshold` tries on labelled data."
         )
     return calibration.operating_point(min_precision, name)
+
+
+def _recall_points_for(
+    name: str, settings: Mapping[str, Any], min_recall: float, types: Collection[str] | None
+) -> tuple[RecallPoint, RecallPoint]:
+    """Return the points of the best reading and of `min_recall`. Refuse a model that has no fit of its recall."""
+    if not (fit := RecallFit.from_settings(settings, name)):
+        raise InputError(
+            f"{name} was saved without a fit of its recall, which `train` makes on the validation data when a run "
+            "ends, so --min_recall has nothing to go by. Train it, or continue training it, with validation data."
+        )
+    return fit.points(types)[0], fit.operating_point(min_recall, types, name)
+
+
+def choose_types(given: str | Iterable[str] | None, known: Collection[str]) -> frozenset[str] | None:
+    """Parse --types, and refuse a type that is not known. Return None where it leaves out none."""
+    if given is None:
+        return None
+    names = given.split(",") if isinstance(given, str) else require_strings(given, "types=")
+    chosen = frozenset(filter(None, map(str.strip, names)))
+    if not chosen or not chosen.issubset(known):
+        wrong = ", ".join(sorted(chosen.difference(known))) or "no type"
+        raise InputError(f"--types names {wrong}. Choose among {', '.join(sorted(known))}, with commas between them.")
+    return None if chosen.issuperset(known) else chosen
 
 
 def _torch_runtime() -> type[Runtime]:

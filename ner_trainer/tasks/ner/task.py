@@ -26,7 +26,7 @@ from ner_trainer.runtime.batching import choose_max_length
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_tokenizer, set_dropout
 from ner_trainer.tasks import record_settings, saved_settings
-from ner_trainer.tasks.ner.calibration import CALIBRATION, Calibration
+from ner_trainer.tasks.ner.calibration import CALIBRATION, RECALL_FIT, Calibration, RecallFit
 from ner_trainer.tasks.ner.earlier_types import EarlierTypes
 from ner_trainer.tasks.ner.examples import NerExamples, ceiling_of, find_neighbours
 from ner_trainer.tasks.ner.head import Codec, WindowScores, labels_to_keep
@@ -39,6 +39,7 @@ from ner_trainer.tasks.ner.incomplete import (
     refuse_only_entities,
     unknown_types_in,
 )
+from ner_trainer.tasks.ner.leaks import fit_recall
 from ner_trainer.tasks.ner.mixture import CASINGS, Mixture, MixtureSource
 from ner_trainer.tasks.ner.model import import_head, load_ner_config, set_labels, word_outputs
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
@@ -62,6 +63,7 @@ class NerTask(Task):
     packs = saves_in_background = True
     splits: dict[str, NerExamples | Mixture]
     calibration: Calibration | None = None
+    recall_fit: RecallFit | None = None
     further_types: frozenset[str] = frozenset()  # those of a teacher or of partial labels
     sources: Sequence[MixtureSource] = ()  # where the training examples are a `Mixture`
 
@@ -142,8 +144,12 @@ class NerTask(Task):
         return float(self.splits["train"].word_counts[list(batch)].sum())
 
     def calibrate(self, predictions: Sequence[WindowScores]) -> None:
-        """Fit the calibration to the validation data's predictions, and record it in the model's config."""
+        """Fit the probabilities and the recall to the validation data, and record both in the model's config."""
         examples = self.labelled["validation"]
+        self.recall_fit = fit_recall(examples.decode(predictions), len(examples.corpus))
+        if self.recall_fit:
+            settings = saved_settings(self.model_config) | {RECALL_FIT: self.recall_fit.to_settings()}
+            record_settings(self.model_config, **settings)
         texts = ((found, set(text.entities)) for text, found in examples.decode(predictions))
         outcomes = ((found.probability(span), span in gold) for found, gold in texts for span in found.entities)
         self.calibration = Calibration.fit(outcomes, count_entities(examples.corpus).total())

@@ -1,0 +1,277 @@
+"""`redact`: write masked copies of documents and tables to a new folder.
+
+It fails closed. Every file is read before any is masked, and the folder gets all the masked files or none.
+"""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from ner_trainer.config import (
+    RUNNING_OPTIONS,
+    PathLike,
+    config_from_keywords,
+    inference_options,
+    list_paths,
+    model_name,
+)
+from ner_trainer.console import counted, log, showing_messages, silenced
+from ner_trainer.data.discovery import find_every_file
+from ner_trainer.data.documents import DocumentReader
+from ner_trainer.data.records import ReadOptions, escape_surrogates, printable
+from ner_trainer.data.rewriting import Record, Rewriter, open_rewriter
+from ner_trainer.data.terms import Terms
+from ner_trainer.data.unlabelled import check_format
+from ner_trainer.errors import InputError
+from ner_trainer.manifest import listed
+from ner_trainer.scratch import remove_abandoned_scratch, scratch_folder, uninterruptible
+from ner_trainer.storage import is_world_readable, json_line, keep_to_owner, refusing_unwritable, whole_or_absent
+from ner_trainer.tasks import read_config
+from ner_trainer.tasks.ner.calibration import RecallFit
+from ner_trainer.tasks.ner.masking import Masked, Redactor
+from ner_trainer.tasks.ner.tagger import Predictor, check_filter_for, choose_types, load_codec
+from ner_trainer.tasks.streams import in_batches, showing_progress, size_of_fields
+
+REDACT_OPTIONS = ("format", "text_column_name", "encoding", "terms", *RUNNING_OPTIONS)
+MIN_NAME_CHARACTERS = 4  # a shorter entity turns up in other columns by chance
+FILE_OVERHEAD = 256  # in characters of a batch, since a file that waits there holds on to its first bytes
+MAX_COLUMNS = 100  # that are named, since a JSON file may have new keys in every record
+
+Opener = Callable[[Path], Rewriter]
+
+
+def redact(
+    model: PathLike,
+    data: PathLike,
+    out: PathLike,
+    *,
+    types: str | Sequence[str] | None = None,
+    min_recall: float | None = None,
+    numbered: bool = False,
+    number_files: bool = False,
+    key_file: PathLike | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Mask the entities in a file, a folder or a glob, and write the results to the new folder `out`.
+
+    Returns that folder as `output`, the numbers of `files` and `texts`, how many places of each type were `masked`,
+    and the `unmasked_columns` of tables, each with the number of rows in which it repeats a masked name.
+    """
+    config, name = config_from_keywords("redact", options, REDACT_OPTIONS), model_name(model)
+    if not isinstance(data, str | os.PathLike):
+        raise InputError(f"redact() masks files, not a {type(data).__name__}. Save the texts, and pass the path.")
+    check_format(config.format)
+    folder, key_path = _expand(out), None if key_file is None else _expand(key_file)
+    _check_outputs(folder, key_path, number_files)
+    with showing_messages(), DocumentReader(config.encoding) as documents:
+        terms = Terms.read_by_type(list_paths(config.terms)) if config.terms else {}
+        model_types = load_codec(name, read_config(name)).types
+        chosen = choose_types(types, model_types.union(terms))
+        _check_terms_are_used(terms, chosen)
+        fitted = None if chosen is None or chosen >= model_types else chosen & model_types
+        check_filter_for(name, 0, None, min_recall, fitted)
+
+        open_file = partial(open_rewriter, options=ReadOptions.of(config), documents=documents)
+        targets = _name_outputs(_read_all(data, open_file), number_files)
+        predictor = Predictor(name, **inference_options(config))
+        redactor = Redactor(predictor, predictor.cutoff_for(min_recall, fitted), terms, chosen, numbered=numbered)
+        tally = _Tally()
+        with _filled_at_once(folder, private=not is_world_readable(targets)) as draft:
+            _mask_files(targets, open_file, redactor, draft, tally)
+            if key_path:
+                _write_key(key_path, targets)
+
+        log.info(f"Wrote {counted(len(targets), 'masked file')} to {folder}")
+        if chosen is not None:
+            log.info(f"Not masked: {', '.join(sorted(model_types.union(terms) - chosen))}.")
+        if min_recall is None:
+            _log_expected_leaks(predictor, fitted)
+        if not number_files:
+            log.warning("The names of files and folders are not masked. If they hold names, pass --number_files.")
+        tally.warn_of_columns()
+    counts = {"texts": tally.texts, "masked": dict(sorted(tally.masked.items())), "unmasked_columns": tally.columns}
+    return {"output": str(folder), "files": len(targets), **counts}
+
+
+def _expand(path: PathLike) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown ~user)
+
+
+def _check_outputs(folder: Path, key_file: Path | None, number_files: bool) -> None:
+    """Refuse a folder that holds anything, and a key file that would replace a file or travel with the masked ones."""
+    with refusing_unwritable(folder, "Pass another --out"):
+        if folder.is_dir():
+            remove_abandoned_scratch(folder)
+        if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
+            raise InputError(f"{folder} exists, and is not an empty folder. Delete it, or pass another --out.")
+    if key_file is None:
+        return
+    if not number_files:
+        raise InputError("--key_file says which file got which number. Add --number_files, or drop it.")
+    if key_file.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"--key_file holds the files' names, so it must not lie in {folder}. Put it elsewhere.")
+    if os.path.lexists(key_file):
+        raise InputError(f"{key_file} exists. Delete it, or pass another --key_file.")
+
+
+def _check_terms_are_used(terms: Collection[str], chosen: Collection[str] | None) -> None:
+    """Refuse --types that leave every term visible, as when the list has PERSON and the model PER."""
+    if terms and chosen is not None and not any(name in chosen for name in terms):
+        raise InputError(f"--types leaves out all the terms, whose types are {', '.join(sorted(terms))}. Add those.")
+
+
+def _read_all(data: PathLike, open_file: Opener) -> dict[Path, tuple[Path, str]]:
+    """Read every file once, and refuse with all that cannot be masked. Return each one's relative path and suffix."""
+    files, skipped = find_every_file(data)
+    faults = [f"{printable(str(path))} would be skipped, since {reason}." for path, reason in skipped.items()]
+    found = {}
+    for path, relative in files.items():
+        try:
+            with silenced():  # any warning comes again when the file is masked
+                for _ in (file := open_file(path)).records():
+                    pass
+            found[path] = relative, file.suffix
+        except InputError as error:
+            faults.append(str(error))
+    if faults:
+        raise InputError(
+            "\n  ".join([f"Nothing was written, since {counted(len(faults), 'file')} cannot be masked:", *faults])
+            + ("\nMend each, move it away, or leave it out with a glob such as 'letters/*.docx'." * bool(found))
+        )
+    if not found:
+        raise InputError(f"{data} holds no file. Check the path.")
+    return found
+
+
+def _name_outputs(files: dict[Path, tuple[Path, str]], number_files: bool) -> dict[Path, Path]:
+    """Return each file's path in the output folder. Of a.pdf and a.docx, that is a.pdf.txt and a.docx.txt."""
+    if number_files:
+        digits = len(str(len(files)))
+        return {path: Path(f"{number:0{digits}}{files[path][1]}") for number, path in enumerate(files, start=1)}
+
+    def short_name(relative: Path, suffix: str) -> Path:
+        """Put the suffix in place of the file's own. What follows the dot in "Novak v. Acme" is none."""
+        plain = relative.with_suffix("") if relative.suffix.lower() == ".gz" else relative
+        return plain.with_suffix(suffix) if plain.suffix[1:].isalpha() else Path(f"{plain}{suffix}")
+
+    def clashes(names: dict[Path, Path]) -> list[Path]:
+        """List the files whose name another has too, or a folder, on a disk that ignores case."""
+        counts = Counter(str(name).casefold() for name in names.values())
+        counts.update({str(folder).casefold() for name in names.values() for folder in name.parents})
+        return [path for path, name in names.items() if counts[str(name).casefold()] > 1]
+
+    targets = {path: short_name(*name) for path, name in files.items()}
+    for path in clashes(targets):
+        relative, suffix = files[path]
+        targets[path] = relative if relative.suffix == suffix else Path(f"{relative}{suffix}")
+    if same := [printable(str(path)) for path in clashes(targets)]:
+        raise InputError(f"{listed(same)} would be written under one name. Rename them, or pass --number_files.")
+    return targets
+
+
+@contextmanager
+def _filled_at_once(folder: Path, *, private: bool) -> Iterator[Path]:
+    """Give a draft folder, whose entries move to `folder` if nothing fails. Only its owner reads `private` ones."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        with refusing_unwritable(folder, "Make room, or pass another --out"):
+            folder.mkdir(parents=True, exist_ok=True)
+            with scratch_folder(folder) as draft:  # inside, since the folder may be a mount
+                yield draft
+                with uninterruptible():
+                    for entry in list(draft.iterdir()):
+                        if private:  # what a model misses is as confidential as before
+                            keep_to_owner(entry)
+                        shutil.move(entry, folder / entry.name)
+    except BaseException:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+        raise
+
+
+class _Tally:
+    """Counts what was masked, and the rows in which a table's other columns repeat it."""
+
+    def __init__(self) -> None:
+        self.texts, self.masked, self.columns = 0, Counter[str](), dict[str, int]()
+
+    def add(self, record: Record, masked: Masked) -> None:
+        """Count one text."""
+        self.texts += 1
+        self.masked.update(place.type for place in masked.places)
+        names = {record.text[start:end] for start, end, _ in masked.places if end - start >= MIN_NAME_CHARACTERS}
+        for column, cell in record.others.items():
+            if cell not in (None, "") and (column in self.columns or len(self.columns) < MAX_COLUMNS):
+                text = str(cell)
+                self.columns[column] = self.columns.get(column, 0) + any(name in text for name in names)
+
+    def warn_of_columns(self) -> None:
+        """Say which columns were copied as they are."""
+        if self.columns:
+            names = [
+                printable(name) + (f" (which repeats a masked name in {counted(rows, 'row')})" if rows else "")
+                for name, rows in sorted(self.columns.items(), key=lambda column: -column[1])
+            ]
+            log.warning(
+                f"Only the column of texts is masked, and these are copied as they are: {listed(names)}. Drop any "
+                "that holds names, or mask it in another run, with --text_column_name."
+            )
+
+
+def _mask_files(targets: dict[Path, Path], open_file: Opener, redactor: Redactor, folder: Path, tally: _Tally) -> None:
+    """Mask the files as one stream, so that short ones share the model's batches, and write each to its target."""
+
+    def read() -> Iterator[tuple[int, Rewriter, Record | None]]:
+        """Yield each file's records. None comes first, so that a table without rows is written too."""
+        for number, path in enumerate(targets):
+            yield number, (file := open_file(path)), None
+            yield from ((number, file, record) for record in file.records())
+
+    def size_of(item: tuple[int, Rewriter, Record | None]) -> int:
+        record = item[2]
+        return len(record.text) + size_of_fields(record.others) if record else FILE_OVERHEAD
+
+    def masked(advance: Callable[[int, int], None]) -> Iterator[tuple[Rewriter, Record | None]]:
+        for batch in in_batches(read(), size_of):
+            results = iter(redactor([record.text for *_, record in batch if record]))
+            for _, file, record in batch:
+                if record:
+                    tally.add(record, result := next(results))
+                    record = record._replace(text=result.text)
+                yield file, record
+            advance(sum(record is not None for *_, record in batch), batch[-1][0])
+
+    with showing_progress(len(targets)) as advance:
+        for file, items in groupby(masked(advance), key=itemgetter(0)):
+            (target := folder / targets[file.file.path]).parent.mkdir(parents=True, exist_ok=True)
+            with target.open("xb") as stream:
+                file.write(stream, (record for _, record in items if record))
+
+
+def _write_key(path: Path, targets: dict[Path, Path]) -> None:
+    """Write which file got which number, as JSON Lines that only their owner can read."""
+    lines = (
+        json_line({"masked": str(target), "file": escape_surrogates(str(file))}) for file, target in targets.items()
+    )
+    with whole_or_absent(path, private=True) as draft, draft.open("w", encoding="utf-8") as stream:
+        stream.writelines(f"{line}\n" for line in lines)
+
+
+def _log_expected_leaks(predictor: Predictor, types: Collection[str] | None) -> None:
+    """Say that some names stay visible, and how many did in the model's validation data."""
+    fit = RecallFit.from_settings(predictor.settings, predictor.name)
+    if fit and (best := fit.points(types)[0]).found < best.mentions:
+        log.info(
+            f"In the validation data, the model's entities left {best.mentions - best.found:,} of "
+            f"{counted(best.mentions, 'mention')} visible, in whole or in part. --min_recall and --terms mask more."
+        )
+    else:
+        log.info("What the model misses stays visible. `ner-trainer evaluate` measures that on labelled text.")

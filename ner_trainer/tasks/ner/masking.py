@@ -1,0 +1,120 @@
+"""Mask texts: replace a model's entities, the matches of terms and the repeats of both by placeholders."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import regex  # for its classes of scripts
+
+from ner_trainer.data.segmentation import INVISIBLE, UNSPACED
+from ner_trainer.data.spans import Span
+from ner_trainer.data.terms import Terms, new_automaton, normalise
+from ner_trainer.tasks.ner.tagger import Predictor
+
+_LETTER = rf"[^\P{{L}}{UNSPACED}\p{{Hangul}}]"  # of a script in which a name is followed by a space, not by a particle
+# A run of letters, a run of digits, or any other one character with its accents. A repeat is made of whole pieces, so
+# Ann is not found in Annual, but is found before a footnote's number and in Ann_CV.pdf.
+_PIECE = regex.compile(rf"({_LETTER}(?:\xad?{_LETTER}|\p{{M}})*|\d+|[^\s\x1c-\x1f{INVISIBLE}]\p{{M}}*)")
+
+
+class Masked(NamedTuple):
+    """A masked text, and the places of the original that were replaced, each with the type of its placeholder."""
+
+    text: str
+    places: list[Span]
+
+
+class Redactor:
+    """Masks what a model and lists of terms find in texts."""
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        cutoff: float,
+        terms: Mapping[str, Terms],
+        types: Collection[str] | None,
+        *,
+        numbered: bool,
+    ) -> None:
+        """Mask the model's entities, widened to `cutoff`, and the terms of each type. `types` may choose among them."""
+        self._predictor, self._cutoff, self._types, self._numbered = predictor, cutoff, types, numbered
+        self._terms = [listed for name, listed in terms.items() if types is None or name in types]
+
+    def __call__(self, texts: Sequence[str]) -> list[Masked]:
+        """Mask each text as a document of its own."""
+        found = [[span for terms in self._terms for span in terms.find_all(text)] for text in texts]
+        guessed: list[list[Span]] = [[] for _ in texts]
+        for number, prediction in self._predictor.read_texts(texts):
+            widened = prediction.widened(self._cutoff, self._types).entities
+            found[number] += (span for span in prediction.entities if self._types is None or span.type in self._types)
+            guessed[number] += (span for span in widened if span not in prediction.entities)
+        return [mask(*each, numbered=self._numbered) for each in zip(texts, found, guessed, strict=True)]
+
+
+def mask(text: str, found: Sequence[Span], guessed: Sequence[Span] = (), *, numbered: bool = False) -> Masked:
+    """Replace these spans, and the other occurrences of their texts, by placeholders. Leave all else as it is.
+
+    Spans that overlap share one placeholder. It stands for the longest that was `found`, and only where there is none
+    for one that --min_recall has `guessed`, since those have ragged edges.
+    """
+    # A guess is often a word such as "the", which must not be masked throughout.
+    likely_names = (span for span in guessed if not text[span.start : span.end].islower())
+    repeats_of_found, repeats_of_guessed = _find_repeats(text, found, likely_names)
+    ranked = chain.from_iterable(
+        sorted([*spans, *repeats], key=lambda span: span.start - span.end)
+        for spans, repeats in ((found, repeats_of_found), (guessed, repeats_of_guessed))
+    )
+    parts, places, done = list[str](), list[Span](), 0
+    numbers, counts = dict[str, tuple[str, int]](), Counter[str]()
+    for start, end, main in _join_overlapping(list(ranked)):
+        name = label = main.type
+        if numbered:
+            if (key := _as_key(text[main.start : main.end]).casefold()) not in numbers:
+                counts[name] += 1
+                numbers[key] = name, counts[name]
+            name, number = numbers[key]  # the model may give one name two types
+            label = f"{name}_{number}"
+        parts += text[done:start], f"[{label}]"
+        places.append(Span(start, end, name))
+        done = end
+    return Masked("".join([*parts, text[done:]]), places)
+
+
+def _join_overlapping(ranked: Sequence[Span]) -> Iterator[tuple[int, int, Span]]:
+    """Yield the start and the end of each run of overlapping spans, in text order, with its first in the ranking."""
+    start = end = best = 0
+    for rank in sorted(range(len(ranked)), key=lambda rank: ranked[rank].start):
+        span = ranked[rank]
+        if span.start >= end:
+            if end:
+                yield start, end, ranked[best]
+            start, best = span.start, rank
+        end, best = max(end, span.end), min(best, rank)
+    if end:
+        yield start, end, ranked[best]
+
+
+def _as_key(name: str) -> str:
+    """Return a name's pieces between spaces, so that neither its spacing nor its Unicode form matters."""
+    return f" {normalise(' '.join(_PIECE.findall(name)))} "
+
+
+def _find_repeats(text: str, *groups: Iterable[Span]) -> list[list[Span]]:
+    """Return for each group of spans all the occurrences of their texts, in one pass. Punctuation alone has none."""
+    names, repeats = new_automaton("redact"), [list[Span]() for _ in groups]
+    for own_repeats, spans in zip(repeats, groups, strict=True):
+        for span in spans:
+            if any(map(str.isalnum, key := _as_key(text[span.start : span.end]))) and key not in names:
+                names.add_word(key, (own_repeats, key.count(" ") - 1, span.type))
+    if not len(names):
+        return repeats
+    names.make_automaton()
+    parts = _PIECE.split(text)  # a gap, a piece, a gap, and so on
+    edges, spaced = list(accumulate(map(len, parts))), f" {normalise(' '.join(parts[1::2]))} "
+    del parts
+    stop = position = 0  # the count of pieces up to this position in `spaced`
+    for last, (own_repeats, length, name) in names.iter(spaced):
+        stop, position = stop + spaced.count(" ", position, last), last
+        own_repeats.append(Span(edges[2 * (stop - length)], edges[2 * stop - 1], name))
+    return repeats
