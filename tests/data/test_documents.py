@@ -9,6 +9,7 @@ import subprocess
 import sys
 import zipfile
 from email.message import EmailMessage
+from pathlib import Path
 
 import docx
 import psutil
@@ -22,7 +23,6 @@ from reportlab.pdfgen.canvas import Canvas
 
 from ner_trainer.data.documents import DocumentReader, is_document, limits
 from ner_trainer.errors import InputError
-from tests.support.commands import ROOT
 from tests.support.documents import (
     HEADERS,
     LETTER,
@@ -35,6 +35,7 @@ from tests.support.documents import (
 )
 
 pytestmark = pytest.mark.floors
+ROOT = Path(__file__).parents[2]
 SAVED = ROOT / "tests" / "documents"
 
 

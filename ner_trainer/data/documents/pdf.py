@@ -27,6 +27,7 @@ Box = tuple[float, float, float, float]  # left, bottom, right and top
 
 MAX_STAMP_CHARACTERS = 100  # a scanner or a fax adds about so many to a page that is otherwise a picture
 
+_PACKED_BYTES_AT_ONCE = 4096  # which unpack to 4 MiB at most
 _WORD = re.compile(r"[^\s\xad]+\xad?")
 _UNKNOWN = "\ufffd"
 # Control codes and private characters, which a font gives in place of letters that it cannot name.
@@ -77,20 +78,20 @@ def _check_pages(reader: PdfReader) -> None:
 
 def _unpacked_size(stream: StreamObject, room: int) -> int:
     """Count a stream's bytes with zlib itself, since both libraries ignore a wrong checksum or a missing end."""
-    filters: Any = stream.get("/Filter", [])
+    named: Any = stream["/Filter"] if "/Filter" in stream else []  # noqa: SIM401 (`get` follows no reference)
+    filters = [named] if isinstance(named, str) else list(named)
     packed = StreamObject.get_data(stream)  # as stored, but decrypted
-    for name in [filters] if isinstance(filters, str) else filters:
-        if name == "/ASCII85Decode":
-            packed = ASCII85Decode.decode(packed)
-        elif name == "/FlateDecode" and packed:
-            packed = (unpacker := zlib.decompressobj()).decompress(packed, room + 1)
-            if len(packed) > room:
-                raise Unreadable(limits.UNPACKS_TOO_FAR)
-            if not unpacker.eof:
-                raise Unreadable(DAMAGED)
-        else:
-            break
-    return min(len(packed), room)
+    if filters[:1] == ["/ASCII85Decode"]:
+        packed, filters = ASCII85Decode.decode(packed), filters[1:]
+    if filters[:1] != ["/FlateDecode"] or not packed:
+        return len(packed)
+    unpacker, size = zlib.decompressobj(), 0
+    for start in range(0, len(packed), _PACKED_BYTES_AT_ONCE):
+        if (size := size + len(unpacker.decompress(packed[start : start + _PACKED_BYTES_AT_ONCE]))) > room:
+            raise Unreadable(limits.UNPACKS_TOO_FAR)
+    if not unpacker.eof:
+        raise Unreadable(DAMAGED)
+    return size
 
 
 def _read_pages(document: Any) -> Iterator[Line]:
