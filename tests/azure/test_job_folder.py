@@ -88,7 +88,7 @@ def test_a_labels_file_takes_its_texts_along(generate, tmp_path):
 
 def test_models_raw_text_mltables_and_data_sets_are_staged_without_what_lies_beside_them(generate, tmp_path):
     model = write(shutil.copytree(TAGGER, tmp_path / "model"), {"train.csv": CSV, "optimizer.pt": "x"})
-    raw = write(tmp_path / "raw", {"a.txt": "Ada left.", "scan.pdf": "x"})
+    raw = write(tmp_path / "raw", {"a.txt": "Ada left.", "b.md": "Bo left.", "photo.jpg": "x"})
     table = write(tmp_path / "table", {"MLTable": "paths:\n- pattern: ./*.csv\n", "a.csv": CSV, "b.xlsx": "x"})
     dataset = write(tmp_path / "dataset", {"train.csv": CSV, "README.md": "Ours.", "customers.txt": "x"})
     job_file = generate(
@@ -99,7 +99,7 @@ def test_models_raw_text_mltables_and_data_sets_are_staged_without_what_lies_bes
     assert {option: staged(job_file, option) for option in load_job(job_file).inputs} == {
         "model_name_or_path": weights,
         "teacher": weights,
-        "unlabelled_file": ["a.txt"],
+        "unlabelled_file": ["a.txt", "b.md"],
         "test_file": ["MLTable", "a.csv"],
         "dataset_name": ["README.md", "train.csv"],
     }

@@ -37,6 +37,7 @@ def test_train_describes_the_run_and_prints_a_table(run, options):
         "all",
         "95%",
         "By",
+        "Leaks",
     ]
     for expected in (
         "Rank 0 of 1: ",

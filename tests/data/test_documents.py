@@ -324,7 +324,8 @@ def test_logos_and_signatures_are_skipped(read):
     [
         ("pay.xlsx", b"PK", {}, "is of a kind that is not read"),
         ("scan.png", b"x", {}, "is of a kind that is not read"),
-        ("screenshot.png", bytes(limits.MAX_LOGO_BYTES + 1), {"cid": "<a>"}, "is of a kind that is not read"),
+        ("screenshot.png", bytes(limits.MAX_LOGO_BYTES + 1), {"cid": "<a>", "disposition": "inline"}, "is of a kind"),
+        ("passport.png", b"x", {"cid": "<a>"}, "is of a kind that is not read"),
         ("torn.pdf", b"%PDF-1.4", {}, "is cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

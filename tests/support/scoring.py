@@ -7,7 +7,9 @@ from ner_trainer.tasks.ner.windows import Window
 
 def score_spans(gold, predicted, documents=None):
     """Score predicted entities against gold ones. Both have a list of spans for each sentence."""
-    texts = [LabelledText("", list(entities), row, [0]) for row, entities in enumerate(gold)]
+    gold, predicted = list(map(list, gold)), list(map(list, predicted))
+    letters = "x" * max((span[1] for spans in gold + predicted for span in spans), default=0)
+    texts = [LabelledText(letters, entities, row, [0]) for row, entities in enumerate(gold)]
     corpus = Dataset.from_dict({"document": documents or [0] * len(texts)})
     return score_texts(corpus, zip(texts, predicted, strict=True))
 

@@ -97,7 +97,9 @@ class _Mail:
         """Return the text of a body or an attachment. A logo has none."""
         data, kind, charset = _payload(part), part.get_content_type(), part.get_content_charset()
         name = self._decode_header(part.get_filename(""), None)
-        if kind.startswith("image/") and "Content-ID" in part and len(data) <= MAX_LOGO_BYTES:
+        # Some mail programs give every attachment a Content-ID.
+        is_inline = "Content-ID" in part and part.get_content_disposition() != "attachment"
+        if kind.startswith("image/") and is_inline and len(data) <= MAX_LOGO_BYTES:
             return ""
         if name or kind not in _BODIES:
             return self.read_attachment(name, data, kind, charset)

@@ -6,7 +6,7 @@ from itertools import chain
 
 import pytest
 
-from ner_trainer import InputError, Tagger, TrainConfig, export, read_corpus, train
+from ner_trainer import InputError, Tagger, TrainConfig, evaluate, export, predict, read_corpus, redact, train
 from ner_trainer.cli import main
 from ner_trainer.data.corpus import entities_in
 from ner_trainer.engine.loop import Loop
@@ -107,7 +107,10 @@ def test_a_run_that_is_resumed_on_two_processes_saves_the_same_fit(settings, mod
 
 
 def test_a_model_that_trains_on_does_not_inherit_the_fit(options, model):
-    assert "calibration" not in saved(train(TrainConfig(**options | {"model_name_or_path": model})).model_dir)
+    continued = train(TrainConfig(**options | {"model_name_or_path": model})).model_dir
+    assert saved(continued).keys().isdisjoint({"calibration", "recall_fit"})
+    with pytest.raises(InputError, match=r"without a fit of its recall.*with validation data"):
+        load(continued, min_recall=0.9)
 
 
 def test_without_a_fit_the_probability_is_the_models_own_which_is_said_once(trained_model, model, caplog):
@@ -149,6 +152,62 @@ def test_an_unreachable_precision_is_refused_before_the_weights_load(model, trai
         load(with_fit(model, tmp_path / "damaged", {"low_slope": 1}))
 
 
+@pytest.mark.parametrize("name", ["model", pytest.param("span_model", marks=pytest.mark.slow)])
+def test_min_recall_holds_on_the_validation_data_at_the_cost_that_it_states(request, settings, name, caplog):
+    model, data = request.getfixturevalue(name), settings["validation_file"]
+    caplog.set_level("INFO", "ner_trainer")
+    before = evaluate(model, data, mixed_precision="no")
+    assert before["leaks"] == json.loads((model.parent / "metrics.json").read_text())["validation"]["leaks"]
+    wanted = round(1 - before["leaks"]["mentions"], 2)  # which the best reading does not bear out
+    after = evaluate(model, data, min_recall=wanted, mixed_precision="no")
+    assert wanted < 1 - after["leaks"]["mentions"]
+    assert f"covered {1 - after['leaks']['mentions']:.3f} of the mentions" in caplog.text
+    assert f"Precision went from {before['precision']:.3f} to {after['precision']:.3f}" in caplog.text
+    assert before["masking"]["other_text"] <= after["masking"]["other_text"]
+
+    def covered(**choice):
+        tagged = enumerate(load(model, **choice).tag_words(WORDS))
+        return {(row, word) for row, its in tagged for it in its for word in range(it["start"], it["end"])}
+
+    gold = [(row, span) for row, spans in enumerate(entities_in(read_corpus(data))) for span in spans]
+    words = covered(min_recall=wanted)
+    leaked = sum(any((row, word) not in words for word in range(*span[:2])) for row, span in gold)
+    assert covered() < words
+    assert leaked / len(gold) == pytest.approx(after["leaks"]["mentions"])
+
+
+def test_predict_and_redact_take_min_recall(model, tmp_path, capfd):
+    (file := tmp_path / "texts.txt").write_text(text := "\n".join(TEXTS))
+    assert main(["predict", str(model), "--text", text, "--min_recall", "0.95", "--mixed_precision", "no"]) == 0
+    entities = json.loads(capfd.readouterr().out)["entities"]
+    assert entities == load(model, min_recall=0.95)(text) != load(model)(text)
+    assert entities == predict(model, text=text, min_recall=0.95, mixed_precision="no")[0]["entities"]
+    for name, min_recall in (("default", None), ("more", 0.95)):
+        redact(model, file, tmp_path / name, min_recall=min_recall, format="lines", mixed_precision="no")
+    default, more = (set((tmp_path / name / "texts.txt").read_text().split()) for name in ("default", "more"))
+    assert {word for word in more if "[" not in word} < default
+
+
+def test_chosen_types_are_scored_and_fitted_as_if_the_model_had_no_others(model, settings):
+    data = settings["validation_file"]
+    everything, people = (evaluate(model, data, types=types, mixed_precision="no") for types in (None, "PER"))
+    assert people["per_type"] == {"PER": everything["per_type"]["PER"]}
+    assert people["leaks"]["mentions"] > everything["masking"]["leaks_by_type"]["PER"]["mentions"]
+    assert evaluate(model, data, types=["PER"], min_recall=0.9, mixed_precision="no")["leaks"]["mentions"] < 0.1
+
+
+def test_the_report_lists_the_leaked_mentions_and_offers_a_recall_that_is_taken(model, settings, tmp_path):
+    scores = evaluate(model, settings["validation_file"], report=tmp_path / "report.html", mixed_precision="no")
+    for path in (tmp_path / "report.html", model.parent / "report.html"):
+        section = path.read_text().partition('<section id="leaks">')[2].partition("</section>")[0]
+        assert section.count("<mark>") == round(scores["leaks"]["mentions"] * scores["support"]) > 0
+        assert f"the best reading: {scores['leaks']['mentions']:.1%} leaked" in section
+    offered = float(section.partition("takes up to ")[2].partition(",")[0])
+    load(model, min_recall=offered)
+    with pytest.raises(InputError, match="does not bear out a recall"):
+        load(model, min_recall=offered + 0.00999)
+
+
 def test_a_served_model_gives_calibrated_probabilities(model, tmp_path):
     flat = {"low_slope": 1e-9, "high_slope": 1e-9, "intercept": -1}
     doubtful = with_fit(model, tmp_path / "model", saved(model)["calibration"] | flat)
@@ -161,8 +220,9 @@ def test_a_served_model_gives_calibrated_probabilities(model, tmp_path):
 def test_an_onnx_export_keeps_the_fit(model, tmp_path):
     export(model, tmp_path / "onnx")
     assert saved(tmp_path / "onnx")["calibration"] == saved(model)["calibration"]
-    expected, found = (list(chain(*load(folder)(TEXTS))) for folder in (model, tmp_path / "onnx"))
-    assert found == [pytest.approx(entity, abs=2e-4) for entity in expected]
+    for choice in ({}, {"min_recall": 0.95}):
+        expected, found = (list(chain(*load(folder, **choice)(TEXTS))) for folder in (model, tmp_path / "onnx"))
+        assert found == [pytest.approx(entity, abs=2e-4) for entity in expected]
 
 
 @pytest.mark.slow
@@ -175,3 +235,5 @@ def test_spacy_gives_the_probabilities_and_keeps_the_choice(model, tmp_path):
     found = spacy.load(tmp_path / "pipeline")(text).spans["ner_trainer"].attrs["probabilities"]
     assert found == [entity["probability"] for entity in load(model, min_precision=0.7)(text)]
     assert 0 < len(found) < len(load(model)(text))
+    nlp.replace_pipe("ner_trainer", "ner_trainer", config={"model": str(model), "min_recall": 0.95})
+    assert len(nlp(" ".join(TEXTS)).ents) > len(load(model)(" ".join(TEXTS)))

@@ -141,3 +141,12 @@ def test_int8_products_do_not_saturate(tmp_path):
     runtime = OnnxRuntime(str(tmp_path), read_config(str(RELEASED)), "cpu", "no")
     [scores] = runtime(collate_windows([Window([255, 255], 0, [0], [])], MicroBatch([[0]], 2), 0))
     assert scores.tolist() == [[2 * 255 * 127, 0]]
+
+
+@pytest.mark.slow
+def test_a_released_export_masks_where_torch_is_absent(tmp_path):
+    (file := tmp_path / "letter.md").write_text(EXPECTED["text"])
+    done = run_without_heavy_packages("redact", RELEASED, file, "--out", tmp_path / "masked")
+    assert done.returncode == 0, done.stderr
+    masked = (tmp_path / "masked/letter.txt").read_text()
+    assert all(f"[{it['label']}]" in masked and it["text"] not in masked for it in EXPECTED["entities"])
