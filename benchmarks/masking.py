@@ -3,8 +3,8 @@
 python benchmarks/masking.py leaks FOLDER MODEL [MODEL ...] [--min_recall 0.98]
 python benchmarks/masking.py scale MODEL [--documents 1000]
 
-For `leaks`, each .jsonl file of FOLDER is a document, as for documents.py. `scale` masks a folder of invented letters in
-all formats, and one that has ten times as many.
+For `leaks`, each .jsonl file of FOLDER is a document, as for documents.py. `scale` masks a folder of invented letters
+in all formats, and one that has ten times as many.
 """
 
 import argparse

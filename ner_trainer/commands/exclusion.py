@@ -164,7 +164,7 @@ def _list_excluded_files(path: PathLike) -> list[Path]:
     """List the documents, and the data files of all splits, in a file, folder or glob that `exclude` names."""
     findings, documents = Findings(), list[Path]()
     with suppress(InputError):  # `find_files` says the same
-        texts = find_texts(path, Findings(), documents=True)
+        texts = find_texts(path, Findings())
         documents = [file for file in texts if is_document(file) or is_unread_document(file)]
     try:
         files = list(chain(*find_files(path, EXCLUDE_OPTIONS, findings, set(documents)).values()))

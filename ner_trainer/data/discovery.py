@@ -140,7 +140,7 @@ def find_files(
     }
 
 
-def find_texts(source: PathLike, findings: Findings, *, documents: bool) -> list[Path]:
+def find_texts(source: PathLike, findings: Findings, *, documents: bool = True) -> list[Path]:
     """List the files of unlabelled text in a folder or glob, sorted by name.
 
     `documents` are listed too if they are wanted, even those of a kind that will be refused when it is read.

@@ -76,6 +76,7 @@ def test_evaluate_agrees_with_the_score_of_its_predictions(calibrated_model, tmp
     assert main(["evaluate", str(calibrated_model), str(gold), "--json", *flags]) == 0
     scores = json.loads(capsys.readouterr().out)
     error = scores.pop("calibration_error")
+    del scores["leaks"], scores["masking"]
     assert scores == score(gold, tagged, predicted_column="entities") | {"seen_in_training": 0}
     assert 0 < scores["f1"] < scores["overlap"]["f1"]
 

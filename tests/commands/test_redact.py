@@ -2,10 +2,10 @@ import csv
 import datetime
 import gzip
 import json
-import os
 import random
 import re
 import unicodedata
+from itertools import pairwise
 
 import openpyxl
 import pyarrow as pa
@@ -67,7 +67,7 @@ def test_types_choose_among_entities_and_terms_and_numbers_start_anew_in_each_do
     assert written(out)["a.txt"].endswith(f"by [PER_2] runs to [NUMBER_1] pages .\n{PLACE}")
     assert written(out)["b.txt"] == "The report by [PER_1] runs to [NUMBER_1] pages ."
     assert counts["masked"] == {"NUMBER": 2, "PER": 3}
-    with pytest.raises(InputError, match="--types names PERSON. Choose among LOC, NUMBER, ORG, PER, WATER"):
+    with pytest.raises(InputError, match=r"--types names PERSON\. Choose among LOC, NUMBER, ORG, PER, WATER"):
         redact(trained_model, folder, out / "other", types=["PERSON"], terms=terms)
     with pytest.raises(InputError, match="leaves out all the terms"):
         redact(trained_model, folder, out / "other", types=["PER"], terms=terms)
@@ -121,7 +121,7 @@ def test_every_file_that_cannot_be_masked_is_named_and_nothing_is_written(traine
     with pytest.raises(InputError, match=f"since {len(bad) + 4} files cannot be masked") as refusal:
         redact(trained_model, folder, out)
     named = {path.name for path in folder.iterdir() if re.search(f"{re.escape(str(path))}[ ,:]", str(refusal.value))}
-    assert named == set(os.listdir(folder)) - {"good.txt"}
+    assert named == {path.name for path in folder.iterdir()} - {"good.txt"}
     assert not re.search("Mateo|Lomaxon", str(refusal.value))
     assert not out.exists()
 
@@ -244,8 +244,7 @@ def expected_output(text, places, entities):
         for at in range(len(words)):
             run = tuple(words[at : at + len(name)])
             if run == name or (name == TERMS[-1] and tuple(map(str.lower, run)) == name):
-                names_place = range(places[at][0], places[at + len(name) - 1][1])
-                hidden.update(names_place)
+                hidden.update(range(places[at][0], places[at + len(name) - 1][1]))
     return re.sub("#+", "#", "".join("#" if at in hidden else letter for at, letter in enumerate(text)))
 
 
@@ -262,7 +261,7 @@ def test_no_character_of_an_entity_or_a_term_is_left_and_all_else_is(request, na
     files = written(out)
     for number, (document, entities) in enumerate(zip(documents, found, strict=True)):
         assert re.sub(r"(?:\[[A-Z]+_\d+\])+", "#", files[f"{number}.txt"]) == expected_output(*document, entities)
-    overlaps = sum(one["end"] > other["start"] for its in found for one, other in zip(its, its[1:], strict=False))
+    overlaps = sum(one["end"] > other["start"] for its in found for one, other in pairwise(its))
     assert sum(map(len, found)) > 300
     assert (overlaps > 20) == (name == "nested_model")
 

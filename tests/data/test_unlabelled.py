@@ -238,8 +238,9 @@ def test_in_a_folder_a_file_of_plain_text_is_one_text(folder, caplog):
             ("Zoë", {"file": str(folder / "a/notice-1.txt")}),
             ("Ada\r\nleft", {"file": str(folder / "b.txt")}),
             ("Oslo", {"file": str(folder / "c.csv"), "input_file": "own"}),
+            ("# Tarn", {"file": str(folder / "d.md")}),
         ]
-    assert all(name in caplog.text for name in ("README.md", "d.md", "b.ann", ".hidden.txt", ".git", "sound.wav"))
+    assert all(name in caplog.text for name in ("README.md", "b.ann", ".hidden.txt", ".git", "sound.wav"))
     assert [text for text, _ in texts_in(folder / "**/*.txt", format="lines")] == ["Zoë", "Ada", "left"]
     assert [text for text, _ in texts_in(folder / "*.md")] == ["# Tarn"]
 
@@ -247,7 +248,7 @@ def test_in_a_folder_a_file_of_plain_text_is_one_text(folder, caplog):
 def test_the_file_that_takes_the_output_is_not_read(folder, monkeypatch):
     with (folder / "b.txt").open("a") as output:
         monkeypatch.setattr("sys.stdout", output)
-        assert [text for text, _ in texts_in(folder)] == ["Zoë", "Oslo"]
+        assert [text for text, _ in texts_in(folder)] == ["Zoë", "Oslo", "# Tarn"]
 
 
 def test_a_wrong_file_in_a_folder_is_refused_at_once(folder):

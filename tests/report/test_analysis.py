@@ -100,7 +100,8 @@ def test_many_errors_are_sampled_and_a_rare_one_stays(analysis_of, score_tags, r
     page = scores_report("model", "file", score_tags(gold, predicted), analysis_of(gold, predicted, words=words))
     assert "A sample of 1,000 of the 5,001 errors" in page
     assert [row[0] for row in rows_of(page, "examples")] == ["missed"] * 999 + ["wrong type"]
-    assert len(page) < 1e6
+    assert "The first 1,000 of the 5,000 leaked mentions" in " ".join(page.split())
+    assert len(page) < 1.2e6
 
 
 def test_the_matrix_keeps_the_most_frequent_types(analysis_of, score_tags, rows_of):

@@ -39,7 +39,7 @@ def corpus_of(entities):
 def page_of(gold, predicted, training=None):
     corpus, training = corpus_of(gold), training and corpus_of(training)
     [text] = texts_in(corpus)
-    windows, codec = [whole_window(text)], SpanCodec([], ["nested", "crossing", "coincident"])
+    windows, codec = [whole_window(text)], SpanCodec(["X", "Y"], ["nested", "crossing", "coincident"])
     reading = text, TextPrediction([(windows, SpanPrediction(dict.fromkeys(predicted, 0.9), codec, windows))])
     analysis = analyse(corpus, [reading], {"X", "Y"}, training, lambda it: it.entities, ProbabilityScorer(corpus))
     return scores_report("model", "file", score_spans([gold], [predicted]), analysis)

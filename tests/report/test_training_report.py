@@ -54,7 +54,7 @@ def test_the_plots_are_of_the_saved_calibration_and_say_that_it_was_fitted_there
     data = SAMPLE / "validation.csv"
     model = train(TrainConfig(**options | {"model_name_or_path": trained_model}, validation_file=data)).model_dir
     page = (options["output_dir"] / "report.html").read_text()
-    assert charts_in(page)[-2:] == ["Precision against recall", "Reliability"]
+    assert charts_in(page)[-3:] == ["Precision against recall", "Reliability", "Leaks against other text masked"]
     assert "fitted on this same data" in page
     offered = float(re.search(r"--min_precision</code> takes up to ([\d.]+),", page)[1])
     check_filter_for(str(model), 0, offered)

@@ -55,7 +55,8 @@ class Leaks:
 
     def __init__(self, corpus: Dataset, rows: RowMask | None = None) -> None:
         documents = documents_of(corpus).astype(np.int64)
-        loose = np.flatnonzero(documents == NO_DOCUMENT)
+        # Data that marks no documents may have one number throughout.
+        loose = np.flatnonzero((documents == NO_DOCUMENT) | (len(np.unique(documents)) == 1))
         documents[loose] = documents.max(initial=0) + 1 + loose  # a text that is in no document counts as one
         numbers, self._document_of = np.unique(documents, return_inverse=True)
         self._rows = rows

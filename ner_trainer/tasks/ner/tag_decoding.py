@@ -207,7 +207,6 @@ class Decoder:
         names = np.array([name for _, name in tags])
         self.of_type = {name: np.flatnonzero(names == name) for name in self.types}
         self.outside = names == ""
-        self.type_of_label = names[:, None] == np.array(sorted(self.types), dtype=str)  # labels x sorted types
 
         unfinished = defaultdict(list)
         for number, (prefix, name) in enumerate(tags):
@@ -217,6 +216,14 @@ class Decoder:
         width = 1 + max(map(len, continued))
         # For each tag, those that it continues. The rest of its row points past the labels.
         self.continues = np.array([numbers + [len(tags)] * (width - len(numbers)) for numbers in continued])
+
+    @cached_property
+    def type_of_label(self) -> NDArray[np.float32]:
+        """Return a matrix of labels by sorted types, with 1 where the label is of the type."""
+        matrix = np.zeros((len(self.labels), len(self.types)), dtype=np.float32)
+        for column, name in enumerate(sorted(self.types)):
+            matrix[self.of_type[name], column] = 1
+        return matrix
 
     @cached_property
     def transitions(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -27,6 +27,7 @@ def test_on_flat_data_every_score_is_seqevals(sentences):
     with patch("ner_trainer.tasks.ner.metrics.ENTITIES_AT_ONCE", 7):
         scores = score_spans(map(to_spans, gold), map(to_spans, predicted))
     (low, high), overlap = scores.pop("f1_interval"), scores.pop("overlap")
+    del scores["leaks"], scores["masking"]
     assert scores == {**rows["micro avg"], "per_type": per_type}
     assert 0 <= low <= scores["f1"] <= high <= 1
     assert all(scores[name] <= value <= 1 for name, value in overlap.items())
@@ -50,7 +51,10 @@ def test_entities_that_overlap_count_each_for_itself():
 
 def test_no_entities_at_all_score_zero():
     zero = {"precision": 0, "recall": 0, "f1": 0}
-    assert score_spans([[]], [[]]) == {**zero, "support": 0, "per_type": {}, "f1_interval": [0, 0], "overlap": zero}
+    assert score_spans([[]], [[]]) == {**zero, "support": 0, "per_type": {}, "f1_interval": [0, 0], "overlap": zero} | {
+        "leaks": {"characters": 0, "mentions": 0, "documents": 0},
+        "masking": {"other_text": 0, "leaks_by_type": {}},
+    }
 
 
 @pytest.mark.parametrize(
