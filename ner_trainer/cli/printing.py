@@ -99,8 +99,9 @@ def _print_score_table(scores: dict[str, Any], title: str) -> None:
         print("  95% interval of F1: {} to {}".format(*map(format_score, scores["f1_interval"])))
         print("  By overlap: precision {}, recall {}, F1 {}".format(*map(format_score, scores["overlap"].values())))
     if leaks := scores.get("leaks"):
-        shares = ", ".join(f"{format_score(share)} of {unit}" for unit, share in leaks.items())
-        print(f"  Leaks if masked: {shares}")
+        characters, mentions, documents = map(format_score, leaks.values())
+        count = counted(scores["masking"]["documents"], "document")
+        print(f"  Leaks if masked: {characters} of characters, {mentions} of mentions, {documents} of {count}")
     if "calibration_error" in scores:
         print(f"  Calibration error: {format_score(scores['calibration_error'])}")
 

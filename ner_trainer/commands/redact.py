@@ -25,8 +25,8 @@ from ner_trainer.config import (
 from ner_trainer.console import counted, log, showing_messages, silenced
 from ner_trainer.data.discovery import find_every_file
 from ner_trainer.data.documents import DocumentReader
-from ner_trainer.data.records import ReadOptions, escape_surrogates, printable
-from ner_trainer.data.rewriting import Record, Rewriter, open_rewriter
+from ner_trainer.data.records import ReadOptions, escape_surrogates, printable, withholding_quotes
+from ner_trainer.data.rewriting import EMPTIED, Record, Rewriter, open_rewriter
 from ner_trainer.data.terms import Terms
 from ner_trainer.data.unlabelled import check_format
 from ner_trainer.errors import InputError
@@ -71,11 +71,14 @@ def redact(
     folder, key_path = _expand(out), None if key_file is None else _expand(key_file)
     _check_outputs(folder, key_path, number_files)
     with showing_messages(), DocumentReader(config.encoding) as documents:
-        terms = Terms.read_by_type(list_paths(config.terms)) if config.terms else {}
+        with withholding_quotes():  # the terms are names too
+            terms = Terms.read_by_type(list_paths(config.terms)) if config.terms else {}
         model_types = load_codec(name, read_config(name)).types
         chosen = choose_types(types, model_types.union(terms))
         _check_terms_are_used(terms, chosen)
         fitted = None if chosen is None or chosen >= model_types else chosen & model_types
+        if min_recall and fitted is not None and not fitted:
+            raise InputError("--min_recall acts on the model's types, and --types has none of those. Drop one of them.")
         check_filter_for(name, 0, None, min_recall, fitted)
 
         open_file = partial(open_rewriter, options=ReadOptions.of(config), documents=documents)
@@ -202,6 +205,7 @@ class _Tally:
 
     def __init__(self) -> None:
         self.texts, self.masked, self.columns = 0, Counter[str](), dict[str, int]()
+        self.emptied: set[str] = set()
 
     def add(self, record: Record, masked: Masked) -> None:
         """Count one text."""
@@ -209,12 +213,16 @@ class _Tally:
         self.masked.update(place.type for place in masked.places)
         names = {record.text[start:end] for start, end, _ in masked.places if end - start >= MIN_NAME_CHARACTERS}
         for column, cell in record.others.items():
-            if cell not in (None, "") and (column in self.columns or len(self.columns) < MAX_COLUMNS):
+            if cell is EMPTIED:
+                self.emptied.add(column)
+            elif cell not in (None, "") and (column in self.columns or len(self.columns) < MAX_COLUMNS):
                 text = str(cell)
                 self.columns[column] = self.columns.get(column, 0) + any(name in text for name in names)
 
     def warn_of_columns(self) -> None:
-        """Say which columns were copied as they are."""
+        """Say which columns were emptied, and which were copied as they are."""
+        if self.emptied:
+            log.warning(f"The lists under {listed(sorted(self.emptied))} are emptied, since they may repeat the text.")
         if self.columns:
             names = [
                 printable(name) + (f" (which repeats a masked name in {counted(rows, 'row')})" if rows else "")

@@ -292,11 +292,12 @@ def content_hash(corpus: Dataset) -> str:
     return digest.hexdigest()
 
 
-def documents_of(corpus: Dataset) -> NDArray[np.int32]:
+def documents_of(corpus: Dataset, min_files: int = MIN_DOCUMENT_FILES) -> NDArray[np.int32]:
     """Return each sentence's document number, or `NO_DOCUMENT`. Hold-outs and resampling keep a document together.
 
     The column `document` is not enough, since it also numbers a whole file, and the short records between two long
-    ones. Where most sentences that are in no document come in many small files, each such file counts as one.
+    ones. Where most sentences that are in no document come in `min_files` small files or more, each
+    such file counts as one.
     """
     documents = np.fromiter(column(corpus, "document"), np.int32, len(corpus))
     if "in_document" not in corpus.column_names:  # `read_corpus` leaves it out where it adds nothing to `document`
@@ -310,7 +311,7 @@ def documents_of(corpus: Dataset) -> NDArray[np.int32]:
     in_file = (files != NO_DOCUMENT) & (np.bincount(files + 1, is_loose)[files + 1] > 0)
     sizes = np.bincount(files[in_file])
     is_small = (sizes > 0) & (sizes <= MAX_DOCUMENT_FILE_ROWS)
-    if is_small.sum() >= MIN_DOCUMENT_FILES and 2 * sizes[is_small].sum() > sizes.sum():
+    if is_small.sum() >= min_files and 2 * sizes[is_small].sum() > sizes.sum():
         in_file[in_file] = is_small[files[in_file]]
         documents[in_file] = first_free + files[in_file]
     return documents

@@ -56,7 +56,7 @@ _LISTS = re.compile(
     re.IGNORECASE,
 )
 _OTHER_DOCUMENTS = re.compile(r"\.(?:doc|rtf|od[tp]|pages|pptx?|msg|mbox|pst|mht(?:ml)?|tiff?)", re.IGNORECASE)
-_FILE_MANAGERS = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini", re.IGNORECASE)
+_FILE_MANAGERS = re.compile(r"\.DS_Store|Thumbs\.db|desktop\.ini|~\$.*\.(?:doc|xls)[xm]", re.IGNORECASE)
 _OUTPUT_SUFFIXES = (".safetensors", ".onnx", ".onnx.data", ".pt", ".scores", "mlflow.db", PARTIAL)
 _CACHED = re.compile(r"(?:cache-\w+|[0-9a-f]{32})\.(?:arrow|sha256)")
 _PROGRAM_FOLDER = re.compile(r"step-\d{8,}|wandb|mlruns|__pycache__")
@@ -157,8 +157,8 @@ def find_texts(source: PathLike, findings: Findings, *, documents: bool = True) 
 def find_every_file(source: PathLike) -> tuple[dict[Path, Path], dict[Path, str]]:
     """List all the files of a file, folder or glob, each with its path below where the search starts.
 
-    Also return what the search cannot take, with the reason. Only the files that a file manager keeps for itself are
-    in neither.
+    Also return what the search cannot take, with the reason. Only the files that a file manager keeps for itself, and
+    Office's lock files, are in neither.
     """
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):

@@ -305,11 +305,18 @@ def is_json(file: TextFile) -> bool:
     return bool(_JSON_START.match(file.start) or (has_json_suffix and regex.match(_FILLER + r"[\[{]", file.start)))
 
 
-def read_values(file: TextFile, fault: Callable[[int, BadRow], None]) -> Iterator[JsonValue]:
-    """Stream the records of a JSON file, one a line or in an array. Pass a broken line to `fault`."""
+def read_values(file: TextFile, fault: Callable[[int, BadRow], None], *, unwrap: bool = True) -> Iterator[JsonValue]:
+    """Stream the records of a JSON file, one a line or in an array. Pass a broken line to `fault`.
+
+    With `unwrap`, an object that holds the records gives those, and its other keys are left out.
+    """
     for line, value in _read_json_lines(file, fault) if _is_json_lines(file.start) else _read_json_stream(file):
-        for record in _unwrap_records(value):
+        for record in _unwrap_records(value) if unwrap else [value]:
             yield line, record
+
+
+class Base64(str):
+    """A cell of bytes as JSON holds it, which must not be taken for text."""
 
 
 def as_json(value: Any) -> Any:
@@ -323,7 +330,7 @@ def as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(as_json, value))
     if isinstance(value, bytes):
-        return b64encode(value).decode()
+        return Base64(b64encode(value).decode())
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
     if hasattr(value, "isoformat"):

@@ -6,6 +6,8 @@ The command line imports this before it parses its arguments, so it must stay qu
 import math
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -362,6 +364,20 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+_is_withheld = ContextVar("is_withheld", default=False)
+
+
 def quoted(text: str, max_length: int = 60) -> str:
     """Return a text for a message: shortened, escaped, and in double quotes."""
+    max_length = 0 if _is_withheld.get() else max_length
     return f'"{printable(text[:max_length])}{"…" if len(text) > max_length else ""}"'
+
+
+@contextmanager
+def withholding_quotes() -> Iterator[None]:
+    """Make `quoted` give only an ellipsis, so that messages have the place of a text and not the text."""
+    token = _is_withheld.set(True)
+    try:
+        yield
+    finally:
+        _is_withheld.reset(token)

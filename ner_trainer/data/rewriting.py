@@ -9,14 +9,16 @@ import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ner_trainer.console import log
-from ner_trainer.data.columns import key
+from ner_trainer.data.columns import distinct_names, key
 from ner_trainer.data.discovery import is_unread_document
 from ner_trainer.data.documents import DocumentReader, is_document
-from ner_trainer.data.files import TextFile, read_values
+from ner_trainer.data.files import TextFile, is_json, read_values
 from ner_trainer.data.formats.tables import ROWS_AT_ONCE
 from ner_trainer.data.records import BadRow, ReadOptions, printable, quoted
 from ner_trainer.data.sheets import SEPARATORS, is_workbook, list_sheets, open_workbook
@@ -34,7 +36,15 @@ _SUFFIX = re.compile(r"\.[^\W\d]\w*")  # digits or spaces after a dot are none, 
 # A list under one of these names repeats the text or its entities, so copying it would undo the masking.
 _REPEATS_TEXT = ("tokens", "words", "entities", "ents", "spans", "annotations", "predictions")
 # In these, names are written in a form that no model finds, but that any mail program or editor shows.
-_ENCODED = re.compile(r"\A\s*\{\\rtf|^Content-Transfer-Encoding: *(?:base64|quoted-printable)", re.I | re.M)
+_ENCODED = re.compile(
+    r"\A\s*\{\\rtf|^Content-Transfer-Encoding: *(?:base64|quoted-printable)(?:\r?\n[^\r\n]+){0,30}\r?\n\r?\n\S",
+    re.IGNORECASE | re.MULTILINE,
+)
+_JSON_ADVICE = (
+    "Save the file as JSON Lines or as one list of objects, as pandas' orient='records' does. Name the key of their "
+    "texts with --text_column_name, as in data.text for a nested one"
+)
+EMPTIED = object()  # among a record's other cells, stands for one that is not copied
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f]")
 
 
@@ -67,7 +77,7 @@ class _SilentReader(TextReader):
     """A reader whose faults name their line, and do not quote it."""
 
     def report_fault(self, line: int, error: BadRow) -> None:
-        raise InputError(f"{self.name}, {self.unit} {line}: this is one of the {error.kind}. {error.fix}.")
+        raise InputError(f"{self.name}, {self.unit} {line} is faulty ({error.kind}). {error.fix}.")
 
     def no_column_error(self, line: int, names: list[str]) -> InputError:
         return InputError(
@@ -111,8 +121,13 @@ def _as_text(target: IO[bytes], encoding: str = "utf-8") -> io.TextIOWrapper:
 
 def _repeats_text(column: str, cell: Any) -> bool:
     """Tell whether a cell is a list of the text's words or entities, also one that is printed as a string."""
-    is_list = isinstance(cell, list | dict) or (isinstance(cell, str) and cell.lstrip().startswith("["))
+    is_list = isinstance(cell, list | dict) or (isinstance(cell, str) and cell.lstrip().startswith(("[", "{")))
     return is_list and key(column) in _REPEATS_TEXT
+
+
+def _without_repeats(cells: dict[str, Any]) -> dict[str, Any]:
+    """Return a row's cells with `EMPTIED` for each list of the text's words or entities."""
+    return {column: EMPTIED if _repeats_text(column, cell) else cell for column, cell in cells.items()}
 
 
 class _PlainText(Rewriter):
@@ -122,13 +137,19 @@ class _PlainText(Rewriter):
         name, file = self.reader.name, self.file
         if not file.stated_encoding and file.is_binary:
             raise InputError(f"{name} is not text: it is encrypted, damaged, or not what its name says.")
+        if is_json(file) and "\\" in file.start:
+            raise InputError(f"{name} is JSON, whose escapes would hide names. Name it .jsonl, and drop any --format.")
+        self._refuse_encoded(file.start)
         for text in file.lines_with_ends() if self.reader.options.format == "lines" else [file.whole()]:
-            if _ENCODED.search(text):
-                raise InputError(
-                    f"{name} holds RTF or an encoded mail, whose names would not be found. Name a mail .eml, and "
-                    "save RTF as plain text."
-                )
+            self._refuse_encoded(text)
             yield Record(text, {})
+
+    def _refuse_encoded(self, text: str) -> None:
+        if _ENCODED.search(text):
+            raise InputError(
+                f"{self.reader.name} holds RTF or an encoded mail, whose names would not be found. Save a mail as a "
+                "file of its own, named .eml, and RTF as plain text."
+            )
 
     def write(self, target: IO[bytes], records: Iterable[Record]) -> None:
         with _as_text(target) as file:
@@ -143,7 +164,8 @@ class _Document(_PlainText):
         self._documents = documents
 
     def records(self) -> Iterator[Record]:
-        yield Record(self._documents.read(self.file.path), {})
+        self._refuse_encoded(text := self._documents.read(self.file.path))
+        yield Record(text, {})
 
 
 class _Json(Rewriter):
@@ -154,20 +176,26 @@ class _Json(Rewriter):
         self.suffix = suffix
 
     def records(self) -> Iterator[Record]:
-        outer, _, inner = self.reader.wanted.partition(".")  # as in Label Studio's data.text
-        for line, value in read_values(self.file, self.reader.report_fault):
-            if not isinstance(value, dict):
-                self.reader.report_fault(line, BadRow("records that are no JSON object", ""))
-            holder = value[outer] if isinstance(value.get(outer), dict) and inner in value[outer] else value
-            name = self.reader.text_key(value, line) if holder is value else inner
-            if not isinstance(holder[name], str | None):
-                self.reader.report_fault(line, BadRow(f"records with no string under {quoted(name)}", ""))
-            others = {}
+        # Unwrapping would drop whatever stands beside the records.
+        for line, value in read_values(self.file, self.reader.report_fault, unwrap=False):
+            (holder, name), others = self._find_text(value, line), dict[str, Any]()
             for fields in (value, holder):
                 for column, cell in fields.items():
                     if cell is not holder and not (fields is holder and column == name):
-                        others[column] = fields[column] = None if _repeats_text(column, cell) else cell
+                        others.setdefault(column, EMPTIED if _repeats_text(column, cell) else cell)
+                        fields[column] = None if _repeats_text(column, cell) else cell
             yield Record(holder[name] or "", others, (value, holder, name))
+
+    def _find_text(self, value: Any, line: int) -> tuple[dict[str, Any], str]:
+        """Return the object that holds a record's text, which may be one inside the record, and the text's key."""
+        outer, _, inner = self.reader.wanted.partition(".")
+        with suppress(InputError):  # its advice is for tables
+            if isinstance(value, dict):
+                is_nested = isinstance(value.get(outer), dict) and inner in value[outer]
+                holder, name = (value[outer], inner) if is_nested else (value, self.reader.text_key(value, line))
+                if isinstance(holder[name], str | None):
+                    return holder, name
+        raise InputError(f"{self.reader.name}, line {line} is not an object with one text. {_JSON_ADVICE}.")
 
     def write(self, target: IO[bytes], records: Iterable[Record]) -> None:
         is_list = self.suffix == ".json" and self.file.start.lstrip().startswith("[")
@@ -190,11 +218,13 @@ class _SeparatedText(Rewriter):
         if is_workbook(self.file) != (self.suffix == ".xlsx"):
             raise InputError(f"{self.reader.name} is not the kind of table that its name or --format says. Rename it.")
         _, header, column, rows = self.reader.open_table(self.file)
+        names = distinct_names(header)
         for line, cells in rows:
-            cells = [*cells, *[""] * (len(header) - len(cells))]
-            text, cells[column] = cells[column], ""
-            cells = ["" if _repeats_text(name, cell) else cell for name, cell in zip(header, cells, strict=True)]
-            others = {name: cell for at, (name, cell) in enumerate(zip(header, cells, strict=True)) if at != column}
+            others = dict(zip_longest(names, cells, fillvalue=""))
+            text = others[names[column]]
+            others = _without_repeats(others)
+            cells = ["" if cell is EMPTIED else cell for cell in others.values()]
+            del others[names[column]]
             yield Record(text, others, (line, cells))
 
     def write(self, target: IO[bytes], records: Iterable[Record]) -> None:
@@ -280,7 +310,7 @@ class _Parquet(Rewriter):
         for number, (text, fields, _) in enumerate(self.reader.read(self.file, "parquet")):
             if not number:
                 self._text_column()  # the reader also takes words, and a text inside a struct
-            yield Record(text, {name: cell for name, cell in fields.items() if not _repeats_text(name, cell)})
+            yield Record(text, _without_repeats(fields))
 
     def write(self, target: IO[bytes], records: Iterable[Record]) -> None:
         import pyarrow as pa

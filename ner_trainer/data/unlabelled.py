@@ -28,7 +28,17 @@ from ner_trainer.console import counted, log, silenced
 from ner_trainer.data.columns import TEXT_NAMES, columns_named, distinct_names, find_column, key
 from ner_trainer.data.discovery import find_texts, is_unread_document
 from ner_trainer.data.documents import DocumentReader, is_document
-from ner_trainer.data.files import ARROW_MAGIC, JsonValue, Row, StandardInput, TextFile, as_json, is_json, read_values
+from ner_trainer.data.files import (
+    ARROW_MAGIC,
+    Base64,
+    JsonValue,
+    Row,
+    StandardInput,
+    TextFile,
+    as_json,
+    is_json,
+    read_values,
+)
 from ner_trainer.data.formats.tables import ROWS_AT_ONCE, count_rows, read_arrow_file
 from ner_trainer.data.layout import MAX_TITLE_ROWS, ColumnFinder, find_header, list_cells, open_table
 from ner_trainer.data.pairs import NO_SCORES, UnlabelledPairReader
@@ -199,6 +209,9 @@ class TextReader:
                 record = {name: record[name] for name in _SPLIT_FIELDS if name in record}
             if (is_split or text_key == "tokens") and _are_words(text):
                 yield Text(" ".join(text), record, line)
+            elif isinstance(text, Base64):
+                cause = f"{quoted(text_key)} holds bytes, not text"
+                self.report_fault(line, BadRow("bytes in place of text", cause, "Decode that column"))
             elif isinstance(text, str | None):
                 yield Text(text or "", record, line)
             else:
@@ -255,7 +268,8 @@ class TextReader:
                 cells = [(separator or ",").join(cells)]
             if len(cells) > width:
                 cause = f"{counted(len(cells), 'cell')} under {width} columns in {quoted(' '.join(cells))}"
-                self.report_fault(line, BadRow("rows with too many cells", cause, "Put the text in double quotes"))
+                fix = "Name every column in the header" if separator is None else "Put the text in double quotes"
+                self.report_fault(line, BadRow("rows with too many cells", cause, fix))
             elif cells:
                 yield line, cells
 

@@ -108,6 +108,9 @@ def test_every_file_that_cannot_be_masked_is_named_and_nothing_is_written(traine
         "ragged.csv": b"id,text\n1,Mateo\n2,Mateo,Lomaxon\n",
         "broken.jsonl": b'{"text": "Mateo"}\n{"text": "Lomaxon\n',
         "words.jsonl": b'{"tokens": ["Mateo"]}\n',
+        "wrapped.json": b'{"data": [{"text": "Mateo"}], "archive": [{"text": "Lomaxon"}]}',
+        "escaped.txt": rb'{"note": "Dear\nMateo"}',
+        "mail.md": b"From: a@example.com\nContent-Transfer-Encoding: base64\nMIME-Version: 1.0\n\nTWF0ZW8=\n",
         "torn.parquet": b"PAR1\x15Mateo",
         "torn.xlsx": b"PK\x03\x04Mateo",
     }
@@ -116,9 +119,10 @@ def test_every_file_that_cannot_be_masked_is_named_and_nothing_is_written(traine
     book = openpyxl.Workbook()
     book.active.append(["text"]), book.active.append([TEXT]), book.create_sheet().append(["Lomaxon"])
     book.save(folder / "sheets.xlsx")
+    pq.write_table(pa.table({"text": [b"Mateo"]}), folder / "bytes.parquet")
     (folder / "link.txt").symlink_to(folder / "nowhere")
     save_torn(folder / "torn.pdf"), save_encrypted(folder / "locked.docx")
-    with pytest.raises(InputError, match=f"since {len(bad) + 4} files cannot be masked") as refusal:
+    with pytest.raises(InputError, match=f"since {len(bad) + 5} files cannot be masked") as refusal:
         redact(trained_model, folder, out)
     named = {path.name for path in folder.iterdir() if re.search(f"{re.escape(str(path))}[ ,:]", str(refusal.value))}
     assert named == {path.name for path in folder.iterdir()} - {"good.txt"}
@@ -194,8 +198,24 @@ def test_other_columns_are_named_and_the_entities_of_predict_are_not_copied(trai
     assert redact(trained_model, folder / "a.jsonl", out)["unmasked_columns"] == {"ner_trainer_record": 0, "author": 1}
     assert json.loads(written(out)["a.jsonl"]) == record | {"text": MASKED, "entities": None}
     assert "author (which repeats a masked name in 1 row)" in caplog.text
+    assert "lists under entities are emptied" in caplog.text
+    (folder / "c.csv").write_text(f"note,text,note,entities\nMateo Lomaxon,{TEXT},,{{'PER': 'Mateo'}}\n")
+    assert redact(trained_model, folder / "c.csv", out / "c")["unmasked_columns"] == {"note": 1}
+    assert written(out / "c")["c.csv"].endswith(f"{MASKED},,\n")
     redact(trained_model, folder / "b.json", out / "b", text_column_name="data.text")
     assert json.loads(written(out / "b")["b.json"]) == [{"data": {"text": MASKED}, "annotations": None}]
+
+
+@pytest.mark.parametrize(
+    "rows", ["Lomaxon\nMateo\n", "name,type\nLomaxon,\n", "name,type\nLomaxon,PER\nLomaxon,O\n", "Lomaxön,PER\n"]
+)
+def test_no_message_about_the_terms_quotes_one(trained_model, folder, out, tmp_path, capfd, rows):
+    (terms := tmp_path / "terms.csv").write_text(rows, encoding="cp1252")
+    (folder / "a.txt").write_text(TEXT)
+    main(["redact", str(trained_model), str(folder), "--out", str(out), "--terms", str(terms)])
+    logged = capfd.readouterr().err
+    assert "terms.csv" in logged
+    assert "Lomax" not in logged
 
 
 def test_text_that_starts_like_a_table_is_masked_whole(trained_model, folder, out, tmp_path):

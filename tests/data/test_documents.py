@@ -22,6 +22,7 @@ from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
 
 from ner_trainer.data.documents import DocumentReader, is_document, limits
+from ner_trainer.data.documents.paragraphs import Line
 from ner_trainer.errors import InputError
 from tests.support.documents import (
     HEADERS,
@@ -220,6 +221,8 @@ with DocumentReader(None) as reader:
         ("<table><tr><td>Ada</td><td>Lovelace<tr><th>Porto</table>", "Ada\nLovelace\nPorto"),
         ("<title>Ada</title><style>p {}</style><script>a<b</script><!-- no --><p>Porto", "Ada\n\nPorto"),
         ("<div>Ada<br>Porto</div><div><br></div><div>Faro</div>", "Ada\nPorto\n\nFaro"),
+        ('<span style="display: block"><span>Ada</span> Lee</span>director', "Ada Lee\ndirector"),
+        ("<label>Name</label><a>Ada</a><a>Bo</a><span>r</span><span>is</span>", "Name Ada Boris"),
         ("<pre>Ada\nPorto</pre>", "Ada\nPorto"),
         ('Name<input value="Ada">Town<input type=hidden value=x>', "Name\nAda\nTown"),
         ("<html><body>Ada</body></html>Porto", "Ada\nPorto"),
@@ -523,6 +526,33 @@ def test_a_sentence_goes_on_over_a_page(read):
     assert read(".pdf", pdf(lines, lambda canvas: canvas.drawString(72, 780, "Lovelace."))) == " ".join(
         [*lines, "Lovelace."]
     )
+
+
+def test_running_headers_and_footers_do_not_part_a_name(read):
+    lines = ["We have written a long letter about the", "lease, and have sent it by post to Ada"]
+
+    def page(number, *body):
+        def draw(canvas):
+            canvas.drawString(72, 800, "Confidential")
+            for row, line in enumerate(body):
+                canvas.drawString(72, 760 - 14 * row, line)
+            canvas.drawString(72, 30, f"Page {number}")
+
+        return draw
+
+    text = read(".pdf", pdf(page(1, *lines), page(2, "Lovelace.")))
+    assert list(filter(None, text.split("\n"))) == [
+        *("Confidential", " ".join([*lines, "Lovelace."])),
+        *("Page 2", "Page 1", "Confidential"),
+    ]
+
+
+def test_a_right_to_left_name_in_a_left_to_right_line_keeps_its_order():
+    as_they_stand = ["Mr", "לוי", "בן", "דוד", "wrote"]
+    line, *words = (Line(word, 1, 595, 40 * at, 40 * at + 35, 700, 10, 35) for at, word in enumerate(as_they_stand))
+    for word in words:
+        line.extend(word, touches=False)
+    assert line.text.split() == ["Mr", "דוד", "בן", "לוי", "wrote"]
 
 
 def test_a_turned_page_is_read_along_its_lines(read):

@@ -2,13 +2,15 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 MIN_WRAPPED_CHARACTERS = 20
 MIN_CELL_GAP = 1.3  # in font sizes
 MAX_LINE_PITCH = 2.5  # in font sizes, which allows for double spacing
+MAX_RUNNING_LINES = 6  # between two pages. More that repeat are the rows of a form or a table
 MIN_TEXT_WIDTH = 0.75  # the share of a page's width before its right margin
 
 _LIST_MARKER = re.compile(r"(?:[-–*•·◦▪\ufffd]|\(?(?:\d{1,2}|[a-z]|[ivx]+)[.)])(?: |$)")
@@ -33,6 +35,7 @@ class Line:
     baseline: float
     size: float  # of its font
     first_word_width: float
+    reversed_from: int | None = None  # where in `text` a run of right-to-left words starts, if the line ends in one
 
     def is_beside(self, word: "Line", *, has_space: bool) -> bool:
         """Tell whether a word continues this line. A space that the file has written may be stretched to justify it."""
@@ -44,12 +47,41 @@ class Line:
         """Add a word to the line."""
         if word.size > self.size and " " not in self.text:  # the line began with a bullet or a note's number
             self.size, self.baseline = word.size, word.baseline
-        self.text += word.text if touches else f" {word.text}"
+        if not _is_right_to_left(word.text) or word.left < self.left:
+            self.reversed_from = None
+        elif self.reversed_from is None and not touches:
+            last = self.text.rpartition(" ")[2]
+            self.reversed_from = len(self.text) - len(last) if _is_right_to_left(last) else None
+        if self.reversed_from is None or touches:
+            self.text += word.text if touches else f" {word.text}"
+        else:  # in a left-to-right line, the words of an Arabic or Hebrew name come as they stand, the last first
+            self.text = f"{self.text[: self.reversed_from]}{word.text} {self.text[self.reversed_from :]}"
         self.left, self.right = min(self.left, word.left), max(self.right, word.right)
+
+
+def _is_right_to_left(word: str) -> bool:
+    return not word.isascii() and any(unicodedata.bidirectional(letter) in ("R", "AL") for letter in word)
+
+
+def _take_out_running_lines(lines: list[Line]) -> tuple[list[Line], list[Line]]:
+    """Return the lines without the running headers and footers that interrupt a sentence, and those."""
+    pages = [list(page) for _, page in groupby(lines, key=lambda line: line.page)]
+    places = {id(line): (re.sub(r"\d+", "0", line.text), round(line.baseline)) for line in lines}
+    counts = Counter(places.values())
+    bodies = [[line for line in page if counts[places[id(line)]] < max(2, len(pages) // 3)] for page in pages]
+    running: list[Line] = []
+    for (page, body), (next_page, next_body) in pairwise(zip(pages, bodies, strict=True)):
+        if body and next_body and len(body[-1].text) >= MIN_WRAPPED_CHARACTERS and body[-1].text[-1] not in ".!?:":
+            bottom, top = min(line.baseline for line in body), max(line.baseline for line in next_body)
+            between = [it for it in page if it.baseline < bottom] + [it for it in next_page if it.baseline > top]
+            running += between if len(between) <= MAX_RUNNING_LINES else []
+    taken = set(map(id, running))
+    return [line for line in lines if id(line) not in taken], running
 
 
 def join_lines(lines: list[Line]) -> str:
     """Return the text with a line for each paragraph, list item and line of an address."""
+    lines, running = _take_out_running_lines(lines)
     margins: dict[int, float] = {}
     for line in lines:
         line.text = _LAST_HYPHEN.sub(_BREAK, line.text)
@@ -66,7 +98,7 @@ def join_lines(lines: list[Line]) -> str:
         last = block[-1]
         goes_on = following and following[0].baseline > last.baseline + last.size and last.text[-1] not in ".!?:"
         pieces += [last.text, " " if goes_on and is_prose and _is_full(last, following[0], margin) else "\n\n"]
-    return _mend_words("".join(pieces))
+    return _mend_words("".join([*pieces, *(f"{line.text}\n" for line in running)]))
 
 
 def _blocks(lines: list[Line]) -> Iterator[list[Line]]:

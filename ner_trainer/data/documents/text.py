@@ -36,6 +36,8 @@ _LINE_BREAKS = {  # how many stand on either side of an element
     **dict.fromkeys(("form", "fieldset", "legend", "input", "button", "option", "textarea", "details", "summary"), 1),
     **dict.fromkeys(("body", "dialog", "noscript", "template", "text"), 1),
 }
+_STYLED_AS_BLOCK = re.compile(r"display\s*:\s*(?:block|flex|grid|table|list-item)", re.IGNORECASE)
+_BOXES = ("a", "label", "span")  # style sheets often set these apart
 _UNTYPED_INPUTS = ("hidden", "password", "checkbox", "radio", "submit", "reset", "button", "image")
 
 
@@ -123,11 +125,16 @@ class _Page(HTMLParser):
         self.is_open = self.has_pictures = self.has_body_text = False
         self._in_title = self._is_preformatted = False
         self._breaks = 0  # those that the next text must follow
+        self._box_has_ended = False  # since the last text
+        self._open_boxes: list[bool] = []  # whether each is styled as a block
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self._pass_tag(tag, opens=True)
         self.is_open |= tag == "html"
         self.has_pictures |= tag == "img"
+        if tag in _BOXES:
+            self._open_boxes.append(is_block := bool(_STYLED_AS_BLOCK.search(dict(attrs).get("style") or "")))
+            self._breaks = max(self._breaks, int(is_block))
         if tag == "br":
             self._breaks += 1
         elif tag == "input" and (dict(attrs).get("type") or "").lower() not in _UNTYPED_INPUTS:
@@ -137,6 +144,8 @@ class _Page(HTMLParser):
     def handle_endtag(self, tag: str) -> None:
         self._pass_tag(tag, opens=False)
         self.is_open &= tag not in ("html", "body")
+        if tag in _BOXES and self._open_boxes:
+            self._breaks, self._box_has_ended = max(self._breaks, int(self._open_boxes.pop())), True
 
     def handle_data(self, data: str) -> None:
         """Add text. Outside <pre>, a run of blank space is one space, even across tags."""
@@ -145,8 +154,10 @@ class _Page(HTMLParser):
             if self._breaks or not self.pieces or self.pieces[-1].endswith(" "):
                 data = data.lstrip(" ")
         if data and not self.hidden_by:
-            self.pieces.append("\n" * self._breaks + data)
-            self._breaks = 0
+            # A capital straight after a box's lower-case letter starts a new word, as in a row of links.
+            is_apart = self._box_has_ended and data[0].isupper() and self.pieces and self.pieces[-1][-1].islower()
+            self.pieces.append(("\n" * self._breaks or " " * bool(is_apart)) + data)
+            self._breaks, self._box_has_ended = 0, False
             self.has_body_text |= not (self._in_title or data.isspace())
 
     def _pass_tag(self, tag: str, *, opens: bool) -> None:

@@ -54,7 +54,8 @@ class Leaks:
     """Counts the leaks of a corpus's texts, in all rows or only in `rows`."""
 
     def __init__(self, corpus: Dataset, rows: RowMask | None = None) -> None:
-        documents = documents_of(corpus).astype(np.int64)
+        # A few files are documents too. Taking their paragraphs for documents would understate the leaks.
+        documents = documents_of(corpus, min_files=2).astype(np.int64)
         # Data that marks no documents may have one number throughout.
         loose = np.flatnonzero((documents == NO_DOCUMENT) | (len(np.unique(documents)) == 1))
         documents[loose] = documents.max(initial=0) + 1 + loose  # a text that is in no document counts as one
@@ -88,10 +89,8 @@ class Leaks:
     def scores(self) -> Scores:
         """Return the shares that leak, overall and by type, and the share of the other text that is masked."""
         by_type = {name: self._shares(name) for name in sorted(filter(None, self._mentions))}
-        return {
-            "leaks": self._shares(None),
-            "masking": {"other_text": _share(self._other_text), "leaks_by_type": by_type},
-        }
+        masking = {"documents": int(self._documents[None][1].sum()), "other_text": _share(self._other_text)}
+        return {"leaks": self._shares(None), "masking": masking | {"leaks_by_type": by_type}}
 
     def _shares(self, name: str | None) -> dict[str, float]:
         """Return the shares of one type's characters, mentions and documents that leak, or those of all types."""

@@ -16,6 +16,9 @@ _LETTER = rf"[^\P{{L}}{UNSPACED}\p{{Hangul}}]"  # of a script in which a name is
 # A run of letters, a run of digits, or any other one character with its accents. A repeat is made of whole pieces, so
 # Ann is not found in Annual, but is found before a footnote's number and in Ann_CV.pdf.
 _PIECE = regex.compile(rf"({_LETTER}(?:\xad?{_LETTER}|\p{{M}})*|\d+|[^\s\x1c-\x1f{INVISIBLE}]\p{{M}}*)")
+# The marks of a quoted reply and of emphasis, which may stand between the words of a name.
+_MARKUP = regex.compile(r"(?<![^\r\n])[ \t]*>[> \t]*|[_*]")
+_DIGITS_ON_A_WORD = regex.compile(r"(?<=\p{L}\p{M}*)\d+|(?<!\d)\d++(?=\p{L})")  # such as a footnote's number
 
 
 class Masked(NamedTuple):
@@ -43,13 +46,26 @@ class Redactor:
 
     def __call__(self, texts: Sequence[str]) -> list[Masked]:
         """Mask each text as a document of its own."""
-        found = [[span for terms in self._terms for span in terms.find_all(text)] for text in texts]
+        found = [find_terms(text, self._terms) for text in texts]
         guessed: list[list[Span]] = [[] for _ in texts]
         for number, prediction in self._predictor.read_texts(texts):
             widened = prediction.widened(self._cutoff, self._types).entities
             found[number] += (span for span in prediction.entities if self._types is None or span.type in self._types)
             guessed[number] += (span for span in widened if span not in prediction.entities)
         return [mask(*each, numbered=self._numbered) for each in zip(texts, found, guessed, strict=True)]
+
+
+def find_terms(text: str, lists: Collection[Terms]) -> list[Span]:
+    """Return every match of the lists, also of a name that has markup in it or a number on it."""
+    if not lists:
+        return []
+    versions = dict.fromkeys([text, _blank_out(_DIGITS_ON_A_WORD, _blank_out(_MARKUP, text))])
+    return [span for version in versions for terms in lists for span in terms.find_all(version)]
+
+
+def _blank_out(pattern: regex.Pattern[str], text: str) -> str:
+    """Replace the matches of a pattern by as many spaces, so that all offsets still hold."""
+    return pattern.sub(lambda found: " " * len(found[0]), text)
 
 
 def mask(text: str, found: Sequence[Span], guessed: Sequence[Span] = (), *, numbered: bool = False) -> Masked:
@@ -60,7 +76,8 @@ def mask(text: str, found: Sequence[Span], guessed: Sequence[Span] = (), *, numb
     """
     # A guess is often a word such as "the", which must not be masked throughout.
     likely_names = (span for span in guessed if not text[span.start : span.end].islower())
-    repeats_of_found, repeats_of_guessed = _find_repeats(text, found, likely_names)
+    plain = _blank_out(_MARKUP, text)
+    repeats_of_found, repeats_of_guessed = _find_repeats(plain, found, likely_names)
     ranked = chain.from_iterable(
         sorted([*spans, *repeats], key=lambda span: span.start - span.end)
         for spans, repeats in ((found, repeats_of_found), (guessed, repeats_of_guessed))
@@ -70,7 +87,7 @@ def mask(text: str, found: Sequence[Span], guessed: Sequence[Span] = (), *, numb
     for start, end, main in _join_overlapping(list(ranked)):
         name = label = main.type
         if numbered:
-            if (key := _as_key(text[main.start : main.end]).casefold()) not in numbers:
+            if (key := _as_key(plain[main.start : main.end]).casefold()) not in numbers:
                 counts[name] += 1
                 numbers[key] = name, counts[name]
             name, number = numbers[key]  # the model may give one name two types

@@ -25,11 +25,11 @@ def spans_of(text, **names):
     return sorted(Span(text.index(it), text.index(it) + len(it), name) for name, its in names.items() for it in its)
 
 
-def scores_of(texts, documents=None, rows=None):
+def scores_of(texts, documents=None, rows=None, files=None):
     """Score texts, each given with its gold and its predicted names by type, and any stretches that are unlabelled."""
     corpus = Dataset.from_dict(
         {"document": documents or [0] * len(texts), "in_document": [bool(documents)] * len(texts)}
-        | {"file": ["gold.jsonl"] * len(texts)}
+        | {"file": files or ["gold.jsonl"] * len(texts)}
     )
     labelled = (
         (LabelledText(text, spans_of(text, **gold), row, [0], unknown=unknown), spans_of(text, **predicted))
@@ -50,6 +50,7 @@ def test_leaks_count_what_no_entity_of_any_type_covers_but_spaces():
     scores = scores_of(TEXTS)
     assert scores["leaks"] == {"characters": 9 / 23, "mentions": 2 / 5, "documents": 2 / 3}
     assert scores["masking"] == {
+        "documents": 3,
         "other_text": 3 / 16,
         "leaks_by_type": {
             "LOC": {"characters": 4 / 8, "mentions": 1 / 2, "documents": 1 / 2},
@@ -60,6 +61,7 @@ def test_leaks_count_what_no_entity_of_any_type_covers_but_spaces():
 
 def test_a_document_leaks_once_and_only_the_chosen_rows_count():
     assert scores_of(TEXTS, documents=[0, 1, 1, 0])["leaks"]["documents"] == 1 / 2
+    assert scores_of(TEXTS, files=["a", "a", "b", "b"])["leaks"]["documents"] == 1
     rest = scores_of(TEXTS, rows=np.array([False, True, True, True]))
     assert rest["leaks"] == {"characters": 4 / 13, "mentions": 1 / 3, "documents": 1 / 2}
     assert rest["masking"]["other_text"] == 3 / 13

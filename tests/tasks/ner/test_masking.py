@@ -7,7 +7,7 @@ import pytest
 
 from ner_trainer.data.spans import Span
 from ner_trainer.data.terms import Terms
-from ner_trainer.tasks.ner.masking import mask
+from ner_trainer.tasks.ner.masking import find_terms, mask
 
 
 def first(text, name, kind="PER"):
@@ -20,6 +20,7 @@ def first(text, name, kind="PER"):
         ("Ann, Ann's Annual, JoAnn and ann", "Ann", "[PER], [PER]'s Annual, JoAnn and ann"),
         ("Ann wrote Ann_CV.pdf, said Ann2", "Ann", "[PER] wrote [PER]_CV.pdf, said [PER]2"),
         ("Ann Lee and Ann\r\nLee or Ann\xa0Lee\r\n", "Ann Lee", "[PER] and [PER] or [PER]\r\n"),
+        ("Ann Lee\n> > to Ann\n> > Lee, Ann **Lee**", "Ann Lee", "[PER]\n> > to [PER], [PER]**"),
         ("José, Jose\u0301 and Jo\xadsé, not Jose", "José", "[PER], [PER] and [PER], not Jose"),
         ("O'Neil and O’Neil", "O'Neil", "[PER] and [PER]"),
         ("王明说王明来了", "王明", "[PER]说[PER]来了"),
@@ -67,5 +68,19 @@ def test_every_term_is_found_also_where_they_cross_or_have_two_types(tmp_path):
     rows = "name,type\nNew York,LOC\nYork Times,ORG\nAnn Arbor Road,LOC\nArbor Road West,LOC\nWashington,PER\n"
     (path := tmp_path / "terms.csv").write_text(f"{rows}Washington,LOC\nWashington Post,O\n")
     text, terms = "New York Times, Ann Arbor Road West, Washington", Terms.read_by_type([str(path)]).values()
-    assert mask(text, [span for listed in terms for span in listed.find_all(text)]).text == "[ORG], [LOC], [LOC]"
-    assert not any(listed.find_all("the Washington Post") for listed in terms)
+    assert mask(text, find_terms(text, terms)).text == "[ORG], [LOC], [LOC]"
+    assert not find_terms("the Washington Post", terms)
+
+
+def test_a_term_is_found_beside_a_number_or_markup_and_across_a_quoted_line(tmp_path):
+    (path := tmp_path / "terms.csv").write_text("name,type\nAnn Lee,PER\nBo,PER\nR2_D2,PER\n")
+    terms = Terms.read_by_type([str(path)]).values()
+    for text, expected in {
+        "Ann Lee12 said": "[PER]12 said",
+        "3Bo, not Bob": "3[PER], not Bob",
+        "Bo_CV.pdf": "[PER]_CV.pdf",
+        "_Ann Lee_": "_[PER]_",
+        "> to Ann\r\n> Lee": "> to [PER]",
+        "R2_D2": "[PER]",
+    }.items():
+        assert mask(text, find_terms(text, terms)).text == expected

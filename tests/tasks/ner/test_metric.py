@@ -53,7 +53,7 @@ def test_no_entities_at_all_score_zero():
     zero = {"precision": 0, "recall": 0, "f1": 0}
     assert score_spans([[]], [[]]) == {**zero, "support": 0, "per_type": {}, "f1_interval": [0, 0], "overlap": zero} | {
         "leaks": {"characters": 0, "mentions": 0, "documents": 0},
-        "masking": {"other_text": 0, "leaks_by_type": {}},
+        "masking": {"documents": 0, "other_text": 0, "leaks_by_type": {}},
     }
 
 
