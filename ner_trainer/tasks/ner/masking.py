@@ -8,9 +8,12 @@ from typing import NamedTuple
 import regex  # for its classes of scripts
 
 from ner_trainer.data.segmentation import INVISIBLE, UNSPACED
-from ner_trainer.data.spans import Span
+from ner_trainer.data.spans import Span, in_text_order
 from ner_trainer.data.terms import Terms, new_automaton, normalise
+from ner_trainer.tasks.ner.predictions import BEST_READING, TextPrediction
 from ner_trainer.tasks.ner.tagger import Predictor
+
+MAX_STRAY_CHARACTERS = 3
 
 _LETTER = rf"[^\P{{L}}{UNSPACED}\p{{Hangul}}]"  # of a script in which a name is followed by a space, not by a particle
 # A run of letters, a run of digits, or any other one character with its accents. A repeat is made of whole pieces, so
@@ -50,9 +53,18 @@ class Redactor:
         guessed: list[list[Span]] = [[] for _ in texts]
         for number, prediction in self._predictor.read_texts(texts):
             widened = prediction.widened(self._cutoff, self._types).entities
-            found[number] += (span for span in prediction.entities if self._types is None or span.type in self._types)
-            guessed[number] += (span for span in widened if span not in prediction.entities)
+            best = prediction.widened(BEST_READING, self._types).entities
+            names = [span for span in best if not self._is_stray_word(texts[number], span, prediction)]
+            found[number] += names
+            guessed[number] += in_text_order(widened.keys() - set(names))
         return [mask(*each, numbered=self._numbered) for each in zip(texts, found, guessed, strict=True)]
+
+    def _is_stray_word(self, text: str, entity: Span, prediction: TextPrediction) -> bool:
+        """Tell whether an entity is a word such as "the", which the model has cut off a name and itself doubts."""
+        if entity.end - entity.start > MAX_STRAY_CHARACTERS or not text[entity.start : entity.end].islower():
+            return False
+        probability, calibration = prediction.probability(entity), self._predictor.calibration
+        return (calibration.probability(probability) if calibration else probability) < 0.5
 
 
 def find_terms(text: str, lists: Collection[Terms]) -> list[Span]:
@@ -72,7 +84,7 @@ def mask(text: str, found: Sequence[Span], guessed: Sequence[Span] = (), *, numb
     """Replace these spans, and the other occurrences of their texts, by placeholders. Leave all else as it is.
 
     Spans that overlap share one placeholder. It stands for the longest that was `found`, and only where there is none
-    for one that --min_recall has `guessed`, since those have ragged edges.
+    for one that was `guessed`, as by --min_recall, since those have ragged edges.
     """
     # A guess is often a word such as "the", which must not be masked throughout.
     likely_names = (span for span in guessed if not text[span.start : span.end].islower())

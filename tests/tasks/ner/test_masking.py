@@ -2,12 +2,17 @@
 
 import random
 import re
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from ner_trainer.data.spans import Span
 from ner_trainer.data.terms import Terms
-from ner_trainer.tasks.ner.masking import find_terms, mask
+from ner_trainer.tasks.ner.masking import Redactor, find_terms, mask
+from ner_trainer.tasks.ner.predictions import TextPrediction
+from ner_trainer.tasks.ner.tag_decoding import TagCodec
+from ner_trainer.tasks.ner.windows import Window
 
 
 def first(text, name, kind="PER"):
@@ -49,6 +54,20 @@ def test_a_name_keeps_its_number_whatever_its_case_its_type_or_its_ragged_edge()
 def test_a_guess_is_repeated_only_if_it_is_not_in_lower_case():
     text = "the Kowal and the Kowal"
     assert mask(text, [], [first(text, "the"), first(text, "Kowal")]).text == "[PER] [PER] and the [PER]"
+
+
+@pytest.mark.parametrize(
+    ("word", "probability", "is_repeated"),
+    [("the", 0.4, False), ("bob", 0.6, True), ("anna", 0.4, True), ("Bo", 0.4, True)],
+)
+def test_only_a_short_lower_case_entity_that_the_model_doubts_is_not_repeated(word, probability, is_repeated):
+    windows = [Window([0, 0], 0, [0, 1], [0, 1], [0, len(word) + 1], [len(word), 2 * len(word) + 1])]
+    rest = (1 - probability) / 2
+    scores = np.log([[rest, probability, rest], [0.98, 0.01, 0.01]], dtype=np.float32)
+    prediction = TextPrediction([(windows, TagCodec(["O", "B-PER", "B-LOC"]).read(windows, [scores]))])
+    predictor = SimpleNamespace(read_texts=lambda _: [(0, prediction)], calibration=None)
+    redactor = Redactor(predictor, 1.0, {}, None, numbered=False)
+    assert redactor([f"{word} {word}"])[0].text == f"[PER] {'[PER]' if is_repeated else word}"
 
 
 def test_any_spans_vanish_and_all_else_stays():
