@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, islice, tee
+from itertools import accumulate, groupby, islice, tee
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, overload
 
 import numpy as np
@@ -79,6 +79,7 @@ class Tagger:
     ) -> None:
         self._predictor, self._filter = predictor, predictor.make_filter(threshold, min_precision)
         self._terms, self._cutoff = terms, predictor.cutoff_for(min_recall) if min_recall else BEST_READING
+        self._keeps_every_word = min_recall is not None
         if terms and (new_types := terms.types - predictor.codec.types):  # as when the list has PERSON for PER
             log.info(
                 f"The terms add {', '.join(sorted(new_types))} to the model's own types: "
@@ -155,6 +156,9 @@ class Tagger:
         matches = self._terms.find(text) if isinstance(text, str) else _find_in_words(self._terms, text)
         found = {Span(entity["start"], entity["end"], entity["label"]): entity for entity in entities}
         kept = _merge(found, matches, self._predictor.codec.overlaps)
+        if self._keeps_every_word:  # the recall that was asked for must hold beside the terms too
+            rests = _uncovered_parts([found[span] for span in in_text_order(found.keys() - set(kept))], kept, text)
+            found, kept = found | rests, in_text_order([*kept, *rests])
         found |= {span: entity_of_term(span, text) for span in matches}
         return [found[span] for span in kept]
 
@@ -183,6 +187,18 @@ def entity_of_term(match: Span, text: str | list[str]) -> Entity:
     """Return the entity for a match of a list of terms, in a text or in a list of words."""
     words = ("" if isinstance(text, str) else " ").join(text[match.start : match.end])
     return Entity(start=match.start, end=match.end, text=words, label=match.type, score=1.0, probability=1.0)
+
+
+def _uncovered_parts(replaced: list[Entity], kept: list[Span], text: str | list[str]) -> dict[Span, Entity]:
+    """Return the parts of the replaced entities that lie in no kept one, without the spaces at their ends."""
+    covered = {place for span in kept for place in range(span.start, span.end)} if replaced else set()
+    parts = {}
+    for entity in replaced:
+        for is_covered, run in groupby(range(entity["start"], entity["end"]), covered.__contains__):
+            if not is_covered and (places := [place for place in run if text[place].strip()]):
+                span = Span(places[0], places[-1] + 1, entity["label"])
+                parts[span] = entity_of_term(span, text) | {"score": entity["score"], "probability": 0.0}
+    return parts
 
 
 def _find_in_words(terms: Terms, words: list[str]) -> list[Span]:

@@ -188,6 +188,15 @@ def test_predict_and_redact_take_min_recall(model, tmp_path, capfd):
     assert {word for word in more if "[" not in word} < default
 
 
+def test_a_term_that_crosses_an_entity_uncovers_none_of_it_under_min_recall(model, tmp_path):
+    (terms := tmp_path / "terms.csv").write_text("name,type\nLomaxon runs,TERM\n")
+    text = "The report by Mateo Lomaxon runs to ninety pages ."
+    assert [it["text"] for it in load(model, terms=terms)(text)] == ["Lomaxon runs"]
+    tagger = load(model, terms=terms, min_recall=0.5)
+    for entities in (tagger(text), tagger.tag_words(text.split())):
+        assert [(it["text"], it["label"]) for it in entities] == [("Mateo", "PER"), ("Lomaxon runs", "TERM")]
+
+
 def test_chosen_types_are_scored_and_fitted_as_if_the_model_had_no_others(model, settings):
     data = settings["validation_file"]
     everything, people = (evaluate(model, data, types=types, mixed_precision="no") for types in (None, "PER"))
