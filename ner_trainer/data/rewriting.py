@@ -10,7 +10,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import zip_longest
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -217,18 +217,22 @@ class _SeparatedText(Rewriter):
     def records(self) -> Iterator[Record]:
         if is_workbook(self.file) != (self.suffix == ".xlsx"):
             raise InputError(f"{self.reader.name} is not the kind of table that its name or --format says. Rename it.")
-        _, header, column, rows = self.reader.open_table(self.file)
+        _, header_line, header, column, rows = self.reader.open_table(self.file)
+        if self._may_be_data(header):
+            rows, header = chain([(header_line, header)], rows), [""] * len(header)
         names = distinct_names(header)
         for line, cells in rows:
-            others = dict(zip_longest(names, cells, fillvalue=""))
-            text = others[names[column]]
-            others = _without_repeats(others)
-            cells = ["" if cell is EMPTIED else cell for cell in others.values()]
-            del others[names[column]]
-            yield Record(text, others, (line, cells))
+            others = _without_repeats({names[at]: cell for at, cell in enumerate(cells) if at != column})
+            cells = [*cells, *[""] * (len(names) - len(cells))]
+            kept = ["" if _repeats_text(name, cell) else cell for name, cell in zip(names, cells, strict=True)]
+            yield Record(cells[column], others, (line, kept))
+
+    def _may_be_data(self, header: list[str]) -> bool:
+        """Tell whether the column was chosen by its number, so that the first row must be masked as any other is."""
+        return (asked := self.reader.options.text_column_name or "").isdigit() and asked not in header
 
     def write(self, target: IO[bytes], records: Iterable[Record]) -> None:
-        table, header, column, _ = self.reader.open_table(self.file)
+        table, _, header, column, _ = self.reader.open_table(self.file)
         separator = table.separator if table.separator and table.separator in SEPARATORS else ","
         ending = "\r\n" if next(self.file.lines_with_ends()).endswith("\r\n") else "\n"
         # Excel takes a file without a BOM for its own code page.
@@ -241,7 +245,8 @@ class _SeparatedText(Rewriter):
                     csv.writer(line, delimiter=separator).writerow(cells)  # under CRLF it quotes both kinds of break
                 file.write((line.getvalue()[:-2] if table.is_quoted else separator.join(cells)) + ending)
 
-            write_row(header)
+            if not self._may_be_data(header):
+                write_row(header)
             for text, _, (_, cells) in records:
                 write_row([*cells[:column], text, *cells[column + 1 :]])
 
@@ -266,10 +271,11 @@ class _Workbook(_SeparatedText):
     def write(self, target: IO[bytes], records: Iterable[Record]) -> None:
         from openpyxl import Workbook
 
-        table, header, column, _ = self.reader.open_table(self.file)
+        table, _, header, column, _ = self.reader.open_table(self.file)
         book = Workbook(write_only=True)
         sheet = book.create_sheet()
-        sheet.append([self._as_cell(sheet, name) for name in header])
+        if not self._may_be_data(header):
+            sheet.append([self._as_cell(sheet, name) for name in header])
         originals = self._values(table.sheet)
         for text, _, (line, cells) in records:
             values = next(row for number, row in originals if number == line)

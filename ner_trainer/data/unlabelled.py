@@ -93,6 +93,7 @@ class TextTable(NamedTuple):
     """A CSV or TSV file or a sheet, with its column of texts."""
 
     table: Table
+    header_line: int
     header: list[str]
     column: int
     rows: Iterator[Row]  # those below the header that are not blank. None has more cells than it
@@ -242,7 +243,7 @@ class TextReader:
 
     def _read_table(self, file: TextFile) -> Iterator[Text]:
         """Yield the text and the other cells of each row of a CSV or TSV file or a workbook."""
-        _, header, column, rows = self.open_table(file)
+        _, _, header, column, rows = self.open_table(file)
         names = distinct_names(header)
         for line, cells in rows:
             fields = dict(zip_longest(names, cells, fillvalue=""))
@@ -259,7 +260,7 @@ class TextReader:
         finder = ColumnFinder(self._find_header, self._find_layout, explain, content="texts")
         table, (header_line, header, column) = open_table(source := self._as_source(file), finder)
         rows = below_header(table.rows(), header, header_line, source)
-        return TextTable(table, header, column, self._fitting_rows(rows, len(header), table.separator))
+        return TextTable(table, header_line, header, column, self._fitting_rows(rows, len(header), table.separator))
 
     def _fitting_rows(self, rows: Iterable[Row], width: int, separator: str | None) -> Iterator[Row]:
         """Yield the rows that are not blank, and report those with more cells than the header."""

@@ -218,6 +218,15 @@ def test_no_message_about_the_terms_quotes_one(trained_model, folder, out, tmp_p
     assert "Lomax" not in logged
 
 
+def test_the_first_row_is_masked_too_where_the_column_is_given_by_its_number(trained_model, folder, out):
+    (folder / "a.csv").write_text(f"Lomaxon,{TEXT}\n2,{TEXT}\n")
+    (book := openpyxl.Workbook()).active.append([1, TEXT])
+    book.save(folder / "b.xlsx")
+    assert redact(trained_model, folder, out, text_column_name="2")["unmasked_columns"] == {"column_1": 0}
+    assert (out / "a.csv").read_text() == f"Lomaxon,{MASKED}\n2,{MASKED}\n"
+    assert list(openpyxl.load_workbook(out / "b.xlsx").active.values) == [(1, MASKED)]
+
+
 def test_text_that_starts_like_a_table_is_masked_whole(trained_model, folder, out, tmp_path):
     (terms := tmp_path / "terms.csv").write_text("name,type\nLomaxon,NAME\n")
     with (folder / "a.txt").open("w", newline="") as file:
