@@ -38,10 +38,14 @@ def named(spans):
 
 
 def test_spacy_finds_the_factory_without_loading_our_dependencies():
-    script = (
-        "import sys, spacy; before = set(sys.modules); spacy.blank('en').add_pipe('ner_trainer', config={'model': 'm'})"
-        "; print(*{name.split('.')[0] for name in set(sys.modules) - before})"
-    )
+    # spaCy loads every package's factories, and Presidio's would bring transformers.
+    script = """
+import importlib.metadata, sys, unittest.mock, spacy
+others = [it for it in importlib.metadata.entry_points(group="spacy_factories") if it.name != "ner_trainer"]
+sys.modules |= {it.module: unittest.mock.Mock() for it in others}
+before = set(sys.modules)
+spacy.blank("en").add_pipe("ner_trainer", config={"model": "m"})
+print(*{name.split(".")[0] for name in set(sys.modules) - before})"""
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "ner_trainer" in loaded
     assert not {"transformers", "datasets", "pandas", "huggingface_hub", "torch"} & set(loaded)
