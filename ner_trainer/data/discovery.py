@@ -143,7 +143,7 @@ def find_files(
 def find_texts(source: PathLike, findings: Findings, *, documents: bool = True) -> list[Path]:
     """List the files of unlabelled text in a folder or glob, sorted by name.
 
-    `documents` are listed too if they are wanted, even those of a kind that will be refused when it is read.
+    With `documents`, those are listed too. So are kinds that cannot be read, which the reader then refuses by name.
     """
     path = Path(os.path.expanduser(source))
     skipped: dict[Path, str] = {}
@@ -157,16 +157,16 @@ def find_texts(source: PathLike, findings: Findings, *, documents: bool = True) 
 def find_every_file(source: PathLike) -> tuple[dict[Path, Path], dict[Path, str]]:
     """List all the files of a file, folder or glob, each with its path below where the search starts.
 
-    Also return what the search cannot take, with the reason. Only the files that a file manager keeps for itself, and
-    Office's lock files, are in neither.
+    Also return the files and folders that the search skips, each with the reason. A file manager's own files and
+    Office's lock files are left out of both.
     """
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return {path: Path(path.name)}, {}
     skipped: dict[Path, str] = {}
-    files = {file: file.relative_to(_root(path)) for file in _list_files(path, skipped)}
+    root, files = _root(path), _list_files(path, skipped)
     return (
-        {file: name for file, name in files.items() if not _FILE_MANAGERS.fullmatch(file.name)},
+        {file: file.relative_to(root) for file in files if not _FILE_MANAGERS.fullmatch(file.name)},
         {file: why for file, why in sorted(skipped.items()) if not _FILE_MANAGERS.fullmatch(file.name)},
     )
 

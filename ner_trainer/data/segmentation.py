@@ -16,6 +16,7 @@ UNSPACED = (
 )
 # Soft hyphens, zero-width spaces and marks of direction. The joiners are not among them, since they spell words.
 INVISIBLE = "\xad\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\u2066\u2067\u2068\u2069\ufeff"
+WITHOUT_INVISIBLE = str.maketrans("", "", INVISIBLE)
 # Accents and vowel signs, which \w leaves out, and the joiner inside Persian words.
 _MARKS = "".join(mark for mark in map(chr, range(0x300, 0x10000)) if unicodedata.category(mark)[0] == "M") + "\u200c"
 _LETTER = rf"(?:[^\W{UNSPACED}][{_MARKS}]*)"

@@ -96,7 +96,7 @@ class TextTable(NamedTuple):
     header_line: int
     header: list[str]
     column: int
-    rows: Iterator[Row]  # those below the header that are not blank. None has more cells than it
+    rows: Iterator[Row]  # those below the header, less the blank ones and those that are too wide
 
 
 class TextReader:
@@ -121,13 +121,13 @@ class TextReader:
         self.wanted = options.text_column_name or next(iter(self.column.names), "")
 
     def takes_as_document(self, path: Path) -> bool:
-        """Tell whether a file is for `read_document`. A stated format lets other kinds pass as plain text."""
+        """Tell whether `read_document` reads or refuses this file. With --format, a .rtf or the like is plain text."""
         if is_unread_document(path):
             return not self.options.format
         return is_document(path) and self.options.format in _FOR_DOCUMENTS
 
     def read_document(self, path: Path, documents: DocumentReader) -> Iterator[Text]:
-        """Yield a document's text, or its lines under --format lines. It is one record, if it is faulty."""
+        """Yield a document's text, or its lines under --format lines. An unreadable one is a faulty record."""
         try:
             if is_unread_document(path):
                 raise InputError(f"{self.name} {UNREAD_DOCUMENT}")

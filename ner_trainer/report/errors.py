@@ -260,7 +260,8 @@ def _leak_case(text: LabelledText, mention: Span, masked: Iterable[Span]) -> Cas
     """Describe a leaked mention, with the entities that cover a part of it."""
     parts = tuple(span for span in masked if span.start < mention.end and mention.start < span.end)
     mistake = Mistake(mention.start, mention.end, (mention,), parts)
-    return Case(text.first_row, mistake, _make_excerpt(text.text, mistake), 0, False, False, 0)
+    excerpt = _make_excerpt(text.text, mistake)
+    return Case(text.first_row, mistake, excerpt, doubt=0, disputed=False, covered=False, sampling_key=0)
 
 
 def _characters_of(spans: Iterable[Span]) -> set[int]:

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import ner_trainer
-from ner_trainer import InputError, Tagger, TrainConfig, export, train
+from ner_trainer import InputError, Tagger, export
 from tests.support.commands import ROOT
-from tests.support.nested import nested_rows, write_spans
+from tests.support.nested import nested_rows, train_span_model, write_spans
 
 pytestmark = pytest.mark.slow
 
@@ -36,20 +36,8 @@ def tagger(trained_model):
 @pytest.fixture(scope="module")
 def span_tagger(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("spans")
-    config = TrainConfig(
-        train_file=write_spans(folder / "nested.jsonl", NESTED_ROWS),
-        head="spans",
-        model_name_or_path=tiny_model(),
-        output_dir=folder / "out",
-        holdout_fraction=0,
-        batch_size=16,
-        num_train_epochs=40,
-        learning_rate=1e-2,
-        dropout=0,
-        mixed_precision="no",
-        use_cpu=True,
-    )
-    return Tagger.from_pretrained(train(config).model_dir, mixed_precision="no")
+    model = train_span_model(write_spans(folder / "nested.jsonl", NESTED_ROWS), tiny_model(), folder / "out")
+    return Tagger.from_pretrained(model, mixed_precision="no")
 
 
 def engine(*recognizers, languages=("en",), **settings):

@@ -2,6 +2,7 @@
 
 import json
 
+from ner_trainer import TrainConfig, train
 from ner_trainer.data.spans import to_spans
 from tests.support.sample import sample_rows
 
@@ -29,3 +30,21 @@ def write_spans(path, rows):
 
 def read_spans(path):
     return [(row["tokens"], row["spans"]) for row in map(json.loads, path.read_text().splitlines())]
+
+
+def train_span_model(data, model, folder):
+    """Train a span head until it knows the data by heart, and return its folder."""
+    config = TrainConfig(
+        train_file=data,
+        head="spans",
+        model_name_or_path=model,
+        output_dir=folder,
+        holdout_fraction=0,
+        batch_size=16,
+        num_train_epochs=40,
+        learning_rate=1e-2,
+        dropout=0,
+        mixed_precision="no",
+        use_cpu=True,
+    )
+    return train(config).model_dir

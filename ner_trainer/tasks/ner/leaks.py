@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ner_trainer.data.corpus import NO_DOCUMENT, LabelledText, documents_of
 from ner_trainer.data.fingerprints import RowMask
-from ner_trainer.data.segmentation import INVISIBLE
+from ner_trainer.data.segmentation import INVISIBLE, WITHOUT_INVISIBLE
 from ner_trainer.data.spans import ANY_TYPE, Span
 from ner_trainer.engine.task import Scores
 from ner_trainer.tasks.ner.calibration import DIGITS, RecallFit
@@ -25,7 +25,6 @@ CUTOFFS = [BEST_READING, *(float(f"{10 ** (-step / 10):.2g}") for step in range(
 MAX_SENTENCES_FOR_PRECISION = 2000
 
 _CUTOFFS = np.array(CUTOFFS, dtype=np.float32)
-_WITHOUT_INVISIBLE = str.maketrans("", "", INVISIBLE)
 
 
 def _characters(text: str, spans: Iterable[Span]) -> set[int]:
@@ -36,7 +35,7 @@ def _characters(text: str, spans: Iterable[Span]) -> set[int]:
 
 def _count_characters(text: str) -> int:
     """Count the characters of a text that a reader can see."""
-    return sum(map(len, text.translate(_WITHOUT_INVISIBLE).split()))
+    return sum(map(len, text.translate(WITHOUT_INVISIBLE).split()))
 
 
 def _unlabelled(text: LabelledText) -> list[Span]:

@@ -22,7 +22,7 @@ from ner_trainer.console import counted
 from ner_trainer.data.corpus import NO_DOCUMENT, LabelledText, column, column_or_nones, documents_of, entities_in
 from ner_trainer.data.fingerprints import RowMask
 from ner_trainer.data.records import NOT_LABELLED
-from ner_trainer.data.segmentation import INVISIBLE
+from ner_trainer.data.segmentation import WITHOUT_INVISIBLE
 from ner_trainer.data.spans import ANY_TYPE, Span, overlapping_pairs, to_nonspace_offsets
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
@@ -34,7 +34,6 @@ Tags = list[list[str]]
 Counts = NDArray[np.float64]  # of correct, gold and predicted entities, along the first axis
 Intervals = dict[str, tuple[float, float]]  # by score; one that is never defined is left out
 
-_WITHOUT_INVISIBLE = str.maketrans("", "", INVISIBLE)
 
 ENTITIES_AT_ONCE = 5000
 RESAMPLES = 10_000
@@ -381,7 +380,7 @@ def _as_letters(corpus: Dataset) -> Iterator[tuple[str, list[Span], list[Span]]]
     """Yield each sentence's letters, and its entities and what is unknown as spans of the whole corpus's letters."""
     start, unlabelled = 0, (column_or_nones(corpus, name) for name in NOT_LABELLED)
     for words, spans, ranges, types in zip(column(corpus, "tokens"), entities_in(corpus), *unlabelled, strict=True):
-        words = [word.translate(_WITHOUT_INVISIBLE) for word in words]
+        words = [word.translate(WITHOUT_INVISIBLE) for word in words]
         letters = "".join("".join(words).split())
         unknown = [Span(first, end, ANY_TYPE) for first, end in ranges or ()]
         unknown += [Span(0, len(words), name) for name in types or ()]

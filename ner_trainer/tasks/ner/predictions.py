@@ -161,9 +161,9 @@ class TextPrediction:
         self._unscored: dict[Span, float] = {}
 
     def widened(self, cutoff: float, types: Collection[str] | None = None) -> "TextPrediction":
-        """Return this prediction with every word in an entity whose probability of being in one reaches `cutoff`.
+        """Return this prediction with more words in its entities: those whose probability reaches `cutoff`.
 
-        With `types`, it is as if the model knew no others.
+        With `types`, only those types count, as if the model knew no others.
         """
         if cutoff == BEST_READING and types is None:
             return self
@@ -183,6 +183,7 @@ class TextPrediction:
         cutoffs = np.zeros(len(self.index.starts), dtype=np.float32)
         for passage, prediction in enumerate(self._predictions):
             own = cutoffs[self.index.bounds[passage] : self.index.bounds[passage + 1]]
+            # However likely a word is, only the best reading's words may reach BEST_READING.
             own[:] = np.minimum(self._word_probabilities(passage, types)[1].sum(-1), np.float32(0.999))
             for span in _of_types(prediction.entities, types):
                 own[span.start : span.end] = BEST_READING

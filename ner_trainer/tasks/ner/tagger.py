@@ -78,7 +78,7 @@ class Tagger:
         terms: Terms | None = None,
     ) -> None:
         self._predictor, self._filter = predictor, predictor.make_filter(threshold, min_precision)
-        self._terms, self._cutoff = terms, predictor.cutoff_for(min_recall) if min_recall else BEST_READING
+        self._terms, self._cutoff = terms, predictor.cutoff_for(min_recall)
         self._keeps_every_word = min_recall is not None
         if terms and (new_types := terms.types - predictor.codec.types):  # as when the list has PERSON for PER
             log.info(

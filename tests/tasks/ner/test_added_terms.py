@@ -62,7 +62,9 @@ def test_a_match_in_a_list_of_words_counts_whole_words(trained_model, terms):
 
 @pytest.mark.parametrize(("overlaps", "labels"), [([], ["PER"]), (["nested"], ["PER", "LOC"])])
 def test_a_span_head_keeps_a_match_inside_an_entity_if_it_learnt_to_nest(terms, overlaps, labels):
-    predictor = SimpleNamespace(codec=SpanCodec(["PER"], overlaps), make_filter=lambda *_: None)
+    predictor = SimpleNamespace(
+        codec=SpanCodec(["PER"], overlaps), make_filter=lambda *_: None, cutoff_for=lambda _: 1.0
+    )
     entity = {"start": 0, "end": 12, "text": "Mara Quillon", "label": "PER", "score": 0.9, "probability": 0.8}
     found = Tagger(predictor, terms=Terms.read([str(terms)]))._add_terms("Mara Quillon", [entity])
     assert [entity["label"] for entity in found] == labels

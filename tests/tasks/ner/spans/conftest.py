@@ -1,7 +1,6 @@
 import pytest
 
-from ner_trainer import TrainConfig, train
-from tests.support.nested import nested_rows, write_spans
+from tests.support.nested import nested_rows, train_span_model, write_spans
 
 
 @pytest.fixture(scope="session")
@@ -18,17 +17,4 @@ def options(options, nested_file):
 @pytest.fixture(scope="session")
 def span_model(tiny_model, nested_file, tmp_path_factory):
     """A tiny model that has learnt `nested_file` by heart."""
-    config = TrainConfig(
-        train_file=nested_file,
-        head="spans",
-        model_name_or_path=tiny_model(),
-        output_dir=tmp_path_factory.mktemp("span_model"),
-        holdout_fraction=0,
-        batch_size=16,
-        num_train_epochs=40,
-        learning_rate=1e-2,
-        dropout=0,
-        mixed_precision="no",
-        use_cpu=True,
-    )
-    return train(config).model_dir
+    return train_span_model(nested_file, tiny_model(), tmp_path_factory.mktemp("span_model"))
