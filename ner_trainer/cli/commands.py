@@ -453,6 +453,13 @@ def add_export_arguments(parser: Parser) -> None:
     )
     parser.add_flag("int8", "Quantize ONNX's weights: a quarter of the size, faster on a CPU, and a little less exact.")
     parser.add_argument(
+        "--check_file",
+        metavar="FILE",
+        help="Text like yours, in which an ONNX export must find the model's entities. Default for --int8: a sample.",
+    )
+    parser.add_argument("--text_column_name", metavar="TEXT", help="The column or key of its texts. Default: found.")
+    parser.add_argument("--encoding", metavar="TEXT", help="Its encoding. Default: detected.")
+    parser.add_argument(
         "--torch_build",
         choices=get_args(BuildName),
         default="cpu",

@@ -5,6 +5,7 @@ module, so what is slow to import, or absent beside an ONNX export, is imported 
 """
 
 import json
+import os
 import platform
 import re
 import shutil
@@ -14,8 +15,10 @@ from typing import Literal, get_args
 import yaml
 
 from ner_trainer import __version__
-from ner_trainer.config import PathLike, model_name
+from ner_trainer.config import PathLike, TrainConfig, model_name
 from ner_trainer.console import log, showing_messages
+from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.unlabelled import Unlabelled, open_texts, require_file
 from ner_trainer.errors import InputError
 from ner_trainer.manifest import Manifest, manifest_name
 from ner_trainer.model_files import GRAPH, find_fingerprints, find_model, fingerprints_beside, model_files
@@ -33,6 +36,8 @@ from ner_trainer.versions import requirement_name
 
 Format = Literal["onnx", "mlflow"]
 
+SAMPLE = Path(__file__).parents[1] / "sample" / "test.csv"
+MAX_CHECKED_CHARACTERS = 100_000  # a base model takes half a minute for them on two cores
 MLMODEL = "MLmodel"
 MLFLOW = "mlflow-skinny>=3"
 # What Azure's no-code deployment imports. It builds from conda.yaml; MLflow would warn of them in requirements.txt.
@@ -40,11 +45,20 @@ NO_CODE_PACKAGES = (bundle.INFERENCE_SERVER, "azureml-ai-monitoring")
 
 
 def export(
-    model: PathLike, out: PathLike, *, format: Format = "onnx", int8: bool = False, torch_build: BuildName = "cpu"
+    model: PathLike,
+    out: PathLike,
+    *,
+    format: Format = "onnx",
+    int8: bool = False,
+    check_file: Unlabelled | None = None,
+    text_column_name: str | None = None,
+    encoding: str | None = None,
+    torch_build: BuildName = "cpu",
 ) -> None:
     """Write a model's folder, or a model on the hub, to `out`, which must be new or empty.
 
-    `torch_build` is the build of torch in an MLflow model's conda.yaml.
+    An ONNX export must find nearly the same entities as the model in `check_file`, which is text as `predict` takes
+    it. For int8 the default is the bundled sample. `torch_build` is the build of torch in an MLflow model's conda.yaml.
     """
     if torch_build not in get_args(BuildName):
         raise InputError(f"--torch_build cannot be {torch_build!r}. It takes {', '.join(get_args(BuildName))}.")
@@ -54,16 +68,47 @@ def export(
         raise InputError(f"--format cannot be {format!r}. It takes {' or '.join(get_args(Format))}.")
     if int8 and format != "onnx":
         raise InputError("--int8 is for ONNX. Export with it first, then export that folder with --format mlflow.")
+    if check_file is not None and format != "onnx":
+        raise InputError("--check_file is for ONNX: an MLflow model holds the model itself. Drop it.")
+    if check_file is None and (text_column_name or encoding):
+        raise InputError("--text_column_name and --encoding say how --check_file is read. Pass that, or drop them.")
     with showing_messages():
         if format == "onnx":
+            if check_file is not None:
+                texts = _read_texts(check_file, TrainConfig(text_column_name=text_column_name, encoding=encoding))
+            else:
+                texts = _sample_texts() if int8 else []
             from ner_trainer.tasks.ner.export import export as write_onnx
 
-            error = write_onnx(model_name(model), Path(out), int8=int8)
+            error = write_onnx(model_name(model), Path(out), int8=int8, texts=texts)
             log.info(f"Wrote {out}. At several shapes, its scores are within {error:.1e} of PyTorch's (relative).")
         else:
             write_mlflow_model(model_name(model), out, torch_build=torch_build)
             log.info(f"Wrote {out}, an MLflow model that maps the column text to JSON.")
         _copy_fingerprints(Path(model), Path(out))
+
+
+def _read_texts(data: Unlabelled, config: TrainConfig) -> list[str]:
+    """Read the first MAX_CHECKED_CHARACTERS of the texts that an export is checked on."""
+    if isinstance(data, str | os.PathLike):
+        require_file(data)
+    texts, room = [], MAX_CHECKED_CHARACTERS
+    with open_texts(data, ReadOptions.of(config)) as opened:
+        for item in opened.items:
+            if text := item.text.strip()[:room]:
+                texts.append(text)
+            if not (room := room - len(text)):
+                break
+    if not texts:
+        raise InputError("--check_file has no text. Name a file of texts like those that the model will tag.")
+    return texts
+
+
+def _sample_texts() -> list[str]:
+    """Return the sentences of the bundled sample, which has people, places and organisations."""
+    from ner_trainer.data.corpus import read_corpus  # it loads datasets
+
+    return [" ".join(words) for words in read_corpus(SAMPLE)["tokens"]]
 
 
 def _copy_fingerprints(model: Path, out: Path) -> None:

@@ -79,7 +79,7 @@ class StepQueue:
         """Yield the results in order, and count their votes. If a step failed on one rank, raise on all."""
         while len(self._unread) > (0 if wait_for_latest else 1):
             step, tokens, sums, failure = self._unread.popleft()
-            loss, updated, failed, *counts = sums.read()
+            loss, updated, failed, *counts = sums.read().tolist()
             if failed:
                 self.cluster.share_failure(failure)
             self.votes = Votes(

@@ -11,7 +11,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -221,6 +221,29 @@ class MicroBatch:
     def cost(self) -> float:
         """Return a figure roughly proportional to its time and its memory."""
         return self.slots * (1 + self.length / ATTENTION_PARITY)
+
+
+Collate = Callable[[MicroBatch], Arrays]
+Cut = Callable[[Sequence[int], Sizes, int], list[MicroBatch]]  # as `RowShape.cut`
+
+
+def cut_end_to_end(indices: Sequence[int], sizes: Sizes, max_tokens: int) -> list[MicroBatch]:
+    """Cut examples into micro-batches of one row each, longest first and with no padding."""
+    rows: list[list[int]] = []
+    room = 0
+    for index in _sort_longest_first(indices, sizes):
+        if sizes[index] > room:
+            rows.append([])
+            room = max_tokens
+        rows[-1].append(index)
+        room -= sizes[index]
+    return [MicroBatch([row], int(sizes[row].sum())) for row in rows]
+
+
+def cut_by_equal_length(indices: Sequence[int], sizes: Sizes, max_tokens: int) -> list[MicroBatch]:
+    """Cut examples into micro-batches in which all have one length, longest first and with no padding."""
+    groups = groupby(_sort_longest_first(indices, sizes), sizes.__getitem__)
+    return [micro_batch for _, group in groups for micro_batch in RowShape().cut(list(group), sizes, max_tokens)]
 
 
 def _sort_longest_first(indices: Sequence[int], sizes: Sizes) -> list[int]:

@@ -237,11 +237,11 @@ class HostCopy:
         self._values = values.to("cpu", non_blocking=True)
         self._arrival = _record_event(values.device) if values.is_cuda else None
 
-    def read(self) -> list[float]:
+    def read(self) -> Tensor:
         """Return the values. This waits for the work that was queued before the copy, and for nothing since."""
         if self._arrival:
             self._arrival.synchronize()
-        return self._values.tolist()
+        return self._values
 
 
 class Stopwatch:

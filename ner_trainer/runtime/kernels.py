@@ -1,9 +1,11 @@
 """Faster dropout, attention and BERT layers, with the same mathematics.
 
-They change the model that trains, never the saved one.
+They change the model that trains or predicts, never the saved one.
 """
 
+from collections.abc import Sequence
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -17,7 +19,9 @@ CPU_ATTENTION = "ner_trainer_cpu"
 ATTENTIONS = AttentionInterface()  # torch 2.7 cannot compile the making of one
 
 BERT_FAMILY = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
-READ_SLOTS = "read_slots"  # an argument of the model, which transformers hands on to each layer
+# Arguments of the model, which transformers hands on to each layer.
+READ_SLOTS = "read_slots"
+SEQUENCE_LENGTHS = "sequence_lengths"  # in place of a mask, for one row that holds sequences end to end
 
 
 def use_cpu_kernels(model: PreTrainedModel, device_type: str) -> None:
@@ -110,6 +114,10 @@ def use_fused_layers(model: PreTrainedModel) -> None:
         model.takes_read_slots = True  # type: ignore[assignment]
 
 
+def has_fused_layers(model: PreTrainedModel) -> bool:
+    return getattr(model, "takes_read_slots", False)
+
+
 @cache
 def _fused_subclass(layer_class: type) -> type:
     """Derive a layer class with `_fused_forward`. transformers checkpoints the `forward` of a layer's class."""
@@ -125,20 +133,17 @@ def _projections(layer: Any) -> tuple[nn.Linear, ...]:
 def _fused_forward(layer: Any, hidden: Tensor, attention_mask: Tensor | None, *_: Any, **kwargs: Any) -> Tensor:
     """Run a BERT layer in fewer operations, with its own modules.
 
-    Queries, keys and values come from one product, and the last layer finishes only the slots that will be read.
+    The last layer finishes only the slots that will be read.
     """
-    attention, projections = layer.attention.self, _projections(layer)
+    attention = layer.attention.self
     residual = hidden.flatten(0, 1)  # a linear layer would flatten and unflatten each time
-    weight, bias = torch.cat([part.weight for part in projections]), torch.cat([part.bias for part in projections])
-    projected = nn.functional.linear(residual, weight, bias)
-    # Split before the transpose, so that backward joins the three in the product's own layout.
-    heads = (
-        part.transpose(1, 2)
-        for part in projected.view(*hidden.shape[:2], 3, attention.num_attention_heads, -1).unbind(2)
-    )
-    attend = ATTENTIONS[attention.config._attn_implementation]
-    rate = attention.dropout.p if layer.training else 0.0
-    context = attend(attention, *heads, attention_mask, dropout=rate)[0].reshape(residual.shape)
+    heads = [part.transpose(1, 2) for part in _project(layer, residual, hidden.shape[:2])]
+    if lengths := kwargs.get(SEQUENCE_LENGTHS):
+        context = _attend_end_to_end(heads, lengths).view(residual.shape)
+    else:
+        attend = ATTENTIONS[attention.config._attn_implementation]
+        rate = attention.dropout.p if layer.training else 0.0
+        context = attend(attention, *heads, attention_mask, dropout=rate)[0].reshape(residual.shape)
     if (slots := kwargs.get(READ_SLOTS) if layer.is_last else None) is not None:
         context, residual = context.index_select(0, slots), residual.index_select(0, slots)
     attended = layer.attention.output(context, residual)
@@ -146,3 +151,24 @@ def _fused_forward(layer: Any, hidden: Tensor, attention_mask: Tensor | None, *_
     if slots is not None:
         output = output.new_zeros(hidden.shape[:2].numel(), output.shape[1]).index_copy_(0, slots, output)
     return output.view(hidden.shape)
+
+
+def _project(layer: Any, hidden: Tensor, rows_and_slots: Sequence[int]) -> Sequence[Tensor]:
+    """Return the queries, keys and values of flattened rows, each by row, slot and head."""
+    projections, heads = _projections(layer), layer.attention.self.num_attention_heads
+    if not layer.training:  # without a backward pass to shorten, copying the weights costs more than it saves
+        return [projection(hidden).view(*rows_and_slots, heads, -1) for projection in projections]
+    weight, bias = torch.cat([part.weight for part in projections]), torch.cat([part.bias for part in projections])
+    # Split before any transpose, so that backward joins the three in the product's own layout.
+    return nn.functional.linear(hidden, weight, bias).view(*rows_and_slots, 3, heads, -1).unbind(2)
+
+
+def _attend_end_to_end(heads: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
+    """Attend within each sequence of one row, with no mask. Neighbours of equal length make a batch."""
+    contexts, start = [], 0
+    for length, equals in groupby(lengths):
+        end = start + length * len(list(equals))
+        query, key, value = (part[0, :, start:end].unflatten(1, (-1, length)).transpose(0, 1) for part in heads)
+        contexts.append(nn.functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(0, 1))
+        start = end
+    return torch.cat(contexts)

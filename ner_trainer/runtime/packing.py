@@ -5,7 +5,8 @@ A packed row holds several sequences: their positions restart, and a block-diago
 
 import inspect
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,7 @@ from ner_trainer.runtime.batching import (
     GROUPED_BY_LENGTH,
     MAX_TOKEN_BUDGET,
     Arrays,
+    Cut,
     MicroBatch,
     Sizes,
     TokenBudget,
@@ -39,7 +41,8 @@ from ner_trainer.runtime.devices import (
     release_memory,
     without_cudnn_attention,
 )
-from ner_trainer.runtime.kernels import READ_SLOTS
+from ner_trainer.runtime.kernels import READ_SLOTS, SEQUENCE_LENGTHS, has_fused_layers
+from ner_trainer.runtime.platform import reuse_freed_tensors
 
 Inputs = dict[str, Tensor]
 
@@ -87,8 +90,29 @@ def run_model(model: PreTrainedModel, inputs: Inputs, **arguments: Any) -> Tenso
 
 def read_slots(model: PreTrainedModel, inputs: Inputs, slots: Tensor) -> Tensor:
     """Run the model, and return its first output at these slots of the flattened rows. It may compute no others."""
-    hint = {READ_SLOTS: slots} if getattr(model, "takes_read_slots", False) else {}
+    hint = {READ_SLOTS: slots} if has_fused_layers(model) else {}
     return run_model(model, inputs, **hint).flatten(0, 1).index_select(0, slots)
+
+
+def read_end_to_end(model: PreTrainedModel, inputs: Inputs, slots: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Do as `read_slots` for one row of sequences with these lengths. It needs fused layers, and makes no mask."""
+    ids = inputs["input_ids"]
+    output: Tensor = model(
+        input_ids=ids,
+        position_ids=inputs["positions"] + first_position(model),
+        token_type_ids=torch.zeros_like(ids),  # the model's own are only as long as its positions
+        **{READ_SLOTS: slots, SEQUENCE_LENGTHS: lengths},
+    )[0]
+    return output[0].index_select(0, slots)
+
+
+def as_packed(arrays: Arrays) -> Arrays:
+    """Give rows of one sequence each the segments and positions of packed rows, in place of their mask."""
+    if "segments" in arrays:
+        return arrays
+    mask = arrays["attention_mask"]
+    rest = {name: array for name, array in arrays.items() if name != "attention_mask"}
+    return rest | {"segments": mask, "positions": np.arange(mask.shape[1]) * mask}
 
 
 def _inspect_interface(model: PreTrainedModel) -> _Interface:
@@ -156,13 +180,14 @@ def predict_examples(
     sizes: Sizes,
     budget: TokenBudget,
     device: torch.device,
+    cut: Cut = GROUPED_BY_LENGTH.cut,
 ) -> list[Any]:
     """Return a prediction for each of `indices`, halving the budget whenever memory runs out.
 
-    Examples run grouped by length, which wastes little more than packing, and works with any model.
+    By default examples run grouped by length, which works with any model.
     """
     predictions: dict[int, Any] = {}
-    pending = deque(GROUPED_BY_LENGTH.cut(indices, sizes, budget.max_tokens))
+    pending = deque(cut(indices, sizes, budget.max_tokens))
     while pending:
         micro_batch = pending.popleft()
         try:
@@ -180,7 +205,7 @@ def predict_examples(
         budget.recoveries += 1
         log.warning(f"Out of memory while predicting; going on with {budget.max_tokens} tokens.", extra=EVERY_RANK)
         left = [index for index in indices if index not in predictions]
-        pending = deque(GROUPED_BY_LENGTH.cut(left, sizes, budget.max_tokens))
+        pending = deque(cut(left, sizes, budget.max_tokens))
     return [predictions[index] for index in indices]
 
 
@@ -204,15 +229,28 @@ class TorchRuntime:
                 for weight in layer.parameters(recurse=False):
                     weight.data = weight.data.to(DTYPES[self.precision])
         torch.nn.Module.to(self.model, self.device)
+        reuse_freed_tensors()
 
-    @torch.inference_mode()
     def __call__(self, inputs: Inputs) -> list[Any]:
         """Run `forward` on the inputs, and refuse results that are not finite."""
-        # Weights in bf16 need no autocast, which would only cast up and down around each norm.
-        with autocast(self.device, self.precision if self.autocasts else "no"), without_cudnn_attention():
+        with self.inferring():
             results = self.forward(self.model, {name: tensor.to(self.device) for name, tensor in inputs.items()})
-        if all(np.isfinite(result[0] if isinstance(result, tuple) else result).all() for result in results):
-            return results
+        for result in results:
+            self.require_finite(result[0] if isinstance(result, tuple) else result)
+        return results
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        """Run the block without gradients, in the model's precision."""
+        # Weights in bf16 need no autocast, which would only cast up and down around each norm.
+        precision = self.precision if self.autocasts else "no"
+        with torch.inference_mode(), autocast(self.device, precision), without_cudnn_attention():
+            yield
+
+    def require_finite(self, outputs: ArrayLike) -> None:
+        """Refuse the model's outputs unless all are finite."""
+        if np.isfinite(outputs).all():
+            return
         if self.precision == "fp16":
             raise InputError("This model overflows in fp16, as T5 does. Pass --mixed_precision no.")
         raise InputError("This model's output is not finite, so its weights are broken. Train or fetch it again.")

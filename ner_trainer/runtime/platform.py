@@ -20,6 +20,7 @@ TORCH_INDEX = "https://download.pytorch.org/whl"
 FIRST_NCCL_WITHOUT_MAXWELL = (2, 28)
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # parameters of glibc's mallopt
+LARGEST_REUSED_BLOCK = 31 * 2**20  # bytes: glibc adapts to blocks below 32 MiB
 KERNEL_CACHES = ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
 MAX_CACHED_KERNELS = 32  # enough for one micro-batch's shapes; the next one has others
 
@@ -98,6 +99,16 @@ def keep_freed_memory() -> None:
         # oneDNN keeps a kernel for each of 1,024 shapes. Strewn among freed tensors, they make the heap grow by GiB.
         for name in KERNEL_CACHES:
             os.environ.setdefault(name, str(MAX_CACHED_KERNELS))
+
+
+def reuse_freed_tensors() -> None:
+    """Lead glibc to reuse the memory of a micro-batch's tensors, without changing a setting of the caller's process.
+
+    It keeps up to twice the largest block that was ever freed, and gives the rest back to the system. Faulting those
+    pages in again, in every layer, takes a sixth of the time of prediction. So free one large block, untouched.
+    """
+    if _glibc():
+        bytes(LARGEST_REUSED_BLOCK)
 
 
 def return_freed_pages() -> None:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple
 from functools import partial
-from itertools import count, islice, pairwise, tee
+from itertools import chain, count, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import Arrays, MicroBatch, batches_of
 from ner_trainer.runtime.packing import Inputs, as_tensors
-from ner_trainer.tasks.ner.head import Codec, WindowScores
+from ner_trainer.tasks.ner.head import Codec, WindowScores, batches_of_passages, read_batch
 from ner_trainer.tasks.ner.metrics import file_and_line, rates, score_texts
 from ner_trainer.tasks.ner.predictions import OutOfReach, TextPrediction, WordIndex
 from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
@@ -104,12 +104,11 @@ class NerExamples:
         """Decode the scores of all windows, and yield each text with the prediction to score."""
         windows = (window for batch in self.windows.iter(ROWS_AT_ONCE) for window in _as_windows(batch.to_pydict()))
         bounds = self.passage_bounds()
-        passages = ((list(islice(windows, end - start)), scores[start:end]) for start, end in pairwise(bounds.tolist()))
+        passages, remaining = (list(islice(windows, size)) for size in np.diff(bounds).tolist()), iter(scores)
+        decoded = chain.from_iterable(read_batch(self.codec, it, remaining) for it in batches_of_passages(passages))
         counts = np.bincount(self.windows.data.column("row").to_numpy()[bounds[:-1]], minlength=len(self.corpus))
         for text in texts_in(self.corpus):
-            own = islice(passages, counts[text.first_row])
-            prediction = TextPrediction([(passage, self.codec.read(passage, found)) for passage, found in own])
-            yield text, prediction.for_scoring(text)
+            yield text, TextPrediction(list(islice(decoded, counts[text.first_row]))).for_scoring(text)
 
     def score(self, predictions: Sequence[WindowScores]) -> Scores:
         """Score against the corpus's own characters, so that no gold entity can be lost on the way to subwords."""

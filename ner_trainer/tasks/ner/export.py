@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from ner_trainer.console import counted, log
 from ner_trainer.errors import InputError, NerTrainerError, first_line, require_extra
 from ner_trainer.manifest import Manifest
 from ner_trainer.migrations import without_file_names
@@ -20,8 +21,9 @@ from ner_trainer.runtime.batching import Arrays, MicroBatch
 from ner_trainer.runtime.packing import TorchRuntime, as_tensors, run_model
 from ner_trainer.storage import whole_or_absent
 from ner_trainer.tasks import EXPORTED_AS, record_settings
-from ner_trainer.tasks.ner.head import WordOutputs
-from ner_trainer.tasks.ner.onnx import GRAPH_FILE, INPUT_NAMES, OnnxRuntime, without_telemetry
+from ner_trainer.tasks.ner.head import WordOutputs, split_by_window
+from ner_trainer.tasks.ner.model import load_saved_model
+from ner_trainer.tasks.ner.onnx import BY_ROW, GRAPH_FILE, INPUT_NAMES, INT8_RANGES, OnnxRuntime, without_telemetry
 from ner_trainer.tasks.ner.span_decoding import ROPE_INV_FREQ, span_logits, split_outputs
 from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.tag_decoding import TAG_SCHEME, TagCodec
@@ -30,9 +32,18 @@ from ner_trainer.tasks.ner.windows import Windower, collate_windows
 
 Logits = NDArray[np.float32]  # a row for each choice among labels
 MAX_SAMPLED_WORDS = 16
-MAX_GRAPH_BYTES = 1.5 * 2**30  # in one file, with a margin below protobuf's 2 GB
+OPSET = 23  # the first with an operator for attention, which onnxruntime runs as one kernel
 # The error that is allowed in the labels' scores, as a share of their spread (both are root mean squares).
 TOLERANCE = {"fp32": 1e-3, "int8": 0.25}
+# Any rounding tips some entities that a model is unsure of. One has changed if its probability also moved this far.
+MAX_PROBABILITY_SHIFT = 0.2
+MAX_CHANGED_SHARE = 0.02  # of the entities that either model finds
+CHANCE_CHANGES = 2  # allowed beyond that share, for a short text
+MIN_ENTITIES = 30  # to judge by
+ADVICE = {
+    "fp32": "Nothing was written. Run this model in PyTorch.",
+    "int8": "Nothing was written. Export without --int8.",
+}
 PROBE = "On 3 May , Ada Lovelace of the Royal Society left London for a meeting with Siemens in Berlin ."
 CARD = """# A named-entity model, exported to ONNX ({kind})
 
@@ -49,8 +60,11 @@ TAG_OUTPUTS = "Read a word's label at its first subword; `config.json` names the
 SPAN_OUTPUTS = "They are the vectors of a span head, which `Tagger` pairs into entities."
 
 
-def export(name: str, target: Path, *, int8: bool = False) -> float:
-    """Export a model to the folder `target`. Return its largest error against PyTorch, as TOLERANCE measures it."""
+def export(name: str, target: Path, *, int8: bool = False, texts: Sequence[str] = ()) -> float:
+    """Export a model to the folder `target`. Return its largest error against PyTorch, as TOLERANCE measures it.
+
+    The export must also find nearly the same entities as the original in `texts`.
+    """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require_extra(module, "onnx", "Exporting")
     with whole_or_absent(target) as draft, without_telemetry():
@@ -62,16 +76,15 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
             raise InputError(f"{name} is an exported model already. Name the model that it was exported from.")
         kind, probes = "int8" if int8 else "fp32", _make_probes(source.windower)
         with _quietly():
-            # A large graph keeps its weights in a second file, which an int8 export must not carry along.
-            graph = (draft.parent if int8 else draft) / GRAPH_FILE
-            _write_graph(name, source.runtime.model, probes[0], graph)
-            if int8:
-                _quantize(graph, draft / GRAPH_FILE)
+            # Loaded again, since the predictor's fused layers take arguments that a graph does not have.
+            _write_graph(name, load_saved_model(name, source.config), probes[0], draft / GRAPH_FILE, int8=int8)
         config = cast(PreTrainedConfig, source.config)
         settings, outputs, logits_of = {**source.settings, EXPORTED_AS: kind}, SPAN_OUTPUTS, _sample_span_logits
         if isinstance(source.codec, TagCodec):
             settings[TAG_SCHEME] = "iob1" if source.codec.decoder.iob1 else "iob2"
             outputs, logits_of = TAG_OUTPUTS, lambda outputs: outputs
+        if int8:
+            settings[INT8_RANGES] = BY_ROW
         record_settings(config, **settings)
         config.save_pretrained(draft)
         cast(PreTrainedTokenizerBase, source.windower.tokenizer).save_pretrained(draft)
@@ -80,8 +93,12 @@ def export(name: str, target: Path, *, int8: bool = False) -> float:
             (draft / "SOURCE.md").write_bytes(without_file_names(card.read_bytes()))
         Manifest.of(draft, "onnx").track([path.name for path in sorted(draft.iterdir())])
 
-        exported = OnnxRuntime(str(draft), config, "cpu", "no")
-        return max(_check_error(source.runtime, exported, inputs, kind, logits_of) for inputs in probes)
+        exported = Predictor(str(draft))
+        graph = cast(OnnxRuntime, exported.runtime)
+        error = max(_check_error(source.runtime, graph, inputs, kind, logits_of) for inputs in probes)
+        if texts:
+            _check_entities(source, exported, texts, kind)
+        return error
 
 
 def _make_probes(windower: Windower) -> list[Arrays]:
@@ -107,8 +124,10 @@ class _Logits(torch.nn.Module):
         return run_model(self.model, {"input_ids": input_ids, "attention_mask": attention_mask})
 
 
-def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path) -> None:
+def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path, *, int8: bool) -> None:
     """Trace the model on `example`, and save it as an ONNX graph that takes any batch size and length."""
+    from ner_trainer.tasks.ner.quantization import quantize  # it needs the onnx extra
+
     try:
         program = torch.onnx.export(
             _Logits(model).eval(),
@@ -116,6 +135,7 @@ def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path)
             input_names=INPUT_NAMES,
             output_names=["logits"],
             dynamic_shapes={key: {0: "batch", 1: "sequence"} for key in INPUT_NAMES},
+            opset_version=OPSET,
             dynamo=True,
             verbose=False,
         )
@@ -125,24 +145,17 @@ def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path)
             f"{first_line(error.__cause__ or error).rstrip('.')}. Run it in PyTorch, or train another kind of model."
         ) from error
     assert program is not None
+    if int8:
+        quantize(program.model)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with local paths
     program.save(path)  # from 1.5 GiB on, the weights go into model.onnx.data
 
 
-def _quantize(source: Path, target: Path) -> None:
-    """Write a copy of the graph with int8 weights."""
-    from onnxruntime.quantization import quantize_dynamic
-
-    int8_bytes = sum(path.stat().st_size for path in source.parent.glob(f"{source.name}*")) / 4
-    quantize_dynamic(source, target, per_channel=True, use_external_data_format=int8_bytes > MAX_GRAPH_BYTES)
-
-
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Silence the exporter and the quantizer, which warn of their own internals. `_check_error` judges the result."""
-    root = logging.getLogger()
-    disabled, handlers = root.manager.disable, root.handlers[:]
+    """Silence the exporter, which warns of its own internals. `_check_error` judges the result."""
+    disabled = logging.getLogger().manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
@@ -150,7 +163,6 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
-        root.handlers[:] = handlers  # the quantizer configures the root logger
 
 
 def _sample_span_logits(outputs: WordOutputs) -> Logits:
@@ -169,15 +181,39 @@ def _check_error(
 ) -> float:
     """Return the export's error against PyTorch on one batch, and raise if it exceeds TOLERANCE."""
     shape = " x ".join(map(str, inputs["input_ids"].shape))
-    advice = "Nothing was written. " + ("Export without --int8." if kind == "int8" else "Run this model in PyTorch.")
+    advice = ADVICE[kind]
     expected = np.concatenate(list(map(logits_of, source(as_tensors(inputs)))))
     try:
-        found = np.concatenate(list(map(logits_of, exported(inputs))))
+        outputs = exported(inputs)
     except Exception as failure:  # onnxruntime's errors share no other base
         raise NerTrainerError(f"The export fails on {shape} subwords: {first_line(failure)} {advice}") from failure
+    found = np.concatenate(list(map(logits_of, split_by_window(outputs, inputs["word_counts"]))))
     error = float(np.sqrt((found - expected).var(-1).mean() / expected.var(-1).mean()))
     if not error <= TOLERANCE[kind]:  # so that NaN fails too
         raise NerTrainerError(
             f"On {shape} subwords, the export's scores differ from PyTorch's by {error:.1%}. {advice}"
         )
     return error
+
+
+def _check_entities(source: Predictor, exported: Predictor, texts: Sequence[str], kind: str) -> None:
+    """Tag the texts with both models. Log how far they agree, and raise if too many of their entities differ."""
+    entities = differing = changed = 0
+    for (_, expected), (_, found) in zip(source.read_texts(texts), exported.read_texts(texts), strict=True):
+        entities += len(expected.entities | found.entities)
+        for span in expected.entities.keys() ^ found.entities.keys():
+            differing += 1
+            changed += abs(expected.probability(span) - found.probability(span)) > MAX_PROBABILITY_SHIFT
+    outcome = (
+        f"The export and the original agree on {entities - differing:,} of the {counted(entities, 'entity')} that "
+        f"they find in {counted(len(texts), 'text')}"
+    )
+    if changed > MAX_CHANGED_SHARE * entities + CHANCE_CHANGES:
+        raise NerTrainerError(
+            f"{outcome}, and clearly disagree on {changed:,}, which is over {MAX_CHANGED_SHARE:.0%}. {ADVICE[kind]}"
+        )
+    outcome += f", and clearly disagree on {changed:,}." if differing else "."
+    if entities < MIN_ENTITIES:
+        log.warning(f"{outcome} That is too few to judge by: pass text with more entities as --check_file.")
+    else:
+        log.info(outcome)

@@ -1,8 +1,9 @@
 """The half of a head that needs no torch, and which head a saved model has. model.py has the other half."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -13,17 +14,21 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.data.spans import Overlap, Span
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.batching import Arrays, ModelConfig
+from ner_trainer.runtime.batching import Arrays, ModelConfig, Sizes, batches_of
 from ner_trainer.tasks import read_config, saved_settings
 from ner_trainer.tasks.ner.windows import Window
 
 WordOutputs = NDArray[np.float32]  # the model's outputs for the words of one window
 WindowScores = NDArray[np.float32]  # as little of them as decoding needs, since a whole split's are kept
+ScoredPassage = tuple[Sequence[Window], Sequence[WindowScores]]
 
 # For each word of a window and each type, in sorted order: how far the word may be in such an entity that has no label.
 # It is 0 where the labels are complete, 1 where nothing is known, and in between for partial labels.
 Allowed = NDArray[np.float32]
 
+# Passages are run and decoded in batches of this size. Larger ones have more windows of like length, and smaller ones
+# let the model start sooner.
+SUBWORDS_AT_ONCE = 2**14
 HEAD_FILE = "span_head.safetensors"
 # Scales the log-odds against a gold entity where the model sees none: it answers O to any name that it does not know.
 UNPREDICTED_WEIGHT = 0.4
@@ -58,6 +63,9 @@ class Prediction(Protocol):
         """Rate how much the model prefers its own labels to `gold`."""
 
 
+Decoded = tuple[list[Window], Prediction]  # one passage
+
+
 class Codec(Protocol):
     """Encodes entities as a head's targets, and decodes its outputs to entities."""
 
@@ -86,11 +94,28 @@ class Codec(Protocol):
         `allowed` is for incomplete labels, and has the words of all the windows.
         """
 
-    def summarise(self, outputs: WordOutputs) -> WindowScores:
-        """Reduce the model's outputs for one window to the scores that `read` needs."""
+    def summarise(self, outputs: WordOutputs, word_counts: Sizes) -> list[WindowScores]:
+        """Reduce the model's outputs for a micro-batch to the scores that `read` needs, window by window."""
 
-    def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> Prediction:
-        """Decode the scores of all the windows of one passage."""
+    def read(self, passages: Sequence[ScoredPassage]) -> Sequence[Prediction]:
+        """Decode a batch of passages, and return a prediction for each."""
+
+
+def read_batch(codec: Codec, passages: Sequence[list[Window]], scores: Iterable[WindowScores]) -> list[Decoded]:
+    """Decode passages, given the scores of all their windows in order. Return each one's windows and prediction."""
+    scores = iter(scores)
+    predictions = codec.read([(windows, list(islice(scores, len(windows)))) for windows in passages])
+    return list(zip(passages, predictions, strict=True))
+
+
+def batches_of_passages(passages: Iterable[list[Window]]) -> Iterator[list[list[Window]]]:
+    """Group a stream of passages, each given as its windows, into batches of about SUBWORDS_AT_ONCE."""
+    return batches_of(passages, lambda windows: sum(len(window.input_ids) for window in windows), SUBWORDS_AT_ONCE)
+
+
+def split_by_window(outputs: WordOutputs, word_counts: Sizes) -> list[WordOutputs]:
+    """Split the outputs for all the words of a micro-batch into those of each window."""
+    return [outputs[start:end] for start, end in pairwise([0, *np.cumsum(word_counts).tolist()])]
 
 
 def head_of(config: ModelConfig) -> str | None:

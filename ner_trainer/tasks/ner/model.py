@@ -1,23 +1,48 @@
 """The half of a head that needs torch: its model and its loss, and running a saved one. head.py has the other half."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol, cast
 
-import numpy as np
 from torch import Tensor, nn
 from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from ner_trainer.console import log
 from ner_trainer.engine.task import Card
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.batching import Arrays, FastTokenizer, MicroBatch, ModelConfig, ModelSize, Sizes, TokenBudget
-from ner_trainer.runtime.packing import Inputs, TorchRuntime, as_tensors, predict_examples, read_slots
+from ner_trainer.runtime.batching import (
+    GROUPED_BY_LENGTH,
+    Arrays,
+    Collate,
+    Cut,
+    FastTokenizer,
+    MicroBatch,
+    ModelConfig,
+    ModelSize,
+    RowShape,
+    Sizes,
+    TokenBudget,
+    choose_max_length,
+    cut_end_to_end,
+)
+from ner_trainer.runtime.devices import HostCopy, to_device
+from ner_trainer.runtime.kernels import has_fused_layers, use_fused_layers
+from ner_trainer.runtime.packing import (
+    Inputs,
+    TorchRuntime,
+    as_packed,
+    as_tensors,
+    predict_examples,
+    read_end_to_end,
+    read_slots,
+)
 from ner_trainer.runtime.pretrained import load_config, load_tokenizer
 from ner_trainer.tasks import saved_settings
-from ner_trainer.tasks.ner.head import Codec, WindowScores, WordOutputs, head_of, labels_of
+from ner_trainer.tasks.ner.head import Codec, WindowScores, WordOutputs, head_of, labels_of, split_by_window
 
 HEAD_MODULES = {"tags": "tag_model", "spans": "span_model"}
 
@@ -47,6 +72,11 @@ class Head(Protocol):
 def import_head(name: str) -> Head:
     """Import the module of the head "tags" or "spans"."""
     return cast(Head, import_module(f"{__package__}.{HEAD_MODULES[name]}"))
+
+
+def load_saved_model(name: str, config: ModelConfig) -> PreTrainedModel:
+    """Load a trained model with its head, whichever kind that is."""
+    return import_head(str(head_of(config))).load_model(name, cast(PreTrainedConfig, config), labels_of(config))
 
 
 def load_ner_config(name: str) -> PreTrainedConfig:
@@ -87,17 +117,21 @@ def read_words(model: PreTrainedModel, inputs: Inputs) -> Tensor:
 
 def word_outputs(model: PreTrainedModel, inputs: Inputs) -> list[WordOutputs]:
     """Run the model, and return an array of its words' outputs for each window."""
-    return np.split(read_words(model, inputs).cpu().numpy(), np.cumsum(inputs["word_counts"].tolist())[:-1])
+    return split_by_window(read_words(model, inputs).cpu().numpy(), inputs["word_counts"].cpu().numpy())
 
 
 class TorchNerRuntime(TorchRuntime):
     """The `Runtime` of a model that is saved for PyTorch."""
 
     def __init__(self, name: str, config: ModelConfig, device: str | None, mixed_precision: str) -> None:
-        head = import_head(str(head_of(config)))
-        load = partial(head.load_model, name, cast(PreTrainedConfig, config), labels_of(config))
-        super().__init__(load, word_outputs, device, mixed_precision)
+        super().__init__(partial(load_saved_model, name, config), word_outputs, device, mixed_precision)
         self.budget = TokenBudget(self.max_tokens)
+        use_fused_layers(self.model)
+        # A CPU pays for every slot, so it gets no padding. A GPU pays for every operation, so it gets one mask.
+        self.cut: Cut = GROUPED_BY_LENGTH.cut
+        if has_fused_layers(self.model):
+            packed = RowShape(packing=True, max_row_length=choose_max_length(None, config, None))
+            self.cut = cut_end_to_end if self.device.type == "cpu" else packed.cut
 
     @staticmethod
     def load_tokenizer(name: str) -> FastTokenizer:
@@ -108,10 +142,43 @@ class TorchNerRuntime(TorchRuntime):
         parameters = self.model.num_parameters()
         return ModelSize(parameters, 4 * parameters)
 
-    def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes, codec: Codec) -> list[WindowScores]:
-        """Run the model on all windows, in micro-batches that fit. Return each window's scores for decoding."""
+    @contextmanager
+    def running(self, collate: Collate, sizes: Sizes, codec: Codec) -> Iterator[Callable[[], list[WindowScores]]]:
+        """Queue all windows on the device, in micro-batches that fit. Yield a function that waits for their scores.
 
-        def score(micro_batch: MicroBatch) -> list[WindowScores]:
-            return list(map(codec.summarise, self(as_tensors(collate(micro_batch)))))
+        A micro-batch is read only once the next is queued, so a GPU has work while the host has its own.
+        """
+        scores: dict[int, WindowScores] = {}
+        unread: deque[tuple[list[int], Sizes, HostCopy]] = deque()
 
-        return predict_examples(score, range(len(sizes)), sizes, self.budget, self.device)
+        def read_oldest() -> None:
+            examples, word_counts, copy = unread[0]
+            self.require_finite(outputs := copy.read().numpy())
+            scores.update(zip(examples, codec.summarise(outputs, word_counts), strict=True))
+            unread.popleft()
+
+        def queue(micro_batch: MicroBatch) -> list[int]:
+            arrays = collate(micro_batch)
+            copy = self._start(arrays, sizes[micro_batch.examples].tolist())
+            if unread:
+                read_oldest()
+            unread.append((micro_batch.examples, arrays["word_counts"], copy))
+            return micro_batch.examples
+
+        def wait() -> list[WindowScores]:
+            if unread:
+                read_oldest()
+            return [scores[index] for index in range(len(sizes))]
+
+        predict_examples(queue, range(len(sizes)), sizes, self.budget, self.device, self.cut)
+        yield wait
+
+    def _start(self, arrays: Arrays, lengths: list[int]) -> HostCopy:
+        """Queue a forward pass and the copy of its words' outputs, and read nothing from the device."""
+        if has_fused_layers(self.model):
+            arrays = as_packed(arrays)  # transformers would read a mask, to see whether it can do without
+        inputs = {name: to_device(tensor, self.device) for name, tensor in as_tensors(arrays).items()}
+        with self.inferring():
+            if self.cut is cut_end_to_end:
+                return HostCopy(read_end_to_end(self.model, inputs, inputs["word_slots"], lengths).float())
+            return HostCopy(read_words(self.model, inputs))

@@ -3,31 +3,36 @@
 import json
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import psutil
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from ner_trainer.errors import InputError, first_line, require_extra
 from ner_trainer.runtime.batching import (
-    CPU_TOKENS,
     DEFAULT_MAX_LENGTH,
     GROUPED_BY_LENGTH,
     Arrays,
+    Collate,
+    Cut,
     MicroBatch,
     ModelConfig,
     ModelSize,
     Sizes,
+    cut_by_equal_length,
 )
 from ner_trainer.tasks import EXPORTED_AS, saved_settings
 from ner_trainer.tasks.ner.head import Codec, WindowScores, WordOutputs
 
 GRAPH_FILE = "model.onnx"
 INPUT_NAMES = ("input_ids", "attention_mask")
+INT8_RANGES, BY_ROW = "int8_ranges", "row"  # the setting of an export in which each subword is rounded by its own range
+SLOW_FUSION = "SkipLayerNormFusion"  # its kernel takes four times as long as the addition and the norm that it replaces
+TOKENS_PER_THREAD = 128  # in a micro-batch: more are no faster, and bring more padding
 CPU_INFO = Path("/proc/cpuinfo")
 _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
@@ -46,24 +51,36 @@ class OnnxRuntime:
     """The `Runtime` of an exported model."""
 
     def __init__(self, name: str, config: ModelConfig, device: str | None, mixed_precision: str) -> None:
-        self.kind = saved_settings(config)[EXPORTED_AS]
+        settings = saved_settings(config)
+        kind = settings[EXPORTED_AS]
         if device not in (None, "cpu") or mixed_precision not in ("auto", "no"):
             raise InputError(
                 f"{name} is an exported model, which runs on the CPU at the precision that it was exported in. "
                 "Leave the device and mixed_precision unset, or name the model that it was exported from."
             )
         require_extra("onnxruntime", "onnx", f"The exported model {name}")
+        # In int8, padding would change the last bits of attention, and rounding would amplify that.
+        self.cut: Cut = cut_by_equal_length if kind == "int8" else GROUPED_BY_LENGTH.cut
+        # Up to release 8d6dfc4, int8 rounded by the range of all that ran together, and its products could saturate.
+        is_early_int8 = kind == "int8" and settings.get(INT8_RANGES) != BY_ROW
+        # Much of an int8 graph is short passes over activations, which threads share badly. So several workers run a
+        # micro-batch each, and half the cores are threads that help any of them, or a lone text.
+        cores = _choose_thread_count()
+        threads = max(1, cores // 2) if kind == "int8" else cores
+        self.workers = cores - threads + 1
+        self.max_tokens = 1 if is_early_int8 else TOKENS_PER_THREAD * max(2, threads)
         with without_telemetry():
             import onnxruntime
 
             options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = _choose_thread_count()
+            options.intra_op_num_threads = threads
             options.enable_mem_pattern = False  # a plan for each shape costs memory, and shapes seldom repeat
-            # Without VNNI, x86's fastest int8 products saturate, which turns BERT's scores into noise.
-            # With it they are exact, and onnxruntime's precaution would halve the speed.
-            options.add_session_config_entry("session.x64quantprecision", "0" if _has_vnni() else "1")
+            if is_early_int8 and not _has_vnni():  # with VNNI nothing saturates, and this would halve the speed
+                options.add_session_config_entry("session.x64quantprecision", "1")
             with _loading(name, GRAPH_FILE) as graph:
-                self.session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+                self.session = onnxruntime.InferenceSession(
+                    graph, options, providers=["CPUExecutionProvider"], disabled_optimizers=[SLOW_FUSION]
+                )
         self._bytes = sum(file.stat().st_size for file in Path(name).glob(f"{GRAPH_FILE}*"))
 
     def size(self) -> ModelSize:
@@ -85,29 +102,31 @@ class OnnxRuntime:
                 saved.get("model_max_length") or DEFAULT_MAX_LENGTH,
             )
 
-    def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes, codec: Codec) -> list[WindowScores]:
-        """Run the graph on all windows, grouped by length. Return each window's scores for decoding."""
-        scores: dict[int, WindowScores] = {}
-        for micro_batch in GROUPED_BY_LENGTH.cut(range(len(sizes)), sizes, CPU_TOKENS):
-            scores.update(zip(micro_batch.examples, map(codec.summarise, self(collate(micro_batch))), strict=True))
-        return [scores[index] for index in range(len(sizes))]
+    @contextmanager
+    def running(self, collate: Collate, sizes: Sizes, codec: Codec) -> Iterator[Callable[[], list[WindowScores]]]:
+        """Run the graph on all windows, in other threads. Yield a function that waits for their scores."""
 
-    def __call__(self, inputs: Arrays) -> list[WordOutputs]:
-        """Run the graph, and return an array of its words' outputs for each window."""
-        ids, mask = (inputs[name] for name in INPUT_NAMES)
-        if self.kind == "int8":  # activations are rounded by the range of all that runs together, padding included
-            alone = (row[None, real] for row, real in zip(ids, mask > 0, strict=True))
-            rows = [self._logits(row, np.ones_like(row))[0] for row in alone]
-            logits = np.zeros((*ids.shape, rows[0].shape[-1]), np.float32)
-            logits[mask > 0] = np.concatenate(rows)
-        else:
-            logits = self._logits(ids, mask)
-        return np.split(logits.reshape(ids.size, -1)[inputs["word_slots"]], np.cumsum(inputs["word_counts"])[:-1])
+        def score(micro_batch: MicroBatch) -> list[WindowScores]:
+            inputs = collate(micro_batch)
+            return codec.summarise(self(inputs), inputs["word_counts"])
 
-    def _logits(self, *arrays: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Run the graph on input ids and an attention mask."""
-        logits: NDArray[np.float32] = self.session.run(None, dict(zip(INPUT_NAMES, arrays, strict=True)))[0]
-        return logits
+        def wait() -> list[WindowScores]:
+            examples = (index for micro_batch in micro_batches for index in micro_batch.examples)
+            scores = dict(zip(examples, chain.from_iterable(results), strict=True))
+            return [scores[index] for index in range(len(sizes))]
+
+        micro_batches, pool = self.cut(range(len(sizes)), sizes, self.max_tokens), ThreadPoolExecutor(self.workers)
+        try:
+            results = pool.map(score, micro_batches)
+            yield wait
+        finally:
+            pool.shutdown(cancel_futures=True)  # after Ctrl-C or an error, only what has begun is finished
+
+    def __call__(self, inputs: Arrays) -> WordOutputs:
+        """Run the graph, and return its outputs for all the words."""
+        [logits] = self.session.run(None, {name: inputs[name] for name in INPUT_NAMES})
+        outputs: WordOutputs = logits.reshape(-1, logits.shape[-1])[inputs["word_slots"]]
+        return outputs
 
 
 def _has_vnni() -> bool:

@@ -17,8 +17,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ner_trainer.data.spans import Overlap, Span, in_text_order, overlap_of
-from ner_trainer.runtime.batching import Arrays
-from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, Allowed, Doubt, WindowScores, WordOutputs
+from ner_trainer.runtime.batching import Arrays, Sizes
+from ner_trainer.tasks.ner.head import (
+    UNPREDICTED_WEIGHT,
+    Allowed,
+    Doubt,
+    ScoredPassage,
+    WindowScores,
+    WordOutputs,
+    split_by_window,
+)
 from ner_trainer.tasks.ner.windows import Window, crosses_line
 
 WIDTH = 64  # of a query or a key
@@ -124,7 +132,11 @@ class SpanCodec:
             collated["allowed"] = by_slot
         return collated
 
-    def summarise(self, outputs: WordOutputs) -> WindowScores:
+    def summarise(self, outputs: WordOutputs, word_counts: Sizes) -> list[WindowScores]:
+        """Return the likely spans of each window."""
+        return list(map(self._likely_spans, split_by_window(outputs, word_counts)))
+
+    def _likely_spans(self, outputs: WordOutputs) -> WindowScores:
         """Return a row for each likely span: its first word, its type, its last word and its probability."""
         (keys, by_type), words = split_outputs(outputs), np.arange(len(outputs), dtype=np.float32)
         groups = []
@@ -137,7 +149,11 @@ class SpanCodec:
         rows = np.concatenate(groups, dtype=np.float32)
         return rows[np.argsort(-rows[:, -1], kind="stable")[: MAX_CANDIDATES_PER_WORD * len(words)]]
 
-    def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> SpanPrediction:
+    def read(self, passages: Sequence[ScoredPassage]) -> list[SpanPrediction]:
+        """Decode a batch of passages, one after another."""
+        return [self._read_passage(*passage) for passage in passages]
+
+    def _read_passage(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> SpanPrediction:
         """Decode the scores of a passage's windows into its `Prediction`."""
         likely = [rows[rows[:, -1] > 1 / (1 + math.exp(-MIN_LOGIT))] for rows in scores]
         return SpanPrediction(dict(self.spans_in(windows, likely)), self, windows, scores)

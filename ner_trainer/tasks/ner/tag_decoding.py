@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ner_trainer.data.spans import Overlap, Span, outermost, outermost_first, parse_tag, to_iob2, to_spans
-from ner_trainer.runtime.batching import Arrays
-from ner_trainer.tasks.ner.head import UNPREDICTED_WEIGHT, Allowed, Doubt, WindowScores, WordOutputs
+from ner_trainer.runtime.batching import Arrays, Sizes
+from ner_trainer.tasks.ner.head import (
+    UNPREDICTED_WEIGHT,
+    Allowed,
+    Doubt,
+    ScoredPassage,
+    WindowScores,
+    WordOutputs,
+    split_by_window,
+)
 from ner_trainer.tasks.ner.windows import Window
 
 WordScores = NDArray[np.float32]  # log-probabilities, words x labels
+Masses = NDArray[np.float64]  # probabilities, words x labels
 
 EPSILON = 1e-100  # so that some valid sequence always has a probability
 MIN_SCORE = -50.0  # the log-probability of a tag that the model lacks
@@ -104,40 +115,47 @@ class TagCodec:
             words[1:, self._numbers[f"I-{span.type}"]] += share
         return tags[1:-1]
 
-    def summarise(self, outputs: WordOutputs) -> WindowScores:
-        """Convert the words' logits to log-probabilities."""
-        shifted = outputs - outputs.max(-1, keepdims=True)
-        log_probabilities: WordScores = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-        return log_probabilities
+    def summarise(self, outputs: WordOutputs, word_counts: Sizes) -> list[WindowScores]:
+        """Convert the words' logits to log-probabilities, and return those of each window."""
+        return split_by_window(_log_softmax(outputs), word_counts)
 
-    def read(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> TagPrediction:
-        """Decode the scores of a passage's windows into its `Prediction`."""
+    def read(self, passages: Sequence[ScoredPassage]) -> list[TagPrediction]:
+        """Decode a batch of passages, all at once."""
+        scores = [self._join(*passage) for passage in passages]
+        lattices = _Lattices(scores, self.decoder)
+        return [
+            TagPrediction(own, path, self.decoder, partial(lattices.of_passage, number))
+            for number, (own, path) in enumerate(zip(scores, self.decoder.paths(scores), strict=True))
+        ]
+
+    def _join(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> WordScores:
+        """Join the scores of a passage's windows, and apply the bias and the rule for line breaks."""
         joined = np.concatenate(scores)
         if self.entity_bias:
-            joined = self.summarise(joined + np.float32(self.entity_bias) * ~self.decoder.outside)
+            joined = _log_softmax(joined + np.float32(self.entity_bias) * ~self.decoder.outside)
         # After a line break, what would continue an entity opens one. Only our own models, in IOB2, see line breaks.
         if line_starts := [word for window in windows for word in window.line_starts]:
             for name in self.types.difference(self.multiline_types):
                 opens, continues = self._numbers[f"B-{name}"], self._numbers[f"I-{name}"]
                 joined[line_starts, opens] = np.logaddexp(joined[line_starts, opens], joined[line_starts, continues])
                 joined[line_starts, continues] = -np.inf
-        return TagPrediction(joined, self.decoder)
+        return joined
 
 
 class TagPrediction:
     """The `Prediction` of a tagging head. An entity's score is the mean probability of its words' tags."""
 
-    def __init__(self, scores: WordScores, decoder: Decoder) -> None:
-        self.scores, self._decoder, path = scores, decoder, decoder.path(scores)
+    def __init__(self, scores: WordScores, path: list[int], decoder: Decoder, lattice: Callable[[], Lattice]) -> None:
+        self.scores, self._decoder, self._lattice = scores, decoder, lattice
         self.types, self._chosen = decoder.types, scores[np.arange(len(path)), path]
         spans = to_spans([decoder.labels[label] for label in path])
         self.entities = {span: float(np.exp(self._chosen[span.start : span.end]).mean()) for span in spans}
 
     def probability(self, span: Span) -> float:
-        return self._lattice.span_probability(span)
+        return self._lattice().span_probability(span)
 
     def likely_spans(self) -> dict[Span, float]:
-        return self._lattice.spans_above(MIN_PROBABILITY)
+        return self._lattice().spans_above(MIN_PROBABILITY)
 
     def word_probabilities(self) -> NDArray[np.float32]:
         return np.asarray(np.exp(self.scores) @ self._decoder.type_of_label, dtype=np.float32)
@@ -180,11 +198,6 @@ class TagPrediction:
             fitting[start : end - 1] &= decoder.joins_next
             fitting[end - 1] &= ~decoder.needs_closing
         return np.asarray(np.logaddexp.reduce(np.where(fitting, self.scores, MIN_SCORE), axis=-1))
-
-    @cached_property
-    def _lattice(self) -> Lattice:
-        """Return the lattice of valid tag sequences, from which spans' probabilities are computed."""
-        return Lattice(self.scores, self._decoder)
 
 
 class Decoder:
@@ -234,21 +247,33 @@ class Decoder:
         apart = np.outer(~self.needs_closing, ~self.needs_opening) & ~joined[:-1]
         return apart.astype(np.float64), joined[:-1].astype(np.float64)
 
-    def path(self, scores: WordScores) -> list[int]:
-        """Return the label ids of the most probable valid sequence."""
-        if self._is_valid(greedy := scores.argmax(-1)):  # as it nearly always is
-            return list(greedy.tolist())
-        best, came_from, rows = np.where(self.needs_opening, -np.inf, scores[0]), [], np.arange(len(self.labels))
-        for word in scores[1:]:
-            sources = self.continues.copy()
-            sources[~self.needs_opening, -1] = self._best_closed(best)
-            candidates = np.append(best, -np.inf)[sources]
-            came_from.append(sources[rows, candidates.argmax(-1)])
-            best = candidates.max(-1) + word
-        path = [self._best_closed(best)]
-        for previous in reversed(came_from):
-            path.append(int(previous[path[-1]]))
-        return path[::-1]
+    def paths(self, passages: Sequence[WordScores]) -> list[list[int]]:
+        """Return for each passage the label ids of its most probable valid sequence."""
+        paths = [scores.argmax(-1) for scores in passages]
+        if invalid := [number for number, path in enumerate(paths) if not self._is_valid(path)]:
+            for number, path in zip(invalid, self._viterbi([passages[number] for number in invalid]), strict=True):
+                paths[number] = path
+        return [path.tolist() for path in paths]
+
+    def _viterbi(self, passages: Sequence[WordScores]) -> list[NDArray[np.intp]]:
+        """Find the best valid sequence of each passage, a position of all of them at a time."""
+        batch, count = _ByPosition(passages), len(self.labels)
+        # For each word and tag, the score of the best sequence that ends so. The last column stands for no tag.
+        padded = np.full((len(batch.words), count + 1), -np.inf)
+        best = padded[:, :count]
+        best[:] = batch.words
+        opening, closing = (np.where(needs, -np.inf, 0) for needs in (self.needs_opening, self.needs_closing))
+        best[: len(passages)] += opening
+        for before, now in batch.steps:
+            apart = (best[before] + closing).max(-1, keepdims=True) + opening
+            best[now] += np.maximum(padded[before][:, self.continues].max(-1), apart)
+
+        path, rows = (best + closing).argmax(-1), np.arange(len(passages))
+        for before, now in reversed(batch.steps):
+            sources, own = self.continues[path[now]], rows[: now.stop - now.start]
+            sources[:, -1] = np.where(self.needs_opening[path[now]], count, path[before])
+            path[before] = sources[own, padded[before][own[:, None], sources].argmax(-1)]
+        return batch.by_passage(path)
 
     def _is_valid(self, path: NDArray[np.intp]) -> bool:
         """Tell whether a sequence of label ids obeys the tagging scheme."""
@@ -257,27 +282,67 @@ class Decoder:
         continuing = (self.continues[after] == before[:, None]).any(-1)
         return bool((free | continuing).all()) and not (self.needs_opening[path[0]] or self.needs_closing[path[-1]])
 
-    def _best_closed(self, scores: WordScores) -> int:
-        """Return the best-scoring label that leaves no entity open."""
-        return int(np.where(self.needs_closing, -np.inf, scores).argmax())
+
+class _ByPosition:
+    """The words of several passages: all their first words, then all their second words, and so on.
+
+    The longest passage comes first, so those that go on to the next position are always a slice.
+    """
+
+    def __init__(self, passages: Sequence[WordScores]) -> None:
+        lengths = np.array([len(scores) for scores in passages])
+        self._bounds = np.append(0, lengths.cumsum())
+        positions = np.arange(self._bounds[-1]) - np.repeat(self._bounds[:-1], lengths)
+        order = np.lexsort((np.repeat(-lengths, lengths), positions))
+        self.words, self._places = np.concatenate(passages)[order], np.argsort(order)
+        self.last_words = self._places[self._bounds[1:] - 1]
+        starts = np.append(0, np.bincount(positions).cumsum()).tolist()
+        # For each position but the first: the words just before its own, and its own.
+        self.steps = [
+            (slice(before, before + end - start), slice(start, end))
+            for before, start, end in zip(starts, starts[1:], starts[2:], strict=False)
+        ]
+
+    def by_passage(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+        """Return the values of each passage's words, given those of all words in the order of `words`."""
+        return [values[self._places[start:end]] for start, end in pairwise(self._bounds.tolist())]
+
+
+@dataclass
+class _Lattices:
+    """The lattices of a batch of passages. All are computed when the first is needed, which validation never does."""
+
+    passages: Sequence[WordScores]
+    decoder: Decoder
+
+    def of_passage(self, number: int) -> Lattice:
+        return self._all[number]
+
+    @cached_property
+    def _all(self) -> list[Lattice]:
+        """Run the forward-backward algorithm, a position of all passages at a time."""
+        batch, decoder, first = _ByPosition(self.passages), self.decoder, slice(len(self.passages))
+        allowed, words = np.add(*decoder.transitions), np.exp(batch.words, dtype=np.float64) + EPSILON
+        words[first] *= ~decoder.needs_opening
+        words[batch.last_words] *= ~decoder.needs_closing
+        words[first] /= words[first].sum(-1, keepdims=True)
+        forward, backward = words.copy(), np.ones_like(words)
+        for before, now in batch.steps:
+            arriving = forward[before] @ allowed
+            # All sequences then add up to 1, and nothing underflows.
+            words[now] /= (words[now] * arriving).sum(-1, keepdims=True)
+            forward[now] = words[now] * arriving
+        for before, now in reversed(batch.steps):
+            backward[before] = (words[now] * backward[now]) @ allowed.T
+        return [Lattice(decoder, *own) for own in zip(*map(batch.by_passage, (words, forward, backward)), strict=True)]
 
 
 class Lattice:
-    """The probabilities of spans among a passage's valid tag sequences, by the forward-backward algorithm."""
+    """The probabilities of spans among a passage's valid tag sequences."""
 
-    def __init__(self, scores: WordScores, decoder: Decoder) -> None:
-        self._decoder, (apart, joined) = decoder, decoder.transitions
-        allowed, words = apart + joined, np.exp(scores, dtype=np.float64) + EPSILON
-        words[0] *= ~decoder.needs_opening
-        words[-1] *= ~decoder.needs_closing
-        forward, backward, arriving = np.empty_like(words), np.ones_like(words), np.ones(len(allowed))
-        for number, word in enumerate(words):
-            word /= word @ arriving  # in place: all sequences then add up to 1, and nothing underflows
-            forward[number] = word * arriving
-            arriving = forward[number] @ allowed
-        for number in range(len(words) - 1, 0, -1):
-            backward[number - 1] = allowed @ (words[number] * backward[number])
-        self._words, self._forward, self._backward = words, forward, backward
+    def __init__(self, decoder: Decoder, words: Masses, forward: Masses, backward: Masses) -> None:
+        """Keep the tags' own probabilities, and those of the sequences up to each tag and after it."""
+        self._decoder, self._words, self._forward, self._backward = decoder, words, forward, backward
 
     def span_probability(self, span: Span) -> float:
         """Return the probability that these words are one whole entity of the span's type, in any scheme."""
@@ -309,6 +374,13 @@ class Lattice:
             firsts, lasts = firsts[grows], lasts[grows] + 1
             mass = mass[grows] @ joined * words[lasts]
         return found
+
+
+def _log_softmax(logits: WordOutputs) -> WordScores:
+    """Convert each word's logits to log-probabilities."""
+    shifted = logits - logits.max(-1, keepdims=True)
+    log_probabilities: WordScores = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return log_probabilities
 
 
 def is_iob2(labels: Sequence[str], probe_scores: Iterable[WordScores]) -> bool:

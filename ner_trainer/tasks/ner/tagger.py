@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from itertools import accumulate, groupby, islice, tee
+from itertools import accumulate, groupby, tee
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, overload
 
 import numpy as np
@@ -20,17 +21,17 @@ from ner_trainer.data.terms import Terms
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import (
     Arrays,
+    Collate,
     FastTokenizer,
     MicroBatch,
     ModelConfig,
     ModelSize,
     Sizes,
-    batches_of,
     choose_max_length,
 )
 from ner_trainer.tasks import EXPORTED_AS, SavedModel, read_config, saved_settings, task_of
 from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, RecallFit, RecallPoint, check_filter
-from ner_trainer.tasks.ner.head import Codec, Prediction, WindowScores, head_of, labels_of
+from ner_trainer.tasks.ner.head import Codec, Decoded, WindowScores, batches_of_passages, head_of, labels_of, read_batch
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
 from ner_trainer.tasks.ner.predictions import BEST_READING, TextPrediction
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
@@ -44,12 +45,11 @@ if TYPE_CHECKING:
 
     from ner_trainer.tasks.ner.examples import NerExamples
 
-# Windows are sorted by length in batches of this size: larger ones waste less on padding, and take more memory.
-SUBWORDS_AT_ONCE = 2**16
 # Some models have labels for padding and special tokens, or write a zero for O.
 _NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
 _NO_CALIBRATION = "was saved without a calibration, which `train` fits on the validation data when a run ends"
 
+Running = AbstractContextManager[Callable[[], list[WindowScores]]]
 EntityFilter = Callable[[TextPrediction], dict[Span, float]]
 
 
@@ -238,8 +238,8 @@ class Runtime(Protocol):
     @staticmethod
     def load_tokenizer(name: str) -> FastTokenizer: ...
 
-    def score_windows(self, collate: Callable[[MicroBatch], Arrays], sizes: Sizes, codec: Codec) -> list[WindowScores]:
-        """Run the model on every window, and return their scores in the order of `sizes`."""
+    def running(self, collate: Collate, sizes: Sizes, codec: Codec) -> Running:
+        """Start the model on every window. The context gives a function that waits for their scores, in order."""
 
     def size(self) -> ModelSize: ...
 
@@ -276,11 +276,21 @@ class Predictor(SavedModel):
         numbers, passages = tee((number, passage) for number, text in enumerate(texts) for passage in split(text))
         return zip((number for number, _ in numbers), self.read(passage for _, passage in passages), strict=True)
 
-    def decode(self, passages: Iterable[list[Window]]) -> Iterator[tuple[list[Window], Prediction]]:
-        """Run the model on the windows of each passage, as a stream. Yield them with what they decode to."""
-        for batch in batches_of(passages, lambda windows: sum(len(w.input_ids) for w in windows), SUBWORDS_AT_ONCE):
-            found = iter(self._predict_windows([window for windows in batch for window in windows]))
-            yield from ((windows, self.codec.read(windows, list(islice(found, len(windows))))) for windows in batch)
+    def decode(self, passages: Iterable[list[Window]]) -> Iterator[Decoded]:
+        """Run the model on the windows of each passage, as a stream. Yield them with what they decode to.
+
+        While the model runs one batch, the batch before it is decoded and the one after it is tokenized.
+        """
+        batches = batches_of_passages(passages)
+        batch, finished = next(batches, None), None
+        while batch:
+            with self._running([window for windows in batch for window in windows]) as wait:
+                if finished:
+                    yield from read_batch(self.codec, *finished)
+                following = next(batches, None)
+                batch, finished = following, (batch, wait())
+        if finished:
+            yield from read_batch(self.codec, *finished)
 
     def predict(self, corpus: Dataset) -> tuple[NerExamples, list[WindowScores]]:
         """Encode the corpus as windows. Return those, and the model's scores for each."""
@@ -288,7 +298,8 @@ class Predictor(SavedModel):
 
         examples = NerExamples("evaluation", corpus, self.splitting, self.windower, self.codec)
         examples.warn_of_ceiling()
-        return examples, self.runtime.score_windows(examples.arrays, examples.sizes, self.codec)
+        with self.runtime.running(examples.arrays, examples.sizes, self.codec) as wait:
+            return examples, wait()
 
     def probabilities(self, prediction: TextPrediction) -> dict[Span, float]:
         """Return the probability that each predicted entity is right: calibrated, or else the model's own."""
@@ -358,13 +369,18 @@ class Predictor(SavedModel):
 
     def _predict_windows(self, windows: list[Window]) -> list[WindowScores]:
         """Run the model on these windows, and return the scores of each."""
+        with self._running(windows) as wait:
+            return wait()
+
+    def _running(self, windows: list[Window]) -> Running:
+        """Start the model on these windows."""
 
         def collate(micro_batch: MicroBatch) -> Arrays:
             chosen = [windows[index] for index in micro_batch.examples]
             return collate_windows(chosen, micro_batch, self.windower.pad_id)
 
         sizes = np.array([len(window.input_ids) for window in windows], dtype=np.int64)
-        return self.runtime.score_windows(collate, sizes, self.codec)
+        return self.runtime.running(collate, sizes, self.codec)
 
 
 def load_codec(name: str, config: ModelConfig) -> Codec:

@@ -41,7 +41,7 @@ from ner_trainer.tasks.ner.incomplete import (
 )
 from ner_trainer.tasks.ner.leaks import fit_recall
 from ner_trainer.tasks.ner.mixture import CASINGS, Mixture, MixtureSource
-from ner_trainer.tasks.ner.model import import_head, load_ner_config, set_labels, word_outputs
+from ner_trainer.tasks.ner.model import import_head, load_ner_config, read_words, set_labels
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
 from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
 from ner_trainer.tasks.ner.splitting_inference import infer_rule
@@ -137,7 +137,7 @@ class NerTask(Task):
 
     def predict(self, model: PreTrainedModel, inputs: Inputs) -> list[WindowScores]:
         """Return each window's scores for decoding."""
-        return list(map(self.codec.summarise, word_outputs(model, inputs)))
+        return self.codec.summarise(read_words(model, inputs).cpu().numpy(), inputs["word_counts"].cpu().numpy())
 
     def begin_step(self, batch: Sequence[int]) -> float:
         """Return the number of words in the batch, by which its summed loss is divided."""
