@@ -1,32 +1,17 @@
 """One epoch of one contender of speed.py. Prints its real tokens a second and its peak memory, as JSON.
 
-Every contender's first step is off the clock, and so is whatever it compiles before that.
+Every contender's first step is off the clock, and so is whatever it compiles before that. Each imports only what it
+needs, since speed.py also times the whole process.
 """
 
 import argparse
 import itertools
 import json
+import sys
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
-
-import torch
-import transformers
-from accelerate import Accelerator
-from seqeval.metrics import f1_score
-from torch.profiler import ProfilerActivity, profile
-from torch.utils.data import DataLoader
-from transformers.trainer_pt_utils import get_length_grouped_indices
-
-from ner_trainer import TrainConfig, read_corpus, train
-from ner_trainer.cli import main as command_line
-from ner_trainer.engine.loop import Loop
-from ner_trainer.runtime.devices import peak_memory
-
-ON_GPU = torch.cuda.is_available()
-PADDED_STEPS = 20 if ON_GPU else 1
-PADDED_ROWS_AT_ONCE = 8  # 32 rows of 512 need 20 GiB
 
 
 class Clock:
@@ -42,128 +27,27 @@ class Clock:
             self.started = now()
 
     def stop(self):
-        self.speed = int(self.tokens) / (now() - self.started)
+        self.seconds = now() - self.started
+        self.speed = int(self.tokens) / self.seconds
 
 
 def now():
-    if ON_GPU:
-        torch.cuda.synchronize()
+    if (cuda := sys.modules["torch"].cuda).is_available():
+        cuda.synchronize()
     return time.perf_counter()
 
 
-def prepare(options):
-    """The model, and the training and validation sentences, tokenized ahead of the clock."""
-    corpora = [read_corpus(path) for path in (options.train_file, options.validation_file)]
-    labels = sorted({tag for corpus in corpora for tags in corpus["ner_tags"] for tag in tags})
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, add_prefix_space=True)
+def baseline(name, options, clock, **settings):
+    import baselines
+    import torch
 
-    def encode(sentence):
-        encoded = tokenizer(sentence["tokens"], is_split_into_words=True, truncation=True)
-        targets = [
-            -100 if word in (None, before) else labels.index(sentence["ner_tags"][word])
-            for before, word in itertools.pairwise([None, *encoded.word_ids()])
-        ]
-        return {**encoded, "labels": targets}
-
-    names = dict(enumerate(labels))
-    model = transformers.AutoModelForTokenClassification.from_pretrained(options.model, id2label=names)
-    return model.train(), tokenizer, *(list(map(encode, corpus)) for corpus in corpora)
-
-
-def entity_f1(names, evaluation):
-    rows = list(zip(evaluation.label_ids, evaluation.predictions.argmax(-1), strict=True))
-    gold = [[names[label] for label in labels[labels >= 0]] for labels, _ in rows]
-    predicted = [[names[label] for label in found[labels >= 0]] for labels, found in rows]
-    return {"f1": f1_score(gold, predicted, zero_division=0)}
-
-
-def plain_loop(options, clock, padded=False):
-    """Random batches and default AdamW, as in run_ner_no_trainer.py. It neither validates nor saves."""
-    model, tokenizer, examples, _ = prepare(options)
-    padding = {"padding": "max_length", "max_length": 512} if padded else {"pad_to_multiple_of": 8 if ON_GPU else None}
-    collate = transformers.DataCollatorForTokenClassification(tokenizer, **padding)
-    loader = DataLoader(examples, options.batch_size, shuffle=True, collate_fn=collate, pin_memory=ON_GPU)
-    accelerator = Accelerator(mixed_precision=options.mixed_precision)
-    model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 5e-5), loader)
-
-    def step(batch):
-        rows = PADDED_ROWS_AT_ONCE if padded else options.batch_size
-        for start in range(0, len(batch["labels"]), rows):
-            accelerator.backward(model(**{name: part[start : start + rows] for name, part in batch.items()}).loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        return batch["attention_mask"].sum()
-
-    for number, batch in enumerate(itertools.islice(loader, 1 + PADDED_STEPS if padded else None)):
-        clock.step(step({name: part[:2] for name, part in batch.items()} if padded and not number else batch))
-    clock.stop()
-
-
-def tuned_trainer(options, clock):
-    """Length grouping, fused AdamW and mixed precision. Then it validates, and saves a checkpoint and the model."""
-    model, tokenizer, examples, held_out = prepare(options)
-    lengths = [len(example["input_ids"]) for example in examples]
-    # On a sample it would sort within smaller groups than on the whole corpus, and so pad more.
-    order = get_length_grouped_indices(lengths, options.batch_size, mega_batch_mult=options.batches_grouped)
-
-    class Steps(transformers.TrainerCallback):
-        def on_step_end(self, arguments, state, control, **_):
-            end = state.global_step * options.batch_size
-            clock.step(sum(lengths[index] for index in order[end - options.batch_size : end]))
-            if state.global_step == state.max_steps:
-                clock.stop()
-
-    with tempfile.TemporaryDirectory() as output:
-        arguments = transformers.TrainingArguments(
-            output,
-            num_train_epochs=1,
-            per_device_train_batch_size=options.batch_size,
-            train_sampling_strategy="sequential",
-            optim="adamw_torch_fused",
-            bf16=options.mixed_precision == "bf16",
-            fp16=options.mixed_precision == "fp16",
-            use_cpu=not ON_GPU,
-            dataloader_pin_memory=ON_GPU,
-            logging_nan_inf_filter=False,
-            logging_strategy="no",
-            eval_strategy="epoch",
-            save_strategy="epoch",
-            per_device_eval_batch_size=options.batch_size,
-            torch_compile=options.compiled,
-            report_to="none",
-            disable_tqdm=True,
-        )
-        collate = transformers.DataCollatorForTokenClassification(tokenizer, pad_to_multiple_of=8 if ON_GPU else None)
-        grouped = [examples[index] for index in order]
-        held_out.sort(key=lambda example: len(example["input_ids"]))
-        score = partial(entity_f1, model.config.id2label)
-        trainer = transformers.Trainer(
-            model, arguments, collate, grouped, held_out, tokenizer, compute_metrics=score, callbacks=[Steps]
-        )
-        if options.compiled:
-            compile_ahead(
-                trainer,
-                [grouped[start : start + options.batch_size] for start in range(0, len(grouped), options.batch_size)],
-            )
-        trainer.train()
-        trainer.save_model()
-
-
-def compile_ahead(trainer, batches):
-    """Trainer compiles as it meets new shapes: first for one, then for any length. Meet them off the clock."""
-    step = trainer.training_step
-
-    def first_step(model, inputs, *more):
-        trainer.training_step = step
-        for batch in (batches[0], batches[len(batches) // 2], batches[-1]):
-            step(model, trainer.data_collator(batch), *more)
-        model.zero_grad()
-        return step(model, inputs, *more)
-
-    trainer.training_step = first_step
+    torch.manual_seed(options.seed)
+    getattr(baselines, name)(options, clock, **settings)
 
 
 def time_our_steps(clock):
+    from ner_trainer.engine.loop import Loop
+
     train_step = Loop.train_step
 
     def timed_step(loop, *arguments):
@@ -178,25 +62,62 @@ def time_our_steps(clock):
     Loop.train_step = timed_step
 
 
-def ner_trainer(options, clock, as_command):
-    time_our_steps(clock)
+@contextmanager
+def our_settings(options):
     with tempfile.TemporaryDirectory() as output:
         names = ("train_file", "validation_file", "batch_size", "mixed_precision", "seed")
         settings = {name: getattr(options, name) for name in names} | {"torch_compile": options.compiled}
-        settings |= {"model_name_or_path": options.model, "num_train_epochs": 1, "output_dir": output}
-        if as_command:
-            command_line([f"--{name}={value}" for name, value in settings.items()])
-        else:
-            train(TrainConfig(**settings))
+        yield settings | {"model_name_or_path": options.model, "num_train_epochs": 1, "output_dir": output}
+
+
+def library(options, clock):
+    from ner_trainer import TrainConfig, train
+
+    time_our_steps(clock)
+    with our_settings(options) as settings:
+        train(TrainConfig(**settings))
+
+
+def command(options, clock):
+    from ner_trainer import cli
+    from ner_trainer.cli import commands
+
+    def import_and_time(module, load=commands.import_for_good):
+        """Attach the clock only when the command has loaded torch in its own way."""
+        load(module)
+        time_our_steps(clock)
+
+    commands.import_for_good = import_and_time
+    with our_settings(options) as settings:
+        if status := cli.main([f"--{name}={value}" for name, value in settings.items()]):
+            sys.exit(status)
 
 
 CONTENDERS = {
-    "padded": partial(plain_loop, padded=True),
-    "plain": plain_loop,
-    "trainer": tuned_trainer,
-    "library": partial(ner_trainer, as_command=False),
-    "command": partial(ner_trainer, as_command=True),
+    "padded": partial(baseline, "plain_loop", padded=True),
+    "plain": partial(baseline, "plain_loop"),
+    "trainer": partial(baseline, "tuned_trainer"),
+    "library": library,
+    "command": command,
 }
+
+
+def tracing_tensors():
+    from torch.profiler import ProfilerActivity, profile
+
+    return profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+
+
+def peak_bytes(trace):
+    """Return the peak of tensor memory if it was traced, else that of the GPU, else the resident one."""
+    if trace:  # a CPU keeps no count of its tensors, so add up what the allocator reported
+        events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
+        return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+    import torch
+
+    from ner_trainer.runtime.devices import peak_memory
+
+    return peak_memory(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def main():
@@ -204,15 +125,9 @@ def main():
     parser.add_argument("contender", choices=CONTENDERS)
     parser.add_argument("settings", type=lambda text: argparse.Namespace(**json.loads(text)))
     arguments = parser.parse_args()
-    options = arguments.settings
-    torch.manual_seed(options.seed)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) if options.traced else nullcontext() as trace:
-        CONTENDERS[arguments.contender](options, clock := Clock())
-    peak = peak_memory(torch.device("cuda" if ON_GPU else "cpu"))
-    if trace:  # a CPU keeps no count of its tensors, so add up what the allocator reported
-        events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
-        peak = max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
-    print(json.dumps({"speed": clock.speed, "peak": peak}))
+    with tracing_tensors() if arguments.settings.traced else nullcontext() as trace:
+        CONTENDERS[arguments.contender](arguments.settings, clock := Clock())
+    print(json.dumps({"speed": clock.speed, "stepping": clock.seconds, "peak": peak_bytes(trace)}))
 
 
 if __name__ == "__main__":

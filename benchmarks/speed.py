@@ -16,12 +16,13 @@ from transformers import AutoConfig, AutoModel
 
 from ner_trainer import read_corpus
 from ner_trainer.runtime.devices import DTYPES, native_precision
-from ner_trainer.runtime.platform import KERNEL_CACHES, MAX_CACHED_KERNELS
+from ner_trainer.runtime.platform import HUGE_PAGES, KERNEL_CACHES, MAX_CACHED_KERNELS
 
 # What our command line sets for itself, as anyone can give it to any program.
 ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    HUGE_PAGES: "1",
     **dict.fromkeys(KERNEL_CACHES, str(MAX_CACHED_KERNELS)),
 }
 
@@ -117,17 +118,22 @@ def main():
         *(f"x {name}" for name in baselines),
         "Of the ceiling",
         "Whole job, s",
+        "Outside the timed steps, s",
+        "Whole job, x `Trainer`",
         f"{kind} GiB",
         "Tensor GiB",
     ]
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
     for contender, own in speeds.items():
         peak = max(found[contender]["peak"] for found in rounds)
-        job = (
-            "" if contender in ("padded", "plain") else spread((found[contender]["seconds"] for found in rounds), ".0f")
-        )
+        job = ["", "", ""]
+        if contender not in ("padded", "plain"):  # these neither validate nor save
+            seconds = [found[contender]["seconds"] for found in rounds]
+            outside = (found[contender]["seconds"] - found[contender]["stepping"] for found in rounds)
+            lead = ratios((found["trainer"]["seconds"] for found in rounds), seconds) if "trainer" in speeds else ""
+            job = [spread(seconds, ".0f"), spread(outside, ".0f"), lead]
         cells = [ROWS[contender].title, spread(own, ",.0f"), *(ratios(own, speeds[name]) for name in baselines)]
-        cells += [ratios(own, ceilings), job, f"{peak / 2**30:.2f}", tensors.get(contender, "")]
+        cells += [ratios(own, ceilings), *job, f"{peak / 2**30:.2f}", tensors.get(contender, "")]
         print("| " + " | ".join(cells) + " |")
 
 

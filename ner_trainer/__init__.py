@@ -18,12 +18,12 @@ if TYPE_CHECKING:  # "x as x" tells type checkers that the name is public
     from ner_trainer.commands.doctor import doctor as doctor
     from ner_trainer.commands.evaluate import audit as audit
     from ner_trainer.commands.evaluate import evaluate as evaluate
-    from ner_trainer.commands.evaluate import score as score
     from ner_trainer.commands.export import export as export
     from ner_trainer.commands.predict import predict as predict
     from ner_trainer.commands.redact import redact as redact
     from ner_trainer.commands.review import review as review
     from ner_trainer.commands.sample import sample as sample
+    from ner_trainer.commands.score import score as score
     from ner_trainer.commands.suggest import suggest as suggest
     from ner_trainer.commands.train import TrainResult as TrainResult
     from ner_trainer.commands.train import crossval as crossval
@@ -45,12 +45,13 @@ _PUBLIC_NAMES = {
     "commands.check": ["check", "convert"],
     "commands.doctor": ["doctor"],
     "commands.compare": ["compare"],
-    "commands.evaluate": ["audit", "evaluate", "score"],
+    "commands.evaluate": ["audit", "evaluate"],
     "commands.export": ["export"],
     "commands.predict": ["predict"],
     "commands.redact": ["redact"],
     "commands.review": ["review"],
     "commands.sample": ["sample"],
+    "commands.score": ["score"],
     "commands.suggest": ["suggest"],
     "commands.train": ["TrainResult", "crossval", "train"],
     "config": ["TrainConfig"],

@@ -4,11 +4,13 @@ What only some commands need is imported inside their functions, or loads on fir
 and a bad option are answered at once, `doctor` starts in a broken install, and an exported model runs without torch.
 """
 
+import gc
 import json
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, get_args
 
@@ -47,6 +49,7 @@ def run_train(arguments: Namespace) -> None:
     """Train a model, write the copies that --model_output and --mlflow_dir ask for, and print its scores."""
     config = config_from(arguments)
     with stdout_to_stderr():
+        import_for_good("ner_trainer.commands.train")
         from ner_trainer.commands import export
         from ner_trainer.launch import current_launch
         from ner_trainer.serving import model_output
@@ -77,6 +80,20 @@ def run_train(arguments: Namespace) -> None:
         if "distillation" in result.metrics:
             print_distillation(result.metrics["distillation"])
     log.info(f"The model is in {result.model_dir}")
+
+
+def import_for_good(module: str) -> None:
+    """Import a module, and keep the garbage collector away from all that it loads, now and until the process ends.
+
+    torch and transformers make a million objects that never become garbage. Walking them takes seconds of a run.
+    """
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            import_module(module)
+        finally:
+            gc.freeze()
+            gc.enable()
 
 
 def _refuse_replacing_input_model(config: TrainConfig, option: str, folder: Path) -> None:

@@ -11,9 +11,9 @@ from typing import Any, get_args
 import numpy as np
 from datasets import Dataset
 
-from ner_trainer.commands.earlier_runs import fingerprints_of
-from ner_trainer.commands.evaluate import TAGGER_OPTIONS, Labelled, read_labels, warn_of_mismatched_types
+from ner_trainer.commands.score import Labelled, read_labels, warn_of_mismatched_types
 from ner_trainer.config import (
+    RUNNING_OPTIONS,
     TASKS,
     Metric,
     Requirement,
@@ -23,14 +23,13 @@ from ner_trainer.config import (
 )
 from ner_trainer.console import counted, format_score, log, showing_messages
 from ner_trainer.data.corpus import count_entities
-from ner_trainer.data.fingerprints import RowMask
-from ner_trainer.data.records import ReadOptions
+from ner_trainer.data.fingerprints import Fingerprints, RowMask
+from ner_trainer.data.records import ENTITY_READ_OPTIONS, ReadOptions
 from ner_trainer.errors import InputError
 from ner_trainer.tasks import read_config, task_of
 from ner_trainer.tasks.ner.head import head_of, resolve_head
 from ner_trainer.tasks.ner.incomplete import for_scoring, types_to_excuse
 from ner_trainer.tasks.ner.metrics import ALPHA, Bootstrap, Tally, align, by_sentence, compare_tallies
-from ner_trainer.tasks.ner.scoring import predict_corpus
 from ner_trainer.tasks.ner.tagger import Predictor
 
 METRIC_NAMES = {"f1": "F1", "precision": "precision", "recall": "recall"}
@@ -57,7 +56,7 @@ def compare(
     Each is a model or its predictions. With `require`, the result's "passed" says whether B meets that.
     `by_sentence` ignores the gold data's documents. The other options are the command's.
     """
-    config = config_from_keywords("compare", options, TAGGER_OPTIONS)
+    config = config_from_keywords("compare", options, [*ENTITY_READ_OPTIONS, *RUNNING_OPTIONS])
     for name, value, allowed in (("require", require or "better", Requirement), ("metric", metric, Metric)):
         if value not in get_args(allowed):
             raise InputError(f"--{name} cannot be {value!r}. It takes {' or '.join(get_args(allowed))}.")
@@ -77,7 +76,7 @@ def compare(
         if config.missing_types == "unknown":
             excused = {name: 0.0 for found in predictions.values() for name in count_entities(found)} | excused
         corpus = for_scoring(corpus, excused, config, "gold")
-        known = {side: found for side, model in models.items() if (found := fingerprints_of(model))}
+        known = {side: found for side, model in models.items() if (found := _fingerprints_of(model))}
         seen = {side: found.known_to_be_seen_in(corpus) for side, found in known.items()}
         unseen = _unseen_rows(corpus, seen)
         bootstrap = Bootstrap(np.zeros(unseen.sum(), np.int64)) if by_sentence else Bootstrap.of(corpus, unseen)
@@ -129,6 +128,13 @@ def require_tagger(model: str) -> None:
         raise InputError(f"{model} has not been trained to tag words. Train it first, or name a model that has.")
 
 
+def _fingerprints_of(model: str) -> Fingerprints | None:
+    """Return the fingerprints of what a model trained on, if that is known."""
+    from ner_trainer.commands.earlier_runs import fingerprints_of  # it loads torch, which files can do without
+
+    return fingerprints_of(model)
+
+
 def _unseen_rows(corpus: Dataset, seen: Mapping[str, RowMask]) -> RowMask:
     """Return the rows that neither model is known to have trained on, and refuse a corpus that has none."""
     unseen = ~np.any([np.zeros(len(corpus), np.bool_), *seen.values()], axis=0)
@@ -143,6 +149,8 @@ def _unseen_rows(corpus: Dataset, seen: Mapping[str, RowMask]) -> RowMask:
 
 def _tally_model(model: str, config: TrainConfig, corpus: Dataset, rows: RowMask, tally: Tally) -> None:
     """Load a model, run it on the corpus, and add its predictions for these rows to `tally`."""
+    from ner_trainer.tasks.ner.scoring import predict_corpus  # it loads torch too
+
     for text, prediction in predict_corpus(Predictor(model, **inference_options(config)), corpus):
         for gold, predicted, _ in by_sentence(text, prediction.entities, rows):
             tally.add(gold, predicted)

@@ -1,15 +1,14 @@
-"""`evaluate`, `score` and `audit`: a model, or its predictions, against labelled data."""
+"""`evaluate` and `audit`: a model against labelled data."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from datasets import Dataset
-from pandas import DataFrame
 
 from ner_trainer.commands.earlier_runs import find_training_data, seen_by
 from ner_trainer.config import (
@@ -28,7 +27,6 @@ from ner_trainer.data.corpus import (
     InMemory,
     LabelledText,
     column,
-    count_entities,
     ids_in,
     load_corpus,
     reviewed_rows,
@@ -40,7 +38,6 @@ from ner_trainer.data.inputs import is_private
 from ner_trainer.data.records import ENTITY_READ_OPTIONS, READ_OPTIONS, RECORD_VERSION, VERSION_KEY, ReadOptions
 from ner_trainer.data.spans import ANY_TYPE, Span, outermost, span_as_json
 from ner_trainer.data.splits import load_splits
-from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
 from ner_trainer.report import Details, check_report_path, sample_outputs, scores_report, write_report
@@ -49,16 +46,14 @@ from ner_trainer.tasks import ScoredByRow, package_of, read_config, saved_column
 from ner_trainer.tasks.ner.calibration import RecallFit
 from ner_trainer.tasks.ner.head import resolve_head
 from ner_trainer.tasks.ner.incomplete import for_scoring, types_to_excuse
-from ner_trainer.tasks.ner.metrics import Bootstrap, Scorer, align, score_texts
+from ner_trainer.tasks.ner.metrics import Scorer, score_texts
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer, predict_corpus
 from ner_trainer.tasks.ner.tagger import EntityFilter, Predictor, check_filter_for, choose_types, load_codec
 from ner_trainer.tasks.streams import Output
 
 EVALUATE_OPTIONS = [*READ_OPTIONS, *GENERATION_OPTIONS, *RUNNING_OPTIONS, "train_file"]
-TAGGER_OPTIONS = [*ENTITY_READ_OPTIONS, *RUNNING_OPTIONS]  # of `compare` and `audit`, which take only NER models
+AUDIT_OPTIONS = [*ENTITY_READ_OPTIONS, *RUNNING_OPTIONS]
 MAX_SEEN_BY_CHANCE = 0.1  # the share of held-out sentences that may be stock phrases
-
-Labelled: TypeAlias = PathLike | InMemory | Sequence[Mapping[str, Any]]  # the last is what `predict` returns
 
 
 def evaluate(
@@ -185,51 +180,6 @@ def _score_tagger(
     return scores, analysis
 
 
-def score(
-    gold: Labelled,
-    predicted: Labelled,
-    *,
-    gold_column: str | None = None,
-    predicted_column: str | None = None,
-    **options: Any,
-) -> Scores:
-    """Score predictions against `gold`: the same text, however it is tokenized. It takes the reading options."""
-    read_options = ReadOptions.of(config := config_from_keywords("score", options, ENTITY_READ_OPTIONS))
-    with showing_messages():
-        corpus = read_labels(gold, read_options, "gold", gold_column, "the gold data")
-        predictions = read_labels(predicted, read_options, "predicted", predicted_column, "the predicted data")
-        warn_of_mismatched_types(corpus, predictions)
-        if config.missing_types == "unknown":
-            corpus = for_scoring(corpus, dict.fromkeys(count_entities(predictions), 0), config, "gold")
-        scorer = Scorer(Bootstrap.of(corpus))
-        for sentence in align(corpus, predictions):
-            scorer.add(*sentence)
-        return scorer.scores()
-
-
-def read_labels(
-    source: Labelled, options: ReadOptions, role: Literal["gold", "predicted"], column: str | None, name: str
-) -> Dataset:
-    """Read gold or predicted labels from a path, a table or a list of dicts. Messages call a table `name`."""
-    column = column or options.label_column_name
-    options = replace(options, role=role, label_column_name=column, column_flag=f"--{role}_column")
-    if isinstance(source, Sequence) and not isinstance(source, str):
-        if not all(isinstance(record, Mapping) for record in source):
-            raise InputError(f"{name} is a list, but not of dicts. Pass what predict() returns, a path or a table.")
-        return load_corpus(DataFrame(list(source), dtype=object), options, name)
-    return load_corpus(source, options, name)
-
-
-def warn_of_mismatched_types(gold: Dataset, predicted: Dataset) -> None:
-    """Warn where each side has entity types that the other lacks, which suggests that they name them differently."""
-    expected, found = count_entities(gold).keys(), count_entities(predicted).keys()
-    if (missed := expected - found) and (spurious := found - expected):
-        log.warning(
-            f"Only the gold labels have {', '.join(sorted(missed))}, and only the predictions "
-            f"{', '.join(sorted(spurious))}. {suggest_label_map(missed, spurious)}"
-        )
-
-
 class LabelQuality(NamedTuple):
     """How much a model doubts one sentence's labels, and what it predicts there."""
 
@@ -243,7 +193,7 @@ def audit(model: PathLike, data: PathLike | InMemory, **options: Any) -> list[Ou
 
     It takes the reading options. For training data, use `crossval`.
     """
-    return list(stream_audit(model_name(model), data, config_from_keywords("audit", options, TAGGER_OPTIONS)))
+    return list(stream_audit(model_name(model), data, config_from_keywords("audit", options, AUDIT_OPTIONS)))
 
 
 def stream_audit(model: str, data: PathLike | InMemory, config: TrainConfig) -> Iterator[Output]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,6 +56,7 @@ class Checkpointer:
         self.output, self.identity, self.worker = output, identity, worker
         self.config, self.cluster, self.replica = output.config, worker.cluster, worker.replica
         self.saved_step, self.saved_at = 0, time.monotonic()
+        self.last_step: int | None = None  # of the run, once the loop has counted its steps
         self.damaged: set[int] = set()  # steps
         self.writer = BackgroundWriter()
 
@@ -89,10 +91,12 @@ class Checkpointer:
             "ranks": self.cluster.gather(self.worker.state_dict()),
             "too_large_compiled": self.cluster.gather(self.worker.too_large_compiled),
         }
-        tensors = self.replica.tensors()
+        # After the last step the optimizer's moments are of no use, and no training is left for a copy to overlap.
+        is_last = state.step == self.last_step
+        tensors = self.replica.tensors(with_moments=not is_last)
         if self.cluster.is_main:
             write = partial(self._write, state.step, record, routine)
-            if has_room_for(self.replica.checkpoint_bytes, self.cluster.local_size):
+            if not is_last and has_room_for(self.replica.checkpoint_bytes, self.cluster.local_size):
                 self.writer.start(partial(write, copy_to_host(tensors)))
             else:
                 self.writer.run(partial(write, tensors))
@@ -102,6 +106,8 @@ class Checkpointer:
     def save_best(self, state: RunState) -> None:
         """Save this step as a checkpoint and as model/, in the background if the task and the memory allow it."""
         self.save(state)
+        if state.step == self.last_step:  # the run publishes its model next, calibrated
+            return
         scores = {"validation": state.best_scores} if state.best_scores else {}
         fits = partial(has_room_for, self.replica.model_bytes, self.cluster.local_size)
         if self.worker.task.saves_in_background and self.cluster.on_main(fits):
@@ -144,6 +150,16 @@ class Checkpointer:
         if (step := state.best_step) is not None:
             self.wait()
             self.cluster.on_main(lambda: self._prepare_model_write(step, scores)())
+
+    def update_card(self, scores: dict[str, Scores]) -> None:
+        """Write the card of the published model again, with these scores."""
+
+        def write() -> None:
+            with writing_to(self.output.model), scratch_folder() as scratch:
+                self._write_card(scratch, scores)
+                self.output.publish(scratch)
+
+        self.cluster.on_main(write)
 
     def count_recoveries(self, state: RunState) -> int:
         """Count the recoveries from running out of memory, over all ranks and all attempts of the run."""
@@ -246,10 +262,13 @@ class Checkpointer:
         merge_adapters(model)
         # Through a local folder, since transformers and safetensors rename what they write.
         with writing_to(self.output.model), scratch_folder() as scratch, quiet_transformers():
-            card = model_card(self.worker.task, self.config, self.identity["batch_size"], scores)
-            (scratch / "README.md").write_text(card, encoding="utf-8", errors="replace")
+            self._write_card(scratch, scores)
             self.worker.task.save_model(model, scratch)
             self.output.publish(scratch)
+
+    def _write_card(self, folder: Path, scores: dict[str, Scores]) -> None:
+        card = model_card(self.worker.task, self.config, self.identity["batch_size"], scores)
+        (folder / "README.md").write_text(card, encoding="utf-8", errors="replace")
 
 
 def _copy_weights(checkpoint: Checkpoint, model: PreTrainedModel) -> None:
@@ -260,7 +279,9 @@ def _copy_weights(checkpoint: Checkpoint, model: PreTrainedModel) -> None:
         if kind == BUFFER:
             set_buffer(model, name, tensor)
         else:
-            parameters.pop(name).copy_(tensor)
+            # Not copied: writing to the weights that it was loaded with would read them all from the disk first.
+            parameter = parameters.pop(name)
+            parameter.data = tensor.to(parameter).view_as(parameter)
     if parameters:
         raise TrainingError(f"{checkpoint.folder} lacks weights of this model. Delete it, and run again.")
 

@@ -153,9 +153,9 @@ class Replica:
         self._fill_missing_gradients()
         self._zeroed, self._dropped = list(self.parameters.values()), []
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, *, with_moments: bool = True) -> Iterator[tuple[str, Tensor]]:
         """Yield each weight, moment and buffer, whole, as "kind/name". The names are the same under every sharding."""
-        yield from self._weights_and_moments()
+        yield from self._tensors_of([WEIGHT, *(MOMENTS[self.config.optim] if with_moments else ())])
         yield from self.buffers()
 
     def buffers(self) -> list[tuple[str, Tensor]]:
@@ -203,9 +203,9 @@ class Replica:
     def close(self) -> None:
         """Release whatever would outlive the run."""
 
-    def _weights_and_moments(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield each trained weight and then each of the optimizer's moments, whole, as "kind/name"."""
-        for kind in (WEIGHT, *MOMENTS[self.config.optim]):
+    def _tensors_of(self, kinds: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield these kinds of tensors, weights or moments, for each trained parameter: whole, as "kind/name"."""
+        for kind in kinds:
             for name, parameter in self.parameters.items():
                 yield f"{kind}/{name}", self._read_tensor(parameter, kind)
 

@@ -14,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ner_trainer.engine.ddp import WEIGHT, Replica, Work
-from ner_trainer.engine.model import MOMENTS, OPTIMIZERS, optimizer_arguments
+from ner_trainer.engine.model import OPTIMIZERS, optimizer_arguments
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.platform import return_freed_pages
 from ner_trainer.runtime.pretrained import layers_of, reduce_scatter_sums
@@ -23,12 +23,13 @@ from ner_trainer.runtime.pretrained import layers_of, reduce_scatter_sums
 class Zero1Replica(Replica):
     """Each rank keeps the optimizer's state for some of the parameters. The step is the ordinary one."""
 
-    def _weights_and_moments(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield each weight, and then each moment as it is sent by the rank that holds it."""
-        for name, parameter in self.parameters.items():
-            yield f"{WEIGHT}/{name}", parameter.detach()
+    def _tensors_of(self, kinds: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield weights as they are, and each moment as it is sent by the rank that holds it."""
         state = self._local_optimizer.state
-        for kind in MOMENTS[self.config.optim]:
+        for kind in kinds:
+            if kind == WEIGHT:
+                yield from super()._tensors_of([kind])
+                continue
             mine = [(f"{kind}/{name}", state[p][kind]) for name, p in self.parameters.items() if p in state]
             for owner in range(self.cluster.world_size):
                 yield from self.cluster.stream(mine, owner)

@@ -109,6 +109,7 @@ class Loop:
         self.cluster, self.task, self.replica = self.worker.cluster, self.worker.task, self.worker.replica
         epochs = cast(float, self.config.num_train_epochs)
         self.total_steps = self.config.max_train_steps or math.ceil(round(epochs * self.batches.steps_per_epoch, 6))
+        self.checkpointer.last_step = self.total_steps
         self.learning_rate = learning_rate_schedule(self.config, self.total_steps)
         self.queue = StepQueue(self.cluster)
         self.progress = Progress(self.total_steps, self.batches.steps_per_epoch, visible=self.cluster.is_main)

@@ -40,6 +40,7 @@ from ner_trainer.runtime.devices import (
     reset_peak_memory,
     without_cudnn_attention,
 )
+from ner_trainer.runtime.kernels import has_fused_layers
 from ner_trainer.runtime.packing import packing_fault
 from ner_trainer.scratch import temporary
 
@@ -47,6 +48,7 @@ MEMORY_ADVICE = (
     "Try --sharding fsdp on several GPUs, --lora_rank 16 or a smaller model; `ner-trainer plan` compares them."
 )
 ROOMY_MARGIN = 1.25  # for a run with room for twice the activations that are forecast
+SHORT_PROBE = 16  # subwords, to try packing with. Our own layers have no sliding window that a short row would hide
 MAX_TRAIN_EXAMPLES_TO_SCORE = 2000  # where nothing is held out
 
 Metrics = dict[str, Any]
@@ -129,12 +131,14 @@ class _Run:
             if state.best_scores:
                 scores["validation"] = state.best_scores | _describe_seen(loop, self.output.held_out, "validation")
             _calibrate(loop)
+            checkpointer.publish(state, scores)  # before the test, so that no failure there withholds the model
+
             evaluation = _evaluate_for_report(loop)
             if evaluation and evaluation.split == "test":
                 scores["test"] = evaluation.scores | _describe_seen(loop, self.output.held_out, "test")
                 trackers.log("test", evaluation.scores, state.step)
+                checkpointer.update_card(scores)
 
-            checkpointer.publish(state, scores)
             if self.job.is_sweep_trial and not self.part:
                 send_objective = partial(log_objective, config, self.job, state.best_scores, state.step)
                 cluster.with_heartbeat(lambda: send_objective() if cluster.is_main else None)
@@ -265,7 +269,8 @@ def _find_packing_fault(task: Task, model: PreTrainedModel) -> str | None:
     """Try the model on packed rows. Return why it cannot take them, or None."""
     if task.packing_fault:
         return task.packing_fault(model)
-    return packing_fault(model, longest=min(int(task.splits["train"].sizes.max()), task.max_length))
+    longest = min(int(task.splits["train"].sizes.max()), task.max_length)
+    return packing_fault(model, min(longest, SHORT_PROBE) if has_fused_layers(model) else longest)
 
 
 def _log_settings(loop: Loop, hardware: Hardware) -> None:

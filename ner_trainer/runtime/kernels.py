@@ -156,7 +156,8 @@ def _fused_forward(layer: Any, hidden: Tensor, attention_mask: Tensor | None, *_
 def _project(layer: Any, hidden: Tensor, rows_and_slots: Sequence[int]) -> Sequence[Tensor]:
     """Return the queries, keys and values of flattened rows, each by row, slot and head."""
     projections, heads = _projections(layer), layer.attention.self.num_attention_heads
-    if not layer.training:  # without a backward pass to shorten, copying the weights costs more than it saves
+    # One product for all three shortens a GPU's backward pass. Anywhere else, the joined weights only cost memory.
+    if not layer.training or layer.attention.self.config._attn_implementation == CPU_ATTENTION:
         return [projection(hidden).view(*rows_and_slots, heads, -1) for projection in projections]
     weight, bias = torch.cat([part.weight for part in projections]), torch.cat([part.bias for part in projections])
     # Split before any transpose, so that backward joins the three in the product's own layout.

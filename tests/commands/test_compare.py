@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import weakref
 
 import pandas as pd
@@ -157,3 +159,13 @@ def test_refusals_come_before_a_model_loads(trained_model, monkeypatch, other, m
     monkeypatch.delattr("ner_trainer.commands.compare.Predictor")
     with pytest.raises(InputError, match=message):
         compare(trained_model, other, GOLD)
+
+
+def test_files_are_scored_and_compared_without_loading_torch():
+    code = """
+import sys, ner_trainer.cli as cli
+file = sys.argv[1]
+statuses = [cli.main(["score", file, file]), cli.main(["compare", file, file, file])]
+print(statuses, [name for name in ("torch", "transformers") if name in sys.modules])"""
+    done = subprocess.run([sys.executable, "-c", code, SAMPLE / "test.csv"], capture_output=True, text=True)
+    assert done.stdout.endswith("[0, 0] []\n"), done.stderr

@@ -5,7 +5,8 @@ import pytest
 
 from ner_trainer import InputError, TrainConfig, read_corpus, train
 from ner_trainer.cli import main
-from ner_trainer.commands.evaluate import evaluate, score
+from ner_trainer.commands.evaluate import evaluate
+from ner_trainer.commands.score import score
 from tests.support.sample import SAMPLE
 
 

@@ -13,6 +13,7 @@ from ner_trainer import InputError, Tagger
 from ner_trainer.engine import distributed
 from ner_trainer.engine.loop import Loop
 from ner_trainer.launch import REQUIRE_GPU
+from ner_trainer.tasks.ner.model import TorchNerRuntime
 from tests.support.commands import flags
 from tests.support.faults import before_each_step, freeze_at_step, signal_at_step
 from tests.support.incomplete import partial_options
@@ -94,6 +95,39 @@ def test_mixed_precision_learns_and_tags(options, precision):
     result = train_on(1, options | {"mixed_precision": precision})
     assert result.metrics["test"]["f1"] > 0.8
     assert Tagger.from_pretrained(result.model_dir)("Mara Quillon flew to Eldermouth for the talks.")
+
+
+TEXTS = [" ".join(words) for words, _ in sample_rows("train")[:200]]
+
+
+def test_a_gpu_finds_the_entities_that_a_cpu_does(trained_model):
+    texts = [*TEXTS, " ".join(TEXTS)]
+    found, expected = (
+        [
+            entity
+            for own in Tagger.from_pretrained(trained_model, device=device, mixed_precision="no")(texts)
+            for entity in own
+        ]
+        for device in (None, "cpu")
+    )
+    assert len(found) > 200
+    assert found == [pytest.approx(entity, abs=1e-3) for entity in expected]
+
+
+@cuda_only
+@pytest.mark.parametrize("count", [1, 200])
+def test_the_host_queues_a_prediction_without_waiting(trained_model, monkeypatch, count):
+    def strict(*arguments, start=TorchNerRuntime._start):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return start(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    tagger = Tagger.from_pretrained(trained_model)
+    expected = tagger(TEXTS[:count])
+    monkeypatch.setattr(TorchNerRuntime, "_start", strict)
+    assert tagger(TEXTS[:count]) == expected
 
 
 @pytest.mark.parametrize("scored", [True, False])

@@ -41,7 +41,7 @@ def analysis_of():
         codec = TagCodec(labels)
         corpus, training = corpus_of(words, gold), training and corpus_of(*training)
         readings = (
-            (text, TextPrediction([([whole_window(text)], codec.read([], [sentence]))]))
+            (text, TextPrediction([([whole_window(text)], *codec.read([([], [sentence])]))]))
             for text, sentence in zip(texts_in(corpus), scores, strict=True)
         )
 

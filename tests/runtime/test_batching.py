@@ -9,6 +9,8 @@ from ner_trainer.runtime.batching import (
     MicroBatch,
     RowShape,
     TokenBudget,
+    cut_by_equal_length,
+    cut_end_to_end,
     split_into_shares,
 )
 
@@ -106,3 +108,13 @@ def test_a_footprint_is_safe_only_within_the_margin_of_one_that_has_fitted():
     budget.record_fit(stack(4, 100) + stack(4, 10))
     assert budget.is_safe(stack(4, 90) + stack(4, 10))
     assert not budget.is_safe(stack(4, 10) + stack(4, 20))  # a decoder's slots weigh more than an encoder's
+
+
+@seeded
+@given(sizes_lists, st.integers(1, 600), st.sampled_from([cut_end_to_end, cut_by_equal_length]))
+def test_the_cuts_without_padding_have_each_example_once_and_keep_the_budget(sizes, max_tokens, cut):
+    micro_batches = cut(range(len(sizes)), sizes, max_tokens)
+    assert sorted(index for micro_batch in micro_batches for index in micro_batch.examples) == list(range(len(sizes)))
+    for micro_batch in micro_batches:
+        assert micro_batch.slots == sizes[micro_batch.examples].sum()
+        assert micro_batch.slots <= max_tokens or len(micro_batch.examples) == 1

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoModelForTokenCla
 
 from ner_trainer.runtime import kernels
 from ner_trainer.runtime.kernels import cpu_dropout, use_cpu_kernels
-from ner_trainer.runtime.packing import lay_out, read_slots, run_model
+from ner_trainer.runtime.packing import lay_out, read_end_to_end, read_slots, run_model
 from ner_trainer.tasks.text2text.model import Markers, lay_out_texts, summed_loss
 from tests.support.models import FAMILIES, SHAPE
 from tests.support.texts import save_tiny_seq2seq
@@ -66,15 +66,30 @@ def outputs_and_gradients(model, inputs, slots):
 
 @pytest.mark.parametrize("rows", [[[range(5, 45), range(9, 12)]], [[range(5, 48)], [range(9, 12)]]])
 @pytest.mark.parametrize("family", kernels.BERT_FAMILY)
-def test_the_fused_layer_gives_the_outputs_and_gradients_of_transformers_own(family, rows):
-    config = AutoConfig.for_model(family, vocab_size=50, **SHAPE)
-    model, inputs = AutoModelForTokenClassification.from_config(config).eval(), lay_out(rows, 43, config.pad_token_id)
+@pytest.mark.parametrize("training", [True, False], ids=["joined projections", "separate projections"])
+def test_the_fused_layer_gives_the_outputs_and_gradients_of_transformers_own(family, rows, training):
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = AutoConfig.for_model(family, vocab_size=50, **SHAPE, **no_dropout)
+    model = AutoModelForTokenClassification.from_config(config).train(training)
+    inputs = lay_out(rows, 43, config.pad_token_id)
     slots, last_rows = torch.tensor([41, 0, 7]), []
     expected = outputs_and_gradients(model, inputs, slots)
     kernels.use_fused_layers(model)
     model.base_model.encoder.layer[-1].output.register_forward_hook(lambda *call: last_rows.append(len(call[-1])))
     torch.testing.assert_close(outputs_and_gradients(model, inputs, slots), expected)
     assert last_rows == [len(slots)]
+
+
+@pytest.mark.parametrize("family", kernels.BERT_FAMILY)
+def test_sequences_end_to_end_give_what_each_gives_alone_though_the_row_outruns_the_positions(family):
+    config = AutoConfig.for_model(family, vocab_size=50, max_position_embeddings=16, initializer_range=0.3, **SHAPE)
+    model, lengths = AutoModelForTokenClassification.from_config(config).eval(), [14, 9, 9, 9, 4, 1, 1]
+    sequences = [range(5 + number, 5 + number + length) for number, length in enumerate(lengths)]
+    expected = torch.cat([run_model(model, lay_out([[ids]], len(ids), 0))[0] for ids in sequences])
+    kernels.use_fused_layers(model)
+    slots = torch.arange(0, sum(lengths), 2)
+    found = read_end_to_end(model, lay_out([sequences], sum(lengths), 0), slots, lengths)
+    torch.testing.assert_close(found, expected[slots], atol=1e-4, rtol=1e-4)
 
 
 def test_other_models_are_left_alone(tiny_model):

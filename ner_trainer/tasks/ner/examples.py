@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple
 from functools import partial
-from itertools import chain, count, islice, tee
+from itertools import count, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import Arrays, MicroBatch, batches_of
 from ner_trainer.runtime.packing import Inputs, as_tensors
-from ner_trainer.tasks.ner.head import Codec, WindowScores, batches_of_passages, read_batch
+from ner_trainer.tasks.ner.head import Codec, WindowScores, decode_passages
 from ner_trainer.tasks.ner.metrics import file_and_line, rates, score_texts
 from ner_trainer.tasks.ner.predictions import OutOfReach, TextPrediction, WordIndex
 from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
@@ -104,8 +104,8 @@ class NerExamples:
         """Decode the scores of all windows, and yield each text with the prediction to score."""
         windows = (window for batch in self.windows.iter(ROWS_AT_ONCE) for window in _as_windows(batch.to_pydict()))
         bounds = self.passage_bounds()
-        passages, remaining = (list(islice(windows, size)) for size in np.diff(bounds).tolist()), iter(scores)
-        decoded = chain.from_iterable(read_batch(self.codec, it, remaining) for it in batches_of_passages(passages))
+        passages = (list(islice(windows, size)) for size in np.diff(bounds).tolist())
+        decoded = decode_passages(self.codec, passages, scores)
         counts = np.bincount(self.windows.data.column("row").to_numpy()[bounds[:-1]], minlength=len(self.corpus))
         for text in texts_in(self.corpus):
             yield text, TextPrediction(list(islice(decoded, counts[text.first_row]))).for_scoring(text)

@@ -18,6 +18,7 @@ from ner_trainer.errors import InputError, NerTrainerError, first_line, require_
 from ner_trainer.manifest import Manifest
 from ner_trainer.migrations import without_file_names
 from ner_trainer.runtime.batching import Arrays, MicroBatch
+from ner_trainer.runtime.kernels import BERT_FAMILY
 from ner_trainer.runtime.packing import TorchRuntime, as_tensors, run_model
 from ner_trainer.storage import whole_or_absent
 from ner_trainer.tasks import EXPORTED_AS, record_settings
@@ -32,7 +33,9 @@ from ner_trainer.tasks.ner.windows import Windower, collate_windows
 
 Logits = NDArray[np.float32]  # a row for each choice among labels
 MAX_SAMPLED_WORDS = 16
-OPSET = 23  # the first with an operator for attention, which onnxruntime runs as one kernel
+# Opset 23 has an operator for attention, which onnxruntime runs as one kernel. Other families keep torch's default,
+# since at 23 the exporter also rewrites rotary positions, and gets ModernBERT's wrong.
+OPSETS = dict.fromkeys([*BERT_FAMILY, "distilbert"], 23)
 # The error that is allowed in the labels' scores, as a share of their spread (both are root mean squares).
 TOLERANCE = {"fp32": 1e-3, "int8": 0.25}
 # Any rounding tips some entities that a model is unsure of. One has changed if its probability also moved this far.
@@ -135,7 +138,7 @@ def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path,
             input_names=INPUT_NAMES,
             output_names=["logits"],
             dynamic_shapes={key: {0: "batch", 1: "sequence"} for key in INPUT_NAMES},
-            opset_version=OPSET,
+            opset_version=OPSETS.get(model.config.model_type),
             dynamo=True,
             verbose=False,
         )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import islice, pairwise, tee
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -14,7 +14,7 @@ from ner_trainer.config import TrainConfig
 from ner_trainer.console import log
 from ner_trainer.data.spans import Overlap, Span
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.batching import Arrays, ModelConfig, Sizes, batches_of
+from ner_trainer.runtime.batching import Arrays, ModelConfig, Sizes
 from ner_trainer.tasks import read_config, saved_settings
 from ner_trainer.tasks.ner.windows import Window
 
@@ -26,9 +26,6 @@ ScoredPassage = tuple[Sequence[Window], Sequence[WindowScores]]
 # It is 0 where the labels are complete, 1 where nothing is known, and in between for partial labels.
 Allowed = NDArray[np.float32]
 
-# Passages are run and decoded in batches of this size. Larger ones have more windows of like length, and smaller ones
-# let the model start sooner.
-SUBWORDS_AT_ONCE = 2**14
 HEAD_FILE = "span_head.safetensors"
 # Scales the log-odds against a gold entity where the model sees none: it answers O to any name that it does not know.
 UNPREDICTED_WEIGHT = 0.4
@@ -97,20 +94,16 @@ class Codec(Protocol):
     def summarise(self, outputs: WordOutputs, word_counts: Sizes) -> list[WindowScores]:
         """Reduce the model's outputs for a micro-batch to the scores that `read` needs, window by window."""
 
-    def read(self, passages: Sequence[ScoredPassage]) -> Sequence[Prediction]:
-        """Decode a batch of passages, and return a prediction for each."""
+    def read(self, passages: Iterable[ScoredPassage]) -> Iterator[Prediction]:
+        """Decode a stream of passages, and yield a prediction for each."""
 
 
-def read_batch(codec: Codec, passages: Sequence[list[Window]], scores: Iterable[WindowScores]) -> list[Decoded]:
-    """Decode passages, given the scores of all their windows in order. Return each one's windows and prediction."""
-    scores = iter(scores)
-    predictions = codec.read([(windows, list(islice(scores, len(windows)))) for windows in passages])
-    return list(zip(passages, predictions, strict=True))
-
-
-def batches_of_passages(passages: Iterable[list[Window]]) -> Iterator[list[list[Window]]]:
-    """Group a stream of passages, each given as its windows, into batches of about SUBWORDS_AT_ONCE."""
-    return batches_of(passages, lambda windows: sum(len(window.input_ids) for window in windows), SUBWORDS_AT_ONCE)
+def decode_passages(
+    codec: Codec, passages: Iterable[list[Window]], scores: Iterable[WindowScores]
+) -> Iterator[Decoded]:
+    """Yield each passage's windows and prediction, given the scores of all the windows in order."""
+    (passages, ahead), scores = tee(passages), iter(scores)
+    return zip(passages, codec.read((windows, list(islice(scores, len(windows)))) for windows in ahead), strict=True)
 
 
 def split_by_window(outputs: WordOutputs, word_counts: Sizes) -> list[WordOutputs]:

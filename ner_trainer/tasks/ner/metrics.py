@@ -8,8 +8,6 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence, 
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import datasets
-import evaluate
 import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
@@ -31,6 +29,7 @@ from ner_trainer.tasks.ner.leaks import Leaks
 from ner_trainer.tasks.ner.predictions import scored_among
 
 Tags = list[list[str]]
+TypeCounts = dict[str, tuple[int, int, int]]  # by type: the correct, gold and predicted entities
 Counts = NDArray[np.float64]  # of correct, gold and predicted entities, along the first axis
 Intervals = dict[str, tuple[float, float]]  # by score; one that is never defined is left out
 
@@ -101,12 +100,12 @@ class Scorer:
         self._overlaps = []
         if not self._references:
             return
-        with scratch_folder() as unused:  # it makes a cache, though it keeps nothing there
-            metric = EntityMetric(keep_in_memory=True, cache_dir=str(unused))
-            found = metric.compute(references=[self._references], predictions=[self._predictions])
-        for name, counts in found.items():
+        for name, counts in self._count_tags([self._predictions], [self._references]).items():
             self._exact[name] += counts
         self._references, self._predictions = [], []
+
+    def _count_tags(self, predictions: Tags, references: Tags) -> TypeCounts:
+        return count_tags(predictions, references)
 
 
 class TextScorer(Scorer):
@@ -127,6 +126,15 @@ class TextScorer(Scorer):
     def scores(self) -> Scores:
         """Return the entity scores, with the leaks."""
         return super().scores() | self.leaks.scores()
+
+    def _count_tags(self, predictions: Tags, references: Tags) -> TypeCounts:
+        """Count through the `evaluate.Metric`. That library loads torch, so files are scored by seqeval alone."""
+        from ner_trainer.tasks.ner.entity_metric import EntityMetric
+
+        with scratch_folder() as unused:  # it makes a cache, though it keeps nothing there
+            metric = EntityMetric(keep_in_memory=True, cache_dir=str(unused))
+            counts: TypeCounts = metric.compute(references=references, predictions=predictions)
+        return counts
 
 
 def score_texts(
@@ -162,25 +170,12 @@ def rates(correct: float, gold: float, predicted: float) -> dict[str, float]:
     return {"precision": precision, "recall": recall, "f1": 2 * precision * recall / (precision + recall)}
 
 
-class EntityMetric(evaluate.Metric):  # type: ignore[misc]
-    """seqeval as an `evaluate.Metric`. `evaluate.load` would fetch and run a script, and clusters are often offline."""
-
-    def _info(self) -> Any:
-        """Describe the metric and its inputs to the `evaluate` library."""
-        tags = datasets.List(datasets.Value("string"))
-        return evaluate.MetricInfo(
-            description="An entity counts when its type and both its ends are right.",
-            citation="Hiroki Nakayama, 2018. seqeval: A Python framework for sequence labeling evaluation.",
-            features=datasets.Features({"predictions": tags, "references": tags}),
-        )
-
-    def _compute(self, predictions: Tags, references: Tags) -> dict[str, tuple[int, int, int]]:
-        """Count each type's correct, gold and predicted entities. Counts add up over batches, and scores do not."""
-        predictions, references = list(predictions), list(references)
-        gold, predicted = (Counter(name for name, *_ in get_entities(tags)) for tags in (references, predictions))
-        _, recalls, _, _ = precision_recall_fscore_support(references, predictions, zero_division=0)
-        by_type = zip(sorted(gold | predicted), recalls.tolist(), strict=True)
-        return {name: (round(recall * gold[name]), gold[name], predicted[name]) for name, recall in by_type}
+def count_tags(predictions: Tags, references: Tags) -> TypeCounts:
+    """Count each type's correct, gold and predicted entities with seqeval. Counts add up over batches."""
+    gold, predicted = (Counter(name for name, *_ in get_entities(tags)) for tags in (references, predictions))
+    _, recalls, _, _ = precision_recall_fscore_support(references, predictions, zero_division=0)
+    by_type = zip(sorted(gold | predicted), recalls.tolist(), strict=True)
+    return {name: (round(recall * gold[name]), gold[name], predicted[name]) for name, recall in by_type}
 
 
 def _overlapping_errors(gold: Set[Span], predicted: Set[Span]) -> Iterator[tuple[Span, Span]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from types import ModuleType
 from typing import Any
@@ -149,9 +149,9 @@ class SpanCodec:
         rows = np.concatenate(groups, dtype=np.float32)
         return rows[np.argsort(-rows[:, -1], kind="stable")[: MAX_CANDIDATES_PER_WORD * len(words)]]
 
-    def read(self, passages: Sequence[ScoredPassage]) -> list[SpanPrediction]:
-        """Decode a batch of passages, one after another."""
-        return [self._read_passage(*passage) for passage in passages]
+    def read(self, passages: Iterable[ScoredPassage]) -> Iterator[SpanPrediction]:
+        """Decode passages, one after another."""
+        return (self._read_passage(*passage) for passage in passages)
 
     def _read_passage(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> SpanPrediction:
         """Decode the scores of a passage's windows into its `Prediction`."""

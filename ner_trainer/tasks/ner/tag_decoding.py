@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ner_trainer.data.spans import Overlap, Span, outermost, outermost_first, parse_tag, to_iob2, to_spans
-from ner_trainer.runtime.batching import Arrays, Sizes
+from ner_trainer.runtime.batching import Arrays, Sizes, batches_of
 from ner_trainer.tasks.ner.head import (
     UNPREDICTED_WEIGHT,
     Allowed,
@@ -29,6 +29,7 @@ from ner_trainer.tasks.ner.windows import Window
 WordScores = NDArray[np.float32]  # log-probabilities, words x labels
 Masses = NDArray[np.float64]  # probabilities, words x labels
 
+SCORES_AT_ONCE = 2**18  # words times labels, which bounds the memory of decoding
 EPSILON = 1e-100  # so that some valid sequence always has a probability
 MIN_SCORE = -50.0  # the log-probability of a tag that the model lacks
 MIN_PROBABILITY = 1e-3  # a less likely span is not passed on to a student
@@ -119,14 +120,12 @@ class TagCodec:
         """Convert the words' logits to log-probabilities, and return those of each window."""
         return split_by_window(_log_softmax(outputs), word_counts)
 
-    def read(self, passages: Sequence[ScoredPassage]) -> list[TagPrediction]:
-        """Decode a batch of passages, all at once."""
-        scores = [self._join(*passage) for passage in passages]
-        lattices = _Lattices(scores, self.decoder)
-        return [
-            TagPrediction(own, path, self.decoder, partial(lattices.of_passage, number))
-            for number, (own, path) in enumerate(zip(scores, self.decoder.paths(scores), strict=True))
-        ]
+    def read(self, passages: Iterable[ScoredPassage]) -> Iterator[TagPrediction]:
+        """Decode passages, a batch at a time."""
+        for batch in batches_of(starmap(self._join, passages), np.size, SCORES_AT_ONCE):
+            lattices = _Lattices(batch, self.decoder)
+            for number, path in enumerate(self.decoder.paths(batch)):
+                yield TagPrediction(batch[number], path, self.decoder, partial(lattices.of_passage, number))
 
     def _join(self, windows: Sequence[Window], scores: Sequence[WindowScores]) -> WordScores:
         """Join the scores of a passage's windows, and apply the bias and the rule for line breaks."""

@@ -27,11 +27,12 @@ from ner_trainer.runtime.batching import (
     ModelConfig,
     ModelSize,
     Sizes,
+    batches_of,
     choose_max_length,
 )
 from ner_trainer.tasks import EXPORTED_AS, SavedModel, read_config, saved_settings, task_of
 from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, RecallFit, RecallPoint, check_filter
-from ner_trainer.tasks.ner.head import Codec, Decoded, WindowScores, batches_of_passages, head_of, labels_of, read_batch
+from ner_trainer.tasks.ner.head import Codec, Decoded, WindowScores, decode_passages, head_of, labels_of
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
 from ner_trainer.tasks.ner.predictions import BEST_READING, TextPrediction
 from ner_trainer.tasks.ner.span_decoding import SpanCodec
@@ -45,6 +46,9 @@ if TYPE_CHECKING:
 
     from ner_trainer.tasks.ner.examples import NerExamples
 
+# Windows are sorted by length in batches of this size. Larger ones have more windows of like length, and smaller ones
+# let the model start sooner.
+SUBWORDS_AT_ONCE = 2**14
 # Some models have labels for padding and special tokens, or write a zero for O.
 _NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
 _NO_CALIBRATION = "was saved without a calibration, which `train` fits on the validation data when a run ends"
@@ -281,16 +285,16 @@ class Predictor(SavedModel):
 
         While the model runs one batch, the batch before it is decoded and the one after it is tokenized.
         """
-        batches = batches_of_passages(passages)
-        batch, finished = next(batches, None), None
+        batches = batches_of(passages, lambda windows: sum(len(w.input_ids) for w in windows), SUBWORDS_AT_ONCE)
+        finished: Iterable[Decoded] = ()
+        batch = next(batches, None)
         while batch:
             with self._running([window for windows in batch for window in windows]) as wait:
-                if finished:
-                    yield from read_batch(self.codec, *finished)
+                yield from finished
                 following = next(batches, None)
-                batch, finished = following, (batch, wait())
-        if finished:
-            yield from read_batch(self.codec, *finished)
+                finished = decode_passages(self.codec, batch, wait())  # which decodes nothing until it is read
+            batch = following
+        yield from finished
 
     def predict(self, corpus: Dataset) -> tuple[NerExamples, list[WindowScores]]:
         """Encode the corpus as windows. Return those, and the model's scores for each."""

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 from itertools import chain
 
@@ -12,6 +13,7 @@ from ner_trainer.tasks.ner.export import export
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
 from ner_trainer.tasks.ner.tagger import Predictor
 from tests.serving.support import TAGGER, files_of
+from tests.support.models import FAMILIES
 from tests.support.sample import SAMPLE, sample_rows
 from tests.support.scoring import scores_of
 
@@ -83,15 +85,20 @@ def test_int8_is_smaller_and_nearly_as_good(trained_model, tmp_path):
 
     weights = onnx.load(tmp_path / "out" / "model.onnx").graph.initializer
     assert sum(len(w.raw_data) for w in weights) < (trained_model / "model.safetensors").stat().st_size / 1.5
+    graph = onnx.load(tmp_path / "out" / "model.onnx").graph
+    assert [node.op_type for node in graph.node].count("Attention") == 2
+    multiplied = {node.input[1] for node in graph.node if node.op_type == "MatMulInteger"}
+    # With larger weights, the products saturate on x86 processors without VNNI.
+    assert {abs(onnx.numpy_helper.to_array(w)).max() for w in weights if w.name in multiplied} == {64}
     assert scores_of(Predictor(str(tmp_path / "out")), read_corpus(SAMPLE / "train.csv"))["f1"] > 0.95
     tagger = Tagger.from_pretrained(tmp_path / "out")
-    assert tagger(TEXTS) == list(map(tagger, TEXTS))
+    assert tagger(TEXTS * 2) == list(map(tagger, TEXTS)) * 2
 
 
 @pytest.mark.slow
 def test_an_export_that_is_wrong_at_one_shape_leaves_nothing(tiny_model, tmp_path, monkeypatch):
     def wrong_when_full(self, inputs, run=OnnxRuntime.__call__):
-        return [np.flip(s, -1) if inputs["input_ids"].shape == (3, 512) else s for s in run(self, inputs)]
+        return np.flip(run(self, inputs), -1 if inputs["input_ids"].shape == (3, 512) else ())
 
     monkeypatch.setattr(OnnxRuntime, "__call__", wrong_when_full)
     with pytest.raises(NerTrainerError, match="On 3 x 512 subwords"):
@@ -100,17 +107,69 @@ def test_an_export_that_is_wrong_at_one_shape_leaves_nothing(tiny_model, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("int8_is_large_too", [False, True])
-def test_an_int8_export_of_a_large_model_has_no_fp32_weights(trained_model, tmp_path, monkeypatch, int8_is_large_too):
+def test_a_large_int8_export_keeps_its_weights_in_a_second_file(trained_model, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
-    if int8_is_large_too:
-        monkeypatch.setattr("ner_trainer.tasks.ner.export.MAX_GRAPH_BYTES", 0)
-    export(str(trained_model), tmp_path / "fp32")
-    export(str(trained_model), tmp_path / "int8", int8=True)
-    fp32, int8 = (tmp_path / kind / "model.onnx.data" for kind in ("fp32", "int8"))
-    assert int8.exists() == int8_is_large_too
-    assert not int8_is_large_too or int8.stat().st_size < fp32.stat().st_size / 2
-    assert any(Tagger.from_pretrained(tmp_path / "int8")(TEXTS))
+    export(str(trained_model), tmp_path / "out", int8=True)
+    assert (tmp_path / "out/model.onnx.data").stat().st_size < (trained_model / "model.safetensors").stat().st_size / 2
+    assert any(Tagger.from_pretrained(tmp_path / "out")(TEXTS))
+
+
+@pytest.mark.slow
+def test_an_int8_export_that_finds_other_entities_leaves_nothing(trained_model, tmp_path, monkeypatch, capsys):
+    def blind_to_short_texts(self, inputs, run=OnnxRuntime.__call__):
+        """The probes of the scores are of other shapes."""
+        outputs, (rows, length) = run(self, inputs), inputs["input_ids"].shape
+        is_blind = rows > 1 and length < 100 and inputs["attention_mask"].all()
+        return outputs + 30 * is_blind * (np.array(labels) == "O")
+
+    labels = Predictor(str(trained_model)).codec.labels
+    monkeypatch.setattr(OnnxRuntime, "__call__", blind_to_short_texts)
+    assert main(["export", str(trained_model), str(tmp_path / "out"), "--int8"]) == 1
+    assert "which is over 2%. Nothing was written. Export without --int8." in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_an_export_is_checked_on_the_start_of_the_given_text(trained_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("ner_trainer.commands.export.MAX_CHECKED_CHARACTERS", len(TEXTS[0]) + len(TEXTS[1]) + 5)
+    (file := tmp_path / "texts.csv").write_text("id,a,b\n" + "".join(f'1,no,"{text}"\n' for text in TEXTS[:9]))
+    command = ["export", trained_model, tmp_path / "out", "--int8", "--check_file", file, "--text_column_name", "b"]
+    assert main(list(map(str, command))) == 0
+    assert re.search(r"they find in 3 texts.* too few to judge by", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--check_file", "absent.txt"], "absent.txt"),
+        (["--check_file", "blank.txt"], "has no text"),
+        (["--check_file", "blank.txt", "--format", "mlflow"], "--check_file is for ONNX"),
+        (["--text_column_name", "text"], "how --check_file is read"),
+    ],
+)
+def test_a_bad_check_file_is_refused_before_the_model_is_read(tmp_path, monkeypatch, capsys, options, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "blank.txt").write_text(" \n\n")
+    assert main(["export", "./no-model", "out", *options]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name == "modernbert" else pytest.mark.exhaustive)
+        for name in FAMILIES
+        if name != "t5"
+    ],
+)
+def test_each_family_exports_to_int8_in_standard_operators(tiny_model, tmp_path, family):
+    assert export(tiny_model(family), tmp_path / "out", int8=True) < 0.05
+    import onnx
+
+    onnx.checker.check_model(model := onnx.load(tmp_path / "out/model.onnx"), full_check=True)
+    assert {node.domain for node in model.graph.node} == {""}
+    matrices = [weight for weight in model.graph.initializer if len(weight.dims) == 2 and min(weight.dims) > 1]
+    assert {weight.data_type for weight in matrices} == {onnx.TensorProto.INT8}
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ def tagged(*words, line_starts=()):
     """Make a prediction from the probabilities of each word's tags. The rest goes to O."""
     rows = [[word.get(label, 1 - sum(word.values()) if label == "O" else 1e-9) for label in LABELS] for word in words]
     windows = [window_of(len(words), line_starts)]
-    return TextPrediction([(windows, TagCodec(LABELS).read(windows, [np.log(rows, dtype=np.float32)]))])
+    return TextPrediction([(windows, *TagCodec(LABELS).read([(windows, [np.log(rows, dtype=np.float32)])]))])
 
 
 def in_words(prediction):
@@ -126,7 +126,7 @@ def test_chosen_types_count_alone_also_inside_an_entity_of_another():
 
 def test_a_span_head_adds_spans_that_are_too_unlikely_to_be_candidates():
     windows, rows = [window_of(5)], np.array([[0, 1, 0, 0.9], [2, 0, 3, 0.001], [3, 0, 3, 0.001]], dtype=np.float32)
-    prediction = TextPrediction([(windows, SpanCodec(["LOC", "PER"], []).read(windows, [rows]))])
+    prediction = TextPrediction([(windows, *SpanCodec(["LOC", "PER"], []).read([(windows, [rows])]))])
     assert list(prediction.likely_spans()) == [Span(0, 1, "PER")]
     assert in_words(prediction.widened(0.0015)) == [(0, 1, "PER"), (3, 4, "LOC")]
     assert in_words(prediction.widened(0.0005)) == [(0, 1, "PER"), (2, 4, "LOC")]

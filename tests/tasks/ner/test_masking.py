@@ -64,7 +64,7 @@ def test_only_a_short_lower_case_entity_that_the_model_doubts_is_not_repeated(wo
     windows = [Window([0, 0], 0, [0, 1], [0, 1], [0, len(word) + 1], [len(word), 2 * len(word) + 1])]
     rest = (1 - probability) / 2
     scores = np.log([[rest, probability, rest], [0.98, 0.01, 0.01]], dtype=np.float32)
-    prediction = TextPrediction([(windows, TagCodec(["O", "B-PER", "B-LOC"]).read(windows, [scores]))])
+    prediction = TextPrediction([(windows, *TagCodec(["O", "B-PER", "B-LOC"]).read([(windows, [scores])]))])
     predictor = SimpleNamespace(read_texts=lambda _: [(0, prediction)], calibration=None)
     redactor = Redactor(predictor, 1.0, {}, None, numbered=False)
     assert redactor([f"{word} {word}"])[0].text == f"[PER] {'[PER]' if is_repeated else word}"

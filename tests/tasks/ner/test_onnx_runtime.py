@@ -124,7 +124,7 @@ def test_a_damaged_tokenizer_is_named(tmp_path, file, damage):
 
 
 @pytest.mark.slow
-def test_int8_products_do_not_saturate(tmp_path):
+def test_the_products_of_a_released_int8_export_do_not_saturate(tmp_path):
     """Only a processor with AVX2 and without VNNI can fail this."""
     import onnx
 
@@ -138,8 +138,9 @@ def test_int8_products_do_not_saturate(tmp_path):
             logits = Reshape (floats, shape)
         }""")
     onnx.save(model, tmp_path / "model.onnx")
-    runtime = OnnxRuntime(str(tmp_path), read_config(str(RELEASED)), "cpu", "no")
-    [scores] = runtime(collate_windows([Window([255, 255], 0, [0], [])], MicroBatch([[0]], 2), 0))
+    (config := read_config(str(RELEASED))).ner_trainer["onnx"] = "int8"
+    runtime = OnnxRuntime(str(tmp_path), config, "cpu", "no")
+    scores = runtime(collate_windows([Window([255, 255], 0, [0], [])], MicroBatch([[0]], 2), 0))
     assert scores.tolist() == [[2 * 255 * 127, 0]]
 
 

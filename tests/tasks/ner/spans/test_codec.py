@@ -106,7 +106,7 @@ def test_each_span_has_its_own_doubt_though_spans_overlap():
 def test_a_model_that_finds_everything_gives_few_candidates_and_the_likeliest():
     outputs = np.zeros((30, WIDTH + 11 * PER_TYPE), np.float32)
     split_outputs(outputs)[1][7, 9, WIDTH] = 3  # the tenth type starts at the eighth word
-    rows = SpanCodec([f"T{number}" for number in range(11)], []).summarise(outputs)
+    [rows] = SpanCodec([f"T{number}" for number in range(11)], []).summarise(outputs, [30])
     assert len(rows) == 30 * MAX_CANDIDATES_PER_WORD
     assert rows[:23, :3].tolist() == [[7, 9, last] for last in range(7, 30)]
 

@@ -207,9 +207,8 @@ def test_an_export_finds_what_its_source_finds(span_model, tmp_path):
 @pytest.mark.slow
 def test_an_export_whose_spans_are_wrong_is_refused(span_model, tmp_path, monkeypatch):
     def without_ends_and_insides(self, inputs, run=OnnxRuntime.__call__):
-        for outputs in (windows := run(self, inputs)):
-            split_outputs(outputs)[1][..., -2:] = 0
-        return windows
+        split_outputs(outputs := run(self, inputs))[1][..., -2:] = 0
+        return outputs
 
     monkeypatch.setattr(OnnxRuntime, "__call__", without_ends_and_insides)
     with pytest.raises(NerTrainerError, match="differ from PyTorch's"):

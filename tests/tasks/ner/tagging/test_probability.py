@@ -5,9 +5,13 @@ import numpy as np
 import pytest
 
 from ner_trainer.data.spans import Span
-from ner_trainer.tasks.ner.tag_decoding import TagCodec, TagPrediction
+from ner_trainer.tasks.ner.tag_decoding import TagCodec
 
 WORDS = 4
+
+
+def decoded(scores, codec):
+    return next(codec.read([([], [scores])]))
 
 
 def spelt(tags, start, end, name, opening):
@@ -23,7 +27,7 @@ def spelt(tags, start, end, name, opening):
 def test_a_span_has_the_summed_probability_of_the_valid_sequences_that_spell_it(prefixes, opening):
     labels = ["O", "S-Y", *(f"{prefix}-X" for prefix in prefixes)]
     likely = np.random.default_rng(0).dirichlet(np.ones(len(labels)), WORDS)
-    prediction = TagPrediction(np.log(likely).astype(np.float32), TagCodec(labels, maybe_iob1=opening == "BI").decoder)
+    prediction = decoded(np.log(likely).astype(np.float32), TagCodec(labels, maybe_iob1=opening == "BI"))
     spans, expected = [Span(start, end, "X") for end in range(WORDS + 1) for start in range(end)], Counter()
     for path in product(range(len(labels)), repeat=WORDS):
         tags = [labels[label] for label in path]
@@ -41,7 +45,7 @@ def test_a_span_has_the_summed_probability_of_the_valid_sequences_that_spell_it(
 
 def test_a_long_sentence_whose_likeliest_tags_are_never_valid_does_not_underflow():
     scores = np.tile(np.array([[0, -60, -60], [-60, -50, 0]], dtype=np.float32), (2000, 1))
-    prediction = TagPrediction(scores, TagCodec(["O", "B-X", "I-X"]).decoder)
+    prediction = decoded(scores, TagCodec(["O", "B-X", "I-X"]))
     assert [prediction.probability(span) for span in prediction.entities] == pytest.approx([1] * 2000, abs=1e-3)
 
 
@@ -51,7 +55,7 @@ def worst_doubt(prediction, gold):
 
 def test_doubt_is_the_odds_per_word_of_the_worst_dispute_and_lower_where_nothing_is_predicted():
     likely = np.array([[0.1, 0.8, 0.1], [0.25, 0.05, 0.7], [0.9, 0.05, 0.05], [0.99, 0.01, 1e-9]], dtype=np.float32)
-    prediction, found = TagPrediction(np.log(likely), TagCodec(["O", "B-X", "I-X"]).decoder), Span(0, 2, "X")
+    prediction, found = decoded(np.log(likely), TagCodec(["O", "B-X", "I-X"])), Span(0, 2, "X")
     assert prediction.log_probability() == pytest.approx(np.log(0.8 * 0.7 * 0.9 * 0.99))
     assert worst_doubt(prediction, [found]) == worst_doubt(prediction, [found, Span(1, 2, "X")]) == pytest.approx(0.3)
     assert worst_doubt(prediction, [Span(0, 2, "unknown")]) == pytest.approx(0.1)
@@ -65,5 +69,17 @@ def test_doubt_is_the_odds_per_word_of_the_worst_dispute_and_lower_where_nothing
 def test_a_model_of_another_scheme_does_not_doubt_what_it_finds(tags):
     labels = sorted({*tags, "I-X", "B-X"})
     scores = np.log([[0.96 if label == tag else 0.01 for label in labels] for tag in tags])
-    prediction = TagPrediction(scores, TagCodec(labels, maybe_iob1=True).decoder)
+    prediction = decoded(scores, TagCodec(labels, maybe_iob1=True))
     assert worst_doubt(prediction, [Span(0, 2, "X"), Span(3, 4, "X")]) < 0.05
+
+
+@pytest.mark.parametrize("prefixes", ["BI", "BIES"])
+@pytest.mark.parametrize("scores_at_once", [50, 10**6])
+def test_a_passage_decodes_alike_alone_and_in_a_batch(monkeypatch, prefixes, scores_at_once):
+    monkeypatch.setattr("ner_trainer.tasks.ner.tag_decoding.SCORES_AT_ONCE", scores_at_once)
+    codec, chance = TagCodec(["O", *(f"{p}-{name}" for p in prefixes for name in "XY")]), np.random.default_rng(0)
+    passages = [np.log(chance.dirichlet(np.ones(len(codec.labels)), words)) for words in chance.integers(1, 12, 60)]
+    for scores, found in zip(passages, codec.read(([], [scores]) for scores in passages), strict=True):
+        alone = decoded(scores, codec)
+        assert found.entities == alone.entities
+        assert found.likely_spans() == pytest.approx(alone.likely_spans(), abs=1e-12)

@@ -23,9 +23,14 @@ def test_viterbi_finds_what_trying_every_valid_sequence_finds(labels, write):
         tags = [labels[label] for label in path]
         return write(to_spans(tags), len(tags)) == tags
 
-    valid = [list(path) for path in product(range(len(labels)), repeat=4) if is_valid(path)]
-    for scores in np.random.RandomState(0).randn(100, 4, len(labels)).astype(np.float32):
-        assert Decoder(labels).path(scores) == max(valid, key=lambda path: scores[range(4), path].sum())
+    valid = {
+        words: [list(path) for path in product(range(len(labels)), repeat=words) if is_valid(path)]
+        for words in range(1, 5)
+    }
+    chance = np.random.RandomState(0)
+    passages = [chance.randn(words, len(labels)).astype(np.float32) for words in chance.randint(1, 5, 200)]
+    for scores, found in zip(passages, Decoder(labels).paths(passages), strict=True):
+        assert found == max(valid[len(scores)], key=lambda path: scores[range(len(scores)), path].sum())
 
 
 def test_thousands_of_types_need_no_table_of_transitions():
@@ -36,7 +41,7 @@ def test_thousands_of_types_need_no_table_of_transitions():
     scores[0, labels.index("B-T7")] = -2
     tracemalloc.start()
     try:
-        assert [labels[label] for label in Decoder(labels).path(scores)] == ["B-T7", "I-T7", "O"]
+        assert [labels[label] for label in Decoder(labels).paths([scores])[0]] == ["B-T7", "I-T7", "O"]
         assert tracemalloc.get_traced_memory()[1] < len(labels) ** 2 / 2
     finally:
         tracemalloc.stop()
