@@ -19,11 +19,11 @@ from pathlib import Path
 
 import psutil
 import torch
-from transformers import BertConfig, BertModel, BertTokenizer
+from transformers import BertConfig, BertForTokenClassification, BertTokenizer
 
 ROOT = Path(__file__).resolve().parents[1]
 GPUS = torch.cuda.device_count()
-SECONDS = 450  # for all parts, which leaves half a minute of eight for starting
+SECONDS = 540  # for all parts, which leaves a minute of ten for starting
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(28_991))]
 SENTENCES = 6400
 VARIABLES = {
@@ -38,8 +38,12 @@ VARIABLES = {
 
 def write_workload(folder):
     """bert-base-cased's shape with random weights, and sentences of about 31 subwords, as WNUT-17 has."""
-    BertModel(BertConfig(vocab_size=len(VOCABULARY))).save_pretrained(folder / "bert-base")
-    BertTokenizer({word: number for number, word in enumerate(VOCABULARY)}).save_pretrained(folder / "bert-base")
+    tagger = BertForTokenClassification(BertConfig(vocab_size=len(VOCABULARY), id2label={0: "O", 1: "B-X", 2: "I-X"}))
+    tagger.classifier.bias.data[0] = 1  # so that, as in real text, most words are in no entity
+    tokenizer = BertTokenizer({word: number for number, word in enumerate(VOCABULARY)})
+    for name, model in (("bert-base", tagger.bert), ("tagger", tagger)):
+        model.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
     chance = random.Random(0)
     with (folder / "sentences.conll").open("w") as file:
         for _ in range(SENTENCES):
@@ -61,12 +65,15 @@ def parts(folder):
         tests += ["--numprocesses", min(6, max(2, (os.cpu_count() or 1) // 2)), "--dist", "worksteal"]
     speed = ["benchmarks/speed.py", folder / "sentences.conll", "--model", folder / "bert-base", "--rounds", 1]
     speed += ["--untraced", *([] if GPUS else ["--steps", 2, "--batch_size", 8]), "--only", "trainer"]
+    tagging = ["benchmarks/predicting.py", folder / "sentences.conll", "--model", folder / "tagger", "--rounds", 1]
+    tagging += ["--every", 2 if GPUS else 400, "--only", "pipeline", "torch"]
     memory = ["benchmarks/gpu_memory.py", "--precisions", "fp16"]
     one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     found = {
         "Doctor": (120, doctor, {}),
         "Tests": (240, tests, {}),
         "Speed": (150, [*speed, "plain", "library"], one_gpu),
+        "Prediction": (90, tagging, one_gpu),
     }
     if GPUS or not torch.version.cuda:  # fake CUDA tensors need a CPU build
         found["Memory"] = (90, memory, one_gpu)

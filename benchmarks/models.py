@@ -1,14 +1,22 @@
 """Compare encoders on one corpus: F1, the time to train, and sentences a second. Other options go to `train`.
 
 Finished runs in --work are kept, so the scores can be made first (--rounds 0) and the times later, on an idle machine.
+The time to train is that of a run's steps, from a few that are timed in each round.
 """
 
 import argparse
 import json
 import logging
+import statistics
+import tempfile
+import time
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
-from ner_trainer import train
+from harness import spread
+
+from ner_trainer import Tagger, export, read_corpus, train
 from ner_trainer.provisional import parse_options
 from ner_trainer.runtime.platform import keep_freed_memory
 
@@ -18,31 +26,77 @@ MODELS = (
     "FacebookAI/roberta-base",
     "answerdotai/ModernBERT-base",
 )
+STEPS_A_ROUND = 3
+TIMED_SENTENCES = 128
+
+
+class EnoughSteps(Exception):
+    """Ends a timed run before it validates or saves."""
+
+
+def config_for(model, seed, folder, shared):
+    return parse_options([*shared, "--model_name_or_path", model, "--seed", seed, "--output_dir", str(folder)])
 
 
 def trained(work, model, seed, shared):
-    """Train the model unless that is done, and return its run's folder."""
+    """Train the model unless that is done. Return its run's folder and metrics."""
     run = work / f"{Path(model).name}-{seed}"
     if not (run / "metrics.json").exists():
-        train(parse_options([*shared, "--model_name_or_path", model, "--seed", seed, "--output_dir", str(run)]))
-    return run
+        train(config_for(model, seed, run, shared))
+    return run, json.loads((run / "metrics.json").read_text())
+
+
+def seconds_a_step(model, shared, rounds):
+    """Return the mean time of a step in each round. The first step is off the clock."""
+    ends = []
+
+    def note_time(progress):
+        ends.append(time.perf_counter())
+        if len(ends) > rounds * STEPS_A_ROUND:
+            raise EnoughSteps
+
+    with tempfile.TemporaryDirectory() as folder, suppress(EnoughSteps):
+        train(config_for(model, "1", folder, shared), callback=note_time)
+    return [(end - start) / STEPS_A_ROUND for start, end in pairwise(ends[::STEPS_A_ROUND])]
+
+
+def sentences_a_second(model, sentences, rounds):
+    """Return the speed of a `Tagger` in each round."""
+    tagger, speeds = Tagger.from_pretrained(model), []
+    tagger(sentences[:8])
+    for _ in range(rounds):
+        started = time.perf_counter()
+        tagger(sentences)
+        speeds.append(len(sentences) / (time.perf_counter() - started))
+    return speeds
+
+
+def time_model(model, run, steps, shared, rounds):
+    """Return the cells for the minutes to train, and the sentences a second in PyTorch and in int8."""
+    corpus = read_corpus(parse_options(shared).test_file)
+    sentences = [" ".join(words) for words in corpus[:: max(1, len(corpus) // TIMED_SENTENCES)]["tokens"]]
+    if not (run / "int8").exists():
+        export(run / "model", run / "int8", int8=True, check_file=sentences)
+    minutes = spread((steps * seconds / 60 for seconds in seconds_a_step(model, shared, rounds)), ".0f")
+    return [minutes, *(spread(sentences_a_second(run / it, sentences, rounds), ".0f") for it in ("model", "int8"))]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--work", type=Path, required=True, help="For one corpus's runs.")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--seeds", nargs="+", default=["1"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="Of timing; 0 for none.")
     options, shared = parser.parse_known_args()
-    logging.basicConfig(level=logging.INFO)
+    logging.basicConfig(level=logging.WARNING)
     keep_freed_memory()
+    print("| | Validation F1 | Test F1 | Training, min | Sentences/s | In int8 |\n" + "|---" * 6 + "|")
     for model in options.models:
-        for seed in options.seeds:
-            print(
-                model,
-                json.loads((trained(options.work, model, seed, shared) / "metrics.json").read_text())["test"]["f1"],
-            )
+        runs, metrics = zip(*(trained(options.work, model, seed, shared) for seed in options.seeds), strict=True)
+        cells = [f"{statistics.mean(100 * it[split]['f1'] for it in metrics):.1f}" for split in ("validation", "test")]
+        if options.rounds:
+            cells += time_model(model, runs[0], metrics[0]["train"]["steps"], shared, options.rounds)
+        print(f"| {Path(model).name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -57,8 +57,10 @@ class _Quantizer:
         if activations not in self.activations:
             largest = self._add("ReduceMax", self._add("Abs", activations), np.array([-1]))
             ranges = self._add("Max", largest, MIN_RANGE)
-            scaled = self._add("Div", activations, ranges)
-            rounded = self._add("QuantizeLinear", scaled, np.float32(1 / MAX_INT8), ZERO_POINT)
+            scaled = self._add("Mul", activations, self._add("Div", np.float32(MAX_INT8), ranges))
+            # A cast cuts the fraction off, so add a half. onnxruntime 1.23 lacks opset 23's QuantizeLinear.
+            shifted = self._add("Add", scaled, np.float32(ZERO_POINT + 0.5))
+            rounded = self._add("Cast", shifted, to=ir.DataType.UINT8)
             self.activations[activations] = rounded, ranges
         if (weights, transposed) not in self.weights:
             matrix = weights.const_value.numpy()

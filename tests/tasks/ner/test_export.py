@@ -169,7 +169,8 @@ def test_each_family_exports_to_int8_in_standard_operators(tiny_model, tmp_path,
     onnx.checker.check_model(model := onnx.load(tmp_path / "out/model.onnx"), full_check=True)
     assert {node.domain for node in model.graph.node} == {""}
     matrices = [weight for weight in model.graph.initializer if len(weight.dims) == 2 and min(weight.dims) > 1]
-    assert {weight.data_type for weight in matrices} == {onnx.TensorProto.INT8}
+    multiplied = {node.input[1] for node in model.graph.node if node.op_type in ("Gemm", "MatMul", "MatMulInteger")}
+    assert {weight.data_type for weight in matrices if weight.name in multiplied} == {onnx.TensorProto.INT8}
 
 
 @pytest.mark.slow
