@@ -11,14 +11,15 @@ import psutil
 import pytest
 import torch
 
+from ner_trainer import TrainConfig, train
 from ner_trainer.engine import checkpointer
-from ner_trainer.engine.checkpoint import Checkpoint
+from ner_trainer.engine.checkpoint import Checkpoint, list_checkpoints
 from ner_trainer.errors import TrainingError
 from ner_trainer.runtime import devices
 from ner_trainer.tasks.ner.task import NerTask
 from tests.support.faults import before_each_step
 from tests.support.ranks import outcomes_on, train_with
-from tests.support.sample import write_without_entities
+from tests.support.sample import SAMPLE, write_without_entities
 from tests.support.weights import PLAIN_SGD, assert_same_training, reference_weights
 
 
@@ -72,13 +73,35 @@ def threads_that_write_the_model(options, free):
     threads, save_model = [], NerTask.save_model
     NerTask.save_model = lambda *given: threads.append(threading.current_thread().name) or save_model(*given)
     train_with(options, partial(with_free_memory, free))
-    return set(threads)
+    return threads
 
 
 @pytest.mark.parametrize(("free", "in_background"), [(2**30, True), (2**16, False)])
-def test_the_best_model_is_written_in_the_background_only_with_room_for_a_copy(options, free, in_background):
+def test_the_best_model_is_written_in_the_background_only_with_room_for_a_copy(
+    options, tiny_model, free, in_background
+):
+    options |= {"validation_file": SAMPLE / "validation.csv", "model_name_or_path": tiny_model(head=False)}
     [threads] = outcomes_on(1, threads_that_write_the_model, options, free)
     assert (checkpointer.THREAD_NAME in threads) == in_background
+
+
+def test_a_run_whose_only_best_model_is_its_last_writes_that_once_and_without_moments(options):
+    options |= {"test_file": SAMPLE / "test.csv"}
+    assert outcomes_on(1, threads_that_write_the_model, options, 2**30) == [["MainThread"]]
+    [last] = list_checkpoints(options["output_dir"] / "checkpoints")
+    assert {name.partition("/")[0] for name, _ in last.tensors()} == {"weight"}
+    assert "| test |" in (options["output_dir"] / "model/README.md").read_text().partition("## Scores")[2]
+
+
+def test_the_model_is_written_before_the_test_data_can_fail(options, monkeypatch):
+    monkeypatch.setattr(NerTask, "predict", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(TrainConfig(**options, test_file=SAMPLE / "test.csv"))
+    monkeypatch.undo()
+    written = (weights := options["output_dir"] / "model/model.safetensors").read_bytes()
+    metrics = train(TrainConfig(**options, test_file=SAMPLE / "test.csv")).metrics
+    assert metrics["train"]["resumed_from_step"] == metrics["train"]["steps"]
+    assert weights.read_bytes() == written
 
 
 def test_a_containers_limit_is_shared_with_the_other_ranks(tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ def test_a_tracker_that_lags_skips_points_of_the_loss_and_no_score(options, trac
 
     def log_late(self, values, step=None):
         last_step.wait()
-        time.sleep(0.2 * (step == 1))
+        time.sleep(0.2 * (step == 0))
         log(self, values, step)
 
     tracker.log = log_late

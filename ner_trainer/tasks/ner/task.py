@@ -26,6 +26,7 @@ from ner_trainer.runtime.batching import choose_max_length
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import load_tokenizer, set_dropout
 from ner_trainer.tasks import record_settings, saved_settings
+from ner_trainer.tasks.ner import entity_metric  # noqa: F401 (so that a broken install fails before the first epoch)
 from ner_trainer.tasks.ner.calibration import CALIBRATION, RECALL_FIT, Calibration, RecallFit
 from ner_trainer.tasks.ner.earlier_types import EarlierTypes
 from ner_trainer.tasks.ner.examples import NerExamples, ceiling_of, find_neighbours

@@ -94,8 +94,8 @@ def test_context_is_saved_used_again_and_guards_a_resume(options, tmp_path, capl
     alone = np.concatenate([found.scores for _, found in predictor.decode(apart)])
     assert not np.allclose(evaluated, alone, atol=1e-4)
 
-    seen, read = [], predictor.codec.read
-    predictor.codec.read = lambda windows, scores: seen.extend(scores) or read(windows, scores)
+    seen, join = [], predictor.codec._join
+    predictor.codec._join = lambda windows, scores: seen.extend(scores) or join(windows, scores)
     text = " ".join(word for words, _ in rows for word in words)
     Tagger(predictor)([text, text])
     assert np.allclose(np.concatenate(seen), np.tile(evaluated, (2, 1)), atol=1e-5)

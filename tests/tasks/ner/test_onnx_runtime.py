@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from ner_trainer.runtime.pretrained import load_config, load_tokenizer
 from ner_trainer.tasks import read_config
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
 from ner_trainer.tasks.ner.splitting import Passage
+from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
 from tests.support.commands import ROOT
 from tests.support.models import FAMILIES
@@ -151,3 +153,21 @@ def test_a_released_export_masks_where_torch_is_absent(tmp_path):
     assert done.returncode == 0, done.stderr
     masked = (tmp_path / "masked/letter.txt").read_text()
     assert all(f"[{it['label']}]" in masked and it["text"] not in masked for it in EXPECTED["entities"])
+
+
+@pytest.mark.slow
+def test_a_stored_export_with_ranges_by_row_gives_its_entities_in_batches():
+    saved = ROOT / "tests/formats/export-3"
+    expected, tagger = json.loads((saved / "expected.json").read_text()), Tagger.from_pretrained(saved / "int8")
+    assert tagger._predictor.runtime.max_tokens > 1
+    assert tagger([expected["text"]] * 2) == [[pytest.approx(entity, abs=0.02) for entity in expected["entities"]]] * 2
+
+
+@pytest.mark.slow
+def test_an_abandoned_stream_leaves_no_thread_running(monkeypatch):
+    monkeypatch.setattr("ner_trainer.tasks.ner.tagger.SUBWORDS_AT_ONCE", 2000)
+    before, stream = threading.active_count(), Predictor(str(RELEASED)).read(PASSAGES * 2000)
+    next(stream)
+    assert threading.active_count() > before
+    del stream
+    assert threading.active_count() == before
