@@ -27,8 +27,7 @@ class Clock:
             self.started = now()
 
     def stop(self):
-        self.seconds = now() - self.started
-        self.speed = int(self.tokens) / self.seconds
+        self.speed = int(self.tokens) / (now() - self.started)
 
 
 def now():
@@ -127,7 +126,7 @@ def main():
     arguments = parser.parse_args()
     with tracing_tensors() if arguments.settings.traced else nullcontext() as trace:
         CONTENDERS[arguments.contender](arguments.settings, clock := Clock())
-    print(json.dumps({"speed": clock.speed, "stepping": clock.seconds, "peak": peak_bytes(trace)}))
+    print(json.dumps({"speed": clock.speed, "peak": peak_bytes(trace)}))
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ ROWS = {
     "trainer": Row("`Trainer`, tuned", "trainer"),
     "allocator": Row("`Trainer`, with our allocator", "trainer", variables=ALLOCATOR),
     "borrowing": Row("`Trainer`, with our allocator, compiled", "trainer", compiled=True, variables=ALLOCATOR),
+    "released": Row("The release's command line", "command"),
     "library": Row("ner_trainer, `train()`", "library"),
     "command": Row("ner_trainer, command line", "command"),
     "compiled": Row("ner_trainer, `--torch_compile`", "command", compiled=True),
@@ -77,7 +78,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), help="Of the contenders.")
     parser.add_argument("--untraced", action="store_true", help="On a CPU, skip the runs that count tensor memory.")
+    parser.add_argument("--release", type=Path, help="A checkout of an earlier release, for the row that needs one.")
     options = parser.parse_args()
+    options.only = [name for name in options.only if options.release or name != "released"]
+    release = vars(options).pop("release")
     corpus = read_corpus(options.train_file).select_columns(["tokens", "ner_tags"])
     grouped = max(1, min(len(corpus) // (4 * options.batch_size), 50))  # what Trainer chooses on the whole corpus
 
@@ -92,8 +96,11 @@ def main():
             settings |= {option: f"{folder}/{option}.jsonl" for option in files} | {"batches_grouped": grouped}
             for option, sentences in files.items():
                 Path(settings[option]).write_text("".join(json.dumps(item) + "\n" for item in sentences))
-            script, started = Path(__file__).with_name("contenders.py"), time.perf_counter()
-            found = run_python(script, row.contender, json.dumps(settings), variables=row.variables)
+            script, variables = Path(__file__).with_name("contenders.py"), row.variables
+            if name == "released":
+                script, variables = release / "benchmarks/contenders.py", {"PYTHONPATH": str(release)}
+            started = time.perf_counter()
+            found = run_python(script, row.contender, json.dumps(settings), variables=variables)
             found["seconds"] = time.perf_counter() - started
         print(f"round {seed}, {name}{', traced' * traced}: {found}", flush=True)
         return found
@@ -103,7 +110,7 @@ def main():
         ceilings.append(ceiling(options.model, device, options.mixed_precision))
         rounds.append({contender: measure(contender, seed) for contender in options.only})
     speeds = {contender: [found[contender]["speed"] for found in rounds] for contender in options.only}
-    baselines = [name for name in ("plain", "trainer", "borrowing") if name in speeds]
+    baselines = [name for name in ("plain", "trainer", "borrowing", "released") if name in speeds]
     traced = [
         name for name in ("trainer", "command") if name in speeds and device.type == "cpu" and not options.untraced
     ]
@@ -118,7 +125,6 @@ def main():
         *(f"x {name}" for name in baselines),
         "Of the ceiling",
         "Whole job, s",
-        "Outside the timed steps, s",
         "Whole job, x `Trainer`",
         f"{kind} GiB",
         "Tensor GiB",
@@ -126,12 +132,11 @@ def main():
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
     for contender, own in speeds.items():
         peak = max(found[contender]["peak"] for found in rounds)
-        job = ["", "", ""]
+        job = ["", ""]
         if contender not in ("padded", "plain"):  # these neither validate nor save
             seconds = [found[contender]["seconds"] for found in rounds]
-            outside = (found[contender]["seconds"] - found[contender]["stepping"] for found in rounds)
             lead = ratios((found["trainer"]["seconds"] for found in rounds), seconds) if "trainer" in speeds else ""
-            job = [spread(seconds, ".0f"), spread(outside, ".0f"), lead]
+            job = [spread(seconds, ".0f"), lead]
         cells = [ROWS[contender].title, spread(own, ",.0f"), *(ratios(own, speeds[name]) for name in baselines)]
         cells += [ratios(own, ceilings), *job, f"{peak / 2**30:.2f}", tensors.get(contender, "")]
         print("| " + " | ".join(cells) + " |")

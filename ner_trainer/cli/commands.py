@@ -472,7 +472,7 @@ def add_export_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--check_file",
         metavar="FILE",
-        help="Text like yours, in which an ONNX export must find the model's entities. Default for --int8: a sample.",
+        help="Text like yours, in which an ONNX export must find the model's entities. Default for --int8: built in.",
     )
     parser.add_argument("--text_column_name", metavar="TEXT", help="The column or key of its texts. Default: found.")
     parser.add_argument("--encoding", metavar="TEXT", help="Its encoding. Default: detected.")

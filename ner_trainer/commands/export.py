@@ -36,8 +36,9 @@ from ner_trainer.versions import requirement_name
 
 Format = Literal["onnx", "mlflow"]
 
-SAMPLE = Path(__file__).parents[1] / "sample" / "test.csv"
 MAX_CHECKED_CHARACTERS = 100_000  # a base model takes half a minute for them on two cores
+# `export` has no --text, reads no standard input, and has a --format of its own.
+_ADVICE_FOR_PREDICT = re.compile(r", or (?:pass --format|pass a text|pipe the texts)[^.]*(?=\.$)")
 MLMODEL = "MLmodel"
 MLFLOW = "mlflow-skinny>=3"
 # What Azure's no-code deployment imports. It builds from conda.yaml; MLflow would warn of them in requirements.txt.
@@ -58,7 +59,7 @@ def export(
     """Write a model's folder, or a model on the hub, to `out`, which must be new or empty.
 
     An ONNX export must find nearly the same entities as the model in `check_file`, which is text as `predict` takes
-    it. For int8 the default is the bundled sample. `torch_build` is the build of torch in an MLflow model's conda.yaml.
+    it. For int8 the default is built-in sentences. `torch_build` is the build of torch in an MLflow model's conda.yaml.
     """
     if torch_build not in get_args(BuildName):
         raise InputError(f"--torch_build cannot be {torch_build!r}. It takes {', '.join(get_args(BuildName))}.")
@@ -74,10 +75,8 @@ def export(
         raise InputError("--text_column_name and --encoding say how --check_file is read. Pass that, or drop them.")
     with showing_messages():
         if format == "onnx":
-            if check_file is not None:
-                texts = _read_texts(check_file, TrainConfig(text_column_name=text_column_name, encoding=encoding))
-            else:
-                texts = _sample_texts() if int8 else []
+            reading = TrainConfig(text_column_name=text_column_name, encoding=encoding, on_bad_rows="skip")
+            texts = [] if check_file is None else _read_texts(check_file, reading)
             from ner_trainer.tasks.ner.export import export as write_onnx
 
             error = write_onnx(model_name(model), Path(out), int8=int8, texts=texts)
@@ -90,25 +89,21 @@ def export(
 
 def _read_texts(data: Unlabelled, config: TrainConfig) -> list[str]:
     """Read the first MAX_CHECKED_CHARACTERS of the texts that an export is checked on."""
-    if isinstance(data, str | os.PathLike):
-        require_file(data)
     texts, room = [], MAX_CHECKED_CHARACTERS
-    with open_texts(data, ReadOptions.of(config)) as opened:
-        for item in opened.items:
-            if text := item.text.strip()[:room]:
-                texts.append(text)
-            if not (room := room - len(text)):
-                break
+    try:
+        if isinstance(data, str | os.PathLike):
+            require_file(data)
+        with open_texts(data, ReadOptions.of(config)) as opened:
+            for item in opened.items:
+                if text := item.text.strip()[:room]:
+                    texts.append(text)
+                if not (room := room - len(text)):
+                    break
+    except InputError as error:
+        raise InputError(_ADVICE_FOR_PREDICT.sub("", str(error))) from error
     if not texts:
         raise InputError("--check_file has no text. Name a file of texts like those that the model will tag.")
     return texts
-
-
-def _sample_texts() -> list[str]:
-    """Return the sentences of the bundled sample, which has people, places and organisations."""
-    from ner_trainer.data.corpus import read_corpus  # it loads datasets
-
-    return [" ".join(words) for words in read_corpus(SAMPLE)["tokens"]]
 
 
 def _copy_fingerprints(model: Path, out: Path) -> None:

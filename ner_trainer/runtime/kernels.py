@@ -121,7 +121,16 @@ def has_fused_layers(model: PreTrainedModel) -> bool:
 @cache
 def _fused_subclass(layer_class: type) -> type:
     """Derive a layer class with `_fused_forward`. transformers checkpoints the `forward` of a layer's class."""
-    return type(layer_class.__name__, (layer_class,), {"forward": _fused_forward})
+
+    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
+        """Tell pickle how to make this class again, since no module has it under a name."""
+        return _new_fused_layer, (layer_class,), layer.__getstate__()
+
+    return type(layer_class.__name__, (layer_class,), {"forward": _fused_forward, "__reduce_ex__": reduce})
+
+
+def _new_fused_layer(layer_class: type) -> object:
+    return object.__new__(_fused_subclass(layer_class))
 
 
 def _projections(layer: Any) -> tuple[nn.Linear, ...]:

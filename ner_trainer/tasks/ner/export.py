@@ -48,6 +48,22 @@ ADVICE = {
     "int8": "Nothing was written. Export without --int8.",
 }
 PROBE = "On 3 May , Ada Lovelace of the Royal Society left London for a meeting with Siemens in Berlin ."
+# Sentences to check an int8 model on, where the user gives none.
+TEMPLATES = (
+    "{person} of {company} arrived in {place} on {date}.",
+    "On {date}, a court in {place} ordered {company} to pay {amount} to {person}.",
+    "{person}, who lives in {place}, has been treated for {disease} since {date}.",
+    "{company} will spend {amount} on research into {disease}, {person} said.",
+)
+FILLERS = {
+    "person": ("Maria Jensen", "Dr Kwame Mensah", "Li Wei", "Mr Novak", "Anna Schmidt", "Pedro García", "Priya Nair"),
+    "company": ("Siemens", "the European Commission", "Marlin Engines Ltd", "Toyota", "the University of Leeds"),
+    "place": ("Berlin", "New York", "Kenya", "São Paulo"),
+    "date": ("3 May 2019", "Monday", "12/07/2021"),
+    "amount": ("EUR 25,000", "$1.2 million"),
+    "disease": ("breast cancer", "type 2 diabetes", "asthma"),
+}
+TEXTS_A_TEMPLATE = 12
 CARD = """# A named-entity model, exported to ONNX ({kind})
 
 ```python
@@ -66,7 +82,7 @@ SPAN_OUTPUTS = "They are the vectors of a span head, which `Tagger` pairs into e
 def export(name: str, target: Path, *, int8: bool = False, texts: Sequence[str] = ()) -> float:
     """Export a model to the folder `target`. Return its largest error against PyTorch, as TOLERANCE measures it.
 
-    The export must also find nearly the same entities as the original in `texts`.
+    The export must also find nearly the same entities as the original in `texts`, or for int8 in invented ones.
     """
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require_extra(module, "onnx", "Exporting")
@@ -99,8 +115,8 @@ def export(name: str, target: Path, *, int8: bool = False, texts: Sequence[str] 
         exported = Predictor(str(draft))
         graph = cast(OnnxRuntime, exported.runtime)
         error = max(_check_error(source.runtime, graph, inputs, kind, logits_of) for inputs in probes)
-        if texts:
-            _check_entities(source, exported, texts, kind)
+        if texts or int8:
+            _check_entities(source, exported, texts or _invent_texts(), kind)
         return error
 
 
@@ -197,6 +213,15 @@ def _check_error(
             f"On {shape} subwords, the export's scores differ from PyTorch's by {error:.1%}. {advice}"
         )
     return error
+
+
+def _invent_texts() -> list[str]:
+    """Fill the templates with names, dates, amounts and diseases."""
+    return [
+        template.format_map({slot: values[number % len(values)] for slot, values in FILLERS.items()})
+        for template in TEMPLATES
+        for number in range(TEXTS_A_TEMPLATE)
+    ]
 
 
 def _check_entities(source: Predictor, exported: Predictor, texts: Sequence[str], kind: str) -> None:

@@ -77,9 +77,10 @@ class OnnxRuntime:
             options.enable_mem_pattern = False  # a plan for each shape costs memory, and shapes seldom repeat
             if is_early_int8 and not _has_vnni():  # with VNNI nothing saturates, and this would halve the speed
                 options.add_session_config_entry("session.x64quantprecision", "1")
+            skipped = [] if is_early_int8 else [SLOW_FUSION]  # another kernel would change how that export rounds
             with _loading(name, GRAPH_FILE) as graph:
                 self.session = onnxruntime.InferenceSession(
-                    graph, options, providers=["CPUExecutionProvider"], disabled_optimizers=[SLOW_FUSION]
+                    graph, options, providers=["CPUExecutionProvider"], disabled_optimizers=skipped
                 )
         self._bytes = sum(file.stat().st_size for file in Path(name).glob(f"{GRAPH_FILE}*"))
 

@@ -132,7 +132,8 @@ def test_an_int8_export_that_finds_other_entities_leaves_nothing(trained_model, 
 @pytest.mark.slow
 def test_an_export_is_checked_on_the_start_of_the_given_text(trained_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("ner_trainer.commands.export.MAX_CHECKED_CHARACTERS", len(TEXTS[0]) + len(TEXTS[1]) + 5)
-    (file := tmp_path / "texts.csv").write_text("id,a,b\n" + "".join(f'1,no,"{text}"\n' for text in TEXTS[:9]))
+    lines = [json.dumps({"a": "no", "b": text}) for text in TEXTS[:9]]
+    (file := tmp_path / "texts.jsonl").write_text("\n".join([lines[0], '{"torn', *lines[1:]]))
     command = ["export", trained_model, tmp_path / "out", "--int8", "--check_file", file, "--text_column_name", "b"]
     assert main(list(map(str, command))) == 0
     assert re.search(r"they find in 3 texts.* too few to judge by", capsys.readouterr().err)
@@ -141,7 +142,9 @@ def test_an_export_is_checked_on_the_start_of_the_given_text(trained_model, tmp_
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--check_file", "absent.txt"], "absent.txt"),
+        (["--check_file", "absent.txt"], '"absent.txt". Check the path.'),
+        (["--check_file", "table.csv"], "Name it with --text_column_name."),
+        (["--check_file", "blank.txt", "--text_column_name", "a"], "Drop --text_column_name."),
         (["--check_file", "blank.txt"], "has no text"),
         (["--check_file", "blank.txt", "--format", "mlflow"], "--check_file is for ONNX"),
         (["--text_column_name", "text"], "how --check_file is read"),
@@ -149,6 +152,7 @@ def test_an_export_is_checked_on_the_start_of_the_given_text(trained_model, tmp_
 )
 def test_a_bad_check_file_is_refused_before_the_model_is_read(tmp_path, monkeypatch, capsys, options, message):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "table.csv").write_text("a,b\n1,2\n3,4\n")
     (tmp_path / "blank.txt").write_text(" \n\n")
     assert main(["export", "./no-model", "out", *options]) == 2
     assert message in capsys.readouterr().err

@@ -171,3 +171,16 @@ def test_an_abandoned_stream_leaves_no_thread_running(monkeypatch):
     assert threading.active_count() > before
     del stream
     assert threading.active_count() == before
+
+
+@pytest.mark.slow
+def test_a_released_int8_export_keeps_the_kernels_that_it_ran_on():
+    (config := read_config(str(RELEASED))).ner_trainer["onnx"] = "int8"
+    runtime = OnnxRuntime(str(RELEASED), config, "cpu", "no")
+    import onnxruntime
+
+    inputs = collate_windows([Window(list(range(5, 45)), 0, list(range(40)), [])], MicroBatch([[0]], 40), 0)
+    feed = {name: inputs[name] for name in ("input_ids", "attention_mask")}
+    [[expected]] = onnxruntime.InferenceSession(RELEASED / "model.onnx").run(None, feed)
+    assert runtime.max_tokens == 1
+    assert runtime(inputs).tolist() == expected.tolist()

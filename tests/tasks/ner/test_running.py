@@ -1,5 +1,9 @@
 """How windows reach a PyTorch model changes the time, and never the entities."""
 
+import json
+import pickle
+import subprocess
+import sys
 from itertools import chain
 
 import pytest
@@ -69,3 +73,11 @@ def test_a_stream_is_read_only_a_little_ahead(predictor, monkeypatch):
     passages = map(Passage.of_words, SENTENCES * 100)
     next(predictor.read(passages))
     assert len(list(passages)) > 90 * len(SENTENCES)
+
+
+def test_a_pickled_tagger_tags_in_another_process(predictor):
+    code = "import json, pickle, sys; print(json.dumps(pickle.load(sys.stdin.buffer)(sys.argv[1:])))"
+    tagger = Tagger(predictor)
+    done = subprocess.run([sys.executable, "-c", code, *TEXTS[:5]], input=pickle.dumps(tagger), capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [[pytest.approx(it, abs=2e-4) for it in own] for own in tagger(TEXTS[:5])]
