@@ -1,4 +1,4 @@
-"""How much of the gap between a small model and its teacher `--teacher` closes, and how much faster the student is.
+"""How much of the gap between a small model and its teacher `--teacher` closes.
 
 The hard tags are the recipe by hand: the labelled sentences and the teacher's predictions as one training file, for as
 many steps as the student takes.
@@ -6,13 +6,10 @@ many steps as the student takes.
 
 import argparse
 import json
-import tempfile
-import time
 from pathlib import Path
 from statistics import mean
 
 from few_labels import SMALL, add_corpus_options, base_model, f1_of, prepare, read_rows, trained, write_rows
-from harness import ratios, spread
 
 import ner_trainer
 from ner_trainer.data.spans import to_iob2
@@ -27,15 +24,19 @@ def teaching(work):
     return {"teacher": base_model(work, seed=1) / "model", "unlabelled_file": work / "raw.jsonl"}
 
 
-def alone(work, seed):
-    return trained(work, f"small-{seed}", model_name_or_path=SMALL, seed=seed)
+def small_run(work, arm, model, seed, **settings):
+    return trained(work, f"{arm}-{Path(model).name}-{seed}", model_name_or_path=model, seed=seed, **settings)
 
 
-def student(work, seed):
-    return trained(work, f"student-{seed}", model_name_or_path=SMALL, seed=seed, **teaching(work))
+def alone(work, model, seed):
+    return small_run(work, "small", model, seed)
 
 
-def hard_tags(work, seed):
+def student(work, model, seed):
+    return small_run(work, "student", model, seed, **teaching(work))
+
+
+def hard_tags(work, model, seed):
     if not (tagged := work / "tagged.jsonl").exists():
         teacher = Teacher(config := ner_trainer.TrainConfig(**teaching(work)))
         text = read_unlabelled(config, teacher.splitting)
@@ -44,20 +45,22 @@ def hard_tags(work, seed):
         readings = zip(sentences, teacher.load("cpu").read(map(Passage.of_words, sentences)), strict=True)
         rows = [{"tokens": words, "ner_tags": to_iob2(reading.entities, len(words))} for words, reading in readings]
         write_rows(tagged, read_rows(work / "labelled.jsonl") + rows)
-    steps = json.loads((student(work, seed) / "metrics.json").read_text())["train"]["steps"]
-    return trained(work, f"hard-{seed}", model_name_or_path=SMALL, seed=seed, train_file=tagged, max_train_steps=steps)
+    steps = json.loads((student(work, model, seed) / "metrics.json").read_text())["train"]["steps"]
+    return small_run(work, "hard", model, seed, train_file=tagged, max_train_steps=steps)
 
 
-def all_labels(work, seed):
+def all_labels(work, model, seed):
     """What perfect answers for the raw text would be worth."""
-    return trained(work, f"all-{seed}", model_name_or_path=SMALL, seed=seed, train_file=work / "all.jsonl")
+    return small_run(work, "all", model, seed, train_file=work / "all.jsonl")
 
 
 ARMS = {"alone": alone, "student": student, "hard_tags": hard_tags, "all_labels": all_labels}
 
 
-def print_scores(work, seeds, arms):
-    runs = {"teacher": [base_model(work, seed=1)]} | {arm: [ARMS[arm](work, seed) for seed in seeds] for arm in arms}
+def print_scores(work, model, seeds, arms):
+    runs = {"teacher": [base_model(work, seed=1)]} | {
+        arm: [ARMS[arm](work, model, seed) for seed in seeds] for arm in arms
+    }
     print("| | Validation F1 | Gap closed | Test F1 | Gap closed |\n" + "|---" * 5 + "|")
     for name, its in runs.items():
         cells = []
@@ -69,35 +72,15 @@ def print_scores(work, seeds, arms):
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def print_speeds(work, seed, rounds):
-    """From raw text to entities, as a user's Tagger goes."""
-    texts = [" ".join(row["tokens"]) for row in read_rows(work / "test.jsonl")]
-    with tempfile.TemporaryDirectory() as folder:
-        ner_trainer.export(student(work, seed) / "model", exported := Path(folder, "int8"), int8=True)
-        print(f"Test F1 of the student in int8: {100 * ner_trainer.evaluate(exported, work / 'test.jsonl')['f1']:.1f}")
-        models = {"teacher, fp32 PyTorch": teaching(work)["teacher"], "student, int8 ONNX": exported}
-        taggers = {name: ner_trainer.Tagger.from_pretrained(it, mixed_precision="no") for name, it in models.items()}
-    speeds = {name: [] for name in taggers}
-    for _ in range(rounds):
-        for name, tagger in taggers.items():
-            started = time.perf_counter()
-            tagger(texts)
-            speeds[name].append(len(texts) / (time.perf_counter() - started))
-    for name, own in speeds.items():
-        print(f"{name}: {spread(own, '.0f')} sentences/s, {ratios(own, speeds['teacher, fp32 PyTorch'])} times")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add_corpus_options(parser)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="The teacher is one, of seed 1.")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
-    parser.add_argument("--rounds", type=int, default=3, help="Of timing; 0 for none.")
+    parser.add_argument("--student", default=SMALL)
     options = parser.parse_args()
     prepare(options)
-    print_scores(options.work, options.seeds, options.arms)
-    if options.rounds:
-        print_speeds(options.work, options.seeds[0], options.rounds)
+    print_scores(options.work, options.student, options.seeds, options.arms)
 
 
 if __name__ == "__main__":
