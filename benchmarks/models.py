@@ -93,7 +93,8 @@ def main():
     print("| | Validation F1 | Test F1 | Training, min | Sentences/s | In int8 |\n" + "|---" * 6 + "|")
     for model in options.models:
         runs, metrics = zip(*(trained(options.work, model, seed, shared) for seed in options.seeds), strict=True)
-        cells = [f"{statistics.mean(100 * it[split]['f1'] for it in metrics):.1f}" for split in ("validation", "test")]
+        scores = ([100 * it[split]["f1"] for it in metrics if split in it] for split in ("validation", "test"))
+        cells = [f"{statistics.mean(by_seed):.1f}" if by_seed else "" for by_seed in scores]
         if options.rounds:
             cells += time_model(model, runs[0], metrics[0]["train"]["steps"], shared, options.rounds)
         print(f"| {Path(model).name} | {' | '.join(cells)} |", flush=True)
