@@ -16,7 +16,7 @@ from pathlib import Path
 
 from harness import spread
 
-from ner_trainer import Tagger, export, read_corpus, train
+from ner_trainer import NerTrainerError, Tagger, export, read_corpus, train
 from ner_trainer.provisional import parse_options
 from ner_trainer.runtime.platform import keep_freed_memory
 
@@ -76,9 +76,14 @@ def time_model(model, run, steps, shared, rounds):
     corpus = read_corpus(parse_options(shared).test_file)
     sentences = [" ".join(words) for words in corpus[:: max(1, len(corpus) // TIMED_SENTENCES)]["tokens"]]
     if not (run / "int8").exists():
-        export(run / "model", run / "int8", int8=True, check_file=sentences)
+        with suppress(NerTrainerError):  # int8 changes some models too much
+            export(run / "model", run / "int8", int8=True, check_file=sentences)
     minutes = spread((steps * seconds / 60 for seconds in seconds_a_step(model, shared, rounds)), ".0f")
-    return [minutes, *(spread(sentences_a_second(run / it, sentences, rounds), ".0f") for it in ("model", "int8"))]
+    folders = (run / "model", run / "int8")
+    return [
+        minutes,
+        *(spread(sentences_a_second(it, sentences, rounds), ".0f") if it.exists() else "" for it in folders),
+    ]
 
 
 def main():
