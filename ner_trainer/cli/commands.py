@@ -85,7 +85,7 @@ def run_train(arguments: Namespace) -> None:
 def import_for_good(module: str) -> None:
     """Import a module, and keep the garbage collector away from all that it loads, now and until the process ends.
 
-    torch and transformers make a million objects that never become garbage. Walking them takes seconds of a run.
+    The objects that torch and transformers make as they load never become garbage, so walking them is wasted time.
     """
     if module not in sys.modules:
         gc.disable()

@@ -115,6 +115,7 @@ def use_fused_layers(model: PreTrainedModel) -> None:
 
 
 def has_fused_layers(model: PreTrainedModel) -> bool:
+    """Tell whether `use_fused_layers` has changed this model."""
     return getattr(model, "takes_read_slots", False)
 
 

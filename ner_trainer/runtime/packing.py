@@ -95,7 +95,7 @@ def read_slots(model: PreTrainedModel, inputs: Inputs, slots: Tensor) -> Tensor:
 
 
 def read_end_to_end(model: PreTrainedModel, inputs: Inputs, slots: Tensor, lengths: Sequence[int]) -> Tensor:
-    """Do as `read_slots` for one row of sequences with these lengths. It needs fused layers, and makes no mask."""
+    """Run a model with fused layers on one unpadded row of sequences, and return its output at these slots."""
     ids = inputs["input_ids"]
     output: Tensor = model(
         input_ids=ids,

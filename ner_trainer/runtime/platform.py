@@ -21,7 +21,7 @@ FIRST_NCCL_WITHOUT_MAXWELL = (2, 28)
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # parameters of glibc's mallopt
 LARGEST_REUSED_BLOCK = 31 * 2**20  # bytes: glibc adapts to blocks below 32 MiB
-HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # torch's
+HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # the variable that has torch ask for huge pages
 KERNEL_CACHES = ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
 MAX_CACHED_KERNELS = 32  # enough for one micro-batch's shapes; the next one has others
 
