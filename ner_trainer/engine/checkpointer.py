@@ -52,11 +52,10 @@ class Checkpointer:
     Writing goes on beside training, one save at a time. Public methods are collectives, unless they say otherwise.
     """
 
-    def __init__(self, output: OutputDir, identity: RunIdentity, worker: Worker) -> None:
-        self.output, self.identity, self.worker = output, identity, worker
+    def __init__(self, output: OutputDir, identity: RunIdentity, worker: Worker, last_step: int) -> None:
+        self.output, self.identity, self.worker, self.last_step = output, identity, worker, last_step
         self.config, self.cluster, self.replica = output.config, worker.cluster, worker.replica
         self.saved_step, self.saved_at = 0, time.monotonic()
-        self.last_step: int | None = None  # of the run, once the loop has counted its steps
         self.damaged: set[int] = set()  # steps
         self.writer = BackgroundWriter()
 

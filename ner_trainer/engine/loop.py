@@ -92,6 +92,12 @@ class StepQueue:
         self.votes = self.votes._replace(save=False)
 
 
+def count_steps(config: TrainConfig, batches: GlobalBatches) -> int:
+    """Count the steps of a run that does not stop early."""
+    epochs = cast(float, config.num_train_epochs)
+    return config.max_train_steps or math.ceil(round(epochs * batches.steps_per_epoch, 6))
+
+
 @dataclass
 class Loop:
     """Trains from `state` to the end of the run, on every rank."""
@@ -107,9 +113,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.cluster, self.task, self.replica = self.worker.cluster, self.worker.task, self.worker.replica
-        epochs = cast(float, self.config.num_train_epochs)
-        self.total_steps = self.config.max_train_steps or math.ceil(round(epochs * self.batches.steps_per_epoch, 6))
-        self.checkpointer.last_step = self.total_steps
+        self.total_steps = count_steps(self.config, self.batches)
         self.learning_rate = learning_rate_schedule(self.config, self.total_steps)
         self.queue = StepQueue(self.cluster)
         self.progress = Progress(self.total_steps, self.batches.steps_per_epoch, visible=self.cluster.is_main)

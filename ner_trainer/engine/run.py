@@ -18,7 +18,7 @@ from ner_trainer.engine.compile import compile_layers, should_compile
 from ner_trainer.engine.ddp import isolated_accelerator, replica_class
 from ner_trainer.engine.distributed import Cluster
 from ner_trainer.engine.identity import RunIdentity, identify_run, job_checkpoint_folder
-from ner_trainer.engine.loop import Loop
+from ner_trainer.engine.loop import Loop, count_steps
 from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, choose_row_shape, with_safe_precision
 from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing, tune_for_training
 from ner_trainer.engine.run_dir import HeldOut, OutputDir
@@ -115,13 +115,14 @@ class _Run:
         with _build_worker(task, config, cluster, self.hardware) as worker, ExitStack() as stack:
             cluster.on_main(lambda: self.output.acquire(self.identity))
             trackers = stack.enter_context(tracking(tracker_names, config, self.part))  # some write to the folder
-            checkpointer = stack.enter_context(closing(Checkpointer(self.output, self.identity, worker)))
+            batches = GlobalBatches(len(worker.examples.sizes), self.identity["batch_size"], config.seed)
+            checkpointer = Checkpointer(self.output, self.identity, worker, last_step=count_steps(config, batches))
+            stack.enter_context(closing(checkpointer))
 
             state = checkpointer.resume()
             resumed_from_step = state.step
             compile_layers(worker, self.hardware)  # only now, since a checkpoint may lower the budget
 
-            batches = GlobalBatches(len(worker.examples.sizes), self.identity["batch_size"], config.seed)
             loop = Loop(config, batches, worker, checkpointer, trackers, state, self.callback)
             _log_settings(loop, self.hardware)
             loop.train()
