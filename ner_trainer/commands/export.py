@@ -5,10 +5,10 @@ module, so what is slow to import, or absent beside an ONNX export, is imported 
 """
 
 import json
-import os
 import platform
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -18,7 +18,7 @@ from ner_trainer import __version__
 from ner_trainer.config import PathLike, TrainConfig, model_name
 from ner_trainer.console import log, showing_messages
 from ner_trainer.data.records import ReadOptions
-from ner_trainer.data.unlabelled import Unlabelled, open_texts, require_file
+from ner_trainer.data.unlabelled import Unlabelled, open_texts
 from ner_trainer.errors import InputError
 from ner_trainer.manifest import Manifest, manifest_name
 from ner_trainer.model_files import GRAPH, find_fingerprints, find_model, fingerprints_beside, model_files
@@ -37,8 +37,6 @@ from ner_trainer.versions import requirement_name
 Format = Literal["onnx", "mlflow"]
 
 MAX_CHECKED_CHARACTERS = 100_000  # a base model takes half a minute for them on two cores
-# `export` has no --text, reads no standard input, and has a --format of its own.
-_ADVICE_FOR_PREDICT = re.compile(r", or (?:pass --format|pass a text|pipe the texts)[^.]*(?=\.$)")
 MLMODEL = "MLmodel"
 MLFLOW = "mlflow-skinny>=3"
 # What Azure's no-code deployment imports. It builds from conda.yaml; MLflow would warn of them in requirements.txt.
@@ -90,17 +88,13 @@ def export(
 def _read_texts(data: Unlabelled, config: TrainConfig) -> list[str]:
     """Read the first MAX_CHECKED_CHARACTERS of the texts that an export is checked on."""
     texts, room = [], MAX_CHECKED_CHARACTERS
-    try:
-        if isinstance(data, str | os.PathLike):
-            require_file(data)
-        with open_texts(data, ReadOptions.of(config)) as opened:
-            for item in opened.items:
-                if text := item.text.strip()[:room]:
-                    texts.append(text)
-                if not (room := room - len(text)):
-                    break
-    except InputError as error:
-        raise InputError(_ADVICE_FOR_PREDICT.sub("", str(error))) from error
+    options = replace(ReadOptions.of(config), takes_format=False)  # --format is the export's own
+    with open_texts(data, options) as opened:
+        for item in opened.items:
+            if text := item.text.strip()[:room]:
+                texts.append(text)
+            if not (room := room - len(text)):
+                break
     if not texts:
         raise InputError("--check_file has no text. Name a file of texts like those that the model will tag.")
     return texts

@@ -1,8 +1,6 @@
 """What `sample` and `suggest` share: their arguments, and the forms of their picks that annotation tools take."""
 
-import glob
 import json
-import os
 import sys
 from contextlib import AbstractContextManager
 from numbers import Integral
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple
 from ner_trainer.config import TrainConfig
 from ner_trainer.data.files import as_json
 from ner_trainer.data.formats.objects import SUGGESTED, doccano_labels
-from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY, ReadOptions, quoted
+from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY, ReadOptions
 from ner_trainer.data.unlabelled import Text, Texts, open_texts
 from ner_trainer.errors import InputError
 from ner_trainer.storage import json_line
@@ -57,12 +55,9 @@ def label_studio_tags(label_studio: bool, from_name: str, to_name: str) -> Label
 
 
 def open_pool(data: Any, config: TrainConfig) -> AbstractContextManager[Texts]:
-    """Open the texts to pick from, or standard input if `data` is None. Unlike `predict`, never advise --text."""
+    """Open the texts to pick from, or standard input if `data` is None."""
     if data is None and sys.stdin.isatty():
         raise InputError("There is no text to read. Pass a file, or pipe text in.")
-    data = os.fspath(data) if isinstance(data, os.PathLike) else data
-    if isinstance(data, str) and not (glob.has_magic(data) or os.path.exists(os.path.expanduser(data))):  # noqa: PTH110, PTH111
-        raise InputError(f"There is no file {quoted(data, 200)}. Check the path.")
     return open_texts(data, ReadOptions.of(config))
 
 

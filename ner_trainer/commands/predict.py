@@ -54,5 +54,5 @@ def stream_predictions(request: Request) -> Iterator[list[Output]]:
     if request.data is not None and request.text is not None:
         raise InputError("Both a file and --text are given. Pass one of them.")
     if isinstance(request.data, str | os.PathLike):
-        require_file(request.data)
+        require_file(request.data, "Check the path, or pass a text with --text")
     return package_of(task_of(request.model, request.config)).predict(request)

@@ -92,6 +92,7 @@ class ReadOptions:
     # These are set by the command, not by the user.
     role: Literal["training", "gold", "predicted"] = "training"
     column_flag: str = "--label_column_name"  # the flag that sets label_column_name for this file, for messages
+    takes_format: bool = True  # false if no option states this file's format, so that no message advises one
     reports_corrections: bool = True  # false for data whose corrections are counted along with those of other data
     as_released: bool = False  # take all labels for complete, as releases up to 8d6dfc4 did, to resume a run of theirs
 

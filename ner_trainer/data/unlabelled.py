@@ -180,9 +180,9 @@ class TextReader:
             rows = read_arrow_file(self._as_source(file), lambda rows, *_: rows)
             return self.read_records((number, as_json(row)) for number, row in rows)
         if self.options.text_column_name:
+            otherwise = ", or pass --format csv or --format jsonl" if self.options.takes_format else ""
             raise InputError(
-                f"{self.name} is read as plain text, which has no columns. "
-                "Drop --text_column_name, or pass --format csv or --format jsonl."
+                f"{self.name} is read as plain text, which has no columns. Drop --text_column_name{otherwise}."
             )
         self._warn_of_tags(file)
         texts = [file.whole()] if file_format == "document" else file.lines()
@@ -306,7 +306,8 @@ class TextReader:
     def no_column_error(self, line: int, names: list[str]) -> InputError:
         """Build the error for a header or a record that has no column of texts."""
         cause = f"found no column {quoted(self.wanted)}" if self.wanted else "nothing tells the column of texts"
-        otherwise = ", or pass --format lines if each line is a text" if self.unit == "line" else ""
+        may_be_lines = self.unit == "line" and self.options.takes_format
+        otherwise = ", or pass --format lines if each line is a text" if may_be_lines else ""
         if self.siblings and len(self.siblings) > 1:  # a format would hold for them all
             otherwise = f", or leave the file out with a glob such as {_glob_without(self.name, self.siblings)}"
         return InputError(
@@ -465,17 +466,17 @@ def _saved_standard_input() -> Iterator[str]:
         yield copy.name
 
 
-def require_file(path: PathLike) -> None:
-    """Refuse a path that is neither a file, a folder, nor a glob that matches."""
+def require_file(path: PathLike, fix: str = "Check the path") -> None:
+    """Refuse a path that is neither a file, a folder, nor a glob that matches. `fix` is the advice to give."""
     name = os.path.expanduser(path)
     if os.path.isfile(name) or os.path.isdir(name):
         return
     if os.path.exists(name):
-        raise InputError(f"{path} is a pipe or a device. Name a file or a folder, or pipe the texts to standard input.")
+        raise InputError(f"{path} is a pipe or a device. Save its text to a file, and name that.")
     with suppress(ValueError):  # a text with a NUL
         if any(glob.iglob(name, recursive=True)):
             return
-    raise InputError(f"There is no file {quoted(str(path), 200)}. Check the path, or pass a text with --text.")
+    raise InputError(f"There is no file {quoted(str(path), 200)}. {fix}.")
 
 
 def list_text_files(path: PathLike, *, documents: bool = True) -> list[Path]:

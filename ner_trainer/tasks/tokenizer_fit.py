@@ -20,7 +20,7 @@ from ner_trainer.console import log, silenced
 from ner_trainer.data.discovery import locate
 from ner_trainer.data.read import read_records
 from ner_trainer.data.records import Findings, ReadOptions, Sentence
-from ner_trainer.data.unlabelled import open_texts, require_file
+from ner_trainer.data.unlabelled import open_texts
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.runtime.pretrained import load_tokenizer, quiet_transformers
 
@@ -144,10 +144,9 @@ def _sample_unlabelled(config: TrainConfig) -> list[str]:
         encoding=config.unlabelled_encoding,
         text_column_name=config.unlabelled_column_name,
     )
-    with suppress(InputError), silenced():  # the task reads the file again, and reports on it
-        require_file(file := str(config.unlabelled_file))
-        with open_texts(file, options) as texts:
-            return [text[:MAX_CHARACTERS] for text, *_ in islice(texts.items, MAX_ROWS)]
+    # The task reads the file again, and reports on it.
+    with suppress(InputError), silenced(), open_texts(str(config.unlabelled_file), options) as texts:
+        return [text[:MAX_CHARACTERS] for text, *_ in islice(texts.items, MAX_ROWS)]
     return []
 
 

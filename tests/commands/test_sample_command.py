@@ -109,6 +109,12 @@ def test_bad_arguments_are_refused(data, options):
         sample(data, **{"count": 1} | options)
 
 
+@pytest.mark.parametrize("path", ["absent.txt", "absent-*.txt"])
+def test_a_missing_pool_brings_no_advice_of_an_option_that_sample_lacks(tmp_path, path):
+    with pytest.raises(InputError, match=r"Check the path\.$"):
+        sample(tmp_path / path, count=1)
+
+
 def test_sampling_and_reviewing_load_no_torch():
     code = "import sys, ner_trainer as n; n.sample(['A'], count=1), n.review; print({'torch'} & {*sys.modules})"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

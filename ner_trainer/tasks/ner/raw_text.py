@@ -17,7 +17,7 @@ from ner_trainer.console import log
 from ner_trainer.data.char_spans import DECLARED
 from ner_trainer.data.corpus import column, store
 from ner_trainer.data.offsets import read_spans
-from ner_trainer.data.records import Findings, ReadOptions, Sentence, escape_surrogates, quoted, without_surrogates
+from ner_trainer.data.records import Findings, ReadOptions, Sentence, escape_surrogates, without_surrogates
 from ner_trainer.data.segmentation import split_sentences
 from ner_trainer.data.source import Source
 from ner_trainer.data.terms import Terms
@@ -79,7 +79,7 @@ def _read_texts(
             raise InputError(f"{file} holds no text. Pass another --unlabelled_file.")
 
     log.info(f"Reading {file}.")
-    _require_unlabelled_file(file)
+    require_file(file, "Check the path of --unlabelled_file")
     try:
         return Dataset.from_file(str(store(islice(sentences(), limit))))
     except InputError as error:  # it names the reading options, which have other names for this file
@@ -106,16 +106,6 @@ def _cut_into_words(text: str, rule: SplittingRule) -> Iterator[tuple[list[str],
     sentences = (rule.recut(text, words) for words in split_sentences(text, cased=rule.cased))
     for offsets in pack_sentences(sentences, rule.passage_words):
         yield [normalize_text(text[start:end]) for start, end in offsets], {}
-
-
-def _require_unlabelled_file(file: str) -> None:
-    """Refuse a path that matches nothing. The reader's own refusal would suggest --text, which `train` lacks."""
-    try:
-        require_file(file)
-    except InputError:
-        if os.path.exists(os.path.expanduser(file)):  # noqa: PTH110, PTH111 (pathlib raises on a long name)
-            raise  # a pipe or a device
-        raise InputError(f"There is no file {quoted(file, 200)}. Check the path of --unlabelled_file.") from None
 
 
 def find_leaks(text: Dataset, corpora: Iterable[Dataset]) -> NDArray[np.bool_]:

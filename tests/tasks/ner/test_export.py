@@ -146,6 +146,7 @@ def test_an_export_is_checked_on_the_start_of_the_given_text(trained_model, tmp_
         (["--check_file", "table.csv"], "Name it with --text_column_name."),
         (["--check_file", "blank.txt", "--text_column_name", "a"], "Drop --text_column_name."),
         (["--check_file", "blank.txt"], "has no text"),
+        (["--check_file", "blank.txt", "--encoding", "nonsense"], "nonsense"),
         (["--check_file", "blank.txt", "--format", "mlflow"], "--check_file is for ONNX"),
         (["--text_column_name", "text"], "how --check_file is read"),
     ],
