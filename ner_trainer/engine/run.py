@@ -42,6 +42,7 @@ from ner_trainer.runtime.devices import (
 )
 from ner_trainer.runtime.kernels import has_fused_layers
 from ner_trainer.runtime.packing import packing_fault
+from ner_trainer.runtime.platform import return_freed_pages
 from ner_trainer.scratch import temporary
 
 MEMORY_ADVICE = (
@@ -132,6 +133,7 @@ class _Run:
             if state.best_scores:
                 scores["validation"] = state.best_scores | _describe_seen(loop, self.output.held_out, "validation")
             _calibrate(loop)
+            return_freed_pages()  # or the copy that model/ is written from would set the run's peak of memory
             checkpointer.publish(state, scores)  # before the test, so that no failure there withholds the model
 
             evaluation = _evaluate_for_report(loop)
