@@ -96,7 +96,7 @@ def export(name: str, target: Path, *, int8: bool = False, texts: Sequence[str] 
         kind, probes = "int8" if int8 else "fp32", _make_probes(source.windower)
         with _quietly():
             # Loaded again, since the predictor's fused layers take arguments that a graph does not have.
-            _write_graph(name, load_saved_model(name, source.config), probes[0], draft / GRAPH_FILE, int8=int8)
+            _write_graph(name, load_saved_model(name, source.config), probes, draft / GRAPH_FILE, int8=int8)
         config = cast(PreTrainedConfig, source.config)
         settings, outputs, logits_of = {**source.settings, EXPORTED_AS: kind}, SPAN_OUTPUTS, _sample_span_logits
         if isinstance(source.codec, TagCodec):
@@ -143,14 +143,16 @@ class _Logits(torch.nn.Module):
         return run_model(self.model, {"input_ids": input_ids, "attention_mask": attention_mask})
 
 
-def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path, *, int8: bool) -> None:
-    """Trace the model on `example`, and save it as an ONNX graph that takes any batch size and length."""
-    from ner_trainer.tasks.ner.quantization import quantize  # it needs the onnx extra
+def _write_graph(name: str, model: PreTrainedModel, probes: list[Arrays], path: Path, *, int8: bool) -> None:
+    """Trace the model on the first probe, and save it as an ONNX graph that takes any batch size and length."""
+    from ner_trainer.tasks.ner.quantization import find_smoothing, quantize  # it needs the onnx extra
 
+    logits = _Logits(model).eval()
+    example, *_, sentences = [[torch.from_numpy(it[key]) for key in INPUT_NAMES] for it in probes]
     try:
         program = torch.onnx.export(
-            _Logits(model).eval(),
-            tuple(torch.from_numpy(example[key]) for key in INPUT_NAMES),
+            logits,
+            tuple(example),
             input_names=INPUT_NAMES,
             output_names=["logits"],
             dynamic_shapes={key: {0: "batch", 1: "sequence"} for key in INPUT_NAMES},
@@ -165,7 +167,8 @@ def _write_graph(name: str, model: PreTrainedModel, example: Arrays, path: Path,
         ) from error
     assert program is not None
     if int8:
-        quantize(program.model)
+        # The outliers are the same channels in any text, so none of the user's is needed, or leaves a trace.
+        quantize(program.model, find_smoothing(model, lambda: logits(*sentences)))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with local paths
     program.save(path)  # from 1.5 GiB on, the weights go into model.onnx.data

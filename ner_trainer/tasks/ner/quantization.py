@@ -1,12 +1,17 @@
 """Quantize an ONNX graph to int8, with standard operators alone.
 
-Each subword's activations are rounded by their own range. So no text affects another in its batch, no text is needed to
-calibrate on, and nothing is clipped in text that is unlike the training data.
+Each subword's activations are rounded by their own range. So no text affects another in its batch, and nothing is
+clipped in text that is unlike the training data.
+
+A few channels are far larger than the rest in every subword, above all in RoBERTa, and would set the range alone.
+Those are scaled down, and their weights up, as in SmoothQuant (arXiv 2211.10438). That halves RoBERTa's error.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from onnxscript import ir
 from onnxscript.optimizer import remove_unused_nodes
@@ -17,11 +22,43 @@ MAX_INT8 = 127
 MAX_WEIGHT = 64
 ZERO_POINT = np.uint8(128)  # unsigned activations with signed weights are what processors have instructions for
 MIN_RANGE = np.float32(1e-12)  # so that a row of zeros is not divided by zero
+MIN_OUTLIER = 8  # times the median channel. Below that, smoothing is not worth its pass over the activations
+
+Smoothing = Mapping[bytes, NDArray[np.float32]]  # by a matrix of weights, what each channel of its input is divided by
 
 
-def quantize(model: ir.Model) -> None:
+def find_smoothing(model: torch.nn.Module, run: Callable[[], object]) -> Smoothing:
+    """Watch the inputs of the model's linear layers while `run` calls it, and choose scales for those with outliers."""
+    largest: dict[torch.nn.Linear, torch.Tensor] = {}
+
+    def watch(layer: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        """Keep the largest magnitude of each channel."""
+        channels = inputs[0].flatten(0, -2).abs().amax(0)
+        largest[layer] = torch.maximum(channels, largest.get(layer, channels))
+
+    # The feed-forward block's second layer has four times the inputs to scale, and gains least.
+    layers = [it for it in model.modules() if isinstance(it, torch.nn.Linear) and it.in_features <= it.out_features]
+    hooks = [layer.register_forward_pre_hook(watch) for layer in layers]
+    with torch.no_grad():
+        run()
+    for hook in hooks:
+        hook.remove()
+    ratios = {layer: channels / channels.median().clamp(min=float(MIN_RANGE)) for layer, channels in largest.items()}
+    return {
+        _key_of(layer.weight.detach().numpy().T): ratio.clamp(min=1).sqrt().numpy()
+        for layer, ratio in ratios.items()
+        if ratio.max() > MIN_OUTLIER
+    }
+
+
+def _key_of(matrix: NDArray[np.float32]) -> bytes:
+    """Identify a matrix of inputs by outputs by its first column, since the exporter does not keep weights' names."""
+    return matrix[:, 0].tobytes()
+
+
+def quantize(model: ir.Model, smoothing: Smoothing) -> None:
     """Replace the model's products with weights, and its embedding tables, by int8 ones."""
-    quantizer = _Quantizer(model.graph)
+    quantizer = _Quantizer(model.graph, smoothing)
     for node in list(model.graph):
         quantizer.replace(node)
     remove_unused_nodes(model)
@@ -30,11 +67,11 @@ def quantize(model: ir.Model) -> None:
 class _Quantizer:
     """Rewrites a graph one node at a time."""
 
-    def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: ir.Graph, smoothing: Smoothing) -> None:
+        self.graph, self.smoothing = graph, smoothing
         self.nodes: list[ir.Node] = []  # those that will replace the current node
         # A layer's queries, keys and values share an input, and ALBERT's layers share their weights.
-        self.activations: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
+        self.activations: dict[tuple[ir.Value, bytes], tuple[ir.Value, ir.Value]] = {}
         self.weights: dict[tuple[ir.Value, bool], tuple[ir.Value, ir.Value]] = {}
 
     def replace(self, node: Any) -> None:
@@ -54,19 +91,22 @@ class _Quantizer:
 
     def _multiply(self, activations: ir.Value, weights: Any, *, transposed: bool) -> ir.Value:
         """Multiply in integers, and scale the sums back by each column's range and each row's."""
-        if activations not in self.activations:
+        matrix = weights.const_value.numpy().T if transposed else weights.const_value.numpy()
+        scales = self.smoothing.get(_key_of(matrix))
+        if (key := (activations, b"" if scales is None else scales.tobytes())) not in self.activations:
+            if scales is not None:
+                activations = self._add("Mul", activations, 1 / scales)
             largest = self._add("ReduceMax", self._add("Abs", activations), np.array([-1]))
             ranges = self._add("Max", largest, MIN_RANGE)
             scaled = self._add("Mul", activations, self._add("Div", np.float32(MAX_INT8), ranges))
             # A cast cuts the fraction off, so add a half. onnxruntime 1.23 lacks opset 23's QuantizeLinear.
             shifted = self._add("Add", scaled, np.float32(ZERO_POINT + 0.5))
             rounded = self._add("Cast", shifted, to=ir.DataType.UINT8)
-            self.activations[activations] = rounded, ranges
+            self.activations[key] = rounded, ranges
         if (weights, transposed) not in self.weights:
-            matrix = weights.const_value.numpy()
-            integers, steps = _round(matrix.T if transposed else matrix, MAX_WEIGHT, axis=0)
+            integers, steps = _round(matrix if scales is None else matrix * scales[:, None], MAX_WEIGHT, axis=0)
             self.weights[weights, transposed] = self._constant(integers), self._constant(steps[0] / MAX_INT8)
-        (rounded, ranges), (columns, column_steps) = self.activations[activations], self.weights[weights, transposed]
+        (rounded, ranges), (columns, column_steps) = self.activations[key], self.weights[weights, transposed]
         sums = self._add("Cast", self._add("MatMulInteger", rounded, columns, ZERO_POINT), to=ir.DataType.FLOAT)
         return self._add("Mul", self._add("Mul", sums, column_steps), ranges)
 

@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 import pytest
+import transformers
 
 from ner_trainer import InputError, NerTrainerError, Tagger, read_corpus
 from ner_trainer.cli import main
@@ -104,6 +105,21 @@ def test_an_export_that_is_wrong_at_one_shape_leaves_nothing(tiny_model, tmp_pat
     with pytest.raises(NerTrainerError, match="On 3 x 512 subwords"):
         export(tiny_model("roberta"), tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_channel_far_larger_than_the_rest_does_not_spoil_int8(trained_model, tmp_path, monkeypatch):
+    """The last layer's feed-forward block gets an outlier, as RoBERTa's layers have."""
+    model = transformers.AutoModelForTokenClassification.from_pretrained(trained_model)
+    layer = model.bert.encoder.layer[-1]
+    layer.attention.output.LayerNorm.bias.data[0], layer.intermediate.dense.weight.data[:, 0] = 300, 0
+    layer.output.dense.bias.data[0] -= 300  # so that the residual's next norm does not see it
+    model.save_pretrained(source := shutil.copytree(trained_model, tmp_path / "model"))
+    monkeypatch.setattr("ner_trainer.tasks.ner.export.TOLERANCE", {"int8": 100})
+    monkeypatch.setattr("ner_trainer.tasks.ner.export.MAX_CHANGED_SHARE", 1)
+    smoothed = export(str(source), tmp_path / "smoothed", int8=True)
+    monkeypatch.setattr("ner_trainer.tasks.ner.quantization.MIN_OUTLIER", float("inf"))
+    assert 3 * smoothed < export(str(source), tmp_path / "plain", int8=True)
 
 
 @pytest.mark.slow
