@@ -16,13 +16,12 @@ from transformers import AutoConfig, AutoModel
 
 from ner_trainer import read_corpus
 from ner_trainer.runtime.devices import DTYPES, native_precision
-from ner_trainer.runtime.platform import HUGE_PAGES, KERNEL_CACHES, MAX_CACHED_KERNELS
+from ner_trainer.runtime.platform import KERNEL_CACHES, MAX_CACHED_KERNELS
 
 # What our command line sets for itself, as anyone can give it to any program.
 ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
-    HUGE_PAGES: "1",
     **dict.fromkeys(KERNEL_CACHES, str(MAX_CACHED_KERNELS)),
 }
 

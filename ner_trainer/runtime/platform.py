@@ -21,7 +21,6 @@ FIRST_NCCL_WITHOUT_MAXWELL = (2, 28)
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # parameters of glibc's mallopt
 LARGEST_REUSED_BLOCK = 31 * 2**20  # bytes: glibc adapts to blocks below 32 MiB
-HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # the variable that has torch ask for huge pages
 KERNEL_CACHES = ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
 MAX_CACHED_KERNELS = 32  # enough for one micro-batch's shapes; the next one has others
 
@@ -92,12 +91,12 @@ def _glibc() -> ctypes.CDLL | None:
 def keep_freed_memory() -> None:
     """Make glibc reuse freed memory. By default a large tensor gets fresh pages, which every step faults in again.
 
-    Only the command line calls this, as it owns its process. It does so before torch reads its settings.
+    Only the command line calls this, as it owns its process. It does so before oneDNN reads its settings.
+    torch's huge pages (THP_MEM_ALLOC_ENABLE) stay off: they made a step in bf16 a tenth slower.
     """
     if libc := _glibc():
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-        os.environ.setdefault(HUGE_PAGES, "1")  # the first touch of a large tensor then takes far fewer faults
         # oneDNN keeps a kernel for each of 1,024 shapes. Strewn among freed tensors, they make the heap grow by GiB.
         for name in KERNEL_CACHES:
             os.environ.setdefault(name, str(MAX_CACHED_KERNELS))
