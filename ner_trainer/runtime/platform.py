@@ -92,7 +92,7 @@ def keep_freed_memory() -> None:
     """Make glibc reuse freed memory. By default a large tensor gets fresh pages, which every step faults in again.
 
     Only the command line calls this, as it owns its process. It does so before oneDNN reads its settings.
-    torch's huge pages (THP_MEM_ALLOC_ENABLE) stay off: they made a step in bf16 a tenth slower.
+    torch's huge pages (THP_MEM_ALLOC_ENABLE) stay off: they slow a step in bf16 by about 7%.
     """
     if libc := _glibc():
         libc.mallopt(M_MMAP_MAX, 0)

@@ -167,7 +167,7 @@ def _write_graph(name: str, model: PreTrainedModel, probes: list[Arrays], path: 
         ) from error
     assert program is not None
     if int8:
-        # The outliers are the same channels in any text, so none of the user's is needed, or leaves a trace.
+        # The same channels are outliers in any text. A built-in one finds them, so the user's leaves no trace.
         quantize(program.model, find_smoothing(model, lambda: logits(*sentences)))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with local paths

@@ -24,7 +24,8 @@ ZERO_POINT = np.uint8(128)  # unsigned activations with signed weights are what 
 MIN_RANGE = np.float32(1e-12)  # so that a row of zeros is not divided by zero
 MIN_OUTLIER = 8  # times the median channel. Below that, smoothing is not worth its pass over the activations
 
-Smoothing = Mapping[bytes, NDArray[np.float32]]  # by a matrix of weights, what each channel of its input is divided by
+# For each matrix of weights, under its `_key_of`: the number that each channel of its input is divided by.
+Smoothing = Mapping[bytes, NDArray[np.float32]]
 
 
 def find_smoothing(model: torch.nn.Module, run: Callable[[], object]) -> Smoothing:
@@ -36,7 +37,7 @@ def find_smoothing(model: torch.nn.Module, run: Callable[[], object]) -> Smoothi
         channels = inputs[0].flatten(0, -2).abs().amax(0)
         largest[layer] = torch.maximum(channels, largest.get(layer, channels))
 
-    # The feed-forward block's second layer has four times the inputs to scale, and gains least.
+    # Layers that narrow, as a feed-forward block's second does, are skipped: scaling their wide input gains little.
     layers = [it for it in model.modules() if isinstance(it, torch.nn.Linear) and it.in_features <= it.out_features]
     hooks = [layer.register_forward_pre_hook(watch) for layer in layers]
     with torch.no_grad():
@@ -52,7 +53,7 @@ def find_smoothing(model: torch.nn.Module, run: Callable[[], object]) -> Smoothi
 
 
 def _key_of(matrix: NDArray[np.float32]) -> bytes:
-    """Identify a matrix of inputs by outputs by its first column, since the exporter does not keep weights' names."""
+    """Return a key for a weight matrix (inputs x outputs): its first column. The exporter drops weights' names."""
     return matrix[:, 0].tobytes()
 
 
