@@ -22,7 +22,7 @@ from documents import as_document
 
 from ner_trainer import InputError, evaluate
 from ner_trainer.tasks.ner.masking import Redactor
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.documents import SUFFIXES, save_as

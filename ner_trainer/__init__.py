@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # "x as x" tells type checkers that the name is public
     from ner_trainer.commands.check import convert as convert
     from ner_trainer.commands.compare import compare as compare
     from ner_trainer.commands.doctor import doctor as doctor
+    from ner_trainer.commands.encode import encode as encode
     from ner_trainer.commands.evaluate import audit as audit
     from ner_trainer.commands.evaluate import evaluate as evaluate
     from ner_trainer.commands.export import export as export
@@ -45,6 +46,7 @@ _PUBLIC_NAMES = {
     "commands.check": ["check", "convert"],
     "commands.doctor": ["doctor"],
     "commands.compare": ["compare"],
+    "commands.encode": ["encode"],
     "commands.evaluate": ["audit", "evaluate"],
     "commands.export": ["export"],
     "commands.predict": ["predict"],

@@ -536,5 +536,6 @@ def model_name(model: object) -> str:
     if not isinstance(model, str | os.PathLike):
         raise InputError(
             f"The model cannot be a {type(model).__name__}. Pass the path of its folder, or its name on the hub."
+            + " For a model in memory, pass Tagger.from_model(model, tokenizer)." * hasattr(model, "state_dict")
         )
     return os.fsdecode(model)

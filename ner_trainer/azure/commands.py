@@ -18,24 +18,25 @@ from ner_trainer.azure.endpoint import (
 )
 from ner_trainer.azure.job import HardwareOptions, Job, Sweep, option_names, parse_search_space, require_counts
 from ner_trainer.commands import given_datasets
-from ner_trainer.config import PathLike, TrainConfig, model_name, refuse_unknown_keywords
+from ner_trainer.config import PathLike, TrainConfig, refuse_unknown_keywords
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.errors import GateFailed, InputError, TrainingError, require_extra
 from ner_trainer.manifest import refuse_unfinished
+from ner_trainer.tasks.ner.tagger import Tagger, as_saved
 
 if TYPE_CHECKING:
     from azure.ai.ml import MLClient
 
-    from ner_trainer.data.corpus import InMemory
+    from ner_trainer.data.corpus import Data
 
 
 @showing_messages()
 def plan(
     config: TrainConfig,
     *,
-    train_dataset: InMemory | None = None,
-    validation_dataset: InMemory | None = None,
-    test_dataset: InMemory | None = None,
+    train_dataset: Data | None = None,
+    validation_dataset: Data | None = None,
+    test_dataset: Data | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Forecast whether a run fits some hardware, and the cheapest change if not. Return what `plan --json` prints.
@@ -87,11 +88,12 @@ def azure_job(
 
 
 @showing_messages()
-def azure_endpoint(model: PathLike, out: PathLike, *, overwrite: bool = False, **options: Any) -> Path:
+def azure_endpoint(model: PathLike | Tagger, out: PathLike, *, overwrite: bool = False, **options: Any) -> Path:
     """Write an endpoint's folder, and return the path of its deployment.yml. `options` are the command's flags."""
     refuse_unknown_keywords("azure_endpoint", options, [*option_names(Endpoint), "overwrite"])
-    endpoint = Endpoint(model_name(model), **default_names(Path(out)) | _without_none(options))
-    deployment_file = write_endpoint(endpoint, Path(out), overwrite=overwrite)
+    with as_saved(model) as name:
+        endpoint = Endpoint(name, **default_names(Path(out)) | _without_none(options))
+        deployment_file = write_endpoint(endpoint, Path(out), overwrite=overwrite)
     quoted, stand_in = shlex.quote(str(deployment_file)), " --input model=PATH" * endpoint.is_registered
     log.info(
         f"The endpoint {endpoint.name}, on {endpoint.instance_count} x {endpoint.instance_type}. "

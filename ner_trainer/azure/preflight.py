@@ -13,7 +13,7 @@ from ner_trainer.azure.job_arguments import LABELLED_OPTIONS, SPLIT_OPTIONS, is_
 from ner_trainer.azure.node import TABLE_FILE
 from ner_trainer.config import RAW_TEXT_OPTIONS, PathLike, TrainConfig, list_paths, options_in
 from ner_trainer.console import gib, log
-from ner_trainer.data.corpus import InMemory, load_corpus
+from ner_trainer.data.corpus import Data, load_corpus
 from ner_trainer.data.corrections import Corrections
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import load_splits
@@ -32,7 +32,7 @@ MEMORY_OPTIONS = (
 )  # fmt: skip
 
 
-def plan_on(config: TrainConfig, size: VmSize, nodes: int, given: Mapping[str, InMemory] = {}) -> "Plan":
+def plan_on(config: TrainConfig, size: VmSize, nodes: int, given: Mapping[str, Data] = {}) -> "Plan":
     """Forecast a run's memory and speed on `nodes` machines of a VM size. `given` holds splits in memory."""
     require_counts(instance_count=nodes)
     from ner_trainer.commands.plan import make_plan

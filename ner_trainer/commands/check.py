@@ -42,13 +42,13 @@ from ner_trainer.manifest import folder_that_wrote
 from ner_trainer.storage import json_line, whole_or_absent
 
 if TYPE_CHECKING:
-    from ner_trainer.data.corpus import InMemory
+    from ner_trainer.data.corpus import Data
 
 _BACKFILL_VALUES = {"document": "0", "in_document": "false"}  # as JSON, for the lines above the first document
 _NOT_CONTENT = {*PROVENANCE, *AS_WRITTEN, *NOT_LABELLED}
 
 
-def check(*data: "PathLike | InMemory", **options: Any) -> dict[str, Any]:
+def check(*data: "Data", **options: Any) -> dict[str, Any]:
     """Check files, folders, globs, data sets or DataFrames, the training data first. The options are `read_corpus`'s.
 
     Returns `ok`, `faults`, `repairs`, `warnings` and `corpora`. Faults in the data are listed there, and not raised.
@@ -78,7 +78,7 @@ def _finding_as_json(finding: Finding) -> dict[str, Any]:
     return {"kind": finding.kind, "count": finding.count, "examples": examples}
 
 
-def convert(data: "PathLike | InMemory", output: PathLike, *, reviewed: bool = False, **options: Any) -> dict[str, Any]:
+def convert(data: "Data", output: PathLike, *, reviewed: bool = False, **options: Any) -> dict[str, Any]:
     """Write a corpus to a .jsonl or .conll file, whole or not at all. The options are `read_corpus`'s.
 
     `reviewed` says that someone has checked every label, so that none counts as a model's any more.
@@ -93,9 +93,7 @@ def convert(data: "PathLike | InMemory", output: PathLike, *, reviewed: bool = F
     return {"output": str(target), "records": count}
 
 
-def write_converted(
-    source: "PathLike | InMemory", target: Path, options: ReadOptions, *, reviewed: bool = False
-) -> int:
+def write_converted(source: "Data", target: Path, options: ReadOptions, *, reviewed: bool = False) -> int:
     """Read a corpus and write it to `target`, in the format of that name's suffix. Return the number of records."""
     if (suffix := target.suffix.lower()) not in (".jsonl", ".conll"):
         raise InputError(f"Cannot tell which format to write to {target}. End its name in .jsonl or .conll.")

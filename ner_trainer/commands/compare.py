@@ -4,9 +4,9 @@ import gc
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import compress
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 from datasets import Dataset
@@ -19,18 +19,19 @@ from ner_trainer.config import (
     Requirement,
     TrainConfig,
     config_from_keywords,
-    inference_options,
 )
 from ner_trainer.console import counted, format_score, log, showing_messages
-from ner_trainer.data.corpus import count_entities
+from ner_trainer.data.corpus import Data, count_entities
 from ner_trainer.data.fingerprints import Fingerprints, RowMask
 from ner_trainer.data.records import ENTITY_READ_OPTIONS, ReadOptions
+from ner_trainer.data.spans import Span
 from ner_trainer.errors import InputError
-from ner_trainer.tasks import read_config, task_of
+from ner_trainer.tasks import Model, read_config, task_of
 from ner_trainer.tasks.ner.head import head_of, resolve_head
 from ner_trainer.tasks.ner.incomplete import for_scoring, types_to_excuse
 from ner_trainer.tasks.ner.metrics import ALPHA, Bootstrap, Tally, align, by_sentence, compare_tallies
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictions import scored_among
+from ner_trainer.tasks.ner.tagger import Tagger, load_predictor, model_argument
 
 METRIC_NAMES = {"f1": "F1", "precision": "precision", "recall": "recall"}
 MIN_GATE_ENTITIES = 20  # with fewer, any model would be no worse
@@ -40,9 +41,9 @@ _DATA_FILE_NAME = re.compile(r"[*?[]|\.(?:jsonl?|[ct]sv|txt|conll\w*|iob\w?|bio\
 
 
 def compare(
-    a: Labelled,
-    b: Labelled,
-    gold: Labelled,
+    a: Labelled | Tagger,
+    b: Labelled | Tagger,
+    gold: Data,
     *,
     require: Requirement | None = None,
     metric: Metric = "f1",
@@ -62,15 +63,16 @@ def compare(
             raise InputError(f"--{name} cannot be {value!r}. It takes {' or '.join(get_args(allowed))}.")
     systems = {"A": a, "B": b}
     with showing_messages():
-        models = {side: model for side, system in systems.items() if (model := _as_model_name(system))}
+        models = {side: model for side, system in systems.items() if (model := _as_model(system, config))}
         for model in models.values():
             require_tagger(model)
             config = resolve_head(config, model)
         read_options = ReadOptions.of(config)
         corpus = read_labels(gold, read_options, "gold", gold_column, "the gold data")
         predictions = {  # these are read first, so that their faults come before a model loads
-            side: read_labels(systems[side], read_options, "predicted", predicted_column, f"the data set {side}")
-            for side in sorted(systems.keys() - models.keys())
+            side: read_labels(system, read_options, "predicted", predicted_column, f"the data set {side}", corpus)
+            for side, system in systems.items()
+            if side not in models and not isinstance(system, Tagger)
         }
         excused = {name: rate for model in models.values() for name, rate in types_to_excuse(model, config).items()}
         if config.missing_types == "unknown":
@@ -107,8 +109,10 @@ def compare(
     return result | {"verdict": " ".join(verdict)}
 
 
-def _as_model_name(system: Labelled) -> str | None:
-    """Return the folder or hub name of the model that `system` names, or None if it is predictions."""
+def _as_model(system: Labelled | Tagger, config: TrainConfig) -> Model | None:
+    """Return the model that `system` is or names, or None if it is predictions."""
+    if isinstance(system, Tagger) or hasattr(system, "state_dict"):
+        return model_argument(cast(Tagger, system), config)
     if not isinstance(system, str | os.PathLike):
         return None
     path = os.path.expanduser(system)  # noqa: PTH111 (os.path answers "no" where pathlib raises)
@@ -117,7 +121,7 @@ def _as_model_name(system: Labelled) -> str | None:
     return None if os.path.exists(path) or _DATA_FILE_NAME.search(path) else path  # noqa: PTH110
 
 
-def require_tagger(model: str) -> None:
+def require_tagger(model: Model) -> None:
     """Refuse a model that has not been trained to find entities."""
     if (task := task_of(model)) != "ner":
         raise InputError(
@@ -128,7 +132,7 @@ def require_tagger(model: str) -> None:
         raise InputError(f"{model} has not been trained to tag words. Train it first, or name a model that has.")
 
 
-def _fingerprints_of(model: str) -> Fingerprints | None:
+def _fingerprints_of(model: Model) -> Fingerprints | None:
     """Return the fingerprints of what a model trained on, if that is known."""
     from ner_trainer.commands.earlier_runs import fingerprints_of  # it loads torch, which files can do without
 
@@ -147,12 +151,16 @@ def _unseen_rows(corpus: Dataset, seen: Mapping[str, RowMask]) -> RowMask:
     return np.asarray(unseen)
 
 
-def _tally_model(model: str, config: TrainConfig, corpus: Dataset, rows: RowMask, tally: Tally) -> None:
+def _tally_model(model: Model, config: TrainConfig, corpus: Dataset, rows: RowMask, tally: Tally) -> None:
     """Load a model, run it on the corpus, and add its predictions for these rows to `tally`."""
     from ner_trainer.tasks.ner.scoring import predict_corpus  # it loads torch too
 
-    for text, prediction in predict_corpus(Predictor(model, **inference_options(config)), corpus):
-        for gold, predicted, _ in by_sentence(text, prediction.entities, rows):
+    for text, prediction in predict_corpus(load_predictor(model, config), corpus):
+        found: Collection[Span] = prediction.entities
+        if isinstance(model, Tagger):  # it is judged by what it gives, under its limits and with its terms
+            given = model._with_terms(text.text, model._filter(prediction.with_unscored().widened(model._cutoff)))
+            found = scored_among(given, text.entities, text.unknown)
+        for gold, predicted, _ in by_sentence(text, found, rows):
             tally.add(gold, predicted)
 
 

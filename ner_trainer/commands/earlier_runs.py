@@ -25,8 +25,9 @@ from ner_trainer.engine.run_dir import OPTIONS_FILE, RECORD_FILE, SPLIT_FILES
 from ner_trainer.errors import InputError
 from ner_trainer.model_files import FINGERPRINTS_FILE, find_fingerprints, find_model
 from ner_trainer.storage import FINGERPRINTS_OPENING, first_bytes, is_world_readable, read_json
-from ner_trainer.tasks import read_config, saved_settings
+from ner_trainer.tasks import Model, read_config, saved_settings
 from ner_trainer.tasks.ner.examples import as_words, hash_in_context
+from ner_trainer.tasks.ner.tagger import saved_name
 
 DIGEST_KEY = "fingerprints"  # in a model's settings
 
@@ -62,9 +63,11 @@ def find_lineage(config: TrainConfig) -> Lineage:
     return Lineage(parents, split_from, bool(paths) and (len(files) < len(paths) or not is_world_readable(files)))
 
 
-def fingerprints_of(model: str, also: Iterable[Fingerprints] = ()) -> Fingerprints | None:
+def fingerprints_of(given: Model, also: Iterable[Fingerprints] = ()) -> Fingerprints | None:
     """Return the fingerprints of a model's run, from beside its folder or from among `also`, or None."""
-    settings, folder = saved_settings(read_config(model)), Path(model).resolve()
+    if not (model := saved_name(given)):  # one in memory may have been trained on anything since
+        return None
+    settings, folder = saved_settings(read_config(given)), Path(model).resolve()
     if DIGEST_KEY not in settings:
         if settings and (beside := find_fingerprints(Path(model))):  # a job has made them, where the run's data was
             return Fingerprints.read(beside[0])
@@ -73,16 +76,16 @@ def fingerprints_of(model: str, also: Iterable[Fingerprints] = ()) -> Fingerprin
     return next((found for found in candidates if found.digest == settings[DIGEST_KEY]), None)
 
 
-def seen_by(model: str, corpus: Dataset) -> RowMask | None:
+def seen_by(model: Model, corpus: Dataset) -> RowMask | None:
     """Tell for each row of a corpus whether a model trained on it. Return None if that is unknown."""
     fingerprints = fingerprints_of(model)
     return fingerprints.seen_in(corpus) if fingerprints else None
 
 
-def find_training_data(model: str) -> Dataset | None:
+def find_training_data(model: Model) -> Dataset | None:
     """Find the training split of the run that holds a model. Return None if it is gone or has changed."""
-    folder = Path(model).resolve()
-    if folder.name == "model" and (splits := _read_splits_again(folder.parent)):
+    folder = Path(name).resolve() if (name := saved_name(model)) else None
+    if folder and folder.name == "model" and (splits := _read_splits_again(folder.parent)):
         return splits["train"]
     log.info("The model's training data was not found. For recall on seen and unseen names, pass --train_file.")
     return None

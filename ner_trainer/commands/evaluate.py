@@ -18,13 +18,11 @@ from ner_trainer.config import (
     PathLike,
     TrainConfig,
     config_from_keywords,
-    inference_options,
     list_paths,
-    model_name,
 )
 from ner_trainer.console import counted, format_score, log, showing_messages
 from ner_trainer.data.corpus import (
-    InMemory,
+    Data,
     LabelledText,
     column,
     ids_in,
@@ -33,6 +31,7 @@ from ner_trainer.data.corpus import (
     rows_in,
     texts_in,
 )
+from ner_trainer.data.discovery import paths_in
 from ner_trainer.data.fingerprints import RowMask, describe_seen
 from ner_trainer.data.inputs import is_private
 from ner_trainer.data.records import ENTITY_READ_OPTIONS, READ_OPTIONS, RECORD_VERSION, VERSION_KEY, ReadOptions
@@ -47,9 +46,18 @@ from ner_trainer.tasks.ner.calibration import RecallFit
 from ner_trainer.tasks.ner.head import resolve_head
 from ner_trainer.tasks.ner.incomplete import for_scoring, types_to_excuse
 from ner_trainer.tasks.ner.metrics import Scorer, score_texts
+from ner_trainer.tasks.ner.predictor import Predictor, check_filter_for, choose_types, load_codec
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer, predict_corpus
-from ner_trainer.tasks.ner.tagger import EntityFilter, Predictor, check_filter_for, choose_types, load_codec
-from ner_trainer.tasks.streams import Output
+from ner_trainer.tasks.ner.tagger import (
+    Limits,
+    Tagger,
+    limits_of,
+    load_predictor,
+    load_tagger,
+    model_argument,
+    terms_of,
+)
+from ner_trainer.tasks.streams import Model, Output
 
 EVALUATE_OPTIONS = [*READ_OPTIONS, *GENERATION_OPTIONS, *RUNNING_OPTIONS, "train_file"]
 AUDIT_OPTIONS = [*ENTITY_READ_OPTIONS, *RUNNING_OPTIONS]
@@ -57,8 +65,8 @@ MAX_SEEN_BY_CHANCE = 0.1  # the share of held-out sentences that may be stock ph
 
 
 def evaluate(
-    model: PathLike,
-    data: PathLike | InMemory,
+    model: PathLike | Tagger,
+    data: Data,
     *,
     report: PathLike | None = None,
     threshold: float = 0,
@@ -72,17 +80,22 @@ def evaluate(
     `threshold`, `min_precision` and `min_recall` choose the entities as in `predict`. With `types`, only entities of
     those count, as only they are masked by `redact`. The other options are the command's.
     """
-    config, name = config_from_keywords("evaluate", options, EVALUATE_OPTIONS), model_name(model)
+    config = config_from_keywords("evaluate", options, EVALUATE_OPTIONS)
+    name, files = model_argument(model, config), paths_in(data)
+    if report and terms_of(name):
+        raise InputError("The report analyses a model's own errors. Pass a Tagger without terms, or drop report=.")
     if report:
         report = Path(os.path.expanduser(report))  # noqa: PTH111
-        check_report_path(report, [data, *config.train_files, *list_paths(config.corrections), config.label_names])
+        check_report_path(report, [*files, *config.train_files, *list_paths(config.corrections), config.label_names])
     elif config.train_file:
         raise InputError("--train_file is only read for the report. Add --report FILE, or drop it.")
-    limits: dict[str, Any] = {"threshold": threshold, "min_precision": min_precision, "min_recall": min_recall}
+    limits = limits_of(name, threshold=threshold, min_precision=min_precision, min_recall=min_recall)
     with showing_messages():
         config, chosen = _config_for_model(name, config), None
         if config.task == "ner":
-            chosen = None if types is None else choose_types(types, load_codec(name, read_config(name)).types)
+            if types is not None:
+                known = name.types if isinstance(name, Tagger) else load_codec(name, read_config(name)).types
+                chosen = choose_types(types, known)
             check_filter_for(name, **limits, types=chosen)
         elif threshold or (min_precision, min_recall, types) != (None, None, None):
             raise InputError(
@@ -95,14 +108,16 @@ def evaluate(
             corpus = for_scoring(corpus, types_to_excuse(name, config), config, "evaluation")
         private = bool(report) and is_private([data], ReadOptions.of(config))
         train_data = load_splits(replace(config, holdout_fraction=0), {})["train"] if config.train_file else None
-        saved = package_of(config.task).load(name, config)
+        saved = (
+            load_predictor(name, config) if config.task == "ner" else package_of(config.task).load(str(name), config)
+        )
         seen = seen_by(name, corpus)
         if isinstance(saved, Predictor):
-            choose, cutoff = saved.make_filter(threshold, min_precision), saved.cutoff_for(min_recall, chosen)
             if report and not train_data:
                 train_data = find_training_data(name)
+            with_terms = load_tagger(name, config, **limits) if terms_of(name) else None
             scores, details = _score_tagger(
-                saved, corpus, choose, cutoff, chosen, seen, train_data, for_report=bool(report)
+                saved, with_terms, corpus, limits, chosen, seen, train_data, for_report=bool(report)
             )
         else:
             examples, predictions = saved.predict(corpus)
@@ -111,26 +126,26 @@ def evaluate(
             details = sample_outputs(examples, predictions) if report else None
         warn_if_seen(name, seen, TASKS[config.task].record, "That flatters it: judge it only by the others.")
         if report:
-            file = None if isinstance(data, InMemory) else os.fspath(data)
-            limits["types"] = chosen and ",".join(sorted(chosen))
-            write_report(Path(report), scores_report(name, file, scores, details, limits), private=private)
+            shown = limits | {"types": chosen and ",".join(sorted(chosen))}
+            page = scores_report(str(name), ", ".join(files) or None, scores, details, shown)
+            write_report(Path(report), page, private=private)
     return scores
 
 
-def warn_if_seen(model: str, seen: RowMask | None, noun: str, advice: str, verb: str = "was") -> None:
+def warn_if_seen(model: Model, seen: RowMask | None, noun: str, advice: str, verb: str = "was") -> None:
     """Say how much of some data a model trained on: as a warning, if that is more than a few stock phrases."""
     if seen is not None and seen.any():
         report = log.warning if seen.mean() > MAX_SEEN_BY_CHANCE else log.info
         report(f"{model} {verb} trained on {int(seen.sum()):,} of these {counted(len(seen), noun)}. {advice}")
 
 
-def _config_for_model(model: str, config: TrainConfig) -> TrainConfig:
+def _config_for_model(model: Model, config: TrainConfig) -> TrainConfig:
     """Fill in the task, head and columns from a saved model."""
     config = resolve_head(replace(config, task=task_of(model, config)), model)
     return config if config.text_column_name or config.label_column_name else _with_training_columns(model, config)
 
 
-def _with_training_columns(model: str, config: TrainConfig) -> TrainConfig:
+def _with_training_columns(model: Model, config: TrainConfig) -> TrainConfig:
     """Set the column options to those that the model was trained with. Refuse if they were column numbers."""
     columns: dict[str, Any] = saved_column_options(model)
     listed = ",".join(columns.values())
@@ -146,9 +161,9 @@ def _with_training_columns(model: str, config: TrainConfig) -> TrainConfig:
 
 def _score_tagger(
     predictor: Predictor,
+    with_terms: Tagger | None,
     corpus: Dataset,
-    choose: EntityFilter,
-    cutoff: float,
+    limits: Limits,
     types: Collection[str] | None,
     seen: RowMask | None,
     train_data: Dataset | None,
@@ -157,6 +172,8 @@ def _score_tagger(
 ) -> tuple[Scores, Details]:
     """Run an NER model on a corpus and return its scores, with an analysis of its errors if `for_report`."""
     scorer = ProbabilityScorer(corpus, ~seen if seen is not None and seen.any() else None)
+    choose = predictor.make_filter(limits["threshold"], limits["min_precision"])
+    cutoff = predictor.cutoff_for(limits["min_recall"], types)
     predictions, analysis = predict_corpus(predictor, corpus, cutoff, types), None
     if for_report:
         analysis = analyse(corpus, predictions, predictor.codec.types, train_data, choose, scorer, types)
@@ -165,7 +182,11 @@ def _score_tagger(
             analysis.max_recall = fit.max_recall(types)
     else:
         for text, prediction in predictions:
-            scorer.add_entities(text, choose(prediction.with_unscored()))
+            found = choose(prediction.with_unscored())
+            if with_terms:
+                found = with_terms._with_terms(text.text, found)
+                found = {span: likely for span, likely in found.items() if types is None or span.type in types}
+            scorer.add_entities(text, found)
     scores = scorer.scores() | describe_seen(seen, lambda _: cast(Scorer, scorer.unseen).scores())
     if lacking := [name for name, row in scores["per_type"].items() if scores["support"] and not row["support"]]:
         log.info(
@@ -188,21 +209,22 @@ class LabelQuality(NamedTuple):
     unjudged: Sequence[Span] = ()  # the gold entities there that the model cannot give, for their type or an overlap
 
 
-def audit(model: PathLike, data: PathLike | InMemory, **options: Any) -> list[Output]:
+def audit(model: PathLike | Tagger, data: Data, **options: Any) -> list[Output]:
     """Rank every sentence by how much the model doubts its labels, the most doubtful first.
 
-    It takes the reading options. For training data, use `crossval`.
+    It takes the reading options. Of a `Tagger`, only the model is used. For training data, use `crossval`.
     """
-    return list(stream_audit(model_name(model), data, config_from_keywords("audit", options, AUDIT_OPTIONS)))
+    config = config_from_keywords("audit", options, AUDIT_OPTIONS)
+    return list(stream_audit(model_argument(model, config), data, config))
 
 
-def stream_audit(model: str, data: PathLike | InMemory, config: TrainConfig) -> Iterator[Output]:
+def stream_audit(model: Model, data: Data, config: TrainConfig) -> Iterator[Output]:
     """Run a model on labelled data, and return an iterator over its audit entries, the most doubtful first."""
     with showing_messages():
         config = resolve_head(config, model)
         corpus = load_corpus(data, replace(ReadOptions.of(config), role="gold"))
         corpus = for_scoring(corpus, types_to_excuse(model, config), config, "audited")
-        predictor = Predictor(model, **inference_options(config))
+        predictor = load_predictor(model, config)
         seen, qualities = seen_by(model, corpus), list(assess_labels(predictor, corpus))
         advice = "It has learnt their wrong labels too. To audit training data, run `ner-trainer crossval`."
         warn_if_seen(model, seen, "sentence", advice)

@@ -15,7 +15,7 @@ from typing import Literal, get_args
 import yaml
 
 from ner_trainer import __version__
-from ner_trainer.config import PathLike, TrainConfig, model_name
+from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import log, showing_messages
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.unlabelled import Unlabelled, open_texts
@@ -32,6 +32,7 @@ from ner_trainer.storage import (
     refusing_unwritable,
     whole_or_absent,
 )
+from ner_trainer.tasks.ner.tagger import Tagger, as_saved
 from ner_trainer.versions import requirement_name
 
 Format = Literal["onnx", "mlflow"]
@@ -44,7 +45,7 @@ NO_CODE_PACKAGES = (bundle.INFERENCE_SERVER, "azureml-ai-monitoring")
 
 
 def export(
-    model: PathLike,
+    model: PathLike | Tagger,
     out: PathLike,
     *,
     format: Format = "onnx",
@@ -71,18 +72,18 @@ def export(
         raise InputError("--check_file is for ONNX: an MLflow model holds the model itself. Drop it.")
     if check_file is None and (text_column_name or encoding):
         raise InputError("--text_column_name and --encoding say how --check_file is read. Pass that, or drop them.")
-    with showing_messages():
+    with showing_messages(), as_saved(model) as name:
         if format == "onnx":
             reading = TrainConfig(text_column_name=text_column_name, encoding=encoding, on_bad_rows="skip")
             texts = [] if check_file is None else _read_texts(check_file, reading)
             from ner_trainer.tasks.ner.export import export as write_onnx
 
-            error = write_onnx(model_name(model), Path(out), int8=int8, texts=texts)
+            error = write_onnx(name, Path(out), int8=int8, texts=texts)
             log.info(f"Wrote {out}. At several shapes, its scores are within {error:.1e} of PyTorch's (relative).")
         else:
-            write_mlflow_model(model_name(model), out, torch_build=torch_build)
+            write_mlflow_model(name, out, torch_build=torch_build)
             log.info(f"Wrote {out}, an MLflow model that maps the column text to JSON.")
-        _copy_fingerprints(Path(model), Path(out))
+        _copy_fingerprints(Path(name), Path(out))
 
 
 def _read_texts(data: Unlabelled, config: TrainConfig) -> list[str]:

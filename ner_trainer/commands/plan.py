@@ -17,7 +17,7 @@ from transformers import TokenizersBackend
 from ner_trainer.commands.earlier_runs import find_lineage
 from ner_trainer.config import Sharding, TrainConfig, global_batch_size
 from ner_trainer.console import gib, log, silenced
-from ner_trainer.data.corpus import InMemory, store
+from ner_trainer.data.corpus import Data, store
 from ner_trainer.data.splits import complete_splits, read_splits
 from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, with_safe_precision
 from ner_trainer.engine.scaling import Links, Scaling, estimate_scaling
@@ -73,7 +73,7 @@ class Plan:
 
 def make_plan(
     config: TrainConfig,
-    given: Mapping[str, InMemory],
+    given: Mapping[str, Data],
     gib_per_gpu: float,
     capability: float,
     world_size: int,
@@ -146,14 +146,14 @@ def _forecast_if_it_fits(config: TrainConfig, build_task: TaskBuilder, hardware:
 
 
 def planned_task(
-    config: TrainConfig, world_size: int, given: Mapping[str, InMemory] = {}
+    config: TrainConfig, world_size: int, given: Mapping[str, Data] = {}
 ) -> AbstractContextManager[TaskBuilder]:
     """Open a function from --max_length to the task that `train` would build, on synthetic data if none is given."""
     return _task_builder(*_planned_inputs(config, world_size, given), _has_data(config, given))
 
 
 def _planned_inputs(
-    config: TrainConfig, world_size: int, given: Mapping[str, InMemory]
+    config: TrainConfig, world_size: int, given: Mapping[str, Data]
 ) -> tuple[TrainConfig, dict[str, Dataset]]:
     """Return the options with the head and the model that `train` would take, and the data or made-up data."""
     config = resolve_head(config, str(config.model_name_or_path))
@@ -181,7 +181,7 @@ def _task_builder(config: TrainConfig, corpora: Mapping[str, Dataset], has_data:
         yield build_task
 
 
-def _has_data(config: TrainConfig, given: Mapping[str, InMemory]) -> bool:
+def _has_data(config: TrainConfig, given: Mapping[str, Data]) -> bool:
     return bool(config.train_file or config.dataset_name or given) or config.has_further_text
 
 

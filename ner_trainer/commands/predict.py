@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ner_trainer.config import GENERATION_OPTIONS, RUNNING_OPTIONS, PathLike, config_from_keywords, model_name
+from ner_trainer.config import GENERATION_OPTIONS, RUNNING_OPTIONS, PathLike, config_from_keywords
 from ner_trainer.console import showing_messages
 from ner_trainer.data.unlabelled import Unlabelled, require_file
 from ner_trainer.errors import InputError
 from ner_trainer.storage import json_line
 from ner_trainer.tasks import package_of, task_of
 from ner_trainer.tasks.ner.calibration import check_filter
+from ner_trainer.tasks.ner.tagger import Tagger, model_argument
 from ner_trainer.tasks.streams import Output, Request
 
 PREDICT_OPTIONS = (
@@ -22,7 +23,7 @@ PREDICT_OPTIONS = (
 
 
 def predict(
-    model: PathLike,
+    model: PathLike | Tagger,
     data: Unlabelled | None = None,
     *,
     text: str | None = None,
@@ -42,7 +43,7 @@ def predict(
         raise InputError(f"text= takes one string, not {type(text).__name__}. Pass several texts as data=.")
     config = config_from_keywords("predict", options, PREDICT_OPTIONS)
     with showing_messages():
-        request = Request(model_name(model), data, text, config, threshold, min_precision, min_recall)
+        request = Request(model_argument(model, config), data, text, config, threshold, min_precision, min_recall)
         batches = stream_predictions(request)
         # Through JSON, so that a date is a string here as it is in the command's output.
         return [json.loads(json_line(output)) for batch in batches for output in batch]

@@ -18,9 +18,7 @@ from ner_trainer.config import (
     RUNNING_OPTIONS,
     PathLike,
     config_from_keywords,
-    inference_options,
     list_paths,
-    model_name,
 )
 from ner_trainer.console import counted, log, showing_messages, silenced
 from ner_trainer.data.discovery import find_every_file
@@ -36,7 +34,8 @@ from ner_trainer.storage import is_world_readable, json_line, keep_to_owner, ref
 from ner_trainer.tasks import read_config
 from ner_trainer.tasks.ner.calibration import RecallFit
 from ner_trainer.tasks.ner.masking import Masked, Redactor
-from ner_trainer.tasks.ner.tagger import Predictor, check_filter_for, choose_types, load_codec
+from ner_trainer.tasks.ner.predictor import Predictor, check_filter_for, choose_types, load_codec
+from ner_trainer.tasks.ner.tagger import Tagger, limits_of, load_predictor, model_argument, terms_of
 from ner_trainer.tasks.streams import in_batches, showing_progress, size_of_fields
 
 REDACT_OPTIONS = ("format", "text_column_name", "encoding", "terms", *RUNNING_OPTIONS)
@@ -48,7 +47,7 @@ Opener = Callable[[Path], Rewriter]
 
 
 def redact(
-    model: PathLike,
+    model: PathLike | Tagger,
     data: PathLike,
     out: PathLike,
     *,
@@ -64,7 +63,11 @@ def redact(
     Returns that folder as `output`, the numbers of `files` and `texts`, how many places of each type were `masked`,
     and the `unmasked_columns` of tables, each with the number of rows in which it repeats a masked name.
     """
-    config, name = config_from_keywords("redact", options, REDACT_OPTIONS), model_name(model)
+    config = config_from_keywords("redact", options, REDACT_OPTIONS)
+    name = model_argument(model, config)
+    # A Tagger's threshold is not used: it would only leave more names visible.
+    min_recall, own_terms = limits_of(name, min_recall=min_recall)["min_recall"], terms_of(name)
+    term_files = [*(own_terms.files if own_terms else ()), *list_paths(config.terms)]
     if not isinstance(data, str | os.PathLike):
         raise InputError(f"redact() masks files, not a {type(data).__name__}. Save the texts, and pass the path.")
     check_format(config.format)
@@ -72,7 +75,7 @@ def redact(
     _check_outputs(folder, key_path, number_files)
     with showing_messages(), DocumentReader(config.encoding) as documents:
         with withholding_quotes():  # the terms are names too
-            terms = Terms.read_by_type(list_paths(config.terms)) if config.terms else {}
+            terms = Terms.read_by_type(term_files) if term_files else {}
         model_types = load_codec(name, read_config(name)).types
         chosen = choose_types(types, model_types.union(terms))
         _check_terms_are_used(terms, chosen)
@@ -83,7 +86,7 @@ def redact(
 
         open_file = partial(open_rewriter, options=ReadOptions.of(config), documents=documents)
         targets = _name_outputs(_read_all(data, open_file), number_files)
-        predictor = Predictor(name, **inference_options(config))
+        predictor = load_predictor(name, config)
         redactor = Redactor(predictor, predictor.cutoff_for(min_recall, fitted), terms, chosen, numbered=numbered)
         tally = _Tally()
         with _filled_at_once(folder, private=not is_world_readable(targets)) as draft:

@@ -26,7 +26,7 @@ from ner_trainer.commands.picks import (
     require_count,
 )
 from ner_trainer.commands.suggest import OPTIONS, tag_with_uncertainty
-from ner_trainer.config import PathLike, TrainConfig, config_from_keywords, inference_options, list_paths, model_name
+from ner_trainer.config import PathLike, TrainConfig, config_from_keywords, list_paths
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.columns import DOCUMENT_NAMES, columns_named
 from ner_trainer.data.corrections import WRAPPED_LINE, letters_of
@@ -35,8 +35,8 @@ from ner_trainer.data.segmentation import Offsets, split_sentences
 from ner_trainer.data.terms import Terms
 from ner_trainer.data.unlabelled import Text, Texts
 from ner_trainer.errors import InputError
-from ner_trainer.tasks.ner.tagger import Tagger, entity_of_term
-from ner_trainer.tasks.streams import Output, add_input_fields, showing_progress
+from ner_trainer.tasks.ner.tagger import Tagger, entity_of_term, load_tagger, model_argument
+from ner_trainer.tasks.streams import Model, Output, add_input_fields, showing_progress
 
 if TYPE_CHECKING:  # an exported model runs without datasets and pandas
     from ner_trainer.data.corpus import InMemory
@@ -60,7 +60,7 @@ def sample(
     data: PathLike | InMemory | Iterable[str],
     *,
     count: int,
-    model: PathLike | None = None,
+    model: PathLike | Tagger | None = None,
     seed: int = DEFAULT_SEED,
     exclude: PathLike | InMemory | Iterable[Any] | None = None,
     label_studio: bool = False,
@@ -76,13 +76,14 @@ def sample(
     if data is None:
         raise InputError("sample() has no text to read. Pass a path, a table or a list of texts.")
     config = config_from_keywords("sample", options, OPTIONS)
-    name, tags = None if model is None else model_name(model), label_studio_tags(label_studio, from_name, to_name)
+    name = None if model is None else model_argument(model, config)
+    tags = label_studio_tags(label_studio, from_name, to_name)
     with showing_messages():
         return as_printed(draw_sample(name, data, config, count, exclude, tags, seed=seed))
 
 
 def draw_sample(
-    model: str | None,
+    model: Model | None,
     data: Any,
     config: TrainConfig,
     count: int,
@@ -98,7 +99,7 @@ def draw_sample(
     with open_pool(data, config) as texts:
         # These come first, so that a fault in one costs no pass over the pool.
         excluded = ExcludedTexts(exclude, config.text_column_name)
-        tagger = Tagger.from_pretrained(model, terms=config.terms, **inference_options(config)) if model else None
+        tagger = load_tagger(model, config) if model else None
         terms = Terms.read(list_paths(config.terms)) if config.terms and not model else None
         drawn = _with_origin(_draw(_passages_in(texts), count, int(seed), excluded))
     if len(drawn) < count:

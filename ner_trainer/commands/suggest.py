@@ -30,15 +30,13 @@ from ner_trainer.config import (
     PathLike,
     TrainConfig,
     config_from_keywords,
-    inference_options,
-    model_name,
 )
 from ner_trainer.console import counted, log, showing_messages
 from ner_trainer.data.segmentation import UNSPACED
 from ner_trainer.data.unlabelled import Texts
 from ner_trainer.errors import InputError
-from ner_trainer.tasks.ner.tagger import Tagger
-from ner_trainer.tasks.streams import Output, in_batches, showing_progress, size_of_fields
+from ner_trainer.tasks.ner.tagger import Tagger, load_tagger, model_argument
+from ner_trainer.tasks.streams import Model, Output, in_batches, showing_progress, size_of_fields
 
 if TYPE_CHECKING:  # an exported model runs without datasets and pandas
     from ner_trainer.data.corpus import InMemory
@@ -51,7 +49,7 @@ T = TypeVar("T")
 
 
 def suggest(
-    model: PathLike,
+    model: PathLike | Tagger,
     data: PathLike | InMemory | Iterable[str],
     *,
     count: int,
@@ -73,17 +71,17 @@ def suggest(
     config = config_from_keywords("suggest", options, OPTIONS)
     tags = label_studio_tags(label_studio, from_name, to_name)
     with showing_messages():
-        return as_printed(select_texts(model_name(model), data, config, count, exclude, tags))
+        return as_printed(select_texts(model_argument(model, config), data, config, count, exclude, tags))
 
 
 def select_texts(
-    model: str, data: Any, config: TrainConfig, count: int, exclude: Any, tags: LabelStudioTags | None
+    model: Model, data: Any, config: TrainConfig, count: int, exclude: Any, tags: LabelStudioTags | None
 ) -> list[Output]:
     """Pick and format the texts that `suggest` returns. With no `data`, read the pool from standard input."""
     shortlist = Shortlist[Pick](require_count(count))
     with open_pool(data, config) as texts:
         excluded = ExcludedTexts(exclude, config.text_column_name)
-        tagger = Tagger.from_pretrained(model, terms=config.terms, **inference_options(config))
+        tagger = load_tagger(model, config)
         for candidate in tag_with_uncertainty(texts, tagger):
             text, uncertainty = candidate.source.text, candidate.uncertainty or 0.0
             if shortlist.has_room_for(uncertainty) and not excluded.covers(text):

@@ -19,7 +19,7 @@ from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_d
 from ner_trainer.commands.starting_model import earlier_commits, starting_model
 from ner_trainer.config import NO_RUN, REHEARSAL_VARIABLES, TASKS, TrainConfig, inference_options
 from ner_trainer.console import log, showing_messages, silenced
-from ner_trainer.data.corpus import InMemory, column, is_incomplete
+from ner_trainer.data.corpus import Data, column, is_incomplete
 from ner_trainer.data.fingerprints import Fingerprints, RowMask, describe_seen
 from ner_trainer.data.inputs import has_private_data
 from ner_trainer.data.splits import (
@@ -48,7 +48,7 @@ from ner_trainer.storage import json_bytes, json_line, refusing_unwritable, writ
 from ner_trainer.tasks import ScoredByRow, package_of, record_settings, saved_settings
 from ner_trainer.tasks.ner.head import resolve_head
 from ner_trainer.tasks.ner.incomplete import for_scoring, types_to_excuse
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.task import NerTask
 
 AUDIT = "audit.jsonl"
@@ -66,9 +66,9 @@ class TrainResult:
 def train(
     config: TrainConfig,
     *,
-    train_dataset: InMemory | None = None,
-    validation_dataset: InMemory | None = None,
-    test_dataset: InMemory | None = None,
+    train_dataset: Data | None = None,
+    validation_dataset: Data | None = None,
+    test_dataset: Data | None = None,
     task: Task | None = None,
     callback: Callback | None = None,
 ) -> TrainResult:
@@ -92,7 +92,7 @@ def train(
 
 
 def run_training(
-    config: TrainConfig, given: Mapping[str, InMemory] = {}, task: Task | None = None, callback: Callback | None = None
+    config: TrainConfig, given: Mapping[str, Data] = {}, task: Task | None = None, callback: Callback | None = None
 ) -> TrainResult:
     """Read the data, train one model and upload it if asked. Unlike `train`, ignore a rehearsal's step limits."""
     with showing_messages(), join_cluster(config) as cluster, ExitStack() as stack:
@@ -130,7 +130,7 @@ def _runs_to_resume(config: TrainConfig, cluster: Cluster) -> list[RunIdentity]:
 
 
 def _load_run_splits(
-    config: TrainConfig, given: Mapping[str, InMemory], earlier: list[RunIdentity], lineage: Lineage
+    config: TrainConfig, given: Mapping[str, Data], earlier: list[RunIdentity], lineage: Lineage
 ) -> tuple[dict[str, Dataset], HeldOut]:
     """Read a run's splits, and hold out validation and test data where it has none.
 
@@ -154,7 +154,7 @@ def _load_run_splits(
 
 
 def _read_run_data(
-    config: TrainConfig, given: Mapping[str, InMemory], *, may_resume: bool
+    config: TrainConfig, given: Mapping[str, Data], *, may_resume: bool
 ) -> tuple[dict[str, Dataset], dict[str, Dataset], InputError | None]:
     """Read a run's data. Return it, the same as earlier releases read it, and any error that they did not raise.
 
@@ -253,8 +253,8 @@ def crossval(
     config: TrainConfig,
     *,
     folds: int = 5,
-    train_dataset: InMemory | None = None,
-    validation_dataset: InMemory | None = None,
+    train_dataset: Data | None = None,
+    validation_dataset: Data | None = None,
 ) -> dict[str, Any]:
     """Cross-validate, and return the contents of metrics.json. Under a launcher, call this on every process.
 
@@ -263,7 +263,7 @@ def crossval(
     return cross_validate(config, folds, given_datasets(train=train_dataset, validation=validation_dataset))[0]
 
 
-def cross_validate(config: TrainConfig, folds: int, given: Mapping[str, InMemory] = {}) -> tuple[dict[str, Any], bool]:
+def cross_validate(config: TrainConfig, folds: int, given: Mapping[str, Data] = {}) -> tuple[dict[str, Any], bool]:
     """Train and score each fold. Return the metrics, and whether this is rank 0."""
     _check_crossval_options(config, folds)
     with showing_messages(), join_cluster(config) as cluster, ExitStack() as stack:
@@ -342,7 +342,7 @@ def _check_crossval_options(config: TrainConfig, folds: int) -> None:
 
 
 def _read_folds(
-    config: TrainConfig, folds: int, given: Mapping[str, InMemory], begun: list[list[RunIdentity]]
+    config: TrainConfig, folds: int, given: Mapping[str, Data], begun: list[list[RunIdentity]]
 ) -> tuple[Dataset, list[_Fold]]:
     """Read the training corpus, and return it with its folds. Given validation data serves every fold.
 

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ner_trainer.config import PathLike
 from ner_trainer.console import counted
 from ner_trainer.data.copies import Copies, Disagreement
 from ner_trainer.data.corrections import Corrections
 from ner_trainer.data.coverage import Coverage
-from ner_trainer.data.discovery import find_files, require_table, split_of_name
+from ner_trainer.data.discovery import find_files, paths_in, require_table, split_of_name
 from ner_trainer.data.read import KINDS, read_records
 from ner_trainer.data.records import (
     IF_REVIEWED,
@@ -35,7 +34,7 @@ from ner_trainer.data.statistics import Statistics
 from ner_trainer.errors import InputError
 
 if TYPE_CHECKING:
-    from ner_trainer.data.corpus import InMemory
+    from ner_trainer.data.corpus import Data, InMemory
 
 HELD_OUT = ("validation", "test")
 
@@ -111,12 +110,13 @@ def _describe_model_labels(corpus: Statistics) -> str:
     )
 
 
-def check(sources: "Sequence[PathLike | InMemory]", options: ReadOptions) -> CorpusCheck:
+def check(sources: "Sequence[Data]", options: ReadOptions) -> CorpusCheck:
     """Read the sources only for their findings and statistics. Each is a corpus, or a folder of splits."""
     findings = Findings()
     corpus_check = CorpusCheck(findings, options)
     corpora: list[tuple[str, str | None, list[Path] | InMemory]] = []
     seen: set[str] = set()
+    sources = [part for source in sources for part in (paths_in(source) or (source,))]
     for number, given in enumerate(sources, start=1):
         if not isinstance(given, str | os.PathLike):
             name = "the data set" if len(sources) == 1 else f"data set {number}"

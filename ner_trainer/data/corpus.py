@@ -4,7 +4,7 @@ import hashlib
 import json
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -64,15 +64,17 @@ _COLUMN_TYPES = {
 }
 
 InMemory: TypeAlias = Dataset | DataFrame
+Data: TypeAlias = PathLike | InMemory | Sequence[PathLike] | Sequence[Mapping[str, Any]]  # what a caller may pass
 
 # Fewer files, or longer ones, are more likely batches of labelling than documents.
 MIN_DOCUMENT_FILES, MAX_DOCUMENT_FILE_ROWS = 10, 500
 NO_DOCUMENT = -1  # the document number of a sentence that is in no document
 
 
-def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
-    """Read a file, folder, glob, data set or DataFrame to the columns `tokens`, `ner_tags` (IOB2) and `document`.
+def read_corpus(source: Data, **options: Any) -> Dataset:
+    """Read labelled data to the columns `tokens`, `ner_tags` (IOB2) and `document`.
 
+    `source` is a file, a folder, a glob, a list of those, a data set, a DataFrame or a list of dicts.
     The options are TrainConfig's `task`, `format`, `encoding`, `text_column_name`, `label_column_name`, `label_names`
     (also a list), `label_map` (also a dict), `on_bad_rows`, `on_overlap`, `missing_types`, `missing_labels` and
     `corrections`. Faults raise one InputError that lists them, and repairs are logged.
@@ -100,7 +102,7 @@ def read_corpus(source: PathLike | InMemory, **options: Any) -> Dataset:
     return corpus.remove_columns(unused)
 
 
-def load_corpus(source: PathLike | InMemory, options: ReadOptions, name: str = "the data set") -> Dataset:
+def load_corpus(source: Data, options: ReadOptions, name: str = "the data set") -> Dataset:
     """Read a corpus with all its columns, and log the findings. Messages call data in memory `name`."""
     findings, coverage, corrections = Findings(), Coverage(options), Corrections(options)
     data, name = locate(source, name, options, findings)

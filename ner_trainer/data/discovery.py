@@ -7,12 +7,12 @@ import glob
 import os
 import re
 import sys
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import cache
 from itertools import chain, islice, product, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ner_trainer.config import PathLike, list_paths
 from ner_trainer.data.documents import is_document
@@ -27,7 +27,7 @@ from ner_trainer.manifest import RUN_RECORD, entries_written_in
 from ner_trainer.storage import MODEL_FILE, PARTIAL
 
 if TYPE_CHECKING:
-    from ner_trainer.data.corpus import InMemory
+    from ner_trainer.data.corpus import Data, InMemory
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -68,23 +68,67 @@ class NoDataFiles(InputError):
 
 
 def locate(
-    source: "PathLike | InMemory", name: str, options: ReadOptions, findings: Findings, split: str | None = None
+    source: "Data", name: str, options: ReadOptions, findings: Findings, split: str | None = None
 ) -> "tuple[list[Path] | InMemory, str]":
     """Return the files or the data in memory to read for a source, and what messages call it."""
-    if not isinstance(source, str | os.PathLike):
+    if not (paths := paths_in(source)):
         return require_table(source, name), name
-    return choose_split(source, find_files(source, options, findings), split), str(source)
+    found = [{"train": choose_split(path, find_files(path, options, findings), split)} for path in paths]
+    return join_sources(found)["train"], ", ".join(paths)
+
+
+def paths_in(source: object) -> list[str]:
+    """List the paths that a source is, which are one or a list of them. Data in memory has none."""
+    given: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
+    return list(map(os.fspath, given)) if all(isinstance(path, str | os.PathLike) for path in given) else []
+
+
+def join_sources(found: list[dict[str, list[Path]]]) -> dict[str, list[Path]]:
+    """Join the files of several sources, split by split. A file that an earlier source has is not listed again."""
+    if len(found) == 1:
+        return found[0]
+    names: dict[str, dict[Path, str]] = {split: {} for split in SPLIT_NAMES}
+    first_split: dict[Path, str] = {}
+    for number, by_split in enumerate(found, start=1):
+        for split, files in by_split.items():
+            taken = set(names[split].values())
+            for file in files:
+                if (identity := _identity_of(file)) not in first_split:
+                    name = files.names[file] if isinstance(files, CorpusFiles) else file.name
+                    while name in taken:
+                        name = f"{number}/{name}"
+                    first_split[identity], names[split][file] = split, name
+                elif first_split[identity] != split:
+                    raise InputError(
+                        f"--train_file reaches {file} as both {first_split[identity]} and {split} data. Name each "
+                        "split's files under --train_file, --validation_file and --test_file."
+                    )
+    return {split: CorpusFiles(its_names) for split, its_names in names.items() if its_names}
+
+
+def _identity_of(file: Path) -> Path:
+    """Return one path for all the ways to name a file. brat's text stands for its labels."""
+    labels = file.with_suffix(".ann")
+    return (labels if file.suffix == ".txt" and labels.is_file() else file).resolve()
 
 
 def require_table(source: object, name: str) -> "InMemory":
-    """Return `source` if it is a Dataset or a pandas DataFrame, and otherwise raise an InputError."""
+    """Return a Dataset or a pandas DataFrame as it is, and a list of dicts as a DataFrame. Refuse anything else."""
+    if isinstance(source, list | tuple):
+        if not (source and all(isinstance(record, Mapping) for record in source)):
+            cause = "a list, but not all of paths or all of dicts" if source else "an empty list"
+            raise InputError(f"{name} is {cause}. Pass a list of paths, or one with a dict for each record.")
+        from pandas import DataFrame  # an exported model runs without it
+
+        return DataFrame(list(map(dict, source)), dtype=object)
     for module, kind in (("datasets", "Dataset"), ("pandas", "DataFrame")):
         if isinstance(source, getattr(sys.modules.get(module), kind, ())):  # whoever has one has imported its module
             return source
     if convert := next((method for method in ("toPandas", "to_pandas") if hasattr(source, method)), None):
         raise InputError(f"{name} is a {type(source).__name__}, but not one of pandas. Pass its .{convert}().")
     raise InputError(
-        f"{name} is a {type(source).__name__}. Pass a path, a DataFrame, or one split as a datasets.Dataset."
+        f"{name} is a {type(source).__name__}. Pass a path, a DataFrame, one split as a datasets.Dataset, or a list "
+        "of paths or of dicts."
     )
 
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from ner_trainer.config import PathLike, TrainConfig, list_paths
 from ner_trainer.console import log, silenced
-from ner_trainer.data.discovery import SPLIT_NAMES, choose_split, find_files
+from ner_trainer.data.discovery import choose_split, find_files, join_sources, paths_in
 from ner_trainer.data.formats import format_of
-from ner_trainer.data.read import CorpusFiles
 from ner_trainer.data.records import BadRow, Findings, ReadOptions
 from ner_trainer.data.source import Source
 from ner_trainer.data.unlabelled import list_text_files
@@ -21,30 +20,8 @@ SUFFIXES_WITH_FILES_BESIDE = (".ann", ".txt", ".json")
 
 
 def find_training_splits(sources: Sequence[str], options: ReadOptions, findings: Findings) -> dict[str, list[Path]]:
-    """List the files that --train_file names, by split. They are training data unless a folder names them as splits.
-
-    A file that an earlier source has is not listed again.
-    """
-    found = [_splits_of_source(source, options, findings) for source in sources]
-    if len(found) == 1:
-        return found[0]
-    names: dict[str, dict[Path, str]] = {split: {} for split in SPLIT_NAMES}
-    first_split: dict[Path, str] = {}
-    for number, by_split in enumerate(found, start=1):
-        for split, files in by_split.items():
-            taken = set(names[split].values())
-            for file in files:
-                if (identity := _identity_of(file)) not in first_split:
-                    name = files.names[file] if isinstance(files, CorpusFiles) else file.name
-                    while name in taken:
-                        name = f"{number}/{name}"
-                    first_split[identity], names[split][file] = split, name
-                elif first_split[identity] != split:
-                    raise InputError(
-                        f"--train_file reaches {file} as both {first_split[identity]} and {split} data. Name each "
-                        "split's files under --train_file, --validation_file and --test_file."
-                    )
-    return {split: CorpusFiles(its_names) for split, its_names in names.items() if its_names}
+    """List the files that --train_file names, by split. They are training data unless a folder names them as splits."""
+    return join_sources([_splits_of_source(source, options, findings) for source in sources])
 
 
 def _splits_of_source(source: str, options: ReadOptions, findings: Findings) -> dict[str, list[Path]]:
@@ -62,12 +39,6 @@ def _splits_of_source(source: str, options: ReadOptions, findings: Findings) -> 
     listing = (f"{split} is {files[0] if len(files) == 1 else f'{source} ({split})'}" for split, files in named.items())
     log.info(f"{source} holds splits: {', '.join(listing)}")
     return named
-
-
-def _identity_of(file: Path) -> Path:
-    """Return one path for all the ways to name a file. brat's text stands for its labels."""
-    labels = file.with_suffix(".ann")
-    return (labels if file.suffix == ".txt" and labels.is_file() else file).resolve()
 
 
 def files_of_split(config: TrainConfig, split: str) -> list[Path]:
@@ -108,9 +79,9 @@ def is_private(sources: Iterable[object], options: ReadOptions) -> bool:
     if not is_world_readable(Path(os.path.expanduser(path)) for path in list_paths(options.corrections)):  # noqa: PTH111
         return True
     for source in sources:
-        if not isinstance(source, str | os.PathLike):
+        if not (paths := paths_in(source)):
             return True
-        files = [file for files in find_files(source, options, Findings()).values() for file in files]
+        files = [file for path in paths for files in find_files(path, options, Findings()).values() for file in files]
         if not is_world_readable(with_files_beside(files, options)):
             return True
     return False

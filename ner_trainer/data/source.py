@@ -50,7 +50,7 @@ class Source:
         self.name, self.options, self.findings = printable(name), options, findings
         self.file = self._open(Path(name))
         self.unit = "line"  # or "row", where there are no lines
-        self.label_names = _parse_label_names(options.label_names) if options.label_names else []
+        self.label_names = parse_label_names(options.label_names) if options.label_names else []
         self.document: Hashable = None  # any key: sentences made under equal keys share a number
         self.in_document = False
         self.next_document = first_document
@@ -238,7 +238,7 @@ def _visible_part(span: Span, text: str) -> Span:
     return Span(start := text.index(visible, span.start), start + len(visible), span.type) if visible else span
 
 
-def _parse_label_names(option: str) -> list[str]:
+def parse_label_names(option: str) -> list[str]:
     """Parse --label_names, which is a list of names or the path of a file with one on each line."""
     with suppress(OSError):  # a long list of names is too long for a path
         if Path(option).is_file():

@@ -20,6 +20,7 @@ from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
 from ner_trainer.data.check import CorpusCheck
 from ner_trainer.data.corpus import (
     NO_DOCUMENT,
+    Data,
     InMemory,
     column,
     column_or_nones,
@@ -56,7 +57,7 @@ SOURCE_ROW = "source_row"  # a held-out split's column of row numbers in the who
 Located = dict[str, tuple[list[Path] | InMemory, str]]  # by split: what to read, and what to call it
 
 
-def load_splits(config: TrainConfig, given: Mapping[str, InMemory]) -> dict[str, Dataset]:
+def load_splits(config: TrainConfig, given: Mapping[str, Data]) -> dict[str, Dataset]:
     """Read the splits of a new run, holding data out if need be. `given` has the data in memory, by split."""
     return complete_splits(config, read_splits(config, given))
 
@@ -79,7 +80,7 @@ def needs_hold_out(config: TrainConfig, corpora: Mapping[str, Dataset]) -> bool:
     return set(corpora) == {"train"} and config.holdout_fraction > 0
 
 
-def read_splits(config: TrainConfig, given: Mapping[str, InMemory], *, begun: bool = False) -> dict[str, Dataset]:
+def read_splits(config: TrainConfig, given: Mapping[str, Data], *, begun: bool = False) -> dict[str, Dataset]:
     """Read the splits that were given, with the checks that `check` makes. Nothing is held out.
 
     A run that has `begun` cannot change its data, so labels that are no gold get it only a warning.
@@ -100,9 +101,7 @@ def read_splits(config: TrainConfig, given: Mapping[str, InMemory], *, begun: bo
     return {split: open_marked(stored[split], corpus_check.coverage, number) for number, split in enumerate(stored)}
 
 
-def _locate_splits(
-    config: TrainConfig, given: Mapping[str, InMemory], options: ReadOptions, findings: Findings
-) -> Located:
+def _locate_splits(config: TrainConfig, given: Mapping[str, Data], options: ReadOptions, findings: Findings) -> Located:
     """Find the data of each split. One that is given on its own replaces that of a hub data set or a folder."""
     for split in given:
         if getattr(config, f"{split}_file") or (split == "train" and config.dataset_name):

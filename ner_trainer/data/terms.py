@@ -7,6 +7,7 @@ the text and not with the list, and the spaces between words and around punctuat
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import regex  # for its timeout, and since its \w includes accents and vowel signs
@@ -70,6 +71,7 @@ class Terms:
         self._name_count = 0
         self._ambiguous: dict[tuple[str, object], Term] = {}  # for each such name, the row that gave it a second type
         self._warned_of_tie = False
+        self.files: list[str] = []  # that `read` took them from
         new_types, spellings = parse_label_map(label_map), dict[str, Term]()
         for term in terms:
             if term.type in new_types:
@@ -97,6 +99,7 @@ class Terms:
                 f"--terms {', '.join(paths)} leaves nothing to match: each term has two types, or the type O"
                 f"{' under --label_map' if label_map else ''}. Give a term one type."
             )
+        terms.files = [str(Path(path).expanduser().absolute()) for path in paths]
         return terms
 
     @classmethod

@@ -49,7 +49,7 @@ from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
 from ner_trainer.scratch import scratch_folder
 
-# A file, a folder or a glob; or a Dataset, a DataFrame, or strings or dicts in a list.
+# A file, a folder or a glob; a Dataset or a DataFrame; or a list of texts, of dicts or of `Path` objects.
 Unlabelled: TypeAlias = PathLike | Iterable[Any]
 
 _TABLES = ("csv", "tsv", "xlsx")
@@ -356,6 +356,10 @@ def open_texts(data: Unlabelled | None, options: ReadOptions, column: TextColumn
             piped = StandardInput(options.encoding, keep_cr=options.format == "document")
             piped_reader = reader("standard input")
             texts = Texts(piped_reader.read(piped, piped_reader.detect_format(piped)))
+        elif isinstance(data, list | tuple) and data and all(isinstance(path, os.PathLike) for path in data):
+            listed = (list_text_files(path, documents=options.format in _FOR_DOCUMENTS) or [path] for path in data)
+            files = [Path(file).expanduser() for file in chain.from_iterable(listed)]
+            texts = Texts(_read_files(files, options, reader, documents))
         elif not isinstance(data, str | os.PathLike):
             items = reader(_IN_MEMORY, unit="row").read_records(_rows_in_memory(data), in_memory=True)
             texts = Texts(items, len(data) if isinstance(data, Sized) else None)

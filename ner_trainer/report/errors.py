@@ -23,8 +23,8 @@ from ner_trainer.tasks.ner.calibration import Calibration, Reliability
 from ner_trainer.tasks.ner.leaks import LeakCurve, LeakPoint, leaked_mentions
 from ner_trainer.tasks.ner.metrics import Intervals
 from ner_trainer.tasks.ner.predictions import TextPrediction
+from ner_trainer.tasks.ner.predictor import EntityFilter
 from ner_trainer.tasks.ner.scoring import ProbabilityScorer
-from ner_trainer.tasks.ner.tagger import EntityFilter
 from ner_trainer.tasks.streams import normalize_text
 
 KINDS = MISSED, SPURIOUS, WRONG_TYPE, WRONG_BOUNDARY = "missed", "spurious", "wrong type", "wrong boundary"

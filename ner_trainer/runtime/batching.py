@@ -70,13 +70,17 @@ class ModelSize(NamedTuple):
 
 
 def choose_max_length(
-    asked: int | None, config: ModelConfig, tokenizer: FastTokenizer | None, option: str = "max_length"
+    asked: int | None, config: ModelConfig | None, tokenizer: FastTokenizer | None, option: str = "max_length"
 ) -> int:
     """Return how many subwords the model takes at once: `asked`, if it has that many positions, else a default."""
     limit: int | None = getattr(config, "max_position_embeddings", None)
     if limit is not None and limit < 1:  # XLNet's way to say that there is none
         limit = None
-    if limit and any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
+    if (
+        config
+        and limit
+        and any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer"))
+    ):
         limit -= 2  # their positions start at 2
     if asked and limit and asked > limit:
         reassurance = " For NER nothing is lost, since longer inputs are split into windows." * (option == "max_length")

@@ -22,6 +22,7 @@ from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import ModelConfig
 from ner_trainer.storage import check_format_version
 from ner_trainer.tasks.streams import AnsweringModel, Output, Request
+from ner_trainer.tasks.streams import Model as Model
 
 if TYPE_CHECKING:  # an exported model runs without it
     from datasets import Dataset
@@ -88,21 +89,23 @@ def package_of(task: str) -> TaskPackage:
     return cast(TaskPackage, import_module(f"{__name__}.{task}"))
 
 
-def task_of(model: str, config: TrainConfig | None = None) -> str:
+def task_of(model: Model, config: TrainConfig | None = None) -> str:
     """Return the name of the task that the options ask for, or else of the one that the model does."""
     if config and config.task != DEFAULT_TASK:
         return config.task
     model_config = read_config(model)
     if (saved := saved_settings(model_config).get("task")) is None:
         # NER is asked first, so a tagger never imports the other tasks, which need torch, datasets and scipy.
-        return next((task for task in TASKS if package_of(task).recognises(model, model_config)), DEFAULT_TASK)
+        return next((task for task in TASKS if package_of(task).recognises(str(model), model_config)), DEFAULT_TASK)
     if saved not in TASKS:
         raise InputError(f"{model} was trained for --task {saved}, which this ner_trainer lacks. Upgrade it.")
     return str(saved)
 
 
-def read_config(name: str) -> ModelConfig:
+def read_config(name: Model) -> ModelConfig:
     """Read any model's config.json. An ONNX export's is read without transformers, which is slow and large."""
+    if not isinstance(name, str):
+        return name.config
     if config := _read_exported_config(name):
         return config
     if missing := [module for module in ("torch", "transformers") if not find_spec(module)]:
@@ -145,6 +148,6 @@ def record_settings(config: ModelConfig, **settings: Any) -> None:
     setattr(config, SETTINGS_KEY, {**settings, "format_version": FORMAT_VERSION})
 
 
-def saved_column_options(model: str) -> dict[str, str]:
+def saved_column_options(model: Model) -> dict[str, str]:
     """Return the options that named the columns in a model's training. Only text to text records them."""
     return dict(saved_settings(read_config(model)).get("columns", {}))

@@ -6,7 +6,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rich import progress
 
@@ -16,7 +16,7 @@ from ner_trainer.data.columns import TEXT_NAMES, columns_named
 from ner_trainer.data.records import BY_MODEL, VERSION_KEY, ReadOptions, without_surrogates
 from ner_trainer.data.unlabelled import Text, TextColumn, Texts, Unlabelled, open_texts
 from ner_trainer.errors import InputError
-from ner_trainer.runtime.batching import batches_of
+from ner_trainer.runtime.batching import ModelConfig, batches_of
 
 MAX_BATCH_CHARACTERS = 2**18
 RECORD_OVERHEAD = 32  # in characters, so that a batch of empty texts ends too
@@ -25,6 +25,16 @@ TRUNCATED = "truncated_texts"  # the key of an answer that lists those of its te
 T = TypeVar("T")
 Output = dict[str, Any]  # one line of JSON
 Partners = Sequence[str | None] | None  # for each text, the second text of its pair, if it has one
+
+
+class LoadedModel(Protocol):
+    """A `Tagger`, as code that knows no task sees it. `str` gives its name for messages."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+
+Model = str | LoadedModel  # a string is a folder, or a name on the hub
 
 
 class AnsweringModel(ABC):
@@ -44,7 +54,7 @@ class AnsweringModel(ABC):
 class Request(NamedTuple):
     """What `predict` is asked to do."""
 
-    model: str
+    model: Model
     data: Unlabelled | None  # with neither this nor a text, standard input
     text: str | None
     config: TrainConfig

@@ -9,6 +9,7 @@ from azure.ai.ml import load_job
 
 from ner_trainer import Tagger
 from ner_trainer.azure.local.run import rehearse
+from tests.support.commands import ROOT
 from tests.support.models import download
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs
 from tests.support.ranks import train_on
@@ -124,6 +125,14 @@ def test_a_users_script_trains_on_two_ranks_of_one_node(generate, guarded, optio
     job_file = guarded(generate(script=tmp_path / "mine.py", gpus=2, **dict.fromkeys(settings)))
     [verdict] = rehearse(job_file)
     assert_one_group_trained_as_one_process(verdict, 2, options)
+
+
+def test_the_plain_loop_passes_a_rehearsal(generate, guarded, options):
+    unset = dict.fromkeys(("holdout_fraction", "dropout", "mixed_precision", *PLAIN_SGD))
+    job_file = guarded(generate(script=ROOT / "examples" / "plain_loop.py", gpus=2, **unset))
+    [verdict] = rehearse(job_file, max_train_steps=2)
+    assert (verdict.fault, verdict.groups) == (None, [2])
+    assert Tagger.from_pretrained(verdict.outputs["model"] / "model").types == {"PER", "ORG", "LOC"}
 
 
 @exhaustive

@@ -8,7 +8,7 @@ import pytest
 
 from ner_trainer import InputError, compare, evaluate, read_corpus
 from ner_trainer.cli import main
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 from tests.support.commands import ROOT
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 

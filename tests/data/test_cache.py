@@ -8,7 +8,7 @@ import pytest
 
 from ner_trainer import InputError, read_corpus
 from ner_trainer.data.spans import Span
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 from tests.support.ranks import outcomes_on
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 from tests.support.scoring import score_spans, scores_of

@@ -12,7 +12,7 @@ from ner_trainer.engine.tracking import Trackers
 from ner_trainer.errors import TrainingError
 from ner_trainer.tasks import package_of
 from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 from tests.support.faults import signal_at_step
 from tests.support.pairs import sample_pairs, write_pairs
 from tests.support.ranks import outcomes_on, train_on, train_with

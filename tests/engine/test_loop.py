@@ -9,7 +9,7 @@ from ner_trainer.engine.checkpoint import list_checkpoints
 from ner_trainer.engine.model import learning_rate_schedule
 from ner_trainer.errors import InputError, TrainingError
 from ner_trainer.tasks.ner.examples import NerExamples
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 from tests.support.sample import SAMPLE
 from tests.support.scoring import scores_of

@@ -10,7 +10,7 @@ from ner_trainer import InputError, read_corpus
 from ner_trainer.engine import checkpointer
 from ner_trainer.launch import choose_sharding
 from ner_trainer.runtime.devices import peak_memory
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 from tests.support.faults import around_loss, out_of_memory, signal_at_step
 from tests.support.models import download
 from tests.support.ranks import outcomes_on, train_on, train_with

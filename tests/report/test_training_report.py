@@ -11,7 +11,7 @@ from ner_trainer.commands.evaluate import evaluate
 from ner_trainer.console import format_score
 from ner_trainer.engine.checkpoint import Evaluation, Outcome
 from ner_trainer.report import X_EDGES, Y_EDGES, learning_curves, scores_report, training_report
-from ner_trainer.tasks.ner.tagger import check_filter_for
+from ner_trainer.tasks.ner.predictor import check_filter_for
 from tests.support.sample import SAMPLE
 
 RUN = {

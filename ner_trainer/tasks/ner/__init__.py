@@ -10,9 +10,10 @@ from ner_trainer.console import log
 from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY, Sentence
 from ner_trainer.engine.task import Task, identify_data
 from ner_trainer.runtime.batching import ModelConfig
-from ner_trainer.tasks import Identities
+from ner_trainer.tasks import Identities, Model
 from ner_trainer.tasks.ner.head import head_of
-from ner_trainer.tasks.ner.tagger import Predictor, Tagger
+from ner_trainer.tasks.ner.predictor import Predictor
+from ner_trainer.tasks.ner.tagger import load_tagger
 from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, answer_texts
 
 if TYPE_CHECKING:
@@ -24,9 +25,9 @@ if TYPE_CHECKING:
 class AnsweringTagger(AnsweringModel):
     """Answers each text with its entities, in a form that reads back as training data."""
 
-    def __init__(self, model: str, config: TrainConfig, **limits: Any) -> None:
+    def __init__(self, model: Model, config: TrainConfig, **limits: Any) -> None:
         """Load the model. `limits` are a `Tagger`'s threshold, precision or recall."""
-        self.tagger = Tagger.from_pretrained(model, terms=config.terms, **limits, **inference_options(config))
+        self.tagger = load_tagger(model, config, **limits)
 
     def answer(self, texts: Sequence[str], partners: Partners = None) -> list[Output]:
         """Tag the texts, and return for each the object that `predict` prints."""

@@ -25,10 +25,10 @@ from ner_trainer.runtime.devices import release_memory
 from ner_trainer.tasks.ner.examples import NerExamples, hash_in_context
 from ner_trainer.tasks.ner.metrics import rates, score_texts
 from ner_trainer.tasks.ner.mixture import ROW, LikelySpans, MixtureSource, row_positions
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.raw_text import find_leaks, read_unlabelled
 from ner_trainer.tasks.ner.scoring import predict_texts
 from ner_trainer.tasks.ner.splitting import SplittingRule
-from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.ner.teacher import Teacher, TeacherScorer
 

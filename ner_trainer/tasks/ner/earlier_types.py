@@ -17,8 +17,8 @@ from ner_trainer.tasks import read_config, saved_settings
 from ner_trainer.tasks.ner.head import head_of
 from ner_trainer.tasks.ner.incomplete import ENTITY_RATES, Rates, lacking_types
 from ner_trainer.tasks.ner.mixture import MixtureSource
+from ner_trainer.tasks.ner.predictor import load_codec
 from ner_trainer.tasks.ner.splitting import SplittingRule
-from ner_trainer.tasks.ner.tagger import load_codec
 from ner_trainer.tasks.ner.teacher import Teacher, TeacherScorer, label_map_for
 
 if TYPE_CHECKING:

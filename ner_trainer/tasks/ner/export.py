@@ -25,10 +25,10 @@ from ner_trainer.tasks import EXPORTED_AS, record_settings
 from ner_trainer.tasks.ner.head import WordOutputs, split_by_window
 from ner_trainer.tasks.ner.model import load_saved_model
 from ner_trainer.tasks.ner.onnx import BY_ROW, GRAPH_FILE, INPUT_NAMES, INT8_RANGES, OnnxRuntime, without_telemetry
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.span_decoding import ROPE_INV_FREQ, span_logits, split_outputs
 from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.tag_decoding import TAG_SCHEME, TagCodec
-from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.windows import Windower, collate_windows
 
 Logits = NDArray[np.float32]  # a row for each choice among labels

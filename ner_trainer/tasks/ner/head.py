@@ -15,7 +15,7 @@ from ner_trainer.console import log
 from ner_trainer.data.spans import Overlap, Span
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import Arrays, ModelConfig, Sizes
-from ner_trainer.tasks import read_config, saved_settings
+from ner_trainer.tasks import Model, read_config, saved_settings
 from ner_trainer.tasks.ner.windows import Window
 
 WordOutputs = NDArray[np.float32]  # the model's outputs for the words of one window
@@ -134,7 +134,7 @@ def labels_to_keep(model: str, config: ModelConfig, head: str) -> list[str]:
     return []
 
 
-def resolve_head(config: TrainConfig, model: str) -> TrainConfig:
+def resolve_head(config: TrainConfig, model: Model) -> TrainConfig:
     """Set `head` to the model's own, unless it is stated. Afterwards, None means `tags`.
 
     Call this before reading the data, since the head decides how overlaps are read.

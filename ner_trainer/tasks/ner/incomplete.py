@@ -12,8 +12,8 @@ from ner_trainer.console import log
 from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
 from ner_trainer.data.corpus import column, column_or_nones, count_entities, count_labelled_words, is_incomplete
 from ner_trainer.errors import InputError
-from ner_trainer.tasks import read_config, saved_settings
-from ner_trainer.tasks.ner.tagger import load_codec
+from ner_trainer.tasks import Model, read_config, saved_settings
+from ner_trainer.tasks.ner.predictor import load_codec
 
 # These two are keys in a model's settings.
 LABELLED_APART = "labelled_apart"  # the types that some of its training data labelled, and some did not
@@ -87,7 +87,7 @@ def for_scoring(corpus: Dataset, rates: Rates, config: TrainConfig, name: str) -
     return mark_unknown(corpus, lacking)
 
 
-def types_to_excuse(model: str, config: TrainConfig) -> Rates:
+def types_to_excuse(model: Model, config: TrainConfig) -> Rates:
     """Return the types of a saved model that gold data may lack without their counting as wrong, with their rates.
 
     A model whose own data was labelled a type at a time is likely to be scored on such data too.

@@ -11,7 +11,7 @@ from ner_trainer.data.segmentation import INVISIBLE, UNSPACED
 from ner_trainer.data.spans import Span, in_text_order
 from ner_trainer.data.terms import Terms, new_automaton, normalise
 from ner_trainer.tasks.ner.predictions import BEST_READING, TextPrediction
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 
 MAX_STRAY_CHARACTERS = 3
 

@@ -1,5 +1,6 @@
 """The half of a head that needs torch: its model and its loss, and running a saved one. head.py has the other half."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,14 +9,23 @@ from importlib import import_module
 from pathlib import Path
 from typing import Protocol, cast
 
+import numpy as np
+import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ner_trainer.console import log
 from ner_trainer.engine.task import Card
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import (
+    CPU_TOKENS,
     GROUPED_BY_LENGTH,
+    MAX_TOKEN_BUDGET,
     Arrays,
     Collate,
     Cut,
@@ -40,9 +50,11 @@ from ner_trainer.runtime.packing import (
     read_end_to_end,
     read_slots,
 )
-from ner_trainer.runtime.pretrained import load_config, load_tokenizer
+from ner_trainer.runtime.pretrained import load_config, load_tokenizer, quiet_transformers
 from ner_trainer.tasks import saved_settings
 from ner_trainer.tasks.ner.head import Codec, WindowScores, WordOutputs, head_of, labels_of, split_by_window
+from ner_trainer.tasks.ner.predictor import InMemoryModel
+from ner_trainer.tasks.ner.windows import copy_tokenizer
 
 HEAD_MODULES = {"tags": "tag_model", "spans": "span_model"}
 
@@ -152,17 +164,17 @@ class TorchNerRuntime(TorchRuntime):
         unread: deque[tuple[list[int], Sizes, HostCopy]] = deque()
 
         def read_oldest() -> None:
-            examples, word_counts, copy = unread[0]
-            self.require_finite(outputs := copy.read().numpy())
+            examples, word_counts, arriving = unread[0]
+            self.require_finite(outputs := arriving.read().numpy())
             scores.update(zip(examples, codec.summarise(outputs, word_counts), strict=True))
             unread.popleft()
 
         def queue(micro_batch: MicroBatch) -> list[int]:
             arrays = collate(micro_batch)
-            copy = self._start(arrays, sizes[micro_batch.examples].tolist())
+            arriving = self._start(arrays, sizes[micro_batch.examples].tolist())
             if unread:
                 read_oldest()
-            unread.append((micro_batch.examples, arrays["word_counts"], copy))
+            unread.append((micro_batch.examples, arrays["word_counts"], arriving))
             return micro_batch.examples
 
         def wait() -> list[WindowScores]:
@@ -182,3 +194,82 @@ class TorchNerRuntime(TorchRuntime):
             if self.cut is cut_end_to_end:
                 return HostCopy(read_end_to_end(self.model, inputs, inputs["word_slots"], lengths).float())
             return HostCopy(read_words(self.model, inputs))
+
+
+class BorrowedRuntime:
+    """The `Runtime` of a caller's own model, which may be in training. Nothing is cast, moved or replaced."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.budget = TokenBudget(MAX_TOKEN_BUDGET["cuda"] if model.device.type == "cuda" else CPU_TOKENS)
+
+    def size(self) -> ModelSize:
+        """Return the model's number of parameters, and their bytes."""
+        return ModelSize(self.model.num_parameters(), self.model.get_memory_footprint(return_buffers=False))
+
+    @contextmanager
+    def running(self, collate: Collate, sizes: Sizes, codec: Codec) -> Iterator[Callable[[], list[WindowScores]]]:
+        """Run the model on all windows with dropout off. Yield a function that returns their scores."""
+        device = self.model.device
+
+        def predict(micro_batch: MicroBatch) -> list[WindowScores]:
+            arrays = collate(micro_batch)
+            inputs = {name: tensor.to(device) for name, tensor in as_tensors(arrays).items()}
+            if not np.isfinite(outputs := read_words(self.model, inputs).cpu().numpy()).all():
+                raise InputError("This model's output is not finite. If it is in training, that has diverged.")
+            return codec.summarise(outputs, arrays["word_counts"])
+
+        # By module, since a caller may keep a frozen encoder in evaluation mode under a head that trains.
+        modes = {module: module.training for module in self.model.modules()}
+        try:
+            self.model.eval()
+            scores = predict_examples(predict, range(len(sizes)), sizes, self.budget, device)
+        finally:
+            for module, is_training in modes.items():
+                module.training = is_training
+        yield lambda: scores
+
+    def save(self, config: ModelConfig, tokenizer: FastTokenizer, folder: Path) -> None:
+        """Write a copy of the model to a folder. Its own `save_pretrained` would change its config."""
+        with torch.random.fork_rng(devices=[]):
+            duplicate = import_head("tags").build_model(cast(PreTrainedConfig, copy.deepcopy(config)))
+        try:
+            duplicate.load_state_dict(self.model.state_dict())
+        except RuntimeError:
+            raise InputError(
+                "This model cannot be copied, as when it has adapters or shards. Save it whole, and pass its folder."
+            ) from None
+        with quiet_transformers():
+            duplicate.save_pretrained(folder)
+        cast(PreTrainedTokenizerBase, tokenizer).save_pretrained(folder)
+
+
+def borrow_model(model: nn.Module, tokenizer: FastTokenizer) -> InMemoryModel:
+    """Find the token-classification model inside any wrappers, and copy what predicting would change."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    # FSDP derives a class of its own, and peft's wrapper has such a name too.
+    inner = next((it for it in modules if isinstance(it, PreTrainedModel) and _token_classifier_name(it)), None)
+    if inner is None:
+        raise InputError(
+            f"Tagger.from_model takes a model of AutoModelForTokenClassification, not a {type(model).__name__}. "
+            "For a folder or a name on the hub, call Tagger.from_pretrained."
+        )
+    config = copy.deepcopy(inner.config)
+    config.architectures = [_token_classifier_name(inner)]  # until it is saved, that is the pretrained model's
+    if head_of(config) != "tags":
+        raise InputError(
+            "This model came from a folder with a span head, which only Tagger.from_pretrained loads. "
+            "If you have given it a head for tags, run `del model.config.ner_trainer`."
+        )
+    if "LABEL_0" in labels_of(config):
+        raise InputError(
+            "This model's labels have no names. Load it with id2label=dict(enumerate(labels)), where `labels` is "
+            'the features["labels"].feature.names of what encode() returns.'
+        )
+    return InMemoryModel(config, copy_tokenizer(tokenizer), BorrowedRuntime(inner))
+
+
+def _token_classifier_name(model: PreTrainedModel) -> str:
+    """Return the name of transformers' token-classification class that a model is one of, or an empty string."""
+    names = [kind.__name__ for kind in type(model).__mro__ if kind.__name__.endswith("ForTokenClassification")]
+    return next((name for name in reversed(names) if not name.startswith("Generic")), "")

@@ -13,7 +13,7 @@ from ner_trainer.tasks.ner.calibration import Reliability
 from ner_trainer.tasks.ner.examples import encode_texts, warn_of_ceiling
 from ner_trainer.tasks.ner.metrics import TextScorer
 from ner_trainer.tasks.ner.predictions import BEST_READING, OutOfReach, TextPrediction
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 
 
 class ProbabilityScorer(TextScorer):

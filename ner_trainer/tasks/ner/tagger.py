@@ -1,60 +1,37 @@
-"""A trained model on one device. `Tagger` takes raw text, and the `Predictor` below it takes its passages."""
+"""`Tagger`: raw texts to entities, with a saved model or one in memory. Every function that takes a model takes one."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
-from itertools import accumulate, groupby, tee
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict, overload
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, groupby
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
-import numpy as np
 from typing_extensions import Self
 
-from ner_trainer.config import TASKS, PathLike, TrainConfig, list_paths
+from ner_trainer.config import RUNNING_OPTIONS, PathLike, TrainConfig, inference_options, list_paths, model_name
 from ner_trainer.console import log, showing_messages
-from ner_trainer.data.spans import Overlap, Span, in_text_order, overlapping_pairs, parse_tag, split_prefix
-from ner_trainer.data.tags import OUTSIDE_WORDS
+from ner_trainer.data.spans import Overlap, Span, in_text_order, overlapping_pairs
 from ner_trainer.data.terms import Terms
 from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import (
-    Arrays,
-    Collate,
     FastTokenizer,
-    MicroBatch,
     ModelConfig,
-    ModelSize,
-    Sizes,
-    batches_of,
-    choose_max_length,
 )
-from ner_trainer.tasks import EXPORTED_AS, SavedModel, read_config, saved_settings, task_of
-from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, RecallFit, RecallPoint, check_filter
-from ner_trainer.tasks.ner.head import Codec, Decoded, WindowScores, decode_passages, head_of, labels_of
-from ner_trainer.tasks.ner.onnx import OnnxRuntime
-from ner_trainer.tasks.ner.predictions import BEST_READING, TextPrediction
-from ner_trainer.tasks.ner.span_decoding import SpanCodec
-from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
-from ner_trainer.tasks.ner.tag_decoding import PROBES, SCHEMES, TAG_SCHEME, TagCodec, is_iob2
-from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
+from ner_trainer.scratch import scratch_folder
+from ner_trainer.tasks import Model
+from ner_trainer.tasks.ner.calibration import DIGITS, check_filter
+from ner_trainer.tasks.ner.predictions import TextPrediction
+from ner_trainer.tasks.ner.predictor import Predictor, check_filter_for
+from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.streams import normalize_text, require_sentences, require_strings
 
 if TYPE_CHECKING:
-    from datasets import Dataset
+    from torch import nn
 
-    from ner_trainer.tasks.ner.examples import NerExamples
 
-# Windows are sorted by length in batches of this size. Larger ones have more windows of like length, and smaller ones
-# let the model start sooner.
-SUBWORDS_AT_ONCE = 2**14
-# Some models have labels for padding and special tokens, or write a zero for O.
-_NO_TAG = re.compile(r"\[\w+\]|</?\w+>|PAD|0")
-_NO_CALIBRATION = "was saved without a calibration, which `train` fits on the validation data when a run ends"
-
-Running = AbstractContextManager[Callable[[], list[WindowScores]]]
-EntityFilter = Callable[[TextPrediction], dict[Span, float]]
+Limits = dict[str, Any]  # `threshold`, `min_precision` and `min_recall`, which decide the entities that are given
 
 
 class Entity(TypedDict):
@@ -81,9 +58,10 @@ class Tagger:
         min_recall: float | None = None,
         terms: Terms | None = None,
     ) -> None:
+        check_filter(threshold, min_precision, min_recall)
         self._predictor, self._filter = predictor, predictor.make_filter(threshold, min_precision)
         self._terms, self._cutoff = terms, predictor.cutoff_for(min_recall)
-        self._keeps_every_word = min_recall is not None
+        self._limits: Limits = {"threshold": threshold, "min_precision": min_precision, "min_recall": min_recall}
         if terms and (new_types := terms.types - predictor.codec.types):  # as when the list has PERSON for PER
             log.info(
                 f"The terms add {', '.join(sorted(new_types))} to the model's own types: "
@@ -110,13 +88,44 @@ class Tagger:
         likely words to the entities, until that data bears out that this share of its mentions is covered.
         `terms` names one or more lists of names or patterns, whose matches are added whatever the thresholds.
         """
-        check_filter_for(os.fspath(model), threshold, min_precision, min_recall)
-        paths = list_paths(TrainConfig(terms=terms).terms)  # which refuses anything but paths
-        with showing_messages():
-            listed = Terms.read(paths) if paths else None
+        check_filter_for(model_name(model), threshold, min_precision, min_recall)
+        listed = _read_terms(terms)
         predictor = Predictor(os.fspath(model), device, max_length, mixed_precision)
         with showing_messages():
             return cls(predictor, threshold=threshold, min_precision=min_precision, min_recall=min_recall, terms=listed)
+
+    @classmethod
+    def from_model(
+        cls,
+        model: nn.Module,
+        tokenizer: FastTokenizer,
+        *,
+        threshold: float = 0,
+        min_precision: float | None = None,
+        min_recall: float | None = None,
+        terms: PathLike | Sequence[PathLike] | None = None,
+        max_length: int | None = None,
+    ) -> Self:
+        """Tag with a token-classification model that is in memory, such as one in the middle of training.
+
+        The model is not copied, so the tagger sees its later weights. It runs on its own device and in its own
+        precision, and is left as it was found, in training mode too. It may be wrapped by Accelerate, DDP or peft.
+        The other arguments are those of `from_pretrained`.
+        """
+        from ner_trainer.tasks.ner.model import borrow_model  # an exported model runs without torch
+
+        predictor = Predictor(borrow_model(model, tokenizer), max_length=TrainConfig(max_length=max_length).max_length)
+        listed = _read_terms(terms)
+        with showing_messages():
+            return cls(predictor, threshold=threshold, min_precision=min_precision, min_recall=min_recall, terms=listed)
+
+    def __str__(self) -> str:
+        return self._predictor.name
+
+    @property
+    def config(self) -> ModelConfig:
+        """Return the model's config."""
+        return self._predictor.config
 
     @property
     def types(self) -> frozenset[str]:
@@ -160,11 +169,18 @@ class Tagger:
         matches = self._terms.find(text) if isinstance(text, str) else _find_in_words(self._terms, text)
         found = {Span(entity["start"], entity["end"], entity["label"]): entity for entity in entities}
         kept = _merge(found, matches, self._predictor.codec.overlaps)
-        if self._keeps_every_word:  # the recall that was asked for must hold beside the terms too
+        if self._limits["min_recall"]:  # the recall that was asked for must hold beside the terms too
             rests = _uncovered_parts([found[span] for span in in_text_order(found.keys() - set(kept))], kept, text)
             found, kept = found | rests, in_text_order([*kept, *rests])
         found |= {span: entity_of_term(span, text) for span in matches}
         return [found[span] for span in kept]
+
+    def _with_terms(self, text: str, found: dict[Span, float]) -> dict[Span, float]:
+        """Join the terms' matches to a text's entities, which come with their probabilities, as tagging does."""
+        if not self._terms:
+            return found
+        entities = [entity_of_term(span, text) | {"probability": likely} for span, likely in found.items()]
+        return {Span(it["start"], it["end"], it["label"]): it["probability"] for it in self._add_terms(text, entities)}
 
     def _tag_passages(self, texts: list[str]) -> Iterator[tuple[int, list[Entity], TextPrediction]]:
         """Yield each passage's text number, kept entities and prediction. A blank text has no passages."""
@@ -185,6 +201,74 @@ class Tagger:
             )
             for span, probability in self._filter(prediction).items()
         ]
+
+
+def _read_terms(terms: PathLike | Sequence[PathLike] | None) -> Terms | None:
+    """Read the lists of terms that a keyword names, if any."""
+    paths = list_paths(TrainConfig(terms=terms).terms)  # which refuses anything but paths
+    with showing_messages():
+        return Terms.read(paths) if paths else None
+
+
+def model_argument(model: PathLike | Tagger, config: TrainConfig) -> Model:
+    """Check a public function's model, which is a folder, a name on the hub or a `Tagger`, against its options."""
+    if not isinstance(model, Tagger):
+        return model_name(model)
+    if stated := [name for name in RUNNING_OPTIONS if getattr(config, name) != getattr(TrainConfig, name)]:
+        raise InputError(
+            f"A Tagger that is already loaded cannot take {', '.join(stated)}. "
+            "Pass the model's path instead, or set that when you make the Tagger."
+        )
+    return model
+
+
+def limits_of(model: Model, **stated: Any) -> Limits:
+    """Return the threshold, precision and recall that a call states or, if it states none, those of its `Tagger`."""
+    limits = {"threshold": 0, "min_precision": None, "min_recall": None} | stated
+    return model._limits if isinstance(model, Tagger) and not any(limits.values()) else limits
+
+
+def terms_of(model: Model) -> Terms | None:
+    """Return the terms that a `Tagger` adds to its model's entities, if any."""
+    return model._terms if isinstance(model, Tagger) else None
+
+
+def load_predictor(model: Model, config: TrainConfig) -> Predictor:
+    """Load a model as the options say, or return the one that a `Tagger` holds."""
+    return model._predictor if isinstance(model, Tagger) else Predictor(str(model), **inference_options(config))
+
+
+def load_tagger(model: Model, config: TrainConfig, **stated: Any) -> Tagger:
+    """Load a model with these limits and the config's terms. A `Tagger` keeps its own where none are stated."""
+    if not isinstance(model, Tagger):
+        return Tagger.from_pretrained(str(model), terms=config.terms, **stated, **inference_options(config))
+    if (limits := limits_of(model, **stated)) == model._limits and not config.terms:
+        return model
+    return Tagger(model._predictor, **limits, terms=_read_terms(config.terms) or model._terms)
+
+
+def saved_name(model: Model) -> str | None:
+    """Return the folder or hub name that a model comes from, or None for one that is only in memory."""
+    source = model._predictor.source if isinstance(model, Tagger) else model
+    return source if isinstance(source, str) else None
+
+
+@contextmanager
+def as_saved(model: PathLike | Tagger) -> Iterator[str]:
+    """Give the folder or hub name of a model that is to be exported. One in memory is saved to a temporary folder."""
+    if not isinstance(model, Tagger):
+        yield model_name(model)
+    elif model._terms or any(model._limits.values()):
+        raise InputError(
+            "An export holds the model alone, and would lose this Tagger's terms, threshold, min_precision or "
+            "min_recall. Pass a Tagger without them, and set them where the export is loaded."
+        )
+    elif isinstance(source := model._predictor.source, str):
+        yield source
+    else:
+        with scratch_folder() as folder:
+            source.runtime.save(source.config, source.tokenizer, folder)
+            yield str(folder)
 
 
 def entity_of_term(match: Span, text: str | list[str]) -> Entity:
@@ -232,249 +316,3 @@ def _merge(predicted: Collection[Span], listed: Collection[Span], allowed: Colle
         else:
             replaced.add(second if first in matches else first)
     return in_text_order(spans - replaced - {match for entity, match in held if entity not in replaced})
-
-
-class Runtime(Protocol):
-    """All that differs between a PyTorch model and an exported one."""
-
-    def __init__(self, name: str, config: ModelConfig, device: str | None, mixed_precision: str) -> None: ...
-
-    @staticmethod
-    def load_tokenizer(name: str) -> FastTokenizer: ...
-
-    def running(self, collate: Collate, sizes: Sizes, codec: Codec) -> Running:
-        """Start the model on every window. The context gives a function that waits for their scores, in order."""
-
-    def size(self) -> ModelSize: ...
-
-
-class Predictor(SavedModel):
-    """A saved or exported model that decodes passages into entities."""
-
-    def __init__(
-        self, name: str, device: str | None = None, max_length: int | None = None, mixed_precision: str = "auto"
-    ) -> None:
-        """Load the model and its tokenizer, with the settings that it was trained with."""
-        self.config = config = read_config(name)
-        self.settings = saved_settings(config)
-        self.codec, head = load_codec(name, config), head_of(config)
-        self.name, self.calibration = name, Calibration.from_settings(self.settings, name)
-        self._warned_uncalibrated = False
-        self.splitting = SplittingRule.from_settings(self.settings)
-        runtime = OnnxRuntime if EXPORTED_AS in self.settings else _torch_runtime()
-        tokenizer = runtime.load_tokenizer(name)
-        max_length = choose_max_length(max_length or self.settings.get("max_length"), config, tokenizer)
-        self.windower = Windower(tokenizer, max_length, self.settings.get("context", 0), for_spans=head == "spans")
-        self.runtime: Runtime = runtime(name, config, device, mixed_precision)
-        if head == "tags" and not self._is_iob2(name):
-            self.codec = TagCodec(self.codec.labels, maybe_iob1=True)
-
-    def read(self, passages: Iterable[Passage]) -> Iterator[TextPrediction]:
-        """Predict each passage, as a stream."""
-        return (TextPrediction([decoded]) for decoded in self.decode(self.windower(passages)))
-
-    def read_texts(self, texts: Iterable[str]) -> Iterator[tuple[int, TextPrediction]]:
-        """Cut raw texts into passages, and yield the prediction for each with the number of its text."""
-        # Streamed, so that a long text is never in memory as words or subwords all at once.
-        split = self.splitting.split
-        numbers, passages = tee((number, passage) for number, text in enumerate(texts) for passage in split(text))
-        return zip((number for number, _ in numbers), self.read(passage for _, passage in passages), strict=True)
-
-    def decode(self, passages: Iterable[list[Window]]) -> Iterator[Decoded]:
-        """Run the model on the windows of each passage, as a stream. Yield them with what they decode to.
-
-        While the model runs one batch, the batch before it is decoded and the one after it is tokenized.
-        """
-        batches = batches_of(passages, lambda windows: sum(len(w.input_ids) for w in windows), SUBWORDS_AT_ONCE)
-        finished: Iterable[Decoded] = ()
-        batch = next(batches, None)
-        while batch:
-            with self._running([window for windows in batch for window in windows]) as wait:
-                yield from finished
-                following = next(batches, None)
-                finished = decode_passages(self.codec, batch, wait())  # which decodes nothing until it is read
-            batch = following
-        yield from finished
-
-    def predict(self, corpus: Dataset) -> tuple[NerExamples, list[WindowScores]]:
-        """Encode the corpus as windows. Return those, and the model's scores for each."""
-        from ner_trainer.tasks.ner.examples import NerExamples  # loads datasets and torch, which tagging can do without
-
-        examples = NerExamples("evaluation", corpus, self.splitting, self.windower, self.codec)
-        examples.warn_of_ceiling()
-        with self.runtime.running(examples.arrays, examples.sizes, self.codec) as wait:
-            return examples, wait()
-
-    def probabilities(self, prediction: TextPrediction) -> dict[Span, float]:
-        """Return the probability that each predicted entity is right: calibrated, or else the model's own."""
-        if self.calibration:
-            return {span: self.calibration.probability(prediction.probability(span)) for span in prediction.entities}
-        if not self._warned_uncalibrated:
-            self._warned_uncalibrated = True
-            log.warning(f"{self.name} {_NO_CALIBRATION}. Its probabilities are the model's own, and may be too sure.")
-        return {span: prediction.probability(span) for span in prediction.entities}
-
-    def make_filter(self, threshold: float = 0, min_precision: float | None = None) -> EntityFilter:
-        """Return a function that gives a prediction's kept entities, with their probabilities.
-
-        `threshold` acts on the score, and `min_precision` on the probability.
-        """
-        check_filter(threshold, min_precision)
-        cutoff = 0.0
-        if min_precision is not None:
-            cutoff, kept, right = _operating_point_for(self.name, self.calibration, min_precision)
-            assert self.calibration
-            log.info(
-                f"For a precision of {min_precision:g} or more, entities with a probability of at least {cutoff:g} are "
-                f"kept. On the validation data that gave precision {right / kept:.3f} ({right:,} of {kept:,}) and "
-                f"recall {right / max(self.calibration.support, 1):.3f}. Expect as much only on text like that."
-            )
-        return partial(self._filter, threshold, cutoff)
-
-    def cutoff_for(self, min_recall: float | None, types: Collection[str] | None = None) -> float:
-        """Return the cutoff for `TextPrediction.widened` that gives this recall, and log what it costs."""
-        if min_recall is None:
-            return BEST_READING
-        best, point = _recall_points_for(self.name, self.settings, min_recall, types)
-        covered = f"{point.found / point.mentions:.3f} of the mentions ({point.found:,} of {point.mentions:,})"
-        if point == best:
-            outcome = f"nothing is added: on the validation data, the model's entities covered {covered}."
-        else:
-            outcome = (
-                f"words with a probability of at least {point.cutoff:g} are added to the entities. On the validation "
-                f"data that covered {covered}, in place of {best.found / best.mentions:.3f}. "
-            )
-            outcome += (
-                f"Precision went from {best.precision:.3f} to {point.precision:.3f}, and the share of other text in "
-                f"entities from {best.over_masked:.1%} to {point.over_masked:.1%}."
-                if types is None
-                else "`evaluate` with the same --types and --min_recall shows what that costs in precision."
-            )
-        log.info(f"For a recall of {min_recall:g} or more, {outcome} Expect as much only on text like that.")
-        return point.cutoff
-
-    def _filter(self, min_score: float, min_probability: float, prediction: TextPrediction) -> dict[Span, float]:
-        """Return the entities that reach both minimums, with their probabilities."""
-        return {
-            span: probability
-            for span, probability in self.probabilities(prediction).items()
-            if round(prediction.entities[span], DIGITS) >= min_score and round(probability, DIGITS) >= min_probability
-        }
-
-    def _is_iob2(self, name: str) -> bool:
-        """Tell whether the model's tags are IOB2: by its settings, or else by how it tags PROBES."""
-        if (stated := self.settings.get(TAG_SCHEME)) is None:  # our own models have a splitting rule
-            probes = self.windower(Passage.of_words(probe.split()) for probe in PROBES)
-            scores = (np.concatenate(self._predict_windows(probe)) for probe in probes)
-            return "splitting" in self.settings or is_iob2(self.codec.labels, scores)
-        if str(stated).lower() not in SCHEMES:
-            raise InputError(f"The {TAG_SCHEME} of {name} cannot be {stated!r}. Write iob1 or iob2 in its config.json.")
-        return str(stated).lower() == "iob2"
-
-    def _predict_windows(self, windows: list[Window]) -> list[WindowScores]:
-        """Run the model on these windows, and return the scores of each."""
-        with self._running(windows) as wait:
-            return wait()
-
-    def _running(self, windows: list[Window]) -> Running:
-        """Start the model on these windows."""
-
-        def collate(micro_batch: MicroBatch) -> Arrays:
-            chosen = [windows[index] for index in micro_batch.examples]
-            return collate_windows(chosen, micro_batch, self.windower.pad_id)
-
-        sizes = np.array([len(window.input_ids) for window in windows], dtype=np.int64)
-        return self.runtime.running(collate, sizes, self.codec)
-
-
-def load_codec(name: str, config: ModelConfig) -> Codec:
-    """Make a saved model's codec, without loading its weights. Refuse a model that finds no entities."""
-    settings = saved_settings(config)
-    if "task" in settings:  # an NER model's settings name no task
-        raise InputError(
-            f"{name} {TASKS[task_of(name)].purpose}, and tags no words. Name a model that was trained with "
-            "--task ner. This one's README.md says how to load it."
-        )
-    if not (head := head_of(config)):
-        raise InputError(f"{name} has not been trained to tag words. Train it first, or name a model that has.")
-    multiline_types = SplittingRule.from_settings(settings).multiline_types
-    if head == "spans":
-        return SpanCodec(labels_of(config), settings["overlaps"], multiline_types)
-    return TagCodec(_read_tags(name, config), multiline_types)
-
-
-def _read_tags(name: str, config: ModelConfig) -> list[str]:
-    """Return the model's labels, with O for each that names no entity. Refuse labels that are not tags."""
-    try:
-        tags = ["O" if _NO_TAG.fullmatch(label) or parse_tag(label)[0] == "O" else label for label in labels_of(config)]
-    except ValueError as error:
-        raise InputError(f"The labels of {name} cannot be read: {error}. Fix id2label in its config.json.") from None
-    bare = [tag for tag in tags if not split_prefix(tag) and len(tag) > 1]
-    if {"O", "o", "0"} & set(labels_of(config)) or not bare:
-        return tags
-    # The outside tag has another name: a usual one, or the only one without a prefix.
-    outside = [tag for tag in bare if tag.casefold() in OUTSIDE_WORDS]
-    if not outside and any(split_prefix(tag) for tag in tags if tag != "O"):
-        outside = bare
-    if len(outside) > 1:
-        raise InputError(
-            f"{name} has no label O, and any of {', '.join(outside[:10])} may mean no entity. "
-            "Rename that one to O, in id2label in its config.json."
-        )
-    return ["O" if tag in outside else tag for tag in tags]
-
-
-def check_filter_for(
-    name: str,
-    threshold: float,
-    min_precision: float | None,
-    min_recall: float | None = None,
-    types: Collection[str] | None = None,
-) -> None:
-    """Refuse a threshold, a precision or a recall that the `Predictor` would refuse, without loading the weights."""
-    check_filter(threshold, min_precision, min_recall)
-    if min_recall is not None:
-        _recall_points_for(name, saved_settings(read_config(name)), min_recall, types)
-    if min_precision is not None:
-        _operating_point_for(name, Calibration.from_settings(saved_settings(read_config(name)), name), min_precision)
-
-
-def _operating_point_for(name: str, calibration: Calibration | None, min_precision: float) -> OperatingPoint:
-    """Return the operating point that gives `min_precision`. Refuse a model that has no calibration."""
-    if not calibration:
-        raise InputError(
-            f"{name} {_NO_CALIBRATION}, so --min_precision has nothing to go by. Train it with validation data, or "
-            "pass a --threshold, which `evaluate --threshold` tries on labelled data."
-        )
-    return calibration.operating_point(min_precision, name)
-
-
-def _recall_points_for(
-    name: str, settings: Mapping[str, Any], min_recall: float, types: Collection[str] | None
-) -> tuple[RecallPoint, RecallPoint]:
-    """Return the points of the best reading and of `min_recall`. Refuse a model that has no fit of its recall."""
-    if not (fit := RecallFit.from_settings(settings, name)):
-        raise InputError(
-            f"{name} was saved without a fit of its recall, which `train` makes on the validation data when a run "
-            "ends, so --min_recall has nothing to go by. Train it, or continue training it, with validation data."
-        )
-    return fit.points(types)[0], fit.operating_point(min_recall, types, name)
-
-
-def choose_types(given: str | Iterable[str] | None, known: Collection[str]) -> frozenset[str] | None:
-    """Parse --types, and refuse a type that is not known. Return None where it leaves out none."""
-    if given is None:
-        return None
-    names = given.split(",") if isinstance(given, str) else require_strings(given, "types=")
-    chosen = frozenset(filter(None, map(str.strip, names)))
-    if not chosen or not chosen.issubset(known):
-        wrong = ", ".join(sorted(chosen.difference(known))) or "no type"
-        raise InputError(f"--types names {wrong}. Choose among {', '.join(sorted(known))}, with commas between them.")
-    return None if chosen.issuperset(known) else chosen
-
-
-def _torch_runtime() -> type[Runtime]:
-    """Import the PyTorch runtime, which an exported model must never load."""
-    from ner_trainer.tasks.ner.model import TorchNerRuntime
-
-    return TorchNerRuntime

@@ -34,9 +34,9 @@ from ner_trainer.tasks import is_exported, read_config, saved_settings
 from ner_trainer.tasks.ner.examples import hash_in_context, hash_of_spacing
 from ner_trainer.tasks.ner.mixture import ROW, LikelySpans, as_rows, row_positions
 from ner_trainer.tasks.ner.onnx import GRAPH_FILE
+from ner_trainer.tasks.ner.predictor import Predictor, load_codec
 from ner_trainer.tasks.ner.scoring import predict_texts
 from ner_trainer.tasks.ner.splitting import SplittingRule
-from ner_trainer.tasks.ner.tagger import Predictor, load_codec
 from ner_trainer.tasks.streams import showing_progress
 
 if TYPE_CHECKING:

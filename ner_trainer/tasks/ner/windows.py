@@ -3,6 +3,7 @@
 The windows of a long passage overlap, and each word, or each span, is owned by just one of them.
 """
 
+import copy
 import math
 import re
 from bisect import bisect_left, bisect_right
@@ -17,6 +18,7 @@ from tokenizers import Encoding
 
 from ner_trainer.data.segmentation import Offsets
 from ner_trainer.data.spans import Span
+from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import Arrays, FastTokenizer, MicroBatch, fill_rows
 from ner_trainer.tasks.ner.splitting import Passage
 
@@ -204,6 +206,15 @@ class Windower:
                     ids.append(subword)
                     offsets.append((max(start, begin + shift), end + shift))
         return ids, offsets
+
+
+def copy_tokenizer(tokenizer: FastTokenizer) -> FastTokenizer:
+    """Copy a caller's tokenizer, since a `Windower` changes its settings. Refuse anything but a fast one."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(
+            f"The tokenizer cannot be a {type(tokenizer).__name__}. Pass a fast one, as AutoTokenizer loads."
+        )
+    return copy.deepcopy(tokenizer)
 
 
 def add_context(passages: Iterable[Subwords], context: int) -> Iterator[tuple[list[int], Subwords, list[int]]]:

@@ -172,12 +172,12 @@ def predict(request: Request) -> Iterator[list[Output]]:
     request.refuse_entity_options("embeds texts")
     request.require_input()
     if request.text is not None:
-        model = load(request.model, request.config)
+        model = load(str(request.model), request.config)
         yield model.answer([request.text])
     else:
         rows = read_text_pairs(request.data, ReadOptions.of(request.config))
         first = list(islice(rows, 1))  # so that a wrong file is refused before the model loads
-        model = load(request.model, request.config)
+        model = load(str(request.model), request.config)
         with streams.showing_progress(None) as advance:
             for batch in streams.in_batches(chain(first, rows), _count_characters):
                 pairs, fields = zip(*batch, strict=True)

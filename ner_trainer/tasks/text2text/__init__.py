@@ -125,7 +125,7 @@ def predict(request: Request) -> Iterator[list[Output]]:
     if asked := request.config.text_column_name:  # it may name the target too, as in training
         request = request._replace(config=replace(request.config, text_column_name=asked.partition(",")[0]))
     with request.open_texts(_choose_source_column(saved_column_options(request.model))) as texts:
-        yield from answer_texts(texts, TextPredictor(request.model, request.config))
+        yield from answer_texts(texts, TextPredictor(str(request.model), request.config))
 
 
 def _choose_source_column(stated: dict[str, str]) -> TextColumn:

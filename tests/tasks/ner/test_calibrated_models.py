@@ -12,8 +12,8 @@ from ner_trainer.data.corpus import entities_in
 from ner_trainer.engine.loop import Loop
 from ner_trainer.serving.answering import Answerer
 from ner_trainer.tasks.ner.calibration import Calibration
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.splitting import Passage
-from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.ranks import train_on
 from tests.support.sample import sample_rows, write_csv
 

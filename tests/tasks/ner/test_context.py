@@ -11,9 +11,9 @@ from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
 from ner_trainer.data.splits import hold_out
 from ner_trainer.runtime.pretrained import load_tokenizer
 from ner_trainer.tasks.ner.examples import NerExamples
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.splitting import MAX_ABBREVIATION_LETTERS, Passage, SplittingRule
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
-from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.windows import Subwords, Windower, add_context
 from tests.support.sample import LABELS, sample_rows
 

@@ -12,7 +12,7 @@ from ner_trainer import InputError, NerTrainerError, Tagger, read_corpus
 from ner_trainer.cli import main
 from ner_trainer.tasks.ner.export import export
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 from tests.serving.support import TAGGER, files_of
 from tests.support.models import FAMILIES
 from tests.support.sample import SAMPLE, sample_rows

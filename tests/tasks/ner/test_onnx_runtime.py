@@ -18,8 +18,8 @@ from ner_trainer.runtime.batching import MicroBatch
 from ner_trainer.runtime.pretrained import load_config, load_tokenizer
 from ner_trainer.tasks import read_config
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.splitting import Passage
-from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
 from tests.support.commands import ROOT
 from tests.support.models import FAMILIES

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ner_trainer import Tagger
 from ner_trainer.runtime.batching import GROUPED_BY_LENGTH, RowShape, cut_end_to_end
 from ner_trainer.tasks.ner.model import TorchNerRuntime
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.splitting import Passage
-from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.sample import sample_rows
 
 pytestmark = pytest.mark.floors

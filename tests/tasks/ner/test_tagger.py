@@ -8,8 +8,8 @@ from datasets import Dataset
 from safetensors.torch import load_file, save_file
 
 from ner_trainer import InputError, Tagger, TrainConfig, read_corpus, train
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.splitting import Passage
-from ner_trainer.tasks.ner.tagger import Predictor
 from tests.support.models import FAMILIES
 from tests.support.sample import sample_rows, write_csv
 from tests.support.scoring import scores_of

@@ -20,8 +20,8 @@ from ner_trainer.engine.loop import Loop
 from ner_trainer.runtime.batching import GlobalBatches
 from ner_trainer.tasks.ner import distillation
 from ner_trainer.tasks.ner import teacher as teacher_module
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.splitting import Passage
-from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.teacher import Teacher
 from tests.support.faults import before_each_step, signal_at_step
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with

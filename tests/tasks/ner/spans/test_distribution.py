@@ -14,7 +14,7 @@ from ner_trainer import TrainConfig, read_corpus
 from ner_trainer.commands.plan import planned_task
 from ner_trainer.engine.memory_estimate import Forecaster, Hardware
 from ner_trainer.runtime.batching import GlobalBatches
-from ner_trainer.tasks.ner.tagger import Predictor
+from ner_trainer.tasks.ner.predictor import Predictor
 from tests.support.faults import around_loss, failing_mid_backward, signal_at_step
 from tests.support.models import WORDS
 from tests.support.nested import nested_rows, read_spans, write_spans

@@ -15,8 +15,8 @@ from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.model import optimizer_arguments
 from ner_trainer.model_files import model_files
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.span_decoding import split_outputs
-from ner_trainer.tasks.ner.tagger import Predictor
 from ner_trainer.tasks.ner.task import NerTask
 from tests.support.commands import flags
 from tests.support.models import FAMILIES, WORDS
