@@ -29,17 +29,23 @@ from ner_trainer.data.terms import Terms
 from ner_trainer.data.unlabelled import check_format
 from ner_trainer.errors import InputError
 from ner_trainer.manifest import listed
-from ner_trainer.scratch import remove_abandoned_scratch, scratch_folder, uninterruptible
-from ner_trainer.storage import is_world_readable, json_line, keep_to_owner, refusing_unwritable, whole_or_absent
-from ner_trainer.tasks import read_config
+from ner_trainer.storage import (
+    is_world_readable,
+    json_line,
+    keep_to_owner,
+    refusing_unwritable,
+    remove_abandoned_scratch,
+    scratch_folder,
+    uninterruptible,
+    whole_or_absent,
+)
+from ner_trainer.tasks import in_batches, read_config, showing_progress, size_of_fields
 from ner_trainer.tasks.ner.calibration import RecallFit
-from ner_trainer.tasks.ner.masking import Masked, Redactor
+from ner_trainer.tasks.ner.masking import Masked, PathMasker, Redactor
 from ner_trainer.tasks.ner.predictor import Predictor, check_filter_for, choose_types, load_codec
 from ner_trainer.tasks.ner.tagger import Tagger, limits_of, load_predictor, model_argument, terms_of
-from ner_trainer.tasks.streams import in_batches, showing_progress, size_of_fields
 
 REDACT_OPTIONS = ("format", "text_column_name", "encoding", "terms", *RUNNING_OPTIONS)
-MIN_NAME_CHARACTERS = 4  # a shorter entity turns up in other columns by chance
 FILE_OVERHEAD = 256  # in characters of a batch, since a file that waits there holds on to its first bytes
 MAX_COLUMNS = 100  # that are named, since a JSON file may have new keys in every record
 
@@ -61,7 +67,8 @@ def redact(
     """Mask the entities in a file, a folder or a glob, and write the results to the new folder `out`.
 
     Returns that folder as `output`, the numbers of `files` and `texts`, how many places of each type were `masked`,
-    and the `unmasked_columns` of tables, each with the number of rows in which it repeats a masked name.
+    and the `unmasked_columns` of tables, which the model does not read. Each has the number of rows in which a term,
+    or a name from the row's text, was masked there all the same.
     """
     config = config_from_keywords("redact", options, REDACT_OPTIONS)
     name = model_argument(model, config)
@@ -88,9 +95,11 @@ def redact(
         targets = _name_outputs(_read_all(data, open_file), number_files)
         predictor = load_predictor(name, config)
         redactor = Redactor(predictor, predictor.cutoff_for(min_recall, fitted), terms, chosen, numbered=numbered)
-        tally = _Tally()
+        tally, path_masker = _Tally(), PathMasker(() if number_files else targets.values())
         with _filled_at_once(folder, private=not is_world_readable(targets)) as draft:
-            _mask_files(targets, open_file, redactor, draft, tally)
+            _mask_files(targets, open_file, redactor, draft, tally, path_masker)
+            path_masker.note_own_names(redactor)
+            renamed = _mask_paths(draft, targets, path_masker)
             if key_path:
                 _write_key(key_path, targets)
 
@@ -100,7 +109,10 @@ def redact(
         if min_recall is None:
             _log_expected_leaks(predictor, fitted)
         if not number_files:
-            log.warning("The names of files and folders are not masked. If they hold names, pass --number_files.")
+            log.warning(
+                f"Names were masked in {counted(renamed, 'path')} too. The model finds fewer of them there than in "
+                "sentences: to hide the paths wholly, pass --number_files."
+            )
         tally.warn_of_columns()
     counts = {"texts": tally.texts, "masked": dict(sorted(tally.masked.items())), "unmasked_columns": tally.columns}
     return {"output": str(folder), "files": len(targets), **counts}
@@ -182,6 +194,26 @@ def _name_outputs(files: dict[Path, tuple[Path, str]], number_files: bool) -> di
     return targets
 
 
+def _mask_paths(folder: Path, targets: dict[Path, Path], path_masker: PathMasker) -> int:
+    """Rename the written files whose paths hold a masked name, with a number where two meet. Return their count."""
+    renamed = {old: new for old in targets.values() if (new := path_masker(old)) != old}
+    taken = {str(part).casefold() for path in (*targets.values(), *renamed.values()) for part in path.parents}
+    taken |= {str(path).casefold() for path in targets.values()}
+    numbers = Counter[Path]()
+    for old, wanted in renamed.items():
+        new = wanted
+        while str(new).casefold() in taken:
+            numbers[wanted] += 1
+            new = wanted.with_stem(f"{wanted.stem}-{numbers[wanted] + 1}")
+        taken.add(str(new).casefold())
+        (folder / new).parent.mkdir(parents=True, exist_ok=True)
+        (folder / old).rename(folder / new)
+        with suppress(OSError):  # it stops at the first folder that still has a file
+            for parent in old.parents[:-1]:
+                (folder / parent).rmdir()
+    return len(renamed)
+
+
 @contextmanager
 def _filled_at_once(folder: Path, *, private: bool) -> Iterator[Path]:
     """Give a draft folder, whose entries move to `folder` if nothing fails. Only its owner reads `private` ones."""
@@ -204,7 +236,7 @@ def _filled_at_once(folder: Path, *, private: bool) -> Iterator[Path]:
 
 
 class _Tally:
-    """Counts what was masked, and the rows in which a table's other columns repeat it."""
+    """Counts what was masked, and the rows in which a table's other columns had something masked."""
 
     def __init__(self) -> None:
         self.texts, self.masked, self.columns = 0, Counter[str](), dict[str, int]()
@@ -214,30 +246,36 @@ class _Tally:
         """Count one text."""
         self.texts += 1
         self.masked.update(place.type for place in masked.places)
-        names = {record.text[start:end] for start, end, _ in masked.places if end - start >= MIN_NAME_CHARACTERS}
         for column, cell in record.others.items():
             if cell is EMPTIED:
                 self.emptied.add(column)
             elif cell not in (None, "") and (column in self.columns or len(self.columns) < MAX_COLUMNS):
-                text = str(cell)
-                self.columns[column] = self.columns.get(column, 0) + any(name in text for name in names)
+                self.columns[column] = self.columns.get(column, 0) + (str(record.edit(cell)) != str(cell))
 
     def warn_of_columns(self) -> None:
-        """Say which columns were emptied, and which were copied as they are."""
+        """Say which columns were emptied, and which the model did not read."""
         if self.emptied:
             log.warning(f"The lists under {listed(sorted(self.emptied))} are emptied, since they may repeat the text.")
         if self.columns:
             names = [
-                printable(name) + (f" (which repeats a masked name in {counted(rows, 'row')})" if rows else "")
+                printable(name) + (f" (changed in {counted(rows, 'row')})" if rows else "")
                 for name, rows in sorted(self.columns.items(), key=lambda column: -column[1])
             ]
             log.warning(
-                f"Only the column of texts is masked, and these are copied as they are: {listed(names)}. Drop any "
-                "that holds names, or mask it in another run, with --text_column_name."
+                "The model reads only the column of texts. In these, only terms and the names from the row's text are "
+                f"masked: {listed(names)}. Drop any that holds other names, or mask it in another run, with "
+                "--text_column_name."
             )
 
 
-def _mask_files(targets: dict[Path, Path], open_file: Opener, redactor: Redactor, folder: Path, tally: _Tally) -> None:
+def _mask_files(
+    targets: dict[Path, Path],
+    open_file: Opener,
+    redactor: Redactor,
+    folder: Path,
+    tally: _Tally,
+    path_masker: PathMasker,
+) -> None:
     """Mask the files as one stream, so that short ones share the model's batches, and write each to its target."""
 
     def read() -> Iterator[tuple[int, Rewriter, Record | None]]:
@@ -255,8 +293,9 @@ def _mask_files(targets: dict[Path, Path], open_file: Opener, redactor: Redactor
             results = iter(redactor([record.text for *_, record in batch if record]))
             for _, file, record in batch:
                 if record:
-                    tally.add(record, result := next(results))
-                    record = record._replace(text=result.text)
+                    path_masker.note(record.text, (result := next(results)).places)
+                    record = record._replace(text=result.text, edit=partial(redactor.mask_cell, result.names))
+                    tally.add(record, result)
                 yield file, record
             advance(sum(record is not None for *_, record in batch), batch[-1][0])
 

@@ -8,9 +8,9 @@ import csv
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -54,6 +54,7 @@ class Record(NamedTuple):
     text: str
     others: dict[str, Any]  # a table's other cells, by their columns' names
     original: Any = None  # what the writer needs of the record
+    edit: Callable[[Any], Any] = lambda cell: cell  # the writer passes each of the other cells through it
 
 
 class Rewriter(ABC):
@@ -201,7 +202,10 @@ class _Json(Rewriter):
         is_list = self.suffix == ".json" and self.file.start.lstrip().startswith("[")
         with _as_text(target) as file:
             file.write("[" * is_list)
-            for number, (text, _, (value, holder, name)) in enumerate(records):
+            for number, (text, _, (value, holder, name), edit) in enumerate(records):
+                for fields in (value,) if holder is value else (value, holder):
+                    others = (column for column in fields if not (fields is holder and column == name))
+                    fields.update({column: edit(fields[column]) for column in others if fields[column] is not holder})
                 holder[name] = holder[name] and text  # a null stays one
                 file.write(f"{',' * bool(number)}\n{json_line(value)}" if is_list else f"{json_line(value)}\n")
             file.write("\n]\n" * is_list)
@@ -247,8 +251,8 @@ class _SeparatedText(Rewriter):
 
             if not self._may_be_data(header):
                 write_row(header)
-            for text, _, (_, cells) in records:
-                write_row([*cells[:column], text, *cells[column + 1 :]])
+            for text, _, (_, cells), edit in records:
+                write_row([text if at == column else edit(cell) for at, cell in enumerate(cells)])
 
 
 class _Workbook(_SeparatedText):
@@ -277,11 +281,15 @@ class _Workbook(_SeparatedText):
         if not self._may_be_data(header):
             sheet.append([self._as_cell(sheet, name) for name in header])
         originals = self._values(table.sheet)
-        for text, _, (line, cells) in records:
+        for text, _, (line, cells), edit in records:
             values = next(row for number, row in originals if number == line)
-            # The records have each cell as text, but a number or a date must stay one.
-            kept = [cell if isinstance(value, str) else value for cell, value in zip(cells, values, strict=False)]
-            kept += cells[len(kept) :]
+            # The records have each cell as text, but a number or a date must stay one, unless it is masked.
+            edited = list(map(edit, cells))
+            kept = [
+                new if isinstance(value, str) or new != cell else value
+                for cell, new, value in zip(cells, edited, values, strict=False)
+            ]
+            kept += edited[len(kept) :]
             sheet.append([self._as_cell(sheet, text if at == column else it) for at, it in enumerate(kept)])
         book.save(target)
 
@@ -322,19 +330,36 @@ class _Parquet(Rewriter):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        column, texts = self._text_column(), (record.text for record in records)
+        column, records = self._text_column(), iter(records)
         with pq.ParquetFile(self.file.path) as source:
-            # Words and entities give way to nulls, which their fields may not allow.
-            emptied = {field.name for field in source.schema_arrow if key(field.name) in _REPEATS_TEXT} - {column}
-            fields = [it.with_nullable(it.nullable or it.name in emptied) for it in source.schema_arrow]
+            # Words, entities and masked numbers give way to nulls, which their fields may not allow.
+            fields = [it.with_nullable(it.nullable or it.name != column) for it in source.schema_arrow]
             with pq.ParquetWriter(target, schema := pa.schema(fields, source.schema_arrow.metadata)) as writer:
                 for batch in source.iter_batches(ROWS_AT_ONCE):
-                    arrays = dict(zip(schema.names, batch.columns, strict=True))
-                    cells = {column: [old and new for old, new in zip(arrays[column].to_pylist(), texts, strict=False)]}
-                    for name in emptied:
-                        cells[name] = [None if _repeats_text(name, it) else it for it in arrays[name].to_pylist()]
-                    arrays |= {name: pa.array(values, arrays[name].type) for name, values in cells.items()}
-                    writer.write_batch(pa.record_batch(list(arrays.values()), schema=schema))
+                    rows = list(islice(records, len(batch)))
+                    arrays = [
+                        pa.array(
+                            [old and row.text for old, row in zip(cells.to_pylist(), rows, strict=True)], cells.type
+                        )
+                        if name == column
+                        else self._edit_column(name, cells, rows)
+                        for name, cells in zip(schema.names, batch.columns, strict=True)
+                    ]
+                    writer.write_batch(pa.record_batch(arrays, schema=schema))
+
+    def _edit_column(self, name: str, cells: Any, rows: list[Record]) -> Any:
+        """Return another column with its cells edited. Where its type cannot hold a placeholder, a cell is null."""
+        import pyarrow as pa
+
+        as_read = [row.others.get(name) for row in rows]
+        changed = [cell is EMPTIED or row.edit(cell) != cell for cell, row in zip(as_read, rows, strict=True)]
+        if not any(changed):
+            return cells
+        if "string" in str(cells.type):
+            olds = zip(cells.to_pylist(), as_read, rows, strict=True)
+            with suppress(pa.ArrowException):
+                return pa.array([None if cell is EMPTIED else row.edit(old) for old, cell, row in olds], cells.type)
+        return cells.take(pa.array([None if is_changed else at for at, is_changed in enumerate(changed)], pa.int64()))
 
     def _text_column(self) -> str:
         """Return the name of the column of texts."""

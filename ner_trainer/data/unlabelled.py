@@ -47,7 +47,7 @@ from ner_trainer.data.rows import below_header
 from ner_trainer.data.sheets import SEPARATORS, Table, is_workbook
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
-from ner_trainer.scratch import scratch_folder
+from ner_trainer.storage import scratch_folder
 
 # A file, a folder or a glob; a Dataset or a DataFrame; or a list of texts, of dicts or of `Path` objects.
 Unlabelled: TypeAlias = PathLike | Iterable[Any]
@@ -184,7 +184,8 @@ class TextReader:
             raise InputError(
                 f"{self.name} is read as plain text, which has no columns. Drop --text_column_name{otherwise}."
             )
-        self._warn_of_tags(file)
+        if not self.options.format:
+            self._refuse_tags(file)
         texts = [file.whole()] if file_format == "document" else file.lines()
         return (Text(text, {}, line) for line, text in enumerate(texts, start=1))
 
@@ -230,15 +231,17 @@ class TextReader:
             raise self.no_column_error(line, names)
         return names[column]
 
-    def _warn_of_tags(self, file: TextFile) -> None:
-        """Warn if the file looks like CoNLL, whose tags would be taken for text."""
+    def _refuse_tags(self, file: TextFile) -> None:
+        """Refuse a file that looks like CoNLL, whose tags would be taken for text."""
         lines = [line.split(maxsplit=12) for line in file.start.split("\n", 200)[:200] if line.strip()[:1] not in "#"]
         tagged = [cells for cells in lines if len(cells) < 12 and any(map(_TAG.fullmatch, cells[1:]))]
         if len(tagged) > 0.9 * len(lines) and any("O" in cells for cells in tagged):
-            log.warning(
+            raise InputError(
                 f"{self.name} seems to have a word and its tag a line, and the tags would be taken for text. To score "
                 "a model on it, run `ner-trainer evaluate`. To read its sentences, run `ner-trainer convert FILE "
                 "sentences.jsonl`, and pass that."
+                + " To read it as it is, pass --format lines or --format document."
+                * self.options.takes_format
             )
 
     def _read_table(self, file: TextFile) -> Iterator[Text]:
@@ -254,7 +257,7 @@ class TextReader:
 
         def explain(head: list[Row], _: Source) -> InputError:
             if not is_workbook(file):
-                self._warn_of_tags(file)
+                self._refuse_tags(file)
             return self.no_column_error(*next(iter(head), (1, [])))
 
         finder = ColumnFinder(self._find_header, self._find_layout, explain, content="texts")

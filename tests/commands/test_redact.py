@@ -8,6 +8,7 @@ import unicodedata
 from itertools import pairwise
 
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -42,7 +43,7 @@ def written(out):
 def test_a_folder_is_masked_file_by_file_and_no_name_is_printed(trained_model, folder, out, capfd):
     (folder / "old").mkdir()
     (folder / "old" / "notice.txt").write_bytes(f"{TEXT}\r\n\r\n{PLACE}\r\n".encode())
-    (folder / "Novak v. Acme").write_bytes(f"{TEXT}\nSo Müller of Köln wrote früh .".encode("cp1252"))
+    (folder / "notes v. final").write_bytes(f"{TEXT}\nSo Müller of Köln wrote früh .".encode("cp1252"))
     (folder / "a.txt.gz").write_bytes(gzip.compress(TEXT.encode()))
     (folder / "empty.txt").touch()
     (folder / ".DS_Store").write_bytes(b"\0\1")
@@ -50,13 +51,13 @@ def test_a_folder_is_masked_file_by_file_and_no_name_is_printed(trained_model, f
     assert main(["redact", str(trained_model), str(folder), "--out", str(out), "--json"]) == 0
     files, (printed, logged) = written(out), capfd.readouterr()
     assert files.pop("old/notice.txt") == f"{MASKED}\r\n\r\nThe river reaches the sea at [LOC] .\r\n"
-    assert files.pop("Novak v. Acme.txt").startswith(f"{MASKED}\n")
+    assert files.pop("notes v. final.txt").startswith(f"{MASKED}\n")
     assert files == {"empty.txt": ""} | dict.fromkeys(["a.txt", "README.txt", "b.docx.txt", "B.pdf.txt"], MASKED)
     counts = json.loads(printed)
     assert (counts["files"], counts["texts"], counts["unmasked_columns"]) == (7, 7, {})
     assert sum(counts["masked"].values()) == "".join(written(out).values()).count("[")
     assert not re.search("Mateo|Lorvaine|Müller|Köln|früh", printed + logged)
-    assert "names of files and folders are not masked" in logged
+    assert "masked in 0 paths" in logged
 
 
 def test_types_choose_among_entities_and_terms_and_numbers_start_anew_in_each_document(trained_model, folder, out):
@@ -82,7 +83,7 @@ def test_numbered_files_hide_their_names_and_the_key_stays_outside(trained_model
     assert written(out) == {"1.txt": MASKED, "2.csv": f"text\n{MASKED}\n"}
     assert json.loads(key.read_text().splitlines()[1]) == {"masked": "2.csv", "file": str(folder / "Mateo.csv")}
     assert key.stat().st_mode & 0o077 == 0
-    assert "are not masked" not in caplog.text
+    assert "--number_files" not in caplog.text
 
 
 def test_masked_copies_of_private_files_are_private(trained_model, folder, out):
@@ -132,7 +133,7 @@ def test_every_file_that_cannot_be_masked_is_named_and_nothing_is_written(traine
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError(28, "No space left on device")])
 def test_a_failure_on_the_way_leaves_no_file(trained_model, folder, out, monkeypatch, error):
-    monkeypatch.setattr("ner_trainer.tasks.streams.MAX_BATCH_CHARACTERS", 400)
+    monkeypatch.setattr("ner_trainer.tasks.MAX_BATCH_CHARACTERS", 400)
     (folder / "a.txt").write_text(TEXT), (folder / "b.csv").write_text("text\n" + f"{TEXT}\n" * 50)
     call, drafts = Redactor.__call__, []
 
@@ -191,13 +192,63 @@ def test_workbooks_and_parquet_keep_their_values_and_lose_the_lists_of_words(tra
     assert masked.to_pydict() == table.to_pydict() | {"text": [MASKED, None], "tokens": [None, None]}
 
 
+def test_a_name_from_a_rows_text_is_masked_in_its_other_cells_in_every_format(trained_model, folder, out):
+    rows = [{"id": "7", "by": "Dr Mateo  Lomaxon", "text": TEXT}, {"id": "8", "by": "nobody", "text": PLACE}]
+    frame = pd.DataFrame(rows)
+    frame.to_csv(folder / "a.csv", index=False), frame.to_excel(folder / "b.xlsx", index=False)
+    nested = frame.assign(meta=[{"cc": ["Mateo Lomaxon"]}, {"cc": []}])
+    nested.to_parquet(folder / "c.parquet"), nested.to_json(folder / "d.jsonl", orient="records", lines=True)
+    redact(trained_model, folder, out, numbered=True)
+    tables = [pd.read_csv(out / "a.csv"), pd.read_excel(out / "b.xlsx")]
+    tables += [pd.read_parquet(out / "c.parquet"), pd.read_json(out / "d.jsonl", lines=True)]
+    assert [(list(it["id"].astype(int)), list(it["by"])) for it in tables] == [([7, 8], ["Dr [PER_1]", "nobody"])] * 4
+    assert [list(table["meta"][0]["cc"]) for table in tables[2:]] == [["[PER_1]"]] * 2
+
+
+def test_a_number_that_a_term_matches_is_masked_in_other_cells_too(trained_model, folder, out, tmp_path):
+    (terms := tmp_path / "terms.csv").write_text("pattern,type\n\\d{8},ACCOUNT\n")
+    frame = pd.DataFrame({"account": [12345678, 5], "text": [TEXT, PLACE]})
+    frame.to_excel(folder / "a.xlsx", index=False), frame.to_parquet(folder / "b.parquet")
+    frame.to_json(folder / "c.jsonl", orient="records", lines=True)
+    assert redact(trained_model, folder, out, terms=terms)["unmasked_columns"] == {"account": 3}
+    assert list(pd.read_excel(out / "a.xlsx")["account"]) == ["[ACCOUNT]", 5]
+    assert pq.read_table(out / "b.parquet")["account"].to_pylist() == [None, 5]
+    assert [json.loads(line)["account"] for line in (out / "c.jsonl").read_text().splitlines()] == ["[ACCOUNT]", 5]
+
+
+def test_a_masked_name_is_masked_in_the_paths_of_all_files(trained_model, folder, out):
+    (folder / "Lomaxon").mkdir()
+    (folder / "Lomaxon" / "river.txt").write_text(PLACE)
+    for name in ("mateo_lomaxon.txt", "MateoLomaxon cv.txt", "LOMAXON.txt", "mateolomaxon.txt", "report.txt"):
+        (folder / name).write_text(TEXT)
+    redact(trained_model, folder, out)
+    names = [
+        "[PER]_[PER].txt",
+        "[PER][PER] cv.txt",
+        "[PER].txt",
+        "[PER]-2.txt",
+        "report.txt",
+        "[PER]",
+        "[PER]/river.txt",
+    ]
+    assert sorted(path.relative_to(out).as_posix() for path in out.rglob("*")) == sorted(names)
+
+
+def test_a_name_that_is_only_in_a_path_is_masked_there(trained_model, folder, out, tmp_path):
+    (tmp_path / "names.csv").write_text("name,type\nQuill Harbin,CLIENT\n")
+    for name in ("quill_harbin.txt", "The report by Mateo Lomaxon.txt", "river.txt"):
+        (folder / name).write_text(PLACE)
+    redact(trained_model, folder, out, terms=tmp_path / "names.csv")
+    assert set(written(out)) == {"[CLIENT]_[CLIENT].txt", "The report by [PER] [PER].txt", "river.txt"}
+
+
 def test_other_columns_are_named_and_the_entities_of_predict_are_not_copied(trained_model, folder, out, caplog):
     [record] = predict(trained_model, [{"text": TEXT, "author": "Dr Mateo Lomaxon"}])
     (folder / "a.jsonl").write_text(json.dumps(record))
     (folder / "b.json").write_text(json.dumps([{"data": {"text": TEXT}, "annotations": [{"text": "Mateo"}]}]))
     assert redact(trained_model, folder / "a.jsonl", out)["unmasked_columns"] == {"ner_trainer_record": 0, "author": 1}
-    assert json.loads(written(out)["a.jsonl"]) == record | {"text": MASKED, "entities": None}
-    assert "author (which repeats a masked name in 1 row)" in caplog.text
+    assert json.loads(written(out)["a.jsonl"]) == record | {"text": MASKED, "entities": None, "author": "Dr [PER]"}
+    assert "author (changed in 1 row)" in caplog.text
     assert "lists under entities are emptied" in caplog.text
     (folder / "c.csv").write_text(f"note,text,note,entities\nMateo Lomaxon,{TEXT},,{{'PER': 'Mateo'}}\n")
     assert redact(trained_model, folder / "c.csv", out / "c")["unmasked_columns"] == {"note": 1}

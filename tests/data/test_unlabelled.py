@@ -292,14 +292,13 @@ def only_texts(path, **options):
     return [text for text, _ in texts_in(path, **options)]
 
 
-def test_conll_read_as_text_gets_advice_that_works(read, tmp_path, caplog):
-    read("a.txt", "Vitamin B-12\nBlood group O\nAda left.")
-    assert not caplog.text
+def test_conll_is_refused_as_text_with_advice_that_works(read, tmp_path):
+    assert len(read("a.txt", "Vitamin B-12\nBlood group O\nAda left.")) == 3
     conll, converted = "# id 1\nAda\tB-PER\nleft\tO\n", tmp_path / "sentences.jsonl"
-    assert read("a.conll", conll)[-1] == ("left\tO", {})
-    with pytest.raises(InputError, match="found no column"):
-        read("a.tsv", conll)
-    assert caplog.text.count("ner-trainer convert") == 2
+    for name in ("a.conll", "a.tsv"):
+        with pytest.raises(InputError, match="ner-trainer convert"):
+            read(name, conll)
+    assert read("a.conll", conll, format="lines")[-1] == ("left\tO", {})
     assert main(["convert", str(tmp_path / "a.conll"), str(converted)]) == 0
     assert only_texts(converted) == ["Ada left"]
 

@@ -1,19 +1,24 @@
 """Mask texts: replace a model's entities, the matches of terms and the repeats of both by placeholders."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import regex  # for its classes of scripts
 
 from ner_trainer.data.segmentation import INVISIBLE, UNSPACED
 from ner_trainer.data.spans import Span, in_text_order
 from ner_trainer.data.terms import Terms, new_automaton, normalise
+from ner_trainer.runtime.batching import batches_of
 from ner_trainer.tasks.ner.predictions import BEST_READING, TextPrediction
 from ner_trainer.tasks.ner.predictor import Predictor
 
 MAX_STRAY_CHARACTERS = 3
+PATH_CHARACTERS_AT_ONCE = 2**16
+MIN_NUMBER_CHARACTERS = 4  # a shorter number turns up in a table's other columns by chance
 
 _LETTER = rf"[^\P{{L}}{UNSPACED}\p{{Hangul}}]"  # of a script in which a name is followed by a space, not by a particle
 # A run of letters, a run of digits, or any other one character with its accents. A repeat is made of whole pieces, so
@@ -21,6 +26,8 @@ _LETTER = rf"[^\P{{L}}{UNSPACED}\p{{Hangul}}]"  # of a script in which a name is
 _PIECE = regex.compile(rf"({_LETTER}(?:\xad?{_LETTER}|\p{{M}})*|\d+|[^\s\x1c-\x1f{INVISIBLE}]\p{{M}}*)")
 # The marks of a quoted reply and of emphasis, which may stand between the words of a name.
 _MARKUP = regex.compile(r"(?<![^\r\n])[ \t]*>[> \t]*|[_*]")
+# A word, also one of MaraQuillon, or a number. Two letters need a capital, and five digits rule out a year.
+_PATH_WORD = regex.compile(r"\p{Lu}\p{Ll}+|\p{Ll}{3,}|\p{Lu}{3,}(?!\p{Ll})|\p{Lo}{2,}|\d{5,}")
 _DIGITS_ON_A_WORD = regex.compile(r"(?<=\p{L}\p{M}*)\d+|(?<!\d)\d++(?=\p{L})")  # such as a footnote's number
 
 
@@ -29,6 +36,7 @@ class Masked(NamedTuple):
 
     text: str
     places: list[Span]
+    names: dict[str, str]  # the text of each entity and term, with what stands between the brackets in its place
 
 
 class Redactor:
@@ -45,11 +53,11 @@ class Redactor:
     ) -> None:
         """Mask the model's entities, widened to `cutoff`, and the terms of each type. `types` may choose among them."""
         self._predictor, self._cutoff, self._types, self._numbered = predictor, cutoff, types, numbered
-        self._terms = [listed for name, listed in terms.items() if types is None or name in types]
+        self.terms = [listed for name, listed in terms.items() if types is None or name in types]
 
     def __call__(self, texts: Sequence[str]) -> list[Masked]:
         """Mask each text as a document of its own."""
-        found = [find_terms(text, self._terms) for text in texts]
+        found = [find_terms(text, self.terms) for text in texts]
         guessed: list[list[Span]] = [[] for _ in texts]
         for number, prediction in self._predictor.read_texts(texts):
             widened = prediction.widened(self._cutoff, self._types).entities
@@ -58,6 +66,22 @@ class Redactor:
             found[number] += names
             guessed[number] += in_text_order(widened.keys() - set(names))
         return [mask(*each, numbered=self._numbered) for each in zip(texts, found, guessed, strict=True)]
+
+    def mask_cell(self, names: Mapping[str, str], cell: Any) -> Any:
+        """Mask the terms, and the repeats of a row's masked `names`, in the strings and integers of another cell."""
+        if isinstance(cell, list | tuple):
+            return type(cell)(self.mask_cell(names, item) for item in cell)
+        if isinstance(cell, dict):
+            return {key: self.mask_cell(names, item) for key, item in cell.items()}
+        if type(cell) is int:  # such as an account's number
+            return cell if (masked := self.mask_cell(names, str(cell))) == str(cell) else masked
+        if not isinstance(cell, str):
+            return cell
+        [repeats] = _find_repeats(_blank_out(_MARKUP, cell), names.items())
+        longest_first = sorted([*repeats, *find_terms(cell, self.terms)], key=lambda span: span.start - span.end)
+        for start, end, main in reversed(list(_join_overlapping(longest_first))):
+            cell = f"{cell[:start]}[{main.type}]{cell[end:]}"
+        return cell
 
     def _is_stray_word(self, text: str, entity: Span, prediction: TextPrediction) -> bool:
         """Tell whether an entity is a word such as "the", which the model has cut off a name and itself doubts."""
@@ -87,9 +111,10 @@ def mask(text: str, found: Sequence[Span], guessed: Sequence[Span] = (), *, numb
     for one that was `guessed`, as by --min_recall, since those have ragged edges.
     """
     # A guess is often a word such as "the", which must not be masked throughout.
-    likely_names = (span for span in guessed if not text[span.start : span.end].islower())
+    likely_names = [span for span in guessed if not text[span.start : span.end].islower()]
     plain = _blank_out(_MARKUP, text)
-    repeats_of_found, repeats_of_guessed = _find_repeats(plain, found, likely_names)
+    groups = [[(plain[start:end], name) for start, end, name in spans] for spans in (found, likely_names)]
+    repeats_of_found, repeats_of_guessed = _find_repeats(plain, *groups)
     ranked = chain.from_iterable(
         sorted([*spans, *repeats], key=lambda span: span.start - span.end)
         for spans, repeats in ((found, repeats_of_found), (guessed, repeats_of_guessed))
@@ -107,7 +132,11 @@ def mask(text: str, found: Sequence[Span], guessed: Sequence[Span] = (), *, numb
         parts += text[done:start], f"[{label}]"
         places.append(Span(start, end, name))
         done = end
-    return Masked("".join([*parts, text[done:]]), places)
+    names = {}
+    for spelling, name in reversed([*groups[0], *groups[1]]):
+        if len(spelling) >= MIN_NUMBER_CHARACTERS or any(map(str.isalpha, spelling)):
+            names[spelling] = "_".join(map(str, numbers.get(_as_key(spelling).casefold(), [name])))
+    return Masked("".join([*parts, text[done:]]), places, names)
 
 
 def _join_overlapping(ranked: Sequence[Span]) -> Iterator[tuple[int, int, Span]]:
@@ -129,13 +158,13 @@ def _as_key(name: str) -> str:
     return f" {normalise(' '.join(_PIECE.findall(name)))} "
 
 
-def _find_repeats(text: str, *groups: Iterable[Span]) -> list[list[Span]]:
-    """Return for each group of spans all the occurrences of their texts, in one pass. Punctuation alone has none."""
+def _find_repeats(text: str, *groups: Iterable[tuple[str, str]]) -> list[list[Span]]:
+    """Find each group of names, which come with their types, in one pass. Punctuation alone is never found."""
     names, repeats = new_automaton("redact"), [list[Span]() for _ in groups]
-    for own_repeats, spans in zip(repeats, groups, strict=True):
-        for span in spans:
-            if any(map(str.isalnum, key := _as_key(text[span.start : span.end]))) and key not in names:
-                names.add_word(key, (own_repeats, key.count(" ") - 1, span.type))
+    for own_repeats, group in zip(repeats, groups, strict=True):
+        for spelling, label in group:
+            if any(map(str.isalnum, key := _as_key(spelling))) and key not in names:
+                names.add_word(key, (own_repeats, key.count(" ") - 1, label))
     if not len(names):
         return repeats
     names.make_automaton()
@@ -147,3 +176,47 @@ def _find_repeats(text: str, *groups: Iterable[Span]) -> list[list[Span]]:
         stop, position = stop + spaced.count(" ", position, last), last
         own_repeats.append(Span(edges[2 * (stop - length)], edges[2 * stop - 1], name))
     return repeats
+
+
+class PathMasker:
+    """Masks the words in the names of files and folders that belong to a name, there or in any document."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._parts = list(dict.fromkeys(part for path in paths for part in Path(_normal_form(path)).parts))
+        self._words = {word.casefold() for part in self._parts for word in _PATH_WORD.findall(part)}
+        self._types: dict[str, str] = {}  # of those among them that are to be masked
+
+    def note_own_names(self, redactor: Redactor) -> None:
+        """Note the names that stand in the paths themselves, which no document need repeat."""
+        for parts in batches_of(self._parts, len, PATH_CHARACTERS_AT_ONCE):
+            texts = [" ".join(_PATH_WORD.findall(part)) for part in parts]
+            for part, text in zip(parts, texts, strict=True):
+                for version in {part, text, text.title()}:  # ada_lovelace.txt has the term Ada Lovelace
+                    self.note(version, find_terms(version, redactor.terms))
+            # A lone word, or words without a capital, give the model too little to go by.
+            texts = [text for text in texts if " " in text and not text.islower()]
+            for text, masked in zip(texts, redactor(texts), strict=True):
+                self.note(text, [place for place in masked.places if not text[place.start : place.end].islower()])
+
+    def note(self, text: str, places: Iterable[Span]) -> None:
+        """Note the words of a text's masked places. One in lower case, such as "of", counts only where all are."""
+        for start, end, name in places:
+            spelling = unicodedata.normalize("NFC", text[start:end])
+            for word in [*_PATH_WORD.findall(spelling), "".join(spelling.split())]:
+                if word.casefold() in self._words and (spelling.islower() or not word.islower()):
+                    self._types.setdefault(word.casefold(), name)
+
+    def __call__(self, path: Path) -> Path:
+        """Return the path with a placeholder for each such word. The suffix stays."""
+
+        def replace(found: regex.Match[str]) -> str:
+            name = self._types.get(found[0].casefold())
+            return found[0] if name is None else f"[{regex.sub(r'[^[:alnum:]_-]', '_', name)}]"
+
+        masked = _PATH_WORD.sub(replace, original := _normal_form(path))
+        return path if masked == original else Path(masked + path.suffix)
+
+
+def _normal_form(path: Path) -> str:
+    """Return a path without its suffix, with composed accents: macOS stores them apart."""
+    return unicodedata.normalize("NFC", str(path.with_suffix("")))

@@ -41,7 +41,7 @@ def test_a_name_is_masked_wherever_it_stands_whole(text, name, expected):
 def test_overlapping_spans_share_the_placeholder_of_the_longest_and_touching_ones_do_not():
     text = "New York Times Rome"
     spans = [first(text, "New York", "LOC"), first(text, "York Times", "ORG"), Span(15, 17, "A"), Span(17, 19, "B")]
-    assert mask(text, spans) == ("[ORG] [A][B]", [Span(0, 14, "ORG"), *spans[2:]])
+    assert mask(text, spans)[:2] == ("[ORG] [A][B]", [Span(0, 14, "ORG"), *spans[2:]])
 
 
 def test_a_name_keeps_its_number_whatever_its_case_its_type_or_its_ragged_edge():
