@@ -1,4 +1,7 @@
-"""Write the examples in azureml/ and accelerate_configs/ again: `python azureml/generate.py`."""
+"""Write the examples in azureml/ and accelerate_configs/ again: `python azureml/generate.py`.
+
+Never put an __init__.py into this folder: it would hide Microsoft's azureml.mlflow.
+"""
 
 import os
 import shutil

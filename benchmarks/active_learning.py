@@ -47,7 +47,6 @@ def result_of(arm, corpus, seed, options):
             model_name_or_path=options.model,
             max_train_steps=options.steps,
             eval_steps=options.steps,
-            layer_lr_decay=1,
             seed=seed,
             output_dir=folder / arm,
         )

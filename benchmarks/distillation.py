@@ -13,7 +13,7 @@ from few_labels import SMALL, add_corpus_options, base_model, f1_of, prepare, re
 
 import ner_trainer
 from ner_trainer.data.spans import to_iob2
-from ner_trainer.tasks.ner.raw_text import find_leaks, read_unlabelled
+from ner_trainer.tasks.ner.distillation import find_leaks, read_unlabelled
 from ner_trainer.tasks.ner.splitting import Passage
 from ner_trainer.tasks.ner.teacher import Teacher
 

@@ -1,4 +1,4 @@
-"""How long Chromium takes to open a review page and to answer a key. With --screenshots, also what the page looks like.
+"""How long Chromium takes to open a review page and to answer a key. With --screenshots, also the manual's pictures.
 
 The texts are passages of a labelled corpus, repeated with a number until there are enough.
 """
@@ -87,13 +87,25 @@ def take_screenshots(browser, folder, work):
         browser.save_screenshot(folder / f"review-{scheme}.png")
 
 
+def take_report_screenshot(browser, folder, report):
+    """Save a report's scores and errors, without the sections between them."""
+    browser.get(report.resolve().as_uri())
+    browser.execute_script("document.querySelectorAll('#confidence, #leaks, #disputes').forEach(it => it.remove())")
+    size = {"width": 1100, "height": 1180, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    browser.save_screenshot(folder / "report.png")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", help="Labelled data.")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--screenshots", type=Path, metavar="DIR")
+    parser.add_argument("--report", type=Path, metavar="PAGE", help="A report, of which --screenshots gets a picture.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, open_chromium(work := Path(scratch)) as browser:
+        if options.screenshots and options.report:
+            take_report_screenshot(browser, options.screenshots, options.report)
         if options.screenshots:
             take_screenshots(browser, options.screenshots, work)
         if not options.file:

@@ -14,7 +14,6 @@ if TYPE_CHECKING:  # "x as x" tells type checkers that the name is public
     from ner_trainer.azure.commands import plan as plan
     from ner_trainer.commands.check import check as check
     from ner_trainer.commands.check import convert as convert
-    from ner_trainer.commands.compare import compare as compare
     from ner_trainer.commands.doctor import doctor as doctor
     from ner_trainer.commands.encode import encode as encode
     from ner_trainer.commands.evaluate import audit as audit
@@ -23,8 +22,9 @@ if TYPE_CHECKING:  # "x as x" tells type checkers that the name is public
     from ner_trainer.commands.predict import predict as predict
     from ner_trainer.commands.redact import redact as redact
     from ner_trainer.commands.review import review as review
-    from ner_trainer.commands.sample import sample as sample
+    from ner_trainer.commands.score import compare as compare
     from ner_trainer.commands.score import score as score
+    from ner_trainer.commands.suggest import sample as sample
     from ner_trainer.commands.suggest import suggest as suggest
     from ner_trainer.commands.train import TrainResult as TrainResult
     from ner_trainer.commands.train import crossval as crossval
@@ -45,16 +45,14 @@ _PUBLIC_NAMES = {
     "azure.commands": ["azure_endpoint", "azure_follow", "azure_job", "azure_rehearse", "azure_submit", "plan"],
     "commands.check": ["check", "convert"],
     "commands.doctor": ["doctor"],
-    "commands.compare": ["compare"],
     "commands.encode": ["encode"],
     "commands.evaluate": ["audit", "evaluate"],
     "commands.export": ["export"],
     "commands.predict": ["predict"],
     "commands.redact": ["redact"],
     "commands.review": ["review"],
-    "commands.sample": ["sample"],
-    "commands.score": ["score"],
-    "commands.suggest": ["suggest"],
+    "commands.score": ["compare", "score"],
+    "commands.suggest": ["sample", "suggest"],
     "commands.train": ["TrainResult", "crossval", "train"],
     "config": ["TrainConfig"],
     "data.corpus": ["read_corpus"],

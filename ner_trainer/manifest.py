@@ -1,4 +1,4 @@
-"""The record of which files ner_trainer wrote in a folder. Nothing else is ever replaced or deleted there.
+"""Which files are a model's, and which ner_trainer wrote in a folder. No others are ever replaced or deleted there.
 
 Runs, jobs, endpoints, exports and rehearsals all keep one. It holds each file's SHA-256, so a file that somebody has
 edited since is no longer ours.
@@ -14,9 +14,15 @@ from typing import Any, Literal, get_args
 
 from ner_trainer.console import log
 from ner_trainer.errors import InputError
-from ner_trainer.migrations import JOB_ENTRIES, is_job_without_manifest, is_rehearsal_without_manifest, upgrade_manifest
-from ner_trainer.scratch import temporary
+from ner_trainer.migrations import (
+    JOB_ENTRIES,
+    is_job_without_manifest,
+    is_rehearsal_without_manifest,
+    upgrade_manifest,
+    without_file_names,
+)
 from ner_trainer.storage import (
+    MODEL_FILE,
     PARTIAL,
     UNKNOWN_HASH,
     Files,
@@ -27,6 +33,7 @@ from ner_trainer.storage import (
     refusing_unwritable,
     replace_files,
     sha256_of,
+    temporary,
 )
 
 Kind = Literal["job", "endpoint", "mlflow", "onnx", "model", "rehearsal"]
@@ -35,6 +42,15 @@ FORMAT_VERSION = 2
 RUN_RECORD = "run.json"
 MADE_BESIDE_A_JOB = re.compile(r"(?:rehearsal|previous)-\d+")
 MAX_NAMES_SHOWN = 10
+
+
+MAX_DEPTH = 4  # Azure nests a job's output in a folder or two of its own
+GRAPH = "model.onnx"
+OTHER_FILE = re.compile(r"model\.onnx(\.data)?|README\.md|SOURCE\.md|LICEN[CS]E(\.\w+)?|NOTICE")
+PICKLED = re.compile(r".*\.bin(\.index\.json)?")
+FINGERPRINTS_SUFFIX = ".fingerprints"
+FINGERPRINTS_FILE = f"model{FINGERPRINTS_SUFFIX}"  # in a run's folder
+CARDS = ("README.md", "SOURCE.md")
 
 
 class Manifest:
@@ -271,3 +287,59 @@ def listed(names: Collection[str]) -> str:
 def _inside_folder(files: Mapping[str, str]) -> dict[str, str]:
     """Drop the entries that point outside the record's own folder."""
     return {name: digest for name, digest in files.items() if not Path(name).anchor and ".." not in Path(name).parts}
+
+
+def find_model(root: Path) -> Path:
+    """Find the model nearest the top of a folder: itself, or the one in a run's output or an MLflow model."""
+    for depth in range(MAX_DEPTH + 1):
+        configs = sorted(root.glob("[!.]*/" * depth + "config.json"))
+        found = [path.parent for path in configs if "model_type" in (read_json(path) or {})]
+        if len(found) > 1:
+            raise InputError(f"{root} holds several models, such as {found[0]} and {found[1]}. Name one of them.")
+        if found and any((root / above / "job.yml").exists() for above in found[0].relative_to(root).parents):
+            raise InputError(
+                f"{found[0]} lies in a job's folder, so it is a base model or a rehearsal's. Name the job's output, "
+                "which `azure submit --download` fetches, or that very folder."
+            )
+        if found:
+            return found[0]
+    raise InputError(f"{root} holds no model. Name a folder that `train` or `export` wrote, or a job's output.")
+
+
+def fingerprints_beside(model: Path) -> Path:
+    """Return where the fingerprints of a model's training text belong: beside its folder, which is what is shipped."""
+    return Path(os.path.abspath(model) + FINGERPRINTS_SUFFIX)  # noqa: PTH100 (it must not follow a link)
+
+
+def find_fingerprints(model: Path) -> list[Path]:
+    """List the readable files of fingerprints beside a model's folder, the folder that it links to, or its export."""
+    folders = (model, model.resolve(), model.resolve().parent) if model.is_dir() else ()
+    return [file for file in dict.fromkeys(map(fingerprints_beside, folders)) if os.access(file, os.R_OK)]
+
+
+def list_model_files(folder: Path) -> dict[str, Path]:
+    """List a model's own files by their paths in its folder, without what only lies beside them."""
+    paths = {path.relative_to(folder).as_posix(): path for path in sorted([*folder.glob("*"), *folder.glob("*/*")])}
+    files = {name: path for name, path in paths.items() if MODEL_FILE.fullmatch(name) or OTHER_FILE.fullmatch(name)}
+    if any(name.endswith("model.safetensors") or name == "model.safetensors.index.json" for name in files):
+        files = {name: path for name, path in files.items() if not name.startswith("pytorch_model")}  # never loaded
+    return {name: path for name, path in files.items() if path.is_file()}
+
+
+def as_shared(path: Path) -> Path | bytes:
+    """Return what to copy of a model's file: the file itself, or a card without the names of data files."""
+    return without_file_names(path.read_bytes()) if path.name in CARDS else path
+
+
+def model_files(folder: Path) -> dict[str, Path | bytes]:
+    """Return what an export or an endpoint gets of a model, by path in its folder. Pickles stay behind."""
+    paths = list_model_files(folder)
+    files = {name: as_shared(path) for name, path in paths.items() if not PICKLED.fullmatch(name)}
+    if not any(name.endswith((".safetensors", GRAPH)) for name in files):
+        if not any(map(PICKLED.fullmatch, paths)):
+            raise InputError(f"{folder} has neither model.safetensors nor {GRAPH}. Copy the whole folder again.")
+        raise InputError(
+            f"{folder} has no model.safetensors, and pickled weights are not shipped. Load the model in transformers, "
+            "call save_pretrained on it and on its tokenizer, and name that folder."
+        )
+    return files

@@ -14,7 +14,7 @@ from ner_trainer import Tagger, TrainConfig, evaluate, read_corpus, review
 from ner_trainer.cli import main
 from ner_trainer.commands.earlier_runs import find_training_data
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine.identity import _inputs_hash, identify_model
+from ner_trainer.engine.checkpoint import _inputs_hash, identify_model
 from ner_trainer.launch import JOB_KIND
 from tests.support.ranks import train_on
 from tests.support.weights import assert_same_training

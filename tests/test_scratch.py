@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ner_trainer.scratch import scratch_folder
-from ner_trainer.storage import PARTIAL, replace_files
+from ner_trainer.storage import PARTIAL, replace_files, scratch_folder
 from ner_trainer.tasks.ner.task import NerTask
 from tests.serving.support import TAGGER
 from tests.support.ranks import outcomes_on, train_on, train_with

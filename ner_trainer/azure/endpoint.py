@@ -13,10 +13,9 @@ from ner_trainer.azure.job import DEFAULT_CAPABILITY, option, parse_environment,
 from ner_trainer.azure.job_yaml import CONDA_FILE, IMAGES, SCHEMAS
 from ner_trainer.config import PathLike
 from ner_trainer.console import log
-from ner_trainer.errors import InputError, first_line
+from ner_trainer.errors import InputError, first_line, requirement_name
 from ner_trainer.launch import REQUIRE_GPU
-from ner_trainer.manifest import Manifest
-from ner_trainer.model_files import GRAPH, find_model, model_files
+from ner_trainer.manifest import GRAPH, Manifest, find_model, model_files
 from ner_trainer.runtime.platform import TorchBuild, build_for
 from ner_trainer.serving.answering import Limits
 from ner_trainer.serving.bundle import (
@@ -29,7 +28,6 @@ from ner_trainer.serving.bundle import (
     serving_requirements,
 )
 from ner_trainer.storage import refusing_unwritable
-from ner_trainer.versions import requirement_name
 
 ENDPOINT_FILE, DEPLOYMENT_FILE = "endpoint.yml", "deployment.yml"
 CPU_IMAGE = "mcr.microsoft.com/azureml/openmpi5.0-ubuntu24.04"

@@ -27,23 +27,23 @@ from azure.core.exceptions import (
     ServiceResponseError,
 )
 
-from ner_trainer.azure.gate import REJECTED, describe_rejection
 from ner_trainer.azure.job_yaml import (
     COMPARISON_OUTPUT,
     GATE_STEP,
     MLFLOW_OUTPUT,
     MODEL_OUTPUT,
     REGISTER_TAG,
+    REJECTED,
     RUN_OUTPUT,
     TRAINING_STEP,
     VM_SIZE_TAG,
+    describe_rejection,
 )
 from ner_trainer.config import PathLike
 from ner_trainer.console import log
 from ner_trainer.errors import GateFailed, InputError, NerTrainerError, TrainingError, first_line
 from ner_trainer.manifest import RUN_RECORD
-from ner_trainer.scratch import remove_abandoned_scratch, scratch_folder, uninterruptible
-from ner_trainer.storage import keep_to_owner
+from ner_trainer.storage import keep_to_owner, remove_abandoned_scratch, scratch_folder, uninterruptible
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from ner_trainer.commands.doctor import OPTIONS as DOCTOR_OPTIONS
 from ner_trainer.data.inputs import with_files_beside
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.errors import InputError
-from ner_trainer.model_files import (
+from ner_trainer.manifest import (
     CARDS,
     FINGERPRINTS_FILE,
     FINGERPRINTS_SUFFIX,

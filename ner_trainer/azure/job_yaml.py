@@ -1,11 +1,13 @@
-"""The text of a job's files: job.yml with its commands, the conda file and the launch config.
+"""The text of a job's files (job.yml, the conda file and the launch config), and reading its gate's verdict.
 
 job.yml is written directly: the SDK's builder drops misspelt keys, and dumps YAML that it cannot load.
 """
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,12 +17,13 @@ from ner_trainer.azure.job_arguments import SPLIT_OPTIONS, Arguments, local_base
 from ner_trainer.azure.node import MODEL_PREFIX, TABLE_PREFIX, VALUE_PREFIX
 from ner_trainer.config import INCOMPLETE_LABEL_OPTIONS, OBJECTIVE_PREFIX, Precision, Sharding
 from ner_trainer.data.records import READ_OPTIONS
+from ner_trainer.errors import requirement_name
 from ner_trainer.launch import EXPECTED_WORLD_SIZE, JOB_KIND, LOOPBACK, REQUIRE_GPU
 from ner_trainer.migrations import JOB_HEADER
 from ner_trainer.runtime.platform import build_for
 from ner_trainer.serving.bundle import PYTHON, conda_yaml, declared_requirements, pin_requirement
+from ner_trainer.storage import read_json
 from ner_trainer.tasks import is_exported
-from ner_trainer.versions import requirement_name
 
 Section = dict[str, Any]
 
@@ -46,6 +49,9 @@ IMAGES = {
     "cu126": "mcr.microsoft.com/azureml/openmpi5.0-cuda12.6-ubuntu24.04",
     "cu130": "mcr.microsoft.com/azureml/openmpi5.0-cuda13.1-ubuntu24.04",
 }
+
+
+REJECTED = 3  # the exit status of `compare --require`
 
 
 def launch_config(nodes: int, gpus: int, precision: Precision, sharding: Sharding = "none") -> str:
@@ -363,3 +369,12 @@ class _Dumper(yaml.SafeDumper):
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         """Write text of several lines as a literal block."""
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
+def describe_rejection(outputs: Iterable[Path]) -> str | None:
+    """Return the verdict of a comparison that the model did not pass, if one of these folders holds one."""
+    for folder in outputs:
+        comparison = read_json(folder / COMPARISON_FILE) or {}
+        if comparison.get("passed") is False:
+            return f"The new model, B, did not pass the gate, so nothing is registered. {comparison['verdict']}"
+    return None

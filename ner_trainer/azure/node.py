@@ -17,8 +17,7 @@ import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ner_trainer.errors import InputError, first_line
-from ner_trainer.versions import installed_version, release, requirement_name
+from ner_trainer.errors import InputError, first_line, installed_version, release, requirement_name
 
 SETTINGS_FILE = "node.json"  # in the job's code
 # A word with one of these in front stands for something else. No value of a user's gets into a command with a % in it.

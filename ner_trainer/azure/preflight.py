@@ -17,8 +17,7 @@ from ner_trainer.data.corpus import Data, load_corpus
 from ner_trainer.data.corrections import Corrections
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import load_splits
-from ner_trainer.data.term_files import read_terms
-from ner_trainer.data.terms import Terms
+from ner_trainer.data.terms import Terms, read_terms
 from ner_trainer.errors import InputError
 from ner_trainer.tasks import is_exported
 from ner_trainer.tasks.ner.head import resolve_head
@@ -36,7 +35,7 @@ def plan_on(config: TrainConfig, size: VmSize, nodes: int, given: Mapping[str, D
     """Forecast a run's memory and speed on `nodes` machines of a VM size. `given` holds splits in memory."""
     require_counts(instance_count=nodes)
     from ner_trainer.commands.plan import make_plan
-    from ner_trainer.engine.scaling import Links  # these load transformers
+    from ner_trainer.engine.memory_estimate import Links  # these load transformers
 
     links = Links(nodes, size.nvlink, size.infiniband)
     return make_plan(config, given, size.gib_per_gpu, size.capability, size.gpus * nodes, links)
@@ -74,7 +73,7 @@ def check_baseline(job: Job) -> None:
     """Refuse a baseline that is no tagger. One on Azure, or on the hub under --skip_checks, is left to the job."""
     if not job.baseline or is_remote(job.baseline):
         return
-    from ner_trainer.commands.compare import require_tagger
+    from ner_trainer.commands.score import require_tagger
 
     if (folder := local_baseline(job)) or not job.skip_checks:
         require_tagger(str(folder or job.baseline))

@@ -12,7 +12,7 @@ from azureml_inference_server_http.api.aml_response import AMLResponse
 sys.path.insert(0, str(Path(__file__).parent))
 
 from ner_trainer.errors import InputError
-from ner_trainer.model_files import find_model
+from ner_trainer.manifest import find_model
 from ner_trainer.serving.answering import Limits, read_query
 
 LIMITS = Limits.from_variables(os.environ)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ner_trainer import __version__
 from ner_trainer.errors import GateFailed, InputError, NerTrainerError
-from ner_trainer.scratch import remove_temporary_files
+from ner_trainer.storage import remove_temporary_files
 
 COMMANDS = {
     "train": "Fine-tune a model. This is the default when only options are given.",

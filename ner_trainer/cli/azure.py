@@ -44,9 +44,9 @@ def add_azure_arguments(parser: Parser) -> None:
         workspace = command.add_argument_group(
             "Workspace", "Default: the one in config.json, in this folder or above it."
         )
-        command.add_argument("--subscription_id", metavar="ID", group=workspace)
-        command.add_argument("--resource_group", metavar="NAME", group=workspace)
-        command.add_argument("--workspace_name", metavar="NAME", group=workspace)
+        command.add_argument("--subscription_id", metavar="ID", help="The workspace's subscription.", group=workspace)
+        command.add_argument("--resource_group", metavar="NAME", help="Its resource group.", group=workspace)
+        command.add_argument("--workspace_name", metavar="NAME", help="Its name.", group=workspace)
         command.add_argument("--download", metavar="DIR", help="Fetch the model here when the job has completed.")
     submit.add_flag("no_wait", "Return once the job is submitted.")
 

@@ -238,7 +238,7 @@ def run_audit(arguments: Namespace) -> None:
 
 
 def add_sample_arguments(parser: Parser) -> None:
-    from ner_trainer.commands.sample import DEFAULT_SEED
+    from ner_trainer.commands.suggest import DEFAULT_SEED
 
     _add_picking_arguments(parser)
     parser.add_argument("--model", help="A model whose entities are filled in, so that there is less to label.")
@@ -247,7 +247,7 @@ def add_sample_arguments(parser: Parser) -> None:
 
 def run_sample(arguments: Namespace) -> None:
     """Print a random sample of texts to label."""
-    from ner_trainer.commands.sample import draw_sample
+    from ner_trainer.commands.suggest import draw_sample
 
     _print_picks(partial(draw_sample, seed=arguments.seed), arguments)
 
@@ -343,7 +343,7 @@ def run_predict(arguments: Namespace) -> None:
     """Run a model on a file, --text or standard input, and print its outputs a batch at a time."""
     config = config_for_a_model(arguments)
     from ner_trainer.commands.predict import stream_predictions
-    from ner_trainer.tasks.streams import Request
+    from ner_trainer.tasks import Request
 
     file = None if arguments.file == "-" and arguments.text is None else arguments.file
     limits = arguments.threshold, arguments.min_precision, arguments.min_recall

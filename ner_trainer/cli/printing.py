@@ -23,7 +23,7 @@ from ner_trainer.storage import json_line
 
 if TYPE_CHECKING:  # these load more than `COMMAND --help` should
     from ner_trainer.data.statistics import Statistics
-    from ner_trainer.tasks.streams import Output
+    from ner_trainer.tasks import Output
 
 MAX_COLUMNS = 4  # of corpora in the table of entity types; more are added up in one
 SEEN_KEYS = ("seen_in_training", "unseen")

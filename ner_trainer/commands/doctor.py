@@ -12,9 +12,8 @@ from typing import Any, Literal, NamedTuple
 from ner_trainer import __version__
 from ner_trainer.config import PathLike, Precision, Sharding, TrainConfig
 from ner_trainer.console import EVERY_RANK, counted, log, showing_messages
-from ner_trainer.errors import InputError, NerTrainerError, first_line
+from ner_trainer.errors import InputError, NerTrainerError, first_line, installed_version, release
 from ner_trainer.launch import Launch, current_launch
-from ner_trainer.versions import installed_version, release
 
 CHECKS = (
     "versions",

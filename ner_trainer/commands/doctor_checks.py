@@ -42,8 +42,7 @@ from ner_trainer.runtime.devices import (
 )
 from ner_trainer.runtime.packing import Inputs
 from ner_trainer.runtime.pretrained import quiet_transformers, without_launch_config
-from ner_trainer.scratch import scratch_folder
-from ner_trainer.storage import refusing_unwritable
+from ner_trainer.storage import refusing_unwritable, scratch_folder
 from ner_trainer.tasks.ner.task import NerTask
 
 MESSAGE_BYTES = 25 * 2**20  # one of DDP's buckets

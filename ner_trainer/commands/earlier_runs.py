@@ -1,12 +1,14 @@
-"""What earlier runs trained on and held out: finding a model's fingerprints, and the runs whose split a new one keeps.
+"""What a run builds on: its starting model and teacher at their commits, and the runs whose split it keeps.
 
 Releases up to 8d6dfc4 wrote no fingerprints. Those of their runs are made from the run's data, if that is unchanged.
+
+Rank 0 decides for all. A new run goes by its text and the hub's main branch, and one that resumes by its identity.
 """
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -15,19 +17,25 @@ from typing import Any, NamedTuple
 import yaml
 from datasets import Dataset
 
-from ner_trainer.config import TrainConfig
+from ner_trainer.config import DEFAULT_ENCODER, MULTILINGUAL_ENCODER, TrainConfig
 from ner_trainer.console import log, silenced
 from ner_trainer.data.corpus import load_corpus
 from ner_trainer.data.fingerprints import Fingerprints, RowMask
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.splits import complete_splits, read_splits, splits_as_released
+from ner_trainer.engine.checkpoint import RunIdentity
+from ner_trainer.engine.distributed import Cluster
 from ner_trainer.engine.run_dir import OPTIONS_FILE, RECORD_FILE, SPLIT_FILES
+from ner_trainer.engine.task import identify_data
 from ner_trainer.errors import InputError
-from ner_trainer.model_files import FINGERPRINTS_FILE, find_fingerprints, find_model
+from ner_trainer.launch import JobContext
+from ner_trainer.manifest import FINGERPRINTS_FILE, find_fingerprints, find_model
+from ner_trainer.runtime.pretrained import cached_commit, latest_commit, pinned
 from ner_trainer.storage import FINGERPRINTS_OPENING, first_bytes, is_world_readable, read_json
-from ner_trainer.tasks import Model, read_config, saved_settings
+from ner_trainer.tasks import Model, package_of, read_config, saved_settings
 from ner_trainer.tasks.ner.examples import as_words, hash_in_context
 from ner_trainer.tasks.ner.tagger import saved_name
+from ner_trainer.tasks.tokenizer_fit import choose_model, may_replace_model
 
 DIGEST_KEY = "fingerprints"  # in a model's settings
 
@@ -171,3 +179,92 @@ def _possible_splits(config: TrainConfig, corpora: dict[str, Dataset], run: Path
         yield complete_splits(config, corpora, [Fingerprints.read(run / FINGERPRINTS_FILE)])
     yield from splits_as_released(config, corpora)
     yield complete_splits(config, corpora)
+
+
+class _Start(NamedTuple):
+    """The options with the model to train, and the commits of the hub models that they name."""
+
+    config: TrainConfig
+    commits: dict[str, str]
+
+
+def earlier_commits(
+    config: TrainConfig, earlier: Sequence[RunIdentity], cluster: Cluster
+) -> AbstractContextManager[None]:
+    """Pin the commits of a run that this one may resume, for what reads a model before the data. A collective."""
+    return pinned(cluster.on_main(lambda: _start_of(config, earlier[0]).commits if earlier else {}))
+
+
+@contextmanager
+def starting_model(
+    config: TrainConfig,
+    corpora: Mapping[str, Dataset],
+    earlier: Sequence[RunIdentity],
+    cluster: Cluster,
+    split_from: Sequence[Fingerprints] = (),
+) -> Iterator[TrainConfig]:
+    """Yield the options with the model to train, and pin the hub's models inside the block. A collective."""
+
+    def decide() -> tuple[str, dict[str, str]]:
+        """Return the model and the commits. The other options stay each rank's own, as their paths may differ."""
+        if not (start := _resumed_start(config, corpora, earlier, split_from)):
+            start = _Start(replace(config, model_name_or_path=choose_model(config, corpora)), {})
+        return str(start.config.model_name_or_path), _with_latest_commits(start)
+
+    # A download, or reading a teacher's text, may outlast --ddp_timeout.
+    with pinned({}):
+        model, commits = cluster.broadcast(cluster.with_heartbeat(lambda: decide() if cluster.is_main else ("", {})))
+    for name, commit in commits.items():
+        log.info(f"This run takes {name} at commit {commit}.")
+    with pinned(commits):
+        yield config if config.states_model else replace(config, model_name_or_path=model)
+
+
+def _with_latest_commits(start: _Start) -> dict[str, str]:
+    """Return a start's commits, with the latest one for each hub model that has none yet."""
+    commits = dict(start.commits)
+    for name in _hub_models(start.config):
+        try:
+            if name not in commits and (commit := latest_commit(name)):
+                commits[name] = commit
+        except InputError as error:
+            if name != start.config.teacher:
+                raise
+            raise InputError(f"--teacher cannot be used. {error}") from None
+    return commits
+
+
+def _resumed_start(
+    config: TrainConfig,
+    corpora: Mapping[str, Dataset],
+    earlier: Sequence[RunIdentity],
+    split_from: Sequence[Fingerprints],
+) -> _Start | None:
+    """Return the start of the earlier run that this one resumes, or None if there is none."""
+    if not (earlier and (_hub_models(config) or may_replace_model(config))):
+        return None
+    if not JobContext.from_environment().is_restartable:  # it is this run, or this one will be refused
+        return _start_of(config, earlier[0])
+    # A job keeps the checkpoints of every version of its data, and on new data it starts afresh.
+    starts = [_start_of(config, run) for run in earlier]
+    for start in (start for number, start in enumerate(starts) if start not in starts[:number]):
+        with suppress(InputError), silenced(), pinned(start.commits):  # a new start meets the same fault, or is refused
+            data = identify_data(package_of(config.task).build(start.config, corpora, earlier, split_from))
+            if any(run.get("data") == data for run, other in zip(earlier, starts, strict=True) if other == start):
+                return start
+    return None
+
+
+def _start_of(config: TrainConfig, run: RunIdentity) -> _Start:
+    """Return the model and the commits of an earlier run. If it recorded none, the cache's are the best guess."""
+    model = run.get("model_name_or_path")
+    if may_replace_model(config) and model in (DEFAULT_ENCODER, MULTILINGUAL_ENCODER):
+        config = replace(config, model_name_or_path=str(model))
+    commits = {name: run.get("commits", {}).get(name) or cached_commit(name) for name in _hub_models(config)}
+    return _Start(config, {name: commit for name, commit in commits.items() if commit})
+
+
+def _hub_models(config: TrainConfig) -> list[str]:
+    """List those of the teacher and the starting model that are not folders."""
+    names = map(str, filter(None, (config.teacher, config.model_name_or_path)))
+    return [name for name in names if not os.path.isdir(name)]  # noqa: PTH112 (pathlib raises for a long name)

@@ -41,13 +41,13 @@ from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
 from ner_trainer.report import Details, check_report_path, sample_outputs, scores_report, write_report
 from ner_trainer.report.errors import analyse
-from ner_trainer.tasks import ScoredByRow, package_of, read_config, saved_column_options, task_of
+from ner_trainer.tasks import Model, Output, ScoredByRow, package_of, read_config, saved_column_options, task_of
 from ner_trainer.tasks.ner.calibration import RecallFit
+from ner_trainer.tasks.ner.examples import ProbabilityScorer, predict_corpus
 from ner_trainer.tasks.ner.head import resolve_head
 from ner_trainer.tasks.ner.incomplete import for_scoring, types_to_excuse
 from ner_trainer.tasks.ner.metrics import Scorer, score_texts
 from ner_trainer.tasks.ner.predictor import Predictor, check_filter_for, choose_types, load_codec
-from ner_trainer.tasks.ner.scoring import ProbabilityScorer, predict_corpus
 from ner_trainer.tasks.ner.tagger import (
     Limits,
     Tagger,
@@ -57,7 +57,6 @@ from ner_trainer.tasks.ner.tagger import (
     model_argument,
     terms_of,
 )
-from ner_trainer.tasks.streams import Model, Output
 
 EVALUATE_OPTIONS = [*READ_OPTIONS, *GENERATION_OPTIONS, *RUNNING_OPTIONS, "train_file"]
 AUDIT_OPTIONS = [*ENTITY_READ_OPTIONS, *RUNNING_OPTIONS]

@@ -19,9 +19,16 @@ from ner_trainer.config import PathLike, TrainConfig
 from ner_trainer.console import log, showing_messages
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.unlabelled import Unlabelled, open_texts
-from ner_trainer.errors import InputError
-from ner_trainer.manifest import Manifest, manifest_name
-from ner_trainer.model_files import GRAPH, find_fingerprints, find_model, fingerprints_beside, model_files
+from ner_trainer.errors import InputError, requirement_name
+from ner_trainer.manifest import (
+    GRAPH,
+    Manifest,
+    find_fingerprints,
+    find_model,
+    fingerprints_beside,
+    manifest_name,
+    model_files,
+)
 from ner_trainer.runtime.platform import BuildName, pip_arguments_for
 from ner_trainer.serving import bundle
 from ner_trainer.serving.answering import ANSWER, TEXT, Answerer
@@ -33,7 +40,6 @@ from ner_trainer.storage import (
     whole_or_absent,
 )
 from ner_trainer.tasks.ner.tagger import Tagger, as_saved
-from ner_trainer.versions import requirement_name
 
 Format = Literal["onnx", "mlflow"]
 

@@ -19,15 +19,22 @@ from ner_trainer.config import Sharding, TrainConfig, global_batch_size
 from ner_trainer.console import gib, log, silenced
 from ner_trainer.data.corpus import Data, store
 from ner_trainer.data.splits import complete_splits, read_splits
-from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, with_safe_precision
-from ner_trainer.engine.scaling import Links, Scaling, estimate_scaling
+from ner_trainer.engine.memory_estimate import (
+    Forecast,
+    Forecaster,
+    Hardware,
+    Links,
+    Scaling,
+    estimate_scaling,
+    with_safe_precision,
+)
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import InputError, require_extra
 from ner_trainer.launch import check_comm_hook, choose_sharding
 from ner_trainer.runtime.batching import DEFAULT_MAX_LENGTH
 from ner_trainer.runtime.devices import choose_precision, gpu_precision
 from ner_trainer.runtime.pretrained import load_config, load_tokenizer
-from ner_trainer.scratch import scratch_folder
+from ner_trainer.storage import scratch_folder
 from ner_trainer.tasks import package_of
 from ner_trainer.tasks.ner.head import resolve_head
 from ner_trainer.tasks.tokenizer_fit import choose_model

@@ -10,10 +10,9 @@ from ner_trainer.console import showing_messages
 from ner_trainer.data.unlabelled import Unlabelled, require_file
 from ner_trainer.errors import InputError
 from ner_trainer.storage import json_line
-from ner_trainer.tasks import package_of, task_of
+from ner_trainer.tasks import Output, Request, package_of, task_of
 from ner_trainer.tasks.ner.calibration import check_filter
 from ner_trainer.tasks.ner.tagger import Tagger, model_argument
-from ner_trainer.tasks.streams import Output, Request
 
 PREDICT_OPTIONS = (
     *("format", "text_column_name", "encoding", "on_bad_rows", "terms"),

@@ -20,6 +20,7 @@ from ner_trainer.data.char_spans import as_object, parse_spans, trim_spaces, why
 from ner_trainer.data.columns import DOCUMENT_NAMES, ID_NAMES, columns_named
 from ner_trainer.data.corrections import REVIEWED_TYPES, letters_of
 from ner_trainer.data.files import JsonValue, StandardInput, as_json
+from ner_trainer.data.model_labels import parse_types, read_unlabelled
 from ner_trainer.data.records import (
     BY_MODEL,
     RECORD_VERSION,
@@ -34,7 +35,6 @@ from ner_trainer.data.records import (
 from ner_trainer.data.segmentation import Offsets
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, in_text_order, overlap_of
-from ner_trainer.data.unknown import parse_types, read_unlabelled
 from ner_trainer.errors import InputError
 from ner_trainer.storage import (
     csp_hash,

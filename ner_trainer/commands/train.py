@@ -14,9 +14,16 @@ import numpy as np
 from datasets import Dataset
 
 from ner_trainer.commands import given_datasets
-from ner_trainer.commands.earlier_runs import DIGEST_KEY, Lineage, find_lineage, has_recorded_hashes, seen_by
+from ner_trainer.commands.earlier_runs import (
+    DIGEST_KEY,
+    Lineage,
+    earlier_commits,
+    find_lineage,
+    has_recorded_hashes,
+    seen_by,
+    starting_model,
+)
 from ner_trainer.commands.evaluate import LabelQuality, assess_labels, rank_by_doubt, score_qualities, warn_if_seen
-from ner_trainer.commands.starting_model import earlier_commits, starting_model
 from ner_trainer.config import NO_RUN, REHEARSAL_VARIABLES, TASKS, TrainConfig, inference_options
 from ner_trainer.console import log, showing_messages, silenced
 from ner_trainer.data.corpus import Data, column, is_incomplete
@@ -33,9 +40,9 @@ from ner_trainer.data.splits import (
     splits_as_released,
     write_split,
 )
+from ner_trainer.engine.checkpoint import RunIdentity
 from ner_trainer.engine.distributed import Cluster, join_cluster
 from ner_trainer.engine.hub import prepare_repo, push_model
-from ner_trainer.engine.identity import RunIdentity
 from ner_trainer.engine.memory_estimate import Hardware
 from ner_trainer.engine.run import inspect_hardware, run
 from ner_trainer.engine.run_dir import METRICS_FILE, RECORD_FILE, SPLIT_FILES, HeldOut, OutputDir, RunRecord

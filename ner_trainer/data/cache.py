@@ -24,8 +24,15 @@ from datasets import Dataset
 
 from ner_trainer.config import is_turned_on
 from ner_trainer.runtime.batching import Sizes
-from ner_trainer.scratch import SCRATCH_PREFIX, scratch_folder, scratch_until_exit
-from ner_trainer.storage import OWNER_ONLY, file_sha256, keep_to_owner, refusing_unwritable
+from ner_trainer.storage import (
+    OWNER_ONLY,
+    SCRATCH_PREFIX,
+    file_sha256,
+    keep_to_owner,
+    refusing_unwritable,
+    scratch_folder,
+    scratch_until_exit,
+)
 
 ROWS_AT_ONCE = 2000
 MAX_DAYS_UNUSED = 7

@@ -1,4 +1,4 @@
-"""Tell whether chance explains that a text has no entity, or none of some type. docs/missing-labels.md has the rules.
+"""Tell whether chance explains that a text has no entity, or none of some type.
 
 A surprise is the negative logarithm of a chance. Every estimate leans towards chance, since a false alarm is a fault.
 """

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ner_trainer.config import list_paths
 from ner_trainer.console import counted, log
 from ner_trainer.data.char_spans import DECLARED, CharSpan, parse_spans
-from ner_trainer.data.model_labels import has_predicted_span
+from ner_trainer.data.model_labels import has_predicted_span, parse_types, read_unlabelled
 from ner_trainer.data.offsets import clean_spans, cut_at_edges
 from ner_trainer.data.records import (
     BY_MODEL,
@@ -36,7 +36,6 @@ from ner_trainer.data.records import (
 from ner_trainer.data.segmentation import INVISIBLE, SENTENCE_ENDS, WORD, Offsets, locate_words, split_sentences
 from ner_trainer.data.source import Source, require_within
 from ner_trainer.data.spans import Span, overlap_of, to_char_spans
-from ner_trainer.data.unknown import parse_types, read_unlabelled
 from ner_trainer.errors import InputError
 
 REVIEWED_TYPES = "reviewed_types"  # the key for the types that a correction speaks for. Without it, that is all types

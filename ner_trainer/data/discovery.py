@@ -18,7 +18,7 @@ from ner_trainer.config import PathLike, list_paths
 from ner_trainer.data.documents import is_document
 from ner_trainer.data.files import TextFile
 from ner_trainer.data.formats import annotation_tools, doccano, format_of
-from ner_trainer.data.formats.held_out import is_split_file
+from ner_trainer.data.formats.objects import is_split_file
 from ner_trainer.data.read import KINDS, CorpusFiles, read_records, reads_as
 from ner_trainer.data.records import EXCLUDED_FILES, SKIPPED_FILES, BadRow, Findings, Place, ReadOptions, printable
 from ner_trainer.data.source import Source

@@ -17,11 +17,12 @@ from ner_trainer.data.columns import (
     as_list,
     columns_named,
     holds_spans,
+    is_named_as_predictions,
     key,
+    label_columns,
     text_of,
 )
 from ner_trainer.data.files import HEAD_ROWS, Row
-from ner_trainer.data.label_columns import is_named_as_predictions, label_columns
 from ner_trainer.data.records import ID_IS_INTEGER, UNKNOWN_TAGS, Place, RecordId, as_id, quoted
 from ner_trainer.data.segmentation import UNSPACED
 from ner_trainer.data.sheets import SEPARATORS, Table, csv_table, is_workbook, list_sheets

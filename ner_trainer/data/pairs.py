@@ -10,10 +10,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ner_trainer.data import columns as cols
-from ner_trainer.data.columns import as_list, as_score, distinct_names, key, text_of
+from ner_trainer.data.columns import as_list, as_score, distinct_names, is_named_as_predictions, key, text_of
 from ner_trainer.data.files import JsonValue, Row, as_json
 from ner_trainer.data.formats.objects import class_names
-from ner_trainer.data.label_columns import is_named_as_predictions
 from ner_trainer.data.layout import MAX_COLUMNS, ColumnFinder, find_header, list_cells
 from ner_trainer.data.records import BadRow, Example, Pair, printable, quoted
 from ner_trainer.data.source import Source

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ner_trainer.console import counted
 from ner_trainer.data.corrections import Corrections
-from ner_trainer.data.formats import format_of, has_specific_format, held_out, mentions
+from ner_trainer.data.formats import format_of, has_specific_format, mentions, objects
 from ner_trainer.data.formats.tables import ValueReader, read_dataset
 from ner_trainer.data.pairs import ExampleReader, PairReader
 from ner_trainer.data.records import (
@@ -68,7 +68,7 @@ class RecordKind(NamedTuple):
 
     read_file: Callable[[Source], Iterator[Record]]
     read_values: ValueReader[Record]  # from the rows of a data set
-    split_reader: held_out.SplitReader
+    split_reader: objects.SplitReader
     statistics: type[Statistics]
     text_columns: tuple[str, ...]
     is_plausible: Callable[..., bool]  # whether a record looks like real data, and not like misread notes
@@ -80,7 +80,7 @@ KINDS = {
     "sentence": RecordKind(
         lambda source: format_of(source).read(source),
         mentions.read_any_objects,
-        held_out.sentence_reader,
+        objects.sentence_reader,
         SentenceStatistics,
         text_columns=("tokens",),
         is_plausible=lambda sentence: not "".join(sentence.tokens).isdecimal(),  # as in a numbered list of tags
@@ -188,8 +188,8 @@ def _read_source(source: Source, dataset: "InMemory | None") -> Iterator[Record]
     kind = KINDS[source.options.noun]
     if dataset is not None:
         return read_dataset(dataset, source, kind.read_values)
-    if held_out.is_split_file(source.file.path, kind.text_columns[0]):
-        return held_out.read_split_file(source, kind.split_reader)
+    if objects.is_split_file(source.file.path, kind.text_columns[0]):
+        return objects.read_split_file(source, kind.split_reader)
     return kind.read_file(source)
 
 

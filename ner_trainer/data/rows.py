@@ -8,24 +8,30 @@ from typing import Any
 from ner_trainer.console import counted
 from ner_trainer.data import columns as cols
 from ner_trainer.data.char_spans import BY_WORD, SpanSample, SpanStyle, customary_style, infer_span_style
-from ner_trainer.data.columns import as_list, holds_spans, is_empty, key, sampled_tags, spans_in, tags_in, text_of
-from ner_trainer.data.files import Row
-from ner_trainer.data.label_columns import (
+from ner_trainer.data.columns import (
     are_named_as_layers,
     are_scored,
+    as_list,
     holds_entities,
+    holds_spans,
+    is_empty,
+    key,
+    sampled_tags,
     several_labels_error,
+    spans_in,
     states_labels,
+    tags_in,
+    text_of,
 )
+from ner_trainer.data.files import Row
 from ner_trainer.data.layout import DOCSTART, MetadataColumns, TableLayout, is_comment, read_comment
-from ner_trainer.data.model_labels import ModelLabels, has_predicted_span
+from ner_trainer.data.model_labels import ModelLabels, UnlabelledColumns, has_predicted_span
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import UNKNOWN_TAGS, BadRow, Sentence, quoted
 from ner_trainer.data.segmentation import Offsets
 from ner_trainer.data.sheets import LINE_BREAK, FormattedValue
 from ner_trainer.data.source import Source
 from ner_trainer.data.tags import TAG_IT, TagScheme, is_explicit_tag, is_integer, without_unknown
-from ner_trainer.data.unknown import UnlabelledColumns
 from ner_trainer.errors import InputError
 
 Tags = dict[int, list[str]]  # of one sentence, by column

@@ -47,8 +47,7 @@ from ner_trainer.data.spans import ANY_TYPE, span_as_json
 from ner_trainer.data.tags import UNUSED_TYPES
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.migrations import HashSplit, split_by_shuffle
-from ner_trainer.scratch import scratch_until_exit
-from ner_trainer.storage import json_line
+from ner_trainer.storage import json_line, scratch_until_exit
 
 SPLITS = tuple(SPLIT_NAMES)
 MAX_SHARED_WITH_TRAINING = 0.25  # of the test sentences, without a warning of boilerplate
@@ -331,7 +330,7 @@ def select_rows(corpus: Dataset, wanted: RowMask) -> Dataset:
 
 
 def write_split(corpus: Dataset, path: Path, label_map: str | None = None) -> None:
-    """Write a held-out split as JSON Lines, with each record's origin, for `formats/held_out.py` to read back.
+    """Write a held-out split as JSON Lines, with each record's origin, for `read_split_file` to read back.
 
     The write is not atomic. `label_map`, with which the corpus was read, is recorded so that it is not applied twice.
     """

@@ -18,11 +18,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ner_trainer.console import log
-from ner_trainer.engine.checkpoint import Checkpoint, RunState, list_checkpoints
+from ner_trainer.engine.checkpoint import (
+    Checkpoint,
+    RunIdentity,
+    RunState,
+    describe_differences,
+    identify_model,
+    list_checkpoints,
+)
 from ner_trainer.engine.ddp import BUFFER, WEIGHT
 from ner_trainer.engine.distributed import NamedTensors
 from ner_trainer.engine.hub import model_card
-from ner_trainer.engine.identity import RunIdentity, describe_differences, identify_model
 from ner_trainer.engine.model import (
     build_trainable,
     merge_adapters,
@@ -37,8 +43,7 @@ from ner_trainer.engine.task import Scores
 from ner_trainer.errors import TrainingError
 from ner_trainer.runtime.devices import free_memory
 from ner_trainer.runtime.pretrained import quiet_transformers
-from ner_trainer.scratch import scratch_folder
-from ner_trainer.storage import writing_to
+from ner_trainer.storage import scratch_folder, writing_to
 
 THREAD_NAME = "ner_trainer-writer"
 MAX_MEMORY_SHARE = 0.25  # of the free host memory, for a copy

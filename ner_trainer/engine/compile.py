@@ -12,8 +12,8 @@ from ner_trainer.engine.step import Worker
 from ner_trainer.engine.task import Task
 from ner_trainer.errors import first_line
 from ner_trainer.runtime.batching import MicroBatch
-from ner_trainer.runtime.compiled import CompiledLayers, Shape
 from ner_trainer.runtime.devices import is_out_of_memory, release_memory
+from ner_trainer.runtime.packing import CompiledLayers, Shape
 from ner_trainer.runtime.pretrained import checkpoints_activations, layers_of
 
 MAX_SHAPES = 8

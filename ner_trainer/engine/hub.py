@@ -1,4 +1,7 @@
-"""The model card, and --push_to_hub: a repository is proved writable before training, and gets the model after it."""
+"""The model card, and --push_to_hub: a repository is proved writable before training, and gets the model after it.
+
+The upload is tested through Git LFS only, and the real hub prefers Xet.
+"""
 
 import os
 from collections.abc import Iterable

@@ -16,8 +16,8 @@ from ner_trainer.console import format_score, log
 from ner_trainer.engine.checkpoint import Evaluation, RunState
 from ner_trainer.engine.checkpointer import Checkpointer
 from ner_trainer.engine.distributed import Cluster
+from ner_trainer.engine.memory_estimate import WaitingReport
 from ner_trainer.engine.model import learning_rate_schedule
-from ner_trainer.engine.scaling import WaitingReport
 from ner_trainer.engine.step import UnrecoverableOOM, Worker
 from ner_trainer.engine.task import Scores, examples_of
 from ner_trainer.engine.tracking import Callback, CallbackHandler, Progress, Trackers, TrainProgress

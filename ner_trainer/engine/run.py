@@ -12,12 +12,11 @@ from transformers import PreTrainedModel
 
 from ner_trainer.config import TrainConfig, stated_max_tokens
 from ner_trainer.console import counted, format_score, gib, log
-from ner_trainer.engine.checkpoint import Evaluation, Outcome
+from ner_trainer.engine.checkpoint import Evaluation, Outcome, RunIdentity, identify_run, job_checkpoint_folder
 from ner_trainer.engine.checkpointer import Checkpointer
 from ner_trainer.engine.compile import compile_layers, should_compile
 from ner_trainer.engine.ddp import isolated_accelerator, replica_class
 from ner_trainer.engine.distributed import Cluster
-from ner_trainer.engine.identity import RunIdentity, identify_run, job_checkpoint_folder
 from ner_trainer.engine.loop import Loop, count_steps
 from ner_trainer.engine.memory_estimate import Forecast, Forecaster, Hardware, choose_row_shape, with_safe_precision
 from ner_trainer.engine.model import build_trainable, enable_gradient_checkpointing, tune_for_training
@@ -43,7 +42,7 @@ from ner_trainer.runtime.devices import (
 from ner_trainer.runtime.kernels import has_fused_layers
 from ner_trainer.runtime.packing import packing_fault
 from ner_trainer.runtime.platform import return_freed_pages
-from ner_trainer.scratch import temporary
+from ner_trainer.storage import temporary
 
 MEMORY_ADVICE = (
     "Try --sharding fsdp on several GPUs, --lora_rank 16 or a smaller model; `ner-trainer plan` compares them."

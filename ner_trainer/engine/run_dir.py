@@ -23,20 +23,18 @@ from safetensors import SafetensorError, safe_open
 
 from ner_trainer.config import TrainConfig, list_paths
 from ner_trainer.console import log
-from ner_trainer.engine.checkpoint import list_checkpoints
-from ner_trainer.engine.identity import (
+from ner_trainer.engine.checkpoint import (
     BATCH_FACTORS,
     RunIdentity,
     describe_differences,
     identities_of_job,
+    list_checkpoints,
     resumed_identity,
     saved_identities,
 )
 from ner_trainer.errors import InputError, TrainingError
-from ner_trainer.manifest import RUN_RECORD, Manifest
+from ner_trainer.manifest import FINGERPRINTS_FILE, RUN_RECORD, Manifest, as_shared
 from ner_trainer.migrations import has_run_signature, upgrade_run_record
-from ner_trainer.model_files import FINGERPRINTS_FILE, as_shared
-from ner_trainer.scratch import scratch_folder
 from ner_trainer.storage import (
     PARTIAL,
     UNKNOWN_HASH,
@@ -47,6 +45,7 @@ from ner_trainer.storage import (
     loadable_model_files,
     read_json,
     refusing_unwritable,
+    scratch_folder,
     write_bytes,
     writing_to,
 )

@@ -28,9 +28,8 @@ from ner_trainer.runtime.batching import (
     TokenBudget,
     split_into_shares,
 )
-from ner_trainer.runtime.compiled import CompiledLayers
 from ner_trainer.runtime.devices import has_headroom, is_out_of_memory, release_memory, to_device
-from ner_trainer.runtime.packing import Inputs, predict_examples
+from ner_trainer.runtime.packing import CompiledLayers, Inputs, predict_examples
 from ner_trainer.runtime.pretrained import checkpoints_activations
 
 GUARDED_STEPS = 2  # after a start, an evaluation or a recovery, the allocator's layout is still changing

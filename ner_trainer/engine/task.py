@@ -65,9 +65,17 @@ class Coupling(Protocol):
 
 
 class Task(ABC):
-    """What to train: a model, its data, its loss and its scores. docs/tasks.md explains each member.
+    """What to train: a model, its data, its loss and its scores.
 
     A subclass sets `max_length`, `splits` and `monitor`, and defines the abstract methods. The rest have defaults.
+    Every rank builds its own, and all must build the same. With `starts_trained`, that holds for the weights too.
+
+    `loss` and `embed` may run again for the same examples after memory ran out, and once on tensors without data. So
+    they must keep no state, and call no collective.
+
+    The engine applies the options of the optimizer, the schedule, the output and the hardware. Those of the data and
+    the model are the task's to read. Nothing is held out for a user's own task, and its hub model is not pinned to a
+    commit, so pass a `revision` or a folder. `plan`, `evaluate` and `predict` know only the built-in tasks.
     """
 
     max_length: int

@@ -30,9 +30,8 @@ from ner_trainer.engine.task import Examples, Scores, Task, examples_of, options
 from ner_trainer.errors import InputError, first_line
 from ner_trainer.report.errors import KINDS, Analysis, analyse, truncate
 from ner_trainer.storage import csp_hash, first_bytes, refusing_unwritable, whole_or_absent
-from ner_trainer.tasks.ner.examples import NerExamples
+from ner_trainer.tasks.ner.examples import NerExamples, ProbabilityScorer
 from ner_trainer.tasks.ner.predictions import TextPrediction
-from ner_trainer.tasks.ner.scoring import ProbabilityScorer
 from ner_trainer.tasks.ner.task import NerTask
 from ner_trainer.tasks.text2text.task import TextExamples, is_exact_match
 

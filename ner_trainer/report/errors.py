@@ -19,13 +19,13 @@ from datasets import Dataset
 
 from ner_trainer.data.corpus import LabelledText, reviewed_rows, rows_in
 from ner_trainer.data.spans import Span, outermost, overlapping_pairs
+from ner_trainer.tasks import normalize_text
 from ner_trainer.tasks.ner.calibration import Calibration, Reliability
+from ner_trainer.tasks.ner.examples import ProbabilityScorer
 from ner_trainer.tasks.ner.leaks import LeakCurve, LeakPoint, leaked_mentions
 from ner_trainer.tasks.ner.metrics import Intervals
 from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.predictor import EntityFilter
-from ner_trainer.tasks.ner.scoring import ProbabilityScorer
-from ner_trainer.tasks.streams import normalize_text
 
 KINDS = MISSED, SPURIOUS, WRONG_TYPE, WRONG_BOUNDARY = "missed", "spurious", "wrong type", "wrong boundary"
 MAX_EXAMPLES = 1000

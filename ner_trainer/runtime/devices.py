@@ -198,7 +198,10 @@ def native_precision(device: torch.device) -> Precision:
 
 
 def choose_precision(asked: Precision | str, native: Precision, *, on_gpu: bool) -> Precision:
-    """Resolve `auto` to the launcher's precision, else to the hardware's, and refuse one that cannot run."""
+    """Resolve `auto` to the launcher's precision, else to the hardware's, and refuse one that cannot run.
+
+    TF32 stays off: every GPU that has it gets bf16, and `no` asks for exact arithmetic.
+    """
     # `accelerate launch` exports "no" when it was told nothing, so only another value is a choice.
     launcher = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if asked == "auto":

@@ -1,6 +1,6 @@
 """The platform below torch: which of its builds has code for which GPU, and glibc's allocator. It imports no torch.
 
-docs/install.md says how the builds' GPUs were read from the wheels.
+`cuobjdump --list-elf` shows which GPUs a wheel has code for. torch 2.7.0+cu126 and NCCL to 2.27.7 have sm_50.
 """
 
 import ctypes

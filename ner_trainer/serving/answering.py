@@ -12,9 +12,8 @@ from typing import IO, Any, NamedTuple
 
 from ner_trainer.config import TrainConfig, is_turned_on
 from ner_trainer.console import log, showing_messages
-from ner_trainer.errors import InputError
+from ner_trainer.errors import InputError, installed_version
 from ner_trainer.launch import REQUIRE_GPU
-from ner_trainer.versions import installed_version
 
 TEXT, TEXT_PAIR = "text", "text_pair"  # as transformers names them
 ANSWER = "answer"  # the MLflow model's output column

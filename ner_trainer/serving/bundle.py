@@ -12,8 +12,8 @@ from pathlib import Path
 
 import yaml
 
+from ner_trainer.errors import requirement_name
 from ner_trainer.storage import Files
-from ner_trainer.versions import requirement_name
 
 PACKAGE = Path(__file__).parents[1]
 PYTHON = "{}.{}".format(*sys.version_info)

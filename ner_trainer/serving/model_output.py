@@ -11,8 +11,7 @@ from pathlib import Path
 from ner_trainer.config import TrainConfig
 from ner_trainer.errors import InputError
 from ner_trainer.launch import RANK_VARIABLES
-from ner_trainer.manifest import RUN_RECORD, Manifest
-from ner_trainer.model_files import FINGERPRINTS_SUFFIX
+from ner_trainer.manifest import FINGERPRINTS_SUFFIX, RUN_RECORD, Manifest
 from ner_trainer.storage import PARTIAL, refusing_unwritable
 
 

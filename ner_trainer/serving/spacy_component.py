@@ -54,7 +54,7 @@ class TaggerComponent:
         """Save a copy of the model, so that the pipeline loads on any machine."""
         from huggingface_hub import try_to_load_from_cache
 
-        from ner_trainer.model_files import as_shared, list_model_files
+        from ner_trainer.manifest import as_shared, list_model_files
         from ner_trainer.storage import MODEL_FILE, refusing_unwritable, replace_files
 
         self.initialize()  # so that only a tagger is saved, and one from the hub is in the cache

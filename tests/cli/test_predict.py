@@ -22,7 +22,7 @@ def predict(trained_model, capfd):
 
 
 def test_output_keeps_order_and_fields_and_reads_back_as_training_data(predict, tmp_path, monkeypatch):
-    monkeypatch.setattr("ner_trainer.tasks.streams.MAX_BATCH_CHARACTERS", 200)
+    monkeypatch.setattr("ner_trainer.tasks.MAX_BATCH_CHARACTERS", 200)
     texts = [f"😀 {'So. ' * (number % 5)}\r\n\r\n{TEXT}" for number in range(20)]
     records = [{"id": n, "body": text, "label": "good", "entities": {"urls": []}} for n, text in enumerate(texts)]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -46,7 +46,7 @@ def test_results_come_before_the_input_ends(trained_model, monkeypatch):
             return super().read(len(TEXT) + 1)
 
     written = []
-    monkeypatch.setattr("ner_trainer.tasks.streams.MAX_BATCH_CHARACTERS", 1)
+    monkeypatch.setattr("ner_trainer.tasks.MAX_BATCH_CHARACTERS", 1)
     monkeypatch.setattr("sys.stdin", Pipe(f"{TEXT}\n" * 3))
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO()))
     assert main(["predict", str(trained_model)]) == 0

@@ -57,7 +57,7 @@ def test_convert_keeps_the_text_beside_listed_words(tmp_path, content, text, off
     ("call", "message"),
     [
         (check, "nothing to check"),
-        (lambda: check(ROWS), "is a list. Pass a path"),
+        (lambda: check(3), "Pass a path"),
         (lambda: check("a", label_maps="A=B"), "Did you mean label_map"),
         (lambda: convert("a", None), "writes to a path"),
     ],

@@ -138,7 +138,7 @@ def test_the_first_model_is_freed_before_the_second_loads(tiny_model, trained_mo
         loaded.append(weakref.ref(predictor.runtime.model))
         return predictor
 
-    monkeypatch.setattr("ner_trainer.commands.compare.Predictor", load)
+    monkeypatch.setattr("ner_trainer.tasks.ner.tagger.Predictor", load)
     assert main(["compare", *map(str, (tiny_model(), trained_model, GOLD))]) == 0
     assert len(loaded) == 2
     assert "B is better than A" in capsys.readouterr().out
@@ -152,11 +152,11 @@ def test_the_first_model_is_freed_before_the_second_loads(tiny_model, trained_mo
         (SAMPLE / "train.csv", "has other words"),
         ("mistyped.jsonl", "no file or folder mistyped.jsonl"),
         ("./mistyped", "folder ./mistyped does not exist"),
-        ([["B-PER"]], "the data set B is a list"),
+        ([["B-PER"]], "B has 1 sentence, and the other side 70"),
     ],
 )
 def test_refusals_come_before_a_model_loads(trained_model, monkeypatch, other, message):
-    monkeypatch.delattr("ner_trainer.commands.compare.Predictor")
+    monkeypatch.delattr("ner_trainer.tasks.ner.tagger.Predictor")
     with pytest.raises(InputError, match=message):
         compare(trained_model, other, GOLD)
 

@@ -2,13 +2,12 @@
 
 import datetime
 import json
-from functools import partial
 
 import pandas as pd
 import pytest
 from datasets import Dataset
 
-from ner_trainer import InputError, Tagger, compare, evaluate, read_corpus, score, suggest
+from ner_trainer import InputError, compare, read_corpus, score
 from ner_trainer.cli import main
 from ner_trainer.commands.predict import predict
 from ner_trainer.data.splits import write_split
@@ -90,12 +89,5 @@ def test_score_and_compare_take_what_it_returns_for_a_split_or_a_table(trained_m
     from_frame = predict(trained_model, frame)
     assert score(split, answers)["f1"] == score(frame, from_frame)["f1"] > 0
     assert compare(answers, from_frame, split)["difference"] == 0
-    with pytest.raises(InputError, match="not of dicts"):
+    with pytest.raises(InputError, match="Lists of entities have no text"):
         score(split, [it["entities"] for it in answers])
-
-
-def test_a_tagger_in_place_of_a_models_path_is_refused(trained_model):
-    tagger = Tagger.from_pretrained(trained_model)
-    for function in (predict, evaluate, partial(suggest, count=1)):
-        with pytest.raises(InputError, match="cannot be a Tagger"):
-            function(tagger, FRAME)

@@ -11,7 +11,7 @@ import pytest
 
 from ner_trainer import InputError, Tagger, sample
 from ner_trainer.cli import main
-from ner_trainer.commands.sample import MAX_SENTENCE_WORDS, split_passages
+from ner_trainer.commands.suggest import MAX_SENTENCE_WORDS, split_passages
 from ner_trainer.data.segmentation import WORD
 from tests.support.sample import sample_rows, write_csv
 

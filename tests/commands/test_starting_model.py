@@ -14,7 +14,7 @@ from ner_trainer import InputError, TrainConfig, crossval, plan
 from ner_trainer.cli import main
 from ner_trainer.config import DEFAULT_ENCODER, MULTILINGUAL_ENCODER
 from ner_trainer.data.splits import load_splits
-from ner_trainer.engine import identity
+from ner_trainer.engine import checkpoint
 from ner_trainer.engine.loop import Loop
 from ner_trainer.launch import JOB_KIND
 from ner_trainer.runtime.pretrained import load_config
@@ -87,7 +87,7 @@ def stop_at_step_2(options):
 def stop_as_released(options):
     """Earlier releases recorded no commits, and never replaced the default."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(identity, "pinned_commit", lambda name: None)
+        patch.setattr(checkpoint, "pinned_commit", lambda name: None)
         stop_at_step_2({"model_name_or_path": DEFAULT_ENCODER} | options)
 
 

@@ -59,7 +59,7 @@ def test_the_most_uncertain_texts_come_first_in_the_form_of_predict(trained_mode
 
 
 def test_the_best_text_is_found_across_batches_of_standard_input(command, monkeypatch):
-    monkeypatch.setattr("ner_trainer.tasks.streams.MAX_BATCH_CHARACTERS", 100)
+    monkeypatch.setattr("ner_trainer.tasks.MAX_BATCH_CHARACTERS", 100)
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join([LEARNT, *OTHERS, ODD, "", TEXT])))
     assert json.loads(command("--count", 1))["text"] == ODD
 

@@ -8,7 +8,7 @@ from itertools import combinations
 
 import pytest
 
-from ner_trainer.commands.exclusion import MinHashIndex, minhash
+from ner_trainer.commands.picks import MinHashIndex, minhash
 from ner_trainer.commands.suggest import Shortlist, compute_uncertainty
 
 ENGLISH = "Mara Quillon didn't fly to Eldermouth on 3 May for the trade talks, her office said."

@@ -48,6 +48,7 @@ def test_the_public_names_exist_and_importing_loads_no_torch():
         "convert",
         "crossval",
         "doctor",
+        "encode",
         "evaluate",
         "export",
         "plan",

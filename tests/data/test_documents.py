@@ -22,7 +22,7 @@ from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
 
 from ner_trainer.data.documents import DocumentReader, is_document, limits
-from ner_trainer.data.documents.paragraphs import Line
+from ner_trainer.data.documents.pdf import Line
 from ner_trainer.errors import InputError
 from tests.support.documents import (
     HEADERS,

@@ -365,7 +365,7 @@ def test_memory_grows_by_a_few_numbers_a_row(tmp_path, monkeypatch, row):
     # Small buffers, or they would hide the growth at sizes that are quick to test.
     monkeypatch.setattr("ner_trainer.data.files.CHUNK_SIZE", 1000)
     monkeypatch.setattr("ner_trainer.data.source.MAX_DOCUMENTS_REMEMBERED", 1000)
-    monkeypatch.setattr("ner_trainer.data.copies._HASHES_AT_ONCE", 1000)
+    monkeypatch.setattr("ner_trainer.data.check._HASHES_AT_ONCE", 1000)
     monkeypatch.setattr("ner_trainer.data.files.HEAD_ROWS", 50)
     monkeypatch.setattr("ner_trainer.data.corpus.ROWS_AT_ONCE", 50)
     monkeypatch.setattr("ner_trainer.data.splits.ROWS_AT_ONCE", 50)

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from ner_trainer import InputError
 from ner_trainer.data import terms as terms_module
 from ner_trainer.data.spans import Span, outermost
-from ner_trainer.data.term_files import Term
-from ner_trainer.data.terms import Terms
+from ner_trainer.data.terms import Term, Terms
 
 TEXT = "Zoë Müller left Besançon, Doubs."
 EXPECTED = [("Zoë Müller", "PER"), ("Besançon, Doubs", "LOC")]

@@ -8,7 +8,7 @@ import torch
 
 from ner_trainer.engine import run
 from ner_trainer.engine.step import Worker
-from ner_trainer.runtime.compiled import CompiledLayers
+from ner_trainer.runtime.packing import CompiledLayers
 from tests.support.commands import accelerate_launch, flags
 from tests.support.faults import around_loss, before_each_step, out_of_memory, signal_at_step
 from tests.support.pairs import reference_pair_weights, sample_pairs, write_pairs

@@ -8,7 +8,7 @@ import pytest
 from transformers import AlbertConfig, AutoModel, BertConfig
 
 from ner_trainer import TrainConfig
-from ner_trainer.engine.identity import BATCH_FACTORS, resumed_identity
+from ner_trainer.engine.checkpoint import BATCH_FACTORS, resumed_identity
 from ner_trainer.engine.model import with_defaults
 from tests.support.faults import signal_at_step
 from tests.support.ranks import outcomes_on, train_on, train_with

@@ -8,8 +8,8 @@ from datasets import Dataset
 from ner_trainer.data.corpus import texts_in
 from ner_trainer.data.spans import labels_for, to_spans
 from ner_trainer.report.errors import analyse
+from ner_trainer.tasks.ner.examples import ProbabilityScorer
 from ner_trainer.tasks.ner.predictions import TextPrediction
-from ner_trainer.tasks.ner.scoring import ProbabilityScorer
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
 from tests.support.scoring import score_spans, whole_window
 

@@ -9,8 +9,8 @@ from ner_trainer.data.corpus import texts_in
 from ner_trainer.data.spans import Span, in_text_order, overlapping_pairs
 from ner_trainer.report import scores_report
 from ner_trainer.report.errors import analyse, find_mistakes
+from ner_trainer.tasks.ner.examples import ProbabilityScorer
 from ner_trainer.tasks.ner.predictions import TextPrediction
-from ner_trainer.tasks.ner.scoring import ProbabilityScorer
 from ner_trainer.tasks.ner.span_decoding import SpanCodec, SpanPrediction
 from tests.support.scoring import score_spans, whole_window
 

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoModelForTokenCla
 from ner_trainer.runtime import kernels
 from ner_trainer.runtime.kernels import cpu_dropout, use_cpu_kernels
 from ner_trainer.runtime.packing import lay_out, read_end_to_end, read_slots, run_model
-from ner_trainer.tasks.text2text.model import Markers, lay_out_texts, summed_loss
+from ner_trainer.tasks.text2text.task import Markers, lay_out_texts, summed_loss
 from tests.support.models import FAMILIES, SHAPE
 from tests.support.texts import save_tiny_seq2seq
 

@@ -16,7 +16,7 @@ MASKED = "Judges praised <PER> for a patient , careful study . The river reaches
 # Offsets in bytes or UTF-16, or in a normalised text, would all differ from Python's after this.
 AWKWARD = "👩‍👩‍👧 Zoe\u0308 ﬁled it .\r\n\r\n"
 NESTED_ROWS = nested_rows("train")[:33]
-EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/presidio.md").read_text(), re.DOTALL)[1]
+EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/mask-documents.md").read_text(), re.DOTALL)[1]
 EXAMPLE_OUTPUT = EXAMPLE.rpartition("# ")[2]
 
 

@@ -22,10 +22,9 @@ from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen
 from typing import Any
 
-from ner_trainer.azure.gate import REJECTED, describe_rejection
 from ner_trainer.azure.job_arguments import safe_name
 from ner_trainer.azure.job_folder import files_in
-from ner_trainer.azure.job_yaml import DOCTOR_COMMAND
+from ner_trainer.azure.job_yaml import DOCTOR_COMMAND, REJECTED, describe_rejection
 from ner_trainer.azure.local.parse import PLACEHOLDER, Objective, Step, read_steps
 from ner_trainer.config import REHEARSAL_VARIABLES, REHEARSING
 from ner_trainer.console import counted, gib, log
@@ -34,8 +33,7 @@ from ner_trainer.errors import LOST_CONTACT, InputError
 from ner_trainer.launch import LOOPBACK, REQUIRE_GPU
 from ner_trainer.manifest import Manifest
 from ner_trainer.migrations import job_needs_limits_as_flags
-from ner_trainer.scratch import scratch_folder
-from ner_trainer.storage import keep_to_owner
+from ner_trainer.storage import keep_to_owner, scratch_folder
 
 Failure = tuple[int, int]  # the rank of the first process to fail, and its exit status
 

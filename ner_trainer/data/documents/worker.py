@@ -17,8 +17,7 @@ import psutil
 
 from ner_trainer.data.documents import limits
 from ner_trainer.data.documents.limits import KINDS, Unreadable
-from ner_trainer.data.documents.mail import read_mail
-from ner_trainer.data.documents.text import Decoder, check_is_text, read_html, tidy
+from ner_trainer.data.documents.text import Decoder, check_is_text, read_html, read_mail, tidy
 from ner_trainer.data.records import quoted
 from ner_trainer.errors import InputError, require_extra
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ner_trainer.data.formats import annotation_tools as tools
-from ner_trainer.data.formats import conll, corpora, doccano, mentions, objects, spacy, tables, webanno
+from ner_trainer.data.formats import conll, corpora, doccano, mentions, objects, spacy, tables
 from ner_trainer.data.records import Sentence
 from ner_trainer.data.source import Source
 from ner_trainer.errors import InputError
@@ -38,7 +38,7 @@ FORMATS = (
     Format(("docbin",), spacy.is_docbin, spacy.read_docbin),
     Format(("brat",), tools.is_brat, tools.read_brat, tools.brat_files),
     Format(("doccano",), doccano.is_doccano, doccano.read_doccano, is_general=True),
-    Format(("webanno", "inception"), webanno.is_webanno, webanno.read_webanno),
+    Format(("webanno", "inception"), conll.is_webanno, conll.read_webanno),
     Format(("pubtator",), corpora.is_pubtator, corpora.read_pubtator),
     Format(("spacy_tuples",), spacy.is_spacy_tuples, spacy.read_spacy_tuples),
     Format(("word_tags",), objects.is_word_tags, objects.read_word_tags, is_general=True),

@@ -17,9 +17,9 @@ import regex
 
 from ner_trainer.data import columns as cols
 from ner_trainer.data.char_spans import CharSpan, is_quoted_as, span_fields
+from ner_trainer.data.columns import holds_entities, several_labels_error
 from ner_trainer.data.files import JsonValue, literal_in
 from ner_trainer.data.formats.objects import read_objects
-from ner_trainer.data.label_columns import holds_entities, several_labels_error
 from ner_trainer.data.records import BY_MODEL, BadRow, Sentence, quoted
 from ner_trainer.data.segmentation import Offsets
 from ner_trainer.data.sheets import SEPARATORS, csv_table

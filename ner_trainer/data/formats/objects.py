@@ -1,9 +1,10 @@
-"""Read JSON records that have words and tags, or a text and its spans, as the rows of a table.
+"""Read JSON records of words and tags, or of a text and its spans, as the rows of a table; and a run's own splits.
 
 The records of doccano, Argilla, `suggest` and `read_corpus` are first cleared of what would pass for a second column
 of labels. A sentence may also be a list of [word, tag] or (word, part of speech, tag), in JSON or as Python prints it.
 """
 
+import re
 import reprlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,29 +12,48 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import regex
 
-from ner_trainer.data.char_spans import as_object, span_fields
-from ner_trainer.data.columns import as_list, holds_spans, spans_in, text_of
-from ner_trainer.data.files import GAP, OPENING, STRING, JsonValue, Row, is_json, read_literals
-from ner_trainer.data.label_columns import SUGGESTION, holds_entities, is_named_as_predictions, several_labels_error
+from ner_trainer.data.char_spans import BY_WORD, as_object, span_fields
+from ner_trainer.data.columns import (
+    SUGGESTION,
+    as_list,
+    holds_entities,
+    holds_spans,
+    is_named_as_predictions,
+    several_labels_error,
+    spans_in,
+    tags_in,
+    text_of,
+)
+from ner_trainer.data.files import GAP, OPENING, STRING, JsonValue, Row, TextFile, is_json, read_literals
 from ner_trainer.data.layout import MAX_COLUMNS, find_layout, no_layout_error
+from ner_trainer.data.model_labels import read_unlabelled
+from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import (
     BY_MODEL,
     ID_IS_INTEGER,
     NOT_LABELLED,
     VERSION_KEY,
     BadRow,
+    Example,
+    Findings,
+    Pair,
+    ReadOptions,
+    Record,
     Sentence,
+    as_id,
+    printable,
     quoted,
     require_known_record,
 )
 from ner_trainer.data.rows import RowReader
 from ner_trainer.data.source import Source
 from ner_trainer.data.spans import Span, outermost, to_iob2
-from ner_trainer.data.tags import is_integer, is_tag_or_unknown
+from ner_trainer.data.tags import TagScheme, is_integer, is_tag_or_unknown
 from ner_trainer.errors import InputError
 
 HEAD_RECORDS = 500
@@ -45,6 +65,15 @@ _RESPONSES = ".responses"  # ends the name of a column of annotations in Argilla
 _INPUT_LABELS = ("input_entities", "input_label", "input_suggested")  # that a pick's text came with
 _STALE_KEYS = ("entities", SUGGESTED, *_INPUT_LABELS)
 _WORD_TAGS = regex.compile(rf"{OPENING}{STRING}(?:,{GAP}(?P<cell>{STRING}|(?:-?\d++|None|null){GAP}))++,?{GAP}[\])]")
+
+
+SplitRow = dict[str, Any]
+SplitReader = Callable[[SplitRow, Source], Callable[[SplitRow, int], list[Any]]]  # makes a reader from the first row
+
+_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"source_row":\s*\d+,\s*"file":')
+_FIELDS = {*Sentence._fields, *Pair._fields, *Example._fields}
+_KEYS = {*_FIELDS, "entities", "overlaps", "label_map", VERSION_KEY}
+_IOB2 = re.compile(r"[BI]-\S.*")
 
 
 def is_json_objects(source: Source) -> bool:
@@ -332,3 +361,68 @@ def _as_columns(items: Any, line: int) -> list[JsonValue]:
             raise BadRow("invalid records", f"{reprlib.repr(item)} is not [word, tag], as the others are")
     columns = enumerate(zip(*items, strict=True), start=1)
     return [(line, {"words" if at == 1 else str(at): list(cells) for at, cells in columns})] if items else []
+
+
+def is_split_file(path: Path, text_column: str = "line") -> bool:
+    """Tell whether a run wrote this file as a held-out split. One with a further key, such as predictions, is not."""
+    with suppress(InputError):
+        if _START.match(TextFile(path, None).magic):
+            first = Source(str(path), ReadOptions(encoding="utf-8"), Findings()).first_record
+            if isinstance(first, dict) and {"line"} <= first.keys() <= _KEYS:
+                return text_column in first or (text_column == "tokens" and {"entities", VERSION_KEY} <= first.keys())
+    return False
+
+
+def read_split_file(source: Source, reader_for: SplitReader) -> Iterator[Record]:
+    """Read a held-out split, ignoring the options that described the run's data, such as columns and encoding."""
+    source.file = TextFile(source.file.path, "utf-8")
+    first = source.first_record
+    if source.options.new_types == first.get("label_map"):  # applied twice, it could swap types back
+        source.options = replace(source.options, label_map=None)
+    if ("spans" in first or first.get("overlaps")) and source.options.on_overlap == "error":
+        source.options = replace(source.options, on_overlap="keep")
+    read_content = reader_for(first, source)
+
+    def read_row(row: SplitRow, line: int) -> list[Record]:
+        """Read one row, and give its records the file, line and row number that they first came from."""
+        require_known_record(row)
+        source.id, source.document = as_id(row.get("id")), str(row.get("document"))
+        source.in_document = row.get("in_document") is not False
+        source.by_model = row.get(BY_MODEL) is True
+        source.name_document(row.get("document_name"))
+        records = read_content(row, line)
+        match row:
+            case {"file": str(file), "line": int(original_line), "source_row": int(number)}:
+                if 0 <= original_line < 2**32 and 0 <= number < 2**32:
+                    origin: SplitRow = {"file": printable(file), "line": original_line}
+                    return [it._replace(**origin, source_row=at) for at, it in enumerate(records, number)]
+        return records  # someone added this row, so its origin is this file
+
+    return source.read_each(only_objects(source.records(), source), read_row)
+
+
+def sentence_reader(first: SplitRow, source: Source) -> Callable[[SplitRow, int], list[Sentence]]:
+    """Return a function that reads one row of a held-out split of sentences."""
+    scheme, style = TagScheme(source, ["O", "B-X"], 1), BY_WORD._replace(types_are_final=True)
+
+    def read_sentence(row: SplitRow, line: int) -> list[Sentence]:
+        """Read a row's raw text with its entities, or its words with their spans or else their tags."""
+        text, start = row.get("text"), row.get("text_start")
+        source.text = text if isinstance(text, str) else None
+        source.text_start = start if type(start) is int and 0 <= start < 2**32 else None
+        unlabelled = read_unlabelled(row, source, line)
+        if "entities" in row:
+            by_character = style._replace(counts_words=False)
+            return read_spans(text, row["entities"], source, line, style=by_character, unlabelled=unlabelled)
+        if (words := as_list(row.get("tokens"))) is None:
+            raise BadRow("missing words", 'this record has no list under "tokens"')
+        if "spans" in row:
+            return read_spans(words, row["spans"], source, line, style=style, words=words, unlabelled=unlabelled)
+        tags = tags_in(row.get("ner_tags"))
+        # A type that came from spans may look like several tags, as "Vitamin B-12" does.
+        scheme.known |= {
+            tag: tag for tag in set(tags) - scheme.known.keys() if _IOB2.fullmatch(tag) and tag.isprintable()
+        }
+        return scheme.sentence(words, tags, line, unlabelled)
+
+    return read_sentence

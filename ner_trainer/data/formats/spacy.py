@@ -9,15 +9,14 @@ from typing import Any
 import regex
 
 from ner_trainer.data.char_spans import DECLARED, CharSpan, SpanSample, infer_span_style
-from ner_trainer.data.columns import text_of
+from ner_trainer.data.columns import several_labels_error, text_of
 from ner_trainer.data.files import GAP, OPENING, STRING, JsonValue, read_literals
 from ner_trainer.data.formats.objects import HEAD_RECORDS, objects_in
-from ner_trainer.data.label_columns import several_labels_error
+from ner_trainer.data.model_labels import read_unlabelled
 from ner_trainer.data.offsets import read_spans
 from ner_trainer.data.records import UNKNOWN, BadRow, Sentence, as_id, quoted
 from ner_trainer.data.source import Source
 from ner_trainer.data.tags import TagScheme
-from ner_trainer.data.unknown import read_unlabelled
 from ner_trainer.errors import InputError, first_line
 
 ENTITIES = "entities"  # the key of an example's entities

@@ -10,11 +10,10 @@ from ner_trainer.console import log
 from ner_trainer.data.records import RECORD_VERSION, VERSION_KEY, Sentence
 from ner_trainer.engine.task import Task, identify_data
 from ner_trainer.runtime.batching import ModelConfig
-from ner_trainer.tasks import Identities, Model
+from ner_trainer.tasks import AnsweringModel, Identities, Model, Output, Partners, Request, answer_texts
 from ner_trainer.tasks.ner.head import head_of
 from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.tagger import load_tagger
-from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, answer_texts
 
 if TYPE_CHECKING:
     from datasets import Dataset

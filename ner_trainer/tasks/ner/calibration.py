@@ -44,7 +44,10 @@ class OperatingPoint(NamedTuple):
 
 
 def _lower_bound(count: int, total: int) -> float:
-    """Return Wilson's lower bound on a share. The plain share overstates it, having chosen the threshold."""
+    """Return Wilson's lower bound on a share. The plain share overstates it, having chosen the threshold.
+
+    It takes the cases as independent, so names that a document repeats make it too sure.
+    """
     margin = Z_SCORE * math.sqrt(count * (total - count) / max(total, 1) + Z_SCORE**2 / 4)
     return (count + Z_SCORE**2 / 2 - margin) / (total + Z_SCORE**2)
 

@@ -1,10 +1,10 @@
-"""A corpus as the engine's examples, one for each window, and the ceiling that its encoding puts on the scores."""
+"""A corpus as the engine's examples, the ceiling that its encoding puts on the scores, and a model's scores on it."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, astuple
 from functools import partial
 from itertools import count, islice, tee
@@ -28,14 +28,17 @@ from ner_trainer.data.corpus import (
 )
 from ner_trainer.data.fingerprints import RowMask
 from ner_trainer.data.records import AS_WRITTEN, quoted
+from ner_trainer.data.spans import Span
 from ner_trainer.data.splits import SOURCE_ROW
 from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.engine.task import Scores
 from ner_trainer.runtime.batching import Arrays, MicroBatch, batches_of
 from ner_trainer.runtime.packing import Inputs, as_tensors
+from ner_trainer.tasks.ner.calibration import Reliability
 from ner_trainer.tasks.ner.head import Codec, WindowScores, decode_passages
-from ner_trainer.tasks.ner.metrics import file_and_line, rates, score_texts
-from ner_trainer.tasks.ner.predictions import OutOfReach, TextPrediction, WordIndex
+from ner_trainer.tasks.ner.metrics import TextScorer, file_and_line, rates, score_texts
+from ner_trainer.tasks.ner.predictions import BEST_READING, OutOfReach, TextPrediction, WordIndex
+from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
 
@@ -227,3 +230,48 @@ def warn_of_ceiling(split: str, corpus: Dataset, codec: Codec, out_of_reach: Out
         if lost:
             log.warning(f"Of the {split} data's {counts.total():,} entities, {lost:,} {outcome}, since they {cause}.")
     log.info(f"That puts a ceiling of {format_score(ceiling['f1'])} on the {split} F1.")
+
+
+class ProbabilityScorer(TextScorer):
+    """A scorer that also measures the calibration of the entities' probabilities, and scores the `unseen` rows."""
+
+    def __init__(self, corpus: Dataset, unseen: RowMask | None = None) -> None:
+        super().__init__(corpus)
+        self.reliability = Reliability()
+        self.unseen = TextScorer(corpus, unseen) if unseen is not None and unseen.any() else None
+
+    def add_entities(self, text: LabelledText, predicted: Mapping[Span, float]) -> dict[Span, float]:
+        """Count the next text, whose predicted entities come with their probabilities. Return the scored ones."""
+        scored, right = {span: predicted[span] for span in self.add_text(text, predicted)}, set(text.entities)
+        if self.unseen:
+            self.unseen.add_text(text, predicted)
+        for span, probability in scored.items():
+            self.reliability.add(probability, span in right)
+        return scored
+
+    def scores(self) -> Scores:
+        """Return the entity scores, with the calibration error."""
+        return {**super().scores(), "calibration_error": self.reliability.error}
+
+
+def predict_texts(predictor: Predictor, corpus: Dataset) -> Iterator[tuple[LabelledText, TextPrediction]]:
+    """Yield each text of a corpus with the model's prediction, which is the one that `Tagger` makes of that text."""
+    texts, ahead = tee(encode_texts(corpus, predictor.splitting, predictor.windower))
+    decoded = predictor.decode(windows for _, passages in ahead for windows in passages)
+    return ((text, TextPrediction(list(islice(decoded, len(passages))))) for text, passages in texts)
+
+
+def predict_corpus(
+    predictor: Predictor, corpus: Dataset, cutoff: float = BEST_READING, types: Collection[str] | None = None
+) -> Iterator[tuple[LabelledText, TextPrediction]]:
+    """Yield each text with the prediction to score, and then warn of the gold entities that were out of reach.
+
+    The predictions are widened to `cutoff`. With `types`, both they and the texts have no other entities.
+    """
+    lost = OutOfReach()
+    for text, prediction in predict_texts(predictor, corpus):
+        lost.add(text, prediction.index, predictor.codec)
+        if types is not None:
+            text = text._replace(entities=[span for span in text.entities if span.type in types])
+        yield text, prediction.widened(cutoff, types).for_scoring(text)
+    warn_of_ceiling("evaluation", corpus, predictor.codec, lost)

@@ -24,7 +24,7 @@ from ner_trainer.data.segmentation import WITHOUT_INVISIBLE
 from ner_trainer.data.spans import ANY_TYPE, Span, overlapping_pairs, to_nonspace_offsets
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
-from ner_trainer.scratch import scratch_folder
+from ner_trainer.storage import scratch_folder
 from ner_trainer.tasks.ner.leaks import Leaks
 from ner_trainer.tasks.ner.predictions import scored_among
 

@@ -28,17 +28,18 @@ from ner_trainer.data.tags import suggest_label_map
 from ner_trainer.data.terms import Terms
 from ner_trainer.engine.task import Scores
 from ner_trainer.errors import InputError
+from ner_trainer.tasks.ner.distillation import find_leaks, label_by_terms
 from ner_trainer.tasks.ner.examples import NerExamples, hash_in_context
 from ner_trainer.tasks.ner.head import WindowScores
 from ner_trainer.tasks.ner.metrics import rates, score_texts
 from ner_trainer.tasks.ner.mixture import MixtureSource
-from ner_trainer.tasks.ner.raw_text import find_leaks, label_by_terms
 from ner_trainer.tasks.ner.span_decoding import MIN_LOGIT
 from ner_trainer.tasks.ner.splitting import SplittingRule
 from ner_trainer.tasks.ner.task import NerTask
 
 # If a share c of the entities has a label, a word has none with the probability P(O) + (1 - c) P(entity). At the true
-# c, a model soon learns by heart which entities lack one, so the loss multiplies c by this.
+# c, a model soon learns by heart which entities lack one, so the loss multiplies c by this. On NCBI-disease's
+# validation data a half scored 77.2, all of c 76.9 and a quarter 75.3.
 SHARE_FACTOR = 0.5
 PRIOR_WORDS = 20  # a type with fewer words than this in the validation data mostly goes by the other types
 MAX_UNVALIDATED_SHARE = 0.1  # of a source's entities, whose types the validation data may lack

@@ -27,7 +27,7 @@ from ner_trainer.runtime.batching import (
     batches_of,
     choose_max_length,
 )
-from ner_trainer.tasks import EXPORTED_AS, Model, SavedModel, read_config, saved_settings, task_of
+from ner_trainer.tasks import EXPORTED_AS, Model, SavedModel, read_config, require_strings, saved_settings, task_of
 from ner_trainer.tasks.ner.calibration import DIGITS, Calibration, OperatingPoint, RecallFit, RecallPoint, check_filter
 from ner_trainer.tasks.ner.head import Codec, Decoded, WindowScores, decode_passages, head_of, labels_of
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
@@ -36,7 +36,6 @@ from ner_trainer.tasks.ner.span_decoding import SpanCodec
 from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
 from ner_trainer.tasks.ner.tag_decoding import PROBES, SCHEMES, TAG_SCHEME, TagCodec, is_iob2
 from ner_trainer.tasks.ner.windows import Window, Windower, collate_windows
-from ner_trainer.tasks.streams import require_strings
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -16,7 +16,7 @@ import regex
 from typing_extensions import Self
 
 from ner_trainer.data.segmentation import INVISIBLE, SENTENCE_ENDS, UNSPACED, WORD, Offsets, split_sentences
-from ner_trainer.tasks.streams import normalize_text
+from ner_trainer.tasks import normalize_text
 
 MAX_PASSAGE_WORDS = 20_000  # a passage is decoded whole, so a longer line is cut between sentences to bound the memory
 MIN_PARAGRAPH_WORDS = 20  # a shorter line, such as a heading or a form's field, stays with the lines after it

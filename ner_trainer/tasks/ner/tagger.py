@@ -19,13 +19,12 @@ from ner_trainer.runtime.batching import (
     FastTokenizer,
     ModelConfig,
 )
-from ner_trainer.scratch import scratch_folder
-from ner_trainer.tasks import Model
+from ner_trainer.storage import scratch_folder
+from ner_trainer.tasks import Model, normalize_text, require_sentences, require_strings
 from ner_trainer.tasks.ner.calibration import DIGITS, check_filter
 from ner_trainer.tasks.ner.predictions import TextPrediction
 from ner_trainer.tasks.ner.predictor import Predictor, check_filter_for
 from ner_trainer.tasks.ner.splitting import Passage
-from ner_trainer.tasks.streams import normalize_text, require_sentences, require_strings
 
 if TYPE_CHECKING:
     from torch import nn

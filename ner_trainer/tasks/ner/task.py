@@ -28,7 +28,6 @@ from ner_trainer.runtime.pretrained import load_tokenizer, set_dropout
 from ner_trainer.tasks import record_settings, saved_settings
 from ner_trainer.tasks.ner import entity_metric  # noqa: F401 (so that a broken install fails before the first epoch)
 from ner_trainer.tasks.ner.calibration import CALIBRATION, RECALL_FIT, Calibration, RecallFit
-from ner_trainer.tasks.ner.earlier_types import EarlierTypes
 from ner_trainer.tasks.ner.examples import NerExamples, ceiling_of, find_neighbours
 from ner_trainer.tasks.ner.head import Codec, WindowScores, labels_to_keep
 from ner_trainer.tasks.ner.incomplete import (
@@ -47,6 +46,7 @@ from ner_trainer.tasks.ner.span_decoding import SpanCodec
 from ner_trainer.tasks.ner.splitting import Passage, SplittingRule
 from ner_trainer.tasks.ner.splitting_inference import infer_rule
 from ner_trainer.tasks.ner.tag_decoding import TagCodec
+from ner_trainer.tasks.ner.teacher import EarlierTypes
 from ner_trainer.tasks.ner.windows import Windower
 from ner_trainer.tasks.tokenizer_fit import explain_poor_fit
 

@@ -22,10 +22,23 @@ from ner_trainer.errors import InputError
 from ner_trainer.runtime.batching import MicroBatch, ModelConfig, RowShape, TokenBudget
 from ner_trainer.runtime.packing import Inputs, TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
-from ner_trainer.tasks import Identities, SavedModel, streams
+from ner_trainer.tasks import (
+    AnsweringModel,
+    Identities,
+    Output,
+    Partners,
+    Request,
+    SavedModel,
+    add_input_fields,
+    in_batches,
+    mark_cut_texts,
+    normalize_text,
+    require_strings,
+    showing_progress,
+    size_of_fields,
+)
 from ner_trainer.tasks.pairs.model import Embeddings, TextEncoder, build_encoder, embed_texts, has_pipeline
 from ner_trainer.tasks.pairs.task import PairExamples, PairsTask, parse_range, texts_by_pair
-from ner_trainer.tasks.streams import AnsweringModel, Output, Partners, Request, mark_cut_texts, normalize_text
 
 
 class PairPredictor(AnsweringModel, SavedModel):
@@ -136,7 +149,7 @@ class Embedder:
 
 
 def _as_list_of_texts(given: str | Iterable[str]) -> list[str]:
-    return streams.require_strings([given] if isinstance(given, str) else given, "An Embedder")
+    return require_strings([given] if isinstance(given, str) else given, "An Embedder")
 
 
 def load(model: str, config: TrainConfig) -> PairPredictor:
@@ -178,12 +191,12 @@ def predict(request: Request) -> Iterator[list[Output]]:
         rows = read_text_pairs(request.data, ReadOptions.of(request.config))
         first = list(islice(rows, 1))  # so that a wrong file is refused before the model loads
         model = load(str(request.model), request.config)
-        with streams.showing_progress(None) as advance:
-            for batch in streams.in_batches(chain(first, rows), _count_characters):
+        with showing_progress(None) as advance:
+            for batch in in_batches(chain(first, rows), _count_characters):
                 pairs, fields = zip(*batch, strict=True)
                 answers = model.answer([pair.sentence1 for pair in pairs], [pair.sentence2 for pair in pairs])
                 numbered = (answer | {"line": pair.line} for answer, pair in zip(answers, pairs, strict=True))
-                yield list(map(streams.add_input_fields, numbered, fields))
+                yield list(map(add_input_fields, numbered, fields))
                 advance(len(batch) * (2 if pairs[0].sentence2 else 1), pairs[-1].line)
     model.warn_of_cut_texts()
 
@@ -191,4 +204,4 @@ def predict(request: Request) -> Iterator[list[Output]]:
 def _count_characters(row: tuple[Pair, dict[str, Any]]) -> int:
     """Count the characters of a pair's texts, with an allowance for its other fields."""
     pair, fields = row
-    return len(pair.sentence1) + len(pair.sentence2 or "") + streams.size_of_fields(fields)
+    return len(pair.sentence1) + len(pair.sentence2 or "") + size_of_fields(fields)

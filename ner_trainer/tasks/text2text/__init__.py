@@ -19,18 +19,29 @@ from ner_trainer.data.unlabelled import TextColumn
 from ner_trainer.runtime.batching import MAX_TOKEN_BUDGET, MicroBatch, ModelConfig, Sizes, TokenBudget
 from ner_trainer.runtime.packing import Inputs, TorchRuntime, predict_examples
 from ner_trainer.runtime.pretrained import load_config
-from ner_trainer.tasks import Identities, SavedModel, saved_column_options
-from ner_trainer.tasks.streams import (
+from ner_trainer.tasks import (
     AnsweringModel,
+    Identities,
     Output,
     Partners,
     Request,
+    SavedModel,
     answer_texts,
     mark_cut_texts,
     normalize_text,
+    saved_column_options,
 )
-from ner_trainer.tasks.text2text.model import Generation, TextCodec, is_seq2seq, lay_out_texts, loss_and_generation
-from ner_trainer.tasks.text2text.task import TextExamples, TextToTextTask, build_seq2seq, generation_sizes
+from ner_trainer.tasks.text2text.task import (
+    Generation,
+    TextCodec,
+    TextExamples,
+    TextToTextTask,
+    build_seq2seq,
+    generation_sizes,
+    is_seq2seq,
+    lay_out_texts,
+    loss_and_generation,
+)
 
 
 class TextPredictor(AnsweringModel, SavedModel):

@@ -10,8 +10,7 @@ import pytest
 
 from ner_trainer import InputError, TrainConfig, read_corpus, score
 from ner_trainer.azure.job_arguments import safe_name
-from ner_trainer.commands.exclusion import ExcludedTexts
-from ner_trainer.commands.picks import LabelStudioTags, Pick, format_picks
+from ner_trainer.commands.picks import ExcludedTexts, LabelStudioTags, Pick, format_picks
 from ner_trainer.data.inputs import files_of_split
 from ner_trainer.data.unlabelled import Text
 

@@ -143,7 +143,7 @@ def test_the_command_takes_min_precision_and_says_the_threshold(model, capfd):
 
 
 def test_an_unreachable_precision_is_refused_before_the_weights_load(model, trained_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("ner_trainer.tasks.ner.tagger._torch_runtime", None)
+    monkeypatch.setattr("ner_trainer.tasks.ner.predictor._torch_runtime", None)
     with pytest.raises(InputError, match=r"without a calibration.*nothing to go by"):
         load(trained_model, min_precision=0.9)
     with pytest.raises(InputError, match=r"does not bear out a precision of 0\.999"):

@@ -34,7 +34,7 @@ def test_sentences_alone_would_raise_many_more_alarms_and_a_real_gain_is_found(s
     ("sentences", "documents"), [(30, 1), (300, 1), (300, 2), (300, 5), (300, 10), (300, 30), (1000, 100)]
 )
 def test_false_alarms_are_rare_on_every_size_of_test_set(share_called_different, sentences, documents):
-    """With -rP, this prints the rows of the table of false alarms in docs/evaluating.md."""
+    """With -rP, this prints the rows of the table of false alarms in docs/performance.md."""
     share = partial(share_called_different, sentences=sentences, documents=documents)
     equal = [share(2000), share(2000, clustering=0.7)] if documents > 1 else [share(2000)]
     assert np.max(equal) <= 0.07

@@ -165,7 +165,7 @@ def test_a_stored_export_with_ranges_by_row_gives_its_entities_in_batches():
 
 @pytest.mark.slow
 def test_an_abandoned_stream_leaves_no_thread_running(monkeypatch):
-    monkeypatch.setattr("ner_trainer.tasks.ner.tagger.SUBWORDS_AT_ONCE", 2000)
+    monkeypatch.setattr("ner_trainer.tasks.ner.predictor.SUBWORDS_AT_ONCE", 2000)
     before, stream = threading.active_count(), Predictor(str(RELEASED)).read(PASSAGES * 2000)
     next(stream)
     assert threading.active_count() > before

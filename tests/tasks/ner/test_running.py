@@ -34,7 +34,7 @@ def test_every_layout_gives_the_entities_of_transformers_own_layers(trained_mode
     monkeypatch.setattr("ner_trainer.tasks.ner.model.use_fused_layers", lambda model: None)
     plain = Tagger.from_pretrained(trained_model, device="cpu", mixed_precision="no")
     expected = [[pytest.approx(entity, abs=2e-4) for entity in plain(text)] for text in TEXTS]
-    monkeypatch.setattr("ner_trainer.tasks.ner.tagger.SUBWORDS_AT_ONCE", 500)
+    monkeypatch.setattr("ner_trainer.tasks.ner.predictor.SUBWORDS_AT_ONCE", 500)
     predictor.runtime.cut, predictor.runtime.budget.max_tokens = cut, 200
     assert sum(map(len, expected)) > 100
     assert Tagger(predictor)(TEXTS) == expected
@@ -69,7 +69,7 @@ def test_no_window_is_lost_when_memory_runs_out_between_micro_batches(predictor,
 
 
 def test_a_stream_is_read_only_a_little_ahead(predictor, monkeypatch):
-    monkeypatch.setattr("ner_trainer.tasks.ner.tagger.SUBWORDS_AT_ONCE", 100)
+    monkeypatch.setattr("ner_trainer.tasks.ner.predictor.SUBWORDS_AT_ONCE", 100)
     passages = map(Passage.of_words, SENTENCES * 100)
     next(predictor.read(passages))
     assert len(list(passages)) > 90 * len(SENTENCES)

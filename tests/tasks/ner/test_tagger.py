@@ -148,14 +148,14 @@ def test_iob1_is_told_from_iob2_by_probes_or_by_the_models_settings(trained_mode
     def swapped(label):  # so that it opens its entities with I-
         return {"B": "I", "I": "B", "O": "O"}[label[0]] + label[1:]
 
-    monkeypatch.setattr("ner_trainer.tasks.ner.tagger.PROBES", [TEXT, TEXT])  # the tiny model knows few names
+    monkeypatch.setattr("ner_trainer.tasks.ner.predictor.PROBES", [TEXT, TEXT])  # the tiny model knows few names
     assert not Predictor(from_elsewhere(trained_model, tmp_path / "a")).codec.decoder.iob1
     assert Predictor(from_elsewhere(trained_model, tmp_path / "b", swapped)).codec.decoder.iob1
     assert Predictor(from_elsewhere(trained_model, tmp_path / "c", tag_scheme="IOB1")).codec.decoder.iob1
     assert not Predictor(from_elsewhere(trained_model, tmp_path / "d", swapped, tag_scheme="iob2")).codec.decoder.iob1
     with pytest.raises(InputError, match="Write iob1 or iob2"):
         Predictor(from_elsewhere(trained_model, tmp_path / "e", tag_scheme="bio"))
-    monkeypatch.setattr("ner_trainer.tasks.ner.tagger.PROBES", ["for the talks ."])
+    monkeypatch.setattr("ner_trainer.tasks.ner.predictor.PROBES", ["for the talks ."])
     assert Predictor(str(tmp_path / "a")).codec.decoder.iob1  # with no evidence, nothing is ruled out
 
 

@@ -5,8 +5,7 @@ from itertools import product
 
 import pytest
 
-from ner_trainer.tasks.text2text.model import loss_and_generation, summed_loss
-from ner_trainer.tasks.text2text.task import TextToTextTask
+from ner_trainer.tasks.text2text.task import TextToTextTask, loss_and_generation, summed_loss
 from tests.support.faults import before_each_step, current, out_of_memory, signal_at_step
 from tests.support.ranks import outcomes_on, own_rank, train_on, train_with
 from tests.support.texts import reference_text_weights, sample_texts, save_tiny_seq2seq, write_texts

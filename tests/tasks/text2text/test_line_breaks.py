@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ner_trainer import TrainConfig, evaluate, plan, predict, read_corpus
-from ner_trainer.engine.identity import identify_run
+from ner_trainer.engine.checkpoint import identify_run
 from ner_trainer.tasks.text2text import build
 from ner_trainer.tasks.text2text.task import text_scores
 from tests.support.ranks import train_on, train_with

@@ -15,8 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from ner_trainer import InputError, TrainConfig, read_corpus, train
 from ner_trainer.cli import main
-from ner_trainer.tasks.text2text.model import Generation
-from ner_trainer.tasks.text2text.task import TextToTextTask, text_scores
+from ner_trainer.tasks.text2text.task import Generation, TextToTextTask, text_scores
 from tests.support.commands import flags
 from tests.support.ranks import train_with
 from tests.support.texts import sample_texts, save_tiny_seq2seq, write_texts

@@ -5,8 +5,7 @@ from ner_trainer import InputError, TrainConfig, plan
 from ner_trainer.data.corpus import content_hash, has_raw_text
 from ner_trainer.data.splits import load_splits
 from ner_trainer.tasks.ner import build
-from ner_trainer.tasks.ner.distillation import DistillationTask
-from ner_trainer.tasks.ner.raw_text import find_leaks, read_unlabelled
+from ner_trainer.tasks.ner.distillation import DistillationTask, find_leaks, read_unlabelled
 from ner_trainer.tasks.ner.splitting import SplittingRule
 from tests.support.sample import SAMPLE, sample_rows, write_csv
 

@@ -13,7 +13,7 @@ from ner_trainer import InputError, NerTrainerError, Tagger, TrainConfig, export
 from ner_trainer.cli import main
 from ner_trainer.data.splits import load_splits
 from ner_trainer.engine.model import optimizer_arguments
-from ner_trainer.model_files import model_files
+from ner_trainer.manifest import model_files
 from ner_trainer.tasks.ner.onnx import OnnxRuntime
 from ner_trainer.tasks.ner.predictor import Predictor
 from ner_trainer.tasks.ner.span_decoding import split_outputs
