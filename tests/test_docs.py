@@ -4,26 +4,44 @@ import runpy
 
 from tests.support.commands import ROOT
 
-
-def test_the_options_page_is_current(capsys):
-    runpy.run_path(str(ROOT / "docs" / "options.py"))
-    assert (ROOT / "docs" / "options.md").read_text() == capsys.readouterr().out
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 
 
-def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    prose = {page: re.sub(r"`[^`\n]+`", "code", page.read_text()) for page in pages}
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", prose[page])]
-    assert links
-    assert [link for link in links if not link.exists()] == []
+def test_the_generated_pages_are_current():
+    for name, page in runpy.run_path(str(ROOT / "docs" / "generate.py"))["PAGES"].items():
+        assert (ROOT / "docs" / name).read_text() == page()
 
 
-def test_the_architecture_page_names_every_module_and_no_other():
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL) < 28_000
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_a_file_and_a_heading_and_the_readme_lists_every_page():
+    linked, broken = set(), []
+    for page in [*ROOT.glob("*.md"), *MANUAL]:
+        prose = re.sub(r"`[^`\n]+`", "code", page.read_text())
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = (page.parent / path).resolve() if path else page
+            linked |= {target} if page.name == "README.md" else set()
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []
+    assert {page.resolve() for page in MANUAL} <= linked
+
+
+def test_the_architecture_page_names_every_part_of_the_package_and_only_files_that_exist():
     page = (ROOT / "docs" / "architecture.md").read_text()
-    named = {name.rpartition("/")[2] for name in re.findall(r"`([\w/]+\.py)`", page)}
-    modules = {path.name for path in (ROOT / "ner_trainer").rglob("*.py")} - {"__init__.py", "__main__.py"}
-    assert modules - named == set()
-    assert [name for name in named - modules if not any(ROOT.glob(f"[a-z]*/**/{name}"))] == []
+    parts = {
+        path.name for path in (ROOT / "ner_trainer").glob("[a-z]*") if path.suffix or (path / "__init__.py").exists()
+    }
+    assert {part for part in parts - {"py.typed"} if not re.search(rf"`{part}/?`", page)} == set()
+    named = re.findall(r"`([\w/]+\.py)`", page)
+    assert [name for name in named if not (ROOT / name).exists() and not any(ROOT.glob(f"[a-z]*/**/{name}"))] == []
 
 
 def test_the_benchmarks_import_only_what_the_package_has():
