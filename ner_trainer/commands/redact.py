@@ -47,6 +47,7 @@ from ner_trainer.tasks.ner.tagger import Tagger, limits_of, load_predictor, mode
 
 REDACT_OPTIONS = ("format", "text_column_name", "encoding", "terms", *RUNNING_OPTIONS)
 FILE_OVERHEAD = 256  # in characters of a batch, since a file that waits there holds on to its first bytes
+MAX_NAME_BYTES = 230  # of a masked name, which leaves room for a number and a suffix within the usual 255
 MAX_COLUMNS = 100  # that are named, since a JSON file may have new keys in every record
 
 Opener = Callable[[Path], Rewriter]
@@ -74,9 +75,9 @@ def redact(
     name = model_argument(model, config)
     # A Tagger's threshold is not used: it would only leave more names visible.
     min_recall, own_terms = limits_of(name, min_recall=min_recall)["min_recall"], terms_of(name)
-    term_files = [*(own_terms.files if own_terms else ()), *list_paths(config.terms)]
+    term_files = [*(own_terms.unchanged_files() if own_terms else ()), *list_paths(config.terms)]
     if not isinstance(data, str | os.PathLike):
-        raise InputError(f"redact() masks files, not a {type(data).__name__}. Save the texts, and pass the path.")
+        raise InputError(f"redact() masks files, not a {type(data).__name__}. Pass one file, folder or glob.")
     check_format(config.format)
     folder, key_path = _expand(out), None if key_file is None else _expand(key_file)
     _check_outputs(folder, key_path, number_files)
@@ -95,11 +96,12 @@ def redact(
         targets = _name_outputs(_read_all(data, open_file), number_files)
         predictor = load_predictor(name, config)
         redactor = Redactor(predictor, predictor.cutoff_for(min_recall, fitted), terms, chosen, numbered=numbered)
-        tally, path_masker = _Tally(), PathMasker(() if number_files else targets.values())
+        named = () if number_files else targets.values()
+        tally, path_masker = _Tally(), PathMasker(named)
         with _filled_at_once(folder, private=not is_world_readable(targets)) as draft:
             _mask_files(targets, open_file, redactor, draft, tally, path_masker)
             path_masker.note_own_names(redactor)
-            renamed = _mask_paths(draft, targets, path_masker)
+            renamed = _mask_paths(draft, named, path_masker)
             if key_path:
                 _write_key(key_path, targets)
 
@@ -194,24 +196,27 @@ def _name_outputs(files: dict[Path, tuple[Path, str]], number_files: bool) -> di
     return targets
 
 
-def _mask_paths(folder: Path, targets: dict[Path, Path], path_masker: PathMasker) -> int:
-    """Rename the written files whose paths hold a masked name, with a number where two meet. Return their count."""
-    renamed = {old: new for old in targets.values() if (new := path_masker(old)) != old}
-    taken = {str(part).casefold() for path in (*targets.values(), *renamed.values()) for part in path.parents}
-    taken |= {str(path).casefold() for path in targets.values()}
-    numbers = Counter[Path]()
-    for old, wanted in renamed.items():
-        new = wanted
+def _mask_paths(folder: Path, files: Collection[Path], path_masker: PathMasker) -> int:
+    """Rename the written files and folders whose names hold a masked one. Return their count.
+
+    Where two would get one name, the second gets a number, so that two people's folders stay apart.
+    """
+    folders = dict.fromkeys(parent for file in files for parent in file.parents[:-1])
+    taken = {str(path).casefold() for path in (*files, *folders)}
+    numbers, renamed = Counter[Path](), 0
+    for old in sorted([*files, *folders], key=lambda path: -len(path.parts)):  # a folder comes after its contents
+        name, suffix = (old.name, "") if old in folders else (old.stem, old.suffix)
+        if (masked := path_masker(name)) == name:
+            continue
+        masked = os.fsencode(masked)[:MAX_NAME_BYTES].decode(errors="ignore")
+        new = wanted = old.with_name(masked + suffix)
         while str(new).casefold() in taken:
             numbers[wanted] += 1
-            new = wanted.with_stem(f"{wanted.stem}-{numbers[wanted] + 1}")
+            new = old.with_name(f"{masked}-{numbers[wanted] + 1}{suffix}")
         taken.add(str(new).casefold())
-        (folder / new).parent.mkdir(parents=True, exist_ok=True)
         (folder / old).rename(folder / new)
-        with suppress(OSError):  # it stops at the first folder that still has a file
-            for parent in old.parents[:-1]:
-                (folder / parent).rmdir()
-    return len(renamed)
+        renamed += 1
+    return renamed
 
 
 @contextmanager

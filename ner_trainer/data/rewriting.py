@@ -334,7 +334,7 @@ class _Parquet(Rewriter):
         with pq.ParquetFile(self.file.path) as source:
             # Words, entities and masked numbers give way to nulls, which their fields may not allow.
             fields = [it.with_nullable(it.nullable or it.name != column) for it in source.schema_arrow]
-            with pq.ParquetWriter(target, schema := pa.schema(fields, source.schema_arrow.metadata)) as writer:
+            with pq.ParquetWriter(target, schema := pa.schema(fields, _about_columns(source.schema_arrow))) as writer:
                 for batch in source.iter_batches(ROWS_AT_ONCE):
                     rows = list(islice(records, len(batch)))
                     arrays = [
@@ -342,7 +342,7 @@ class _Parquet(Rewriter):
                             [old and row.text for old, row in zip(cells.to_pylist(), rows, strict=True)], cells.type
                         )
                         if name == column
-                        else self._edit_column(name, cells, rows)
+                        else _without_unused_categories(self._edit_column(name, cells, rows))
                         for name, cells in zip(schema.names, batch.columns, strict=True)
                     ]
                     writer.write_batch(pa.record_batch(arrays, schema=schema))
@@ -367,3 +367,23 @@ class _Parquet(Rewriter):
 
         self.reader.unit = "row"
         return self.reader.text_key(dict.fromkeys(pq.read_schema(self.file.path).names, ""), 1)
+
+
+def _about_columns(schema: Any) -> dict[bytes, bytes]:
+    """Return what pandas and datasets say of a Parquet file's columns. Other metadata may hold any text."""
+    kept = {name: value for name, value in (schema.metadata or {}).items() if name == b"huggingface"}
+    if about := schema.pandas_metadata:
+        kept[b"pandas"] = json_line(about | {"attributes": {}}).encode()  # a DataFrame's `attrs`
+    return kept
+
+
+def _without_unused_categories(cells: Any) -> Any:
+    """Drop the categories that no cell of an Arrow column has, such as the names in rows that were filtered out."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if not pa.types.is_dictionary(cells.type):
+        return cells
+    used = cells.indices.unique().drop_null().sort()
+    indices = pc.index_in(cells.indices, used).cast(cells.type.index_type)
+    return pa.DictionaryArray.from_arrays(indices, cells.dictionary.take(used), ordered=cells.type.ordered)

@@ -280,7 +280,7 @@ class Terms:
         self._name_count = 0
         self._ambiguous: dict[tuple[str, object], Term] = {}  # for each such name, the row that gave it a second type
         self._warned_of_tie = False
-        self.files: list[str] = []  # that `read` took them from
+        self._files: dict[Path, int] = {}  # that `read` took them from, with the times of their last changes
         new_types, spellings = parse_label_map(label_map), dict[str, Term]()
         for term in terms:
             if term.type in new_types:
@@ -308,8 +308,15 @@ class Terms:
                 f"--terms {', '.join(paths)} leaves nothing to match: each term has two types, or the type O"
                 f"{' under --label_map' if label_map else ''}. Give a term one type."
             )
-        terms.files = [str(Path(path).expanduser().absolute()) for path in paths]
+        terms._files = {(file := Path(path).expanduser().absolute()): file.stat().st_mtime_ns for path in paths}
         return terms
+
+    def unchanged_files(self) -> list[str]:
+        """Return the files that these terms were read from, and refuse if reading them again might give others."""
+        for file, changed in self._files.items():
+            if not file.is_file() or file.stat().st_mtime_ns != changed:
+                raise InputError(f"{file} has changed since the Tagger read its terms. Make the Tagger again.")
+        return list(map(str, self._files))
 
     @classmethod
     def read_by_type(cls, paths: Sequence[str]) -> dict[str, "Terms"]:

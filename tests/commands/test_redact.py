@@ -2,6 +2,7 @@ import csv
 import datetime
 import gzip
 import json
+import os
 import random
 import re
 import unicodedata
@@ -234,12 +235,43 @@ def test_a_masked_name_is_masked_in_the_paths_of_all_files(trained_model, folder
     assert sorted(path.relative_to(out).as_posix() for path in out.rglob("*")) == sorted(names)
 
 
-def test_a_name_that_is_only_in_a_path_is_masked_there(trained_model, folder, out, tmp_path):
-    (tmp_path / "names.csv").write_text("name,type\nQuill Harbin,CLIENT\n")
-    for name in ("quill_harbin.txt", "The report by Mateo Lomaxon.txt", "river.txt"):
+def test_a_name_that_is_only_in_a_path_is_masked_there_and_two_peoples_folders_stay_apart(trained_model, folder, out):
+    (names := out.with_name("names.csv")).write_text("name,type\nQuill Harbin,CLIENT\nLi Wu,CLIENT\n")
+    (patterns := out.with_name("patterns.csv")).write_text("pattern,type\n\\d{3}-\\d{2},ID\n")
+    for name in ("li_wu/a.txt", "quill_harbin/b.txt", "123-45.txt", "The report by Mateo Lomaxon.txt", "river.txt"):
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(PLACE)
-    redact(trained_model, folder, out, terms=tmp_path / "names.csv")
-    assert set(written(out)) == {"[CLIENT]_[CLIENT].txt", "The report by [PER] [PER].txt", "river.txt"}
+    redact(trained_model, folder, out, terms=[names, patterns])
+    masked = {"[CLIENT]/a.txt", "[CLIENT]-2/b.txt", "[ID].txt", "The report by [PER].txt", "river.txt"}
+    assert set(written(out)) == masked
+
+
+def test_parts_of_a_name_keys_and_whole_floats_are_masked_in_other_cells(trained_model, folder, out):
+    (terms := out.with_name("terms.csv")).write_text("pattern,type\n\\d{8},ID\n")
+    cells = {"first": "Mateo", "sorted": "LOMAXON, Mateo", "by": {"Mateo Lomaxon": 1}, "toks": ["by", "Lomaxon"]}
+    (folder / "a.jsonl").write_text(json.dumps({"text": TEXT, **cells, "account": 12345678.0, "rate": 0.5}))
+    redact(trained_model, folder, out, terms=terms)
+    cells = {"first": "[PER]", "sorted": "[PER]", "by": {"[PER]-1": 1}, "toks": ["by", "[PER]"]}
+    assert json.loads(written(out)["a.jsonl"]) == {"text": MASKED, **cells, "account": "[ID]", "rate": 0.5}
+
+
+def test_parquet_loses_unused_categories_and_free_metadata(trained_model, folder, out):
+    frame = pd.DataFrame({"text": [PLACE, PLACE, TEXT], "who": pd.Categorical(["b", None, "Mateo Lomaxon"])}).iloc[:2]
+    frame.attrs["owner"] = "Mateo Lomaxon"
+    frame.to_parquet(folder / "a.parquet")
+    redact(trained_model, folder, out)
+    masked = pd.read_parquet(out / "a.parquet")
+    assert (list(masked["who"].cat.categories), list(masked["who"].isna()), masked.attrs) == (["b"], [False, True], {})
+
+
+def test_a_tagger_whose_list_has_changed_is_refused(trained_model, folder, out):
+    (folder / "a.txt").write_text(TEXT)
+    (terms := out.with_name("terms.csv")).write_text("name,type\nninety,NUMBER\n")
+    os.utime(terms, (0, 0))
+    tagger = Tagger.from_pretrained(trained_model, terms=terms)
+    terms.write_text("name,type\nriver,WATER\n")
+    with pytest.raises(InputError, match="has changed since"):
+        redact(tagger, folder, out)
 
 
 def test_other_columns_are_named_and_the_entities_of_predict_are_not_copied(trained_model, folder, out, caplog):
@@ -273,8 +305,8 @@ def test_the_first_row_is_masked_too_where_the_column_is_given_by_its_number(tra
     (folder / "a.csv").write_text(f"Lomaxon,{TEXT}\n2,{TEXT}\n")
     (book := openpyxl.Workbook()).active.append([1, TEXT])
     book.save(folder / "b.xlsx")
-    assert redact(trained_model, folder, out, text_column_name="2")["unmasked_columns"] == {"column_1": 0}
-    assert (out / "a.csv").read_text() == f"Lomaxon,{MASKED}\n2,{MASKED}\n"
+    assert redact(trained_model, folder, out, text_column_name="2")["unmasked_columns"] == {"column_1": 1}
+    assert (out / "a.csv").read_text() == f"[PER],{MASKED}\n2,{MASKED}\n"
     assert list(openpyxl.load_workbook(out / "b.xlsx").active.values) == [(1, MASKED)]
 
 

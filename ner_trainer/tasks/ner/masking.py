@@ -28,6 +28,9 @@ _PIECE = regex.compile(rf"({_LETTER}(?:\xad?{_LETTER}|\p{{M}})*|\d+|[^\s\x1c-\x1
 _MARKUP = regex.compile(r"(?<![^\r\n])[ \t]*>[> \t]*|[_*]")
 # A word, also one of MaraQuillon, or a number. Two letters need a capital, and five digits rule out a year.
 _PATH_WORD = regex.compile(r"\p{Lu}\p{Ll}+|\p{Ll}{3,}|\p{Lu}{3,}(?!\p{Ll})|\p{Lo}{2,}|\d{5,}")
+_WORD = regex.compile(r"[\p{L}\p{M}]+")
+_CAPITALISED = regex.compile(r"\b\p{Lu}\p{L}+")
+_PATH_SEPARATOR = regex.compile(r"[-_.+]")
 _DIGITS_ON_A_WORD = regex.compile(r"(?<=\p{L}\p{M}*)\d+|(?<!\d)\d++(?=\p{L})")  # such as a footnote's number
 
 
@@ -68,20 +71,23 @@ class Redactor:
         return [mask(*each, numbered=self._numbered) for each in zip(texts, found, guessed, strict=True)]
 
     def mask_cell(self, names: Mapping[str, str], cell: Any) -> Any:
-        """Mask the terms, and the repeats of a row's masked `names`, in the strings and integers of another cell."""
+        """Mask the terms, and the repeats of a row's masked `names`, in the strings and numbers of another cell."""
         if isinstance(cell, list | tuple):
             return type(cell)(self.mask_cell(names, item) for item in cell)
         if isinstance(cell, dict):
-            return {key: self.mask_cell(names, item) for key, item in cell.items()}
-        if type(cell) is int:  # such as an account's number
-            return cell if (masked := self.mask_cell(names, str(cell))) == str(cell) else masked
+            masked = {}
+            for number, (key, item) in enumerate(cell.items(), start=1):
+                new_key = self.mask_cell(names, key)
+                masked[key if new_key == key else f"{new_key}-{number}"] = self.mask_cell(names, item)
+            return masked
+        # Such as an account's number. pandas makes floats of a column of integers that has a gap.
+        if type(cell) is int or (type(cell) is float and cell.is_integer()):
+            return cell if (digits := self.mask_cell(names, str(int(cell)))) == str(int(cell)) else digits
         if not isinstance(cell, str):
             return cell
         [repeats] = _find_repeats(_blank_out(_MARKUP, cell), names.items())
-        longest_first = sorted([*repeats, *find_terms(cell, self.terms)], key=lambda span: span.start - span.end)
-        for start, end, main in reversed(list(_join_overlapping(longest_first))):
-            cell = f"{cell[:start]}[{main.type}]{cell[end:]}"
-        return cell
+        spans = [*repeats, *find_terms(cell, self.terms)]
+        return _with_placeholders(cell, spans) if spans else _mask_part_of_a_name(cell, names)
 
     def _is_stray_word(self, text: str, entity: Span, prediction: TextPrediction) -> bool:
         """Tell whether an entity is a word such as "the", which the model has cut off a name and itself doubts."""
@@ -97,6 +103,24 @@ def find_terms(text: str, lists: Collection[Terms]) -> list[Span]:
         return []
     versions = dict.fromkeys([text, _blank_out(_DIGITS_ON_A_WORD, _blank_out(_MARKUP, text))])
     return [span for version in versions for terms in lists for span in terms.find_all(version)]
+
+
+def _with_placeholders(text: str, spans: Iterable[Span]) -> str:
+    """Replace these spans by their types in brackets. Those that overlap share the longest one's."""
+    parts, done = list[str](), 0
+    for start, end, main in _join_overlapping(sorted(spans, key=lambda span: span.start - span.end)):
+        parts += text[done:start], f"[{main.type}]"
+        done = end
+    return "".join([*parts, text[done:]])
+
+
+def _mask_part_of_a_name(cell: str, names: Mapping[str, str]) -> str:
+    """Mask a cell that has only words of one name, as a first name or "LOVELACE, Ada" has. Leave any other."""
+    if not cell.islower() and max(map(len, words := set(_WORD.findall(cell.casefold()))), default=0) > 1:
+        for name, label in names.items():
+            if words.issubset(_WORD.findall(name.casefold())):
+                return f"[{label}]"
+    return cell
 
 
 def _blank_out(pattern: regex.Pattern[str], text: str) -> str:
@@ -179,44 +203,45 @@ def _find_repeats(text: str, *groups: Iterable[tuple[str, str]]) -> list[list[Sp
 
 
 class PathMasker:
-    """Masks the words in the names of files and folders that belong to a name, there or in any document."""
+    """Masks the names of files and folders: what is found in them, and the words of any document's masked names."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._parts = list(dict.fromkeys(part for path in paths for part in Path(_normal_form(path)).parts))
-        self._words = {word.casefold() for part in self._parts for word in _PATH_WORD.findall(part)}
-        self._types: dict[str, str] = {}  # of those among them that are to be masked
-
-    def note_own_names(self, redactor: Redactor) -> None:
-        """Note the names that stand in the paths themselves, which no document need repeat."""
-        for parts in batches_of(self._parts, len, PATH_CHARACTERS_AT_ONCE):
-            texts = [" ".join(_PATH_WORD.findall(part)) for part in parts]
-            for part, text in zip(parts, texts, strict=True):
-                for version in {part, text, text.title()}:  # ada_lovelace.txt has the term Ada Lovelace
-                    self.note(version, find_terms(version, redactor.terms))
-            # A lone word, or words without a capital, give the model too little to go by.
-            texts = [text for text in texts if " " in text and not text.islower()]
-            for text, masked in zip(texts, redactor(texts), strict=True):
-                self.note(text, [place for place in masked.places if not text[place.start : place.end].islower()])
+        names = (_composed(name) for path in paths for name in (*path.parent.parts, path.stem))
+        self._found: dict[str, list[Span]] = {name: [] for name in names}
+        self._words = {word.casefold() for name in self._found for word in _PATH_WORD.findall(name)}
+        self._types: dict[str, str] = {}  # of those among the words that are to be masked
 
     def note(self, text: str, places: Iterable[Span]) -> None:
         """Note the words of a text's masked places. One in lower case, such as "of", counts only where all are."""
         for start, end, name in places:
-            spelling = unicodedata.normalize("NFC", text[start:end])
+            spelling = _composed(text[start:end])
             for word in [*_PATH_WORD.findall(spelling), "".join(spelling.split())]:
                 if word.casefold() in self._words and (spelling.islower() or not word.islower()):
                     self._types.setdefault(word.casefold(), name)
 
-    def __call__(self, path: Path) -> Path:
-        """Return the path with a placeholder for each such word. The suffix stays."""
+    def note_own_names(self, redactor: Redactor) -> None:
+        """Find the terms and the entities that stand in the paths themselves, which no document need repeat."""
+        for names in batches_of(self._found, len, PATH_CHARACTERS_AT_ONCE):
+            spaced = {name: _blank_out(_PATH_SEPARATOR, name) for name in names}
+            for name, text in spaced.items():
+                for version in dict.fromkeys([name, text, text.title()]):  # ada_lovelace has the term Ada Lovelace
+                    if len(version) == len(name):  # the capital of ß is two letters
+                        self._found[name] += find_terms(version, redactor.terms)
+            # A model takes almost any stray word for a name, so it reads only what has two words with a capital.
+            phrases = {name: text for name, text in spaced.items() if len(_CAPITALISED.findall(text)) > 1}
+            for name, masked in zip(phrases, redactor(list(phrases.values())), strict=True):
+                self._found[name] += (span for span in masked.places if not name[span.start : span.end].islower())
+        for name, spans in self._found.items():
+            self.note(name, spans)
 
-        def replace(found: regex.Match[str]) -> str:
-            name = self._types.get(found[0].casefold())
-            return found[0] if name is None else f"[{regex.sub(r'[^[:alnum:]_-]', '_', name)}]"
+    def __call__(self, name: str) -> str:
+        """Return a folder's name, or a file's without its suffix, with placeholders."""
+        words = _PATH_WORD.finditer(composed := _composed(name))
+        spans = [Span(*it.span(), self._types[it[0].casefold()]) for it in words if it[0].casefold() in self._types]
+        spans = [span._replace(type=regex.sub(r"[^\w-]", "_", span.type)) for span in (*spans, *self._found[composed])]
+        return _with_placeholders(composed, spans) if spans else name
 
-        masked = _PATH_WORD.sub(replace, original := _normal_form(path))
-        return path if masked == original else Path(masked + path.suffix)
 
-
-def _normal_form(path: Path) -> str:
-    """Return a path without its suffix, with composed accents: macOS stores them apart."""
-    return unicodedata.normalize("NFC", str(path.with_suffix("")))
+def _composed(text: str) -> str:
+    """Return a text with composed accents. macOS stores them apart in paths."""
+    return unicodedata.normalize("NFC", text)
