@@ -398,10 +398,11 @@ def checked(declared: Field[Any], value: Any) -> Any:
             return value
     elif type(value) in (bool, NoneType) and type(value) in allowed:
         return value
-    elif declared.name.endswith("_file") and hasattr(value, "shape"):
+    is_data = hasattr(value, "shape") or (isinstance(value, list | tuple) and value)
+    if is_data and declared.name in ("train_file", "validation_file", "test_file"):
         keyword = declared.name.replace("_file", "_dataset")
         raise InputError(
-            f"{declared.name} takes a path. Pass a {type(value).__name__} as train(config, {keyword}=...)."
+            f"{declared.name} takes a path. Pass this {type(value).__name__} as train(config, {keyword}=...)."
         )
     raise InputError(f"--{declared.name} cannot be {value!r}. It takes {describe_values(declared.type)}.")
 
@@ -518,17 +519,29 @@ def refuse_unknown_keywords(function: str, given: Collection[str], allowed: Coll
 def config_from_keywords(function: str, given: Mapping[str, Any], allowed: Collection[str]) -> TrainConfig:
     """Make a TrainConfig of a public function's keywords, and refuse those that it does not take.
 
-    None means the default. `label_map` may be a mapping, and `label_names` a list.
+    None means the default. `label_map` may be a mapping, and `label_names` whatever `labels_by_id` takes.
     """
     refuse_unknown_keywords(function, given, allowed)
     options = {name: value for name, value in given.items() if value is not None}
     if isinstance(label_map := options.get("label_map"), Mapping):
         options["label_map"] = ",".join(f"{old}={new}" for old, new in label_map.items()) or None
     if isinstance(names := options.get("label_names"), Collection) and not isinstance(names, str):
-        options["label_names"] = ",".join(map(str, names))
+        options["label_names"] = ",".join(labels_by_id(names, "label_names"))
     if options.keys() & GENERATION_OPTIONS:  # a saved model needs no --task
         options.setdefault("task", "text2text")
     return TrainConfig(**options)
+
+
+def labels_by_id(labels: Collection[Any], keyword: str) -> list[str]:
+    """List the labels in the order of their ids. They may be a list, or a model's `id2label` or `label2id`."""
+    if isinstance(labels, Mapping):
+        for ids, names in ((labels.keys(), labels.values()), (labels.values(), labels.keys())):
+            name_of = dict(zip(map(str, ids), map(str, names), strict=True))
+            if name_of.keys() == set(map(str, range(len(labels)))):
+                return [name_of[str(number)] for number in range(len(labels))]
+    elif not isinstance(labels, set | frozenset):
+        return list(map(str, labels))
+    raise InputError(f"{keyword} does not say which label has which id. Pass a list, or a dict with the ids from 0 up.")
 
 
 def model_name(model: object) -> str:

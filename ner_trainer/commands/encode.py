@@ -3,7 +3,7 @@
 It reads, cuts and aligns with the code that `train` uses, so nothing is truncated, and `Tagger` later reads as it did.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 from datasets import ClassLabel, Dataset, DatasetDict, Features, List, Value
 from numpy.typing import NDArray
 
-from ner_trainer.config import config_from_keywords
+from ner_trainer.config import config_from_keywords, labels_by_id
 from ner_trainer.console import log, showing_messages
 from ner_trainer.data.cache import ROWS_AT_ONCE, store_batches
 from ner_trainer.data.corpus import Data, LabelledText, count_entities, load_corpus
@@ -38,7 +38,7 @@ def encode(
     corpus: Data | Mapping[str, Data],
     tokenizer: FastTokenizer,
     *,
-    labels: Sequence[str] | None = None,
+    labels: Sequence[str] | Mapping[Any, Any] | None = None,
     config: ModelConfig | None = None,
     **options: Any,
 ) -> Dataset | DatasetDict:
@@ -52,6 +52,10 @@ def encode(
     labels, its window and its way of cutting text. The other options are `max_length` and `read_corpus`'s.
     """
     settings = config_from_keywords("encode", options, [*ENTITY_READ_OPTIONS, "max_length"])
+    if config is not None and not hasattr(config, "id2label"):
+        raise InputError(f"config cannot be a {type(config).__name__}. Pass the model's, as in config=model.config.")
+    if isinstance(corpus, Mapping) and corpus.keys() & {"text", "tokens"}:
+        raise InputError("A dict stands for several splits. Pass records as a list of dicts, or as a Dataset.")
     own_tokenizer, saved = copy_tokenizer(tokenizer), saved_settings(config) if config else {}
     max_length = choose_max_length(settings.max_length or saved.get("max_length"), config, own_tokenizer)
     windower, rule = Windower(own_tokenizer, max_length, saved.get("context", 0)), SplittingRule.from_settings(saved)
@@ -85,7 +89,7 @@ def _infer_labels(types: set[str], tokenizer: FastTokenizer) -> list[str]:
 
 def _check_labels(labels: Any, types: set[str]) -> list[str]:
     """Return the labels as a list. Refuse them unless they are the IOB2 tags of these types, and perhaps of others."""
-    names = list(map(str, labels)) if isinstance(labels, Sequence) and not isinstance(labels, str) else []
+    names = labels_by_id(labels, "labels") if isinstance(labels, Collection) and not isinstance(labels, str) else []
     if sorted(names) != labels_for(own_types := {name[2:] for name in names if name != "O"}) or not own_types:
         raise InputError(
             f"The labels must be a list of O, and of B- and I- for each type, such as {labels_for(types or ['PER'])}. "

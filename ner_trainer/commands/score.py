@@ -43,7 +43,7 @@ from ner_trainer.tasks.ner.tagger import Tagger, load_predictor, model_argument
 Labelled: TypeAlias = Data | Iterable[Iterable[str | int]]  # the last has a list of tags for each sentence
 
 NOT_SCORED = -100  # transformers' label for a subword that is not the first of its word
-_USUAL_TAG = re.compile(r"O|[BIESLU]-[^./]+")
+_USUAL_TAG = re.compile(r"O|[BIESLU]-[^./\s]+")
 
 
 METRIC_NAMES = {"f1": "F1", "precision": "precision", "recall": "recall"}
@@ -111,7 +111,7 @@ def _as_tag_lists(source: Any) -> list[list[Any]] | None:
         source = list(source)
     if not isinstance(source, list | tuple) or not source:
         return None
-    if all(isinstance(tag, str) and _USUAL_TAG.fullmatch(tag) for tag in source):
+    if all(isinstance(tag, int) or (isinstance(tag, str) and _USUAL_TAG.fullmatch(tag)) for tag in source):
         return [list(source)]
     rows = [row.tolist() if hasattr(row, "tolist") else row for row in source]
     if not all(isinstance(row, list | tuple) for row in rows):

@@ -1,15 +1,17 @@
 """Read files and data sets into one stream of records. Faults are collected, so that all are reported at once."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ner_trainer.console import counted
 from ner_trainer.data.corrections import Corrections
-from ner_trainer.data.formats import format_of, has_specific_format, mentions, objects
+from ner_trainer.data.files import JsonValue
+from ner_trainer.data.formats import format_in_memory, format_of, has_specific_format, mentions, objects
 from ner_trainer.data.formats.tables import ValueReader, read_dataset
 from ner_trainer.data.pairs import ExampleReader, PairReader
 from ner_trainer.data.records import (
@@ -187,10 +189,17 @@ def _read_source(source: Source, dataset: "InMemory | None") -> Iterator[Record]
     """Yield the records of one file or data set, with the reader that suits it."""
     kind = KINDS[source.options.noun]
     if dataset is not None:
-        return read_dataset(dataset, source, kind.read_values)
+        source.in_memory = partial(read_dataset, dataset, source, _without_gaps)
+        tool = format_in_memory(source) if source.options.noun == "sentence" else None
+        return tool.read(source) if tool else read_dataset(dataset, source, kind.read_values)
     if objects.is_split_file(source.file.path, kind.text_columns[0]):
         return objects.read_split_file(source, kind.split_reader)
     return kind.read_file(source)
+
+
+def _without_gaps(rows: Iterable[JsonValue], features: dict[str, Any], source: Source) -> Iterator[JsonValue]:
+    """Drop the nulls with which a table fills in the keys that a record lacks."""
+    return ((number, {key: cell for key, cell in row.items() if cell is not None}) for number, row in rows)
 
 
 def _require_same_fields(first: Record, record: Record) -> None:

@@ -49,6 +49,7 @@ class Source:
         """Prepare to read `name`. `name_in_corpus` is for a file of a folder, a glob or a list of files."""
         self.name, self.options, self.findings = printable(name), options, findings
         self.file = self._open(Path(name))
+        self.in_memory: Callable[[], Iterator[JsonValue]] | None = None  # gives the records where there is no file
         self.unit = "line"  # or "row", where there are no lines
         self.label_names = parse_label_names(options.label_names) if options.label_names else []
         self.document: Hashable = None  # any key: sentences made under equal keys share a number
@@ -108,11 +109,13 @@ class Source:
 
     def records(self) -> Iterator[JsonValue]:
         """Yield each JSON value in the file with its line, and record invalid JSON as faults."""
-        return read_values(self.file, self.add_fault)
+        return self.in_memory() if self.in_memory else read_values(self.file, self.add_fault)
 
     @cached_property
     def first_record(self) -> Any:
         """Return the file's first JSON value that is not empty, to recognise formats by, or None if it is no JSON."""
+        if self.in_memory:
+            return next((record for _, record in self.in_memory()), None)
         records = read_values(self.file, lambda line, error: None) if is_json(self.file) else ()
         return next((record for _, record in islice(records, 100) if record), None)
 

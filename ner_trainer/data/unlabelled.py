@@ -26,7 +26,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ner_trainer.config import PathLike
 from ner_trainer.console import counted, log, silenced
 from ner_trainer.data.columns import TEXT_NAMES, columns_named, distinct_names, find_column, key
-from ner_trainer.data.discovery import find_texts, is_unread_document
+from ner_trainer.data.discovery import find_texts, is_unread_document, paths_in
 from ner_trainer.data.documents import DocumentReader, is_document
 from ner_trainer.data.files import (
     ARROW_MAGIC,
@@ -359,7 +359,7 @@ def open_texts(data: Unlabelled | None, options: ReadOptions, column: TextColumn
             piped = StandardInput(options.encoding, keep_cr=options.format == "document")
             piped_reader = reader("standard input")
             texts = Texts(piped_reader.read(piped, piped_reader.detect_format(piped)))
-        elif isinstance(data, list | tuple) and data and all(isinstance(path, os.PathLike) for path in data):
+        elif isinstance(data, list | tuple) and paths_in(data) and not all(isinstance(it, str) for it in data):
             listed = (list_text_files(path, documents=options.format in _FOR_DOCUMENTS) or [path] for path in data)
             files = [Path(file).expanduser() for file in chain.from_iterable(listed)]
             texts = Texts(_read_files(files, options, reader, documents))

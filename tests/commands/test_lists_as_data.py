@@ -7,7 +7,7 @@ import pytest
 from seqeval.metrics import f1_score, precision_score
 
 from ner_trainer import InputError, TrainConfig, check, compare, convert, evaluate, predict, read_corpus, score, train
-from tests.support.sample import SAMPLE, sample_rows, write_csv
+from tests.support.sample import SAMPLE, sample_rows, write_csv, write_json_lines
 
 ROWS = sample_rows("test")
 RECORDS = [{"tokens": words, "ner_tags": tags} for words, tags in ROWS]
@@ -83,3 +83,25 @@ def test_tags_may_be_ids_one_sentence_or_beside_a_corpus(trained_model):
 def test_wrong_lists_of_tags_are_refused(predicted, message):
     with pytest.raises(InputError, match=message):
         score([["B-PER", "O"]], predicted)
+
+
+@pytest.mark.parametrize("tool", ["prodigy", "label_studio"])
+def test_a_tools_records_read_as_its_file_does(tool, tmp_path):
+    span = {"start": 0, "end": 3}
+    if tool == "prodigy":
+        answers = {"Ada left": "accept", "The end": "reject", "Bob went": "ignore"}
+        records = [{"text": text, "spans": [span | {"label": "PER"}], "answer": it} for text, it in answers.items()]
+    else:
+        result = {"type": "labels", "from_name": "label", "to_name": "text", "value": span | {"labels": ["PER"]}}
+        records = [{"data": {"text": "Ada left"}, "annotations": [{"result": [result]}]}]
+    for data in (records, write_json_lines(tmp_path / "export.jsonl", records)):
+        assert list(read_corpus(data)["ner_tags"]) == [["B-PER", "O"]]
+
+
+def test_label_names_go_by_their_ids_and_not_by_their_order():
+    label2id = {"B-PER": 1, "I-PER": 2, "O": 0}
+    for names in (label2id, {str(number): name for name, number in label2id.items()}):
+        assert [score([1, 2, 0], tags, label_names=names)["f1"] for tags in ([1, 0, 0], [1, 2, 0])] == [0, 1]
+    for names in (set(label2id), {"O": 0, "B-PER": 2}):
+        with pytest.raises(InputError, match="which label has which id"):
+            score([1, 2, 0], [1, 0, 0], label_names=names)

@@ -91,6 +91,21 @@ def test_what_is_no_tagging_model_is_refused(trained_model):
         evaluate(Tagger.from_model(model, tokenizer), TEST, max_length=32)
 
 
+def test_a_learnt_prompt_and_parts_that_do_not_fit_are_refused(trained_model):
+    peft = pytest.importorskip("peft")
+    model, tokenizer = load(trained_model)
+    prompted = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="TOKEN_CLS", num_virtual_tokens=2))
+    with pytest.raises(InputError, match="learnt prompt"):
+        Tagger.from_model(prompted, tokenizer)
+    model, _ = load(trained_model)
+    model.classifier = torch.nn.Linear(model.config.hidden_size, 3)
+    with pytest.raises(InputError, match="scores 3 labels"):
+        Tagger.from_model(model, tokenizer)("Ada left.")
+    tokenizer.add_tokens([f"zz{number}" for number in range(model.config.vocab_size)])
+    with pytest.raises(InputError, match="resize_token_embeddings"):
+        Tagger.from_model(model, tokenizer)(f"zz{model.config.vocab_size - 1}")
+
+
 def test_every_function_gives_for_a_tagger_what_it_gives_for_the_folder(trained_model, tmp_path):
     tagger = Tagger.from_pretrained(trained_model)
     assert evaluate(tagger, TEST, report=tmp_path / "page.html") == evaluate(trained_model, TEST)

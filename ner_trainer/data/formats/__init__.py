@@ -56,6 +56,7 @@ FORMATS = (
     CSV,
     Format(("conll",), conll.is_conll, conll.read_conll, is_general=True),
 )
+_KNOWN_BY_A_RECORD = ("label_studio", "prodigy", "spacy", "dataturks", "sagemaker", "cluener", "dygie")
 
 
 def format_of(source: Source, among: Sequence[Format] = FORMATS) -> Format:
@@ -66,6 +67,15 @@ def format_of(source: Source, among: Sequence[Format] = FORMATS) -> Format:
             return candidate
     known = ", ".join(dict.fromkeys(name for candidate in among for name in candidate.names))
     raise InputError(f"--format cannot be {source.options.format!r}. It takes one of {known}.")
+
+
+def format_in_memory(source: Source) -> Format | None:
+    """Return the format of the tool or corpus whose JSON records `source.in_memory` gives, if any."""
+    for candidate in FORMATS:
+        with suppress(InputError):  # a format that does not know the record may go on to look for a file
+            if candidate.names[0] in _KNOWN_BY_A_RECORD and candidate.recognises(source):
+                return candidate
+    return None
 
 
 def has_specific_format(source: Source) -> bool:

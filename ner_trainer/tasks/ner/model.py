@@ -200,7 +200,7 @@ class BorrowedRuntime:
     """The `Runtime` of a caller's own model, which may be in training. Nothing is cast, moved or replaced."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
+        self.model, self.label_count = model, len(labels_of(model.config))
         self.budget = TokenBudget(MAX_TOKEN_BUDGET["cuda"] if model.device.type == "cuda" else CPU_TOKENS)
 
     def size(self) -> ModelSize:
@@ -214,9 +214,19 @@ class BorrowedRuntime:
 
         def predict(micro_batch: MicroBatch) -> list[WindowScores]:
             arrays = collate(micro_batch)
+            if arrays["input_ids"].max() >= getattr(self.model.config, "vocab_size", np.inf):
+                raise InputError(
+                    "The tokenizer has tokens that the model lacks. Pass the model's own tokenizer, or after adding "
+                    "tokens call model.resize_token_embeddings(len(tokenizer))."
+                )
             inputs = {name: tensor.to(device) for name, tensor in as_tensors(arrays).items()}
             if not np.isfinite(outputs := read_words(self.model, inputs).cpu().numpy()).all():
                 raise InputError("This model's output is not finite. If it is in training, that has diverged.")
+            if outputs.shape[-1] != self.label_count:
+                raise InputError(
+                    f"This model scores {outputs.shape[-1]} labels, and its config names {self.label_count}. Set "
+                    "config.id2label to its classifier's labels, and make the Tagger again."
+                )
             return codec.summarise(outputs, arrays["word_counts"])
 
         # By module, since a caller may keep a frozen encoder in evaluation mode under a head that trains.
@@ -246,7 +256,12 @@ class BorrowedRuntime:
 
 def borrow_model(model: nn.Module, tokenizer: FastTokenizer) -> InMemoryModel:
     """Find the token-classification model inside any wrappers, and copy what predicting would change."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    if any(hasattr(module, "prompt_encoder") for module in modules):
+        raise InputError(
+            "This model has a learnt prompt, which peft adds outside the model, so Tagger would not use it. "
+            "Adapters inside the model, such as LoRA, do work."
+        )
     # FSDP derives a class of its own, and peft's wrapper has such a name too.
     inner = next((it for it in modules if isinstance(it, PreTrainedModel) and _token_classifier_name(it)), None)
     if inner is None:
