@@ -32,7 +32,7 @@ accelerator = Accelerator(
     gradient_accumulation_steps=options.accumulation_steps,
     kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
 )
-accelerator.print(f"Rank 0 of {accelerator.num_processes}: {accelerator.device}")  # `azure rehearse` checks this line
+print(f"Rank {accelerator.process_index} of {accelerator.num_processes}: {accelerator.device}")  # for `azure rehearse`
 set_seed(options.seed)
 
 tokenizer = AutoTokenizer.from_pretrained(options.model_name_or_path)

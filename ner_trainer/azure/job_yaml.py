@@ -66,6 +66,8 @@ def launch_config(nodes: int, gpus: int, precision: Precision, sharding: Shardin
     if sharding == "fsdp":
         settings["distributed_type"] = "FSDP"
         settings["fsdp_config"] = {"fsdp_version": 2, "fsdp_reshard_after_forward": True}
+        # Otherwise all ranks but the first load empty weights, on which a user's script fails in a rehearsal on CPUs.
+        settings["fsdp_config"]["fsdp_cpu_ram_efficient_loading"] = False
     elif sharding in ("zero2", "zero3"):
         settings["distributed_type"] = "DEEPSPEED"
         # The default, pdsh, needs SSH between the nodes and a hostfile.

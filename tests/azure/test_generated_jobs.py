@@ -129,7 +129,7 @@ def test_a_users_script_trains_on_two_ranks_of_one_node(generate, guarded, optio
 
 def test_the_plain_loop_passes_a_rehearsal(generate, guarded, options):
     unset = dict.fromkeys(("holdout_fraction", "dropout", "mixed_precision", *PLAIN_SGD))
-    job_file = guarded(generate(script=ROOT / "examples" / "plain_loop.py", gpus=2, **unset))
+    job_file = guarded(generate(script=ROOT / "examples" / "plain_loop.py", gpus=1, instance_count=2, **unset))
     [verdict] = rehearse(job_file, max_train_steps=2)
     assert (verdict.fault, verdict.groups) == (None, [2])
     assert Tagger.from_pretrained(verdict.outputs["model"] / "model").types == {"PER", "ORG", "LOC"}

@@ -9,6 +9,7 @@ import transformers
 
 import ner_trainer
 from ner_trainer import InputError, Tagger, audit, compare, evaluate, export, predict, redact, sample, score, suggest
+from tests.support.ranks import outcomes_on
 from tests.support.sample import SAMPLE, sample_rows
 
 TEST = SAMPLE / "test.csv"
@@ -155,3 +156,26 @@ def test_a_model_in_memory_is_exported_and_deployed(trained_model, tmp_path):
     for folder in (tmp_path / "mlflow/model", tmp_path / "endpoint/model"):
         assert json.loads((folder / "config.json").read_text())["architectures"] == ["BertForTokenClassification"]
         assert spans(Tagger.from_pretrained(folder, **FP32)(TEXTS)) == spans(tagger(TEXTS))
+
+
+def tag_around_a_sharded_step(folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    model, tokenizer = load(folder)
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.bert.encoder.layer, model):
+        fully_shard(module, mesh=mesh)
+    optimizer, tagger = torch.optim.SGD(model.parameters(), 10), Tagger.from_model(model, tokenizer)
+    before = spans(tagger(TEXTS))
+    model(torch.tensor([[2, 5, 3]]), labels=torch.tensor([[1, 1, 1]])).loss.backward()
+    optimizer.step()
+    return before, spans(tagger(TEXTS))
+
+
+@pytest.mark.distributed
+def test_it_follows_a_model_that_fsdp_has_sharded(trained_model):
+    [(before, after), other_rank] = outcomes_on(2, tag_around_a_sharded_step, trained_model)
+    assert before == spans(Tagger.from_model(*load(trained_model))(TEXTS)) != after
+    assert other_rank == (before, after)
