@@ -434,7 +434,10 @@ class Job(HardwareOptions):
             raise InputError("A job is either a pipeline or a sweep. Drop --pipeline or --sweep.")
         has_labels = self.config.train_file or self.config.partial_file or self.config.terms
         if self.pipeline and not (has_labels and self.config.test_file):
-            raise InputError("--pipeline checks --train_file and evaluates on --test_file. Pass both.")
+            raise InputError(
+                "--pipeline needs a --test_file with complete labels to evaluate on, and files to train on: "
+                "--train_file, --partial_file or --terms."
+            )
 
     def _check_sources(self) -> None:
         """Refuse a job that has nothing to train on, or lacks what incomplete labels need, wherever its data is."""

@@ -198,7 +198,7 @@ class ExcludedTexts:
                     documents += self._add([reader.read(data)])
                 elif not isinstance(data, list) and reads_as(path, EXCLUDE_OPTIONS, table):
                     count = self._add(_read_labelled(data, name))
-                    log.info(f"Excluding {counted(count, 'labelled sentence')} of {name}.")
+                    log.info(f"Excluding {counted(count, 'sentence')} of {name}.")
                 else:
                     count = self._add(_read_unlabelled(data, name, text_column))
                     log.info(f"Excluding {counted(count, 'text')} of {name}.")

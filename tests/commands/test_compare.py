@@ -110,6 +110,7 @@ def test_no_worse_fails_a_model_that_gains_overall_and_loses_a_type():
 def test_no_worse_fails_a_large_drop_that_two_documents_cannot_show_to_be_real():
     found = compare(frame(200), frame(200, missing=range(90)), frame(200, documents=2), require="no_worse")
     assert (found["p_value"] > 0.05, found["passed"]) == (True, False)
+    assert "may be chance but is too much to risk" in found["verdict"]
 
 
 def test_no_model_passes_on_a_handful_of_entities():

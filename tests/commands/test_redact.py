@@ -58,7 +58,7 @@ def test_a_folder_is_masked_file_by_file_and_no_name_is_printed(trained_model, f
     assert (counts["files"], counts["texts"], counts["unmasked_columns"]) == (7, 7, {})
     assert sum(counts["masked"].values()) == "".join(written(out).values()).count("[")
     assert not re.search("Mateo|Lorvaine|Müller|Köln|früh", printed + logged)
-    assert "masked in 0 paths" in logged
+    assert "keep their names. To hide" in logged
 
 
 def test_types_choose_among_entities_and_terms_and_numbers_start_anew_in_each_document(trained_model, folder, out):

@@ -82,7 +82,12 @@ class PartialTask(NerTask):
         super().calibrate(predictions)
 
     def final_metrics(self, model: Path, scores: Mapping[str, Scores], device: device) -> dict[str, Any]:
-        """Add the scores of the terms alone."""
+        """Add the scores of the terms alone, and say what to do if the model does not beat them."""
+        if self.terms and scores["validation"]["f1"] <= self.terms_scores["validation"]["f1"]:
+            log.warning(
+                "The model is no better than the terms alone. Add some completely labelled texts as --train_file, or "
+                "more raw text. Until then, pass --terms to predict and redact too."
+            )
         return super().final_metrics(model, scores, device) | ({"terms": self.terms_scores} if self.terms else {})
 
     def save_model(self, model: PreTrainedModel, folder: Path) -> None:
@@ -164,7 +169,9 @@ def labelled_shares(name: str, corpus: Dataset, validation: Dataset) -> dict[str
     # Both count words of the validation data: those that would have a label at this corpus's rate, and all.
     expected = {kind: count * searched[kind] / words for kind, count in labelled.items()}
     overall = sum(expected.values()) / sum(found[kind] for kind in labelled)
-    log.info(f"By the validation data, about {min(1, overall):.0%} of those entities have a label.")
+    log.info(
+        f"Compared with the validation data, that text has labels for about {min(1, overall):.0%} of its entities."
+    )
     return {kind: min(1, (expected[kind] + PRIOR_WORDS * overall) / (found[kind] + PRIOR_WORDS)) for kind in labelled}
 
 

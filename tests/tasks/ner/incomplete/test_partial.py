@@ -55,6 +55,12 @@ def test_the_score_of_the_terms_stands_beside_the_models(options, tmp_path, caps
     assert "0.6667 on the test data." in (tmp_path / "out" / "report.html").read_text()
 
 
+def test_a_model_that_does_not_beat_its_terms_gets_advice(options, tmp_path, caplog):
+    options |= terms_options(tmp_path) | {"validation_file": write_csv(tmp_path / "v.csv", sample_rows("train")[:99])}
+    train(TrainConfig(**options | {"learning_rate": 1e-9, "max_train_steps": 1}))
+    assert "no better than the terms alone" in caplog.text
+
+
 def test_complete_data_gives_the_validation_data_and_held_out_text_is_not_trained_on(options, tmp_path, caplog):
     caplog.set_level("INFO", "ner_trainer")
     options |= {"train_file": SAMPLE / "train.csv", "partial_file": SAMPLE / "train.csv", "holdout_fraction": 0.1}
