@@ -27,6 +27,7 @@ from tests.support.texts import sample_texts, write_texts
 
 PAGES = [page for page in sorted((ROOT / "docs").rglob("*.md")) if "```" in page.read_text()]
 ROWS = sample_rows("train")
+RAW_ROWS = [*ROWS, *sample_rows("validation"), *sample_rows("test")]
 DAYS = ["Monday", "Tuesday", "Friday", "Sunday"]
 
 
@@ -58,7 +59,7 @@ def project(tmp_path_factory, trained_model):
     write_csv(folder / "data" / "batch.csv", [*ROWS[:100], *overlooked, *ROWS[100:318]])
     write_csv(folder / "new.csv", ROWS[320:360])
     write_csv(folder / "test.csv", ROWS[360:])
-    for number, (words, _) in enumerate(ROWS):
+    for number, (words, _) in enumerate(RAW_ROWS):
         (folder / "documents" / f"{number}.txt").write_text(" ".join(words))
     names = {(" ".join(words[start:end]), name) for words, tags in ROWS[:20] for start, end, name in to_spans(tags)}
     (folder / "names.csv").write_text("".join(f"{name},{kind}\n" for name, kind in [("name", "type"), *sorted(names)]))
@@ -86,7 +87,7 @@ def project(tmp_path_factory, trained_model):
 
 def save_as_a_reviewer_would(picks, page):
     """Write the file that the page would save once each text has the sample's own labels."""
-    gold = {" ".join(words): (words, tags) for words, tags in ROWS}
+    gold = {" ".join(words): (words, tags) for words, tags in RAW_ROWS}
     records = []
     for line in Path(picks).read_text().splitlines():
         words, tags = gold[text := json.loads(line)["text"]]

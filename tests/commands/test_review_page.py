@@ -13,7 +13,7 @@ from ner_trainer.data.corpus import count_entities, load_corpus, texts_in
 from ner_trainer.data.records import ReadOptions
 from ner_trainer.data.spans import to_spans
 from tests.support.commands import ROOT
-from tests.support.sample import planted_records, sample_rows, write_json_lines
+from tests.support.sample import planted_records, sample_rows, write_csv, write_json_lines
 
 pytestmark = pytest.mark.slow
 Keys = pytest.importorskip("selenium.webdriver").Keys
@@ -262,7 +262,10 @@ def test_a_sample_of_long_documents_keeps_its_documents(open_page, tmp_path):
 def test_the_manual_leads_from_raw_text_to_a_corrected_model(browser, tiny_model, tmp_path, monkeypatch):
     from tests.support.review_page import ReviewPage
 
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "labelling.md").read_text(), re.DOTALL)
+    def blocks_of(guide):
+        return re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "guides" / guide).read_text(), re.DOTALL)
+
+    blocks = [*blocks_of("no-labels.md")[:2], *blocks_of("label-and-correct.md")[2:4]]
     quick = ["--model_name_or_path", str(tiny_model()), "--learning_rate", "1e-2", "--max_train_steps", "10"]
 
     def run_next_block():
@@ -287,7 +290,9 @@ def test_the_manual_leads_from_raw_text_to_a_corrected_model(browser, tiny_model
     assert count_entities(read_corpus(file)).total() == sum(len(to_spans(tags)) for tags in tags_of.values())
     file = file.rename(file.name)
     run_next_block()
-    assert json.loads((tmp_path / "out" / "metrics.json").read_text())["test"]["support"] > 0
+    assert json.loads((tmp_path / "first" / "metrics.json").read_text())["test"]["support"] > 0
+    (tmp_path / "first").rename("out")  # the next guide starts from this run and a test file
+    write_csv(tmp_path / "test.csv", sample_rows("test")[:5])
 
     (tmp_path / "data").mkdir()
     file.rename("data/labels.jsonl")
