@@ -8,7 +8,7 @@ FLOORS_PYTHON ?= python3.10
 SAMPLE := ner_trainer/sample
 DEMO := outputs/demo
 
-.PHONY: demo install test test-distributed test-slow test-floors test-mltable test-all test-exhaustive gpu-check lint
+.PHONY: demo install test test-distributed test-slow test-long test-floors test-mltable test-all test-exhaustive gpu-check lint
 
 demo: $(VENV)/installed
 	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -29,6 +29,10 @@ test-distributed: $(VENV)/installed-dev
 test-slow: $(VENV)/installed-all
 	$(BIN)/python $(PYTEST) -m "slow and not exhaustive"
 
+# Those two in one run, which collects the tests once and keeps both workers busy.
+test-long: $(VENV)/installed-all
+	$(BIN)/python $(PYTEST) -m "(distributed or slow) and not exhaustive"
+
 test-floors: $(FLOORS)/installed
 	$(FLOORS)/bin/python $(PYTEST) -m "floors and not (slow or exhaustive)" $$(grep -rlw floors tests --include "test_*.py")
 
@@ -36,7 +40,7 @@ test-floors: $(FLOORS)/installed
 test-mltable: $(VENV)/installed-mltable
 	PYTHONPATH=$(abspath $(VENV)/mltable) $(BIN)/python -m pytest tests/azure/test_mltable.py
 
-test-all: test test-distributed test-slow test-floors test-mltable
+test-all: test test-long test-floors test-mltable
 
 test-exhaustive: $(VENV)/installed-all
 	$(BIN)/python $(PYTEST) -m exhaustive

@@ -54,7 +54,7 @@ def test_fsdp_saves_a_tensor_with_fewer_rows_than_ranks(options):
     assert_same_training(train_on(3, options).model_dir, reference_weights(options), options["model_name_or_path"])
 
 
-@pytest.mark.parametrize("sharding", [case(mode) for mode in MODES])
+@pytest.mark.parametrize("sharding", [case(mode, exhaustive=mode == "zero2") for mode in MODES])
 def test_a_sharded_run_resumes_sharded_and_on_one_process(options, trained_model, tmp_path, sharding):
     options |= {"model_name_or_path": trained_model, "train_file": SAMPLE / "validation.csv", "learning_rate": 3e-3}
     options |= {"validation_file": SAMPLE / "test.csv", "test_file": options["train_file"], "num_train_epochs": 3}
