@@ -95,7 +95,7 @@ def find_training_data(model: Model) -> Dataset | None:
     folder = Path(name).resolve() if (name := saved_name(model)) else None
     if folder and folder.name == "model" and (splits := _read_splits_again(folder.parent)):
         return splits["train"]
-    log.info("The model's labelled training data, if any, was not found. To tell unseen names, pass --train_file.")
+    log.info("Found no labelled training data of this model. For recall on seen and unseen names, pass --train_file.")
     return None
 
 

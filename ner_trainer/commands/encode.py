@@ -119,9 +119,8 @@ def _encode_split(name: str, corpus: Dataset, rule: SplittingRule, windower: Win
             for first, windows in zip(index.bounds, passages, strict=False):
                 for window in windows:
                     tags = np.array(next(targets))
-                    tags[is_unknown[first + window.words.start : first + window.words.stop] & (tags == outside)] = (
-                        IGNORED
-                    )
+                    words = slice(first + window.words.start, first + window.words.stop)
+                    tags[is_unknown[words] & (tags == outside)] = IGNORED
                     counts[:] += np.bincount((tags != IGNORED) * (1 + (tags != outside)), minlength=3)
                     if (tags != IGNORED).any():
                         labels = np.full(size := len(window.input_ids), IGNORED)

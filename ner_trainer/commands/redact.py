@@ -111,7 +111,7 @@ def redact(
         if min_recall is None:
             _log_expected_leaks(predictor, fitted)
         if not number_files:
-            changed = f", but for {renamed:,} in which a name was masked" if renamed else ""
+            changed = f", except for {renamed:,} in which a name was masked" if renamed else ""
             log.info(f"Files and folders keep their names{changed}. To hide those wholly, pass --number_files.")
         tally.warn_of_columns()
     counts = {"texts": tally.texts, "masked": dict(sorted(tally.masked.items())), "unmasked_columns": tally.columns}

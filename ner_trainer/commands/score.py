@@ -49,7 +49,6 @@ _USUAL_TAG = re.compile(r"O|[BIESLU]-[^./\s]+")
 METRIC_NAMES = {"f1": "F1", "precision": "precision", "recall": "recall"}
 MIN_GATE_ENTITIES = 20  # with fewer, any model would be no worse
 MIN_TOLERATED_DROP = 0.05  # under --require no_worse, where the data cannot show the drop to be real
-WIDE_MARGIN = ", which may be chance but is too much to risk"
 # No model on the hub has such a name, so a mistyped file is not looked for there.
 _DATA_FILE_NAME = re.compile(r"[*?[]|\.(?:jsonl?|[ct]sv|txt|conll\w*|iob\w?|bio\w*|parquet|arrow|xlsx|spacy|gz)$", re.I)
 
@@ -324,12 +323,13 @@ def _why_worse(comparison: dict[str, Any]) -> str | None:
     if comparison["support"] < MIN_GATE_ENTITIES:
         return f"it takes {MIN_GATE_ENTITIES} gold entities to judge by, and there are {comparison['support']}"
     rows = [("overall", comparison), *((f"on {name}", row) for name, row in comparison["per_type"].items())]
-    places = [
-        f"{place} (by {format_score(drop)}{'' if row['p_value'] < ALPHA else WIDE_MARGIN})"
-        for place, row in rows
-        if (drop := -row["difference"]) > 0
-        and (row["p_value"] < ALPHA or drop > max(MIN_TOLERATED_DROP, 1 / math.sqrt(row["support"])))
-    ]
+    places = []
+    for place, row in rows:
+        drop = -row["difference"]
+        if drop > 0 and row["p_value"] < ALPHA:
+            places.append(f"{place} (by {format_score(drop)})")
+        elif drop > 0 and drop > max(MIN_TOLERATED_DROP, 1 / math.sqrt(row["support"])):
+            places.append(f"{place} (by {format_score(drop)}, which may be chance but is too much to risk)")
     return f"its {METRIC_NAMES[comparison['metric']]} is lower {', '.join(places)}" if places else None
 
 

@@ -370,7 +370,7 @@ class _Parquet(Rewriter):
 
 
 def _about_columns(schema: Any) -> dict[bytes, bytes]:
-    """Return what pandas and datasets say of a Parquet file's columns. Other metadata may hold any text."""
+    """Return only the metadata that describes a Parquet file's columns, since the rest may hold names."""
     kept = {name: value for name, value in (schema.metadata or {}).items() if name == b"huggingface"}
     if about := schema.pandas_metadata:
         kept[b"pandas"] = json_line(about | {"attributes": {}}).encode()  # a DataFrame's `attrs`

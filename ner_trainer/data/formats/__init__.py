@@ -21,6 +21,7 @@ class Format(NamedTuple):
     read: Callable[[Source], Iterator[Sentence]]
     files_beside: Callable[[Source], list[Path]] | None = None  # lists the other files that `read` opens
     is_general: bool = False  # it takes any file of its shape, which may therefore be of another format or task
+    reads_from_memory: bool = False  # it needs only JSON records, so a list of dicts serves as well as a file
 
 
 _read_arrow = partial(tables.read_arrow_file, read_values=mentions.read_any_objects)
@@ -43,20 +44,19 @@ FORMATS = (
     Format(("spacy_tuples",), spacy.is_spacy_tuples, spacy.read_spacy_tuples),
     Format(("word_tags",), objects.is_word_tags, objects.read_word_tags, is_general=True),
     Format(("azure",), tools.is_azure_language, tools.read_azure_language, tools.azure_language_texts),
-    Format(("label_studio",), tools.is_label_studio, tools.read_label_studio),
-    Format(("prodigy",), tools.is_prodigy, tools.read_prodigy),
-    Format(("spacy",), spacy.is_spacy_json, spacy.read_spacy_json),
-    Format(("dataturks",), tools.is_dataturks, tools.read_dataturks),
-    Format(("sagemaker",), tools.is_sagemaker, tools.read_sagemaker),
+    Format(("label_studio",), tools.is_label_studio, tools.read_label_studio, reads_from_memory=True),
+    Format(("prodigy",), tools.is_prodigy, tools.read_prodigy, reads_from_memory=True),
+    Format(("spacy",), spacy.is_spacy_json, spacy.read_spacy_json, reads_from_memory=True),
+    Format(("dataturks",), tools.is_dataturks, tools.read_dataturks, reads_from_memory=True),
+    Format(("sagemaker",), tools.is_sagemaker, tools.read_sagemaker, reads_from_memory=True),
     Format(("mentions", "gliner2", "langextract"), mentions.is_mentions, mentions.read_mentions),
-    Format(("cluener",), corpora.is_cluener, corpora.read_cluener),
-    Format(("dygie",), corpora.is_dygie, corpora.read_dygie),
+    Format(("cluener",), corpora.is_cluener, corpora.read_cluener, reads_from_memory=True),
+    Format(("dygie",), corpora.is_dygie, corpora.read_dygie, reads_from_memory=True),
     JSON,
     Format(("conllu",), conll.is_conllu, conll.read_conllu),
     CSV,
     Format(("conll",), conll.is_conll, conll.read_conll, is_general=True),
 )
-_KNOWN_BY_A_RECORD = ("label_studio", "prodigy", "spacy", "dataturks", "sagemaker", "cluener", "dygie")
 
 
 def format_of(source: Source, among: Sequence[Format] = FORMATS) -> Format:
@@ -70,10 +70,10 @@ def format_of(source: Source, among: Sequence[Format] = FORMATS) -> Format:
 
 
 def format_in_memory(source: Source) -> Format | None:
-    """Return the format of the tool or corpus whose JSON records `source.in_memory` gives, if any."""
+    """Return the format of records in memory if they are one tool's or corpus's own, and otherwise None."""
     for candidate in FORMATS:
         with suppress(InputError):  # a format that does not know the record may go on to look for a file
-            if candidate.names[0] in _KNOWN_BY_A_RECORD and candidate.recognises(source):
+            if candidate.reads_from_memory and candidate.recognises(source):
                 return candidate
     return None
 
